@@ -1,0 +1,1 @@
+"""What to record and when: modes, schedules, reductions, collections and the JSON file."""

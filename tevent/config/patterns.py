@@ -1,0 +1,64 @@
+"""Checks and splits the regular expressions that select tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+
+__all__ = ["checked_pattern", "checked_patterns", "split_patterns"]
+
+_TOKEN = re.compile(
+    r"""
+      \\.                                  # an escaped character
+    | \[ \^? \]? (?: \\. | [^]\\] )* \]    # a class; a leading ] belongs to it
+    | \{ [^{}]* \}                         # a repeat count
+    | .
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_GLOB_WILDCARD = re.compile(r"(?:^|[|(])\*|^\?|\*\*")
+
+
+def checked_pattern(pattern: object) -> str:
+    """`pattern`, if it is a valid regular expression."""
+    if not isinstance(pattern, str):
+        raise SMDebugTypeError(f"a regex must be a string, not {pattern!r}")
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise SMDebugValueError(
+            f"{pattern!r} is not a valid regex: {error}{_glob_hint(pattern)}"
+        ) from None
+    return str(pattern)
+
+
+def _glob_hint(pattern: str) -> str:
+    if not _GLOB_WILDCARD.search(pattern):
+        return ""
+    translated = re.sub(r"\*+", ".*", pattern.replace(".", r"\.").replace("?", "."))
+    return f"; patterns are not globs: did you mean {translated!r}?"
+
+
+def checked_patterns(patterns: str | Iterable[str]) -> list[str]:
+    """The patterns as a list, if all are valid. A bare string is one pattern."""
+    if isinstance(patterns, str | bytes | Mapping) or not isinstance(patterns, Iterable):
+        return [checked_pattern(patterns)]
+    return [checked_pattern(pattern) for pattern in patterns]
+
+
+def split_patterns(joined: str) -> list[str]:
+    """Splits at the commas that are neither escaped nor inside `()`, `[]` or `{}`."""
+    patterns = [""]
+    depth = 0
+    for token in _TOKEN.findall(joined):
+        if token == "," and depth == 0:
+            patterns.append("")
+            continue
+        if token == "(":
+            depth += 1
+        elif token == ")" and depth:
+            depth -= 1
+        patterns[-1] += token
+    return [pattern.strip() for pattern in patterns if pattern.strip()]
