@@ -1,0 +1,55 @@
+"""Builds the extension modules; everything else is in pyproject.toml."""
+
+import os
+from glob import glob
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+NATIVE = "tevent/_core/c"
+SOURCES = {
+    "view": [],
+    "scan": [
+        "view",
+        "widen",
+        "summary",
+        "kernel",
+        "kernel_baseline",
+        "kernel_avx2",
+        "kernel_avx512",
+    ],
+    "staging": [],
+    "recorder": ["columns", "rows"],
+}
+
+compile_flags = ["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]
+link_flags = []
+sanitize = os.environ.get("TEVENT_SANITIZE") == "1"
+if sanitize:
+    link_flags = ["-fsanitize=address,undefined"]
+    compile_flags = ["-O1", "-g", "-fno-wrapv", "-fno-sanitize-recover=all", *link_flags]
+
+setup(
+    ext_modules=cythonize(
+        [
+            Extension(
+                f"tevent._core.{module}",
+                [f"tevent/_core/{module}.pyx", *(f"{NATIVE}/{name}.c" for name in sources)],
+                depends=sorted(glob(f"{NATIVE}/*.h")),
+                include_dirs=[NATIVE],
+                extra_compile_args=compile_flags,
+                extra_link_args=link_flags,
+                libraries=["m"],
+            )
+            for module, sources in SOURCES.items()
+        ],
+        build_dir="build/cython-checked" if sanitize else "build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": sanitize,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    )
+)

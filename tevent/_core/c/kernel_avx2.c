@@ -1,0 +1,19 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define KERNELS te_kernels_avx2
+#define KERNELS_NAME "avx2"
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#define VECTOR_BYTES 32
+#define MIN_F32 _mm256_min_ps
+#define MAX_F32 _mm256_max_ps
+#define FMA_F32 _mm256_fmadd_ps
+#define MIN_F64 _mm256_min_pd
+#define MAX_F64 _mm256_max_pd
+#define FMA_F64 _mm256_fmadd_pd
+#define WIDEN_LOW(x) _mm256_cvtps_pd(_mm256_castps256_ps128(x))
+#define WIDEN_HIGH(x) _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1))
+#define LOAD_F16(data) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(data)))
+
+#include "kernel_body.h"
+#endif

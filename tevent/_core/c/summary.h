@@ -1,0 +1,45 @@
+/* Every count and statistic of a tensor, merged block by block.
+
+   Counts, minima and maxima are exact. The rest are within 1e-6 of a float64 reference: relative,
+   and for the mean relative to abs_mean. Statistics cover the finite elements only. */
+#ifndef TE_SUMMARY_H
+#define TE_SUMMARY_H
+
+#include "kernel.h"
+
+/* Bin TE_HISTOGRAM_ZERO + k counts the key k = sign * (floor(log2 |x|) + 1075). */
+#define TE_HISTOGRAM_ZERO 2098
+#define TE_HISTOGRAM_BINS (2 * TE_HISTOGRAM_ZERO + 1)
+
+/* In units of 2^exponent, so that the squares of any float64 fit. The mean is origin + offset,
+   which keeps its low digits where it is far larger than the deviation. */
+typedef struct {
+    int64_t count;
+    int exponent;
+    double origin, offset, squared_deviations, sum_abs;
+} te_moments;
+
+typedef struct {
+    const te_kernels *kernels;
+    int64_t *histogram; /* borrowed and zeroed by the caller, or NULL */
+    te_moments moments;
+    int64_t nan_count, posinf_count, neginf_count, zero_count;
+    double min, max, abs_min;
+} te_summary;
+
+/* In the order of the events table's columns. */
+typedef struct {
+    int64_t counts[4];    /* nan, posinf, neginf, zero */
+    int has_finite;       /* if not, `statistics` is unset */
+    double statistics[8]; /* min, max, mean, std, abs_min, abs_max, abs_mean, l2 */
+} te_statistics;
+
+void te_summary_open(te_summary *summary, const te_kernels *kernels, int64_t *histogram);
+
+/* Adds the cursor's next `count` elements, and packs them into `copy` unless it is NULL. */
+void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *cursor, int64_t count,
+                    char *copy);
+
+void te_summary_finish(const te_summary *summary, te_statistics *out);
+
+#endif

@@ -1,0 +1,49 @@
+from collections.abc import Callable
+
+from tevent._core.staging import Staging
+
+class Request:
+    name: str
+    kind: str
+    reductions: tuple[str, ...]
+    keep: bool
+    digest: bool
+    histogram: bool
+    replaces: bool
+    def __init__(
+        self,
+        name: str,
+        kind: str,
+        *,
+        keep: bool = False,
+        reductions: tuple[str, ...] = (),
+        digest: bool = False,
+        histogram: bool = False,
+        replaces: bool = False,
+    ) -> None: ...
+
+class Batch:
+    length: int
+    superseded: list[int]
+    open_from: int | None
+    open_since: float
+    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
+
+class Recorder:
+    def __init__(
+        self,
+        worker: str,
+        attempt: int,
+        writer: str,
+        staging: Staging | None,
+        full_bytes: int,
+        on_full: Callable[[], object],
+    ) -> None: ...
+    @property
+    def waiting_bytes(self) -> int: ...
+    def move_to(self, step: int, mode: str, mode_step: int) -> None: ...
+    def record(self, request: Request, source: object, microseconds: int | None = None) -> None: ...
+    def record_strings(
+        self, request: Request, strings: list[str], shape: tuple[int, ...]
+    ) -> None: ...
+    def take(self) -> Batch: ...

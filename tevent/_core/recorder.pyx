@@ -1,0 +1,248 @@
+"""Turns tensors into rows of the events table, and hands the rows over as Arrow batches."""
+
+cimport cython
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+
+from tevent._core.native cimport *
+from tevent._core.scan cimport Scan, hash_of, scan_of
+from tevent._core.staging cimport Blob, Staging
+from tevent._core.view cimport view_of
+
+import json
+from time import monotonic
+
+from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
+from tevent.exceptions import SMDebugValueError
+
+cdef enum:
+    INLINE_BYTES = 4096  # the most that a row holds itself
+    MOST_REDUCTIONS = 32
+
+
+cdef te_text text_of(str text) except *:
+    """Valid for as long as `text` lives."""
+    cdef Py_ssize_t size
+    cdef te_text utf8
+    utf8.data = PyUnicode_AsUTF8AndSize(text, &size)
+    utf8.size = size
+    return utf8
+
+
+@cython.final
+cdef class Request:
+    """What to record of the tensor of one name. With `replaces`, a later row of the same name and
+    step supersedes this one, if it has not been stored yet."""
+
+    cdef readonly str name, kind
+    cdef readonly tuple reductions
+    cdef readonly bint keep, digest, histogram, replaces
+    cdef list extras
+    cdef te_row row
+    cdef te_text reduction_texts[MOST_REDUCTIONS]
+
+    def __init__(
+        self, str name not None, str kind not None, *,
+        keep=False, tuple reductions=(), digest=False, histogram=False, replaces=False,
+    ):
+        if len(reductions) > MOST_REDUCTIONS:
+            raise SMDebugValueError(f"more than {MOST_REDUCTIONS} reductions: {reductions}")
+        self.name, self.kind, self.reductions = name, kind, reductions
+        self.keep, self.digest, self.histogram, self.replaces = keep, digest, histogram, replaces
+        self.extras = [reduction for reduction in reductions if reduction in EXTRA_REDUCTIONS]
+        try:
+            self.row.name = text_of(name)
+        except UnicodeEncodeError:
+            raise SMDebugValueError(f"the tensor name {name!r} is not valid Unicode") from None
+        self.row.kind = text_of(kind)
+        for i, reduction in enumerate(reductions):
+            self.reduction_texts[i] = text_of(reduction)
+        self.row.reductions = self.reduction_texts
+        self.row.reduction_count = len(reductions)
+
+
+cdef void free_schema(capsule) noexcept:
+    cdef ArrowSchema *schema = <ArrowSchema *>PyCapsule_GetPointer(capsule, "arrow_schema")
+    if schema.release:
+        schema.release(schema)
+    free(schema)
+
+
+cdef void free_array(capsule) noexcept:
+    cdef ArrowArray *array = <ArrowArray *>PyCapsule_GetPointer(capsule, "arrow_array")
+    if array.release:
+        array.release(array)
+    free(array)
+
+
+cdef void *allocate(size_t size) except NULL:
+    cdef void *memory = calloc(1, size)
+    if not memory:
+        raise MemoryError()
+    return memory
+
+
+@cython.final
+cdef class Batch:
+    """Rows for Arrow to import, once. Their `seq` counts every capture, superseded ones too.
+
+    `superseded` lists captures, of this or an earlier batch, that later ones replace. Those from
+    `open_from` on may yet be replaced, and the latest replacement came at `open_since`.
+    """
+
+    cdef readonly int64_t length
+    cdef readonly list superseded
+    cdef readonly object open_from
+    cdef readonly double open_since
+    cdef tuple capsules
+
+    def __arrow_c_array__(self, requested_schema=None):
+        if self.capsules is None:
+            raise MemoryError(f"there was no memory for {self.length} rows")
+        return self.capsules
+
+
+@cython.final
+cdef class Recorder:
+    """Safe to share between threads: a row is appended, and a batch taken, under the GIL alone.
+
+    `on_full` is called after each row while `full_bytes` or more are waiting to be taken.
+    """
+
+    cdef te_rows rows
+    cdef te_position position
+    cdef str worker, writer, mode
+    cdef Staging staging
+    cdef object on_full
+    cdef size_t full_bytes
+    cdef int64_t captured, taken
+    cdef dict replaceable
+    cdef list superseded
+    cdef double replaceable_since
+
+    def __cinit__(
+        self, str worker not None, int attempt, str writer not None,
+        Staging staging, size_t full_bytes, on_full,
+    ):
+        if not te_rows_open(&self.rows):
+            raise MemoryError()
+        self.worker, self.writer, self.mode = worker, writer, "GLOBAL"
+        self.position.worker, self.position.writer = text_of(worker), text_of(writer)
+        self.position.attempt, self.position.mode = attempt, text_of(self.mode)
+        self.staging, self.full_bytes, self.on_full = staging, full_bytes, on_full
+        self.replaceable, self.superseded = {}, []
+
+    def __dealloc__(self):
+        te_rows_free(&self.rows)
+
+    @property
+    def waiting_bytes(self):
+        return self.rows.bytes
+
+    def move_to(self, int64_t step, str mode not None, int64_t mode_step):
+        """Says where the rows that follow belong."""
+        self.position.mode = text_of(mode)
+        self.mode = mode
+        self.position.step, self.position.mode_step = step, mode_step
+        self.replaceable.clear()
+
+    def record(self, Request request not None, source, microseconds=None):
+        """Reads `source`, which is anything `view_of` takes, and is done with it on return."""
+        cdef Scan scan = scan_of(view_of(source), request.histogram)
+        cdef te_row row = request.row
+        cdef int64_t time
+        row.dtype = text_of(scan.view.dtype.name)
+        row.ndim, row.shape = scan.view.native.ndim, scan.view.native.shape
+        row.numel = scan.view.native.numel
+        row.histogram = scan.histogram
+        if microseconds is not None:
+            time = microseconds
+            row.time = &time
+        self.capture(request, scan, &row, None)
+
+    def record_strings(self, Request request not None, list strings, tuple shape):
+        """Strings have no statistics to stand in for them, so they are always kept."""
+        cdef int64_t lengths[TE_MAX_DIMS]
+        cdef te_row row
+        if len(shape) > TE_MAX_DIMS:
+            raise SMDebugValueError(f"a tensor has at most {TE_MAX_DIMS} dimensions")
+        request = Request(request.name, request.kind, keep=True)
+        for axis, length in enumerate(shape):
+            lengths[axis] = length
+        row = request.row
+        row.dtype, row.ndim, row.shape, row.numel = text_of("string"), len(shape), lengths, len(strings)
+        encoded = json.dumps(strings, ensure_ascii=False).encode()
+        self.capture(request, scan_of(view_of(encoded), False), &row, shape)
+
+    cdef int capture(self, Request request, Scan scan, te_row *row, tuple string_shape) except -1:
+        cdef char inline_data[INLINE_BYTES]
+        cdef int64_t digest, size = scan.view.native.numel * scan.view.native.dtype.size
+        cdef Blob blob = None
+        cdef dict extras = None
+
+        if request.extras:
+            extras = extra_reductions(scan.view, request.extras)
+        if request.keep and size <= INLINE_BYTES:
+            scan.rewind(False)
+            scan.advance(scan.cursor.remaining, inline_data)
+            row.data.data, row.data.size = &inline_data[0], size
+            digest = hash_of(inline_data, size)
+        elif request.keep:
+            if self.staging is None:
+                raise SMDebugValueError("this recorder has nowhere to keep large tensors")
+            if string_shape is None:
+                blob = self.staging.stage(request.name, scan.view.dtype.name, scan.view.shape(), scan)
+            else:
+                blob = self.staging.stage(request.name, "string", string_shape, scan)
+            row.blob = text_of(blob.key)
+            digest = blob.digest
+        elif request.digest:
+            digest = scan.reduce_and_hash()
+        else:
+            scan.reduce()
+        if request.keep or request.digest:
+            row.digest = &digest
+        if string_shape is None:
+            row.statistics = scan.finish()
+
+        # From here on nothing may fail or give up the GIL until the row is whole.
+        if request.replaces:
+            self.replaceable_since = monotonic()
+            earlier = self.replaceable.pop(request.name, None)
+            self.replaceable[request.name] = self.captured
+            if earlier is not None:
+                self.superseded.append(earlier)
+        if extras is not None:
+            for name, value in extras.items():
+                te_rows_add_extra(&self.rows, text_of(name), value)
+        if blob is not None:
+            for file, row_group, first_row, count in blob.parts:
+                te_rows_add_part(&self.rows, text_of(file), row_group, first_row, count)
+        row.seq = self.captured
+        self.captured += 1
+        te_rows_append(&self.rows, &self.position, row)
+
+        if self.rows.bytes >= self.full_bytes:
+            self.on_full()
+        return 0
+
+    def take(self):
+        cdef Batch batch = Batch.__new__(Batch)
+        cdef ArrowSchema *schema = <ArrowSchema *>allocate(sizeof(ArrowSchema))
+        schema_capsule = PyCapsule_New(schema, "arrow_schema", free_schema)
+        cdef ArrowArray *array = <ArrowArray *>allocate(sizeof(ArrowArray))
+        capsules = schema_capsule, PyCapsule_New(array, "arrow_array", free_array)
+        cdef list empty = []
+
+        # Allocating a container may run the collector, and so another thread: none is made below.
+        for capture in self.replaceable.values():
+            batch.open_from = capture
+            break
+        batch.open_since = self.replaceable_since
+        batch.superseded, self.superseded = self.superseded, empty
+        batch.length, self.taken = self.captured - self.taken, self.captured
+        if te_rows_export(&self.rows, schema, array):
+            batch.capsules = capsules
+        return batch

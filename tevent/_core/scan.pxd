@@ -1,0 +1,24 @@
+from libc.stdint cimport int64_t
+
+from tevent._core.native cimport te_cursor, te_statistics, te_summary
+from tevent._core.view cimport View
+
+
+cdef class Scan:
+    cdef View view
+    cdef te_cursor cursor
+    cdef te_summary summary
+    cdef te_statistics statistics
+    cdef int64_t *histogram
+
+    cdef void rewind(self, bint any_order) noexcept
+    cdef void advance(self, int64_t count, char *copy) noexcept
+    cdef void reduce(self) noexcept
+    cdef int64_t reduce_and_hash(self) except? -1
+    cdef int64_t hash_of_start(self) except? -1
+    cdef const te_statistics *finish(self) noexcept
+    cdef object widened(self)
+
+
+cdef Scan scan_of(View view, bint histogram)
+cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1

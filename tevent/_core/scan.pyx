@@ -1,0 +1,164 @@
+"""One pass over a tensor, on the kernels chosen for this processor."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+
+from tevent._core.native cimport *
+from tevent._core.view cimport View, view_of
+
+import os
+
+import numpy
+import xxhash
+
+from tevent.exceptions import SMDebugValueError
+
+cdef enum:
+    # Below this, giving up the GIL costs more than the work done without it.
+    NOGIL_BYTES = 1 << 16
+    # Hashed right after it is reduced, while it is still in the second-level cache.
+    HASH_SLAB_BYTES = 1 << 18
+    START_BYTES = 4096
+
+COUNTS = ("nan_count", "posinf_count", "neginf_count", "zero_count")
+STATISTICS = ("min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "l2")
+
+cdef const te_kernels *kernels = te_supported_kernels(0)
+cdef object hash_at_once = xxhash.xxh3_64_intdigest
+
+
+def instruction_set():
+    """The name of the vector instruction set that the kernels run on."""
+    return kernels.name.decode()
+
+
+def supported_instruction_sets():
+    """Widest first."""
+    names = []
+    while te_supported_kernels(len(names)):
+        names.append(te_supported_kernels(len(names)).name.decode())
+    return names
+
+
+def use_instruction_set(name):
+    global kernels
+    supported = supported_instruction_sets()
+    wanted = name.strip().lower()
+    if wanted == "baseline":
+        wanted = supported[len(supported) - 1]
+    if wanted not in supported:
+        raise SMDebugValueError(
+            f"TEVENT_ISA={name!r} is not an instruction set of this processor; "
+            f"valid: {', '.join(supported)}, baseline"
+        )
+    kernels = te_supported_kernels(supported.index(wanted))
+
+
+if os.environ.get("TEVENT_ISA"):
+    use_instruction_set(os.environ["TEVENT_ISA"])
+
+
+cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1:
+    return <int64_t><uint64_t>hash_at_once(PyMemoryView_FromMemory(<char *>data, size, PyBUF_READ))
+
+
+@cython.final
+@cython.no_gc
+cdef class Scan:
+    def __dealloc__(self):
+        free(self.histogram)
+
+    cdef void rewind(self, bint any_order) noexcept:
+        te_cursor_open(&self.cursor, &self.view.native, any_order)
+        te_summary_open(&self.summary, kernels, self.histogram)
+        if self.histogram:
+            memset(self.histogram, 0, TE_HISTOGRAM_BINS * sizeof(int64_t))
+
+    cdef void advance(self, int64_t count, char *copy) noexcept:
+        """Reduces the next `count` elements, and packs them into `copy` unless it is NULL."""
+        cdef const te_dtype *dtype = &self.view.native.dtype
+        if count * dtype.size < NOGIL_BYTES:
+            te_summary_add(&self.summary, dtype, &self.cursor, count, copy)
+        else:
+            with nogil:
+                te_summary_add(&self.summary, dtype, &self.cursor, count, copy)
+
+    cdef void reduce(self) noexcept:
+        self.rewind(True)
+        self.advance(self.cursor.remaining, NULL)
+
+    cdef int64_t reduce_and_hash(self) except? -1:
+        cdef int64_t count, size = self.view.native.dtype.size
+        cdef const char *slab
+        cdef char *copy = NULL
+        self.rewind(False)
+        if not te_cursor_is_dense(&self.cursor):
+            scratch = bytearray(min(self.cursor.remaining * size, <int64_t>HASH_SLAB_BYTES))
+            copy = scratch
+        hasher = xxhash.xxh3_64()
+        while self.cursor.remaining:
+            count = min(self.cursor.remaining, HASH_SLAB_BYTES // size)
+            slab = <const char *>copy if copy else self.cursor.next
+            self.advance(count, copy)
+            hasher.update(PyMemoryView_FromMemory(<char *>slab, count * size, PyBUF_READ))
+        return <int64_t><uint64_t>hasher.intdigest()
+
+    cdef int64_t hash_of_start(self) except? -1:
+        """A cheap sign of whether the tensor has changed."""
+        cdef char scratch[START_BYTES]
+        cdef te_cursor cursor
+        cdef int64_t size = self.view.native.dtype.size
+        cdef int64_t count = min(self.view.native.numel, START_BYTES // size)
+        te_cursor_open(&cursor, &self.view.native, False)
+        return hash_of(te_cursor_read(&cursor, count, scratch), count * size)
+
+    cdef const te_statistics *finish(self) noexcept:
+        te_summary_finish(&self.summary, &self.statistics)
+        return &self.statistics
+
+    cdef object widened(self):
+        cdef char scratch[START_BYTES]
+        cdef te_cursor cursor
+        cdef const te_dtype *dtype = &self.view.native.dtype
+        cdef int64_t count, done = 0
+        values = numpy.empty(self.view.native.numel)
+        cdef double[::1] out = values
+        with nogil:
+            te_cursor_open(&cursor, &self.view.native, False)
+            while cursor.remaining:
+                count = min(cursor.remaining, START_BYTES // dtype.size)
+                te_widen(dtype, te_cursor_read(&cursor, count, scratch), count, &out[done])
+                done += count
+        return values
+
+
+cdef Scan scan_of(View view, bint histogram):
+    cdef Scan scan = Scan.__new__(Scan)
+    scan.view = view
+    if histogram:
+        scan.histogram = <int64_t *>calloc(TE_HISTOGRAM_BINS, sizeof(int64_t))
+        if not scan.histogram:
+            raise MemoryError()
+    return scan
+
+
+def widen(source):
+    """The elements as a flat float64 array; complex ones as their magnitude."""
+    return scan_of(view_of(source), False).widened()
+
+
+def summarize(source):
+    """The counts and statistics that a row of the events table would hold for `source`."""
+    cdef Scan scan = scan_of(view_of(source), False)
+    scan.reduce()
+    cdef const te_statistics *result = scan.finish()
+    summary = {"numel": scan.view.native.numel}
+    for i, name in enumerate(COUNTS):
+        summary[name] = result.counts[i]
+    for i, name in enumerate(STATISTICS):
+        summary[name] = result.statistics[i] if result.has_finite else None
+    return summary

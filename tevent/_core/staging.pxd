@@ -1,0 +1,34 @@
+from libc.stdint cimport int64_t
+
+from tevent._core.scan cimport Scan
+
+
+cdef class Segment:
+    cdef readonly str file
+    cdef readonly object memory
+    cdef readonly list blobs, dtypes, offsets, bounds, group_starts
+    cdef char *start
+    cdef int64_t used, group_bytes
+
+
+cdef class Blob:
+    cdef str key
+    cdef int64_t digest
+    cdef tuple signature
+    cdef list parts
+
+
+cdef class Staging:
+    cdef readonly int64_t segment_bytes, sealed_count
+    cdef int64_t unallocated, blob_count
+    cdef str key_prefix
+    cdef object file_name, sealed, vacancies, producer_lock, segment_lock
+    cdef list free
+    cdef dict latest
+    cdef Segment open
+    cdef bint stopped
+
+    cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan)
+    cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1
+    cdef object take_memory(self)
+    cdef int seal_open(self) except -1

@@ -1,0 +1,27 @@
+from collections.abc import Callable
+from mmap import mmap
+from queue import SimpleQueue
+
+class Segment:
+    file: str
+    memory: mmap
+    blobs: list[str]
+    dtypes: list[str]
+    offsets: list[int]
+    bounds: list[int]
+    group_starts: list[int]
+
+class Staging:
+    segment_bytes: int
+    sealed_count: int
+    def __init__(
+        self,
+        max_bytes: int,
+        key_prefix: str,
+        file_name: Callable[[int], str],
+        sealed: SimpleQueue[Segment | None],
+    ) -> None: ...
+    def seal(self) -> int: ...
+    def recycle(self, segment: Segment) -> None: ...
+    def forget_blobs(self) -> None: ...
+    def stop(self) -> None: ...

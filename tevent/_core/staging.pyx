@@ -1,0 +1,166 @@
+"""Copies kept values into reused buffers, laid out as the files of tensors/ will be."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
+from libc.stdint cimport int64_t, uint64_t
+
+from tevent._core.scan cimport Scan
+
+import mmap
+import queue
+import threading
+
+import xxhash
+
+from tevent.exceptions import DataLossError
+
+cdef enum:
+    CHUNK_BYTES = 1 << 20
+    SEGMENT_BYTES = 32 << 20
+    GROUP_BYTES = 8 << 20
+    # Small blobs share a row group up to this size, so reading one never reads much else.
+    SHARED_GROUP_BYTES = 256 << 10
+    PAGE_BYTES = 4096
+    FEWEST_SEGMENTS = 4
+
+
+@cython.final
+cdef class Segment:
+    """One future file. Chunk i is memory[bounds[i]:bounds[i + 1]], and `group_starts` lists the
+    chunks that begin a row group. `memory` is valid until `Staging.recycle`."""
+
+    def __init__(self, str file, memory):
+        cdef unsigned char[::1] writable = memory
+        self.file, self.memory, self.start = file, memory, <char *>&writable[0]
+        self.blobs, self.dtypes, self.offsets, self.bounds, self.group_starts = [], [], [], [0], [0]
+
+
+@cython.final
+cdef class Blob:
+    """`parts` holds [file, row group, first row, rows] lists."""
+
+
+@cython.final
+cdef class Staging:
+    """Holds at most `max_bytes`; at that cap, staging waits until a segment is recycled.
+
+    Full segments are put on the queue `sealed`. No Python bytecode runs under `segment_lock`,
+    so a signal handler that waits for a flush cannot find it held by its own thread.
+    """
+
+    def __init__(self, int64_t max_bytes, str key_prefix, file_name, sealed):
+        cdef int64_t share = max_bytes // FEWEST_SEGMENTS // PAGE_BYTES * PAGE_BYTES
+        self.segment_bytes = max(<int64_t>PAGE_BYTES, min(share, <int64_t>SEGMENT_BYTES))
+        self.unallocated = max(max_bytes // self.segment_bytes, <int64_t>FEWEST_SEGMENTS)
+        self.key_prefix, self.file_name, self.sealed = key_prefix, file_name, sealed
+        self.free, self.latest = [], {}
+        self.vacancies = queue.SimpleQueue()
+        self.producer_lock, self.segment_lock = threading.RLock(), threading.Lock()
+
+    cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan):
+        """Reduces the tensor and returns its blob: the last one of this name, if nothing changed."""
+        signature = (dtype, shape, scan.hash_of_start())
+        cdef Blob blob = self.latest.get(name)
+        if blob is not None and blob.signature == signature:
+            if scan.reduce_and_hash() == blob.digest:
+                return blob
+
+        blob = Blob.__new__(Blob)
+        blob.signature, blob.parts = signature, []
+        blob.key = f"{self.key_prefix}-{self.blob_count}"
+        self.blob_count += 1
+        hasher = xxhash.xxh3_64()
+        latest = self.latest  # if it is replaced meanwhile, a part of this blob may be lost
+        scan.rewind(False)
+        with self.producer_lock:
+            while scan.cursor.remaining:
+                self.copy_chunk(blob, dtype, scan, hasher)
+        blob.digest = <int64_t><uint64_t>hasher.intdigest()
+        latest[name] = blob
+        return blob
+
+    cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1:
+        """Copies one chunk, or else makes room for it."""
+        cdef int64_t element = scan.view.native.dtype.size, remaining = scan.cursor.remaining
+        cdef int64_t count = min(remaining, min(self.segment_bytes, <int64_t>CHUNK_BYTES) // element)
+        cdef int64_t size = count * element, offset = scan.view.native.numel - remaining
+        cdef Segment segment
+        cdef list part
+
+        if self.open is None:
+            self.open = Segment(self.file_name(self.sealed_count), self.take_memory())
+        with self.segment_lock:
+            segment = self.open
+            if segment is None or segment.used + size > self.segment_bytes:
+                return self.seal_open()
+            scan.advance(count, segment.start + segment.used)
+            hasher.update(PyMemoryView_FromMemory(segment.start + segment.used, size, PyBUF_READ))
+
+            row = len(segment.blobs)
+            if segment.group_bytes and (
+                segment.group_bytes + size > GROUP_BYTES
+                or not offset and segment.group_bytes + remaining * element > SHARED_GROUP_BYTES
+            ):
+                segment.group_starts.append(row)
+                segment.group_bytes = 0
+            group = len(segment.group_starts) - 1
+            if offset and segment.group_bytes:
+                part = blob.parts[len(blob.parts) - 1]
+                part[3] += 1
+            else:
+                blob.parts.append([segment.file, group, row - segment.group_starts[group], 1])
+            segment.used += size
+            segment.group_bytes += size
+            segment.blobs.append(blob.key)
+            segment.dtypes.append(dtype)
+            segment.offsets.append(offset)
+            segment.bounds.append(segment.used)
+        return 0
+
+    cdef object take_memory(self):
+        while not self.stopped:
+            while not self.vacancies.empty():
+                self.vacancies.get()
+            if self.free:
+                return self.free.pop()  # the one most likely to be in the cache
+            if self.unallocated:
+                memory = mmap.mmap(-1, self.segment_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                self.unallocated -= 1
+                try:
+                    memory.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults on first use
+                except (AttributeError, OSError):
+                    pass
+                return memory
+            if not self.stopped:
+                self.vacancies.get()
+        raise DataLossError("the writer has stopped")
+
+    cdef int seal_open(self) except -1:
+        if self.open is not None and self.open.used:
+            segment, self.open = self.open, None
+            self.sealed_count += 1
+            self.sealed.put(segment)
+        return 0
+
+    def seal(self):
+        """Queues every chunk staged so far, and returns the number of segments ever queued."""
+        with self.segment_lock:
+            self.seal_open()
+            return self.sealed_count
+
+    def recycle(self, Segment segment):
+        if not self.stopped:
+            self.free.append(segment.memory)
+            self.vacancies.put(None)
+
+    def forget_blobs(self):
+        """After a loss: makes the next tensor of every name a new blob."""
+        self.latest = {}
+
+    def stop(self):
+        """Frees the pool, and makes whoever waits for room raise `DataLossError`."""
+        self.stopped = True
+        self.free.clear()
+        self.open = None
+        self.vacancies.put(None)

@@ -1,0 +1,31 @@
+from libc.stdint cimport int64_t
+
+from tevent._core.native cimport te_dtype, te_view
+
+ctypedef union Number:
+    double real
+    int64_t integer
+
+
+cdef class DType:
+    cdef readonly str name
+    cdef te_dtype native
+    cdef double table[256]
+
+
+cdef class View:
+    cdef te_view native
+    cdef readonly DType dtype
+    cdef object owner
+    cdef Py_buffer buffer
+    cdef Number number
+
+    cdef tuple shape(self)
+    cdef int set_dtype(self, DType dtype, int ndim) except -1
+    cdef int finish(self, bint has_strides) except -1
+    cdef int from_number(self, number) except -1
+    cdef int from_buffer(self, source) except -1
+    cdef int from_capsule(self, capsule) except -1
+
+
+cpdef View view_of(source)

@@ -1,0 +1,232 @@
+"""Borrows a tensor's memory, through the buffer protocol or DLPack, and checks its description."""
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_RECORDS_RO, PyBUF_STRIDES, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer,
+)
+from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.string cimport strchr
+
+from tevent._core.native cimport *
+
+import ml_dtypes
+import numpy
+
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+
+cdef enum:  # DLPack's type codes and host device types
+    INT = 0, UINT = 1, FLOAT = 2, BFLOAT = 4, COMPLEX = 5, BOOL = 6, FIRST_FLOAT8 = 7
+    CPU = 1, CUDA_HOST = 3, ROCM_HOST = 11
+
+# In the order of DLPack's codes.
+FLOAT8_FORMATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+
+cdef dict by_code = {}
+cdef dict by_name = {}
+
+
+@cython.final
+cdef class DType:
+    pass
+
+
+cdef DType define(str name, int code, int size, te_encoding encoding):
+    cdef DType dtype = DType()
+    dtype.name = name
+    dtype.native.encoding, dtype.native.size, dtype.native.table = encoding, size, &dtype.table[0]
+    by_code[code << 8 | 8 * size] = by_name[name] = dtype
+    return dtype
+
+
+cdef int define_all() except -1:
+    cdef int i
+    for i in range(4):
+        define(f"int{8 << i}", INT, 1 << i, <te_encoding>(<int>TE_I8 + i))
+        define(f"uint{8 << i}", UINT, 1 << i, <te_encoding>(<int>TE_U8 + i))
+    define("float16", FLOAT, 2, TE_F16)
+    define("float32", FLOAT, 4, TE_F32)
+    define("float64", FLOAT, 8, TE_F64)
+    define("bfloat16", BFLOAT, 2, TE_BF16)
+    define("complex64", COMPLEX, 8, TE_C64)
+    define("complex128", COMPLEX, 16, TE_C128)
+    by_code[UINT << 8 | 1] = define("bool", BOOL, 1, TE_BOOL)  # MXNet's spelling
+    codes = numpy.arange(256, dtype=numpy.uint8)
+    for i, format in enumerate(FLOAT8_FORMATS):
+        dtype = define(f"float8_{format}", FIRST_FLOAT8 + i, 1, TE_F8)
+        with numpy.errstate(invalid="ignore"):
+            dtype.table = codes.view(getattr(ml_dtypes, dtype.name)).astype(float).tolist()
+    return 0
+
+
+define_all()
+cdef DType FLOAT64 = by_name["float64"], INT64 = by_name["int64"], BOOLEAN = by_name["bool"]
+
+
+cdef refuse_dtype(description):
+    raise SMDebugTypeError(
+        f"dtype {description} is not supported; tevent takes bool, integers of 8 to 64 bits, "
+        "float16/32/64, bfloat16, float8, complex64/128 and strings"
+    )
+
+
+cdef DType dtype_of_format(const char *format, Py_ssize_t size):
+    """None for a struct format that is not one plain number."""
+    cdef int code
+    if format[0] and strchr("@=<>!", format[0]):
+        format += 1
+    if format[0] == b"Z" and format[1] and strchr("fd", format[1]) and not format[2]:
+        code = COMPLEX
+    elif not format[0] or format[1]:
+        return None
+    elif strchr("efd", format[0]):
+        code = FLOAT
+    elif strchr("bhilqn", format[0]):
+        code = INT
+    elif strchr("BHILQN", format[0]):
+        code = UINT
+    elif format[0] == b"?":
+        code = BOOL
+    else:
+        return None
+    return by_code.get(code << 8 | 8 * size) if 0 < size <= 16 else None
+
+
+@cython.final
+@cython.no_gc
+cdef class View:
+    """Keeps its source's memory alive for as long as it lives itself."""
+
+    def __init__(self):
+        raise TypeError("use view_of()")
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.buffer)
+
+    @property
+    def numel(self):
+        return self.native.numel
+
+    cdef tuple shape(self):
+        return tuple([self.native.shape[axis] for axis in range(self.native.ndim)])
+
+    cdef int set_dtype(self, DType dtype, int ndim) except -1:
+        if not 0 <= ndim <= TE_MAX_DIMS:
+            raise SMDebugValueError(f"a tensor has 0 to {TE_MAX_DIMS} dimensions, not {ndim}")
+        self.dtype = dtype
+        self.native.dtype = dtype.native
+        self.native.ndim = ndim
+        return 0
+
+    cdef int finish(self, bint has_strides) except -1:
+        cdef int64_t length, size = self.native.dtype.size
+        cdef int axis
+        for axis in reversed(range(self.native.ndim)):
+            length = self.native.shape[axis]
+            if length < 0 or (length and size > INT64_MAX // length):
+                raise SMDebugValueError(f"the shape {self.shape()} is not possible")
+            if not has_strides:
+                self.native.strides[axis] = size
+            size *= length
+        self.native.numel = size // self.native.dtype.size
+        if size and self.native.data == NULL:
+            raise SMDebugValueError("its data pointer is NULL, so it has no memory of its own")
+        return 0
+
+    cdef int from_number(self, number) except -1:
+        if type(number) is float:
+            self.number.real = number
+            self.set_dtype(FLOAT64, 1)
+        else:
+            try:
+                self.number.integer = number
+            except OverflowError:
+                raise SMDebugValueError(f"the integer {number} does not fit int64") from None
+            self.set_dtype(BOOLEAN if type(number) is bool else INT64, 1)
+        self.native.data = <const char *>&self.number
+        self.native.shape[0] = 1
+        return self.finish(False)
+
+    cdef int from_buffer(self, source) except -1:
+        cdef DType dtype
+        cdef const char *format
+        cdef int axis
+        try:
+            PyObject_GetBuffer(source, &self.buffer, PyBUF_RECORDS_RO)
+        except (ValueError, BufferError):
+            # bfloat16 and float8 have no struct format, but NumPy lends their bytes without one.
+            if not isinstance(source, (numpy.ndarray, numpy.generic)):
+                raise
+            source = numpy.asarray(source)
+            dtype = by_name.get(source.dtype.type.__name__)
+            if dtype is None:
+                refuse_dtype(source.dtype)
+            self.native.big_endian = not source.dtype.isnative
+            PyObject_GetBuffer(source, &self.buffer, PyBUF_STRIDES)
+        else:
+            format = self.buffer.format if self.buffer.format else <char *>"B"
+            dtype = dtype_of_format(format, self.buffer.itemsize)
+            if dtype is None:
+                refuse_dtype(getattr(source, "dtype", repr(format.decode("latin-1"))))
+            self.native.big_endian = format[0] == b">" or format[0] == b"!"
+
+        self.set_dtype(dtype, self.buffer.ndim)
+        self.native.data = <const char *>self.buffer.buf
+        for axis in range(self.buffer.ndim):
+            self.native.shape[axis] = self.buffer.shape[axis]
+            if self.buffer.strides:
+                self.native.strides[axis] = self.buffer.strides[axis]
+        return self.finish(self.buffer.strides != NULL)
+
+    cdef int from_capsule(self, capsule) except -1:
+        # The capsule is held, not consumed, so its own destructor frees the tensor.
+        cdef te_dl_versioned *versioned
+        cdef te_dl_tensor *tensor
+        cdef int axis
+        if PyCapsule_IsValid(capsule, "dltensor"):
+            tensor = <te_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor")
+        elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
+            versioned = <te_dl_versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+            if versioned.major != 1:
+                raise SMDebugTypeError(f"DLPack version {versioned.major} is not supported")
+            tensor = &versioned.tensor
+        else:
+            raise SMDebugTypeError(f"{capsule!r} is not an unused DLPack capsule")
+
+        if tensor.device_type not in (CPU, CUDA_HOST, ROCM_HOST):
+            raise SMDebugTypeError(f"it is on DLPack device type {tensor.device_type}, not the CPU")
+        dtype = by_code.get(tensor.code << 8 | tensor.bits)
+        if dtype is None or tensor.lanes != 1:
+            refuse_dtype(f"(DLPack code {tensor.code}, {tensor.lanes} x {tensor.bits} bits)")
+        self.set_dtype(dtype, tensor.ndim)
+        if tensor.ndim and tensor.shape == NULL:
+            raise SMDebugValueError("its shape pointer is NULL")
+        self.owner = capsule
+        self.native.data = <const char *>tensor.data + tensor.byte_offset if tensor.data else NULL
+        for axis in range(tensor.ndim):
+            self.native.shape[axis] = tensor.shape[axis]
+            if tensor.strides:  # unsigned, since the stride of an axis of one may be anything
+                self.native.strides[axis] = <uint64_t>tensor.strides[axis] * self.native.dtype.size
+        return self.finish(tensor.strides != NULL)
+
+
+cpdef View view_of(source):
+    """`source` is a buffer, a DLPack capsule or exporter, or a Python number (shape `(1,)`)."""
+    if type(source) is View:
+        return <View>source
+    cdef View view = View.__new__(View)
+    if PyCapsule_CheckExact(source):
+        view.from_capsule(source)
+    elif type(source) is float or type(source) is int or type(source) is bool:
+        view.from_number(source)
+    elif PyObject_CheckBuffer(source):
+        view.from_buffer(source)
+    elif hasattr(source, "__dlpack__"):
+        try:
+            capsule = source.__dlpack__(max_version=(1, 1))
+        except TypeError:
+            capsule = source.__dlpack__()
+        view.from_capsule(capsule)
+    else:
+        raise SMDebugTypeError(f"a {type(source).__name__} is neither a buffer nor a DLPack tensor")
+    return view
