@@ -1,0 +1,1 @@
+"""The format: the only code that touches a run's files, writing and reading."""

@@ -1,0 +1,59 @@
+"""Where a new writer fits into a run that may already have others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tevent.exceptions import SMDebugRuntimeError
+from tevent.store.liveness import process_runs
+from tevent.store.records import FINISHED, RUNNING
+from tevent.store.roster import Roster, latest_by_rank
+
+
+@dataclass(frozen=True)
+class Continuation:
+    attempt: int
+    last_step: int
+    """The last step that all the earlier workers ended, or -1."""
+    mode_steps: dict[str, int]
+
+
+def refuse_finished(roster: Roster) -> None:
+    if roster.status() == FINISHED:
+        raise SMDebugRuntimeError(
+            f"{roster.folder.url} holds a finished run; choose another out_dir, "
+            "or pass resume=True to add to it"
+        )
+
+
+def refuse_duplicate(roster: Roster, rank: int) -> None:
+    for writer in roster.writers.values():
+        head = writer.head
+        if writer.start.rank == rank and head.status == RUNNING and process_runs(head):
+            raise SMDebugRuntimeError(
+                f"{writer.start.worker} of {roster.folder.url} is still being written, by process "
+                f"{head.process['pid']}; close that hook, choose another out_dir, or give each "
+                "process its own RANK"
+            )
+
+
+def continuation(roster: Roster, rank: int) -> Continuation:
+    """Gives every rank of a restarted job the same step, in whatever order they ask."""
+    writers = list(roster.writers.values())
+    # An attempt that ran without this rank counts too, or it would hide the rank's new rows.
+    attempt = 1 + max(
+        (
+            w.start.attempt
+            for w in writers
+            if w.start.rank == rank or w.start.writing_workers <= rank
+        ),
+        default=-1,
+    )
+    earlier = [w for w in latest_by_rank([w for w in writers if w.start.attempt < attempt]) if w]
+    if not earlier:
+        return Continuation(attempt, -1, {})
+    if unfinished := [writer for writer in earlier if writer.head.status != FINISHED]:
+        last = min(unfinished, key=lambda writer: writer.last_ended_step)
+    else:
+        last = max(earlier, key=lambda writer: writer.last_ended_step)
+    return Continuation(attempt, last.last_ended_step, last.mode_steps)

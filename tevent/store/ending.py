@@ -1,0 +1,40 @@
+"""Asks whether a run has ended, or declares that it has."""
+
+from __future__ import annotations
+
+import secrets
+import time
+
+from tevent.store import records
+from tevent.store.folder import Location, RunFolder
+from tevent.store.format import end_marker_path, head_path, start_path
+from tevent.store.records import FAILED, FINISHED, RUNNING, Head, StartRecord
+from tevent.store.roster import Roster
+from tevent.store.writer import flush_writers_of
+
+
+def has_training_ended(trial_prefix: Location) -> bool:
+    """True once the run has finished or failed. False for a path that holds no run."""
+    roster = Roster(RunFolder(trial_prefix))
+    roster.refresh()
+    return roster.status() in (FINISHED, FAILED)
+
+
+check_dir_exists = has_training_ended  # smdebug's other name for the same question
+
+
+def training_has_ended(trial_prefix: Location) -> None:
+    """Marks the run's open writers finished. A folder without a run gets an empty, finished one."""
+    folder = RunFolder(trial_prefix)
+    flush_writers_of(folder)
+    roster = Roster(folder)
+    roster.refresh()
+    for id, head in roster.heads.items():
+        if head.status == RUNNING:
+            folder.publish(end_marker_path(id), b"")
+    if not roster.writers:
+        id, now = secrets.token_hex(8), time.time()
+        folder.create()
+        start = StartRecord(id, "worker_0", 0, 0, 1, 1, 0, {}, now, [], {})
+        folder.publish(start_path(id), records.encode(start))
+        folder.publish(head_path(id), records.encode(Head(id, {}, 0, now, FINISHED, started=True)))

@@ -1,0 +1,75 @@
+"""The names and schemas of format version 1, which docs/format.md defines."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tevent._core.recorder import Recorder
+
+FORMAT_VERSION = 1
+
+HEADS = "meta/heads"
+STARTS = "meta/starts"
+COLLECTIONS = "meta/collections"
+STAGING = "meta/staging"
+LIVE = "live"
+EVENTS = "events"
+TENSORS = "tensors"
+FOLDERS = (HEADS, STARTS, COLLECTIONS, STAGING, LIVE, EVENTS, TENSORS)
+
+# The core builds the rows, so it holds their one definition.
+EVENTS_SCHEMA = pa.record_batch(Recorder("", 0, "", None, 0, int).take()).schema
+TENSORS_SCHEMA = pa.schema(
+    [
+        pa.field("blob", pa.string(), nullable=False),
+        pa.field("dtype", pa.string(), nullable=False),
+        pa.field("offset", pa.int64(), nullable=False),
+        pa.field("data", pa.binary(), nullable=False),
+    ]
+)
+
+WRITER_ID = "[0-9a-f]{16}"
+_EVENT_FILE_NAME = re.compile(rf"({WRITER_ID})-(\d+)-(\d+)\.parquet")
+TENSOR_FILE_PATH = re.compile(rf"{TENSORS}/{WRITER_ID}-\d+\.parquet")
+
+
+def head_path(writer: str) -> str:
+    return f"{HEADS}/{writer}.json"
+
+
+def end_marker_path(writer: str) -> str:
+    return f"{HEADS}/{writer}.ended"
+
+
+def start_path(writer: str) -> str:
+    return f"{STARTS}/{writer}.json"
+
+
+def collections_path(writer: str, revision: int) -> str:
+    return f"{COLLECTIONS}/{writer}-{revision}.json"
+
+
+def tensor_file_path(writer: str, number: int) -> str:
+    return f"{TENSORS}/{writer}-{number:08d}.parquet"
+
+
+@dataclass(frozen=True)
+class EventFile:
+    """A file of live/ or events/. Both ends of its `seq` range are included."""
+
+    folder: str
+    writer: str
+    first_seq: int
+    last_seq: int
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.writer}-{self.first_seq:012d}-{self.last_seq:012d}.parquet"
+
+    @classmethod
+    def parse(cls, folder: str, name: str) -> EventFile | None:
+        match = _EVENT_FILE_NAME.fullmatch(name)
+        return cls(folder, match[1], int(match[2]), int(match[3])) if match else None

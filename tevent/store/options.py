@@ -1,0 +1,29 @@
+"""The hook's arguments that concern storage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+COMPRESSIONS = ("zstd", "lz4", "snappy", "gzip")
+SMALLEST_BUFFER_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    flush_seconds: float = 2.0
+    max_buffer_bytes: int = 512 << 20
+    compression: str | None = None
+    fsync: bool = False
+
+    @property
+    def _cap(self) -> int:
+        return max(self.max_buffer_bytes, SMALLEST_BUFFER_BYTES)
+
+    @property
+    def staging_bytes(self) -> int:
+        return self._cap - 2 * self.row_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        """For the rows not yet taken. As much again may be on its way to a file."""
+        return min(self._cap // 8, 32 << 20)

@@ -1,0 +1,181 @@
+"""What one flush does, in the order that makes every prefix of it a valid run."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any
+
+import pyarrow as pa
+
+from tevent._core.recorder import Recorder
+from tevent.store import records
+from tevent.store.delivery import Delivery, RunDeleted
+from tevent.store.event_files import write_events
+from tevent.store.folder import Content, RunFolder
+from tevent.store.format import LIVE, EventFile, collections_path, head_path, start_path
+from tevent.store.liveness import this_process
+from tevent.store.merger import Merger
+from tevent.store.notices import warn_safely
+from tevent.store.options import StoreOptions
+from tevent.store.outbox import Outbox, without_lost_blobs
+from tevent.store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
+from tevent.store.uploads import Uploads
+
+HEARTBEAT_SECONDS = 5.0
+LOCAL_UPLOAD_THREADS = 2
+REMOTE_UPLOAD_THREADS = 8
+
+
+class Publisher:
+    """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
+    `collections` and `ended`, each by one assignment."""
+
+    def __init__(self, folder: RunFolder, writer: str, options: StoreOptions) -> None:
+        self._folder, self._options = folder, options
+        self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
+        folder.create()
+        folder.publish(head_path(writer), records.encode(self.head), options.fsync)
+
+        self.start: StartRecord | None = None
+        self.recorder: Recorder | None = None
+        self.collections: list[dict[str, Any]] | None = None
+        self.ended: tuple[int, dict[str, int]] = (-1, {})
+        """The last step that has all its rows in the recorder, and the mode counters then."""
+
+        self._delivery = Delivery(folder, writer, options.fsync)
+        threads = LOCAL_UPLOAD_THREADS if folder.is_local else REMOTE_UPLOAD_THREADS
+        self.uploads = Uploads(
+            self._delivery, writer, options.staging_bytes, options.compression, threads
+        )
+        self._merger = Merger(folder, self._delivery, options.compression)
+        self._outbox = Outbox()
+        self._stored_collections: list[dict[str, Any]] | None = None
+        self._stored_head = records.encode(self.head)
+
+    def flush(self, hold_seconds: float = 0.0) -> None:
+        """Raises only `RunDeleted`. What cannot be stored is counted in the head."""
+        last, record = self._collect(hold_seconds)
+        if last:
+            self._store_live(*last, record)
+        self._merger.merge_if_due()
+        self._store_head(record)
+
+    def finish(self, status: str, error: str | None) -> None:
+        last, record = self._collect(0.0)
+        if not self._merger.finish(last, record) and last:
+            self._store_live(*last, record)
+        self.head.status, self.head.error = status, error
+        if not self._store_head(record):
+            warn_safely(f"could not record that {self._folder.url} has ended")
+        if self._merger.error:
+            warn_safely(
+                f"some rows of {self._folder.url} stay in live/, where tevent reads them and "
+                f"other engines do not look: {self._merger.error!r}"
+            )
+
+    def beat(self) -> None:
+        self._store_head(FileRecord(self.head.last_ended_step, self.head.mode_steps))
+
+    def record_breakdown(self, cause: str) -> None:
+        self.head.status, self.head.error, self.head.drop_cause = FAILED, cause, cause
+        self.beat()
+
+    def stop(self) -> None:
+        self.uploads.stop()
+        self._merger.stop()
+
+    def _collect(self, hold_seconds: float) -> tuple[tuple[EventFile, pa.Table] | None, FileRecord]:
+        """Takes the new rows, once all that they depend on is stored."""
+        # Read before the rows are taken, so that no row of an ended step is left behind.
+        record = FileRecord(*self.ended)
+        recorder = self.recorder
+        first_seq = self._outbox.next_seq
+        rows = self._outbox.release(recorder.take(), hold_seconds) if recorder else None
+        self.uploads.settle()
+        failure = self._store_meta()
+        if rows is None:
+            return None, record
+
+        file = EventFile(LIVE, self.head.writer, first_seq, self._outbox.next_seq - 1)
+        self.head.last_seq = file.last_seq
+        if failure and not self.head.started:
+            self._drop(file, failure)
+            return None, record
+        if lost_files := dict(self.uploads.lost):
+            rows, lost = without_lost_blobs(rows, lost_files)
+            if lost:
+                if not self._folder_remains():
+                    raise RunDeleted
+                self.head.values_dropped += lost
+                self._note_loss(next(reversed(lost_files.values())))
+        return (file, rows), record
+
+    def _folder_remains(self) -> bool:
+        try:
+            return self._folder.exists(head_path(self.head.writer))
+        except Exception:
+            return True
+
+    def _try_to_send(self, path: str, content: Content) -> Exception | None:
+        try:
+            self._delivery.send(path, content)
+        except RunDeleted:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def _store_meta(self) -> Exception | None:
+        head, start, collections = self.head, self.start, self.collections
+        if start and not head.started:
+            if error := self._try_to_send(start_path(head.writer), records.encode(start)):
+                return error
+            head.started, self._stored_collections = True, start.collections
+            # A reader must know the writer before it can meet the writer's rows.
+            self._try_to_send(head_path(head.writer), records.encode(head))
+        if head.started and collections and collections != self._stored_collections:
+            path = collections_path(head.writer, head.collections_revision + 1)
+            if error := self._try_to_send(path, records.encode(CollectionsRecord(collections))):
+                return error
+            head.collections_revision += 1
+            self._stored_collections = collections
+        return None
+
+    def _store_live(self, file: EventFile, rows: pa.Table, record: FileRecord) -> None:
+        content = functools.partial(write_events, tables=[rows], record=record, compression=None)
+        if error := self._try_to_send(file.path, content):
+            self._drop(file, error)
+        else:
+            self._merger.add(file, rows.get_total_buffer_size(), record)
+
+    def _drop(self, file: EventFile, cause: Exception) -> None:
+        ranges = self.head.dropped_ranges
+        if ranges and ranges[-1][1] + 1 == file.first_seq:
+            ranges[-1][1] = file.last_seq
+        else:
+            ranges.append([file.first_seq, file.last_seq])
+        self.head.rows_dropped += file.last_seq - file.first_seq + 1
+        self._note_loss(repr(cause))
+
+    def _note_loss(self, cause: str) -> None:
+        first = self.head.drop_cause is None
+        self.head.drop_cause = cause
+        if first:
+            warn_safely(f"cannot write to {self._folder.url}, so data is being dropped: {cause}")
+
+    def _store_head(self, record: FileRecord) -> bool:
+        head = self.head
+        head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
+        # A little early, since the flushing thread wakes at just this interval.
+        beat_is_due = time.time() - head.heartbeat >= 0.9 * HEARTBEAT_SECONDS
+        if not beat_is_due and records.encode(head) == self._stored_head:
+            if not self._folder_remains():
+                raise RunDeleted
+            return True
+        head.heartbeat = time.time()
+        content = records.encode(head)
+        if self._try_to_send(head_path(head.writer), content):
+            return False
+        self._stored_head = content
+        return True

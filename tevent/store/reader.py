@@ -1,0 +1,228 @@
+"""A snapshot of a run's rows, which moves on only when it is refreshed."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tevent.exceptions import DamagedRunError, TeventWarning
+from tevent.store import records
+from tevent.store.catalog import Catalog, gaps
+from tevent.store.folder import RunFolder
+from tevent.store.format import EVENTS_SCHEMA, LIVE, EventFile, collections_path
+from tevent.store.records import RUNNING, CollectionsRecord
+from tevent.store.roster import Roster, Writer, status_of
+from tevent.store.row_groups import RowGroups
+
+ALL_STEPS = (0, math.inf)
+_PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
+
+
+class RunReader:
+    """Rows of abandoned attempts, and those outside `steps` (both ends included), are hidden."""
+
+    def __init__(self, folder: RunFolder, steps: tuple[float, float] = ALL_STEPS) -> None:
+        self.folder = folder
+        self.roster = Roster(folder)
+        self.status = RUNNING
+        self.visible: dict[str, int] = {}
+        """Each writer's last `seq` in the snapshot. A new dict whenever it changes."""
+        self.generation = 0
+        """Goes up when rows that were visible may have become hidden."""
+        self._steps = steps
+        self._catalog = Catalog(folder)
+        self._groups = RowGroups(folder)
+        self._listed_for: dict[str, tuple[int, str]] = {}
+        self._hidden_from: dict[str, float] = {}
+        self._collections: dict[str, list[dict[str, Any]]] = {}
+        self._warned: set[object] = set()
+
+    def refresh(self) -> None:
+        self.roster.refresh()
+        writers = self.roster.writers
+        # Judged before the listing, so that the last files of a writer found dead are in it.
+        self.status = self.roster.status()
+        state = {id: (w.head.last_seq, status_of(w.head)) for id, w in writers.items()}
+        if state != self._listed_for:
+            all_running = all(status == RUNNING for _, status in state.values())
+            self._relist(thorough=not (all_running and self._listed_for))
+            self._listed_for = state
+            self.visible = {id: self._catalog.last_seq(id) for id in writers}
+            self._warn_of_losses()
+        for id, writer in writers.items():
+            if state[id][1] != RUNNING and self.visible[id] > writer.head.last_seq:
+                self._catch_head_up(writer)
+
+        hidden_from = {id: writer.hidden_from for id, writer in writers.items()}
+        if any(hidden_from.get(id) != step for id, step in self._hidden_from.items()):
+            self.generation += 1
+        self._hidden_from = hidden_from
+
+    def _relist(self, thorough: bool) -> None:
+        self._catalog.relist([writer.head for writer in self.roster.writers.values()], thorough)
+        for file in self._groups.sizes.keys() - self._catalog.sizes.keys():
+            self._groups.forget(file)
+        self._groups.sizes.update(self._catalog.sizes)
+
+    def _catch_head_up(self, writer: Writer) -> None:
+        """The writer died between its last file and its head."""
+        file, head = self._catalog.files[writer.start.writer][-1], writer.head
+        try:
+            record = self._groups.record(file)
+        except (OSError, pa.ArrowException, DamagedRunError):
+            return  # the scan that needs the file will say so
+        if record.last_ended_step > head.last_ended_step:
+            head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
+
+    def _warn_once(self, key: object, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(f"{self.folder.url}: {message}", TeventWarning, stacklevel=2)
+
+    def _warn_of_losses(self) -> None:
+        identities: set[tuple[str, int]] = set()
+        for id, writer in self.roster.writers.items():
+            head, worker = writer.head, writer.start.worker
+            if head.drop_cause:
+                self._warn_once(
+                    ("dropped", id),
+                    f"{worker} could not store {head.rows_dropped} rows, and the values of "
+                    f"{head.values_dropped} more: {head.drop_cause}",
+                )
+            for first, last in gaps(self._catalog.files.get(id, []), head):
+                self._warn_once(
+                    (id, first), f"no file holds rows {first} to {last} of {worker} (writer {id})"
+                )
+            if (identity := (worker, writer.start.attempt)) in identities:
+                self._warn_once(identity, f"several processes wrote as {worker}; set RANK for each")
+            identities.add(identity)
+
+    def collections(self) -> list[dict[str, Any]]:
+        """Every writer's, oldest attempt first."""
+        documents = []
+        for id, writer in self.roster.writers.items():
+            if revision := writer.head.collections_revision:
+                path = collections_path(id, revision)
+                if path not in self._collections:
+                    record = records.decode(CollectionsRecord, self.folder.read(path), path)
+                    self._collections[path] = record.collections
+                documents += self._collections[path]
+            else:
+                documents += writer.start.collections
+        return documents
+
+    def scan(
+        self,
+        columns: Sequence[str],
+        names: Collection[str] | None = None,
+        steps: tuple[float, float] = ALL_STEPS,
+        after: Mapping[str, int] | None = None,
+    ) -> Iterator[pa.Table]:
+        """The matching rows, in pieces and in no set order. `after` is an earlier `visible`."""
+        wanted = None if names is None else sorted(names)
+        needed = list(dict.fromkeys([*columns, *(["name"] if names is not None else [])]))
+        steps = max(steps[0], self._steps[0]), min(steps[1], self._steps[1])
+        piece: list[pa.Table] = []
+        rows = 0
+        for id, last_seq in self.visible.items():
+            first_seq = (after or {}).get(id, -1) + 1
+            shown = steps[0], min(steps[1], self._hidden_from[id] - 1)
+            for table in self._tables(id, needed, wanted, shown, first_seq, last_seq):
+                piece.append(table)
+                rows += table.num_rows
+                if rows >= _PIECE_ROWS:
+                    yield _only(pa.concat_tables(piece), wanted, columns)
+                    piece, rows = [], 0
+        if rows:
+            yield _only(pa.concat_tables(piece), wanted, columns)
+
+    def table(
+        self,
+        columns: Sequence[str],
+        names: Collection[str] | None = None,
+        steps: tuple[float, float] = ALL_STEPS,
+        after: Mapping[str, int] | None = None,
+    ) -> pa.Table:
+        pieces = list(self.scan(columns, names, steps, after))
+        return pa.concat_tables(pieces) if pieces else EVENTS_SCHEMA.empty_table().select(columns)
+
+    def row(self, writer: str, seq: int, name: str, columns: Sequence[str]) -> dict[str, Any]:
+        for table in self._tables(writer, columns, [name], ALL_STEPS, seq, seq):
+            if table.num_rows:
+                return {column: table[column][0].as_py() for column in columns}
+        raise DamagedRunError(
+            f"row {seq} of writer {writer} ({name!r}) is gone from {self.folder.url}"
+        )
+
+    def _tables(
+        self,
+        writer: str,
+        columns: Sequence[str],
+        names: Sequence[str] | None,
+        steps: tuple[float, float],
+        first_seq: int,
+        last_seq: int,
+    ) -> Iterator[pa.Table]:
+        """One writer's rows within both ranges; `names` only rules out row groups."""
+        vanished: set[EventFile] = set()
+        while first_seq <= last_seq and steps[0] <= steps[1]:
+            for file in self._catalog.files.get(writer, []):
+                if file.last_seq < first_seq or file.first_seq > last_seq:
+                    continue
+                try:
+                    tables = self._file_tables(file, columns, names, steps, (first_seq, last_seq))
+                    # A live file may vanish half read, and its rows must not come twice.
+                    yield from list(tables) if file.folder == LIVE else tables
+                except FileNotFoundError:
+                    if file not in vanished:  # merged since it was listed
+                        vanished.add(file)
+                        self._relist(thorough=True)
+                        self._warn_of_losses()
+                        break
+                    self._warn_once(file, f"{file.path} is listed but cannot be opened")
+                first_seq = file.last_seq + 1
+            else:
+                return
+
+    def _file_tables(
+        self,
+        file: EventFile,
+        columns: Sequence[str],
+        names: Sequence[str] | None,
+        steps: tuple[float, float],
+        seqs: tuple[int, int],
+    ) -> Iterator[pa.Table]:
+        for group, zone in enumerate(self._groups.zones(file)):
+            if not zone.may_hold(names, steps, seqs):
+                continue
+            cuts = {
+                column: wanted
+                for column, held, wanted in (("step", zone.step, steps), ("seq", zone.seq, seqs))
+                if held is None or held[0] < wanted[0] or held[1] > wanted[1]
+            }
+            table = self._groups.read(file, group, [*columns, *cuts], cache=names is not None)
+            yield _within(table, cuts).select(columns)
+
+
+def _within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:
+    if not ranges:
+        return table
+    values = {column: table[column].to_numpy() for column in ranges}
+    masks = [(values[c] >= low) & (values[c] <= high) for c, (low, high) in ranges.items()]
+    kept = np.flatnonzero(functools.reduce(np.logical_and, masks))
+    if len(kept) and kept[-1] - kept[0] + 1 == len(kept):
+        return table.slice(kept[0], len(kept))
+    return table.take(kept)
+
+
+def _only(table: pa.Table, names: Sequence[str] | None, columns: Sequence[str]) -> pa.Table:
+    if names is None:
+        return table
+    return table.select(columns).filter(pc.is_in(table["name"], pa.array(names, pa.string())))

@@ -1,0 +1,84 @@
+"""The JSON records of meta/."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tevent.exceptions import DamagedRunError, UnsupportedFormatVersion
+from tevent.store.format import FORMAT_VERSION
+
+RUNNING, FINISHED, FAILED, STALLED = "running", "finished", "failed", "stalled"
+
+
+@dataclass(frozen=True)
+class StartRecord:
+    writer: str
+    worker: str
+    rank: int
+    attempt: int
+    world_size: int
+    writing_workers: int
+    first_step: int
+    mode_steps: dict[str, int]
+    """Each mode's last step before `first_step`, or -1."""
+    time: float
+    collections: list[dict[str, Any]]
+    environment: dict[str, Any]
+
+
+@dataclass
+class Head:
+    writer: str
+    process: dict[str, Any]
+    heartbeat_seconds: float
+    heartbeat: float = 0.0
+    status: str = RUNNING
+    error: str | None = None
+    started: bool = False
+    collections_revision: int = 0
+    last_seq: int = -1
+    last_ended_step: int = -1
+    mode_steps: dict[str, int] = field(default_factory=dict)
+    """As of `last_ended_step`."""
+    rows_dropped: int = 0
+    values_dropped: int = 0
+    dropped_ranges: list[list[int]] = field(default_factory=list)
+    drop_cause: str | None = None
+
+
+@dataclass(frozen=True)
+class CollectionsRecord:
+    collections: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """In the footer of each file of live/ and events/, under the key `tevent`."""
+
+    last_ended_step: int
+    mode_steps: dict[str, int]
+
+
+Record = TypeVar("Record", StartRecord, Head, CollectionsRecord, FileRecord)
+
+
+def encode(record: Record) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()
+
+
+def decode(kind: type[Record], content: bytes, where: str) -> Record:
+    """Ignores keys that it does not know."""
+    try:
+        document = json.loads(content)
+        if document["format_version"] > FORMAT_VERSION:
+            raise UnsupportedFormatVersion(
+                f"{where} has format version {document['format_version']}, and this tevent reads "
+                f"up to version {FORMAT_VERSION}; upgrade tevent"
+            )
+        known = {field.name for field in dataclasses.fields(kind)}
+        return kind(**{key: value for key, value in document.items() if key in known})
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedRunError(f"{where} is damaged: {error!r}") from error

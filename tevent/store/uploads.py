@@ -1,0 +1,68 @@
+"""The threads that write the files of tensors/."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+
+from tevent._core.staging import Segment, Staging
+from tevent.store.delivery import Delivery
+from tevent.store.format import tensor_file_path
+from tevent.store.tensor_files import write_segment
+
+
+class Uploads:
+    """Owns the staging pool. A segment is settled once it is stored or given up."""
+
+    def __init__(
+        self, delivery: Delivery, writer: str, max_bytes: int, compression: str | None, threads: int
+    ) -> None:
+        self._delivery = delivery
+        self._compression = compression
+        self._path = functools.partial(tensor_file_path, writer)
+        self._sealed: queue.SimpleQueue[Segment | None] = queue.SimpleQueue()
+        self.staging = Staging(max_bytes, writer, self._path, self._sealed)
+        self.lost: dict[str, str] = {}
+        """The cause, by the path of each file that was given up."""
+        self._progress = threading.Condition()
+        self._settled: set[str] = set()
+        self._awaited = 0
+        # All start now, because no thread can be started while the interpreter exits.
+        self._threads = [
+            threading.Thread(target=self._work, name="tevent-tensors", daemon=True)
+            for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _work(self) -> None:
+        while (segment := self._sealed.get()) is not None:
+            content = functools.partial(
+                write_segment, segment=segment, compression=self._compression
+            )
+            try:
+                self._delivery.send(segment.file, content)
+            except BaseException as error:
+                self.lost[segment.file] = repr(error)
+                self.staging.forget_blobs()
+            self.staging.recycle(segment)
+            with self._progress:
+                self._settled.add(segment.file)
+                self._progress.notify_all()
+
+    def settle(self) -> None:
+        """Returns once every chunk staged before the call is settled. For one thread only."""
+        sealed = self.staging.seal()
+        with self._progress:
+            while self._awaited < sealed:
+                if (path := self._path(self._awaited)) in self._settled:
+                    self._settled.remove(path)
+                    self._awaited += 1
+                else:
+                    self._progress.wait()
+
+    def stop(self) -> None:
+        self.staging.stop()
+        for _ in self._threads:
+            self._sealed.put(None)

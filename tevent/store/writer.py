@@ -1,0 +1,174 @@
+"""One hook's writer: the thread that flushes, and the calls that training makes on it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import secrets
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from tevent._core.recorder import Recorder
+from tevent.exceptions import DataLossError
+from tevent.store.delivery import RunDeleted
+from tevent.store.folder import RunFolder
+from tevent.store.format import head_path
+from tevent.store.notices import warn_safely
+from tevent.store.options import StoreOptions
+from tevent.store.publisher import HEARTBEAT_SECONDS, Publisher
+from tevent.store.records import FINISHED, StartRecord
+
+EARLY_FLUSH_BYTES = 8 << 20
+
+_open_writers: set[RunWriter] = set()
+
+
+def flush_writers_of(folder: RunFolder) -> None:
+    """Publishes what this process has recorded into `folder`."""
+    for writer in list(_open_writers):
+        if writer.folder.identity == folder.identity:
+            writer.flush()
+
+
+@dataclass
+class _Request:
+    """Wakes the flushing thread. Waiting uses a queue, which is safe in a signal handler."""
+
+    everything: bool = False
+    ending: tuple[str, str | None] | None = None
+    done: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+
+
+class RunWriter:
+    """Announces itself in the run when built, and takes rows after `begin`."""
+
+    def __init__(self, folder: RunFolder, options: StoreOptions) -> None:
+        self.folder = folder
+        self.id = secrets.token_hex(8)
+        self.stopped = False
+        """Once true, nothing more is stored."""
+        self._options = options
+        self._publisher = Publisher(folder, self.id, options)
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._early_flush: _Request | None = None
+        self._breakdown: BaseException | None = None
+        self._thread = threading.Thread(target=self._work, name="tevent-flush", daemon=True)
+        self._thread.start()
+        _open_writers.add(self)
+
+    def begin(self, start: StartRecord) -> Recorder:
+        publisher = self._publisher
+        full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
+        recorder = self._recorder = Recorder(
+            start.worker, start.attempt, self.id, publisher.uploads.staging, full_bytes, self._drain
+        )
+        publisher.start = start
+        publisher.recorder = recorder
+        self.flush()  # another writer can now see that this worker is taken
+        return recorder
+
+    def set_collections(self, collections: list[dict[str, Any]]) -> None:
+        self._publisher.collections = collections
+
+    def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
+        self._publisher.ended = step, mode_steps
+
+    def flush(self) -> None:
+        self._await(self._ask(_Request(everything=True)))
+
+    def close(self, status: str, error: str | None = None) -> None:
+        self._await(self._ask(_Request(ending=(status, error))))
+
+    def withdraw(self) -> None:
+        """Leaves no trace of a writer that never began."""
+        self.close(FINISHED)
+        with contextlib.suppress(OSError):
+            self.folder.remove([head_path(self.id)])
+
+    def disown(self) -> None:
+        """For a forked child, which has the object but not the threads."""
+        self.stopped = True
+        _open_writers.discard(self)
+
+    @property
+    def loss_count(self) -> int:
+        """Grows whenever more is lost."""
+        head = self._publisher.head
+        return head.rows_dropped + head.values_dropped + (self._breakdown is not None)
+
+    def raise_losses(self) -> None:
+        head = self._publisher.head
+        if self._breakdown is not None:
+            raise DataLossError(self._breakdown_message()) from self._breakdown
+        if head.rows_dropped or head.values_dropped:
+            raise DataLossError(
+                f"{head.rows_dropped} rows, and the values of {head.values_dropped} more, could "
+                f"not be written to {self.folder.url}: {head.drop_cause}"
+            )
+
+    def _breakdown_message(self) -> str:
+        return (
+            f"the writer of {self.folder.url} broke down after step "
+            f"{self._publisher.head.last_ended_step} and records no more: {self._breakdown!r}"
+        )
+
+    def _ask(self, request: _Request) -> _Request:
+        self._requests.put(request)
+        return request
+
+    def _await(self, request: _Request) -> None:
+        while not self.stopped:
+            with contextlib.suppress(queue.Empty):
+                request.done.get(timeout=0.05)
+                break
+
+    def _drain(self) -> None:
+        """Starts a flush, and at the cap waits until the rows have been taken."""
+        while not self.stopped:
+            if self._early_flush is None:
+                self._early_flush = _Request()
+                self._ask(self._early_flush)
+            if self._recorder.waiting_bytes < self._options.row_bytes:
+                return
+            time.sleep(0.001)
+        self._recorder.take()  # nothing will store them
+
+    def _work(self) -> None:
+        request = None
+        try:
+            request = self._flush_until_closed()
+        except RunDeleted:
+            warn_safely(f"{self.folder.url} was deleted, so nothing more is recorded into it")
+        except BaseException as error:
+            self._breakdown = error
+            warn_safely(self._breakdown_message())
+            with contextlib.suppress(Exception):
+                self._publisher.record_breakdown(repr(error))
+        finally:
+            self._publisher.stop()
+            self.disown()
+            if request:
+                request.done.put(None)
+
+    def _flush_until_closed(self) -> _Request:
+        interval = self._options.flush_seconds
+        due = time.monotonic() + interval
+        while True:
+            try:
+                wait = min(max(due - time.monotonic(), 0.0), HEARTBEAT_SECONDS)
+                request = self._requests.get(timeout=wait)
+            except queue.Empty:
+                if time.monotonic() < due:
+                    self._publisher.beat()
+                    continue
+                request = _Request()
+            if request.ending:
+                self._publisher.finish(*request.ending)
+                return request
+            due = time.monotonic() + interval
+            self._publisher.flush(hold_seconds=0.0 if request.everything else interval)
+            if request is self._early_flush:
+                self._early_flush = None
+            request.done.put(None)
