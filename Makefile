@@ -1,0 +1,69 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+
+MAIN := .venvs/main
+MXNET := .venvs/mxnet
+DEMO := .venvs/demo
+CORE_SOURCES := setup.py $(wildcard tevent/_core/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
+SANITIZED := build/sanitized
+
+.PHONY: demo test quick lint test-main test-mxnet test-sanitized clean
+.NOTPARALLEL:
+
+demo: $(DEMO)/.ready
+	$(DEMO)/bin/python examples/digits_cnn.py
+
+test: lint test-main test-mxnet test-sanitized
+
+quick: $(MAIN)/.ready build/.core
+	$(MAIN)/bin/ruff check .
+	$(MAIN)/bin/pytest -q -x -m "not slow" --ignore tests/mxnet
+
+lint: $(MAIN)/.ready
+	$(MAIN)/bin/ruff check .
+	$(MAIN)/bin/ruff format --check .
+	$(MAIN)/bin/mypy
+
+test-main: $(MAIN)/.ready build/.core
+	$(MAIN)/bin/pytest -q --ignore tests/mxnet
+
+# The same binary again, under the oldest NumPy.
+ifeq ($(shell uname -sm),Linux x86_64)
+test-mxnet: $(MXNET)/.ready build/.core
+	$(MXNET)/bin/pytest -q tests/mxnet tests/core tests/hook tests/trials
+else
+test-mxnet:
+	@echo "skipped: MXNet 1.9.1 has no working build for $(shell uname -sm)"
+endif
+
+# Python frees little at exit, so the tests count references in place of the leak checker.
+test-sanitized: $(MAIN)/.ready
+	TEVENT_SANITIZE=1 $(MAIN)/bin/python setup.py -q build -j2 --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc TEVENT_SANITIZE=1 \
+	$(MAIN)/bin/pytest -q --capture=sys -o pythonpath="$(SANITIZED)/lib ." tests/core
+
+build/.core: $(CORE_SOURCES) | $(MAIN)/.ready
+	$(MAIN)/bin/python setup.py -q build_ext --inplace -j2
+	touch $@
+
+# torch goes in first and by its pin: as another package's dependency, pip takes a far larger build.
+$(MAIN)/.ready: pyproject.toml tests/requirements.txt
+	$(PYTHON) -m venv $(MAIN)
+	$(MAIN)/bin/pip install -q $(TORCH)
+	$(MAIN)/bin/pip install -q -r tests/requirements.txt -e ".[torch]"
+	touch $@
+
+$(MXNET)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(MXNET)
+	$(MXNET)/bin/pip install -q pytest -e ".[mxnet]"
+	touch $@
+
+$(DEMO)/.ready: pyproject.toml $(CORE_SOURCES)
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install -q $(TORCH)
+	$(DEMO)/bin/pip install -q scikit-learn -e ".[torch]"
+	touch $@
+
+clean:
+	rm -rf .venvs build dist *.egg-info tevent/_core/*.so

@@ -1,0 +1,1 @@
+"""The parts that `Hook` is made of."""

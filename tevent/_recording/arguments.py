@@ -1,0 +1,86 @@
+"""Checks of the hook's arguments."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tevent.config import literals
+from tevent.config.collection import Collection
+from tevent.config.edits import WatchedList
+from tevent.config.reductions import ReductionConfig
+from tevent.config.schedule import SaveConfig
+from tevent.config.spelling import did_you_mean
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.store.options import COMPRESSIONS, StoreOptions
+
+
+def choice(value: object, name: str, valid: Sequence[str]) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in valid:
+        raise SMDebugValueError(f"{name} cannot be {value!r}{did_you_mean(value, valid)}")
+    return value.strip().lower()
+
+
+def _positive(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise SMDebugTypeError(f"{name} must be a number, not {value!r}")
+    if not float(value) > 0:
+        raise SMDebugValueError(f"{name} must be above zero, not {value!r}")
+    return float(value)
+
+
+def store_options(
+    flush_seconds: object, max_buffer_bytes: object, compression: object, fsync: object
+) -> StoreOptions:
+    cap = _positive(max_buffer_bytes, "max_buffer_bytes")
+    if math.isinf(cap):
+        raise SMDebugValueError("max_buffer_bytes must be finite")
+    codec = choice(compression or "none", "compression", (*COMPRESSIONS, "none"))
+    return StoreOptions(
+        _positive(flush_seconds, "flush_seconds"),
+        int(cap),
+        None if codec == "none" else codec,
+        literals.flag(fsync, "fsync"),
+    )
+
+
+def save_config(value: object, name: str) -> SaveConfig:
+    return SaveConfig() if value is None else SaveConfig.coerce(value)
+
+
+def reduction_config(value: object, name: str) -> ReductionConfig | None:
+    if value is None or isinstance(value, ReductionConfig):
+        return value
+    raise SMDebugTypeError(f"{name} must be a ReductionConfig, not {value!r}")
+
+
+def collection_name(value: object) -> str:
+    name = value.name if isinstance(value, Collection) else value
+    if not isinstance(name, str):
+        raise SMDebugTypeError(f"a collection's name must be a string, not {value!r}")
+    return name
+
+
+def flattened(value: Any) -> Iterator[object]:
+    """A lone item, or the items of lists nested to any depth."""
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        yield from () if value is None else (value,)
+    else:
+        for item in value:
+            yield from flattened(item)
+
+
+def collection_names(value: object, name: str) -> list[str]:
+    return WatchedList(dict.fromkeys(map(collection_name, flattened(value))), collection_name)
+
+
+def tensor_name(value: object) -> str:
+    if not isinstance(value, str):
+        raise SMDebugTypeError(f"a tensor's name must be a string, not {value!r}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise SMDebugValueError(f"the tensor name {value!r} is not valid Unicode") from None
+    return str.__str__(value) if type(value) is not str else value

@@ -1,0 +1,335 @@
+"""The hook's inner half: it follows the steps, and records what is due at each."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from tevent._core.recorder import Recorder, Request
+from tevent._recording import arguments, lifetime
+from tevent._recording.attempt import Attempt
+from tevent._recording.nested import leaves_of_type
+from tevent._recording.plan import Plan
+from tevent._recording.planner import Planner
+from tevent._recording.sources import Strings, source_of
+from tevent._recording.steps import GLOBAL, advanced, counters_at
+from tevent.config import literals
+from tevent.config.collection import LOSS_REGEX, CollectionKeys, CollectionManager
+from tevent.config.edits import Setting, clock
+from tevent.exceptions import DataLossError, SMDebugValueError, TeventWarning
+from tevent.store.folder import RunFolder
+from tevent.store.notices import warn_safely
+from tevent.store.options import StoreOptions
+from tevent.store.records import FAILED, FINISHED
+
+_LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
+
+
+class Capture:
+    """An adapter overrides the methods under "Adapters provide", and calls those under "Adapters
+    call". It has nothing to do while `_plan` is None."""
+
+    _LOSS_REGEX: ClassVar[str] = LOSS_REGEX
+    _TENSOR_TYPES: ClassVar[type | tuple[type, ...]] = ()
+
+    save_config = Setting(arguments.save_config)
+    reduction_config = Setting(arguments.reduction_config)
+    include_collections = Setting(arguments.collection_names)
+    save_all = Setting(literals.flag)
+    collection_manager: CollectionManager
+    dry_run: bool
+
+    def _open(
+        self,
+        folder: RunFolder,
+        options: StoreOptions,
+        all_workers: bool,
+        resume: bool,
+        strict: bool,
+    ) -> None:
+        self._attempt_arguments = folder, options, all_workers
+        self._raises = strict
+        self._planner = Planner(self._layer_names)
+        self._planned_at = -1
+        self._names_added = self._has_own_patterns = False
+        self._recorder: Recorder | None = None
+        self._step_plan: Plan | None = None
+        """For whatever is saved by name. None where nothing is recorded."""
+        self._plan: Plan | None = None
+        """The same, but only within a step at which an active collection is due."""
+        self._mode_name = GLOBAL
+        self._step_mode_name = GLOBAL
+        self._in_step = self._has_stepped = self._explicit_steps = False
+        self._counters_loaded = self._closed = False
+        self._layer_counts: dict[str, int] = {}
+        self._warned: set[object] = set()
+        self._losses_raised = 0
+        self._attach_nothing()
+        self._attempt = Attempt(folder, options, all_workers, resume)
+        self._continue_earlier_attempt()
+        lifetime.watch(self)
+
+    # Adapters provide
+
+    def _attach_nothing(self) -> None:
+        """Sets up the adapter's own state, so that it needs no constructor of its own."""
+
+    def _source(self, value: Any) -> object:
+        """What the core can read of a framework's tensor. It is used before the caller goes on."""
+        return source_of(value)
+
+    def _layer_names(self, layer: Any) -> list[str]:
+        """The names of a layer that was added to a collection."""
+        return []
+
+    def _replanned(self) -> None:
+        """The collections have changed, so other layers may need watching."""
+
+    def _step_began(self, plan: Plan) -> None:
+        """Only for a step at which something is due."""
+
+    def _step_ending(self, plan: Plan) -> None:
+        """The last moment to record into such a step."""
+
+    def _detach(self) -> None:
+        """Takes the hook off the framework's objects."""
+
+    # Adapters call
+
+    def _forward_began(self) -> None:
+        if not (self._explicit_steps or self._closed):
+            self._next_step(None)
+
+    def _record(self, request: Request, value: Any) -> None:
+        if recorder := self._recorder:
+            try:
+                source = self._source(value)
+                if type(source) is Strings:
+                    recorder.record_strings(request, *source)
+                else:
+                    recorder.record(request, source)
+            except Exception as error:
+                self._skip(request.name, error)
+
+    def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
+        """Offers each tensor in `nested` as `<prefix>_<k>`, where k counts on through the step."""
+        first = self._layer_counts.get(prefix, 0)
+        tensors = leaves_of_type(nested, self._TENSOR_TYPES)
+        self._layer_counts[prefix] = first + len(tensors)
+        for index, tensor in enumerate(tensors, first):
+            if request := plan.request(f"{prefix}_{index}", kind):
+                self._record(request, tensor)
+
+    def _may_want_layer(self, name: str) -> bool:
+        """Whether any step may want an input or output of the layer. May err towards yes."""
+        selection = self._planner.selection
+        probes = f"{name}_input_0", f"{name}_output_0"
+        return self._has_own_patterns or any(map(selection.holding, probes))
+
+    def _skip(self, name: str, error: Exception) -> None:
+        if isinstance(error, DataLossError):  # the writer has said so itself
+            return
+        if self._raises:
+            error.args = (f"cannot record {name!r}: {error}", *error.args[1:])
+            raise error
+        self._warn_once(("skipped", name), f"{name!r} is not recorded: {error}")
+
+    def _warn_once(self, key: object, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(message, TeventWarning, stacklevel=4)
+
+    # Collections
+
+    def _replan(self) -> None:
+        collections = self.collection_manager.collections
+        active = [*self.include_collections, CollectionKeys.LOSSES]
+        for name in (*active, CollectionKeys.DEFAULT, CollectionKeys.ALL):
+            self.collection_manager.get(name)
+        if self.save_all or CollectionKeys.ALL in active:
+            collections[CollectionKeys.ALL].include(".*")
+        self._planner.update(
+            collections,
+            collections if self.save_all else active,
+            self.save_config,
+            self.reduction_config,
+        )
+        selection = self._planner.selection
+        stock = CollectionManager(loss_regex=self._LOSS_REGEX).collections.values()
+        stock_patterns = {pattern for collection in stock for pattern in collection.include_regex}
+        # The stock patterns treat all of a layer's inputs, and all its outputs, alike.
+        self._has_own_patterns = any(
+            not stock_patterns.issuperset(collections[collection.name].include_regex)
+            or any(map(_LAYER_TENSOR_NAME.search, collection.tensor_names))
+            for collection in selection.named_by(selection.active)
+        )
+        self._replanned()
+        self._planned_at = clock.count
+        self._publish_collections()
+
+    def _collection_documents(self) -> list[dict[str, Any]]:
+        return [c.to_json_dict() for c in self._planner.selection.collections.values()]
+
+    def _publish_collections(self) -> None:
+        self._names_added = False
+        if writer := self._attempt.writer:
+            writer.set_collections(self._collection_documents())
+
+    def _enrol(self, tensor_name: str, collection_names: Iterable[str]) -> None:
+        """Lists the name in those collections, without planning anew for that alone."""
+        for name in collection_names:
+            collection = self.collection_manager.get(name)
+            if tensor_name not in collection.tensor_names:
+                up_to_date = self._planned_at == clock.count
+                collection.add_tensor_name(tensor_name)
+                if up_to_date:
+                    self._planner.selection.collections[name].add_tensor_name(tensor_name)
+                    self._planned_at, self._names_added = clock.count, True
+
+    # Steps
+
+    def _continue_earlier_attempt(self) -> None:
+        if not self._counters_loaded:
+            earlier = self._attempt.continuation
+            self._counters = counters_at(earlier.last_step, earlier.mode_steps)
+
+    def _begin_attempt(self, step: int | None) -> None:
+        self._attempt.settle()
+        self._continue_earlier_attempt()
+        if step is not None:
+            self._counters = {**self._counters, GLOBAL: step - 1}
+            for mode, count in self._counters.items():
+                self._counters[mode] = min(count, step - 1)
+        first_step = self._counters[GLOBAL] + 1
+        recorder = self._attempt.begin(first_step, self._counters, self._collection_documents())
+        self._recorder = None if self.dry_run else recorder
+
+    def _restart_attempt(self) -> None:
+        """Steps only move forward within an attempt, so going back begins another."""
+        if writer := self._attempt.writer:
+            writer.close(FINISHED)
+        self._recorder = self._step_plan = self._plan = None
+        earlier, self._attempt = self._attempt, Attempt(*self._attempt_arguments, resume=True)
+        self._losses_raised = 0
+        if earlier.writer:
+            earlier.writer.raise_losses()
+
+    def _next_step(self, step: int | None) -> None:
+        if step is not None and self._attempt.begun and step <= self._counters[GLOBAL]:
+            if self._has_stepped:
+                raise SMDebugValueError(
+                    f"step {step} does not come after step {self._counters[GLOBAL]}; "
+                    "load_state_dict() goes back to a checkpoint"
+                )
+            self._restart_attempt()
+        self._end_step()
+        if self._planned_at != clock.count or not self._has_stepped:
+            self._replan()
+            self._planner.check(self.collection_manager.collections, strict=not self._has_stepped)
+        elif self._names_added:
+            self._publish_collections()
+        if not self._attempt.begun:
+            self._begin_attempt(step)
+        writer = self._attempt.writer
+        if writer and writer.stopped:
+            self._recorder = None
+
+        self._step_mode_name = self._mode_name
+        self._counters = advanced(self._counters, self._mode_name, step)
+        self._in_step = self._has_stepped = True
+        self._move_to(self._counters)
+        if self._plan:
+            self._step_began(self._plan)
+        if self._raises and writer and writer.loss_count > self._losses_raised:
+            self._losses_raised = writer.loss_count
+            writer.raise_losses()
+
+    def _move_to(self, counters: dict[str, int]) -> None:
+        self._step_plan = self._plan = None
+        if self._recorder:
+            mode = self._step_mode_name
+            self._recorder.move_to(counters[GLOBAL], mode, counters[mode])
+            plan = self._step_plan = self._planner.plan(mode, counters[mode])
+            if self._in_step and plan.due & self._planner.selection.active:
+                self._plan = plan
+
+    def _end_step(self) -> None:
+        if not self._in_step:
+            return
+        if plan := self._plan:
+            self._step_ending(plan)
+            self._layer_counts.clear()
+        self._in_step, self._plan = False, None
+        if writer := self._attempt.writer:
+            writer.end_step(self._counters[GLOBAL], self._counters)
+        if plan:
+            self._planner.review(plan)
+
+    def _plan_for_saving(self) -> Plan | None:
+        """Between steps, what is saved belongs to the coming one."""
+        if self._in_step and self._planned_at == clock.count:
+            return self._step_plan
+        if self._closed:
+            self._warn_closed()
+            return None
+        if self._planned_at != clock.count:
+            self._replan()
+        if self._in_step and self._recorder:
+            mode = self._step_mode_name
+            self._step_plan = self._planner.plan(mode, self._counters[mode])
+        elif not self._in_step:
+            if not self._attempt.begun:
+                self._begin_attempt(None)
+            self._step_mode_name = self._mode_name
+            self._move_to(advanced(self._counters, self._mode_name))
+        return self._step_plan
+
+    def _load_counters(self, counters: dict[str, int]) -> None:
+        self._end_step()
+        if self._attempt.begun and counters[GLOBAL] < self._counters[GLOBAL]:
+            self._restart_attempt()
+        self._counters, self._counters_loaded = counters, True
+
+    # Ending
+
+    def _warn_closed(self) -> None:
+        self._warn_once("closed", "this hook is closed, so it records nothing more")
+
+    def _end(self, error: str | None) -> None:
+        """Never raises: it also runs at exit, and while another exception is on its way."""
+        if self._closed:
+            return
+        try:
+            self._end_last_step()
+        except Exception as problem:
+            warn_safely(f"while closing the hook: {problem}")
+        finally:
+            self._closed, self._in_step = True, False
+            self._recorder = self._step_plan = self._plan = None
+            if writer := self._attempt.writer:
+                writer.close(FINISHED if error is None else FAILED, error)
+            lifetime.release(self)
+        self._detach()
+
+    def _end_last_step(self) -> None:
+        if self._planned_at != clock.count or self._names_added:
+            self._replan()
+        writer = self._attempt.writer
+        # A restart that did nothing leaves the earlier attempt as it is.
+        if writer and not self._attempt.begun and not self._attempt.continuation.attempt:
+            self._begin_attempt(None)
+        if self._in_step:
+            self._end_step()
+        elif writer and self._step_plan:  # saved after the last step, or without any
+            coming = advanced(self._counters, self._step_mode_name)
+            writer.end_step(coming[GLOBAL], coming)
+
+    def _disown(self) -> None:
+        self._closed, self._in_step = True, False
+        self._warned.add("closed")
+        self._recorder = self._step_plan = self._plan = None
+        if writer := self._attempt.writer:
+            writer.disown()
+        self._attempt.writer = None

@@ -1,0 +1,45 @@
+"""Turns the due collections into the core's requests, once for each combination of them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from tevent._core.recorder import Request
+from tevent.config.collection import CollectionKeys
+from tevent.config.selection import Selection
+
+
+class Plan:
+    """For the steps at which one set of collections is due."""
+
+    def __init__(self, selection: Selection, due: int, matched: set[str]) -> None:
+        self._selection, self._matched = selection, matched
+        self.due = due
+        self.memo: dict[Hashable, Any] = {}
+        """For adapters to keep what they derive from this plan."""
+        self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
+
+    def request(self, name: str, kind: str, collections: tuple[str, ...] = ()) -> Request | None:
+        """None if the tensor is not due. It belongs to `collections` whether they are active or
+        not, except that `default` only takes in what no other collection holds."""
+        key = name, kind, collections
+        try:
+            return self._requests[key]
+        except KeyError:
+            request = self._requests[key] = self._decide(*key)
+            return request
+
+    def _decide(self, name: str, kind: str, collections: tuple[str, ...]) -> Request | None:
+        selection = self._selection
+        holding = selection.holding(name)
+        if not (holding and collections == (CollectionKeys.DEFAULT,)):
+            holding |= selection.bits_of(collections)
+        holders = {collection.name for collection in selection.named_by(holding)}
+        self._matched.update(holders)
+        if not holding & self.due:
+            return None
+        if kind == "output" and CollectionKeys.LOSSES in holders:
+            kind = "loss"
+        wanted = selection.wanted(holding & self.due)
+        return Request(name, kind, **vars(wanted), replaces=kind == "gradient")

@@ -1,0 +1,104 @@
+"""smdebug's import paths, as `tevent.<path>` and, after `install()`, as `smdebug.<path>`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from tevent.exceptions import SMDebugRuntimeError
+
+__all__ = ["install"]
+
+_CONFIG_CONSTANTS = {
+    "config.json_file": "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH "
+    "DEFAULT_SAGEMAKER_OUTDIR DEFAULT_WORKER_NAME CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR"
+}
+_ENDING = {"store.ending": "has_training_ended training_has_ended check_dir_exists"}
+_COLLECTIONS = {"config.collection": "Collection CollectionKeys CollectionManager"}
+_SINGLETON = "get_hook set_hook del_hook"
+
+# The paths that are no module of tevent's: where their names live, and the names.
+_PATHS: dict[str, dict[str, str]] = {
+    "analysis.utils": {
+        "analysis.refreshing": "no_refresh refresh",
+        "analysis.parameters": "parse_bool parse_list_from_str",
+    },
+    "core": {},
+    "core.access_layer": _ENDING,
+    "core.access_layer.utils": _ENDING,
+    "core.collection": _COLLECTIONS,
+    "core.collection_manager": _COLLECTIONS,
+    "core.config_constants": _CONFIG_CONSTANTS,
+    "core.json_config": {**_CONFIG_CONSTANTS, "hook": "create_hook_from_json_config"},
+    "core.logger": {"_logging": "get_logger"},
+    "core.modes": {"config.modes": "ModeKeys ALLOWED_MODES ALLOWED_MODE_NAMES str_to_mode_keys"},
+    "core.reduction_config": {
+        "config.reductions": "ReductionConfig ALLOWED_REDUCTIONS ALLOWED_NORMS"
+    },
+    "core.reductions": {
+        "config.reductions": "get_reduction_tensor_name",
+        "trials.reductions": "get_numpy_reduction",
+    },
+    "core.save_config": {"config.schedule": "SaveConfig SaveConfigMode"},
+    "core.tensor": {"trials": "Tensor StepState"},
+    "mxnet.collection": _COLLECTIONS,
+    "mxnet.singleton_utils": {"mxnet": _SINGLETON},
+    "pytorch.collection": _COLLECTIONS,
+    "pytorch.singleton_utils": {"pytorch": _SINGLETON},
+}
+
+
+class _OtherPaths(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, rest = fullname.partition(".")
+        if package != "tevent" or rest not in _PATHS:
+            return None
+        return ModuleSpec(fullname, self, is_package=any(p.startswith(f"{rest}.") for p in _PATHS))
+
+    def exec_module(self, module: ModuleType) -> None:
+        for home, names in _PATHS[module.__name__.removeprefix("tevent.")].items():
+            source = importlib.import_module(f"tevent.{home}")
+            for name in names.split():
+                setattr(module, name, getattr(source, name))
+
+
+class _SmdebugAlias(MetaPathFinder, Loader):
+    """Hands out tevent's own modules, so that each class exists once."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname.partition(".")[0] != "smdebug":
+            return None
+        if importlib.util.find_spec(_renamed(fullname)) is None:
+            raise ModuleNotFoundError(f"tevent has no counterpart of {fullname}", name=fullname)
+        return ModuleSpec(fullname, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_renamed(module.__name__))
+
+
+def _renamed(smdebug_name: str) -> str:
+    return "tevent" + smdebug_name.removeprefix("smdebug")
+
+
+def _serve(finder: type[MetaPathFinder]) -> None:
+    if not any(isinstance(known, finder) for known in sys.meta_path):
+        sys.meta_path.insert(0, finder())
+
+
+def install() -> None:
+    """Makes `import smdebug` give tevent, whether smdebug is installed or not."""
+    if sys.modules.get("smdebug", sys.modules["tevent"]) is not sys.modules["tevent"]:
+        raise SMDebugRuntimeError("smdebug itself is already imported; call install() before that")
+    _serve(_SmdebugAlias)
+
+
+_serve(_OtherPaths)

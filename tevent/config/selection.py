@@ -1,0 +1,93 @@
+"""Which tensors are due at a step, and what is wanted of each."""
+
+from __future__ import annotations
+
+from collections.abc import Collection as Names
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tevent.config.collection import Collection, CollectionKeys
+from tevent.config.modes import ModeKeys
+from tevent.config.reductions import ReductionConfig
+from tevent.config.schedule import SaveConfig, SaveConfigMode
+
+_MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    keep: bool
+    reductions: tuple[str, ...]
+    digest: bool
+    histogram: bool
+
+
+def resolved(
+    collection: Collection, save_config: SaveConfig, reduction_config: ReductionConfig | None
+) -> Collection:
+    """A copy that has inherited what it lacks from the hook."""
+    schedule = collection.save_config
+    reductions = collection.reduction_config or reduction_config
+    return Collection(
+        collection.name,
+        collection.include_regex,
+        collection.tensor_names,
+        None if collection.name == CollectionKeys.LOSSES else reductions,
+        save_config if schedule is None else schedule.filled_from(save_config),
+        collection.save_histogram,
+    )
+
+
+class Selection:
+    """A snapshot of resolved collections. A set of them is an int, with a bit for each."""
+
+    def __init__(self, collections: Mapping[str, Collection], active: Names[str]) -> None:
+        self.collections = collections
+        self._bits = {name: 1 << index for index, name in enumerate(collections)}
+        self.active = self.bits_of(active)
+        self._members: dict[str, int] = {}
+        self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
+
+    def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
+        schedules: list[tuple[SaveConfigMode, int]] = []
+        for name, collection in self.collections.items():
+            if name == CollectionKeys.GRADIENTS and mode in _MODES_WITHOUT_GRADIENTS:
+                continue
+            assert collection.save_config is not None
+            schedule = collection.save_config.get_save_config(mode)
+            shared = sum(bits for other, bits in schedules if other == schedule)
+            schedules = [entry for entry in schedules if entry[0] != schedule]
+            schedules.append((schedule, shared | self._bits[name]))
+        return schedules
+
+    def bits_of(self, names: Iterable[str]) -> int:
+        return sum({self._bits[name] for name in names})
+
+    def named_by(self, bits: int) -> list[Collection]:
+        return [self.collections[name] for name, bit in self._bits.items() if bit & bits]
+
+    def due(self, mode_name: str, mode_step: int) -> int:
+        """Inactive collections count too, since `save_tensor` may name them."""
+        due = 0
+        for schedule, bits in self._schedules[mode_name]:
+            if schedule.should_save_step(mode_step):
+                due |= bits
+        return due
+
+    def holding(self, tensor_name: str) -> int:
+        """The active collections that the tensor belongs to."""
+        if tensor_name not in self._members:
+            matching = (c.name for c in self.named_by(self.active) if c.matches(tensor_name))
+            self._members[tensor_name] = self.bits_of(matching)
+        return self._members[tensor_name]
+
+    def wanted(self, bits: int) -> Wanted:
+        """The union of what these collections ask for."""
+        configs = [collection.reduction_config for collection in self.named_by(bits)]
+        given = [config for config in configs if config is not None]
+        return Wanted(
+            keep=len(given) < len(configs) or any(config.save_raw_tensor for config in given),
+            reductions=tuple(dict.fromkeys(name for config in given for name in config.names())),
+            digest=any(config.digest for config in given),
+            histogram=any(config.histogram for config in given),
+        )

@@ -1,0 +1,44 @@
+"""Lends a PyTorch tensor's memory to the core."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from tevent.exceptions import SMDebugTypeError
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
+
+
+def capsule_of(tensor: torch.Tensor) -> object:
+    """No copy is made of a dense CPU tensor."""
+    if (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        # DLPack would pass on the bytes without these two pending operations.
+        and not (tensor.is_conj() or tensor.is_neg())
+    ):
+        try:
+            return to_dlpack(tensor)
+        except (RuntimeError, BufferError):
+            pass
+    return to_dlpack(_as_dense_cpu_tensor(tensor))
+
+
+def _as_dense_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed and isinstance(tensor, distributed.DTensor):
+        raise SMDebugTypeError("it is a DTensor; save its to_local() part instead")
+    if tensor.is_meta:
+        raise SMDebugTypeError("it is on the meta device, which holds no values")
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()]).cpu()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not _STRIDED:
+        tensor = tensor.to_dense()
+    return tensor.cpu().resolve_conj().resolve_neg()

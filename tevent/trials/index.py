@@ -1,0 +1,175 @@
+"""What a trial keeps in memory of a run. Each index reads only the rows that are new to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tevent.config.modes import ModeKeys
+from tevent.store.reader import RunReader
+
+Integers = NDArray[np.int64]
+
+# GLOBAL comes first, so that of two rows of one step, one in a real mode decides the step's mode.
+MODES = (ModeKeys.GLOBAL, ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
+POSITION_COLUMNS = ("step", "mode", "mode_step", "writer", "seq")
+
+
+def _codes(column: pa.ChunkedArray, labels: Sequence[str]) -> Integers:
+    codes = pc.index_in(column, pa.array(labels, pa.string()))
+    return np.asarray(codes.fill_null(0).to_numpy(), np.int64)
+
+
+def _mode_codes(table: pa.Table) -> Integers:
+    return _codes(table["mode"], [mode.name for mode in MODES])
+
+
+def _last_of_each(keys: Integers) -> NDArray[np.bool_]:
+    """For sorted keys."""
+    return np.append(keys[1:] != keys[:-1], True)[: len(keys)]
+
+
+class Follower:
+    """Hands out each visible row once, or all of them anew when a restart has hidden some."""
+
+    def __init__(self, reader: RunReader, columns: Sequence[str], name: str | None = None) -> None:
+        self._reader, self._columns = reader, columns
+        self._names = None if name is None else [name]
+        self._seen: dict[str, int] = {}
+        self._generation = reader.generation
+
+    def must_start_over(self) -> bool:
+        if self._generation == self._reader.generation:
+            return False
+        self._seen, self._generation = {}, self._reader.generation
+        return True
+
+    def new_rows(self) -> Iterator[pa.Table]:
+        visible = self._reader.visible
+        if visible is not self._seen:
+            yield from self._reader.scan(self._columns, self._names, after=self._seen)
+            self._seen = visible
+
+
+class NameIndex:
+    def __init__(self, reader: RunReader) -> None:
+        self._follower = Follower(reader, ["name"])
+        self._names: set[str] = set()
+
+    def names(self) -> set[str]:
+        if self._follower.must_start_over():
+            self._names = set()
+        for table in self._follower.new_rows():
+            self._names.update(table["name"].unique().to_pylist())
+        return self._names
+
+
+class StepIndex:
+    """The steps that hold any row, in order, as three arrays of one length."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._follower = Follower(reader, ["step", "mode", "mode_step"])
+        self._columns: Integers = np.empty((3, 0), np.int64)
+
+    def update(self) -> StepIndex:
+        if self._follower.must_start_over():
+            self._columns = self._columns[:, :0]
+        pieces = [
+            self._distinct(
+                np.stack([t["step"].to_numpy(), _mode_codes(t), t["mode_step"].to_numpy()])
+            )
+            for t in self._follower.new_rows()
+        ]
+        if pieces:
+            self._columns = self._distinct(np.concatenate([self._columns, *pieces], axis=1))
+        return self
+
+    @staticmethod
+    def _distinct(columns: Integers) -> Integers:
+        ordered = columns[:, np.argsort(columns[0] * len(MODES) + columns[1], kind="stable")]
+        return ordered[:, _last_of_each(ordered[0])]
+
+    def of_mode(self, mode: ModeKeys) -> tuple[Integers, Integers]:
+        """The mode's own step numbers, and the global ones beside them."""
+        steps, modes, mode_steps = self._columns
+        if mode is ModeKeys.GLOBAL:
+            return steps, steps
+        chosen = modes == MODES.index(mode)
+        return mode_steps[chosen], steps[chosen]
+
+    def modes(self) -> list[ModeKeys]:
+        return [MODES[code] for code in np.unique(self._columns[1]) if code]
+
+    def position(self, step: int) -> tuple[ModeKeys, int] | None:
+        steps, modes, mode_steps = self._columns
+        at = np.searchsorted(steps, step)
+        if at == len(steps) or steps[at] != step:
+            return None
+        return MODES[modes[at]], int(mode_steps[at])
+
+
+class Positions:
+    """Where some rows of one tensor lie, and which of them answers for each step."""
+
+    def __init__(self, reader: RunReader, table: pa.Table) -> None:
+        writers = list(reader.roster.writers.values())
+        self.writer_ids = [writer.start.writer for writer in writers]
+        self.worker_names = sorted({writer.start.worker for writer in writers})
+        worker_of = np.array([self.worker_names.index(w.start.worker) for w in writers], np.int64)
+        self.step: Integers = table["step"].to_numpy()
+        self.seq: Integers = table["seq"].to_numpy()
+        self.writer = _codes(table["writer"], self.writer_ids)
+        self.worker: Integers = worker_of[self.writer]
+        self._mode = _mode_codes(table)
+        self._mode_step: Integers = table["mode_step"].to_numpy()
+        self._answers: dict[tuple[ModeKeys, str | None], tuple[Integers, Integers]] = {}
+
+    def answers(self, mode: ModeKeys, worker: str | None = None) -> tuple[Integers, Integers]:
+        """The mode's steps in order, and for each the index of the last row of the worker: by
+        default, of the first worker in alphabetical order that has one."""
+        if (mode, worker) not in self._answers:
+            chosen = np.ones(len(self.step), bool)
+            if mode is not ModeKeys.GLOBAL:
+                chosen &= self._mode == MODES.index(mode)
+            if worker is not None:
+                known = worker in self.worker_names
+                chosen &= self.worker == (self.worker_names.index(worker) if known else -1)
+            keys = self.step if mode is ModeKeys.GLOBAL else self._mode_step
+            rows = np.flatnonzero(chosen)
+            order = self.seq[rows], self.writer[rows], -self.worker[rows], keys[rows]
+            rows = rows[np.lexsort(order)]
+            rows = rows[_last_of_each(keys[rows])]
+            self._answers[mode, worker] = keys[rows], rows
+        return self._answers[mode, worker]
+
+    def find(self, step: int, mode: ModeKeys, worker: str | None = None) -> int | None:
+        steps, rows = self.answers(mode, worker)
+        at = np.searchsorted(steps, step)
+        return int(rows[at]) if at < len(steps) and steps[at] == step else None
+
+    def workers_at(self, row: int) -> list[str]:
+        """Of all rows at the step of this one."""
+        codes = np.unique(self.worker[self.step == self.step[row]])
+        return [self.worker_names[code] for code in codes]
+
+
+class TensorIndex:
+    def __init__(self, reader: RunReader, name: str) -> None:
+        self._reader = reader
+        self._follower = Follower(reader, POSITION_COLUMNS, name)
+        self._empty = self._table = reader.table(POSITION_COLUMNS, names=[], steps=(0, -1))
+        self._positions: Positions | None = None
+
+    def positions(self) -> Positions:
+        if self._follower.must_start_over():
+            self._table, self._positions = self._empty, None
+        if pieces := [table for table in self._follower.new_rows() if table.num_rows]:
+            self._table = pa.concat_tables([self._table, *pieces]).combine_chunks()
+            self._positions = None
+        if self._positions is None:
+            self._positions = Positions(self._reader, self._table)
+        return self._positions
