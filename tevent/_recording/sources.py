@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,20 @@ class Strings(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _detached(value: Any) -> Any:
+    """Lists of a framework's tensors, in a form that NumPy can stack."""
+    if isinstance(value, list | tuple):
+        return value if set(map(type, value)) <= {int, float} else list(map(_detached, value))
+    if _is_torch_tensor(value):
+        return value.numpy(force=True)
+    return value.asnumpy() if hasattr(value, "asnumpy") else value
+
+
 def source_of(value: Any) -> View | Strings:
     """A lone number or string has shape (1,)."""
     if isinstance(value, str):
@@ -22,9 +37,12 @@ def source_of(value: Any) -> View | Strings:
     if isinstance(value, int | float | complex | np.generic):
         value = np.array([value])
     elif isinstance(value, list | tuple | range):
-        value = np.array(value)
-    elif getattr(value, "requires_grad", False) is True and hasattr(value, "detach"):
-        value = value.detach()
+        value = np.array(_detached(value))
+    elif _is_torch_tensor(value):
+        # Whatever the hook: such a tensor's own DLPack export may leave out a pending negation.
+        from tevent.pytorch.tensors import capsule_of
+
+        return view_of(capsule_of(value))
 
     if not isinstance(value, np.ndarray):
         try:

@@ -26,7 +26,7 @@ __all__ = [
 
 _Reader = Callable[[Any, str], Any]  # (value, key) -> checked value
 
-_CODECS = ("none", "snappy", "gzip", "brotli", "lz4", "zstd")
+_CODECS = ("none", "snappy", "gzip", "lz4", "zstd")
 _SAGEMAKER_KEYS = ("S3Path", "S3OutputPath")
 
 

@@ -22,7 +22,8 @@ def capsule_of(tensor: torch.Tensor) -> object:
         and not (tensor.is_conj() or tensor.is_neg())
     ):
         try:
-            return to_dlpack(tensor)
+            if not tensor.storage_offset():  # so freed memory shows as a NULL pointer
+                return to_dlpack(tensor)
         except (RuntimeError, BufferError):
             pass
     return to_dlpack(_as_dense_cpu_tensor(tensor))
@@ -41,4 +42,6 @@ def _as_dense_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.dequantize()
     elif tensor.layout is not _STRIDED:
         tensor = tensor.to_dense()
+    elif tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise SMDebugTypeError("its storage has been freed")
     return tensor.cpu().resolve_conj().resolve_neg()

@@ -1,0 +1,92 @@
+"""Every kind of PyTorch tensor is recorded rightly, or skipped by name."""
+
+import numpy as np
+import pytest
+import torch
+
+import tevent
+import tevent.pytorch
+from tests.runs import stored
+from tevent.exceptions import TeventWarning
+
+HOOKS = pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.pytorch.Hook])
+
+
+@HOOKS
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        *(torch.float16, torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2),
+        *(torch.int8, torch.int16, torch.uint16, torch.uint64, torch.bool, torch.complex64),
+    ],
+    ids=str,
+)
+def test_d8_dtypes_come_back_bit_for_bit(out_dir, dtype, hook_class):
+    tensor = (torch.rand(40, 70) * 100).to(dtype).T
+    value = stored(out_dir, tensor, hook_class=hook_class).value(0)
+    assert (f"torch.{value.dtype}", value.shape) == (str(dtype), (70, 40))
+    assert value.tobytes() == tensor.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+COMPLEX = torch.tensor([1 + 2j, 3 - 4j])
+VIEWS = {
+    "requires grad": (lambda: torch.ones(2, requires_grad=True) * 2, [2, 2]),
+    "expanded": (lambda: torch.tensor([[1], [2]]).expand(2, 2), [[1, 1], [2, 2]]),
+    "offset": (lambda: torch.arange(6)[3::2], [3, 5]),
+    "empty": (lambda: torch.empty(0), []),
+    "conjugate": (COMPLEX.conj, [1 - 2j, 3 + 4j]),
+    "negated": (lambda: COMPLEX.conj().imag, [-2, 4]),
+}
+LAYOUTS = {
+    "sparse": (lambda: torch.eye(2).to_sparse(), [[1, 0], [0, 1]]),
+    "mkldnn": (lambda: torch.eye(2).to_mkldnn(), [[1, 0], [0, 1]]),
+    "list of tensors": (lambda: [torch.ones(1, requires_grad=True), torch.zeros(1)], [[1], [0]]),
+}
+
+
+@HOOKS
+@pytest.mark.parametrize("case", VIEWS | LAYOUTS)
+def test_views_and_layouts(out_dir, case, hook_class):
+    make, expected = (VIEWS | LAYOUTS)[case]
+    assert stored(out_dir, make(), hook_class=hook_class).value(0).tolist() == expected
+
+
+def test_channels_last(out_dir):
+    tensor = torch.randn(2, 8, 20, 20).to(memory_format=torch.channels_last)
+    assert np.array_equal(stored(out_dir, tensor, hook_class=tevent.pytorch.Hook).value(0), tensor)
+
+
+def freed(offset):
+    tensor = torch.ones(100_000)
+    view = tensor[offset:]
+    tensor.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.ones(2, device="meta"), lambda: freed(0), lambda: freed(50_000)],
+    ids=["meta", "freed", "freed view"],
+)
+@HOOKS
+def test_a_tensor_without_memory_is_skipped(out_dir, make, hook_class):
+    with pytest.warns(TeventWarning, match="'hollow' is not recorded"):
+        hook_class(out_dir).save_tensor("hollow", make())
+    assert tevent.create_trial(out_dir).tensor_names() == []
+
+
+def test_a_scalar_tensor_keeps_its_shape(hook):
+    hook.save_scalar("loss", torch.tensor(2.0, requires_grad=True))
+    assert tevent.create_trial(hook.out_dir).tensor("scalar/loss").value(0).tolist() == 2
+
+
+def test_statistics_hold_while_pytorch_flushes_subnormals(out_dir):
+    tensor = torch.full((1000,), 1e-42)
+    expected = tensor[0].item()
+    assert torch.set_flush_denormal(True)
+    try:
+        stored(out_dir, tensor, hook_class=tevent.pytorch.Hook)
+    finally:
+        torch.set_flush_denormal(False)
+    row = tevent.create_trial(out_dir).events().to_pylist()[0]
+    assert (row["zero_count"], row["max"], row["mean"]) == (0, expected, expected)

@@ -1,0 +1,37 @@
+"""Small runs for tests to record and read."""
+
+import time
+
+import numpy as np
+
+import tevent
+
+EVERY_STEP = {"save_interval": 1}
+
+
+def every_step(out_dir, hook_class=tevent.Hook, **arguments):
+    return hook_class(out_dir, save_config=tevent.SaveConfig(**EVERY_STEP), **arguments)
+
+
+def record_steps(hook, steps, size=3, name="x", offset=0):
+    """Saves a tensor filled with the step's number, plus `offset`, at each step."""
+    for _ in range(steps):
+        hook.begin_step()
+        hook.save_tensor(name, np.full(size, hook.step + offset, np.float32))
+    return hook
+
+
+def stored(out_dir, value, **arguments):
+    """The tensor of a finished run that holds `value` at step 0."""
+    with every_step(out_dir, **arguments) as hook:
+        hook.begin_step()
+        hook.save_tensor("x", value)
+    return tevent.create_trial(out_dir).tensor("x")
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
