@@ -32,6 +32,11 @@ cdef extern from "view.h" nogil:
     const char *te_cursor_read(te_cursor *, int64_t count, char *scratch)
 
 
+cdef extern from "float_mode.h" nogil:
+    uint64_t te_honour_subnormals()
+    void te_restore_float_mode(uint64_t mode)
+
+
 cdef extern from "widen.h" nogil:
     void te_widen(const te_dtype *, const char *data, size_t count, double *out)
 

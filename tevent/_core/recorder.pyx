@@ -168,12 +168,13 @@ cdef class Recorder:
         cdef te_row row
         if len(shape) > TE_MAX_DIMS:
             raise SMDebugValueError(f"a tensor has at most {TE_MAX_DIMS} dimensions")
-        request = Request(request.name, request.kind, keep=True)
+        request = Request(request.name, request.kind, keep=True, replaces=request.replaces)
         for axis, length in enumerate(shape):
             lengths[axis] = length
         row = request.row
         row.dtype, row.ndim, row.shape, row.numel = text_of("string"), len(shape), lengths, len(strings)
-        encoded = json.dumps(strings, ensure_ascii=False).encode()
+        # A lone surrogate, as in an undecodable file name, becomes JSON's escape for it.
+        encoded = json.dumps(strings, ensure_ascii=False).encode("utf-8", "backslashreplace")
         self.capture(request, scan_of(view_of(encoded), False), &row, shape)
 
     cdef int capture(self, Request request, Scan scan, te_row *row, tuple string_shape) except -1:

@@ -128,11 +128,13 @@ cdef class Scan:
         values = numpy.empty(self.view.native.numel)
         cdef double[::1] out = values
         with nogil:
+            mode = te_honour_subnormals()
             te_cursor_open(&cursor, &self.view.native, False)
             while cursor.remaining:
                 count = min(cursor.remaining, START_BYTES // dtype.size)
                 te_widen(dtype, te_cursor_read(&cursor, count, scratch), count, &out[done])
                 done += count
+            te_restore_float_mode(mode)
         return values
 
 

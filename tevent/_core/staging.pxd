@@ -30,5 +30,6 @@ cdef class Staging:
 
     cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan)
     cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1
+    cdef int open_segment(self) except -1
     cdef object take_memory(self)
     cdef int seal_open(self) except -1

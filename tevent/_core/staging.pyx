@@ -89,7 +89,7 @@ cdef class Staging:
         cdef list part
 
         if self.open is None:
-            self.open = Segment(self.file_name(self.sealed_count), self.take_memory())
+            self.open_segment()
         with self.segment_lock:
             segment = self.open
             if segment is None or segment.used + size > self.segment_bytes:
@@ -98,14 +98,15 @@ cdef class Staging:
             hasher.update(PyMemoryView_FromMemory(segment.start + segment.used, size, PyBUF_READ))
 
             row = len(segment.blobs)
+            continues = row and segment.blobs[row - 1] is blob.key
             if segment.group_bytes and (
                 segment.group_bytes + size > GROUP_BYTES
-                or not offset and segment.group_bytes + remaining * element > SHARED_GROUP_BYTES
+                or not continues and segment.group_bytes + remaining * element > SHARED_GROUP_BYTES
             ):
                 segment.group_starts.append(row)
                 segment.group_bytes = 0
             group = len(segment.group_starts) - 1
-            if offset and segment.group_bytes:
+            if continues and segment.group_bytes:
                 part = blob.parts[len(blob.parts) - 1]
                 part[3] += 1
             else:
@@ -116,6 +117,17 @@ cdef class Staging:
             segment.dtypes.append(dtype)
             segment.offsets.append(offset)
             segment.bounds.append(segment.used)
+        return 0
+
+    cdef int open_segment(self) except -1:
+        """A signal handler may stage a tensor of its own while this waits for memory."""
+        cdef int64_t index = self.sealed_count
+        segment = Segment(self.file_name(index), self.take_memory())
+        if self.open is None and self.sealed_count == index:
+            self.open = segment
+        else:
+            self.free.append(segment.memory)
+        self.vacancies.put(None)  # for an interrupted wait, whose wake-up this call may have taken
         return 0
 
     cdef object take_memory(self):

@@ -26,6 +26,7 @@ cdef class View:
     cdef int from_number(self, number) except -1
     cdef int from_buffer(self, source) except -1
     cdef int from_capsule(self, capsule) except -1
+    cdef int set_element_strides(self, const int64_t *strides) except -1
 
 
 cpdef View view_of(source)

@@ -22,6 +22,7 @@ cdef enum:  # DLPack's type codes and host device types
 # In the order of DLPack's codes.
 FLOAT8_FORMATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
+cdef object NUMPY_SCALAR = numpy.generic
 cdef dict by_code = {}
 cdef dict by_name = {}
 
@@ -54,8 +55,12 @@ cdef int define_all() except -1:
     codes = numpy.arange(256, dtype=numpy.uint8)
     for i, format in enumerate(FLOAT8_FORMATS):
         dtype = define(f"float8_{format}", FIRST_FLOAT8 + i, 1, TE_F8)
-        with numpy.errstate(invalid="ignore"):
-            dtype.table = codes.view(getattr(ml_dtypes, dtype.name)).astype(float).tolist()
+        mode = te_honour_subnormals()
+        try:
+            with numpy.errstate(invalid="ignore"):
+                dtype.table = codes.view(getattr(ml_dtypes, dtype.name)).astype(float).tolist()
+        finally:
+            te_restore_float_mode(mode)
     return 0
 
 
@@ -78,6 +83,8 @@ cdef DType dtype_of_format(const char *format, Py_ssize_t size):
     if format[0] == b"Z" and format[1] and strchr("fd", format[1]) and not format[2]:
         code = COMPLEX
     elif not format[0] or format[1]:
+        return None
+    elif format[0] == b"B" and size != 1:  # how ctypes describes a union or a packed structure
         return None
     elif strchr("efd", format[0]):
         code = FLOAT
@@ -151,13 +158,14 @@ cdef class View:
         cdef DType dtype
         cdef const char *format
         cdef int axis
+        if isinstance(source, <type>NUMPY_SCALAR):  # some lend nothing, and a date lends eight uint8
+            source = numpy.asarray(source)
         try:
             PyObject_GetBuffer(source, &self.buffer, PyBUF_RECORDS_RO)
         except (ValueError, BufferError):
             # bfloat16 and float8 have no struct format, but NumPy lends their bytes without one.
-            if not isinstance(source, (numpy.ndarray, numpy.generic)):
+            if not isinstance(source, numpy.ndarray):
                 raise
-            source = numpy.asarray(source)
             dtype = by_name.get(source.dtype.type.__name__)
             if dtype is None:
                 refuse_dtype(source.dtype)
@@ -205,9 +213,23 @@ cdef class View:
         self.native.data = <const char *>tensor.data + tensor.byte_offset if tensor.data else NULL
         for axis in range(tensor.ndim):
             self.native.shape[axis] = tensor.shape[axis]
-            if tensor.strides:  # unsigned, since the stride of an axis of one may be anything
-                self.native.strides[axis] = <uint64_t>tensor.strides[axis] * self.native.dtype.size
-        return self.finish(tensor.strides != NULL)
+        self.finish(False)
+        if tensor.strides and self.native.numel:
+            self.set_element_strides(tensor.strides)
+        return 0
+
+    cdef int set_element_strides(self, const int64_t *strides) except -1:
+        cdef int64_t size = self.native.dtype.size, most = INT64_MAX // size // TE_MAX_DIMS
+        cdef int64_t length
+        cdef int axis
+        for axis in range(self.native.ndim):
+            length = self.native.shape[axis]
+            if length == 1:  # its stride may be anything
+                continue
+            if not -most // length <= strides[axis] <= most // length:
+                raise SMDebugValueError(f"its strides reach beyond any memory, at axis {axis}")
+            self.native.strides[axis] = strides[axis] * size
+        return 0
 
 
 cpdef View view_of(source):

@@ -1,38 +1,12 @@
 #include "summary.h"
 
+#include "float_mode.h"
 #include "widen.h"
 
 #define WIDE_BLOCK 1024 /* elements widened at a time, to stay in the first-level cache */
 #define GATHER_BYTES 16384
 #define SHIFT_TRIES 3
-
-/* Frameworks may switch the thread to flush subnormals to zero, which would falsify the counts. */
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#define FLUSH_BITS 0x8040u
-static inline uint64_t get_float_mode(void) { return _mm_getcsr(); }
-static inline void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
-#else
-#define FLUSH_BITS 0x1080000u
-static inline uint64_t get_float_mode(void) {
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-}
-static inline void set_float_mode(uint64_t mode) {
-    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
-}
-#endif
-
-static inline uint64_t honour_subnormals(void) {
-    uint64_t mode = get_float_mode();
-    if (mode & FLUSH_BITS) set_float_mode(mode & ~(uint64_t)FLUSH_BITS);
-    return mode;
-}
-
-static inline void restore_float_mode(uint64_t mode) {
-    if (mode & FLUSH_BITS) set_float_mode(mode);
-}
+#define MOST_CANCELLATION 2 /* the factor by which it may magnify the rounding of a block's sums */
 
 static inline size_t at_most(size_t count, size_t limit) { return count < limit ? count : limit; }
 static inline double lesser(double a, double b) { return a < b ? a : b; }
@@ -91,6 +65,8 @@ static int add_moments(te_summary *summary, te_encoding encoding, const char *da
     const te_moments *total = summary->moments.exponent == exponent ? &summary->moments : &nothing;
     double n = (double)count, shift = total->origin + total->offset;
     te_moments part;
+    /* A shift that dwarfs the elements, as after an outlier, would round them away in float32. */
+    if (encoding != TE_F64 && n * fabs(shift) > 2 * summary->last_sum_abs) shift = 0;
 
     for (int tries = 1;; tries++) {
         if (encoding != TE_F64) shift = (float)shift;
@@ -106,7 +82,7 @@ static int add_moments(te_summary *summary, te_encoding encoding, const char *da
         double offset = block->sum / n;
         double deviations = greater(block->sum_squares - block->sum * offset, 0);
         part = (te_moments){(int64_t)count, exponent, shift, offset, deviations, block->sum_abs};
-        if (block->sum_squares <= 2.5 * added_deviations(total, &part)) break;
+        if (block->sum_squares <= MOST_CANCELLATION * added_deviations(total, &part)) break;
         if (tries == SHIFT_TRIES) {
             if (encoding == TE_F64) break; /* with 29 bits to spare */
             return 0;
@@ -114,6 +90,7 @@ static int add_moments(te_summary *summary, te_encoding encoding, const char *da
         shift += offset;
     }
     merge_moments(&summary->moments, part);
+    summary->last_sum_abs = part.sum_abs;
     return 1;
 }
 
@@ -190,7 +167,7 @@ void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *curso
     char gathered[GATHER_BYTES];
     size_t size = (size_t)dtype->size, block = TE_BLOCK;
     if (!copy && !te_cursor_is_dense(cursor)) block = at_most(GATHER_BYTES / size, TE_BLOCK);
-    uint64_t mode = honour_subnormals();
+    uint64_t mode = te_honour_subnormals();
 
     for (size_t done = 0; done < (size_t)count; done += block) {
         size_t part = at_most((size_t)count - done, block);
@@ -199,7 +176,7 @@ void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *curso
         add_block(summary, dtype, data, part);
         if (copy && data != target) memcpy(target, data, part * size);
     }
-    restore_float_mode(mode);
+    te_restore_float_mode(mode);
 }
 
 void te_summary_finish(const te_summary *summary, te_statistics *out) {
@@ -211,7 +188,7 @@ void te_summary_finish(const te_summary *summary, te_statistics *out) {
     out->has_finite = moments->count > 0;
     if (!out->has_finite) return;
 
-    uint64_t mode = honour_subnormals();
+    uint64_t mode = te_honour_subnormals();
     double n = (double)moments->count, mean = moments->origin + moments->offset;
     double abs_max = greater(fabs(summary->min), fabs(summary->max));
     int exponent = moments->exponent;
@@ -224,5 +201,5 @@ void te_summary_finish(const te_summary *summary, te_statistics *out) {
     out->statistics[5] = abs_max;
     out->statistics[6] = greater(summary->abs_min, lesser(scaled(moments->sum_abs / n, exponent), abs_max));
     out->statistics[7] = scaled(sqrt(moments->squared_deviations + n * mean * mean), exponent);
-    restore_float_mode(mode);
+    te_restore_float_mode(mode);
 }
