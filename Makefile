@@ -6,8 +6,11 @@ MXNET := .venvs/mxnet
 DEMO := .venvs/demo
 CORE_SOURCES := setup.py $(wildcard tevent/_core/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
 SANITIZED := build/sanitized
+KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c kernel.c kernel_baseline.c)
+NEON_CC ?= aarch64-linux-gnu-gcc
+NEON_RUN ?= qemu-aarch64
 
-.PHONY: demo test quick lint test-main test-mxnet test-sanitized clean
+.PHONY: demo test quick lint test-main test-mxnet test-sanitized test-neon clean
 .NOTPARALLEL:
 
 demo: $(DEMO)/.ready
@@ -42,6 +45,16 @@ test-sanitized: $(MAIN)/.ready
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc TEVENT_SANITIZE=1 \
 	$(MAIN)/bin/pytest -q --capture=sys -o pythonpath="$(SANITIZED)/lib ." tests/core
+
+# The kernels' property tests, against the AArch64 kernels under emulation.
+test-neon: $(MAIN)/.ready build/.core
+	@command -v $(NEON_CC) >/dev/null && command -v $(NEON_RUN) >/dev/null || { \
+	  echo "test-neon needs $(NEON_CC) and $(NEON_RUN). On Debian:"; \
+	  echo "  apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user"; exit 1; }
+	$(NEON_CC) -O3 -fno-math-errno -Wall -Wextra -Werror -static -Itevent/_core/c \
+	  tests/core/kernel_driver.c $(KERNEL_SOURCES) -lm -o build/neon_driver
+	TEVENT_TEST_DRIVER="$(NEON_RUN) build/neon_driver" TEVENT_TEST_DRIVER_ISA=neon \
+	$(MAIN)/bin/pytest -q tests/core/test_kernels.py
 
 build/.core: $(CORE_SOURCES) | $(MAIN)/.ready
 	$(MAIN)/bin/python setup.py -q build_ext --inplace -j2
