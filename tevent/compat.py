@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -12,7 +13,10 @@ from types import ModuleType
 
 from tevent.exceptions import SMDebugRuntimeError
 
-__all__ = ["install"]
+__all__ = ["SHIM_PATH", "install"]
+
+SHIM_PATH = os.path.join(os.path.dirname(__file__), "_shim")
+"""A folder that, on `PYTHONPATH`, makes `import smdebug` give tevent in every process."""
 
 _CONFIG_CONSTANTS = {
     "config.json_file": "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH "
@@ -99,6 +103,8 @@ def install() -> None:
     if sys.modules.get("smdebug", sys.modules["tevent"]) is not sys.modules["tevent"]:
         raise SMDebugRuntimeError("smdebug itself is already imported; call install() before that")
     _serve(_SmdebugAlias)
+    if SHIM_PATH not in sys.path:  # which multiprocessing hands on to the children that it spawns
+        sys.path.insert(0, SHIM_PATH)
 
 
 _serve(_OtherPaths)

@@ -233,7 +233,7 @@ def test_later_capture_of_a_step_supersedes_the_earlier(rig):
     rig.recorder.record_strings(Request("a", "custom", replaces=True), ["x"], (1,))
     batch = rig.recorder.take()
     assert (batch.length, batch.superseded, batch.open_from) == (1, [2], 3)
-    assert before <= batch.open_since <= time.monotonic()
+    assert batch.open_since <= before  # that of "b", the oldest row that is still open
     assert validated(batch)["seq"].to_pylist() == [5]
 
     rig.recorder.move_to(1, "TRAIN", 1)

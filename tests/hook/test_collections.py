@@ -8,6 +8,7 @@ import pytest
 import tevent
 from tests.runs import every_step, record_steps
 from tevent import ReductionConfig, SaveConfig, SaveConfigMode, modes
+from tevent.config.edits import clock
 from tevent.exceptions import (
     InvalidCollectionConfiguration,
     SMDebugError,
@@ -102,7 +103,8 @@ def test_d14_a_bare_string_is_one_name_and_lists_may_nest(tmp_path):
 
 
 def test_d14_late_edits_apply_and_reach_the_reader(out_dir):
-    hook = record_steps(every_step(out_dir, include_collections="weights"), 2)
+    with pytest.warns(TeventWarning, match="'weights' was due"):
+        hook = record_steps(every_step(out_dir, include_collections="weights"), 2)
     trial = tevent.create_trial(out_dir)
     assert trial.tensor_names(collection="weights") == []
     hook.get_collection("weights").include_regex.append("^x$")
@@ -172,3 +174,33 @@ def test_dry_run_stores_the_collections_and_no_rows(out_dir):
     trial = tevent.create_trial(out_dir)
     assert (trial.status, trial.tensor_names()) == ("finished", [])
     assert "weights" in trial.collections()
+
+
+def test_an_unrelated_include_regex_leaves_other_collections_their_settings(out_dir):
+    hook = every_step(out_dir, include_collections="weights", include_regex="^other$")
+    hook.get_collection("weights").reduction_config = ReductionConfig()
+    for _ in range(2):
+        hook.begin_step()
+        hook.save_tensors({"weight": np.ones(3), "other": np.ones(3)})
+    assert (kept_steps(out_dir, "weight"), kept_steps(out_dir, "other")) == ([], [0, 1])
+
+
+def test_a_built_in_collection_that_was_asked_for_and_holds_nothing_warns(out_dir):
+    with pytest.warns(TeventWarning, match="'biases' was due"):
+        record_steps(every_step(out_dir, include_collections="biases"), 2)
+
+
+def test_a_run_that_ends_empty_warns(tmp_path):
+    hook = tevent.Hook(tmp_path / "a", save_config=SaveConfig(start_step=100))
+    with pytest.warns(TeventWarning, match="is empty: in 3 steps"):
+        record_steps(hook, 3).close()
+    with pytest.warns(TeventWarning, match="did you mean 'weights'"):
+        tevent.Hook(tmp_path / "b", include_collections="wieghts").close()
+
+
+def test_planning_is_no_edit_that_would_make_other_hooks_plan_again(tmp_path):
+    hooks = [record_steps(every_step(tmp_path / name, save_all=True), 1) for name in "ab"]
+    edits = clock.count
+    for hook in hooks * 2:
+        record_steps(hook, 1, name=f"new{hook.step}")
+    assert clock.count == edits

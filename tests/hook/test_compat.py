@@ -114,3 +114,25 @@ def test_the_logger_follows_smdebugs_variables(run_python):
     """
     variables = {"SMDEBUG_LOG_LEVEL": "warning", "SMDEBUG_LOG_CONTEXT": "100%"}
     assert run_python(script, env=variables).stdout.endswith(" 100% WARNING] shown\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_path", [True, False])
+def test_spawned_children_get_smdebug_too(run_python, by_path):
+    script = f"""
+        import multiprocessing
+
+        def child():
+            from smdebug.core.modes import ModeKeys
+            print(ModeKeys.__module__)
+
+        if __name__ == "__main__":
+            if not {by_path}:
+                import tevent.compat
+                tevent.compat.install()
+            process = multiprocessing.get_context("spawn").Process(target=child)
+            process.start()
+            process.join()
+    """
+    variables = {"PYTHONPATH": tevent.compat.SHIM_PATH} if by_path else {}
+    assert run_python(script, env=variables).stdout == "tevent.config.modes\n"

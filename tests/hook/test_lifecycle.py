@@ -9,6 +9,7 @@ import pytest
 
 import tevent
 from tests.runs import eventually, every_step, record_steps
+from tests.store.faulty import faulty
 from tevent.exceptions import (
     SMDebugRuntimeError,
     SMDebugTypeError,
@@ -207,3 +208,25 @@ def test_many_threads_may_save_at_once(out_dir):
     for name in trial.tensor_names():
         thread, index = map(int, name.split("/"))
         assert (trial.tensor(name).value(0) == 100 * thread + index).all()
+
+
+def test_going_back_never_makes_the_run_look_finished(out_dir):
+    ended = []
+    hook = every_step(**faulty(out_dir, lambda _: ended.append(tevent.has_training_ended(out_dir))))
+    checkpoint = record_steps(hook, 1).state_dict()
+    record_steps(hook, 2).load_state_dict(checkpoint)
+    record_steps(hook, 1).flush()
+    assert ended and not any(ended)
+
+
+def test_going_back_by_step_number_warns_of_what_it_cannot_keep_right(out_dir):
+    with every_step(out_dir) as hook:
+        for mode in [tevent.modes.TRAIN, tevent.modes.EVAL] * 3:
+            hook.set_mode(mode)
+            record_steps(hook, 1)
+    hook = every_step(out_dir, resume=True)
+    hook.save_scalar("early", 1.0)
+    with pytest.warns(TeventWarning) as caught:
+        hook.begin_step(2)
+    early, counters = (str(warning.message) for warning in caught)
+    assert "filed under step 6" in early and "load_state_dict() restores them" in counters

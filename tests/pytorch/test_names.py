@@ -176,3 +176,34 @@ def test_a_script_written_for_smdebug_runs_unedited(run_python, out_dir):
         print(create_trial(sys.argv[1]).tensor("Linear_bias").steps(smd.modes.TRAIN))
     """
     assert run_python(script, out_dir).stdout == "[0, 1]\n"
+
+
+def test_a_functional_loss_keeps_its_name_across_steps_that_are_not_due(out_dir):
+    hook = tevent.pytorch.Hook(out_dir, save_config=tevent.SaveConfig(save_interval=3))
+    for _ in range(7):
+        hook.begin_step()
+        hook.record_tensor_value("nll_loss", torch.ones(()))
+    assert names(hook) == ["nll_loss_output_0"]
+
+
+def test_a_layer_that_is_wrapped_later_gives_up_its_name(hook):
+    net = nn.Sequential(nn.Identity())
+    hook.register_module(net)
+    net(torch.ones(1))
+    net[0] = nn.Sequential(net[0], nn.Threshold(5, 7))
+    net(torch.ones(1))
+    outputs = tevent.create_trial(hook.out_dir).events("^0.*output", steps=1).to_pylist()
+    assert {row["name"]: row["max"] for row in outputs} == {
+        "0.0_output_0": 1,
+        "0.1_output_0": 7,
+        "0_output_0": 7,
+    }
+
+
+def test_an_edit_after_registering_applies_to_the_first_input(out_dir):
+    hook, net = every_step(out_dir, tevent.pytorch.Hook), mlp()
+    hook.register_module(net)
+    hook.get_collection("default").include("^Sequential_input")
+    hook.include_collections.append("default")
+    net(torch.ones(3))
+    assert names(hook) == ["Sequential_input_0"]

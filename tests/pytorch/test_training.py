@@ -187,6 +187,10 @@ def test_d19_copies_of_a_hooked_model_work_and_record_nothing(hook):
     file.seek(0)
     for clone in (copy.deepcopy(net), torch.load(file, weights_only=False)):
         clone(torch.ones(3)).backward()
+        assert not any(
+            layer._forward_hooks or layer._forward_pre_hooks for layer in clone.modules()
+        )
+    assert b"tevent" not in file.getvalue()
     rows = tevent.create_trial(hook.out_dir).events().num_rows
     net(torch.ones(3)).backward()
     assert hook.step == 1
@@ -232,3 +236,26 @@ def test_a_compiled_model_is_recorded_under_its_own_names(hook, register_wrapper
     assert hook.step == 2
     assert same(trial.tensor("gradient/Sequential_0.weight").value(2), net[0].weight.grad)
     assert same(trial.tensor("2_output_0").value(2), output)
+
+
+def test_a_backward_pass_that_raises_costs_no_later_gradient(hook):
+    net = mlp()
+    hook.register_module(net)
+    hook.begin_step()
+    inputs = torch.ones(3, requires_grad=True)
+    inputs.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        net(inputs).backward()
+    net(torch.ones(3)).backward()
+    tensor = tevent.create_trial(hook.out_dir).tensor("gradient/Sequential_2.bias")
+    assert same(tensor.value(0), net[2].bias.grad)
+
+
+def test_a_gradient_that_is_replaced_again_and_again_holds_back_no_other_for_good(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, save_all=True, flush_seconds=0.2)
+    trial, once, often = tevent.create_trial(out_dir), nn.Linear(1, 1), mlp()
+    hook.register_module(once)
+    hook.register_module(often)
+    hook.begin_step()
+    once(torch.ones(1)).backward()
+    eventually(lambda: often(torch.ones(3)).backward() or trial.has_tensor("gradient/Linear_bias"))

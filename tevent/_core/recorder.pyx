@@ -89,7 +89,7 @@ cdef class Batch:
     """Rows for Arrow to import, once. Their `seq` counts every capture, superseded ones too.
 
     `superseded` lists captures, of this or an earlier batch, that later ones replace. Those from
-    `open_from` on may yet be replaced, and the latest replacement came at `open_since`.
+    `open_from` on may yet be replaced, and that one was made at `open_since`.
     """
 
     cdef readonly int64_t length
@@ -118,9 +118,8 @@ cdef class Recorder:
     cdef object on_full
     cdef size_t full_bytes
     cdef int64_t captured, taken
-    cdef dict replaceable
+    cdef dict replaceable, replaceable_since
     cdef list superseded
-    cdef double replaceable_since
 
     def __cinit__(
         self, str worker not None, int attempt, str writer not None,
@@ -132,7 +131,7 @@ cdef class Recorder:
         self.position.worker, self.position.writer = text_of(worker), text_of(writer)
         self.position.attempt, self.position.mode = attempt, text_of(self.mode)
         self.staging, self.full_bytes, self.on_full = staging, full_bytes, on_full
-        self.replaceable, self.superseded = {}, []
+        self.replaceable, self.replaceable_since, self.superseded = {}, {}, []
 
     def __dealloc__(self):
         te_rows_free(&self.rows)
@@ -146,6 +145,10 @@ cdef class Recorder:
         self.position.mode = text_of(mode)
         self.mode = mode
         self.position.step, self.position.mode_step = step, mode_step
+        self.settle()
+
+    def settle(self):
+        """No row made so far will be superseded."""
         self.replaceable.clear()
 
     def record(self, Request request not None, source, microseconds=None):
@@ -210,7 +213,7 @@ cdef class Recorder:
 
         # From here on nothing may fail or give up the GIL until the row is whole.
         if request.replaces:
-            self.replaceable_since = monotonic()
+            self.replaceable_since[request.name] = monotonic()
             earlier = self.replaceable.pop(request.name, None)
             self.replaceable[request.name] = self.captured
             if earlier is not None:
@@ -238,10 +241,9 @@ cdef class Recorder:
         cdef list empty = []
 
         # Allocating a container may run the collector, and so another thread: none is made below.
-        for capture in self.replaceable.values():
-            batch.open_from = capture
+        for name, capture in self.replaceable.items():
+            batch.open_from, batch.open_since = capture, self.replaceable_since[name]
             break
-        batch.open_since = self.replaceable_since
         batch.superseded, self.superseded = self.superseded, empty
         batch.length, self.taken = self.captured - self.taken, self.captured
         if te_rows_export(&self.rows, schema, array):

@@ -11,7 +11,7 @@ from tevent._recording.ranks import current_rank
 from tevent.store.attempts import Continuation, continuation, refuse_duplicate, refuse_finished
 from tevent.store.folder import RunFolder
 from tevent.store.options import StoreOptions
-from tevent.store.records import StartRecord
+from tevent.store.records import FINISHED, StartRecord
 from tevent.store.roster import Roster
 from tevent.store.writer import RunWriter
 
@@ -43,6 +43,15 @@ class Attempt:
         refuse_duplicate(self._roster, self.rank.index)
         self.continuation = continuation(self._roster, self.rank.index)
         self.writer = self.writer or RunWriter(self._folder, self._options)
+
+    def restart(self) -> None:
+        """The new writer's head comes first, so that the run never looks finished in between."""
+        self.begun = False
+        if earlier := self.writer:
+            self.writer = RunWriter(self._folder, self._options)
+            earlier.close(FINISHED)
+            self.settle()
+            earlier.raise_losses()
 
     def begin(
         self, first_step: int, mode_steps: dict[str, int], collections: list[dict[str, Any]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
@@ -14,7 +13,7 @@ from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
 from tevent._recording.planner import Planner
 from tevent._recording.sources import Strings, source_of
-from tevent._recording.steps import GLOBAL, advanced, counters_at
+from tevent._recording.steps import GLOBAL, advanced, counters_at, counters_before
 from tevent.config import literals
 from tevent.config.collection import LOSS_REGEX, CollectionKeys, CollectionManager
 from tevent.config.edits import Setting, clock
@@ -49,7 +48,6 @@ class Capture:
         resume: bool,
         strict: bool,
     ) -> None:
-        self._attempt_arguments = folder, options, all_workers
         self._raises = strict
         self._planner = Planner(self._layer_names)
         self._planned_at = -1
@@ -151,10 +149,7 @@ class Capture:
         if self.save_all or CollectionKeys.ALL in active:
             collections[CollectionKeys.ALL].include(".*")
         self._planner.update(
-            collections,
-            collections if self.save_all else active,
-            self.save_config,
-            self.reduction_config,
+            collections, active, self.save_all, self.save_config, self.reduction_config
         )
         selection = self._planner.selection
         stock = CollectionManager(loss_regex=self._LOSS_REGEX).collections.values()
@@ -169,24 +164,16 @@ class Capture:
         self._planned_at = clock.count
         self._publish_collections()
 
-    def _collection_documents(self) -> list[dict[str, Any]]:
-        return [c.to_json_dict() for c in self._planner.selection.collections.values()]
-
     def _publish_collections(self) -> None:
         self._names_added = False
         if writer := self._attempt.writer:
-            writer.set_collections(self._collection_documents())
+            writer.set_collections(self._planner.documents())
 
-    def _enrol(self, tensor_name: str, collection_names: Iterable[str]) -> None:
-        """Lists the name in those collections, without planning anew for that alone."""
-        for name in collection_names:
-            collection = self.collection_manager.get(name)
-            if tensor_name not in collection.tensor_names:
-                up_to_date = self._planned_at == clock.count
-                collection.add_tensor_name(tensor_name)
-                if up_to_date:
-                    self._planner.selection.collections[name].add_tensor_name(tensor_name)
-                    self._planned_at, self._names_added = clock.count, True
+    def _enrol(self, tensor_name: str, collections: tuple[str, ...]) -> None:
+        if self._planner.enrol(tensor_name, collections):
+            self._names_added = True
+            for name in collections:
+                self.collection_manager.get(name)
 
     # Steps
 
@@ -199,22 +186,22 @@ class Capture:
         self._attempt.settle()
         self._continue_earlier_attempt()
         if step is not None:
-            self._counters = {**self._counters, GLOBAL: step - 1}
-            for mode, count in self._counters.items():
-                self._counters[mode] = min(count, step - 1)
+            self._counters, exact = counters_before(step, self._counters)
+            if not exact:
+                self._warn_once(
+                    "mode steps",
+                    f"the run goes back to step {step}, where its modes' own step numbers are not "
+                    "known, so they may skip some; load_state_dict() restores them",
+                )
         first_step = self._counters[GLOBAL] + 1
-        recorder = self._attempt.begin(first_step, self._counters, self._collection_documents())
+        recorder = self._attempt.begin(first_step, self._counters, self._planner.documents())
         self._recorder = None if self.dry_run else recorder
 
     def _restart_attempt(self) -> None:
         """Steps only move forward within an attempt, so going back begins another."""
-        if writer := self._attempt.writer:
-            writer.close(FINISHED)
         self._recorder = self._step_plan = self._plan = None
-        earlier, self._attempt = self._attempt, Attempt(*self._attempt_arguments, resume=True)
         self._losses_raised = 0
-        if earlier.writer:
-            earlier.writer.raise_losses()
+        self._attempt.restart()
 
     def _next_step(self, step: int | None) -> None:
         if step is not None and self._attempt.begun and step <= self._counters[GLOBAL]:
@@ -223,6 +210,11 @@ class Capture:
                     f"step {step} does not come after step {self._counters[GLOBAL]}; "
                     "load_state_dict() goes back to a checkpoint"
                 )
+            self._warn_once(
+                "early saves",
+                f"what was saved before begin_step({step}) was filed under step "
+                f"{self._counters[GLOBAL] + 1}, which going back to step {step} hides",
+            )
             self._restart_attempt()
         self._end_step()
         if self._planned_at != clock.count or not self._has_stepped:
@@ -260,7 +252,9 @@ class Capture:
             return
         if plan := self._plan:
             self._step_ending(plan)
-            self._layer_counts.clear()
+            if self._recorder:
+                self._recorder.settle()
+        self._layer_counts.clear()
         self._in_step, self._plan = False, None
         if writer := self._attempt.writer:
             writer.end_step(self._counters[GLOBAL], self._counters)
@@ -312,6 +306,11 @@ class Capture:
                 writer.close(FINISHED if error is None else FAILED, error)
             lifetime.release(self)
         self._detach()
+        if writer and writer.is_empty and self._has_stepped and not self.dry_run and not error:
+            warn_safely(
+                f"{writer.folder.url} is empty: in {self._counters[GLOBAL] + 1} steps, no tensor "
+                f"was due in the collections {list(self.include_collections)}"
+            )
 
     def _end_last_step(self) -> None:
         if self._planned_at != clock.count or self._names_added:
@@ -325,6 +324,7 @@ class Capture:
         elif writer and self._step_plan:  # saved after the last step, or without any
             coming = advanced(self._counters, self._step_mode_name)
             writer.end_step(coming[GLOBAL], coming)
+        self._planner.check(self.collection_manager.collections, strict=False)
 
     def _disown(self) -> None:
         self._closed, self._in_step = True, False

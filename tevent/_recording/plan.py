@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
 from tevent.config.collection import CollectionKeys
 from tevent.config.selection import Selection
+
+_T = TypeVar("_T")
 
 
 class Plan:
@@ -16,8 +18,7 @@ class Plan:
     def __init__(self, selection: Selection, due: int, matched: set[str]) -> None:
         self._selection, self._matched = selection, matched
         self.due = due
-        self.memo: dict[Hashable, Any] = {}
-        """For adapters to keep what they derive from this plan."""
+        self._derived: tuple[object, Any] = (None, None)
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
 
     def request(self, name: str, kind: str, collections: tuple[str, ...] = ()) -> Request | None:
@@ -29,6 +30,13 @@ class Plan:
         except KeyError:
             request = self._requests[key] = self._decide(*key)
             return request
+
+    def derived(self, version: object, derive: Callable[[], _T]) -> _T:
+        """What an adapter makes of this plan, made anew when `version` is another object."""
+        if self._derived[0] is not version:
+            self._derived = version, derive()
+        result: _T = self._derived[1]
+        return result
 
     def _decide(self, name: str, kind: str, collections: tuple[str, ...]) -> Request | None:
         selection = self._selection

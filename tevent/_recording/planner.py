@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from tevent._recording.plan import Plan
@@ -30,24 +30,41 @@ class Planner:
         self._matched: set[str] = set()
         self._doubted: set[str] = set()
         self._unproven = 0
+        self._enrolled: set[tuple[str, tuple[str, ...]]] = set()
 
     def update(
         self,
         collections: dict[str, Collection],
-        active: Iterable[str],
+        included: list[str],
+        save_all: bool,
         save_config: SaveConfig,
         reduction_config: ReductionConfig | None,
     ) -> None:
-        snapshot = {}
-        for name, collection in collections.items():
-            copy = snapshot[name] = resolved(collection, save_config, reduction_config)
-            copy.name = name
-            copy.include(self._layer_patterns(collection))
-        self.selection = Selection(snapshot, set(active))
+        # Nothing here may edit a configuration object, or every other hook would plan anew too.
+        snapshot = {
+            name: resolved(own, self._layer_patterns(own), save_config, reduction_config)
+            for name, own in collections.items()
+        }
+        self.selection = Selection(snapshot, collections if save_all else set(included))
         self._plans = {}
-        own = {name for name, collection in collections.items() if not _selects_nothing(collection)}
-        own -= set(BUILT_IN_COLLECTIONS) - {CollectionKeys.DEFAULT}
-        self._unproven = self.selection.bits_of(own) & self.selection.active
+        named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
+        named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}
+        selecting = (name for name in named if not _selects_nothing(collections[name]))
+        self._unproven = self.selection.bits_of(selecting) & self.selection.active
+
+    def enrol(self, tensor_name: str, collections: tuple[str, ...]) -> bool:
+        """Has the stored collections list the name. True if they did not yet."""
+        new = (tensor_name, collections) not in self._enrolled
+        self._enrolled.add((tensor_name, collections))
+        return new
+
+    def documents(self) -> list[dict[str, Any]]:
+        documents = {name: c.to_json_dict() for name, c in self.selection.collections.items()}
+        listed = {name: set(document["tensor_names"]) for name, document in documents.items()}
+        for tensor_name, collections in list(self._enrolled):
+            for name in listed.keys() & collections:
+                listed[name].add(tensor_name)
+        return [{**documents[name], "tensor_names": sorted(listed[name])} for name in documents]
 
     def _layer_patterns(self, collection: Collection) -> list[str]:
         return [
@@ -60,15 +77,13 @@ class Planner:
 
     def check(self, collections: dict[str, Collection], strict: bool) -> None:
         """Raises for a collection that selects nothing, or unless `strict` warns once."""
-        empty = [
-            name
-            for name, collection in collections.items()
-            if name not in BUILT_IN_COLLECTIONS and _selects_nothing(collection)
-        ]
+        filled = {*BUILT_IN_COLLECTIONS, *(name for _, names in self._enrolled for name in names)}
+        empty = [n for n, own in collections.items() if n not in filled and _selects_nothing(own)]
         for name in empty:
             valid = [other for other in collections if other not in empty]
             error = InvalidCollectionConfiguration(name, did_you_mean(name, valid))
             if strict:
+                self._doubted.add(name)
                 raise error
             self._doubt(name, str(error))
 

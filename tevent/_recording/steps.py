@@ -35,6 +35,15 @@ def advanced(counters: dict[str, int], mode: str, step: int | None = None) -> di
     return following
 
 
+def counters_before(step: int, counters: dict[str, int]) -> tuple[dict[str, int], bool]:
+    """For a first step that the script chose, and whether they are exact. Going back, they are
+    only known if every step was in one mode; else they are kept from repeating a number."""
+    last = counters[GLOBAL]
+    exact = step > last or step == 0 or all(count in (-1, last) for count in counters.values())
+    earlier = {mode: min(count, step - 1) for mode, count in counters.items()}
+    return {**earlier, GLOBAL: step - 1}, exact
+
+
 def counters_of_state(state: Mapping[str, Any]) -> dict[str, int]:
     try:
         step, mode_steps = state["step"], dict(state["mode_steps"])

@@ -23,14 +23,17 @@ class Wanted:
 
 
 def resolved(
-    collection: Collection, save_config: SaveConfig, reduction_config: ReductionConfig | None
+    collection: Collection,
+    more_patterns: list[str],
+    save_config: SaveConfig,
+    reduction_config: ReductionConfig | None,
 ) -> Collection:
     """A copy that has inherited what it lacks from the hook."""
     schedule = collection.save_config
     reductions = collection.reduction_config or reduction_config
     return Collection(
         collection.name,
-        collection.include_regex,
+        [*collection.include_regex, *more_patterns],
         collection.tensor_names,
         None if collection.name == CollectionKeys.LOSSES else reductions,
         save_config if schedule is None else schedule.filled_from(save_config),

@@ -238,10 +238,7 @@ class Hook(tevent.hook.Hook):
     # Parameters and gradients
 
     def _due(self, plan: Plan) -> _Due:
-        if self._survey not in plan.memo:
-            plan.memo[self._survey] = _Due(plan, self._models)
-        due: _Due = plan.memo[self._survey]
-        return due
+        return plan.derived(self._survey, lambda: _Due(plan, self._models))
 
     def _step_began(self, plan: Plan) -> None:
         if self._models.have_changed():

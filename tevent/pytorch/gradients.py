@@ -45,14 +45,20 @@ class GradientWatch:
         backward_pass = torch._C._current_graph_task_id()
         if backward_pass not in self._passes:
             self._passes.add(backward_pass)
-            # Queued from a callback, it runs after DDP's, which writes the averaged gradients.
-            _engine.queue_callback(
-                lambda: _engine.queue_callback(lambda: self._ended(backward_pass))
-            )
+            self._await_end()
 
-    def _ended(self, backward_pass: int) -> None:
-        self._passes.discard(backward_pass)
-        if self._passes:  # a reentrant checkpoint's pass, inside one that will report
-            return
-        written, self._written = list(self._written.values()), {}
-        self._report(written)
+    def _await_end(self) -> None:
+        # Queued from a callback, it runs after DDP's, which writes the averaged gradients.
+        _engine.queue_callback(lambda: _engine.queue_callback(self._ended))
+
+    def _ended(self) -> None:
+        if (outer_node := torch._C._current_autograd_node()) is not None:
+            # This was a reentrant checkpoint's pass, run by a node of the pass that counts.
+            def resume(*_: object) -> None:
+                handle.remove()
+                self._await_end()
+
+            handle = outer_node.register_hook(resume)
+        elif written := list(self._written.values()):
+            self.forget_unfinished()
+            self._report(written)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
 import tevent.hook
 from tevent._core.recorder import Request
@@ -18,7 +17,7 @@ from tevent.config.collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch.gradients import GradientWatch
 from tevent.pytorch.roots import Root, class_name, unwrapped
-from tevent.pytorch.taps import Tap
+from tevent.pytorch.taps import Taps
 from tevent.pytorch.tensors import capsule_of
 
 __all__ = ["Hook"]
@@ -59,8 +58,8 @@ class Hook(tevent.hook.Hook):
     def _attach_nothing(self) -> None:
         self._roots: list[Root] = []
         self._losses: list[nn.Module] = []
-        self._handles: list[RemovableHandle] = []
-        self._tapped: dict[tuple[str, int], nn.Module] = {}
+        self._root_taps: list[Taps] = []
+        self._layer_taps: dict[tuple[str, int], Taps] = {}
         self._gradients = GradientWatch(self._record_gradients)
         self._lazy: list[tuple[Request, torch.Tensor]] = []
         self._survey = object()  # replaced whenever the parameters are
@@ -80,7 +79,12 @@ class Hook(tevent.hook.Hook):
         self._roots.append(root)
         # DataParallel calls its module once for each device, and a compiled wrapper traces it.
         called = inner if isinstance(module, nn.parallel.DistributedDataParallel) else module
-        self._tap(root.label, called, self._root_called, self._root_returned, first=True)
+        taps = Taps(called, self._root_called, self._root_returned, first=True)
+        self._root_taps.append(taps)
+        if not taps.attached:
+            self._warn_once(
+                "scripted", f"{root.label!r} is TorchScript: call begin_step() to count its steps"
+            )
         self._models_changed()
         if self._plan:
             self._record_parameters(_Due(self._plan, [root]))
@@ -125,35 +129,26 @@ class Hook(tevent.hook.Hook):
         return [name for name, module in self._named_layers() if module is layer]
 
     def _replanned(self) -> None:
-        for name, module in self._named_layers():
-            if (name, id(module)) not in self._tapped and self._may_want_layer(name):
-                self._tapped[name, id(module)] = module
+        layers = {(name, id(module)): module for name, module in self._named_layers()}
+        for key in self._layer_taps.keys() - layers.keys():
+            self._layer_taps.pop(key).remove()
+        # A root is always tapped: by the time that a step finds an edit, its call has begun.
+        labels = {root.label for root in self._roots}
+        for key, module in layers.items():
+            name = key[0]
+            if key not in self._layer_taps and (name in labels or self._may_want_layer(name)):
                 called = functools.partial(self._layer_called, f"{name}_input")
                 returned = functools.partial(self._layer_returned, f"{name}_output")
-                self._tap(name, module, called, returned)
-
-    def _tap(
-        self, name: str, module: nn.Module, called: Any, returned: Any, first: bool = False
-    ) -> None:
-        try:
-            self._handles += (
-                module.register_forward_pre_hook(Tap(called), with_kwargs=True, prepend=first),
-                module.register_forward_hook(Tap(returned), prepend=first),
-            )
-        except RuntimeError:
-            self._warn_once(
-                ("scripted", first),
-                f"{name!r} is TorchScript, which takes no hooks: "
-                + (
-                    "call begin_step() to count its steps"
-                    if first
-                    else "the inputs and outputs of scripted layers are not recorded"
-                ),
-            )
+                self._layer_taps[key] = Taps(module, called, returned)
+                if not self._layer_taps[key].attached and self._may_want_layer(name):
+                    self._warn_once(
+                        "scripted layer",
+                        f"{name!r} is TorchScript, so its inputs and outputs are not recorded",
+                    )
 
     def _detach(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for taps in (*self._root_taps, *self._layer_taps.values()):
+            taps.remove()
         self._gradients.unwatch_all()
         self._attach_nothing()
 
@@ -184,10 +179,7 @@ class Hook(tevent.hook.Hook):
         return capsule_of(value) if isinstance(value, torch.Tensor) else super()._source(value)
 
     def _due(self, plan: Plan) -> _Due:
-        if self._survey not in plan.memo:
-            plan.memo[self._survey] = _Due(plan, self._roots)
-        due: _Due = plan.memo[self._survey]
-        return due
+        return plan.derived(self._survey, lambda: _Due(plan, self._roots))
 
     def _step_began(self, plan: Plan) -> None:
         if changed := [root for root in self._roots if root.has_changed()]:

@@ -17,7 +17,7 @@ from tevent.store import records
 from tevent.store.catalog import Catalog, gaps
 from tevent.store.folder import RunFolder
 from tevent.store.format import EVENTS_SCHEMA, LIVE, EventFile, collections_path
-from tevent.store.records import RUNNING, CollectionsRecord
+from tevent.store.records import FINISHED, RUNNING, CollectionsRecord
 from tevent.store.roster import Roster, Writer, status_of
 from tevent.store.row_groups import RowGroups
 
@@ -46,6 +46,8 @@ class RunReader:
 
     def refresh(self) -> None:
         self.roster.refresh()
+        if self.status != FINISHED and self.roster.status() == FINISHED:
+            self.roster.refresh()  # a successor's head may have come just after the listing
         writers = self.roster.writers
         # Judged before the listing, so that the last files of a writer found dead are in it.
         self.status = self.roster.status()

@@ -93,6 +93,12 @@ class RunWriter:
         _open_writers.discard(self)
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it closed in good order without one row."""
+        head = self._publisher.head
+        return head.status == FINISHED and head.last_seq < 0
+
+    @property
     def loss_count(self) -> int:
         """Grows whenever more is lost."""
         head = self._publisher.head
