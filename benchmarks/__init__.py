@@ -1,0 +1,1 @@
+"""Measures tevent beside its peers and the physical limits. docs/performance.md has the method."""

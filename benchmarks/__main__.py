@@ -1,0 +1,55 @@
+"""python -m benchmarks [WORKLOAD ...] [--out PATH_OR_URL]"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+from pathlib import Path
+
+from benchmarks import output
+from benchmarks.harness import Settings
+from tevent.config.spelling import did_you_mean
+
+WORKLOADS = (
+    "kernel",
+    "training",
+    "gluon",
+    "saving",
+    "small_tensors",
+    "scalars",
+    "series",
+    "one_tensor",
+    "memory",
+    "compression",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--out", help="a folder or fsspec URL to write to, in a folder of its own")
+    parser.add_argument("--results", type=Path, default=Path("build/benchmarks"), help="a folder")
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes that measure nothing")
+    arguments = parser.parse_args()
+    settings = Settings(arguments.out, arguments.smoke)
+    remote = settings.out != settings.local_out
+    for name in arguments.workloads:
+        if name not in WORKLOADS:
+            parser.error(f"{name!r} is not a workload{did_you_mean(name, WORKLOADS)}")
+        if remote and name != "saving":
+            parser.error(f"only the workload 'saving' can write to a URL, and {name!r} cannot")
+
+    reports = {}
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    for name in arguments.workloads or (["saving"] if remote else WORKLOADS):
+        workload = importlib.import_module(f"benchmarks.workloads.{name}")
+        print(f"\n## {name}: {workload.__doc__}\n", flush=True)
+        reports[name] = workload.run(settings)
+        print(output.table(reports[name]), flush=True)
+        output.write_json(reports, arguments.results / "results.json")
+    output.write_plot(reports, arguments.results / "results.png")
+    print(f"\nWrote results.json and results.png to {arguments.results}")
+
+
+if __name__ == "__main__":
+    main()

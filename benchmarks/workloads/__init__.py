@@ -1,0 +1,1 @@
+"""One module for each workload. Some of them also run in environments that lack tevent."""

@@ -1,0 +1,73 @@
+"""All statistics of 256 MiB, on one thread."""
+
+from __future__ import annotations
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from benchmarks.harness import Settings, in_turn, seconds
+from benchmarks.recorders import seven_torch_ops
+from benchmarks.results import Report, verify
+from tevent._core.scan import summarize
+
+
+def with_numpy(values: np.ndarray) -> tuple[object, ...]:
+    magnitudes = np.abs(values)
+    return (
+        *(values.min(), values.max(), values.mean(), values.std(), np.linalg.norm(values)),
+        *(magnitudes.min(), magnitudes.max(), magnitudes.mean()),
+        *(np.isnan(values).sum(), np.isinf(values).sum(), np.count_nonzero(values)),
+    )
+
+
+def run(settings: Settings) -> Report:
+    count = settings.size(64 << 20, 1 << 16)
+    single = np.random.default_rng(0).standard_normal(count, np.float32)
+    arrays = {
+        "float32": single,
+        "float16": single.astype(np.float16),
+        "bfloat16": single.astype(ml_dtypes.bfloat16),
+        "float64": single.astype(np.float64),
+    }
+    for name, values in arrays.items():
+        wide, summary = values.astype(np.float64), summarize(values)
+        verify(abs(summary["std"] / wide.std() - 1) < 1e-6, f"the {name} std is right")
+        verify(summary["max"] == wide.max(), f"the {name} maximum is right")
+
+    # The limit is the fastest of three ways to read that many bytes.
+    tensor, ones = torch.from_numpy(single), np.ones(single.nbytes, np.uint8).tobytes()
+    reads = {"memchr": lambda: ones.find(0), "np.max": single.max, "torch.sum": tensor.sum}
+    work = {
+        **{name: functools.partial(summarize, values) for name, values in arrays.items()},
+        **reads,
+        "NumPy": lambda: with_numpy(single),
+        "PyTorch": lambda: seven_torch_ops(tensor),
+    }
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    times = in_turn(
+        {n: functools.partial(seconds, w) for n, w in work.items()}, settings.size(15, 1)
+    )
+    torch.set_num_threads(threads)
+
+    fastest_read = min((times[name] for name in reads), key=np.median)
+    rows = {"reading it once": fastest_read, "tevent": times["float32"]}
+    rows |= {name: times[name] for name in ("PyTorch", "NumPy")}
+    report = Report()
+    rate = report.figure(
+        "All statistics of float32",
+        "GB/s",
+        {name: single.nbytes / 1e9 / np.array(values) for name, values in rows.items()},
+    )
+    elements = report.figure(
+        "tevent by dtype",
+        "billion elements/s",
+        {name: count / 1e9 / np.array(times[name]) for name in arrays},
+    )
+    report.target("share of the read rate", rate["tevent"] / rate["reading it once"], at_least=0.65)
+    for name in ("float16", "bfloat16"):
+        report.target(f"{name} / float32", elements[name] / elements["float32"], at_least=1)
+    return report
