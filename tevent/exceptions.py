@@ -26,6 +26,7 @@ __all__ = [
     "ShapeUnavailableForStep",
     "StepNotYetAvailable",
     "StepUnavailable",
+    "StoreUnavailable",
     "TensorUnavailable",
     "TensorUnavailableForStep",
     "TeventWarning",
@@ -88,6 +89,10 @@ class DataLossError(SMDebugRuntimeError):
 
 class DamagedRunError(SMDebugRuntimeError):
     """Stored data is missing or differs from what was recorded."""
+
+
+class StoreUnavailable(SMDebugRuntimeError, OSError):
+    """The store cannot be reached, lacks the bucket, or refuses the credentials."""
 
 
 class UnsupportedFormatVersion(SMDebugRuntimeError):

@@ -184,7 +184,7 @@ class Hook(Capture):
             request = self._scalar_requests[name] = Request(full_name, "scalar", keep=True)
         if type(value) is not float:
             value = self._scalar_source(name, value)
-        if self._plan_for_saving() and self._recorder:
+        if (self._in_step or self._plan_for_saving()) and self._recorder:
             microseconds = None if timestamp is None else round(timestamp * 1e6)
             self._recorder.record(request, value, microseconds)
 

@@ -37,6 +37,10 @@ cdef extern from "float_mode.h" nogil:
     void te_restore_float_mode(uint64_t mode)
 
 
+cdef extern from "stream.h" nogil:
+    void te_stream(char *target, const char *source, size_t size)
+
+
 cdef extern from "widen.h" nogil:
     void te_widen(const te_dtype *, const char *data, size_t count, double *out)
 
@@ -85,7 +89,8 @@ cdef extern from "rows.h" nogil:
         const int64_t *shape
         int64_t numel
         const te_statistics *statistics
-        const te_text *reductions
+        te_text reductions
+        const int32_t *reduction_ends
         const int64_t *histogram
         const int64_t *digest
 
@@ -97,7 +102,7 @@ cdef extern from "rows.h" nogil:
     void te_rows_add_extra(te_rows *, te_text name, double value)
     void te_rows_add_part(te_rows *, te_text file, int32_t row_group, int32_t first_row, int32_t count)
     void te_rows_append(te_rows *, const te_position *, const te_row *)
-    int te_rows_export(te_rows *, ArrowSchema *, ArrowArray *)
+    int te_rows_export(te_rows *, const te_position *, ArrowSchema *, ArrowArray *)
 
 
 cdef extern from "dlpack.h" nogil:
@@ -113,3 +118,7 @@ cdef extern from "dlpack.h" nogil:
     ctypedef struct te_dl_versioned:
         uint32_t major
         te_dl_tensor tensor
+
+    ctypedef struct te_dl_exchange:
+        uint32_t major
+        int (*describe)(void *object, te_dl_tensor *) except -1

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 from tevent._core.staging import Staging
 
@@ -44,6 +45,12 @@ class Recorder:
     def settle(self) -> None: ...
     def move_to(self, step: int, mode: str, mode_step: int) -> None: ...
     def record(self, request: Request, source: object, microseconds: int | None = None) -> None: ...
+    def record_each(
+        self,
+        requests: list[Request],
+        tensors: list[Any],
+        on_error: Callable[[int, Exception], object],
+    ) -> None: ...
     def record_strings(
         self, request: Request, strings: list[str], shape: tuple[int, ...]
     ) -> None: ...

@@ -3,13 +3,13 @@
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t
 from libc.stdlib cimport calloc, free
 
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, hash_of, scan_of
 from tevent._core.staging cimport Blob, Staging
-from tevent._core.view cimport view_of
+from tevent._core.view cimport view_by_exchange, view_of
 
 import json
 from time import monotonic
@@ -41,7 +41,8 @@ cdef class Request:
     cdef readonly bint keep, digest, histogram, replaces
     cdef list extras
     cdef te_row row
-    cdef te_text reduction_texts[MOST_REDUCTIONS]
+    cdef str joined_reductions
+    cdef int32_t reduction_ends[MOST_REDUCTIONS]
 
     def __init__(
         self, str name not None, str kind not None, *,
@@ -57,9 +58,12 @@ cdef class Request:
         except UnicodeEncodeError:
             raise SMDebugValueError(f"the tensor name {name!r} is not valid Unicode") from None
         self.row.kind = text_of(kind)
+        end = 0
         for i, reduction in enumerate(reductions):
-            self.reduction_texts[i] = text_of(reduction)
-        self.row.reductions = self.reduction_texts
+            end = self.reduction_ends[i] = end + text_of(reduction).size
+        self.joined_reductions = "".join(reductions)
+        self.row.reductions = text_of(self.joined_reductions)
+        self.row.reduction_ends = self.reduction_ends
         self.row.reduction_count = len(reductions)
 
 
@@ -151,8 +155,10 @@ cdef class Recorder:
         """No row made so far will be superseded."""
         self.replaceable.clear()
 
-    def record(self, Request request not None, source, microseconds=None):
+    cpdef record(self, Request request, source, microseconds=None):
         """Reads `source`, which is anything `view_of` takes, and is done with it on return."""
+        if request is None:
+            raise TypeError("a request is needed")
         cdef Scan scan = scan_of(view_of(source), request.histogram)
         cdef te_row row = request.row
         cdef int64_t time
@@ -164,6 +170,19 @@ cdef class Recorder:
             time = microseconds
             row.time = &time
         self.capture(request, scan, &row, None)
+
+    def record_each(self, list requests not None, list tensors not None, on_error):
+        """For objects of one type that has DLPack's C exchange API. `on_error(index, exception)`
+        is called for each that cannot be recorded."""
+        cdef Py_ssize_t index
+        if len(requests) != len(tensors):
+            raise ValueError("there must be one request for each tensor")
+        exchange = type(tensors[0]).__dlpack_c_exchange_api__ if tensors else None
+        for index, tensor in enumerate(tensors):
+            try:
+                self.record(<Request?>requests[index], view_by_exchange(tensor, exchange))
+            except Exception as error:
+                on_error(index, error)
 
     def record_strings(self, Request request not None, list strings, tuple shape):
         """Strings have no statistics to stand in for them, so they are always kept."""
@@ -246,6 +265,6 @@ cdef class Recorder:
             break
         batch.superseded, self.superseded = self.superseded, empty
         batch.length, self.taken = self.captured - self.taken, self.captured
-        if te_rows_export(&self.rows, schema, array):
+        if te_rows_export(&self.rows, &self.position, schema, array):
             batch.capsules = capsules
         return batch

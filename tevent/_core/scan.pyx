@@ -68,6 +68,7 @@ cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(4)
 cdef class Scan:
     def __dealloc__(self):
         free(self.histogram)

@@ -20,10 +20,11 @@ cdef class Blob:
 
 cdef class Staging:
     cdef readonly int64_t segment_bytes, sealed_count
-    cdef int64_t unallocated, blob_count
+    cdef int64_t unallocated, blob_count, shared_group_bytes
     cdef str key_prefix
     cdef object file_name, sealed, vacancies, producer_lock, segment_lock
     cdef list free
+    cdef bytearray slab
     cdef dict latest
     cdef Segment open
     cdef bint stopped
@@ -31,5 +32,6 @@ cdef class Staging:
     cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan)
     cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1
     cdef int open_segment(self) except -1
+    cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1
     cdef object take_memory(self)
     cdef int seal_open(self) except -1

@@ -5,6 +5,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
 
+from tevent._core.native cimport te_stream
 from tevent._core.scan cimport Scan
 
 import mmap
@@ -19,8 +20,8 @@ cdef enum:
     CHUNK_BYTES = 1 << 20
     SEGMENT_BYTES = 32 << 20
     GROUP_BYTES = 8 << 20
-    # Small blobs share a row group up to this size, so reading one never reads much else.
     SHARED_GROUP_BYTES = 256 << 10
+    SLAB_BYTES = 128 << 10
     PAGE_BYTES = 4096
     FEWEST_SEGMENTS = 4
 
@@ -47,14 +48,18 @@ cdef class Staging:
 
     Full segments are put on the queue `sealed`. No Python bytecode runs under `segment_lock`,
     so a signal handler that waits for a flush cannot find it held by its own thread.
+
+    `small_groups` is for files that are read a row group at a time: blobs then share a group only
+    up to 256 KiB, so that reading one never reads much else.
     """
 
-    def __init__(self, int64_t max_bytes, str key_prefix, file_name, sealed):
+    def __init__(self, int64_t max_bytes, str key_prefix, file_name, sealed, bint small_groups=True):
+        self.shared_group_bytes = SHARED_GROUP_BYTES if small_groups else GROUP_BYTES
         cdef int64_t share = max_bytes // FEWEST_SEGMENTS // PAGE_BYTES * PAGE_BYTES
         self.segment_bytes = max(<int64_t>PAGE_BYTES, min(share, <int64_t>SEGMENT_BYTES))
         self.unallocated = max(max_bytes // self.segment_bytes, <int64_t>FEWEST_SEGMENTS)
         self.key_prefix, self.file_name, self.sealed = key_prefix, file_name, sealed
-        self.free, self.latest = [], {}
+        self.free, self.latest, self.slab = [], {}, bytearray(SLAB_BYTES)
         self.vacancies = queue.SimpleQueue()
         self.producer_lock, self.segment_lock = threading.RLock(), threading.Lock()
 
@@ -94,14 +99,13 @@ cdef class Staging:
             segment = self.open
             if segment is None or segment.used + size > self.segment_bytes:
                 return self.seal_open()
-            scan.advance(count, segment.start + segment.used)
-            hasher.update(PyMemoryView_FromMemory(segment.start + segment.used, size, PyBUF_READ))
+            self.copy_through_slab(scan, size, hasher, segment.start + segment.used)
 
             row = len(segment.blobs)
             continues = row and segment.blobs[row - 1] is blob.key
             if segment.group_bytes and (
                 segment.group_bytes + size > GROUP_BYTES
-                or not continues and segment.group_bytes + remaining * element > SHARED_GROUP_BYTES
+                or not continues and segment.group_bytes + remaining * element > self.shared_group_bytes
             ):
                 segment.group_starts.append(row)
                 segment.group_bytes = 0
@@ -117,6 +121,19 @@ cdef class Staging:
             segment.dtypes.append(dtype)
             segment.offsets.append(offset)
             segment.bounds.append(segment.used)
+        return 0
+
+    cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1:
+        """The slab stays in the cache. It, and not the source, is hashed, so the digest fits the
+        copy even if another process is updating shared weights meanwhile."""
+        cdef char *slab = self.slab
+        cdef int64_t part
+        while size:
+            part = min(size, <int64_t>SLAB_BYTES)
+            scan.advance(part // scan.view.native.dtype.size, slab)
+            te_stream(target, slab, part)
+            hasher.update(PyMemoryView_FromMemory(slab, part, PyBUF_READ))
+            target, size = target + part, size - part
         return 0
 
     cdef int open_segment(self) except -1:

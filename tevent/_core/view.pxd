@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from tevent._core.native cimport te_dtype, te_view
+from tevent._core.native cimport te_dl_tensor, te_dtype, te_view
 
 ctypedef union Number:
     double real
@@ -26,7 +26,9 @@ cdef class View:
     cdef int from_number(self, number) except -1
     cdef int from_buffer(self, source) except -1
     cdef int from_capsule(self, capsule) except -1
+    cdef int from_description(self, const te_dl_tensor *tensor) except -1
     cdef int set_element_strides(self, const int64_t *strides) except -1
 
 
+cdef View view_by_exchange(tensor, exchange)
 cpdef View view_of(source)

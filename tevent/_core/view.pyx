@@ -101,6 +101,7 @@ cdef DType dtype_of_format(const char *format, Py_ssize_t size):
 
 @cython.final
 @cython.no_gc
+@cython.freelist(4)
 cdef class View:
     """Keeps its source's memory alive for as long as it lives itself."""
 
@@ -190,7 +191,6 @@ cdef class View:
         # The capsule is held, not consumed, so its own destructor frees the tensor.
         cdef te_dl_versioned *versioned
         cdef te_dl_tensor *tensor
-        cdef int axis
         if PyCapsule_IsValid(capsule, "dltensor"):
             tensor = <te_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor")
         elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
@@ -200,7 +200,11 @@ cdef class View:
             tensor = &versioned.tensor
         else:
             raise SMDebugTypeError(f"{capsule!r} is not an unused DLPack capsule")
+        self.owner = capsule
+        return self.from_description(tensor)
 
+    cdef int from_description(self, const te_dl_tensor *tensor) except -1:
+        cdef int axis
         if tensor.device_type not in (CPU, CUDA_HOST, ROCM_HOST):
             raise SMDebugTypeError(f"it is on DLPack device type {tensor.device_type}, not the CPU")
         dtype = by_code.get(tensor.code << 8 | tensor.bits)
@@ -209,7 +213,6 @@ cdef class View:
         self.set_dtype(dtype, tensor.ndim)
         if tensor.ndim and tensor.shape == NULL:
             raise SMDebugValueError("its shape pointer is NULL")
-        self.owner = capsule
         self.native.data = <const char *>tensor.data + tensor.byte_offset if tensor.data else NULL
         for axis in range(tensor.ndim):
             self.native.shape[axis] = tensor.shape[axis]
@@ -230,6 +233,19 @@ cdef class View:
                 raise SMDebugValueError(f"its strides reach beyond any memory, at axis {axis}")
             self.native.strides[axis] = strides[axis] * size
         return 0
+
+
+cdef View view_by_exchange(tensor, exchange):
+    """`exchange` is the `__dlpack_c_exchange_api__` of the tensor's type. It costs no allocation."""
+    cdef te_dl_tensor description
+    cdef te_dl_exchange *api = <te_dl_exchange *>PyCapsule_GetPointer(exchange, "dlpack_exchange_api")
+    if api.major != 1 or api.describe == NULL:
+        return view_of(tensor)
+    cdef View view = View.__new__(View)
+    api.describe(<void *>tensor, &description)
+    view.owner = tensor
+    view.from_description(&description)
+    return view
 
 
 cpdef View view_of(source):

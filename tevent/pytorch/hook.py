@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tevent._recording.plan import Plan
 from tevent.config.collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch.gradients import GradientWatch
+from tevent.pytorch.parameters import DueParameters
 from tevent.pytorch.roots import Root, class_name, unwrapped
 from tevent.pytorch.taps import Taps
 from tevent.pytorch.tensors import capsule_of
@@ -23,22 +25,6 @@ from tevent.pytorch.tensors import capsule_of
 __all__ = ["Hook"]
 
 _current_backward_pass = torch._C._current_graph_task_id
-
-
-class _Due:
-    """What one plan wants of the registered models' parameters."""
-
-    def __init__(self, plan: Plan, roots: list[Root]) -> None:
-        self.values: list[tuple[Request, torch.Tensor]] = []
-        self.gradients: dict[int, list[Request]] = {}
-        self.differentiated: list[torch.Tensor] = []
-        for root in roots:
-            for name, parameter in root.parameters.items():
-                if request := plan.request(name, "parameter"):
-                    self.values.append((request, parameter))
-                if request := plan.request(f"gradient/{name}", "gradient"):
-                    self.gradients.setdefault(id(parameter), []).append(request)
-                    self.differentiated.append(parameter)
 
 
 def _checked_module(module: object) -> nn.Module:
@@ -87,7 +73,7 @@ class Hook(tevent.hook.Hook):
             )
         self._models_changed()
         if self._plan:
-            self._record_parameters(_Due(self._plan, [root]))
+            self._record_parameters(DueParameters(self._plan, [root]))
 
     register_hook = register_module
 
@@ -178,8 +164,8 @@ class Hook(tevent.hook.Hook):
     def _source(self, value: Any) -> object:
         return capsule_of(value) if isinstance(value, torch.Tensor) else super()._source(value)
 
-    def _due(self, plan: Plan) -> _Due:
-        return plan.derived(self._survey, lambda: _Due(plan, self._roots))
+    def _due(self, plan: Plan) -> DueParameters:
+        return plan.derived(self._survey, lambda: DueParameters(plan, self._roots))
 
     def _step_began(self, plan: Plan) -> None:
         if changed := [root for root in self._roots if root.has_changed()]:
@@ -191,11 +177,18 @@ class Hook(tevent.hook.Hook):
         self._gradients.forget_unfinished()
         self._record_parameters(self._due(plan))
 
-    def _record_parameters(self, due: _Due) -> None:
-        self._record_values(due.values)
+    def _record_parameters(self, due: DueParameters) -> None:
+        if self._recorder and due.can_be_read_directly():
+            self._recorder.record_each(
+                due.requests,
+                due.parameters,
+                lambda index, error: self._skip(due.requests[index].name, error),
+            )
+        else:
+            self._record_values(zip(due.requests, due.parameters, strict=True))
         self._gradients.watch(due.differentiated)
 
-    def _record_values(self, values: list[tuple[Request, torch.Tensor]]) -> None:
+    def _record_values(self, values: Iterable[tuple[Request, torch.Tensor]]) -> None:
         for request, parameter in values:
             if is_lazy(parameter):
                 self._lazy.append((request, parameter))

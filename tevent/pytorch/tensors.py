@@ -13,20 +13,28 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether DLPack describes the tensor truly."""
+    try:
+        return (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.is_cpu
+            # It would pass on the bytes without these two pending operations.
+            and not (tensor.is_conj() or tensor.is_neg())
+            # And a view of freed storage as a NULL pointer plus the view's offset.
+            and not (
+                (start := tensor.storage_offset()) and tensor.data_ptr() == start * tensor.itemsize
+            )
+            and tensor.layout is _STRIDED
+            and not (tensor.is_nested or tensor.is_quantized)
+        )
+    except RuntimeError:
+        return False
+
+
 def capsule_of(tensor: torch.Tensor) -> object:
     """No copy is made of a dense CPU tensor."""
-    if (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.is_cpu
-        # DLPack would pass on the bytes without these two pending operations.
-        and not (tensor.is_conj() or tensor.is_neg())
-    ):
-        try:
-            if not tensor.storage_offset():  # so freed memory shows as a NULL pointer
-                return to_dlpack(tensor)
-        except (RuntimeError, BufferError):
-            pass
-    return to_dlpack(_as_dense_cpu_tensor(tensor))
+    return to_dlpack(tensor if is_plain(tensor) else _as_dense_cpu_tensor(tensor))
 
 
 def _as_dense_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 import time
 
-from tevent.store.folder import Content, RunFolder
+from tevent.store.content import Content
+from tevent.store.folder import RunFolder
 from tevent.store.format import head_path
 
 RETRY_DELAYS = (0.05, 0.2, 0.6, 1.5)

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from tevent._core.recorder import Recorder
 from tevent.store import records
+from tevent.store.content import Content
 from tevent.store.delivery import Delivery, RunDeleted
 from tevent.store.event_files import write_events
-from tevent.store.folder import Content, RunFolder
+from tevent.store.folder import RunFolder
 from tevent.store.format import LIVE, EventFile, collections_path, head_path, start_path
 from tevent.store.liveness import this_process
 from tevent.store.merger import Merger

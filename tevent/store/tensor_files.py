@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +14,18 @@ import pyarrow.parquet as pq
 
 from tevent._core.staging import Segment
 from tevent.exceptions import DamagedRunError
+from tevent.store.content import Content
 from tevent.store.folder import RunFolder
+from tevent.store.footers import check_sizes, damage_named
 from tevent.store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
+from tevent.store.plain_parquet import CHUNK_RANGES_KEY, lay_out
+
+CHUNK_BYTES = 1 << 20
+ROW_GROUP_BYTES = 16 << 20
+
+
+Part = Mapping[str, Any]
+"""An element of a row's `blob_parts`."""
 
 
 def _wrap(kind: pa.DataType, length: int, *buffers: object) -> pa.Array:
@@ -26,7 +38,13 @@ def _strings(values: list[str]) -> pa.Array:
     return _wrap(pa.string(), len(values), bounds, "".join(values).encode("ascii"))
 
 
-def write_segment(sink: pa.NativeFile, segment: Segment, compression: str | None) -> None:
+def segment_content(segment: Segment, compression: str | None) -> Content:
+    if compression is None:
+        return lay_out(segment)
+    return functools.partial(_write_compressed, segment, compression)
+
+
+def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -> None:
     chunks = len(segment.blobs)
     columns = [
         _strings(segment.blobs),
@@ -38,7 +56,7 @@ def write_segment(sink: pa.NativeFile, segment: Segment, compression: str | None
     with pq.ParquetWriter(
         sink,
         TENSORS_SCHEMA,
-        compression={"data": compression or "none"},
+        compression={"data": compression},
         use_dictionary=False,
         write_statistics=["blob"],
         write_batch_size=1,  # a page for each chunk, not one page that is grown again and again
@@ -48,17 +66,58 @@ def write_segment(sink: pa.NativeFile, segment: Segment, compression: str | None
             writer.write_table(table.slice(start, end - start))
 
 
-def read_chunks(folder: RunFolder, parts: Sequence[Mapping[str, Any]]) -> Iterator[pa.Buffer]:
-    """A blob's bytes, in order."""
+def most_bytes(parts: Sequence[Part]) -> int:
+    """What the format allows these parts to hold."""
+    return sum(min(part["rows"] * CHUNK_BYTES, ROW_GROUP_BYTES) for part in parts)
+
+
+def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iterator[memoryview]:
+    """Fills `out` from its start, and gives each stretch of it as that is filled."""
     for path, parts_in_file in itertools.groupby(parts, key=lambda part: part["file"]):
         if not TENSOR_FILE_PATH.fullmatch(path):
             raise DamagedRunError(f"a row of {folder.url} points at {path!r}, outside tensors/")
+        where = f"{folder.url}/{path}"
         try:
-            with folder.open(path) as source:
+            with folder.open(path) as source, damage_named(where):
                 parquet = pq.ParquetFile(source)
+                index = json.loads((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
                 for part in parts_in_file:
-                    group = parquet.read_row_group(part["row_group"], ["data"], use_threads=False)
-                    for chunk in group["data"].slice(part["first_row"], part["rows"]):
-                        yield chunk.as_buffer()
-        except (OSError, pa.ArrowException) as error:
-            raise DamagedRunError(f"cannot read {folder.url}/{path}: {error}") from error
+                    rows = slice(part["first_row"], part["first_row"] + part["rows"])
+                    if index is None:
+                        sizes = _decode(parquet, source.size(), part["row_group"], rows, out)
+                    else:
+                        sizes = _copy(source, index[part["row_group"]][rows], out, folder.is_local)
+                    filled = 0
+                    for size in sizes:
+                        yield out[filled : filled + size]
+                        filled += size
+                    out = out[filled:]
+        except FileNotFoundError:
+            raise DamagedRunError(f"{where} is missing") from None
+
+
+def _decode(
+    parquet: pq.ParquetFile, file_bytes: int, group: int, rows: slice, out: memoryview
+) -> Iterator[int]:
+    check_sizes(parquet.metadata.row_group(group), file_bytes, ROW_GROUP_BYTES, ROW_GROUP_BYTES)
+    for cell in parquet.read_row_group(group, ["data"], use_threads=False)["data"][rows]:
+        chunk = memoryview(cell.as_buffer()).cast("B")
+        out[: len(chunk)], out = chunk, out[len(chunk) :]
+        yield len(chunk)
+
+
+def _copy(
+    source: pa.NativeFile, ranges: list[list[int]], out: memoryview, is_local: bool
+) -> Iterator[int]:
+    """From a disk, straight into `out`. From elsewhere, by one request."""
+    first, span = ranges[0][0], ranges[-1][0] + ranges[-1][1] - ranges[0][0]
+    if not (0 <= span <= ROW_GROUP_BYTES and all(0 <= size <= CHUNK_BYTES for _, size in ranges)):
+        raise ValueError(f"its index claims {span} bytes in one row group")
+    if not is_local:
+        source = pa.BufferReader(source.read_at(span, first))
+    for position, size in ranges:
+        source.seek(position if is_local else position - first)
+        if source.readinto(out[:size]) != size:
+            raise ValueError("a chunk has another size than its row says")
+        out = out[size:]
+        yield size

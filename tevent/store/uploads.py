@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import queue
+import sys
 import threading
 
 from tevent._core.staging import Segment, Staging
 from tevent.store.delivery import Delivery
 from tevent.store.format import tensor_file_path
-from tevent.store.tensor_files import write_segment
+from tevent.store.tensor_files import segment_content
+
+
+def _yield_to_training() -> None:
+    """Lowers this thread's priority. Only on Linux does a thread have its own."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(10)
 
 
 class Uploads:
@@ -22,7 +32,7 @@ class Uploads:
         self._compression = compression
         self._path = functools.partial(tensor_file_path, writer)
         self._sealed: queue.SimpleQueue[Segment | None] = queue.SimpleQueue()
-        self.staging = Staging(max_bytes, writer, self._path, self._sealed)
+        self.staging = Staging(max_bytes, writer, self._path, self._sealed, compression is not None)
         self.lost: dict[str, str] = {}
         """The cause, by the path of each file that was given up."""
         self._progress = threading.Condition()
@@ -37,12 +47,10 @@ class Uploads:
             thread.start()
 
     def _work(self) -> None:
+        _yield_to_training()
         while (segment := self._sealed.get()) is not None:
-            content = functools.partial(
-                write_segment, segment=segment, compression=self._compression
-            )
             try:
-                self._delivery.send(segment.file, content)
+                self._delivery.send(segment.file, segment_content(segment, self._compression))
             except BaseException as error:
                 self.lost[segment.file] = repr(error)
                 self.staging.forget_blobs()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from tevent.exceptions import DamagedRunError, SMDebugTypeError
 from tevent.store.folder import RunFolder
-from tevent.store.tensor_files import read_chunks
+from tevent.store.tensor_files import most_bytes, read_blob
 
 VALUE_COLUMNS = ("name", "step", "dtype", "shape", "numel", "digest", "data", "blob_parts")
 
@@ -34,30 +35,25 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
 
 def read_value(folder: RunFolder, row: Mapping[str, Any]) -> NDArray[Any]:
     """A fresh, writable array, checked against the row's digest."""
-    chunks = [row["data"]] if row["data"] is not None else read_chunks(folder, row["blob_parts"])
-    damaged = DamagedRunError(
-        f"the stored bytes of {row['name']!r} at step {row['step']} in {folder.url} "
-        "are not those that were recorded"
-    )
-    hasher = xxhash.xxh3_64()
+    what = f"{row['name']!r} at step {row['step']} of {folder.url}"
+    inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
+    dtype = np.dtype(np.uint8) if is_text else _numpy_dtype(row["dtype"])
+    room = most_bytes(parts) if inline is None else len(inline)
+    size = room if is_text else row["numel"] * dtype.itemsize
+    if not 0 <= size <= room or math.prod(row["shape"]) != row["numel"]:
+        raise DamagedRunError(
+            f"{what} claims the shape {row['shape']}, which its bytes cannot have"
+        )
 
-    if row["dtype"] == "string":
-        text = b"".join(chunks)
-        hasher.update(text)
-        if hasher.intdigest() != row["digest"] % 2**64:
-            raise damaged
-        return np.array(json.loads(text), dtype=str).reshape(row["shape"])
-
-    dtype = _numpy_dtype(row["dtype"])
-    raw = np.empty(row["numel"] * dtype.itemsize, np.uint8)
-    filled = 0
-    for chunk in chunks:
-        target = raw[filled : filled + len(chunk)]
-        if len(target) != len(chunk):
-            raise damaged
-        target[:] = np.frombuffer(chunk, np.uint8)
-        hasher.update(target.data)
-        filled += len(chunk)
-    if filled != len(raw) or hasher.intdigest() != row["digest"] % 2**64:
-        raise damaged
+    raw, hasher, filled = np.empty(size, np.uint8), xxhash.xxh3_64(), 0
+    if inline is not None:
+        raw[:] = np.frombuffer(inline, np.uint8, size)
+    for stretch in [raw.data] if inline is not None else read_blob(folder, parts, raw.data):
+        hasher.update(stretch)
+        filled += len(stretch)
+    if (filled != size and not is_text) or hasher.intdigest() != row["digest"] % 2**64:
+        files = "".join(sorted({f", in {part['file']}," for part in parts or ()}))
+        raise DamagedRunError(f"the bytes of {what}{files} are not those that were recorded")
+    if is_text:
+        return np.array(json.loads(raw[:filled].tobytes()), dtype=str).reshape(row["shape"])
     return raw.view(dtype).reshape(row["shape"])

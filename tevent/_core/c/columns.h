@@ -38,12 +38,13 @@ typedef struct {
 typedef struct {
     char *data;
     size_t size, capacity;
+    size_t expected; /* the last batch's size, to allocate at once */
     int failed; /* an allocation failed, so an append is missing; the export reports it */
 } te_buffer;
 
 typedef struct {
     int64_t length, null_count;
-    te_buffer valid; /* nullable columns only: a byte per element, packed at export */
+    te_buffer valid; /* a byte per element up to the last null, packed at export */
     te_buffer offsets, values;
 } te_column;
 
@@ -51,16 +52,13 @@ int te_buffer_grow(te_buffer *buffer, size_t more);
 
 static inline void te_buffer_append(te_buffer *buffer, const void *data, size_t size) {
     if (!size || (buffer->capacity - buffer->size < size && !te_buffer_grow(buffer, size))) return;
-    memcpy(buffer->data + buffer->size, data, size);
+    char *end = buffer->data + buffer->size;
     buffer->size += size;
+    memcpy(end, data, size);
 }
 
-/* Goes with each element of a nullable column. A null still takes its slot or its offset. */
-static inline void te_mark(te_column *column, int valid) {
-    char flag = valid != 0;
-    te_buffer_append(&column->valid, &flag, 1);
-    column->null_count += !flag;
-}
+/* Appends nulls until the column has `length` elements. All other appends are of valid ones. */
+void te_fill_nulls(const te_field *field, te_column *column, int64_t length);
 
 static inline void te_put(te_column *column, const void *value, size_t size) {
     te_buffer_append(&column->values, value, size);
@@ -85,6 +83,7 @@ static inline void te_put_text(te_column *column, te_text text) {
 int te_export_schema(const te_field *fields, struct ArrowSchema *out);
 int te_export_array(const te_field *fields, te_column *columns, struct ArrowArray *out);
 
+int te_subtree_size(const te_field *field);
 void te_free_columns(te_column *columns, int count);
 
 #endif

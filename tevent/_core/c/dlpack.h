@@ -21,4 +21,11 @@ typedef struct {
     te_dl_tensor tensor;
 } te_dl_versioned;
 
+/* What a type's `__dlpack_c_exchange_api__` capsule holds. */
+typedef struct {
+    uint32_t major, minor;
+    void *earlier_version, *allocate, *export_owned, *import_owned;
+    int (*describe)(void *object, te_dl_tensor *out); /* borrows; may be NULL */
+} te_dl_exchange;
+
 #endif

@@ -65,10 +65,11 @@
 enum { EVENT_FIELDS(AS_ID) COLUMN_COUNT };
 static const te_field fields[] = {EVENT_FIELDS(AS_FIELD)};
 
-/* te_mark is left out for the columns that may hold nulls by the schema, but never do. */
+/* A row touches only the columns that it has a value for. Nulls, and what is the same in every
+   row, are filled in later and in bulk. */
 
 int te_rows_open(te_rows *rows) {
-    *rows = (te_rows){calloc(COLUMN_COUNT, sizeof(te_column)), 0};
+    *rows = (te_rows){calloc(COLUMN_COUNT, sizeof(te_column)), 0, 0};
     return rows->columns != NULL;
 }
 
@@ -81,31 +82,22 @@ void te_rows_free(te_rows *rows) {
 static inline void put_i32(te_column *column, int32_t value) { te_put(column, &value, sizeof value); }
 static inline void put_i64(te_column *column, int64_t value) { te_put(column, &value, sizeof value); }
 
-static inline void put_8_bytes_or_null(te_column *column, const void *value) {
-    static const int64_t zero;
-    te_mark(column, value != NULL);
-    te_put(column, value ? value : &zero, sizeof zero);
-}
-
-static inline void put_text_or_null(te_column *column, te_text text) {
-    te_mark(column, text.data != NULL);
-    te_put_text(column, text);
-}
-
-/* Ends a list or map with what its child gained since the last one; null if that is nothing. */
-static inline void end_list_or_null(te_column *list) {
-    int32_t start = 0;
-    if (list->offsets.size) memcpy(&start, list->offsets.data + list->offsets.size - sizeof start, sizeof start);
-    te_mark(list, list[1].length > start);
-    te_put_end(list, list[1].length);
+/* The column, brought up to the row that is being made. */
+static inline te_column *reached(te_rows *rows, int id) {
+    te_column *column = rows->columns + id;
+    int64_t row = rows->columns[ROOT].length;
+    if (column->length < row) te_fill_nulls(fields + id, column, row);
+    return column;
 }
 
 void te_rows_add_extra(te_rows *rows, te_text name, double value) {
     te_column *c = rows->columns;
-    c[EXTRA_ENTRY].length++;
     te_put_text(c + EXTRA_KEY, name);
-    put_8_bytes_or_null(c + EXTRA_VALUE, isnan(value) ? NULL : &value);
+    if (isnan(value)) te_fill_nulls(fields + EXTRA_VALUE, c + EXTRA_VALUE, c[EXTRA_KEY].length);
+    else te_put(c + EXTRA_VALUE, &value, sizeof value);
+    c[EXTRA_ENTRY].length++;
     rows->bytes += name.size + 16;
+    rows->has_extras = 1;
 }
 
 void te_rows_add_part(te_rows *rows, te_text file, int32_t row_group, int32_t first_row, int32_t count) {
@@ -120,15 +112,14 @@ void te_rows_add_part(te_rows *rows, te_text file, int32_t row_group, int32_t fi
 
 static void put_histogram(te_rows *rows, const int64_t *histogram) {
     te_column *c = rows->columns;
-    for (int bin = 0; histogram && bin < TE_HISTOGRAM_BINS; bin++) {
+    for (int bin = 0; bin < TE_HISTOGRAM_BINS; bin++) {
         if (!histogram[bin]) continue;
         c[BIN].length++;
         put_i32(c + BIN_KEY, bin - TE_HISTOGRAM_ZERO);
         put_i64(c + BIN_COUNT, histogram[bin]);
         rows->bytes += 12;
     }
-    te_mark(c + HISTOGRAM, histogram != NULL);
-    te_put_end(c + HISTOGRAM, c[BIN].length);
+    te_put_end(reached(rows, HISTOGRAM), c[BIN].length);
 }
 
 void te_rows_append(te_rows *rows, const te_position *position, const te_row *row) {
@@ -137,10 +128,6 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
 
-    c[ROOT].length++;
-    te_put_text(c + WORKER, position->worker);
-    put_i32(c + ATTEMPT, position->attempt);
-    te_put_text(c + WRITER, position->writer);
     put_i64(c + SEQ, row->seq);
     put_i64(c + STEP, position->step);
     te_put_text(c + MODE, position->mode);
@@ -153,33 +140,42 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     te_put_end(c + SHAPE, c[SHAPE_ITEM].length);
     put_i64(c + NUMEL, row->numel);
 
-    for (int i = 0; i <= ZERO_COUNT - NAN_COUNT; i++)
-        put_8_bytes_or_null(c + NAN_COUNT + i, statistics ? statistics->counts + i : NULL);
-    int has_finite = statistics && statistics->has_finite;
-    for (int i = 0; i <= L2 - MIN; i++)
-        put_8_bytes_or_null(c + MIN + i, has_finite ? statistics->statistics + i : NULL);
+    for (int i = 0; statistics && i <= ZERO_COUNT - NAN_COUNT; i++)
+        put_i64(reached(rows, NAN_COUNT + i), statistics->counts[i]);
+    for (int i = 0; statistics && statistics->has_finite && i <= L2 - MIN; i++)
+        te_put(reached(rows, MIN + i), statistics->statistics + i, sizeof(double));
 
-    for (int i = 0; i < row->reduction_count; i++) te_put_text(c + REDUCTION, row->reductions[i]);
+    int64_t start = (int64_t)c[REDUCTION].values.size;
+    te_buffer_append(&c[REDUCTION].values, row->reductions.data, row->reductions.size);
+    for (int i = 0; i < row->reduction_count; i++) te_put_end(c + REDUCTION, start + row->reduction_ends[i]);
     te_put_end(c + REDUCTIONS, c[REDUCTION].length);
-    end_list_or_null(c + EXTRA);
-    put_histogram(rows, row->histogram);
-    put_8_bytes_or_null(c + DIGEST, row->digest);
 
-    te_mark(c + SHARD, 0);
-    c[SHARD].length++;
-    end_list_or_null(c + SHARD_SHAPE);
-    end_list_or_null(c + SHARD_OFFSETS);
-
-    put_text_or_null(c + DATA, row->data);
-    put_text_or_null(c + BLOB, row->blob);
-    end_list_or_null(c + PARTS);
+    if (rows->has_extras) te_put_end(reached(rows, EXTRA), c[EXTRA_ENTRY].length);
+    if (row->histogram) put_histogram(rows, row->histogram);
+    if (row->digest) put_i64(reached(rows, DIGEST), *row->digest);
+    if (row->data.data) te_put_text(reached(rows, DATA), row->data);
+    if (row->blob.data) {
+        te_put_text(reached(rows, BLOB), row->blob);
+        te_put_end(reached(rows, PARTS), c[PART].length);
+    }
+    c[ROOT].length++;
+    rows->has_extras = 0;
     rows->bytes += FIXED_ROW_BYTES + row->name.size + row->data.size + row->blob.size +
                    8 * (size_t)row->ndim + 12 * (size_t)row->reduction_count;
 }
 
-int te_rows_export(te_rows *rows, struct ArrowSchema *schema, struct ArrowArray *array) {
-    int complete = te_export_schema(fields, schema) & te_export_array(fields, rows->columns, array);
-    te_free_columns(rows->columns, COLUMN_COUNT); /* whatever a failed export left behind */
+int te_rows_export(te_rows *rows, const te_position *position, struct ArrowSchema *schema,
+                   struct ArrowArray *array) {
+    te_column *c = rows->columns;
+    for (int64_t row = 0; row < c[ROOT].length; row++) {
+        te_put_text(c + WORKER, position->worker);
+        put_i32(c + ATTEMPT, position->attempt);
+        te_put_text(c + WRITER, position->writer);
+    }
+    for (int id = ROOT + 1; id < COLUMN_COUNT; id += te_subtree_size(fields + id)) reached(rows, id);
+
+    int complete = te_export_schema(fields, schema) & te_export_array(fields, c, array);
+    if (!complete) te_free_columns(c, COLUMN_COUNT); /* whatever was left behind */
     rows->bytes = 0;
     return complete;
 }

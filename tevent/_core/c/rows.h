@@ -20,13 +20,15 @@ typedef struct {
     const int64_t *shape;
     int64_t numel;
     const te_statistics *statistics;
-    const te_text *reductions;
+    te_text reductions; /* their names, joined */
+    const int32_t *reduction_ends;
     const int64_t *histogram, *digest;
 } te_row;
 
 typedef struct {
     te_column *columns;
     size_t bytes; /* about what the columns hold */
+    int has_extras;
 } te_rows;
 
 /* Functions that return int give 0 for want of memory. */
@@ -39,6 +41,7 @@ void te_rows_add_part(te_rows *rows, te_text file, int32_t row_group, int32_t fi
 void te_rows_append(te_rows *rows, const te_position *position, const te_row *row);
 
 /* Leaves `rows` empty, and both structs for the caller to release, even if it fails. */
-int te_rows_export(te_rows *rows, struct ArrowSchema *schema, struct ArrowArray *array);
+int te_rows_export(te_rows *rows, const te_position *position, struct ArrowSchema *schema,
+                   struct ArrowArray *array);
 
 #endif

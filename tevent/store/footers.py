@@ -1,0 +1,37 @@
+"""Opens Parquet that may be damaged."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tevent.exceptions import DamagedRunError, SMDebugError
+
+
+@contextlib.contextmanager
+def damage_named(where: str) -> Iterator[None]:
+    """Turns whatever a parser raises into `DamagedRunError`. A missing file is not damage."""
+    try:
+        yield
+    except (SMDebugError, FileNotFoundError):
+        raise
+    except (OSError, pa.ArrowException, ValueError, LookupError, TypeError, OverflowError) as error:
+        cause = (str(error).splitlines() or [""])[0]
+        raise DamagedRunError(f"{where} is damaged: {type(error).__name__}: {cause}") from error
+
+
+def check_sizes(
+    group: pq.RowGroupMetaData, file_bytes: int, most_rows: int, most_bytes: int
+) -> None:
+    """For use within `damage_named`, before a reader allocates what the footer claims."""
+    if not 0 <= group.num_rows <= most_rows:
+        raise ValueError(f"a row group claims {group.num_rows} rows")
+    for column in map(group.column, range(group.num_columns)):
+        stored, whole = column.total_compressed_size, column.total_uncompressed_size
+        if not (0 <= stored <= file_bytes and 0 <= whole <= most_bytes):
+            raise ValueError(f"column {column.path_in_schema} claims {max(stored, whole)} bytes")
+        if not 0 <= column.num_values <= most_bytes:
+            raise ValueError(f"column {column.path_in_schema} claims {column.num_values} values")

@@ -1,0 +1,29 @@
+"""Tries an operation again after a fault that may pass."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+FIRST_DELAY = 0.05
+MOST_SECONDS = 10.0  # tries that each run into a timeout must not add up
+_jitter = random.SystemRandom()  # the global generator belongs to the training run
+
+
+def retried(operation: Callable[[], _T], tries: int, final: tuple[type[Exception], ...] = ()) -> _T:
+    """The pauses double, and vary so that workers that failed together do not return together."""
+    deadline = time.monotonic() + MOST_SECONDS
+    for attempt in range(tries - 1):
+        try:
+            return operation()
+        except final:
+            raise
+        except Exception:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(FIRST_DELAY * 2**attempt * _jitter.uniform(0.5, 1.5))
+    return operation()
