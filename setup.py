@@ -13,6 +13,7 @@ SOURCES = {
         "view",
         "widen",
         "summary",
+        "parallel",
         "kernel",
         "kernel_baseline",
         "kernel_avx2",

@@ -7,7 +7,9 @@ import torch
 import tevent
 import tevent.pytorch
 from tests.runs import stored
+from tevent._core.scan import summarize
 from tevent.exceptions import TeventWarning
+from tevent.pytorch.threads import gomp_parallel
 
 HOOKS = pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.pytorch.Hook])
 
@@ -90,3 +92,20 @@ def test_statistics_hold_while_pytorch_flushes_subnormals(out_dir):
         torch.set_flush_denormal(False)
     row = tevent.create_trial(out_dir).events().to_pylist()[0]
     assert (row["zero_count"], row["max"], row["mean"]) == (0, expected, expected)
+
+
+def test_statistics_are_the_same_to_the_bit_on_any_number_of_threads(hook):
+    tensor = torch.randn(9_000_001) + 3
+    tensor[5_000_000], tensor[7] = torch.nan, 0
+    threads = torch.get_num_threads()
+    hook.reduction_config = tevent.ReductionConfig()
+    for count in (1, 2, 5, threads):
+        torch.set_num_threads(count)
+        hook.begin_step()
+        hook.save_tensor("x", tensor)
+    expected = summarize(tensor.numpy())
+    assert gomp_parallel() and (expected["nan_count"], expected["zero_count"] > 0) == (1, True)
+    assert (
+        tevent.create_trial(hook.out_dir).events(columns=list(expected)).to_pylist()
+        == [expected] * 4
+    )

@@ -65,6 +65,16 @@ cdef extern from "summary.h" nogil:
     void te_summary_finish(const te_summary *, te_statistics *)
 
 
+cdef extern from "parallel.h" nogil:
+    ctypedef void (*te_pool_run)(void (*)(void *), void *, unsigned, unsigned)
+
+    ctypedef struct te_pool:
+        te_pool_run run
+        int threads
+
+    void te_summary_add_all(te_summary *, const te_dtype *, te_cursor *, te_pool)
+
+
 cdef extern from "rows.h" nogil:
     struct ArrowSchema:
         void (*release)(ArrowSchema *) noexcept

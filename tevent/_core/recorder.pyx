@@ -112,15 +112,16 @@ cdef class Batch:
 cdef class Recorder:
     """Safe to share between threads: a row is appended, and a batch taken, under the GIL alone.
 
-    `on_full` is called after each row while `full_bytes` or more are waiting to be taken.
+    `on_full` is called once `full_bytes` are waiting to be taken, and at each further sixteenth.
     """
 
     cdef te_rows rows
     cdef te_position position
+    cdef te_pool pool
     cdef str worker, writer, mode
     cdef Staging staging
     cdef object on_full
-    cdef size_t full_bytes
+    cdef size_t full_bytes, next_full_bytes
     cdef int64_t captured, taken
     cdef dict replaceable, replaceable_since
     cdef list superseded
@@ -135,6 +136,7 @@ cdef class Recorder:
         self.position.worker, self.position.writer = text_of(worker), text_of(writer)
         self.position.attempt, self.position.mode = attempt, text_of(self.mode)
         self.staging, self.full_bytes, self.on_full = staging, full_bytes, on_full
+        self.next_full_bytes = full_bytes
         self.replaceable, self.replaceable_since, self.superseded = {}, {}, []
 
     def __dealloc__(self):
@@ -150,6 +152,10 @@ cdef class Recorder:
         self.mode = mode
         self.position.step, self.position.mode_step = step, mode_step
         self.settle()
+
+    def use_threads(self, size_t gomp_parallel, int threads):
+        """Lets large tensors be reduced by the OpenMP runtime that has this function's address."""
+        self.pool.run, self.pool.threads = <te_pool_run><void *>gomp_parallel, threads
 
     def settle(self):
         """No row made so far will be superseded."""
@@ -224,7 +230,7 @@ cdef class Recorder:
         elif request.digest:
             digest = scan.reduce_and_hash()
         else:
-            scan.reduce()
+            scan.reduce(self.pool)
         if request.keep or request.digest:
             row.digest = &digest
         if string_shape is None:
@@ -247,7 +253,8 @@ cdef class Recorder:
         self.captured += 1
         te_rows_append(&self.rows, &self.position, row)
 
-        if self.rows.bytes >= self.full_bytes:
+        if self.rows.bytes >= self.next_full_bytes:
+            self.next_full_bytes = self.rows.bytes + self.full_bytes // 16
             self.on_full()
         return 0
 
@@ -265,6 +272,7 @@ cdef class Recorder:
             break
         batch.superseded, self.superseded = self.superseded, empty
         batch.length, self.taken = self.captured - self.taken, self.captured
+        self.next_full_bytes = self.full_bytes
         if te_rows_export(&self.rows, &self.position, schema, array):
             batch.capsules = capsules
         return batch

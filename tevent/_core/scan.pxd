@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from tevent._core.native cimport te_cursor, te_statistics, te_summary
+from tevent._core.native cimport te_cursor, te_pool, te_statistics, te_summary
 from tevent._core.view cimport View
 
 
@@ -13,7 +13,7 @@ cdef class Scan:
 
     cdef void rewind(self, bint any_order) noexcept
     cdef void advance(self, int64_t count, char *copy) noexcept
-    cdef void reduce(self) noexcept
+    cdef void reduce(self, te_pool pool) noexcept
     cdef int64_t reduce_and_hash(self) except? -1
     cdef int64_t hash_of_start(self) except? -1
     cdef const te_statistics *finish(self) noexcept

@@ -88,9 +88,14 @@ cdef class Scan:
             with nogil:
                 te_summary_add(&self.summary, dtype, &self.cursor, count, copy)
 
-    cdef void reduce(self) noexcept:
+    cdef void reduce(self, te_pool pool) noexcept:
+        cdef const te_dtype *dtype = &self.view.native.dtype
         self.rewind(True)
-        self.advance(self.cursor.remaining, NULL)
+        if self.cursor.remaining * dtype.size < NOGIL_BYTES:
+            te_summary_add_all(&self.summary, dtype, &self.cursor, pool)
+        else:
+            with nogil:
+                te_summary_add_all(&self.summary, dtype, &self.cursor, pool)
 
     cdef int64_t reduce_and_hash(self) except? -1:
         cdef int64_t count, size = self.view.native.dtype.size
@@ -157,7 +162,9 @@ def widen(source):
 def summarize(source):
     """The counts and statistics that a row of the events table would hold for `source`."""
     cdef Scan scan = scan_of(view_of(source), False)
-    scan.reduce()
+    cdef te_pool no_threads
+    no_threads.run, no_threads.threads = NULL, 1
+    scan.reduce(no_threads)
     cdef const te_statistics *result = scan.finish()
     summary = {"numel": scan.view.native.numel}
     for i, name in enumerate(COUNTS):

@@ -21,6 +21,7 @@ from tevent.pytorch.parameters import DueParameters
 from tevent.pytorch.roots import Root, class_name, unwrapped
 from tevent.pytorch.taps import Taps
 from tevent.pytorch.tensors import capsule_of
+from tevent.pytorch.threads import gomp_parallel
 
 __all__ = ["Hook"]
 
@@ -173,6 +174,8 @@ class Hook(tevent.hook.Hook):
                 root.survey()
             self._gradients.unwatch_all()
             self._models_changed()
+        if self._recorder:
+            self._recorder.use_threads(gomp_parallel(), torch.get_num_threads())
         self._lazy = []
         self._gradients.forget_unfinished()
         self._record_parameters(self._due(plan))

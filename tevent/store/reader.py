@@ -130,12 +130,11 @@ class RunReader:
         """The matching rows, in pieces and in no set order. `after` is an earlier `visible`."""
         wanted = None if names is None else sorted(names)
         needed = list(dict.fromkeys([*columns, *(["name"] if names is not None else [])]))
-        steps = max(steps[0], self._steps[0]), min(steps[1], self._steps[1])
         piece: list[pa.Table] = []
         rows = 0
         for id, last_seq in self.visible.items():
             first_seq = (after or {}).get(id, -1) + 1
-            shown = steps[0], min(steps[1], self._hidden_from[id] - 1)
+            shown = self._shown(id, steps)
             for table in self._tables(id, needed, wanted, shown, first_seq, last_seq):
                 piece.append(table)
                 rows += table.num_rows
@@ -154,6 +153,18 @@ class RunReader:
     ) -> pa.Table:
         pieces = list(self.scan(columns, names, steps, after))
         return pa.concat_tables(pieces) if pieces else EVENTS_SCHEMA.empty_table().select(columns)
+
+    def holds(self, name: str) -> bool:
+        """Reads no further than the first row of that name."""
+        return any(
+            _only(table, [name], ["name"]).num_rows
+            for id, last_seq in self.visible.items()
+            for table in self._tables(id, ["name"], [name], self._shown(id, ALL_STEPS), 0, last_seq)
+        )
+
+    def _shown(self, writer: str, steps: tuple[float, float]) -> tuple[float, float]:
+        last = min(steps[1], self._steps[1], self._hidden_from[writer] - 1)
+        return max(steps[0], self._steps[0]), last
 
     def row(self, writer: str, seq: int, name: str, columns: Sequence[str]) -> dict[str, Any]:
         for table in self._tables(writer, columns, [name], ALL_STEPS, seq, seq):

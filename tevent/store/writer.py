@@ -137,6 +137,7 @@ class RunWriter:
                 self._early_flush = _Request()
                 self._ask(self._early_flush)
             if self._recorder.waiting_bytes < self._options.row_bytes:
+                time.sleep(0)  # a loop that never gives up the GIL would starve the flush
                 return
             time.sleep(0.001)
         self._recorder.take()  # nothing will store them

@@ -84,6 +84,7 @@ class Trial:
         self._names = NameIndex(self._reader)
         self._steps = StepIndex(self._reader)
         self._tensors: dict[str, Tensor] = {}
+        self._found: dict[str, int] = {}  # the reader's generation in which each name was seen
 
     def __repr__(self) -> str:
         return f"<Trial {self.name!r} at {self._reader.folder.url!r}: {self._reader.status}>"
@@ -128,15 +129,17 @@ class Trial:
     def tensor(self, tname: str) -> Tensor:
         if not self.has_tensor(tname):
             raise TensorUnavailable(tname, did_you_mean(tname, sorted(self._names.names())))
+        if tname not in self._tensors:
+            self._tensors[tname] = Tensor(tname, self)
         return self._tensors[tname]
 
     def has_tensor(self, tname: str) -> bool:
         if not isinstance(tname, str):
             raise SMDebugTypeError(f"a tensor's name must be a string, not {tname!r}")
-        tensor = self._tensors.get(tname) or Tensor(tname, self)
-        if found := len(tensor._positions().step) > 0:
-            self._tensors[tname] = tensor
-        return found
+        self._refresh()
+        if self._found.get(tname) != self._reader.generation and self._reader.holds(tname):
+            self._found[tname] = self._reader.generation
+        return self._found.get(tname) == self._reader.generation
 
     def tensor_names(
         self,

@@ -179,6 +179,20 @@ void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *curso
     te_restore_float_mode(mode);
 }
 
+void te_summary_merge(te_summary *summary, const te_summary *parts, int count) {
+    uint64_t mode = te_honour_subnormals();
+    for (const te_summary *part = parts; part < parts + count; part++) {
+        te_block extremes = {.min = part->min, .max = part->max, .abs_min = part->abs_min,
+                             .zeros = part->zero_count};
+        add_extremes(summary, &extremes);
+        if (part->moments.count) merge_moments(&summary->moments, part->moments);
+        summary->nan_count += part->nan_count;
+        summary->posinf_count += part->posinf_count;
+        summary->neginf_count += part->neginf_count;
+    }
+    te_restore_float_mode(mode);
+}
+
 void te_summary_finish(const te_summary *summary, te_statistics *out) {
     const te_moments *moments = &summary->moments;
     out->counts[0] = summary->nan_count;

@@ -41,6 +41,9 @@ void te_summary_open(te_summary *summary, const te_kernels *kernels, int64_t *hi
 void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *cursor, int64_t count,
                     char *copy);
 
+/* For parts without histograms. */
+void te_summary_merge(te_summary *summary, const te_summary *parts, int count);
+
 void te_summary_finish(const te_summary *summary, te_statistics *out);
 
 #endif

@@ -42,6 +42,14 @@ typedef struct {
 /* Reads in C order, or with `any_order` in whichever order follows memory best. */
 void te_cursor_open(te_cursor *cursor, const te_view *view, int any_order);
 
+static inline void te_cursor_open_dense(te_cursor *cursor, const char *data, int64_t count, int size) {
+    cursor->next = data;
+    cursor->remaining = cursor->shape[0] = count;
+    cursor->strides[0] = cursor->size = size;
+    cursor->swap_size = 0;
+    cursor->ndim = 1;
+}
+
 /* The next `count` elements, packed and little-endian: in place where they already are so, else
    gathered into `scratch`. `count` is at most `remaining`. */
 const char *te_cursor_read(te_cursor *cursor, int64_t count, char *scratch);
