@@ -4,13 +4,15 @@ TORCH := torch==2.13.0
 MAIN := .venvs/main
 MXNET := .venvs/mxnet
 DEMO := .venvs/demo
+SMDEBUG := .venvs/smdebug
 CORE_SOURCES := setup.py $(wildcard tevent/_core/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
 SANITIZED := build/sanitized
+HAS_MXNET := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c kernel.c kernel_baseline.c)
 NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
 
-.PHONY: demo test quick lint test-main test-mxnet test-sanitized test-neon clean
+.PHONY: demo bench test quick lint test-main test-mxnet test-sanitized test-neon clean
 .NOTPARALLEL:
 
 demo: $(DEMO)/.ready
@@ -22,6 +24,10 @@ quick: $(MAIN)/.ready build/.core
 	$(MAIN)/bin/ruff check .
 	$(MAIN)/bin/pytest -q -x -m "not slow" --ignore tests/mxnet
 
+# make bench ARGS="saving --out s3://bucket/prefix"
+bench: $(MAIN)/.ready build/.core $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)
+	$(MAIN)/bin/python -m benchmarks $(ARGS)
+
 lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff check .
 	$(MAIN)/bin/ruff format --check .
@@ -31,7 +37,7 @@ test-main: $(MAIN)/.ready build/.core
 	$(MAIN)/bin/pytest -q --ignore tests/mxnet
 
 # The same binary again, under the oldest NumPy.
-ifeq ($(shell uname -sm),Linux x86_64)
+ifdef HAS_MXNET
 test-mxnet: $(MXNET)/.ready build/.core
 	$(MXNET)/bin/pytest -q tests/mxnet tests/core tests/hook tests/trials
 else
@@ -64,12 +70,18 @@ build/.core: $(CORE_SOURCES) | $(MAIN)/.ready
 $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
 	$(MAIN)/bin/pip install -q $(TORCH)
-	$(MAIN)/bin/pip install -q -r tests/requirements.txt -e ".[torch]"
+	$(MAIN)/bin/pip install -q -r tests/requirements.txt -e ".[s3,torch]"
 	touch $@
 
 $(MXNET)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MXNET)
 	$(MXNET)/bin/pip install -q pytest -e ".[mxnet]"
+	touch $@
+
+$(SMDEBUG)/.ready: benchmarks/requirements-smdebug.txt
+	$(PYTHON) -m venv $(SMDEBUG)
+	$(SMDEBUG)/bin/pip install -q $(TORCH)
+	$(SMDEBUG)/bin/pip install -q -r $<
 	touch $@
 
 $(DEMO)/.ready: pyproject.toml $(CORE_SOURCES)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-VOCABULARY, WIDTH = 1000, 256
+VOCABULARY = 1000
 
 
-def transformer(layers: int = 4) -> nn.Module:
+def transformer(width: int = 256) -> nn.Module:
     """Without dropout, whose slow random numbers would make any overhead look smaller."""
     blocks = (
-        nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
-        for _ in range(layers)
+        nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+        for _ in range(4)
     )
-    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.Linear(WIDTH, VOCABULARY))
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, nn.Linear(width, VOCABULARY))
 
 
 class Weights(nn.Module):

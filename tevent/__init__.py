@@ -8,6 +8,8 @@ from tevent.config.reductions import ReductionConfig
 from tevent.config.schedule import SaveConfig, SaveConfigMode
 from tevent.hook import Hook
 from tevent.store.ending import has_training_ended
+from tevent.store.repair import repair
+from tevent.store.verify import verify
 from tevent.trials import create_trial
 
 __version__ = "0.1.0"
@@ -24,4 +26,6 @@ __all__ = [
     "has_training_ended",
     "instruction_set",
     "modes",
+    "repair",
+    "verify",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -82,7 +83,6 @@ class Hook(Capture):
 
         if literals.flag(export_tensorboard, "export_tensorboard") or tensorboard_dir is not None:
             warnings.warn("tevent writes no TensorBoard files", TeventWarning, stacklevel=2)
-        self._scalar_requests: dict[str, Request] = {}
         self._open(
             folder,
             arguments.store_options(flush_seconds, max_buffer_bytes, compression, fsync),
@@ -213,10 +213,8 @@ class Hook(Capture):
 
     def flush(self) -> None:
         """Returns when all that was recorded is stored. Raises `DataLossError` if any is lost."""
+        self._flush_within(math.inf)
         if writer := self._attempt.writer:
-            if self._names_added:
-                self._publish_collections()
-            writer.flush()
             writer.raise_losses()
 
     def close(self) -> None:

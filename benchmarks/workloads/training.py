@@ -18,10 +18,10 @@ from benchmarks.results import Report, verify
 class Training:
     """Each contender trains one model for a stretch of steps, after one step that is not timed."""
 
-    def __init__(self, steps: int, length: int, out: str | None) -> None:
+    def __init__(self, steps: int, length: int, out: str | None, width: int = 256) -> None:
         torch.manual_seed(0)
         self.steps, self.out = steps, out
-        self.model = transformer()
+        self.model = transformer(width)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.shape = 8, length
 
@@ -129,5 +129,13 @@ def run(settings: Settings) -> Report:
         {**added, "smdebug": added_percent(peer, "smdebug") if peer else []},
     )
     report.target("% added at every step", figure["tevent"], at_most=5)
-    report.target("% added to steps that are not due", figure["tevent, steps not due"], at_most=0.5)
+
+    # That noise is larger than the bound for steps that are not due. Their cost does not depend on
+    # the tensors' sizes, so it is measured on the same layers shrunk to almost nothing.
+    shrunk = Training(settings.size(20, 1), 1, settings.local_out, width=8)
+    contenders = {"plain": shrunk.stretch, "idle": lambda: shrunk.recorded("tevent", due=False)}
+    times = in_turn(contenders, settings.size(60, 1))
+    idle = [1000 * (own - plain) for own, plain in zip(times["idle"], times["plain"], strict=True)]
+    figure = report.figure("Time added to a step that is not due", "ms", {"tevent": idle})
+    report.target("% added to steps that are not due", 100 * figure["tevent"] / step, at_most=0.5)
     return report

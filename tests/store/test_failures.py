@@ -11,12 +11,12 @@ import tevent
 from tests.runs import eventually, every_step, record_steps
 from tests.store.faulty import faulty
 from tevent.exceptions import DataLossError, TensorUnavailableForStep, TeventWarning
-from tevent.store import delivery, outbox
+from tevent.store import outbox, retries
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(delivery, "RETRY_DELAYS", (0.001,) * 4)
+    monkeypatch.setattr(retries, "FIRST_DELAY", 0.0001)
 
 
 class FullDisk:
@@ -39,7 +39,7 @@ def test_training_waits_at_the_cap_and_then_loses_nothing(out_dir, size, most_st
     flowing.clear()
     trainer = threading.Thread(target=record_steps, args=(hook, 3 * most_steps, size))
     trainer.start()
-    eventually(lambda: hook.step > 3)
+    eventually(lambda: hook.step > 1)
     time.sleep(0.3)
     held_at = hook.step
     flowing.set()
@@ -90,11 +90,11 @@ def test_dropped_rows_are_counted_raised_and_told_to_readers(out_dir):
     disk.full = ("live",)
     with (
         pytest.warns(TeventWarning, match="No space left"),
-        pytest.raises(DataLossError, match="^3 rows.*No space left"),
+        pytest.raises(DataLossError, match="store 3 rows.*No space left"),
     ):
         record_steps(hook, 3).flush()
     disk.full = ()
-    with pytest.raises(DataLossError, match="^3 rows"):
+    with pytest.raises(DataLossError, match="store 3 rows"):
         record_steps(hook, 1).close()
     with pytest.warns(TeventWarning, match="worker_0 could not store 3 rows") as caught:
         assert tevent.create_trial(out_dir).steps() == [0, 1, 5]

@@ -12,6 +12,7 @@ from tevent._recording.attempt import Attempt
 from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
 from tevent._recording.planner import Planner
+from tevent._recording.sagemaker import find_checkpoints
 from tevent._recording.sources import Strings, source_of
 from tevent._recording.steps import GLOBAL, advanced, counters_at, counters_before
 from tevent.config import literals
@@ -48,6 +49,15 @@ class Capture:
         resume: bool,
         strict: bool,
     ) -> None:
+        self._reset(strict)
+        self._checkpoints = find_checkpoints(folder.root)
+        self._attempt = Attempt(folder, options, all_workers, resume)
+        if self._checkpoints and self._checkpoints.counters:
+            self._counters, self._counters_loaded = self._checkpoints.counters, True
+        self._continue_earlier_attempt()
+        lifetime.watch(self)
+
+    def _reset(self, strict: bool) -> None:
         self._raises = strict
         self._planner = Planner(self._layer_names)
         self._planned_at = -1
@@ -65,9 +75,8 @@ class Capture:
         self._warned: set[object] = set()
         self._losses_raised = 0
         self._attach_nothing()
-        self._attempt = Attempt(folder, options, all_workers, resume)
-        self._continue_earlier_attempt()
-        lifetime.watch(self)
+        self._last_saved_step = -1
+        self._scalar_requests: dict[str, Request] = {}
 
     # Adapters provide
 
@@ -184,6 +193,7 @@ class Capture:
 
     def _begin_attempt(self, step: int | None) -> None:
         self._attempt.settle()
+        lifetime.catch_sigterm()  # the script may have set a handler of its own by now
         self._continue_earlier_attempt()
         if step is not None:
             self._counters, exact = counters_before(step, self._counters)
@@ -259,6 +269,10 @@ class Capture:
         if writer := self._attempt.writer:
             writer.end_step(self._counters[GLOBAL], self._counters)
         if plan:
+            self._last_saved_step = self._counters[GLOBAL]
+        if self._checkpoints and not self._attempt.rank.index:
+            self._checkpoints.step_ended(self._counters, self._last_saved_step)
+        if plan:
             self._planner.review(plan)
 
     def _plan_for_saving(self) -> Plan | None:
@@ -293,10 +307,10 @@ class Capture:
 
     def _end(self, error: str | None) -> None:
         """Never raises: it also runs at exit, and while another exception is on its way."""
-        if self._closed:
-            return
+        was_open = not self._closed
         try:
-            self._end_last_step()
+            if was_open:  # else a signal may have cut the closing short, and it goes on below
+                self._end_last_step()
         except Exception as problem:
             warn_safely(f"while closing the hook: {problem}")
         finally:
@@ -306,7 +320,8 @@ class Capture:
                 writer.close(FINISHED if error is None else FAILED, error)
             lifetime.release(self)
         self._detach()
-        if writer and writer.is_empty and self._has_stepped and not self.dry_run and not error:
+        recorded_nothing = writer and writer.is_empty and self._has_stepped and not self.dry_run
+        if was_open and writer and recorded_nothing:
             warn_safely(
                 f"{writer.folder.url} is empty: in {self._counters[GLOBAL] + 1} steps, no tensor "
                 f"was due in the collections {list(self.include_collections)}"
@@ -326,6 +341,12 @@ class Capture:
             writer.end_step(coming[GLOBAL], coming)
         self._planner.check(self.collection_manager.collections, strict=False)
 
+    def _flush_within(self, seconds: float) -> None:
+        if writer := self._attempt.writer:
+            if self._names_added:
+                self._publish_collections()
+            writer.flush(seconds)
+
     def _disown(self) -> None:
         self._closed, self._in_step = True, False
         self._warned.add("closed")
@@ -333,3 +354,22 @@ class Capture:
         if writer := self._attempt.writer:
             writer.disown()
         self._attempt.writer = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as a spawned DataLoader worker gets with its dataset, records nothing."""
+        return _inert_copy, (type(self), {k: v for k, v in vars(self).items() if k in _COPIED})
+
+
+_COPIED = {
+    *("out_dir", "dry_run", "include_workers", "save_all", "include_collections"),
+    *("save_config", "reduction_config", "collection_manager", "_counters", "_mode_name"),
+}
+
+
+def _inert_copy(kind: type[Capture], state: dict[str, Any]) -> Capture:
+    copy = kind.__new__(kind)
+    copy._reset(strict=False)
+    copy._attempt = Attempt.absent()
+    vars(copy).update(state)
+    copy._disown()
+    return copy

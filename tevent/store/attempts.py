@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import time
 from dataclasses import dataclass
 
 from tevent.exceptions import SMDebugRuntimeError
-from tevent.store.liveness import process_runs
+from tevent.store.liveness import STALL_SECONDS, process_runs
 from tevent.store.records import FINISHED, RUNNING
-from tevent.store.roster import Roster, latest_by_rank
+from tevent.store.roster import Roster, Writer, latest_by_rank
+from tevent.store.writer import is_open_here
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,32 @@ def refuse_finished(roster: Roster) -> None:
 
 
 def refuse_duplicate(roster: Roster, rank: int) -> None:
-    for writer in roster.writers.values():
-        head = writer.head
-        if writer.start.rank == rank and head.status == RUNNING and process_runs(head):
+    for id, writer in list(roster.writers.items()):
+        if writer.start.rank == rank and _is_provably_writing(roster, writer):
+            host, pid = writer.start.environment.get("host"), writer.head.process.get("pid")
             raise SMDebugRuntimeError(
                 f"{writer.start.worker} of {roster.folder.url} is still being written, by process "
-                f"{head.process['pid']}; close that hook, choose another out_dir, or give each "
-                "process its own RANK"
+                f"{pid} on {host} (writer {id}); close that hook, choose another out_dir, or give "
+                "each process its own RANK"
             )
+
+
+def _is_provably_writing(roster: Roster, writer: Writer) -> bool:
+    """Of a process on another machine, only a new heartbeat is proof: a job that was killed a
+    moment ago has a recent one too."""
+    head = writer.head
+    if head.status != RUNNING:
+        return False
+    if (runs := process_runs(head)) is not None:
+        return runs and (head.process["pid"] != os.getpid() or is_open_here(head.writer))
+    silence = 2.5 * min(head.heartbeat_seconds, STALL_SECONDS)
+    deadline = time.monotonic() + silence
+    while time.time() - head.heartbeat < silence and time.monotonic() < deadline:
+        time.sleep(silence / 20)
+        roster.refresh()
+        if writer.head.heartbeat != head.heartbeat:
+            return writer.head.status == RUNNING
+    return False
 
 
 def continuation(roster: Roster, rank: int) -> Continuation:

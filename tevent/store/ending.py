@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from tevent.store import records
 from tevent.store.folder import Location, RunFolder
@@ -13,9 +15,11 @@ from tevent.store.roster import Roster
 from tevent.store.writer import flush_writers_of
 
 
-def has_training_ended(trial_prefix: Location) -> bool:
+def has_training_ended(
+    trial_prefix: Location, storage_options: Mapping[str, Any] | None = None
+) -> bool:
     """True once the run has finished or failed. False for a path that holds no run."""
-    roster = Roster(RunFolder(trial_prefix))
+    roster = Roster(RunFolder(trial_prefix, storage_options))
     roster.refresh()
     return roster.status() in (FINISHED, FAILED)
 
@@ -23,9 +27,11 @@ def has_training_ended(trial_prefix: Location) -> bool:
 check_dir_exists = has_training_ended  # smdebug's other name for the same question
 
 
-def training_has_ended(trial_prefix: Location) -> None:
+def training_has_ended(
+    trial_prefix: Location, storage_options: Mapping[str, Any] | None = None
+) -> None:
     """Marks the run's open writers finished. A folder without a run gets an empty, finished one."""
-    folder = RunFolder(trial_prefix)
+    folder = RunFolder(trial_prefix, storage_options)
     flush_writers_of(folder)
     roster = Roster(folder)
     roster.refresh()

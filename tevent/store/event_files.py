@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,11 +10,13 @@ import pyarrow.parquet as pq
 from tevent._core.scan import COUNTS, STATISTICS
 from tevent.store import records
 from tevent.store.folder import RunFolder
+from tevent.store.footers import check_sizes, damage_named
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
 
 ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 32 << 20
+_LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
 _COUNTERS = ["seq", "step", "mode_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
@@ -63,8 +65,26 @@ def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(window)
 
 
-def read_whole(folder: RunFolder, file: EventFile) -> pa.Table:
-    parquet = pq.ParquetFile(
-        pa.BufferReader(folder.read(file.path)), page_checksum_verification=True
+def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
+    """One table for each row group."""
+    content = folder.read(file.path)
+    with damage_named(f"{folder.url}/{file.path}"):
+        parquet = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        for group in range(parquet.num_row_groups):
+            yield read_group(parquet, file, len(content), group, EVENTS_SCHEMA.names)
+
+
+def read_group(
+    parquet: pq.ParquetFile, file: EventFile, file_bytes: int, group: int, columns: Sequence[str]
+) -> pa.Table:
+    """For use within `damage_named`."""
+    description = parquet.metadata.row_group(group)
+    leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    check_sizes(
+        description, leaves, file_bytes, file.last_seq - file.first_seq + 1, _LARGEST_COLUMN
     )
-    return parquet.read(EVENTS_SCHEMA.names, use_threads=False).cast(EVENTS_SCHEMA)
+    table = parquet.read_row_group(group, columns, use_threads=False)
+    if table.num_rows != description.num_rows:
+        raise ValueError(f"a row group holds {table.num_rows} rows of {description.num_rows}")
+    schema = pa.schema([EVENTS_SCHEMA.field(name) for name in columns])
+    return pa.Table.from_arrays([table[name] for name in columns], schema=schema)

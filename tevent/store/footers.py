@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,12 +24,16 @@ def damage_named(where: str) -> Iterator[None]:
 
 
 def check_sizes(
-    group: pq.RowGroupMetaData, file_bytes: int, most_rows: int, most_bytes: int
+    group: pq.RowGroupMetaData,
+    columns: Iterable[int],
+    file_bytes: int,
+    most_rows: int,
+    most_bytes: int,
 ) -> None:
     """For use within `damage_named`, before a reader allocates what the footer claims."""
     if not 0 <= group.num_rows <= most_rows:
         raise ValueError(f"a row group claims {group.num_rows} rows")
-    for column in map(group.column, range(group.num_columns)):
+    for column in map(group.column, columns):
         stored, whole = column.total_compressed_size, column.total_uncompressed_size
         if not (0 <= stored <= file_bytes and 0 <= whole <= most_bytes):
             raise ValueError(f"column {column.path_in_schema} claims {max(stored, whole)} bytes")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 
 from tevent.store.records import Head
 
+HEARTBEAT_SECONDS = 5.0
 STALL_SECONDS = 60.0
 
 
+@functools.cache
 def _process_table() -> str | None:
     """Names the set of process ids that this process sees. None off Linux."""
     try:
@@ -19,6 +22,9 @@ def _process_table() -> str | None:
         return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
         return None
+
+
+os.register_at_fork(after_in_child=_process_table.cache_clear)
 
 
 def _start_ticks(pid: int) -> int | None:
@@ -56,5 +62,4 @@ def heartbeat_is_fresh(head: Head) -> bool:
 
 
 def seems_alive(head: Head) -> bool:
-    runs = process_runs(head)
-    return heartbeat_is_fresh(head) if runs is None else runs
+    return heartbeat_is_fresh(head) and process_runs(head) is not False

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from tevent.store.delivery import Delivery
+from tevent.store.delivery import Delivery, SpoolLost
 from tevent.store.event_files import read_whole, write_events
 from tevent.store.folder import RunFolder
 from tevent.store.format import EVENTS, EventFile
@@ -52,7 +52,7 @@ class Merger:
         self._open: _Group | None = None
         self._due: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         """Why the last merge failed, if it did."""
         self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
         self._thread.start()
@@ -71,18 +71,17 @@ class Merger:
     def stop(self) -> None:
         self._due.put(None)
 
-    def finish(self, last: tuple[EventFile, pa.Table] | None, record: FileRecord) -> bool:
-        """Merges all that is left, with `last`, rows that are in no file yet. False if those rows
-        were not stored."""
+    def finish(self, record: FileRecord, last: tuple[EventFile, pa.Table] | None = None) -> bool:
+        """Merges all that is left, with `last`, rows that are in no file yet. After a failure it
+        has not stored those, and may be called again."""
         self.stop()
         self._thread.join()
         self._merge_unmerged()
-        if last:
-            self.add(last[0], 0, record)
-        if self._open is None:
-            return True
-        self._open.record, self._open.unstored = record, last[1] if last else None
-        return self._merge(self._open) or last is None
+        files = [*(self._open.files if self._open else []), *([last[0]] if last else [])]
+        if files and not self._merge(_Group(record, files, last[1] if last else None)):
+            return False
+        self._open = None
+        return True
 
     def _work(self) -> None:
         while True:
@@ -104,8 +103,10 @@ class Merger:
         stored = group.files if group.unstored is None else group.files[:-1]
         merged = EventFile(EVENTS, first.writer, first.first_seq, last.last_seq)
         try:
-            self._delivery.send(merged.path, functools.partial(self._write, group, stored))
-        except Exception as error:
+            self._delivery.send(
+                merged.path, functools.partial(self._write, group, stored), may_spool=False
+            )
+        except (Exception, SpoolLost) as error:
             self.error = error
             return False
         try:
@@ -116,7 +117,8 @@ class Merger:
 
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
         def tables() -> Iterator[pa.Table]:
-            yield from (read_whole(self._folder, file) for file in stored)
+            for file in stored:
+                yield from read_whole(self._folder, file)
             if group.unstored is not None:
                 yield group.unstored
 

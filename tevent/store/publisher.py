@@ -9,21 +9,24 @@ from typing import Any
 import pyarrow as pa
 
 from tevent._core.recorder import Recorder
+from tevent.exceptions import StoreUnavailable
 from tevent.store import records
 from tevent.store.content import Content
 from tevent.store.delivery import Delivery, RunDeleted
 from tevent.store.event_files import write_events
-from tevent.store.folder import RunFolder
+from tevent.store.folder import READ_TRIES, RunFolder
 from tevent.store.format import LIVE, EventFile, collections_path, head_path, start_path
-from tevent.store.liveness import this_process
+from tevent.store.liveness import HEARTBEAT_SECONDS, this_process
 from tevent.store.merger import Merger
 from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
 from tevent.store.outbox import Outbox, without_lost_blobs
 from tevent.store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
+from tevent.store.retries import retried
+from tevent.store.spool import number_from_environment
 from tevent.store.uploads import Uploads
 
-HEARTBEAT_SECONDS = 5.0
+CLOSE_SECONDS = 30.0
 LOCAL_UPLOAD_THREADS = 2
 REMOTE_UPLOAD_THREADS = 8
 
@@ -35,8 +38,9 @@ class Publisher:
     def __init__(self, folder: RunFolder, writer: str, options: StoreOptions) -> None:
         self._folder, self._options = folder, options
         self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
-        folder.create()
-        folder.publish(head_path(writer), records.encode(self.head), options.fsync)
+        self.patience = number_from_environment("TEVENT_CLOSE_SECONDS", CLOSE_SECONDS)
+        """How long closing waits for a store that takes nothing."""
+        self._announce()
 
         self.start: StartRecord | None = None
         self.recorder: Recorder | None = None
@@ -44,15 +48,31 @@ class Publisher:
         self.ended: tuple[int, dict[str, int]] = (-1, {})
         """The last step that has all its rows in the recorder, and the mode counters then."""
 
-        self._delivery = Delivery(folder, writer, options.fsync)
-        threads = LOCAL_UPLOAD_THREADS if folder.is_local else REMOTE_UPLOAD_THREADS
-        self.uploads = Uploads(
-            self._delivery, writer, options.staging_bytes, options.compression, threads
-        )
-        self._merger = Merger(folder, self._delivery, options.compression)
+        self.delivery = Delivery(folder, writer, options.fsync)
+        threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
+        # Anywhere but on a local disk, an upload holds a second copy of its segment.
+        max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
+        self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
+        self._merger = Merger(folder, self.delivery, options.compression)
         self._outbox = Outbox()
         self._stored_collections: list[dict[str, Any]] | None = None
         self._stored_head = records.encode(self.head)
+
+    def _announce(self) -> None:
+        folder, head = self._folder, self.head
+
+        def announce() -> None:
+            folder.create()
+            folder.publish(head_path(head.writer), records.encode(head), self._options.fsync)
+
+        try:
+            tries = READ_TRIES if folder.is_remote else 1
+            retried(announce, tries, final=(FileNotFoundError, PermissionError))
+        except Exception as error:
+            # Unchained, since the cause's own message may hold a credential.
+            raise StoreUnavailable(
+                f"cannot write to {folder.url}: {folder.describe(error)}"
+            ) from None
 
     def flush(self, hold_seconds: float = 0.0) -> None:
         """Raises only `RunDeleted`. What cannot be stored is counted in the head."""
@@ -63,16 +83,25 @@ class Publisher:
         self._store_head(record)
 
     def finish(self, status: str, error: str | None) -> None:
+        began, url = time.monotonic(), self._folder.url
         last, record = self._collect(0.0)
-        if not self._merger.finish(last, record) and last:
-            self._store_live(*last, record)
+        if self.delivery.backlog or not self._merger.finish(record, last):
+            # Everything is made safe first, in case the process is killed while it waits.
+            if last:
+                self._store_live(*last, record)
+            self._store_head(record)
+            self.delivery.await_spool(self.patience, began)
+            self._merger.finish(record)
         self.head.status, self.head.error = status, error
         if not self._store_head(record):
-            warn_safely(f"could not record that {self._folder.url} has ended")
-        if self._merger.error:
+            warn_safely(f"could not record that {url} has ended")
+        self.delivery.await_spool(self.patience, began)
+        if self.delivery.backlog:
+            warn_safely(f"{self.delivery.backlog}; `tevent repair` sends them")
+        elif self._merger.error:
             warn_safely(
-                f"some rows of {self._folder.url} stay in live/, where tevent reads them and "
-                f"other engines do not look: {self._merger.error!r}"
+                f"some rows of {url} stay in live/, where other engines than tevent do not look, "
+                f"until `tevent repair` moves them: {self._folder.describe(self._merger.error)}"
             )
 
     def beat(self) -> None:
@@ -85,6 +114,7 @@ class Publisher:
     def stop(self) -> None:
         self.uploads.stop()
         self._merger.stop()
+        self.delivery.stop()
 
     def _collect(self, hold_seconds: float) -> tuple[tuple[EventFile, pa.Table] | None, FileRecord]:
         """Takes the new rows, once all that they depend on is stored."""
@@ -106,21 +136,15 @@ class Publisher:
         if lost_files := dict(self.uploads.lost):
             rows, lost = without_lost_blobs(rows, lost_files)
             if lost:
-                if not self._folder_remains():
-                    raise RunDeleted
+                if isinstance(cause := next(reversed(lost_files.values())), RunDeleted):
+                    raise cause
                 self.head.values_dropped += lost
-                self._note_loss(next(reversed(lost_files.values())))
+                self._note_loss(cause)
         return (file, rows), record
-
-    def _folder_remains(self) -> bool:
-        try:
-            return self._folder.exists(head_path(self.head.writer))
-        except Exception:
-            return True
 
     def _try_to_send(self, path: str, content: Content) -> Exception | None:
         try:
-            self._delivery.send(path, content)
+            self.delivery.send(path, content)
         except RunDeleted:
             raise
         except Exception as error:
@@ -157,11 +181,11 @@ class Publisher:
         else:
             ranges.append([file.first_seq, file.last_seq])
         self.head.rows_dropped += file.last_seq - file.first_seq + 1
-        self._note_loss(repr(cause))
+        self._note_loss(cause)
 
-    def _note_loss(self, cause: str) -> None:
+    def _note_loss(self, error: BaseException) -> None:
         first = self.head.drop_cause is None
-        self.head.drop_cause = cause
+        self.head.drop_cause = cause = self._folder.describe(error)
         if first:
             warn_safely(f"cannot write to {self._folder.url}, so data is being dropped: {cause}")
 
@@ -171,8 +195,7 @@ class Publisher:
         # A little early, since the flushing thread wakes at just this interval.
         beat_is_due = time.time() - head.heartbeat >= 0.9 * HEARTBEAT_SECONDS
         if not beat_is_due and records.encode(head) == self._stored_head:
-            if not self._folder_remains():
-                raise RunDeleted
+            self.delivery.check_run_remains()
             return True
         head.heartbeat = time.time()
         content = records.encode(head)

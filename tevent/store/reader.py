@@ -28,8 +28,10 @@ _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little mor
 class RunReader:
     """Rows of abandoned attempts, and those outside `steps` (both ends included), are hidden."""
 
-    def __init__(self, folder: RunFolder, steps: tuple[float, float] = ALL_STEPS) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: RunFolder, steps: tuple[float, float] = ALL_STEPS, warns: bool = True
+    ) -> None:
+        self.folder, self._warns = folder, warns
         self.roster = Roster(folder)
         self.status = RUNNING
         self.visible: dict[str, int] = {}
@@ -53,13 +55,14 @@ class RunReader:
         self.status = self.roster.status()
         state = {id: (w.head.last_seq, status_of(w.head)) for id, w in writers.items()}
         if state != self._listed_for:
-            all_running = all(status == RUNNING for _, status in state.values())
-            self._relist(thorough=not (all_running and self._listed_for))
+            # A writer that stopped may have left a file that its head does not mention.
+            stopped = any(now[1] != RUNNING for _, now in state.items() - self._listed_for.items())
+            self._relist(thorough=stopped or not self._listed_for)
             self._listed_for = state
             self.visible = {id: self._catalog.last_seq(id) for id in writers}
             self._warn_of_losses()
         for id, writer in writers.items():
-            if state[id][1] != RUNNING and self.visible[id] > writer.head.last_seq:
+            if self.visible[id] > writer.head.last_seq:
                 self._catch_head_up(writer)
 
         hidden_from = {id: writer.hidden_from for id, writer in writers.items()}
@@ -74,30 +77,32 @@ class RunReader:
         self._groups.sizes.update(self._catalog.sizes)
 
     def _catch_head_up(self, writer: Writer) -> None:
-        """The writer died between its last file and its head."""
-        file, head = self._catalog.files[writer.start.writer][-1], writer.head
+        """The writer is, or died, between its last file and its head."""
+        head = writer.head
+        files = self._catalog.files.get(head.writer, [])
+        file = next((f for f in reversed(files) if f.last_seq <= self.visible[head.writer]), None)
+        if file is None:
+            return
         try:
             record = self._groups.record(file)
-        except (OSError, pa.ArrowException, DamagedRunError):
+        except (FileNotFoundError, DamagedRunError):
             return  # the scan that needs the file will say so
         if record.last_ended_step > head.last_ended_step:
             head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
 
     def _warn_once(self, key: object, message: str) -> None:
-        if key not in self._warned:
+        if key not in self._warned and self._warns:
             self._warned.add(key)
             warnings.warn(f"{self.folder.url}: {message}", TeventWarning, stacklevel=2)
 
     def _warn_of_losses(self) -> None:
+        for path, damage in self.roster.damage.items():
+            self._warn_once(path, damage)
         identities: set[tuple[str, int]] = set()
         for id, writer in self.roster.writers.items():
             head, worker = writer.head, writer.start.worker
             if head.drop_cause:
-                self._warn_once(
-                    ("dropped", id),
-                    f"{worker} could not store {head.rows_dropped} rows, and the values of "
-                    f"{head.values_dropped} more: {head.drop_cause}",
-                )
+                self._warn_once(("dropped", id), f"{worker} {head.describe_losses()}")
             for first, last in gaps(self._catalog.files.get(id, []), head):
                 self._warn_once(
                     (id, first), f"no file holds rows {first} to {last} of {worker} (writer {id})"
@@ -113,12 +118,18 @@ class RunReader:
             if revision := writer.head.collections_revision:
                 path = collections_path(id, revision)
                 if path not in self._collections:
-                    record = records.decode(CollectionsRecord, self.folder.read(path), path)
-                    self._collections[path] = record.collections
+                    self._collections[path] = self._read_collections(path, writer)
                 documents += self._collections[path]
             else:
                 documents += writer.start.collections
         return documents
+
+    def _read_collections(self, path: str, writer: Writer) -> list[dict[str, Any]]:
+        try:
+            return records.decode(CollectionsRecord, self.folder.read(path), path).collections
+        except (DamagedRunError, FileNotFoundError) as error:
+            self._warn_once(path, f"later edits to the collections are lost with {path}: {error}")
+            return writer.start.collections
 
     def scan(
         self,
@@ -131,9 +142,11 @@ class RunReader:
         wanted = None if names is None else sorted(names)
         needed = list(dict.fromkeys([*columns, *(["name"] if names is not None else [])]))
         piece: list[pa.Table] = []
-        rows = 0
+        rows, after = 0, after or {}
+        files = (file for files in self._catalog.files.values() for file in files)
+        self._groups.prefetch([f for f in files if f.last_seq > after.get(f.writer, -1)])
         for id, last_seq in self.visible.items():
-            first_seq = (after or {}).get(id, -1) + 1
+            first_seq = after.get(id, -1) + 1
             shown = self._shown(id, steps)
             for table in self._tables(id, needed, wanted, shown, first_seq, last_seq):
                 piece.append(table)
@@ -171,7 +184,7 @@ class RunReader:
             if table.num_rows:
                 return {column: table[column][0].as_py() for column in columns}
         raise DamagedRunError(
-            f"row {seq} of writer {writer} ({name!r}) is gone from {self.folder.url}"
+            f"row {seq} of writer {writer} ({name!r}) cannot be read from {self.folder.url}"
         )
 
     def _tables(
@@ -200,6 +213,8 @@ class RunReader:
                         self._warn_of_losses()
                         break
                     self._warn_once(file, f"{file.path} is listed but cannot be opened")
+                except DamagedRunError as error:
+                    self._warn_once(file, f"the rows of one file are left out: {error}")
                 first_seq = file.last_seq + 1
             else:
                 return
@@ -220,8 +235,12 @@ class RunReader:
                 for column, held, wanted in (("step", zone.step, steps), ("seq", zone.seq, seqs))
                 if held is None or held[0] < wanted[0] or held[1] > wanted[1]
             }
-            table = self._groups.read(file, group, [*columns, *cuts], cache=names is not None)
-            yield _within(table, cuts).select(columns)
+            try:
+                table = self._groups.read(file, group, [*columns, *cuts], cache=names is not None)
+            except DamagedRunError as error:
+                self._warn_once(file, f"some rows of one file are left out: {error}")
+            else:
+                yield _within(table, cuts).select(columns)
 
 
 def _within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -48,6 +49,12 @@ class Head:
     dropped_ranges: list[list[int]] = field(default_factory=list)
     drop_cause: str | None = None
 
+    def describe_losses(self) -> str:
+        return (
+            f"could not store {self.rows_dropped} rows, and the values of {self.values_dropped} "
+            f"more: {self.drop_cause}"
+        )
+
 
 @dataclass(frozen=True)
 class CollectionsRecord:
@@ -65,6 +72,16 @@ class FileRecord:
 Record = TypeVar("Record", StartRecord, Head, CollectionsRecord, FileRecord)
 
 
+_JSON_TYPES: dict[str, type | tuple[type, ...]] = {
+    "str": (str, type(None)),
+    "int": int,
+    "float": (int, float),
+    "bool": bool,
+    "dict": dict,
+    "list": list,
+}
+
+
 def encode(record: Record) -> bytes:
     return json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()
 
@@ -78,7 +95,11 @@ def decode(kind: type[Record], content: bytes, where: str) -> Record:
                 f"{where} has format version {document['format_version']}, and this tevent reads "
                 f"up to version {FORMAT_VERSION}; upgrade tevent"
             )
-        known = {field.name for field in dataclasses.fields(kind)}
-        return kind(**{key: value for key, value in document.items() if key in known})
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        known = {key: value for key, value in document.items() if key in fields}
+        for key, value in known.items():
+            if not isinstance(value, _JSON_TYPES[re.split(r"[ \[]", str(fields[key].type))[0]]):
+                raise TypeError(f"{key} is {value!r}")
+        return kind(**known)
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedRunError(f"{where} is damaged: {error!r}") from error

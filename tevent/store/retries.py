@@ -14,8 +14,13 @@ MOST_SECONDS = 10.0  # tries that each run into a timeout must not add up
 _jitter = random.SystemRandom()  # the global generator belongs to the training run
 
 
+def jittered(seconds: float) -> float:
+    """So that workers that failed together do not return together."""
+    return seconds * _jitter.uniform(0.5, 1.5)
+
+
 def retried(operation: Callable[[], _T], tries: int, final: tuple[type[Exception], ...] = ()) -> _T:
-    """The pauses double, and vary so that workers that failed together do not return together."""
+    """With pauses that double. An error of a `final` type is not retried."""
     deadline = time.monotonic() + MOST_SECONDS
     for attempt in range(tries - 1):
         try:
@@ -25,5 +30,5 @@ def retried(operation: Callable[[], _T], tries: int, final: tuple[type[Exception
         except Exception:
             if time.monotonic() > deadline:
                 raise
-        time.sleep(FIRST_DELAY * 2**attempt * _jitter.uniform(0.5, 1.5))
+        time.sleep(jittered(FIRST_DELAY * 2**attempt))
     return operation()

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
+from tevent.exceptions import DamagedRunError
 from tevent.store import records
 from tevent.store.folder import RunFolder
 from tevent.store.format import HEADS, WRITER_ID, head_path, start_path
 from tevent.store.liveness import heartbeat_is_fresh, seems_alive
 from tevent.store.records import FAILED, FINISHED, RUNNING, STALLED, Head, StartRecord
+from tevent.store.recovery import start_from_rows
 
+_LARGEST_HEAD_BYTES = 16 << 20
 _HEAD_NAME = re.compile(rf"({WRITER_ID})\.json")
 
 
@@ -56,59 +61,81 @@ class Roster:
         self.heads: dict[str, Head] = {}
         self.writers: dict[str, Writer] = {}
         """By id, oldest attempt first."""
+        self.damage: dict[str, str] = {}
+        """What is wrong with each record that had to be guessed, by its path."""
         self._versions: dict[str, object] = {}
 
     def refresh(self) -> None:
         """One listing, and a read of each head that changed."""
         entries = self.folder.list(HEADS)
-        present = {
-            match[1]: entries[match[0]] for match in map(_HEAD_NAME.fullmatch, entries) if match
-        }
+        present = {m[1]: entries[m[0]] for m in map(_HEAD_NAME.fullmatch, entries) if m}
+        changed = [
+            id
+            for id, entry in present.items()
+            if entry.version is None or entry.version != self._versions.get(id)
+        ]
         known = set(self.writers)
-        for writer in self.heads.keys() - present.keys():
-            self._forget(writer)
-        for writer, entry in present.items():
-            if entry.version is None or entry.version != self._versions.get(writer):
-                try:
-                    self._read(writer)
-                    self._versions[writer] = entry.version
-                except FileNotFoundError:
-                    self._forget(writer)
-                    continue
-            if f"{writer}.ended" in entries and self.heads[writer].status == RUNNING:
-                self.heads[writer].status = FINISHED
+        contents = self.folder.read_many(
+            [head_path(id) for id in changed if present[id].size <= _LARGEST_HEAD_BYTES]
+        )
+        heads = {
+            id: self._head(id, contents.get(head_path(id), b""))
+            for id in changed
+            if head_path(id) in contents or present[id].size > _LARGEST_HEAD_BYTES
+        }
+        new = [id for id, head in heads.items() if head.started and id not in known]
+        contents = self.folder.read_many(list(map(start_path, new)))
+        starts = {id: self._start(id, contents.get(start_path(id))) for id in new}
+
+        # Nothing below can fail, so a refresh that does leaves the roster as it was.
+        for id in self.heads.keys() - (present.keys() - (set(changed) - heads.keys())):
+            for table in (self.heads, self.writers, self._versions):
+                table.pop(id, None)
+        for id, head in heads.items():
+            self.heads[id], self._versions[id] = head, present[id].version
+            if start := starts.get(id):
+                self.writers[id] = Writer(start, head)
+            elif id in self.writers:
+                self.writers[id].head = head
+        for id, head in self.heads.items():
+            if f"{id}.ended" in entries and head.status == RUNNING:
+                head.status = FINISHED
         if known != set(self.writers):
             self._order_attempts()
 
-    def _forget(self, writer: str) -> None:
-        for table in (self.heads, self.writers, self._versions):
-            table.pop(writer, None)
+    def _head(self, id: str, content: bytes) -> Head:
+        path = head_path(id)
+        try:
+            return records.decode(Head, content, f"{self.folder.url}/{path}")
+        except DamagedRunError as error:
+            self.damage[path] = str(error)
+            return Head(id, {}, 0, started=True)  # stalled; its files say how far it came
 
-    def _load(self, kind: type[records.Record], path: str) -> records.Record:
-        return records.decode(kind, self.folder.read(path), f"{self.folder.url}/{path}")
-
-    def _read(self, writer: str) -> None:
-        head = self.heads[writer] = self._load(Head, head_path(writer))
-        if writer in self.writers:
-            self.writers[writer].head = head
-        elif head.started:
-            self.writers[writer] = Writer(self._load(StartRecord, start_path(writer)), head)
+    def _start(self, id: str, content: bytes | None) -> StartRecord | None:
+        path = start_path(id)
+        try:
+            return records.decode(StartRecord, content or b"", f"{self.folder.url}/{path}")
+        except DamagedRunError as error:
+            self.damage[path] = str(error) if content else f"{self.folder.url}/{path} is missing"
+            return start_from_rows(self.folder, id)
 
     def _order_attempts(self) -> None:
         ordered = sorted(self.writers.values(), key=lambda w: (w.start.attempt, w.start.time))
         self.writers = {writer.start.writer: writer for writer in ordered}
-        restarts = [writer.start for writer in ordered if writer.start.attempt]
-        for writer in ordered:
-            rank, attempt = writer.start.rank, writer.start.attempt
-            writer.hidden_from = min(
-                (
-                    later.first_step
-                    for later in restarts
-                    if later.attempt > attempt
-                    and (later.rank == rank or rank >= later.writing_workers)
-                ),
-                default=math.inf,
-            )
+        # The first step of any later attempt: of each rank, and of each number of workers.
+        by_rank: dict[int, float] = defaultdict(lambda: math.inf)
+        by_count: dict[int, float] = defaultdict(lambda: math.inf)
+        for _, attempt in itertools.groupby(reversed(ordered), key=lambda w: w.start.attempt):
+            writers = list(attempt)
+            for writer in writers:
+                rank = writer.start.rank
+                without_it = (step for count, step in by_count.items() if count <= rank)
+                writer.hidden_from = min([by_rank[rank], *without_it])
+            for start in (writer.start for writer in writers):
+                by_rank[start.rank] = min(by_rank[start.rank], start.first_step)
+                if start.time:  # else it was recovered, and its number of workers is a guess
+                    count = start.writing_workers
+                    by_count[count] = min(by_count[count], start.first_step)
 
     def current(self) -> list[Writer | None]:
         return latest_by_rank(list(self.writers.values()))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tevent.store import records
+from tevent.store.event_files import read_group
 from tevent.store.folder import RunFolder
+from tevent.store.footers import damage_named
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
 
 CACHE_BYTES = 128 << 20
 WHOLE_FILE_BYTES = 1 << 20  # a file up to this size is fetched in one read
+_ZONE_COLUMNS = ("name", "step", "seq")
 _PARSED_FOOTER_FACTOR = 10  # a footer takes about this many times its size once parsed
 
 
@@ -63,59 +68,83 @@ class RowGroups:
         return self._cache[key][0]
 
     def _remember(self, key: Hashable, value: Any, size: int) -> None:
+        self._cached_bytes -= self._cache.pop(key, (None, 0))[1]
         self._cache[key] = value, size
         self._cached_bytes += size
         while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
             self._cached_bytes -= self._cache.popitem(last=False)[1][1]
 
+    def prefetch(self, files: Sequence[EventFile]) -> None:
+        """Fetches the first of the small files that are new, together, where that saves waiting."""
+        if not self._folder.is_remote:
+            return
+        new = [f for f in files if self.sizes[f] <= WHOLE_FILE_BYTES and f not in self._zones]
+        totals = itertools.accumulate(self.sizes[file] + (128 << 10) for file in new)
+        chosen = [file for file, total in zip(new, totals, strict=True) if total < CACHE_BYTES // 2]
+        contents = self._folder.read_many([file.path for file in chosen])
+        for file in chosen:
+            if file.path in contents and file not in self._cache:
+                self._remember(file, contents[file.path], self.sizes[file])
+
+    def _damage_named(self, file: EventFile) -> AbstractContextManager[None]:
+        return damage_named(f"{self._folder.url}/{file.path}")
+
     def _open(self, file: EventFile) -> pq.ParquetFile:
         """Small files stay open in memory. Large ones keep their footer, but no descriptor."""
-        cached = self._recall(file)
+        cached, size = self._recall(file), self.sizes[file]
         if isinstance(cached, pq.ParquetFile):
             return cached
-        size = self.sizes[file]
-        whole = size <= WHOLE_FILE_BYTES
+        if size <= WHOLE_FILE_BYTES:
+            content = self._folder.read(file.path) if cached is None else cached
+            parquet = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            self._remember(file, parquet, size + _footer_bytes(parquet))
+            return parquet
         parquet = pq.ParquetFile(
-            pa.BufferReader(self._folder.read(file.path))
-            if whole
-            else self._folder.open(file.path),
+            self._folder.open(file.path, size),
             metadata=cached,
-            pre_buffer=not whole and not self._folder.is_local,
+            pre_buffer=self._folder.is_remote,
             page_checksum_verification=True,
         )
         if cached is None:
-            footer = parquet.metadata.serialized_size * _PARSED_FOOTER_FACTOR
-            self._remember(file, parquet if whole else parquet.metadata, footer + whole * size)
+            self._remember(file, parquet.metadata, _footer_bytes(parquet))
         return parquet
 
     def record(self, file: EventFile) -> FileRecord:
-        content = (self._open(file).metadata.metadata or {}).get(b"tevent", b"")
+        with self._damage_named(file):
+            content = self._open(file).metadata.metadata[b"tevent"]
         return records.decode(FileRecord, content, f"{self._folder.url}/{file.path}")
 
     def zones(self, file: EventFile) -> list[Zone]:
         if file not in self._zones:
             self.record(file)  # refuses a newer format
-            metadata = self._open(file).metadata
-            paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
-            columns = [paths.index(name) for name in ("name", "step", "seq")]
-            self._zones[file] = [
-                Zone(*(_bounds(metadata.row_group(group).column(i).statistics) for i in columns))
-                for group in range(metadata.num_row_groups)
-            ]
+            with self._damage_named(file):
+                parquet = self._open(file)
+                columns = [parquet.reader.column_paths.index([name]) for name in _ZONE_COLUMNS]
+                groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+                if sum(group.num_rows for group in groups) != parquet.metadata.num_rows:
+                    raise ValueError("its row groups do not add up")
+                self._zones[file] = [
+                    Zone(*(_bounds(group.column(i).statistics) for i in columns))
+                    for group in groups
+                ]
         return self._zones[file]
 
     def read(self, file: EventFile, group: int, columns: Sequence[str], cache: bool) -> pa.Table:
         found = {name: self._recall((file, group, name)) for name in columns}
         if missing := [name for name, column in found.items() if column is None]:
-            table = self._open(file).read_row_group(group, missing, use_threads=False)
+            with self._damage_named(file):
+                table = read_group(self._open(file), file, self.sizes[file], group, missing)
             for name in missing:
                 found[name] = column = table[name]
                 if cache:
-                    self._remember(
-                        (file, group, name), column, column.get_total_buffer_size() + 512
-                    )
+                    size = column.get_total_buffer_size() + 512
+                    self._remember((file, group, name), column, size)
         schema = pa.schema([EVENTS_SCHEMA.field(name) for name in found])
         return pa.Table.from_arrays(list(found.values()), schema=schema)
+
+
+def _footer_bytes(parquet: pq.ParquetFile) -> int:
+    return int(parquet.metadata.serialized_size) * _PARSED_FOOTER_FACTOR
 
 
 def _bounds(statistics: pq.Statistics | None) -> tuple[Any, Any] | None:

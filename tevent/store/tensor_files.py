@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -96,11 +97,30 @@ def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iter
             raise DamagedRunError(f"{where} is missing") from None
 
 
+def check_whole(folder: RunFolder, path: str) -> None:
+    """Decodes the file as another engine would, which `read_blob` mostly need not."""
+    with contextlib.suppress(FileNotFoundError):
+        content = folder.read(path)
+        with damage_named(f"{folder.url}/{path}"):
+            parquet = pq.ParquetFile(pa.BufferReader(content))
+            for group in range(parquet.num_row_groups):
+                table = _read_group(parquet, len(content), group, TENSORS_SCHEMA.names)
+                table.select(TENSORS_SCHEMA.names).validate(full=True)
+
+
+def _read_group(
+    parquet: pq.ParquetFile, file_bytes: int, group: int, columns: list[str]
+) -> pa.Table:
+    description = parquet.metadata.row_group(group)
+    leaves = range(description.num_columns)
+    check_sizes(description, leaves, file_bytes, ROW_GROUP_BYTES, ROW_GROUP_BYTES)
+    return parquet.read_row_group(group, columns, use_threads=False)
+
+
 def _decode(
     parquet: pq.ParquetFile, file_bytes: int, group: int, rows: slice, out: memoryview
 ) -> Iterator[int]:
-    check_sizes(parquet.metadata.row_group(group), file_bytes, ROW_GROUP_BYTES, ROW_GROUP_BYTES)
-    for cell in parquet.read_row_group(group, ["data"], use_threads=False)["data"][rows]:
+    for cell in _read_group(parquet, file_bytes, group, ["data"])["data"][rows]:
         chunk = memoryview(cell.as_buffer()).cast("B")
         out[: len(chunk)], out = chunk, out[len(chunk) :]
         yield len(chunk)

@@ -33,7 +33,7 @@ class Uploads:
         self._path = functools.partial(tensor_file_path, writer)
         self._sealed: queue.SimpleQueue[Segment | None] = queue.SimpleQueue()
         self.staging = Staging(max_bytes, writer, self._path, self._sealed, compression is not None)
-        self.lost: dict[str, str] = {}
+        self.lost: dict[str, BaseException] = {}
         """The cause, by the path of each file that was given up."""
         self._progress = threading.Condition()
         self._settled: set[str] = set()
@@ -52,7 +52,8 @@ class Uploads:
             try:
                 self._delivery.send(segment.file, segment_content(segment, self._compression))
             except BaseException as error:
-                self.lost[segment.file] = repr(error)
+                error.__cause__ = error.__context__ = None
+                self.lost[segment.file] = error.with_traceback(None)  # which would hold the bytes
                 self.staging.forget_blobs()
             self.staging.recycle(segment)
             with self._progress:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
 import secrets
 import threading
@@ -12,17 +13,23 @@ from typing import Any
 
 from tevent._core.recorder import Recorder
 from tevent.exceptions import DataLossError
-from tevent.store.delivery import RunDeleted
+from tevent.store.delivery import RunDeleted, SpoolLost
 from tevent.store.folder import RunFolder
 from tevent.store.format import head_path
+from tevent.store.liveness import HEARTBEAT_SECONDS
 from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
-from tevent.store.publisher import HEARTBEAT_SECONDS, Publisher
+from tevent.store.publisher import Publisher
 from tevent.store.records import FINISHED, StartRecord
 
 EARLY_FLUSH_BYTES = 8 << 20
+HANG_SECONDS = 90.0
 
 _open_writers: set[RunWriter] = set()
+
+
+def is_open_here(writer_id: str) -> bool:
+    return any(writer.id == writer_id for writer in list(_open_writers))
 
 
 def flush_writers_of(folder: RunFolder) -> None:
@@ -53,7 +60,7 @@ class RunWriter:
         self._publisher = Publisher(folder, self.id, options)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._early_flush: _Request | None = None
-        self._breakdown: BaseException | None = None
+        self._breakdown: str | None = None
         self._thread = threading.Thread(target=self._work, name="tevent-flush", daemon=True)
         self._thread.start()
         _open_writers.add(self)
@@ -75,11 +82,18 @@ class RunWriter:
     def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
         self._publisher.ended = step, mode_steps
 
-    def flush(self) -> None:
-        self._await(self._ask(_Request(everything=True)))
+    def flush(self, seconds: float = math.inf) -> None:
+        self._await(self._ask(_Request(everything=True)), seconds)
 
     def close(self, status: str, error: str | None = None) -> None:
-        self._await(self._ask(_Request(ending=(status, error))))
+        """Gives up on a store that neither answers nor fails, so that the process can exit."""
+        began, publisher = time.monotonic(), self._publisher
+        request = self._ask(_Request(ending=(status, error)))
+        patience = publisher.patience + HANG_SECONDS
+        while not self._await(request, 1.0):
+            if time.monotonic() - max(began, publisher.delivery.progress_at) > patience:
+                self._break_down(f"the store has taken nothing for {patience:g} s")
+                self.disown()
 
     def withdraw(self) -> None:
         """Leaves no trace of a writer that never began."""
@@ -107,28 +121,35 @@ class RunWriter:
     def raise_losses(self) -> None:
         head = self._publisher.head
         if self._breakdown is not None:
-            raise DataLossError(self._breakdown_message()) from self._breakdown
+            raise DataLossError(self._breakdown_message())
         if head.rows_dropped or head.values_dropped:
-            raise DataLossError(
-                f"{head.rows_dropped} rows, and the values of {head.values_dropped} more, could "
-                f"not be written to {self.folder.url}: {head.drop_cause}"
-            )
+            raise DataLossError(f"the writer of {self.folder.url} {head.describe_losses()}")
+        if self.stopped and (backlog := self._publisher.delivery.backlog):
+            raise DataLossError(f"{backlog}; `tevent repair` sends them")
+
+    def _break_down(self, cause: str) -> None:
+        self._breakdown = cause
+        warn_safely(self._breakdown_message())
 
     def _breakdown_message(self) -> str:
         return (
             f"the writer of {self.folder.url} broke down after step "
-            f"{self._publisher.head.last_ended_step} and records no more: {self._breakdown!r}"
+            f"{self._publisher.head.last_ended_step} and records no more: {self._breakdown}"
         )
 
     def _ask(self, request: _Request) -> _Request:
         self._requests.put(request)
         return request
 
-    def _await(self, request: _Request) -> None:
+    def _await(self, request: _Request, seconds: float = math.inf) -> bool:
+        deadline = time.monotonic() + seconds
         while not self.stopped:
             with contextlib.suppress(queue.Empty):
                 request.done.get(timeout=0.05)
                 break
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def _drain(self) -> None:
         """Starts a flush, and at the cap waits until the rows have been taken."""
@@ -149,10 +170,9 @@ class RunWriter:
         except RunDeleted:
             warn_safely(f"{self.folder.url} was deleted, so nothing more is recorded into it")
         except BaseException as error:
-            self._breakdown = error
-            warn_safely(self._breakdown_message())
-            with contextlib.suppress(Exception):
-                self._publisher.record_breakdown(repr(error))
+            self._break_down(self.folder.describe(error))
+            with contextlib.suppress(Exception, SpoolLost):
+                self._publisher.record_breakdown(self.folder.describe(error))
         finally:
             self._publisher.stop()
             self.disown()
@@ -176,6 +196,8 @@ class RunWriter:
                 return request
             due = time.monotonic() + interval
             self._publisher.flush(hold_seconds=0.0 if request.everything else interval)
+            if request.everything:
+                self._publisher.delivery.await_spool()
             if request is self._early_flush:
                 self._early_flush = None
             request.done.put(None)

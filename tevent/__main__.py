@@ -1,0 +1,3 @@
+from tevent.cli import main
+
+main(prog_name="tevent")

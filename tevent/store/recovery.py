@@ -1,0 +1,41 @@
+"""Stands in for a start record that is damaged, so that the writer's rows are not lost with it."""
+
+from __future__ import annotations
+
+import contextlib
+
+from tevent.exceptions import DamagedRunError
+from tevent.store.catalog import list_event_files
+from tevent.store.event_files import read_whole
+from tevent.store.folder import RunFolder
+from tevent.store.format import EVENTS, LIVE
+from tevent.store.records import StartRecord
+
+
+def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
+    """Its collections and the number of workers cannot be known. None if it has no rows."""
+    files = [
+        f for table in (LIVE, EVENTS) for f in list_event_files(folder, table) if f.writer == writer
+    ]
+    for file in sorted(files, key=lambda file: file.first_seq):
+        with contextlib.suppress(DamagedRunError, FileNotFoundError):
+            groups = (
+                rows.sort_by("seq").slice(0, 1).to_pylist() for rows in read_whole(folder, file)
+            )
+            row = min((row for rows in groups for row in rows), key=lambda row: row["seq"])
+            rank = int(row["worker"].rpartition("_")[2])
+            # Its time is 0, so that any sound record of its attempt gives the number of workers.
+            return StartRecord(
+                writer,
+                row["worker"],
+                rank,
+                row["attempt"],
+                rank + 1,
+                rank + 1,
+                row["step"],
+                {},
+                0,
+                [],
+                {},
+            )
+    return None

@@ -1,0 +1,136 @@
+"""Reads all of a run, to find what is missing or damaged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow.compute as pc
+
+from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
+from tevent.store.catalog import Catalog, gaps
+from tevent.store.event_files import read_whole
+from tevent.store.folder import Location, RunFolder
+from tevent.store.format import HEADS, LIVE, TENSORS, EventFile
+from tevent.store.roster import Roster
+from tevent.store.row_groups import RowGroups
+from tevent.store.spool import spool_folder, spooled_files
+from tevent.store.tensor_files import check_whole
+from tevent.store.values import VALUE_COLUMNS, read_value
+from tevent.store.writer import flush_writers_of
+
+
+@dataclass
+class Verification:
+    status: str
+    files: int = 0
+    rows: int = 0
+    blobs: int = 0
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def roster_of(path: Location, storage_options: Mapping[str, Any] | None) -> Roster:
+    roster = Roster(RunFolder(path, storage_options))
+    flush_writers_of(roster.folder)
+    roster.refresh()
+    if not roster.heads:
+        raise RunNotFound(f"there is no tevent run at {roster.folder.url}")
+    return roster
+
+
+def verify(path: Location, storage_options: Mapping[str, Any] | None = None) -> Verification:
+    """Checks that every file opens, no row is missing, and all kept values match their digests.
+    It covers abandoned attempts too, and changes nothing."""
+    roster = roster_of(path, storage_options)
+    while True:
+        try:
+            return _Verifier(roster).run()
+        except _Merged:
+            roster.refresh()
+
+
+class _Merged(Exception):
+    """A live file was merged while the run was being read."""
+
+
+class _Verifier:
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._folder = roster, roster.folder
+        self._result = Verification(roster.status())
+        self._blobs: set[str] = set()
+
+    def run(self) -> Verification:
+        catalog, result = Catalog(self._folder), self._result
+        catalog.relist([writer.head for writer in self._roster.writers.values()], thorough=True)
+        result.problems += self._roster.damage.values()
+        result.problems += self._accounts(catalog)
+        groups = RowGroups(self._folder)
+        groups.sizes.update(catalog.sizes)
+        files = [file for files in catalog.files.values() for file in files]
+        # Live files first, since they are the ones that vanish.
+        for file in sorted(files, key=lambda file: file.folder != LIVE):
+            result.files += 1
+            try:
+                result.problems += self._event_file(file, groups)
+            except DamagedRunError as error:
+                result.problems.append(str(error))
+            except FileNotFoundError:
+                if file.path.rpartition("/")[2] not in self._folder.list(file.folder):
+                    raise _Merged from None
+                result.problems.append(f"{self._folder.url}/{file.path} cannot be opened")
+        for name in self._folder.list(TENSORS):
+            if name.endswith(".parquet"):
+                result.files += 1
+                try:
+                    check_whole(self._folder, f"{TENSORS}/{name}")
+                except DamagedRunError as error:
+                    result.problems.append(str(error))
+        result.problems = list(dict.fromkeys(result.problems))
+        result.blobs = len(self._blobs)
+        return result
+
+    def _accounts(self, catalog: Catalog) -> Iterator[str]:
+        heads = {name.partition(".")[0] for name in self._folder.list(HEADS)}
+        for orphan in catalog.files.keys() - heads:
+            yield f"writer {orphan} has rows and no head, so readers do not see them"
+        for id, writer in self._roster.writers.items():
+            head, who = writer.head, f"{writer.start.worker} (writer {id})"
+            for first, last in gaps(catalog.files.get(id, []), head):
+                yield f"no file holds rows {first} to {last} of {who}"
+            if head.drop_cause:
+                yield f"{who} {head.describe_losses()}"
+            if spooled := spooled_files(id):
+                yield f"{len(spooled)} files of {who} wait in {spool_folder(id)}"
+
+    def _event_file(self, file: EventFile, groups: RowGroups) -> Iterator[str]:
+        where, seqs = f"{self._folder.url}/{file.path}", []
+        for zone, rows in zip(groups.zones(file), read_whole(self._folder, file), strict=True):
+            seqs += rows["seq"].to_pylist()
+            for column, bounds in vars(zone).items():
+                extremes = pc.min_max(rows[column]).as_py()
+                if bounds and not bounds[0] <= extremes["min"] <= extremes["max"] <= bounds[1]:
+                    yield f"{where} is damaged: its footer misstates the range of {column}"
+            kept = rows.filter(pc.or_(rows["data"].is_valid(), rows["blob"].is_valid()))
+            for row in kept.select([*VALUE_COLUMNS, "blob"]).to_pylist():
+                if row["blob"] not in self._blobs:
+                    self._blobs.update([row["blob"]] if row["blob"] else [])
+                    try:
+                        read_value(self._folder, row)
+                    except (DamagedRunError, SMDebugTypeError) as error:
+                        yield str(error)
+
+        self._result.rows += len(seqs)
+        head = self._roster.heads.get(file.writer)
+        expected = set(range(file.first_seq, file.last_seq + 1))
+        dropped = (range(first, last + 1) for first, last in (head.dropped_ranges if head else []))
+        if (
+            len(set(seqs)) != len(seqs)
+            or set(seqs) - expected
+            or expected.difference(seqs, *dropped)
+        ):
+            yield f"{where} does not hold the rows that its name says, once each"
