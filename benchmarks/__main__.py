@@ -15,6 +15,7 @@ WORKLOADS = (
     "training",
     "gluon",
     "saving",
+    "s3",
     "small_tensors",
     "scalars",
     "series",

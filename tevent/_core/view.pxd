@@ -11,6 +11,7 @@ cdef class DType:
     cdef readonly str name
     cdef te_dtype native
     cdef double table[256]
+    cdef bint has_table
 
 
 cdef class View:

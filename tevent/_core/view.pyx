@@ -10,7 +10,6 @@ from libc.string cimport strchr
 
 from tevent._core.native cimport *
 
-import ml_dtypes
 import numpy
 
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -52,15 +51,23 @@ cdef int define_all() except -1:
     define("complex64", COMPLEX, 8, TE_C64)
     define("complex128", COMPLEX, 16, TE_C128)
     by_code[UINT << 8 | 1] = define("bool", BOOL, 1, TE_BOOL)  # MXNet's spelling
-    codes = numpy.arange(256, dtype=numpy.uint8)
     for i, format in enumerate(FLOAT8_FORMATS):
-        dtype = define(f"float8_{format}", FIRST_FLOAT8 + i, 1, TE_F8)
-        mode = te_honour_subnormals()
-        try:
-            with numpy.errstate(invalid="ignore"):
-                dtype.table = codes.view(getattr(ml_dtypes, dtype.name)).astype(float).tolist()
-        finally:
-            te_restore_float_mode(mode)
+        define(f"float8_{format}", FIRST_FLOAT8 + i, 1, TE_F8)
+    return 0
+
+
+cdef int fill_table(DType dtype) except -1:
+    """At first use, since importing ml_dtypes takes longer than all the rest of tevent."""
+    import ml_dtypes
+
+    codes = numpy.arange(256, dtype=numpy.uint8)
+    mode = te_honour_subnormals()
+    try:
+        with numpy.errstate(invalid="ignore"):
+            dtype.table = codes.view(getattr(ml_dtypes, dtype.name)).astype(float).tolist()
+    finally:
+        te_restore_float_mode(mode)
+    dtype.has_table = True
     return 0
 
 
@@ -121,6 +128,8 @@ cdef class View:
     cdef int set_dtype(self, DType dtype, int ndim) except -1:
         if not 0 <= ndim <= TE_MAX_DIMS:
             raise SMDebugValueError(f"a tensor has 0 to {TE_MAX_DIMS} dimensions, not {ndim}")
+        if dtype.native.encoding == TE_F8 and not dtype.has_table:
+            fill_table(dtype)
         self.dtype = dtype
         self.native.dtype = dtype.native
         self.native.ndim = ndim

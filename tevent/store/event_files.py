@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tevent._core.scan import COUNTS, STATISTICS
@@ -15,7 +18,7 @@ from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
 
 ROW_GROUP_ROWS = 8192
-SORT_WINDOW_BYTES = 32 << 20
+SORT_WINDOW_BYTES = 16 << 20
 _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
 _COUNTERS = ["seq", "step", "mode_step", "time"]
@@ -33,9 +36,10 @@ _REPETITIVE = [
 
 
 def write_events(
-    sink: pa.NativeFile, tables: Iterable[pa.Table], record: FileRecord, compression: str | None
+    sink: pa.NativeFile, tables: Iterable[pa.Table], record: FileRecord, compression: str | None, hurry: bool = False
 ) -> None:
-    """Rows are sorted by name within windows, so that one name's rows fill few row groups."""
+    """Rows are sorted by name within windows, so that one name's rows fill few row groups. With
+    `hurry`, a second thread prepares each window while the last is written."""
     with pq.ParquetWriter(
         sink,
         EVENTS_SCHEMA,
@@ -46,10 +50,23 @@ def write_events(
         write_page_checksum=True,
         store_schema=False,
     ) as writer:
-        for window in _windows(tables):
-            ordered = window.sort_by("name") if window.num_rows > ROW_GROUP_ROWS else window
-            writer.write_table(ordered, row_group_size=ROW_GROUP_ROWS)
+        for window in _one_ahead(_windows(tables)) if hurry else _windows(tables):
+            writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
+            del window  # before the next one is read
         writer.add_key_value_metadata({"tevent": records.encode(record)})
+
+
+def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    following: Callable[[], pa.Table | None]
+    window = next(windows, None)
+    with ThreadPoolExecutor(1, "tevent-merge") as helper:
+        while window is not None:
+            try:
+                following = helper.submit(next, windows, None).result
+            except RuntimeError:  # the interpreter is exiting, and starts no thread
+                following = functools.partial(next, windows, None)
+            yield window
+            window = following()
 
 
 def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -59,10 +76,22 @@ def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         window.append(table)
         size += table.get_total_buffer_size()
         if size >= SORT_WINDOW_BYTES:
-            yield pa.concat_tables(window)
-            window, size = [], 0
+            yield _sorted_by_name(window)
+            size = 0
     if window:
-        yield pa.concat_tables(window)
+        yield _sorted_by_name(window)
+
+
+def _sorted_by_name(window: list[pa.Table]) -> pa.Table:
+    """Empties `window`, and frees its columns one by one, so that two copies never exist."""
+    columns = pa.concat_tables(window).columns
+    window.clear()
+    if len(columns[0]) > ROW_GROUP_ROWS:
+        names = columns[EVENTS_SCHEMA.get_field_index("name")].combine_chunks().dictionary_encode()
+        order = pc.sort_indices(pc.rank(names.dictionary).take(names.indices))
+        for index in range(len(columns)):
+            columns[index] = columns[index].take(order)
+    return pa.Table.from_arrays(columns, schema=EVENTS_SCHEMA)
 
 
 def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:

@@ -52,6 +52,7 @@ class Merger:
         self._open: _Group | None = None
         self._due: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
+        self._closing = False
         self.error: BaseException | None = None
         """Why the last merge failed, if it did."""
         self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
@@ -74,6 +75,7 @@ class Merger:
     def finish(self, record: FileRecord, last: tuple[EventFile, pa.Table] | None = None) -> bool:
         """Merges all that is left, with `last`, rows that are in no file yet. After a failure it
         has not stored those, and may be called again."""
+        self._closing = True  # training is waiting, so its cores are free
         self.stop()
         self._thread.join()
         self._merge_unmerged()
@@ -122,4 +124,4 @@ class Merger:
             if group.unstored is not None:
                 yield group.unstored
 
-        write_events(sink, tables(), group.record, self._compression)
+        write_events(sink, tables(), group.record, self._compression, hurry=self._closing)
