@@ -5,6 +5,8 @@ MAIN := .venvs/main
 MXNET := .venvs/mxnet
 DEMO := .venvs/demo
 SMDEBUG := .venvs/smdebug
+# Without micromamba, the tests' S3 server is moto's.
+MINIO := $(if $(shell command -v micromamba),.venvs/minio/bin/minio)
 CORE_SOURCES := setup.py $(wildcard tevent/_core/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
 SANITIZED := build/sanitized
 HAS_MXNET := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
@@ -12,7 +14,7 @@ KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c kernel.c 
 NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
 
-.PHONY: demo bench test quick lint test-main test-mxnet test-sanitized test-neon clean
+.PHONY: demo bench test quick lint test-main test-mxnet test-sanitized test-neon torture clean
 .NOTPARALLEL:
 
 demo: $(DEMO)/.ready
@@ -25,7 +27,7 @@ quick: $(MAIN)/.ready build/.core
 	$(MAIN)/bin/pytest -q -x -m "not slow" --ignore tests/mxnet
 
 # make bench ARGS="saving --out s3://bucket/prefix"
-bench: $(MAIN)/.ready build/.core $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)
+bench: $(MAIN)/.ready build/.core $(MINIO) $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)
 	$(MAIN)/bin/python -m benchmarks $(ARGS)
 
 lint: $(MAIN)/.ready
@@ -33,8 +35,12 @@ lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff format --check .
 	$(MAIN)/bin/mypy
 
-test-main: $(MAIN)/.ready build/.core
+test-main: $(MAIN)/.ready build/.core $(MINIO)
 	$(MAIN)/bin/pytest -q --ignore tests/mxnet
+
+# make torture ARGS="--seed 7 --store s3"
+torture: $(MAIN)/.ready build/.core $(MINIO)
+	$(MAIN)/bin/python -m tests.torture --kills 200 $(ARGS)
 
 # The same binary again, under the oldest NumPy.
 ifdef HAS_MXNET
@@ -72,6 +78,9 @@ $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(MAIN)/bin/pip install -q $(TORCH)
 	$(MAIN)/bin/pip install -q -r tests/requirements.txt -e ".[s3,torch]"
 	touch $@
+
+.venvs/minio/bin/minio:
+	micromamba create -q -y -p $(CURDIR)/.venvs/minio --override-channels -c conda-forge minio-server
 
 $(MXNET)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(MXNET)

@@ -10,6 +10,8 @@ from typing import Any
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
 _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^@\s]*)@")
+# What a server may quote of credentials that came from a profile or a role, which are unknown here.
+_QUOTED = re.compile(r"(?:(?<=Credential=)|(?<=Signature=)|(?<=Token=))[^\s,&]+|\bA[KS]IA\w{16}\b")
 _SHORTEST_SECRET = 6  # masking a shorter one, such as "test", would garble the message
 
 
@@ -29,7 +31,7 @@ def redacted(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return text
+    return _QUOTED.sub("***", text)
 
 
 def has_user_info(url: str) -> bool:
