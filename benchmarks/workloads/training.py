@@ -113,7 +113,6 @@ def run(settings: Settings) -> Report:
             "plain": training.stretch,
             "tevent": lambda: training.recorded("tevent"),
             "plain again (the noise)": training.stretch,
-            "tevent, steps not due": lambda: training.recorded("tevent", due=False),
             "torch ops by hand": training.by_hand,
         },
         settings.size(30, 1),

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "float_mode.h"
-#include "summary.h"
+#include "parallel.h"
 
 int main(void) {
     const te_kernels *kernels = te_supported_kernels(0);
@@ -30,7 +30,7 @@ int main(void) {
         te_set_float_mode(request.flush_subnormals ? mode | TE_FLUSH_BITS : mode);
         te_cursor_open(&cursor, &view, 1);
         te_summary_open(&summary, kernels, NULL);
-        te_summary_add(&summary, &view.dtype, &cursor, view.numel, NULL);
+        te_summary_add_all(&summary, &view.dtype, &cursor, (te_pool){NULL, 1});
         te_summary_finish(&summary, &result);
         fwrite(&result, sizeof result, 1, stdout);
         free(memory);

@@ -1,4 +1,5 @@
 import collections
+import ctypes.util
 import json
 import math
 import time
@@ -11,7 +12,7 @@ import pytest
 from tests.core.reference import DTYPES, as_float64, assert_within_bound, random_bits
 from tests.core.rows import KIB, Rig, digest_of, validated
 from tevent._core.recorder import Recorder, Request
-from tevent._core.scan import COUNTS, STATISTICS
+from tevent._core.scan import COUNTS, STATISTICS, summarize
 from tevent.exceptions import SMDebugValueError
 
 
@@ -261,3 +262,15 @@ def test_failed_capture_leaves_no_trace():
     batch = recorder.take()
     (row,) = validated(batch).to_pylist()
     assert (row["seq"], row["extra"], batch.superseded) == (0, [("median", 3.0)], [])
+
+
+def test_an_openmp_pool_gives_the_result_of_one_thread(rng):
+    runtime = ctypes.CDLL(ctypes.util.find_library("gomp") or ctypes.util.find_library("omp"))
+    values = rng.standard_normal(300_001).astype(np.float32) + 1e3
+    values[[5, 200_000]] = np.inf, np.nan
+    recorder = Recorder("worker_0", 0, "w", None, 1 << 40, None)
+    for threads in (1, 2, 7):
+        recorder.use_threads(ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value, threads)
+        recorder.record(Request("t", "custom"), values)
+    expected = summarize(values)
+    assert validated(recorder.take()).select(list(expected)).to_pylist() == [expected] * 3

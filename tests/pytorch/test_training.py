@@ -259,3 +259,34 @@ def test_a_gradient_that_is_replaced_again_and_again_holds_back_no_other_for_goo
     hook.begin_step()
     once(torch.ones(1)).backward()
     eventually(lambda: often(torch.ones(3)).backward() or trial.has_tensor("gradient/Linear_bias"))
+
+
+def test_parameters_are_followed_when_their_memory_is_swapped_or_freed(hook):
+    net = nn.Identity()
+    net.weight = nn.Parameter(torch.ones(50_000))
+    hook.register_module(net)
+    hook.begin_step()
+    complex_values = torch.tensor([1 + 2j])
+    for data in (
+        torch.arange(3.0).double(),
+        complex_values.conj().imag,
+        torch.ones(90_000)[40_000:],
+    ):
+        net.weight.data = data
+        hook.begin_step()
+        assert same(
+            tevent.create_trial(hook.out_dir).tensor("Identity_weight").value(hook.step),
+            net.weight.resolve_neg().clone(),
+        )
+    net.weight.untyped_storage().resize_(0)
+    with pytest.warns(TeventWarning, match="'Identity_weight' is not recorded"):
+        hook.begin_step()
+
+
+@pytest.mark.slow
+def test_parameters_and_gradients_of_a_compiled_model_break_no_graph(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections=["weights", "gradients"])
+    compiled = torch.compile(mlp(), backend="eager", fullgraph=True)
+    hook.register_module(compiled)
+    compiled(torch.ones(3)).backward()
+    assert len(tevent.create_trial(out_dir).tensor_names()) == 6

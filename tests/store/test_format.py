@@ -1,6 +1,7 @@
 """The files of a run, as other programs see them."""
 
 import json
+import os
 import re
 
 import duckdb
@@ -14,8 +15,8 @@ import xxhash
 import tevent
 from tests.runs import eventually, every_step, record_steps, stored
 from tevent.exceptions import DamagedRunError, TeventWarning, UnsupportedFormatVersion
-from tevent.store import merger
-from tevent.store.format import EVENTS_SCHEMA
+from tevent.store import event_files, merger
+from tevent.store.format import EVENTS_SCHEMA, TENSORS_SCHEMA
 
 
 def only(paths):
@@ -160,3 +161,42 @@ def test_unknown_columns_keys_and_files_are_ignored(out_dir):
         (out_dir / folder / ".DS_Store").touch()
     trial = tevent.create_trial(out_dir)
     assert (trial.tensor("x").value(0), trial.events().schema) == (7, EVENTS_SCHEMA)
+
+
+@pytest.mark.parametrize("short_writes", [False, True])
+def test_tevents_own_layout_of_many_chunks_is_parquet_to_every_reader(
+    out_dir, rng, monkeypatch, short_writes
+):
+    if short_writes:
+        writev = os.writev
+        monkeypatch.setattr(os, "writev", lambda file, pieces: writev(file, [pieces[0][:3001]]))
+    values = [rng.bytes(size) for size in rng.integers(4097, 20_000, 1500)]
+    with every_step(out_dir) as hook:
+        hook.save_tensors(values)
+    file = only(out_dir.glob("tensors/*"))
+    assert pq.read_metadata(file).num_row_groups > 1
+    assert pq.read_table(file).schema == TENSORS_SCHEMA
+    assert pq.read_table(file)["data"].to_pylist() == values
+    assert polars.read_parquet(file)["data"].to_list() == values
+    assert duckdb.sql(f"select data from '{file}'").fetchall() == [(value,) for value in values]
+    assert tevent.create_trial(out_dir).tensor("1499").value(0).tobytes() == values[-1]
+
+
+@pytest.mark.parametrize("exiting", [False, True])
+def test_rows_are_sorted_by_name_within_windows(out_dir, monkeypatch, exiting):
+    def refuse(*_):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    if exiting:
+        monkeypatch.setattr(event_files.ThreadPoolExecutor, "submit", refuse)
+    monkeypatch.setattr(event_files, "ROW_GROUP_ROWS", 4)
+    monkeypatch.setattr(event_files, "SORT_WINDOW_BYTES", 1)
+    with every_step(out_dir) as hook:
+        for _ in range(3):
+            for name in "ba" * 2:
+                hook.save_scalar(name, 1.0)
+                hook.save_scalar(name, 2.0)
+            hook.flush()
+    rows = pq.read_table(out_dir / "events").to_pydict()
+    assert sorted(rows["seq"]) == list(range(24))
+    assert rows["name"] == (["scalar/a"] * 4 + ["scalar/b"] * 4) * 3

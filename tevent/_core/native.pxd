@@ -38,7 +38,7 @@ cdef extern from "float_mode.h" nogil:
 
 
 cdef extern from "stream.h" nogil:
-    void te_stream(char *target, const char *source, size_t size)
+    void te_stream(char *target, char *slab, const char *source, size_t size)
 
 
 cdef extern from "widen.h" nogil:

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
 
-from tevent._core.native cimport te_stream
+from tevent._core.native cimport te_cursor_is_dense, te_stream
 from tevent._core.scan cimport Scan
 
 import mmap
@@ -127,11 +127,14 @@ cdef class Staging:
         """The slab stays in the cache. It, and not the source, is hashed, so the digest fits the
         copy even if another process is updating shared weights meanwhile."""
         cdef char *slab = self.slab
+        cdef const char *source
         cdef int64_t part
+        cdef bint is_dense = te_cursor_is_dense(&scan.cursor)
         while size:
             part = min(size, <int64_t>SLAB_BYTES)
-            scan.advance(part // scan.view.native.dtype.size, slab)
-            te_stream(target, slab, part)
+            source = scan.cursor.next if is_dense else <const char *>slab
+            scan.advance(part // scan.view.native.dtype.size, NULL if is_dense else slab)
+            te_stream(target, slab, source, part)
             hasher.update(PyMemoryView_FromMemory(slab, part, PyBUF_READ))
             target, size = target + part, size - part
         return 0

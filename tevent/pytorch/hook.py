@@ -119,11 +119,13 @@ class Hook(tevent.hook.Hook):
         layers = {(name, id(module)): module for name, module in self._named_layers()}
         for key in self._layer_taps.keys() - layers.keys():
             self._layer_taps.pop(key).remove()
-        # A root is always tapped: by the time that a step finds an edit, its call has begun.
-        labels = {root.label for root in self._roots}
+        # Always tapped: by the time that a step finds an edit, their calls have begun.
+        stepping = {id(taps.module) for taps in self._root_taps}
         for key, module in layers.items():
             name = key[0]
-            if key not in self._layer_taps and (name in labels or self._may_want_layer(name)):
+            if key not in self._layer_taps and (
+                id(module) in stepping or self._may_want_layer(name)
+            ):
                 called = functools.partial(self._layer_called, f"{name}_input")
                 returned = functools.partial(self._layer_returned, f"{name}_output")
                 self._layer_taps[key] = Taps(module, called, returned)

@@ -48,7 +48,7 @@ class Taps:
     def __init__(
         self, module: nn.Module, called: _Callback, returned: _Callback, first: bool = False
     ) -> None:
-        self._module = module  # held, so that its id cannot be reused
+        self.module = module  # held, so that its id cannot be reused
         self.attached = not isinstance(module, torch.jit.ScriptModule)
         if self.attached:
             self._handles = (
@@ -59,7 +59,7 @@ class Taps:
                 vars(hooks)["__reduce_ex__"] = functools.partial(_reduce_without_taps, hooks)
 
     def _registries(self) -> tuple[dict[int, Any], ...]:
-        return self._module._forward_pre_hooks, self._module._forward_hooks
+        return self.module._forward_pre_hooks, self.module._forward_hooks
 
     def remove(self) -> None:
         if self.attached:
