@@ -73,7 +73,12 @@ def test_a_reader_outlasts_an_outage_and_does_not_call_it_damage(url, proxy):
 def test_uploads_run_in_parallel_within_the_cap(url, proxy):
     cap, flowing = 32 << 20, threading.Event()
     hook = record_steps(every_step(url, max_buffer_bytes=cap), 1)
-    proxy.fault = lambda request: None if "/tensors/" not in request.key or flowing.wait() else None
+
+    def hold_values(request):
+        if "/tensors/" in request.key:
+            flowing.wait()
+
+    proxy.fault = hold_values
     trainer = threading.Thread(target=record_steps, args=(hook, 48, 1 << 18))
     trainer.start()
     try:

@@ -15,7 +15,11 @@ import os, signal, sys, time
 import tevent
 from tests.runs import every_step, record_steps
 
-hook = record_steps(every_step(sys.argv[1], flush_seconds=3600), 3, size=2000)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+connector = {"use_dns_cache": False, "force_close": True, "keepalive_timeout": None}
+options = {"config_kwargs": {"connector_args": connector}}
+hook = every_step(sys.argv[1], flush_seconds=3600, storage_options=options)
+record_steps(hook, 3, size=2000)
 """
 
 
@@ -31,14 +35,8 @@ hook = record_steps(every_step(sys.argv[1], flush_seconds=3600), 3, size=2000)
 )
 def test_every_ending_keeps_everything(url, proxy, server, run_python, ending, code, status):
     """With a host name and no kept connection or address, each last upload needs a look-up."""
-    script = RECORD.replace("3600", "3600, storage_options=OPTIONS").replace(
-        "hook = ",
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "connector = {'use_dns_cache': False, 'force_close': True, 'keepalive_timeout': None}\n"
-        "OPTIONS = {'config_kwargs': {'connector_args': connector}}\nhook = ",
-    )
     environment = environment_for(proxy.port, "localhost")
-    result = run_python(script + ending, url, check=False, env=environment)
+    result = run_python(RECORD + ending, url, check=False, env=environment)
     assert result.returncode == code, result.stderr
     assert [word for word in ("Warning", "Unclosed", "ignored") if word in result.stderr] == []
     trial = tevent.create_trial(url)
@@ -60,7 +58,14 @@ def test_a_reader_sees_what_another_process_adds(url, run_python):
 
 def test_forked_children_read_and_leave_the_run_alone(url, run_python):
     script = """
-import gc, multiprocessing
+import gc, multiprocessing, fsspec.asyn, s3fs.core
+
+def on_own_loop(loop, *arguments, sync=s3fs.core.sync, **options):
+    if loop is parents_loop and os.getpid() != parent:
+        print("a child waits for its parent's loop", file=sys.stderr)
+    return sync(loop, *arguments, **options)
+
+parent, parents_loop, s3fs.core.sync = os.getpid(), fsspec.asyn.get_loop(), on_own_loop
 
 def last_of(step, given=None):
     hook.save_tensor("from a child", 1.0)

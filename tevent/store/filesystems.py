@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -28,6 +30,18 @@ class _LastingExecutor(ThreadPoolExecutor):
             return future
 
 
+_inherited_sessions: list[object] = []
+
+
+def _close_unless_forked(close: Callable[..., None], owner: int, *session: object) -> None:
+    """A forked child would wait a second for its parent's event loop. It keeps the session, since
+    the sockets are the parent's too."""
+    if os.getpid() == owner:
+        close(*session)
+    else:
+        _inherited_sessions.append(session)
+
+
 def is_s3(url: str) -> bool:
     return url.startswith(("s3://", "s3a://"))
 
@@ -47,6 +61,8 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     fs, root = fsspec.core.url_to_fs(url, **options)
     if is_s3(url):
         fs.retries = 1
+        if close := getattr(fs, "close_session", None):
+            fs.close_session = functools.partial(_close_unless_forked, close, os.getpid())
     if fs.async_impl and not isinstance(
         getattr(fs.loop, "_default_executor", None), _LastingExecutor
     ):
