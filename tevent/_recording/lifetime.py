@@ -55,10 +55,13 @@ class _OnSigterm:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         _OnSigterm.received = bool(_open_hooks)
-        if callable(self.previous):  # the program may go on, so its hooks stay open
+        # A later handler that calls the one it found would have found none without tevent.
+        if callable(self.previous) or signal.getsignal(number) is not self:
+            # The program may go on, so its hooks stay open.
             for hook in list(_open_hooks):
                 hook._flush_within(SIGTERM_FLUSH_SECONDS)
-            self.previous(number, frame)
+            if callable(self.previous):
+                self.previous(number, frame)
             return
         signal.signal(number, signal.SIG_DFL)  # so that a second one ends the wait
         try:

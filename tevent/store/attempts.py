@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tevent.exceptions import SMDebugRuntimeError
 from tevent.store.liveness import STALL_SECONDS, process_runs
-from tevent.store.records import FINISHED, RUNNING
-from tevent.store.roster import Roster, Writer, latest_by_rank
+from tevent.store.records import FAILED, FINISHED, RUNNING, STALLED
+from tevent.store.roster import Roster, Writer, latest_by_rank, status_of
 from tevent.store.writer import is_open_here
 
 
@@ -58,21 +58,30 @@ def _is_provably_writing(roster: Roster, writer: Writer) -> bool:
     return False
 
 
+def _next_attempt(writers: list[Writer], rank: int) -> int:
+    """The newest attempt, if that still waits for this rank; else the one after."""
+    newest = writers[-1].start.attempt if writers else 0
+    is_over = any(
+        writer.start.rank == rank
+        or writer.start.writing_workers <= rank
+        or status_of(writer.head) in (FAILED, STALLED)
+        for writer in writers
+        if writer.start.attempt == newest
+    )
+    return newest + is_over
+
+
 def continuation(roster: Roster, rank: int) -> Continuation:
     """Gives every rank of a restarted job the same step, in whatever order they ask."""
     writers = list(roster.writers.values())
-    # An attempt that ran without this rank counts too, or it would hide the rank's new rows.
-    attempt = 1 + max(
-        (
-            w.start.attempt
-            for w in writers
-            if w.start.rank == rank or w.start.writing_workers <= rank
-        ),
-        default=-1,
-    )
-    earlier = [w for w in latest_by_rank([w for w in writers if w.start.attempt < attempt]) if w]
-    if not earlier:
+    attempt = _next_attempt(writers, rank)
+    before = [writer for writer in writers if writer.start.attempt < attempt]
+    if not before:
         return Continuation(attempt, -1, {})
+    latest = latest_by_rank(before)
+    earlier = [writer for writer in latest if writer]
+    if len(earlier) < len(latest):  # a worker that never began has ended no step
+        return Continuation(attempt, before[-1].start.first_step - 1, before[-1].start.mode_steps)
     if unfinished := [writer for writer in earlier if writer.head.status != FINISHED]:
         last = min(unfinished, key=lambda writer: writer.last_ended_step)
     else:

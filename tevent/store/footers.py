@@ -23,6 +23,16 @@ def damage_named(where: str) -> Iterator[None]:
         raise DamagedRunError(f"{where} is damaged: {type(error).__name__}: {cause}") from error
 
 
+def check_schema(parquet: pq.ParquetFile, expected: pa.Schema) -> None:
+    """For use within `damage_named`, before a column's metadata is touched: pyarrow aborts the
+    process if that disagrees with the schema. Unknown columns are let through."""
+    found = parquet.schema_arrow
+    if not found.equals(expected):
+        for field in expected:
+            if not found.field(field.name).equals(field):
+                raise ValueError(f"its column {field.name} has another type than the format's")
+
+
 def check_sizes(
     group: pq.RowGroupMetaData,
     columns: Iterable[int],

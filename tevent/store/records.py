@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -82,13 +83,21 @@ _JSON_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
+# The checksum is of the bytes before it. A record that ends otherwise was rewritten by some tool.
+_CHECKSUM = re.compile(rb',"crc32":"([0-9a-f]{8})"}\n\Z')
+
+
 def encode(record: Record) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()
+    body = json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()[:-1]
+    return b'%b,"crc32":"%08x"}\n' % (body, zlib.crc32(body))
 
 
 def decode(kind: type[Record], content: bytes, where: str) -> Record:
     """Ignores keys that it does not know."""
     try:
+        checksum = _CHECKSUM.search(content)
+        if checksum and int(checksum[1], 16) != zlib.crc32(content[: checksum.start()]):
+            raise ValueError("its checksum does not match")
         document = json.loads(content)
         if document["format_version"] > FORMAT_VERSION:
             raise UnsupportedFormatVersion(
@@ -101,5 +110,5 @@ def decode(kind: type[Record], content: bytes, where: str) -> Record:
             if not isinstance(value, _JSON_TYPES[re.split(r"[ \[]", str(fields[key].type))[0]]):
                 raise TypeError(f"{key} is {value!r}")
         return kind(**known)
-    except (ValueError, KeyError, TypeError) as error:
-        raise DamagedRunError(f"{where} is damaged: {error!r}") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedRunError(f"{where} is damaged: {type(error).__name__}: {error}") from error

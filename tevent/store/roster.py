@@ -160,7 +160,9 @@ class Roster:
         """Half-open ranges of the steps that some worker has not ended."""
         current = self.current()
         unfinished = [w for w in current if w is None or w.head.status != FINISHED]
-        frontier = min((w.last_ended_step if w else -1 for w in unfinished), default=math.inf)
+        # A worker that is yet to begin holds back only the steps of the newest attempt.
+        before = next((w.start.first_step - 1 for w in reversed(self.writers.values())), -1)
+        frontier = min((w.last_ended_step if w else before for w in unfinished), default=math.inf)
         return [(frontier + 1, math.inf)] + [
             (writer.last_ended_step + 1, writer.hidden_from)
             for writer in self.writers.values()

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from tevent.store import records
 from tevent.store.event_files import read_group
 from tevent.store.folder import RunFolder
-from tevent.store.footers import damage_named
+from tevent.store.footers import check_schema, damage_named
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
 
@@ -97,6 +97,7 @@ class RowGroups:
         if size <= WHOLE_FILE_BYTES:
             content = self._folder.read(file.path) if cached is None else cached
             parquet = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            check_schema(parquet, EVENTS_SCHEMA)
             self._remember(file, parquet, size + _footer_bytes(parquet))
             return parquet
         parquet = pq.ParquetFile(
@@ -106,6 +107,7 @@ class RowGroups:
             page_checksum_verification=True,
         )
         if cached is None:
+            check_schema(parquet, EVENTS_SCHEMA)
             self._remember(file, parquet.metadata, _footer_bytes(parquet))
         return parquet
 

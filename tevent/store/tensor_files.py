@@ -17,12 +17,13 @@ from tevent._core.staging import Segment
 from tevent.exceptions import DamagedRunError
 from tevent.store.content import Content
 from tevent.store.folder import RunFolder
-from tevent.store.footers import check_sizes, damage_named
+from tevent.store.footers import check_schema, check_sizes, damage_named
 from tevent.store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
 from tevent.store.plain_parquet import CHUNK_RANGES_KEY, lay_out
 
 CHUNK_BYTES = 1 << 20
 ROW_GROUP_BYTES = 16 << 20
+_TRUSTED_BYTES = 1 << 30
 
 
 Part = Mapping[str, Any]
@@ -67,34 +68,48 @@ def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -
             writer.write_table(table.slice(start, end - start))
 
 
-def most_bytes(parts: Sequence[Part]) -> int:
-    """What the format allows these parts to hold."""
-    return sum(min(part["rows"] * CHUNK_BYTES, ROW_GROUP_BYTES) for part in parts)
+def most_bytes(folder: RunFolder, parts: Sequence[Part]) -> int:
+    """What these parts can hold. A large claim is checked against the footers of their files."""
+    total: int = sum(min(part["rows"] * CHUNK_BYTES, ROW_GROUP_BYTES) for part in parts)
+    if total > _TRUSTED_BYTES:
+        claimed = {(part["file"], part["row_group"]) for part in parts}
+        if len(claimed) < len(parts) or any(group < 0 for _, group in claimed):
+            raise DamagedRunError(f"a row of {folder.url} claims impossible row groups")
+        for path, group in dict(sorted(claimed)).items():  # the last of each file
+            with _opened(folder, path) as (_, parquet):
+                if group >= parquet.num_row_groups:
+                    raise ValueError(f"a row claims its row group {group}")
+    return total
+
+
+@contextlib.contextmanager
+def _opened(folder: RunFolder, path: str) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
+    if not TENSOR_FILE_PATH.fullmatch(path):
+        raise DamagedRunError(f"a row of {folder.url} points at {path!r}, outside tensors/")
+    where = f"{folder.url}/{path}"
+    try:
+        with folder.open(path) as source, damage_named(where):
+            yield source, pq.ParquetFile(source)
+    except FileNotFoundError:
+        raise DamagedRunError(f"{where} is missing") from None
 
 
 def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iterator[memoryview]:
     """Fills `out` from its start, and gives each stretch of it as that is filled."""
     for path, parts_in_file in itertools.groupby(parts, key=lambda part: part["file"]):
-        if not TENSOR_FILE_PATH.fullmatch(path):
-            raise DamagedRunError(f"a row of {folder.url} points at {path!r}, outside tensors/")
-        where = f"{folder.url}/{path}"
-        try:
-            with folder.open(path) as source, damage_named(where):
-                parquet = pq.ParquetFile(source)
-                index = json.loads((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
-                for part in parts_in_file:
-                    rows = slice(part["first_row"], part["first_row"] + part["rows"])
-                    if index is None:
-                        sizes = _decode(parquet, source.size(), part["row_group"], rows, out)
-                    else:
-                        sizes = _copy(source, index[part["row_group"]][rows], out, folder.is_local)
-                    filled = 0
-                    for size in sizes:
-                        yield out[filled : filled + size]
-                        filled += size
-                    out = out[filled:]
-        except FileNotFoundError:
-            raise DamagedRunError(f"{where} is missing") from None
+        with _opened(folder, path) as (source, parquet):
+            index = json.loads((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
+            for part in parts_in_file:
+                rows = slice(part["first_row"], part["first_row"] + part["rows"])
+                if index is None:
+                    sizes = _decode(parquet, source.size(), part["row_group"], rows, out)
+                else:
+                    sizes = _copy(source, index[part["row_group"]][rows], out, folder.is_local)
+                filled = 0
+                for size in sizes:
+                    yield out[filled : filled + size]
+                    filled += size
+                out = out[filled:]
 
 
 def check_whole(folder: RunFolder, path: str) -> None:
@@ -111,6 +126,7 @@ def check_whole(folder: RunFolder, path: str) -> None:
 def _read_group(
     parquet: pq.ParquetFile, file_bytes: int, group: int, columns: list[str]
 ) -> pa.Table:
+    check_schema(parquet, TENSORS_SCHEMA)
     description = parquet.metadata.row_group(group)
     leaves = range(description.num_columns)
     check_sizes(description, leaves, file_bytes, ROW_GROUP_BYTES, ROW_GROUP_BYTES)

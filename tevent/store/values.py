@@ -38,7 +38,7 @@ def read_value(folder: RunFolder, row: Mapping[str, Any]) -> NDArray[Any]:
     what = f"{row['name']!r} at step {row['step']} of {folder.url}"
     inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
     dtype = np.dtype(np.uint8) if is_text else _numpy_dtype(row["dtype"])
-    room = most_bytes(parts) if inline is None else len(inline)
+    room = most_bytes(folder, parts) if inline is None else len(inline)
     size = room if is_text else row["numel"] * dtype.itemsize
     if not 0 <= size <= room or math.prod(row["shape"]) != row["numel"]:
         raise DamagedRunError(

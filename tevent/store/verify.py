@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
+from tevent.store import records
 from tevent.store.catalog import Catalog, gaps
 from tevent.store.event_files import read_whole
 from tevent.store.folder import Location, RunFolder
-from tevent.store.format import HEADS, LIVE, TENSORS, EventFile
+from tevent.store.format import HEADS, LIVE, TENSORS, EventFile, collections_path
 from tevent.store.roster import Roster
 from tevent.store.row_groups import RowGroups
 from tevent.store.spool import spool_folder, spooled_files
@@ -102,6 +103,15 @@ class _Verifier:
             head, who = writer.head, f"{writer.start.worker} (writer {id})"
             for first, last in gaps(catalog.files.get(id, []), head):
                 yield f"no file holds rows {first} to {last} of {who}"
+            if revision := head.collections_revision:
+                path = collections_path(id, revision)
+                where = f"{self._folder.url}/{path}"
+                try:
+                    records.decode(records.CollectionsRecord, self._folder.read(path), where)
+                except FileNotFoundError:
+                    yield f"{where} is missing"
+                except DamagedRunError as error:
+                    yield str(error)
             if head.drop_cause:
                 yield f"{who} {head.describe_losses()}"
             if spooled := spooled_files(id):
