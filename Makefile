@@ -10,7 +10,7 @@ MINIO := $(if $(shell command -v micromamba),.venvs/minio/bin/minio)
 CORE_SOURCES := setup.py $(wildcard tevent/_core/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
 SANITIZED := build/sanitized
 HAS_MXNET := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
-KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c kernel.c kernel_baseline.c)
+KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c parallel.c kernel.c kernel_baseline.c)
 NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
 

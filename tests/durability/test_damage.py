@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tevent
+from tests.fixtures import make_format_1
 from tests.runs import every_step, record_steps, stored
 from tevent.exceptions import DamagedRunError
 from tevent.store import records
@@ -98,15 +99,14 @@ def test_damaged_values_raise(out_dir, rng, compression, damage):
 
 
 @pytest.mark.slow
-def test_after_any_flipped_bit_each_answer_is_right_or_reported(run, rng):
+def test_after_any_flipped_bit_each_answer_is_right_or_reported(out_dir, rng):
+    make_format_1.main(run := out_dir)
     rows, values, _ = read_all(run)
     files = sorted(path for path in run.rglob("*") if path.is_file())
     for _ in range(120):
         file = files[rng.integers(len(files))]
         content = file.read_bytes()
-        # Parquet footers have no checksum.
-        footer = int.from_bytes(content[-8:-4], "little") + 8 if file.suffix == ".parquet" else 0
-        flip = file.name, int(rng.integers(len(content) - footer)), int(rng.integers(8))
+        flip = file.name, int(rng.integers(len(content))), int(rng.integers(8))
         file.write_bytes(flipped(content, *flip[1:]))
         found_rows, found_values, said = read_all(run)
         file.write_bytes(content)

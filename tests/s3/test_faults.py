@@ -169,3 +169,14 @@ def test_repair_sends_what_close_had_to_leave(url, proxy, server, spool, run_pyt
     assert (list(spool.iterdir()), server.fs.find(f"{url}/live")) == ([], [])
     assert tevent.create_trial(url).status == "finished"
     assert_whole(url, 3)
+
+
+def test_repair_works_in_the_process_whose_close_gave_up(url, proxy, monkeypatch):
+    monkeypatch.setenv("TEVENT_CLOSE_SECONDS", "0")
+    hook = record_steps(every_step(url), 3, size=2000)
+    proxy.fail_all(SERVER_ERROR)
+    with pytest.warns(TeventWarning), pytest.raises(DataLossError, match="tevent repair"):
+        hook.close()
+    proxy.heal()
+    assert tevent.repair(url).sent
+    assert_whole(url, 3)

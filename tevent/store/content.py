@@ -7,8 +7,11 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
+from tevent.store.seals import seal_file, sealed
+
 Content = bytes | list[bytes | memoryview] | Callable[[pa.NativeFile], None]
-"""The bytes, whole or in pieces, or a function that writes them and may be called again."""
+"""The bytes, whole or in pieces, or a function that writes Parquet, to be sealed. It may be
+called again."""
 
 _MOST_PIECES = 1024  # that one system call takes
 
@@ -20,7 +23,7 @@ def as_bytes(content: Content) -> bytes:
         return b"".join(content)
     sink = pa.BufferOutputStream()
     content(sink)
-    return bytes(sink.getvalue())
+    return sealed(sink.getvalue())
 
 
 def _write_pieces(path: str, pieces: list[bytes | memoryview]) -> None:
@@ -49,6 +52,7 @@ def write_then_rename(staged: str, target: str, content: Content, fsync: bool) -
         # Arrow's own file, because writing through a Python one would take the GIL for every page.
         with pa.output_stream(pa.OSFile(staged, "wb"), buffer_size=1 << 16) as sink:
             content(sink)
+        seal_file(staged)
     else:
         _write_pieces(staged, [content] if isinstance(content, bytes) else content)
     if fsync:

@@ -16,6 +16,7 @@ from tevent.store.folder import RunFolder
 from tevent.store.footers import check_sizes, damage_named
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
+from tevent.store.seals import open_sealed
 
 ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 16 << 20
@@ -36,7 +37,11 @@ _REPETITIVE = [
 
 
 def write_events(
-    sink: pa.NativeFile, tables: Iterable[pa.Table], record: FileRecord, compression: str | None, hurry: bool = False
+    sink: pa.NativeFile,
+    tables: Iterable[pa.Table],
+    record: FileRecord,
+    compression: str | None,
+    hurry: bool = False,
 ) -> None:
     """Rows are sorted by name within windows, so that one name's rows fill few row groups. With
     `hurry`, a second thread prepares each window while the last is written."""
@@ -98,7 +103,7 @@ def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
     """One table for each row group."""
     content = folder.read(file.path)
     with damage_named(f"{folder.url}/{file.path}"):
-        parquet = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
         for group in range(parquet.num_row_groups):
             yield read_group(parquet, file, len(content), group, EVENTS_SCHEMA.names)
 

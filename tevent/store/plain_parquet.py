@@ -13,8 +13,8 @@ import struct
 from collections.abc import Sequence
 
 from tevent._core.staging import Segment
+from tevent.store.seals import MAGIC, sealed_ending
 
-MAGIC = b"PAR1"
 CHUNK_RANGES_KEY = b"tevent.chunks"
 
 _Value = tuple[int, bytes]  # a compact type, and the encoded value
@@ -137,4 +137,4 @@ def lay_out(segment: Segment) -> list[bytes | memoryview]:
             6: _binary(b"tevent version 1"),
         }
     )
-    return [*pieces, footer + len(footer).to_bytes(4, "little") + MAGIC]
+    return [*pieces, footer + sealed_ending(footer, len(footer))]

@@ -27,7 +27,7 @@ from tevent.store.format import (
     EventFile,
     head_path,
 )
-from tevent.store.records import RUNNING, FileRecord
+from tevent.store.records import RUNNING, FileRecord, Head, decode
 from tevent.store.retries import retried
 from tevent.store.roster import Roster, status_of
 from tevent.store.row_groups import RowGroups
@@ -54,12 +54,18 @@ def repair(
     nothing refers to. It can be interrupted and repeated. `dry_run` only says what it would do."""
     roster = roster_of(path, storage_options)
     for head in roster.heads.values():
-        if status_of(head) == RUNNING:
+        if status_of(head) == RUNNING and not _has_ended_in_its_spool(head.writer):
             raise SMDebugRuntimeError(
                 f"{roster.folder.url} is still being written, by writer {head.writer}; "
                 "repair it once the job has ended or stalled"
             )
     return _Repairer(roster, dry_run).run()
+
+
+def _has_ended_in_its_spool(writer: str) -> bool:
+    """It closed during an outage, so the store still has it as running."""
+    heads = [file for file in spooled_files(writer) if path_in_run(file) == head_path(writer)]
+    return bool(heads) and decode(Head, heads[-1].read_bytes(), str(heads[-1])).status != RUNNING
 
 
 class _Repairer:

@@ -19,6 +19,7 @@ from tevent.store.folder import RunFolder
 from tevent.store.footers import check_schema, damage_named
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
+from tevent.store.seals import open_sealed
 
 CACHE_BYTES = 128 << 20
 WHOLE_FILE_BYTES = 1 << 20  # a file up to this size is fetched in one read
@@ -96,19 +97,17 @@ class RowGroups:
             return cached
         if size <= WHOLE_FILE_BYTES:
             content = self._folder.read(file.path) if cached is None else cached
-            parquet = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
             check_schema(parquet, EVENTS_SCHEMA)
             self._remember(file, parquet, size + _footer_bytes(parquet))
             return parquet
-        parquet = pq.ParquetFile(
-            self._folder.open(file.path, size),
-            metadata=cached,
-            pre_buffer=self._folder.is_remote,
-            page_checksum_verification=True,
-        )
-        if cached is None:
-            check_schema(parquet, EVENTS_SCHEMA)
-            self._remember(file, parquet.metadata, _footer_bytes(parquet))
+        source = self._folder.open(file.path, size)
+        options = {"pre_buffer": self._folder.is_remote, "page_checksum_verification": True}
+        if cached is not None:
+            return pq.ParquetFile(source, metadata=cached, **options)
+        parquet = open_sealed(source, **options)
+        check_schema(parquet, EVENTS_SCHEMA)
+        self._remember(file, parquet.metadata, _footer_bytes(parquet))
         return parquet
 
     def record(self, file: EventFile) -> FileRecord:

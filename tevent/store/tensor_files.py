@@ -20,6 +20,7 @@ from tevent.store.folder import RunFolder
 from tevent.store.footers import check_schema, check_sizes, damage_named
 from tevent.store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
 from tevent.store.plain_parquet import CHUNK_RANGES_KEY, lay_out
+from tevent.store.seals import open_sealed
 
 CHUNK_BYTES = 1 << 20
 ROW_GROUP_BYTES = 16 << 20
@@ -89,7 +90,7 @@ def _opened(folder: RunFolder, path: str) -> Iterator[tuple[pa.NativeFile, pq.Pa
     where = f"{folder.url}/{path}"
     try:
         with folder.open(path) as source, damage_named(where):
-            yield source, pq.ParquetFile(source)
+            yield source, open_sealed(source)
     except FileNotFoundError:
         raise DamagedRunError(f"{where} is missing") from None
 
@@ -117,7 +118,7 @@ def check_whole(folder: RunFolder, path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         content = folder.read(path)
         with damage_named(f"{folder.url}/{path}"):
-            parquet = pq.ParquetFile(pa.BufferReader(content))
+            parquet = open_sealed(pa.BufferReader(content))
             for group in range(parquet.num_row_groups):
                 table = _read_group(parquet, len(content), group, TENSORS_SCHEMA.names)
                 table.select(TENSORS_SCHEMA.names).validate(full=True)

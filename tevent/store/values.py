@@ -7,7 +7,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -24,8 +23,13 @@ def has_value(row: Mapping[str, Any]) -> bool:
 
 
 def _numpy_dtype(name: str) -> np.dtype[Any]:
+    kind: Any = name
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # which takes longer than all the rest of tevent
+
+        kind = getattr(ml_dtypes, name, name)
     try:
-        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+        dtype: np.dtype[Any] = np.dtype(kind)
     except TypeError:
         raise SMDebugTypeError(f"dtype {name!r} is unknown to NumPy and ml_dtypes") from None
     if dtype.hasobject:
