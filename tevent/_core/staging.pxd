@@ -20,7 +20,7 @@ cdef class Blob:
 
 cdef class Staging:
     cdef readonly int64_t segment_bytes, sealed_count
-    cdef int64_t unallocated, blob_count, shared_group_bytes
+    cdef int64_t allocated, unallocated, blob_count, shared_group_bytes
     cdef str key_prefix
     cdef object file_name, sealed, vacancies, producer_lock, segment_lock
     cdef list free

@@ -25,6 +25,8 @@ cdef enum:
     PAGE_BYTES = 4096
     FEWEST_SEGMENTS = 4
 
+GROWTH_DELAY_SECONDS = 0.03
+
 
 @cython.final
 cdef class Segment:
@@ -151,14 +153,24 @@ cdef class Staging:
         return 0
 
     cdef object take_memory(self):
+        cdef bint waited = False
         while not self.stopped:
             while not self.vacancies.empty():
                 self.vacancies.get()
             if self.free:
                 return self.free.pop()  # the one most likely to be in the cache
+            if self.unallocated and self.allocated >= FEWEST_SEGMENTS and not waited:
+                # Fresh memory costs more to touch than a fast store takes to free a segment.
+                waited = True
+                try:
+                    self.vacancies.get(timeout=GROWTH_DELAY_SECONDS)
+                except queue.Empty:
+                    pass
+                continue
             if self.unallocated:
                 memory = mmap.mmap(-1, self.segment_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
                 self.unallocated -= 1
+                self.allocated += 1
                 try:
                     memory.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults on first use
                 except (AttributeError, OSError):

@@ -14,6 +14,8 @@ Content = bytes | list[bytes | memoryview] | Callable[[pa.NativeFile], None]
 called again."""
 
 _MOST_PIECES = 1024  # that one system call takes
+# Larger writes make Linux cache the file in huge pages, which a virtual machine is slow to supply.
+_BYTES_PER_WRITE = 512 << 10
 
 
 def as_bytes(content: Content) -> bytes:
@@ -27,11 +29,14 @@ def as_bytes(content: Content) -> bytes:
 
 
 def _write_pieces(path: str, pieces: list[bytes | memoryview]) -> None:
-    """In few calls, since after each the thread must wait for the GIL."""
+    """Small pieces share a call, since after each call the thread must wait for the GIL."""
     with open(path, "wb", buffering=0) as file:
         pieces, done = list(pieces), 0
         while done < len(pieces):
-            written = os.writev(file.fileno(), pieces[done : done + _MOST_PIECES])
+            end, size = done, 0
+            while end < min(len(pieces), done + _MOST_PIECES) and size < _BYTES_PER_WRITE:
+                end, size = end + 1, size + len(pieces[end])
+            written = os.writev(file.fileno(), pieces[done:end])
             while done < len(pieces) and written >= len(pieces[done]):
                 written -= len(pieces[done])
                 done += 1

@@ -95,6 +95,7 @@ class Merger:
             except queue.Empty:
                 pass
             self._merge_unmerged()
+            pa.default_memory_pool().release_unused()  # the next merge is minutes away
 
     def _merge_unmerged(self) -> None:
         self.error = None
