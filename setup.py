@@ -8,8 +8,8 @@ from setuptools import Extension, setup
 
 NATIVE = "tevent/_core/c"
 SOURCES = {
-    "view": [],
-    "scan": [
+    "_core/view": [],
+    "_core/scan": [
         "view",
         "widen",
         "summary",
@@ -19,8 +19,9 @@ SOURCES = {
         "kernel_avx2",
         "kernel_avx512",
     ],
-    "staging": [],
-    "recorder": ["columns", "rows"],
+    "_core/staging": [],
+    "_core/recorder": ["columns", "rows"],
+    "store/pieces": [],
 }
 
 compile_flags = ["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]
@@ -34,8 +35,8 @@ setup(
     ext_modules=cythonize(
         [
             Extension(
-                f"tevent._core.{module}",
-                [f"tevent/_core/{module}.pyx", *(f"{NATIVE}/{name}.c" for name in sources)],
+                f"tevent.{module.replace('/', '.')}",
+                [f"tevent/{module}.pyx", *(f"{NATIVE}/{name}.c" for name in sources)],
                 depends=sorted(glob(f"{NATIVE}/*.h")),
                 include_dirs=[NATIVE],
                 extra_compile_args=compile_flags,

@@ -1,7 +1,6 @@
 """The files of a run, as other programs see them."""
 
 import json
-import os
 import re
 
 import duckdb
@@ -163,13 +162,7 @@ def test_unknown_columns_keys_and_files_are_ignored(out_dir):
     assert (trial.tensor("x").value(0), trial.events().schema) == (7, EVENTS_SCHEMA)
 
 
-@pytest.mark.parametrize("short_writes", [False, True])
-def test_tevents_own_layout_of_many_chunks_is_parquet_to_every_reader(
-    out_dir, rng, monkeypatch, short_writes
-):
-    if short_writes:
-        writev = os.writev
-        monkeypatch.setattr(os, "writev", lambda file, pieces: writev(file, [pieces[0][:3001]]))
+def test_tevents_own_layout_of_many_chunks_is_parquet_to_every_reader(out_dir, rng):
     values = [rng.bytes(size) for size in rng.integers(4097, 20_000, 1500)]
     with every_step(out_dir) as hook:
         hook.save_tensors(values)

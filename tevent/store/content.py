@@ -7,15 +7,12 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
+from tevent.store.pieces import write_pieces
 from tevent.store.seals import seal_file, sealed
 
 Content = bytes | list[bytes | memoryview] | Callable[[pa.NativeFile], None]
 """The bytes, whole or in pieces, or a function that writes Parquet, to be sealed. It may be
 called again."""
-
-_MOST_PIECES = 1024  # that one system call takes
-# Larger writes make Linux cache the file in huge pages, which a virtual machine is slow to supply.
-_BYTES_PER_WRITE = 512 << 10
 
 
 def as_bytes(content: Content) -> bytes:
@@ -26,22 +23,6 @@ def as_bytes(content: Content) -> bytes:
     sink = pa.BufferOutputStream()
     content(sink)
     return sealed(sink.getvalue())
-
-
-def _write_pieces(path: str, pieces: list[bytes | memoryview]) -> None:
-    """Small pieces share a call, since after each call the thread must wait for the GIL."""
-    with open(path, "wb", buffering=0) as file:
-        pieces, done = list(pieces), 0
-        while done < len(pieces):
-            end, size = done, 0
-            while end < min(len(pieces), done + _MOST_PIECES) and size < _BYTES_PER_WRITE:
-                end, size = end + 1, size + len(pieces[end])
-            written = os.writev(file.fileno(), pieces[done:end])
-            while done < len(pieces) and written >= len(pieces[done]):
-                written -= len(pieces[done])
-                done += 1
-            if written:
-                pieces[done] = memoryview(pieces[done])[written:]
 
 
 def _sync(path: str) -> None:
@@ -59,7 +40,8 @@ def write_then_rename(staged: str, target: str, content: Content, fsync: bool) -
             content(sink)
         seal_file(staged)
     else:
-        _write_pieces(staged, [content] if isinstance(content, bytes) else content)
+        with open(staged, "wb", buffering=0) as file:
+            write_pieces(file.fileno(), [content] if isinstance(content, bytes) else content)
     if fsync:
         _sync(staged)
     os.replace(staged, target)
