@@ -76,7 +76,8 @@ build/.core: $(CORE_SOURCES) | $(MAIN)/.ready
 $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
 	$(MAIN)/bin/pip install -q $(TORCH)
-	$(MAIN)/bin/pip install -q -r tests/requirements.txt -e ".[s3,torch]"
+	$(MAIN)/bin/pip install -q -r tests/requirements.txt $(if $(MINIO),,"moto[server]")
+	$(MAIN)/bin/pip install -q -e ".[s3,torch]"
 	touch $@
 
 .venvs/minio/bin/minio:
