@@ -35,12 +35,12 @@ def training_has_ended(
     flush_writers_of(folder)
     roster = Roster(folder)
     roster.refresh()
+    folder.create()  # also since a copy of a run may lack its empty folders
     for id, head in roster.heads.items():
         if head.status == RUNNING:
             folder.publish(end_marker_path(id), b"")
     if not roster.writers:
         id, now = secrets.token_hex(8), time.time()
-        folder.create()
         start = StartRecord(id, "worker_0", 0, 0, 1, 1, 0, {}, now, [], {})
         folder.publish(start_path(id), records.encode(start))
         folder.publish(head_path(id), records.encode(Head(id, {}, 0, now, FINISHED, started=True)))

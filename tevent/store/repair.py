@@ -76,6 +76,8 @@ class _Repairer:
         self._catalog, self._groups = Catalog(self._folder), RowGroups(self._folder)
 
     def run(self) -> Repair:
+        if not self._dry_run:
+            self._folder.create()  # a copy of a run may lack its empty folders
         unsent = {writer for writer in self._roster.heads if self._send_spool(writer)}
         self._roster.refresh()
         self._catalog.relist([w.head for w in self._roster.writers.values()], thorough=True)
