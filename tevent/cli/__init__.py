@@ -1,88 +1,94 @@
-"""The `tevent` command."""
+"""The `tevent` command. Each subcommand is the `command` of a module, imported when it is run."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import json
-from collections.abc import Iterable, Iterator
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import click
 
 import tevent
-from tevent.exceptions import SMDebugError
+from tevent.cli.output import one_line_errors, one_line_warnings, print_notice
+from tevent.config.spelling import did_you_mean
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+__all__ = ["main"]
 
+_COMMANDS = {
+    "ls": "List a run's tensors, with their latest statistics.",
+    "show": "Show one tensor's statistics by step, or one value.",
+    "tail": "Follow a job as it runs.",
+    "check": "Evaluate rules on a run.",
+    "explain": "Say where a run went wrong.",
+    "diff": "Find where two runs diverge.",
+    "report": "Write an HTML report of one run or several.",
+    "export": "Write a step's values as .npz, or a run for TensorBoard.",
+    "import-smdebug": "Convert a folder that smdebug wrote.",
+    "verify": "Check every file, row and kept value of a run.",
+    "repair": "Publish what dead writers left behind.",
+    "doctor": "Check this installation and its GPU support.",
+}
 
-class _CannotRun(click.ClickException):
-    exit_code = 2
-
-
-def _printable(text: str) -> str:
-    """Names in a run are data, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _print(lines: Iterable[str]) -> None:
-    for line in lines:
-        click.echo(_printable(line))
-
-
-@contextlib.contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except (SMDebugError, OSError, ImportError, ValueError) as error:
-        raise _CannotRun(_printable(str(error))) from None
+# As a shell reports the two signals.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
-@click.group()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"there is no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
+        module = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Caught here, because click would exit with 1, which some commands give a meaning.
+        try:
+            with one_line_errors(), one_line_warnings():
+                return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            # Python flushes stdout once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_PIPE_CLOSED)
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> NoReturn:  # type: ignore[override]
+        try:
+            code = super().main(args, *rest, **{**options, "standalone_mode": False})
+        except click.Abort:
+            code = _INTERRUPTED
+        except click.ClickException as error:
+            message = error.format_message().replace("\n\t", " ")
+            if isinstance(error, click.UsageError) and error.ctx:
+                message += f" (see '{error.ctx.command_path} --help')"
+            print_notice(f"Error: {message}")
+            code = error.exit_code
+        sys.exit(code or 0)
+
+
+@click.group(
+    cls=_Commands,
+    name="tevent",
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(tevent.__version__, prog_name="tevent")
-def main() -> None:
-    """Looks after recorded runs. RUN is a path or a URL such as s3://bucket/prefix."""
-
-
-@main.command()
-@click.argument("run")
-@_json_option
-def verify(run: str, as_json: bool) -> None:
-    """Check every file, row and kept value of a run.
-
-    Exits with 0 if all is sound, 1 if there are problems, and 2 if it could not check.
-    """
-    with _one_line_errors():
-        found = tevent.verify(run)
-    if as_json:
-        click.echo(json.dumps({**dataclasses.asdict(found), "ok": found.ok}))
-    else:
-        verdict = "sound" if found.ok else f"{len(found.problems)} problems"
-        counts = f"{found.files} files, {found.rows} rows, {found.blobs} blobs"
-        _print([*found.problems, f"{found.status} run, {counts}: {verdict}"])
-    raise SystemExit(0 if found.ok else 1)
-
-
-@main.command()
-@click.argument("run")
-@click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
-@_json_option
-def repair(run: str, dry_run: bool, as_json: bool) -> None:
-    """Publish what dead writers left behind, and remove orphans.
-
-    Refuses a run that is still being written. Exits with 1 if something could not be mended, and
-    2 if it could not run.
-    """
-    with _one_line_errors():
-        done = tevent.repair(run, dry_run)
-    if as_json:
-        click.echo(json.dumps(dataclasses.asdict(done)))
-    else:
-        verbs = (
-            ("would send", "would publish", "would remove")
-            if dry_run
-            else ("sent", "published", "removed")
-        )
-        actions = zip(verbs, (done.sent, done.published, done.removed), strict=True)
-        lines = [f"{verb} {path}" for verb, paths in actions for path in paths]
-        _print([*(lines or ["nothing to do"]), *(f"cannot mend: {why}" for why in done.left)])
-    raise SystemExit(1 if done.left else 0)
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Read and look after recorded runs. RUN is a path or a URL such as s3://bucket/prefix."""
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
