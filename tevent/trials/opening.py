@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 from tevent.config.spelling import did_you_mean
 from tevent.exceptions import RunNotFound
 from tevent.store.reader import RunReader
@@ -20,7 +22,10 @@ def wait_for_run(reader: RunReader, timeout: float | None) -> None:
     if reader.roster.heads:
         return
     if holds_smdebug_output(folder):
-        raise RunNotFound(f"{folder.url} was written by smdebug, whose format tevent does not read")
+        raise RunNotFound(
+            f"{folder.url} was written by smdebug; convert it with "
+            f"`tevent import-smdebug {shlex.quote(folder.url)} NEW_RUN`"
+        )
     if outer := enclosing_run(folder):
         raise RunNotFound(f"{folder.url} is a part of a run; did you mean {outer!r}?")
     while not reader.roster.heads:

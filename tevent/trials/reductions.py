@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 
 from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
 from tevent._core.scan import COUNTS, summarize
+from tevent.config.modes import ModeKeys
 from tevent.config.reductions import ALLOWED_NORMS, ALLOWED_REDUCTIONS
 from tevent.config.spelling import did_you_mean
-from tevent.exceptions import SMDebugValueError
+from tevent.exceptions import SMDebugValueError, TensorUnavailableForStep
+from tevent.store.imported import UNKNOWN_DTYPE
 
 Floats = NDArray[np.float64]
 
@@ -50,6 +53,31 @@ def columns_for(name: str) -> list[str]:
 
 def is_integer_dtype(dtype: str) -> bool:
     return dtype.startswith(("int", "uint", "bool"))
+
+
+def is_imported(dtype: str) -> bool:
+    """Whether the row has no statistics, but only the reductions that smdebug saved."""
+    return dtype == UNKNOWN_DTYPE
+
+
+def from_imported(
+    name: str,
+    extra: Iterable[tuple[str, float | None]] | None,
+    tensor_name: str,
+    step: int,
+    mode: ModeKeys,
+) -> np.float64:
+    """The reduction as smdebug saved it in such a row's `extra`."""
+    saved = dict(extra or ())
+    if name not in saved:
+        error = TensorUnavailableForStep(tensor_name, step, mode, has_reductions=bool(saved))
+        error.args = (
+            f"{name} of {tensor_name!r} at step {step} of mode {mode.name} is not known: smdebug "
+            f"saved only its {', '.join(saved) or 'shape'}",
+        )
+        raise error
+    value = saved[name]
+    return np.float64(math.nan if value is None else value)
 
 
 def from_columns(name: str, columns: Mapping[str, Any], integers: Any) -> Floats:

@@ -1,0 +1,3 @@
+"""Writes a run that another recorder made."""
+
+UNKNOWN_DTYPE = "unknown"
