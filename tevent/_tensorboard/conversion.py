@@ -1,0 +1,165 @@
+"""Turns one writer's rows into TensorBoard's events."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+
+from tevent._core.scan import COUNTS, STATISTICS
+from tevent._tensorboard import histograms
+from tevent._tensorboard.event_files import EventFiles
+from tevent._tensorboard.tags import Roles
+from tevent.config.modes import str_to_mode_keys
+from tevent.exceptions import DamagedRunError, StoreUnavailable
+from tevent.store.folder import RunFolder
+from tevent.store.notices import warn_safely
+from tevent.store.reader import RunReader
+from tevent.store.records import RUNNING
+from tevent.store.values import VALUE_COLUMNS, has_value, read_value
+from tevent.trials.reductions import from_columns
+
+_COLUMNS = (*VALUE_COLUMNS, *COUNTS, *STATISTICS, "seq", "time", "mode", "kind", "histogram")
+_BATCH_ROWS = 1024  # converted between two writes
+
+
+@dataclass
+class Tally:
+    scalars: int = 0
+    histograms: int = 0
+    statistics_only: set[str] = field(default_factory=set)
+    """Tensors that lack a histogram because neither their values nor their counts were kept."""
+    damaged: set[str] = field(default_factory=set)
+
+
+class Conversion:
+    """`statistics` are columns to write as scalars too, for every tensor."""
+
+    def __init__(
+        self,
+        reader: RunReader,
+        writer_id: str,
+        destination: str,
+        statistics: Sequence[str] = (),
+        tally: Tally | None = None,
+    ) -> None:
+        self._reader, self._id, self._url = reader, writer_id, destination
+        self._statistics, self._tally = statistics, tally or Tally()
+        self._destination: RunFolder | None = None
+        self._roles = Roles([])
+        self._files: dict[str, EventFiles] = {}
+        self._latest: dict[str, tuple[object, HistogramProto]] = {}
+        self._first_seq = 0
+        self._done = np.zeros(0, bool)
+        """From `_first_seq` on: the rows that a call converted before it failed."""
+
+    def catch_up(self, advance: Callable[[int], object] = int) -> None:
+        """Exports what is new in the reader's snapshot. After a failure, call it again."""
+        reader, writer = self._reader, self._reader.roster.writers.get(self._id)
+        self._flush()
+        if writer is None:
+            return
+        last_seq = reader.visible[self._id]
+        if writer.head.status == reader.status == RUNNING:
+            # The collections of later rows may not be stored yet.
+            last_seq = min(last_seq, writer.head.last_seq)
+        if last_seq < self._first_seq:
+            return
+        if (documents := reader.collections()) != self._roles.documents:
+            self._roles = Roles(documents)
+        self._done = np.pad(self._done, (0, last_seq + 1 - self._first_seq - len(self._done)))
+        for piece in reader.scan(_COLUMNS, after={**reader.visible, self._id: self._first_seq - 1}):
+            seqs = piece["seq"].to_numpy()
+            order = np.argsort(seqs)
+            order = order[seqs[order] <= last_seq]
+            order = order[~self._done[seqs[order] - self._first_seq]]
+            piece = piece.drop_columns("time").append_column("time", piece["time"].cast(pa.int64()))
+            for batch in piece.take(order).to_batches(_BATCH_ROWS):
+                for row in batch.to_pylist():
+                    self._convert(row)
+                    self._done[row["seq"] - self._first_seq] = True
+                    advance(1)
+                self._flush()
+        self._first_seq, self._done = last_seq + 1, self._done[:0]
+
+    def _flush(self) -> None:
+        for files in self._files.values():
+            try:
+                files.flush()
+            except Exception as error:
+                assert self._destination is not None
+                cause = self._destination.describe(error)
+                raise StoreUnavailable(f"cannot write {self._destination.url}: {cause}") from None
+
+    def _open_destination(self) -> RunFolder:
+        """With the run's `storage_options`, if it lies on the same kind of store."""
+        run_url, options = self._reader.folder._address
+        same_store = run_url.partition("://")[0] == self._url.partition("://")[0]
+        return RunFolder(self._url, options if same_store else None)
+
+    def _files_of(self, mode: str) -> EventFiles:
+        if mode not in self._files:
+            self._destination = self._destination or self._open_destination()
+            start = self._reader.roster.writers[self._id].start
+            # Several workers' values under one tag would read as one jagged curve.
+            worker = f"worker_{start.rank}" if start.rank else ""
+            folder = posixpath.join(worker, str_to_mode_keys(mode).name)
+            self._files[mode] = EventFiles(self._destination, folder, start)
+        return self._files[mode]
+
+    def _convert(self, row: dict[str, Any]) -> None:
+        if row["kind"] == "capture" or row["dtype"] == "string" or not row["numel"]:
+            return
+        if values := list(self._values(row)):
+            event = Event(wall_time=row["time"] / 1e6, step=row["step"], summary={"value": values})
+            self._files_of(row["mode"]).add(event)
+
+    def _values(self, row: dict[str, Any]) -> Iterator[Summary.Value]:
+        name, role = row["name"], self._roles.of(row["name"])
+        nonfinite = row["nan_count"] + row["posinf_count"] + row["neginf_count"]
+        is_scalar = row["kind"] == "scalar" or (role.is_scalar and row["numel"] == 1)
+        if is_scalar or role.is_loss or row["kind"] == "loss":
+            yield self._scalar(name, _statistic(row, "mean", nonfinite))
+            return
+        has_histogram = row["dtype"] != "bool" and nonfinite < row["numel"]
+        if role.histogram_tag and has_histogram and (histogram := self._histogram(row)):
+            self._tally.histograms += 1
+            yield Summary.Value(tag=role.histogram_tag, histo=histogram)
+        if nonfinite:  # which a histogram cannot show
+            yield self._scalar(f"nonfinite/{name}", nonfinite)
+        for statistic in self._statistics:
+            yield self._scalar(f"{statistic}/{name}", _statistic(row, statistic, nonfinite))
+
+    def _scalar(self, tag: str, value: float) -> Summary.Value:
+        self._tally.scalars += 1
+        return Summary.Value(tag=tag, simple_value=value)
+
+    def _histogram(self, row: dict[str, Any]) -> HistogramProto | None:
+        name, content = row["name"], (row["digest"], row["dtype"])
+        if has_value(row):
+            try:
+                if name not in self._latest or self._latest[name][0] != content:
+                    values = read_value(self._reader.folder, row)
+                    self._latest[name] = content, histograms.from_values(row, values)
+                return self._latest[name][1]
+            except DamagedRunError as error:
+                if name not in self._tally.damaged:
+                    self._tally.damaged.add(name)
+                    warn_safely(f"a histogram is left out: {error}")
+                return None
+        if row["histogram"] is not None:
+            return histograms.from_counts(row)
+        self._tally.statistics_only.add(name)
+        return None
+
+
+def _statistic(row: dict[str, Any], name: str, nonfinite: int) -> float:
+    if nonfinite and name in STATISTICS:
+        return float(from_columns(name, row, integers=False))
+    return float(row[name])

@@ -1,0 +1,65 @@
+"""The event files of one writer in one folder."""
+
+from __future__ import annotations
+
+import io
+import os
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from tevent.store.folder import RunFolder
+from tevent.store.records import StartRecord
+
+# An object cannot be appended to, so it is replaced as it grows, until it has this size.
+LARGEST_OBJECT_BYTES = 1 << 20
+
+
+class EventFiles:
+    """Replaces what an earlier export of the writer left. A failed `flush` can be repeated."""
+
+    def __init__(self, destination: RunFolder, folder: str, start: StartRecord) -> None:
+        self._destination, self._folder, self._start = destination, folder, start
+        # TensorBoard reads files in the order of their names.
+        self._stem = (
+            f"events.out.tfevents.{int(start.time):010d}.{start.attempt:06d}.{start.writer}"
+        )
+        self._part = self._stored_bytes = 0
+        self._begin_part()
+        # This makes TensorBoard forget the steps that an earlier attempt abandoned.
+        restart = SessionLog(status=SessionLog.START)
+        self.add(Event(wall_time=start.time, step=start.first_step, session_log=restart))
+
+    def _begin_part(self) -> None:
+        self._stored_bytes = 0
+        self._buffer = io.BytesIO()
+        self.add(Event(wall_time=self._start.time, file_version="brain.Event:2"))
+        self._has_news = False
+
+    def add(self, event: Event) -> None:
+        RecordWriter(self._buffer).write(event.SerializeToString())
+        self._has_news = True
+
+    def flush(self) -> None:
+        if not self._has_news:
+            return
+        destination, content = self._destination, self._buffer.getvalue()
+        if not (self._part or self._stored_bytes):
+            if destination.is_local:
+                os.makedirs(f"{destination.root}/{self._folder}", exist_ok=True)
+            earlier = (n for n in destination.list(self._folder) if n.startswith(self._stem))
+            destination.remove(f"{self._folder}/{name}" for name in earlier)
+        path = f"{destination.root}/{self._folder}/{self._stem}.{self._part:06d}"
+        if destination.is_local:
+            with open(path, "r+b" if self._stored_bytes else "wb") as file:
+                file.seek(self._stored_bytes)
+                file.write(content)
+            self._stored_bytes += len(content)
+            self._buffer = io.BytesIO()
+        else:
+            destination.fs.pipe_file(path, content)
+            self._stored_bytes = len(content)
+            if len(content) >= LARGEST_OBJECT_BYTES:
+                self._part += 1
+                self._begin_part()
+        self._has_news = False

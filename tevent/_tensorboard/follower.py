@@ -1,0 +1,87 @@
+"""Exports one writer's rows as they are stored, on a thread of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+import threading
+
+from tevent.store.folder import RunFolder
+from tevent.store.notices import warn_safely
+from tevent.store.reader import RunReader
+
+_SHORTEST_PAUSE = 0.1
+_SHORTEST_REMOTE_PAUSE = 10.0  # each round reads the head of every worker
+
+
+class Follower:
+    """Its methods never raise: the run holds everything, and can be exported again."""
+
+    def __init__(
+        self, folder: RunFolder, writer_id: str, destination: str, flush_seconds: float
+    ) -> None:
+        from tevent._tensorboard.conversion import Conversion
+
+        self._reader = RunReader(folder, warns=False)
+        self._conversion = Conversion(self._reader, writer_id, destination)
+        self._failure: str | None = None
+        self._has_warned = self._closed = False
+        self._process = os.getpid()
+        shortest = _SHORTEST_REMOTE_PAUSE if folder.is_remote else _SHORTEST_PAUSE
+        self._pause = min(max(flush_seconds, shortest), threading.TIMEOUT_MAX)
+        # A SimpleQueue may be used by a signal handler that interrupted its use.
+        self._requests: queue.SimpleQueue[tuple[threading.Event, bool]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._follow, name="tevent-tensorboard", daemon=True)
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            self._thread.start()
+
+    def flush(self, seconds: float = math.inf) -> None:
+        """Waits until what the run holds now has been exported."""
+        if not self._closed:
+            self._wait_for_a_round(seconds, last=False)
+
+    def close(self, seconds: float = math.inf) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if failure := self._wait_for_a_round(seconds, last=True):
+            warn_safely(
+                f"the TensorBoard export of {self._reader.folder.url} is incomplete: {failure}; "
+                "`tevent export --tensorboard` writes it anew"
+            )
+
+    def _wait_for_a_round(self, seconds: float, last: bool) -> str | None:
+        """Why the export is not up to date, if it is not."""
+        if os.getpid() != self._process:
+            return None
+        if not self._thread.is_alive():
+            self._export()
+            return self._failure
+        done = threading.Event()
+        self._requests.put((done, last))
+        if not done.wait(min(seconds, threading.TIMEOUT_MAX)):
+            return f"it had not caught up after {seconds:g} s"
+        return self._failure
+
+    def _follow(self) -> None:
+        last = False
+        while not last:
+            try:
+                done, last = self._requests.get(timeout=self._pause)
+            except queue.Empty:
+                done = threading.Event()
+            self._export()
+            if self._failure and not (self._has_warned or last):
+                self._has_warned = True
+                warn_safely(f"cannot export to TensorBoard, and will keep trying: {self._failure}")
+            done.set()
+
+    def _export(self) -> None:
+        try:
+            self._reader.refresh()
+            self._conversion.catch_up()
+            self._failure = None
+        except Exception as error:
+            self._failure = self._reader.folder.describe(error)
