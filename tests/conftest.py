@@ -3,7 +3,6 @@ import secrets
 import subprocess
 import sys
 import textwrap
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,10 @@ import pytest
 
 import tevent
 from tevent._recording import lifetime, singleton
+from tevent._seeds import seeded
 
 ROOT = Path(__file__).parent.parent
-SEED = int(os.environ.get("TEVENT_TEST_SEED") or secrets.randbits(32))
+SEED = pytest.StashKey[int]()
 
 os.environ.update(
     AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="testtest123", AWS_EC2_METADATA_DISABLED="true"
@@ -25,11 +25,6 @@ def pytest_configure(config):
         raise pytest.UsageError(f"{tevent.__file__} is not the sanitized build")
 
 
-def pytest_terminal_summary(terminalreporter):
-    if terminalreporter.stats.get("failed"):
-        terminalreporter.write_line(f"replay the random inputs with TEVENT_TEST_SEED={SEED}")
-
-
 def _fail_if_skipped_in_ci(report):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
@@ -39,9 +34,9 @@ def _fail_if_skipped_in_ci(report):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and "seed" in item.fixturenames:
-        report.sections.append(("random inputs", f"TEVENT_TEST_SEED={SEED}"))
-    return _fail_if_skipped_in_ci(report)
+    if report.failed and SEED in item.stash:
+        report.sections.append(("random inputs", f"replay with TEVENT_SEED={item.stash[SEED]}"))
+    return report if item.get_closest_marker("gpu") else _fail_if_skipped_in_ci(report)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,8 +46,10 @@ def pytest_make_collect_report():
 
 @pytest.fixture
 def seed(request):
-    """Depends on the test's name too, so that one test replays without the others."""
-    return zlib.crc32(request.node.name.encode(), SEED % 2**32)
+    """Python, NumPy and the frameworks are seeded with it while the test runs."""
+    with seeded() as value:
+        request.node.stash[SEED] = value
+        yield value
 
 
 @pytest.fixture

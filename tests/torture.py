@@ -12,7 +12,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import secrets
 import signal
 import tempfile
 import threading
@@ -259,18 +258,21 @@ def opened(kind, folder):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.torture")
     parser.add_argument("--kills", type=int, default=200, help="on each store")
-    parser.add_argument("--seed", type=int, default=secrets.randbits(32))
+    parser.add_argument("--seed", type=int, help="else TEVENT_SEED, else a random one")
     parser.add_argument("--store", choices=["disk", "s3", "both"], default="both")
     arguments = parser.parse_args()
     warnings.simplefilter("error", TeventWarning)
     multiprocessing.set_forkserver_preload(["tests.runs", "tests.s3.proxy", "tevent.hook", "s3fs"])
-    with tempfile.TemporaryDirectory(prefix="tevent-torture-") as folder:
+    with (
+        tevent.seeded(arguments.seed) as seed,
+        tempfile.TemporaryDirectory(prefix="tevent-torture-") as folder,
+    ):
         spool = Path(folder, "spool")
         os.environ.update(TEVENT_SPOOL_DIR=str(spool), AWS_EC2_METADATA_DISABLED="true")
         for kind in ["disk", "s3"] if arguments.store == "both" else [arguments.store]:
-            print(f"{kind}, seed {arguments.seed}: ", end="", flush=True)
+            print(f"{kind}, seed {seed}: ", end="", flush=True)
             with opened(kind, folder) as store:
-                tally = Torture(store, arguments.seed, spool).run(arguments.kills)
+                tally = Torture(store, seed, spool).run(arguments.kills)
             print("passed;", ", ".join(f"{count} {what}" for what, count in tally.items()))
 
 
