@@ -21,7 +21,7 @@ from tevent.config.reductions import REDUCTION_FLAGS, ReductionConfig
 from tevent.config.schedule import SCHEDULE_FIELDS, SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugValueError
 
-__all__ = ["DEFAULT_SAGEMAKER_OUTDIR", "HookSettings", "parse_hook_settings"]
+__all__ = ["DEFAULT_SAGEMAKER_OUTDIR", "CollectionEdits", "HookSettings", "parse_hook_settings"]
 
 DEFAULT_SAGEMAKER_OUTDIR = "/opt/ml/output/tensors"
 
@@ -29,10 +29,11 @@ _Parameters = Mapping[str, Any]
 
 
 @dataclass
-class _CollectionEdits:
+class CollectionEdits:
     """What the document says about one collection. None leaves a setting to the hook."""
 
     include_regex: list[str] = field(default_factory=list)
+    tensor_names: list[str] = field(default_factory=list)
     save_config: SaveConfig | None = None
     reduction_config: ReductionConfig | None = None
     save_histogram: bool | None = None
@@ -43,13 +44,15 @@ class HookSettings:
     """Use as `hook = Hook(**settings.arguments)`, then `apply_to(hook.collection_manager)`."""
 
     arguments: dict[str, Any]
-    _collections: dict[str, _CollectionEdits] = field(default_factory=dict)
+    _collections: dict[str, CollectionEdits] = field(default_factory=dict)
 
     def apply_to(self, manager: CollectionManager) -> None:
         """Creates and edits the listed collections. Managers share no object afterwards."""
         for name, edits in copy.deepcopy(self._collections).items():
             collection = manager.get(name)
             collection.include(edits.include_regex)
+            for tensor_name in edits.tensor_names:
+                collection.add_tensor_name(tensor_name)
             if edits.save_config is not None:
                 collection.save_config = edits.save_config
             if edits.reduction_config is not None:
@@ -67,10 +70,10 @@ def parse_hook_settings(
     given = read_section(top.get("HookParameters", {}), HOOK_KEYS, f"{source}: HookParameters")
     hook_reductions = _reduction_config(given, _reduction_config(defaults, None))
 
-    collections: dict[str, _CollectionEdits] = {}
+    collections: dict[str, CollectionEdits] = {}
     for index, entry in enumerate(top.get("CollectionConfigurations", [])):
         name, own = _read_entry(entry, index, source)
-        edits = collections.setdefault(name, _CollectionEdits())
+        edits = collections.setdefault(name, CollectionEdits())
         edits.include_regex += own.get("include_regex", [])
         has_schedule = any(map(_is_schedule_key, own))
         edits.save_config = _save_config([defaults, given, own]) if has_schedule else None

@@ -20,6 +20,7 @@ __all__ = [
     "DOCUMENT_KEYS",
     "ENTRY_KEYS",
     "HOOK_KEYS",
+    "HOOK_OPTIONS",
     "mode_key",
     "read_section",
 ]
@@ -76,8 +77,7 @@ _SHARED_KEYS: dict[str, _Reader] = {
     "include_regex": _patterns,
 }
 COLLECTION_KEYS: dict[str, _Reader] = {**_SHARED_KEYS, "save_histogram": literals.flag}
-HOOK_KEYS: dict[str, _Reader] = {
-    **_SHARED_KEYS,
+HOOK_OPTIONS: dict[str, _Reader] = {
     "save_all": literals.flag,
     "dry_run": literals.flag,
     "export_tensorboard": literals.flag,
@@ -89,7 +89,10 @@ HOOK_KEYS: dict[str, _Reader] = {
     "max_buffer_bytes": partial(literals.whole_number, least=1),
     "compression": _codec,
     "fsync": literals.flag,
+    "sync_stop": literals.flag,
+    "capture_on_nonfinite": literals.flag,
 }
+HOOK_KEYS: dict[str, _Reader] = {**_SHARED_KEYS, **HOOK_OPTIONS}
 ENTRY_KEYS: dict[str, _Reader] = {
     "CollectionName": literals.text,
     "CollectionParameters": literals.mapping,
