@@ -37,6 +37,15 @@ def capsule_of(tensor: torch.Tensor) -> object:
     return to_dlpack(tensor if is_plain(tensor) else _as_dense_cpu_tensor(tensor))
 
 
+def tensor_source(tensor: torch.Tensor) -> object:
+    return capsule_of(tensor)
+
+
+def is_capturing() -> bool:
+    """Whether this thread's work is going into a CUDA graph, and so is not being run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
 def _as_dense_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed and isinstance(tensor, distributed.DTensor):
