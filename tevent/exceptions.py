@@ -26,6 +26,7 @@ __all__ = [
     "ShapeUnavailableForStep",
     "StepNotYetAvailable",
     "StepUnavailable",
+    "StopTraining",
     "StoreUnavailable",
     "TensorUnavailable",
     "TensorUnavailableForStep",
@@ -213,6 +214,14 @@ class RuleEvaluationConditionMet(SMDebugError):
     def __init__(self, rule_name: str, step: int, end_of_rule: bool = False) -> None:
         super().__init__(f"rule {rule_name} fired at step {step}")
         self.rule_name, self.step, self.end_of_rule = rule_name, step, end_of_rule
+
+
+class StopTraining(SMDebugError):
+    """A rule has asked the job to stop. `step` is the last one, and all of it is stored."""
+
+    def __init__(self, reason: str, step: int) -> None:
+        super().__init__(f"training was stopped after step {step}: {reason}")
+        self.reason, self.step = reason, step
 
 
 class InsufficientInformationForRuleInvocation(SMDebugError):

@@ -103,6 +103,8 @@ cdef extern from "rows.h" nogil:
         const int32_t *reduction_ends
         const int64_t *histogram
         const int64_t *digest
+        const int64_t *shard
+        int shard_ndim
 
     ctypedef struct te_rows:
         size_t bytes

@@ -1,7 +1,8 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tevent._core.staging import Staging
+from tevent._core.view import View
 
 class Request:
     name: str
@@ -11,6 +12,7 @@ class Request:
     digest: bool
     histogram: bool
     replaces: bool
+    shard: tuple[tuple[int, ...], tuple[int, ...]] | None
     def __init__(
         self,
         name: str,
@@ -21,7 +23,9 @@ class Request:
         digest: bool = False,
         histogram: bool = False,
         replaces: bool = False,
+        shard: tuple[Sequence[int], Sequence[int]] | None = None,
     ) -> None: ...
+    def changed(self, **changes: Any) -> Request: ...
 
 class Batch:
     length: int
@@ -31,6 +35,7 @@ class Batch:
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
 
 class Recorder:
+    on_nonfinite: Callable[[Request, View, int, int, int], object] | None
     def __init__(
         self,
         worker: str,
@@ -56,3 +61,5 @@ class Recorder:
         self, request: Request, strings: list[str], shape: tuple[int, ...]
     ) -> None: ...
     def take(self) -> Batch: ...
+    def start_mirror(self) -> None: ...
+    def take_mirror(self) -> Batch: ...

@@ -12,6 +12,7 @@ from tevent._core.staging cimport Blob, Staging
 from tevent._core.view cimport view_by_exchange, view_of
 
 import json
+from array import array
 from time import monotonic
 
 from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
@@ -34,10 +35,12 @@ cdef te_text text_of(str text) except *:
 @cython.final
 cdef class Request:
     """What to record of the tensor of one name. With `replaces`, a later row of the same name and
-    step supersedes this one, if it has not been stored yet."""
+    step supersedes this one, if it has not been stored yet. `shard` is the global shape and the
+    offsets of a slice of a distributed tensor."""
 
     cdef readonly str name, kind
-    cdef readonly tuple reductions
+    cdef readonly tuple reductions, shard
+    cdef int64_t[::1] shard_numbers
     cdef readonly bint keep, digest, histogram, replaces
     cdef list extras
     cdef te_row row
@@ -46,7 +49,7 @@ cdef class Request:
 
     def __init__(
         self, str name not None, str kind not None, *,
-        keep=False, tuple reductions=(), digest=False, histogram=False, replaces=False,
+        keep=False, tuple reductions=(), digest=False, histogram=False, replaces=False, shard=None,
     ):
         if len(reductions) > MOST_REDUCTIONS:
             raise SMDebugValueError(f"more than {MOST_REDUCTIONS} reductions: {reductions}")
@@ -65,6 +68,17 @@ cdef class Request:
         self.row.reductions = text_of(self.joined_reductions)
         self.row.reduction_ends = self.reduction_ends
         self.row.reduction_count = len(reductions)
+        if shard is not None:
+            shape, offsets = self.shard = tuple(map(tuple, shard))
+            if len(shape) != len(offsets):
+                raise SMDebugValueError(f"a shard needs an offset for each axis, not {shard}")
+            self.shard_numbers = array("q", [*shape, *offsets, 0])  # never empty
+            self.row.shard, self.row.shard_ndim = &self.shard_numbers[0], len(shape)
+
+    def changed(self, **changes):
+        """A copy in which these arguments differ."""
+        names = "name", "kind", "keep", "reductions", "digest", "histogram", "replaces", "shard"
+        return Request(**{name: getattr(self, name) for name in names} | changes)
 
 
 cdef void free_schema(capsule) noexcept:
@@ -113,6 +127,8 @@ cdef class Recorder:
     """Safe to share between threads: a row is appended, and a batch taken, under the GIL alone.
 
     `on_full` is called once `full_bytes` are waiting to be taken, and at each further sixteenth.
+    `on_nonfinite(request, view, nans, posinfs, neginfs)`, if set, is called after the row of a tensor
+    that holds any, while its memory is still valid.
     """
 
     cdef te_rows rows
@@ -125,6 +141,8 @@ cdef class Recorder:
     cdef int64_t captured, taken
     cdef dict replaceable, replaceable_since
     cdef list superseded
+    cdef Recorder mirror
+    cdef public object on_nonfinite
 
     def __cinit__(
         self, str worker not None, int attempt, str writer not None,
@@ -151,7 +169,18 @@ cdef class Recorder:
         self.position.mode = text_of(mode)
         self.mode = mode
         self.position.step, self.position.mode_step = step, mode_step
-        self.settle()
+        self.replaceable.clear()
+        if self.mirror is not None:
+            self.mirror.move_to(step, mode, mode_step)
+
+    def start_mirror(self):
+        """Before the first row: makes a second copy of each, which `take_mirror` hands over."""
+        self.mirror = Recorder(self.worker, self.position.attempt, self.writer, None, 0, None)
+
+    def take_mirror(self):
+        if self.mirror is None:
+            raise SMDebugValueError("this recorder has no mirror")
+        return self.mirror.take()
 
     def use_threads(self, size_t gomp_parallel, int threads):
         """Lets large tensors be reduced by the OpenMP runtime that has this function's address."""
@@ -236,7 +265,18 @@ cdef class Recorder:
         if string_shape is None:
             row.statistics = scan.finish()
 
-        # From here on nothing may fail or give up the GIL until the row is whole.
+        self.append(request, row, extras, blob)
+        if self.rows.bytes >= self.next_full_bytes:
+            self.next_full_bytes = self.rows.bytes + self.full_bytes // 16
+            self.on_full()
+        if self.on_nonfinite is not None and string_shape is None:
+            nans, posinfs = scan.statistics.counts[0], scan.statistics.counts[1]
+            if nans or posinfs or scan.statistics.counts[2]:
+                self.on_nonfinite(request, scan.view, nans, posinfs, scan.statistics.counts[2])
+        return 0
+
+    cdef int append(self, Request request, te_row *row, dict extras, Blob blob) except -1:
+        """Nothing here may fail or give up the GIL until the row is whole."""
         if request.replaces:
             self.replaceable_since[request.name] = monotonic()
             earlier = self.replaceable.pop(request.name, None)
@@ -252,10 +292,8 @@ cdef class Recorder:
         row.seq = self.captured
         self.captured += 1
         te_rows_append(&self.rows, &self.position, row)
-
-        if self.rows.bytes >= self.next_full_bytes:
-            self.next_full_bytes = self.rows.bytes + self.full_bytes // 16
-            self.on_full()
+        if self.mirror is not None:
+            self.mirror.append(request, row, extras, blob)
         return 0
 
     def take(self):

@@ -25,7 +25,7 @@ cdef class Staging:
     cdef object file_name, sealed, vacancies, producer_lock, segment_lock
     cdef list free
     cdef bytearray slab
-    cdef dict latest
+    cdef dict latest, resident
     cdef Segment open
     cdef bint stopped
 

@@ -62,6 +62,7 @@ cdef class Staging:
         self.unallocated = max(max_bytes // self.segment_bytes, <int64_t>FEWEST_SEGMENTS)
         self.key_prefix, self.file_name, self.sealed = key_prefix, file_name, sealed
         self.free, self.latest, self.slab = [], {}, bytearray(SLAB_BYTES)
+        self.resident = {}  # the segment that each piece of memory was last used for
         self.vacancies = queue.SimpleQueue()
         self.producer_lock, self.segment_lock = threading.RLock(), threading.Lock()
 
@@ -146,7 +147,7 @@ cdef class Staging:
         cdef int64_t index = self.sealed_count
         segment = Segment(self.file_name(index), self.take_memory())
         if self.open is None and self.sealed_count == index:
-            self.open = segment
+            self.open = self.resident[id(segment.memory)] = segment
         else:
             self.free.append(segment.memory)
         self.vacancies.put(None)  # for an interrupted wait, whose wake-up this call may have taken
@@ -198,6 +199,15 @@ cdef class Staging:
             self.free.append(segment.memory)
             self.vacancies.put(None)
 
+    def chunks(self, str file, int row_group, int first_row, int rows):
+        """The bytes of a blob's part, until more is staged. None once their memory has been
+        reused, by when their file has been written."""
+        cdef Segment segment
+        for segment in list(self.resident.values()):
+            if segment.file == file:
+                first = segment.group_starts[row_group] + first_row
+                return memoryview(segment.memory)[segment.bounds[first] : segment.bounds[first + rows]]
+
     def forget_blobs(self):
         """After a loss: makes the next tensor of every name a new blob."""
         self.latest = {}
@@ -206,5 +216,6 @@ cdef class Staging:
         """Frees the pool, and makes whoever waits for room raise `DataLossError`."""
         self.stopped = True
         self.free.clear()
+        self.resident.clear()
         self.open = None
         self.vacancies.put(None)

@@ -15,6 +15,7 @@ from tevent._recording.planner import Planner
 from tevent._recording.sagemaker import find_checkpoints
 from tevent._recording.sources import Strings, source_of
 from tevent._recording.steps import GLOBAL, advanced, counters_at, counters_before
+from tevent._watching.nonfinite import NonfiniteCapture
 from tevent.config import literals
 from tevent.config.collection import LOSS_REGEX, CollectionKeys, CollectionManager
 from tevent.config.edits import Setting, clock
@@ -40,6 +41,7 @@ class Capture:
     save_all = Setting(literals.flag)
     collection_manager: CollectionManager
     dry_run: bool
+    _nonfinite: NonfiniteCapture | None = None
 
     def _open(
         self,

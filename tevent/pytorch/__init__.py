@@ -20,6 +20,7 @@ from tevent import (
 from tevent._recording.singleton import current_hook, del_hook, set_hook
 from tevent.hook import Hook as _AnyHook
 from tevent.pytorch.hook import Hook
+from tevent.pytorch.replaying import replay
 
 __all__ = [
     "Collection",
@@ -32,6 +33,7 @@ __all__ = [
     "del_hook",
     "get_hook",
     "modes",
+    "replay",
     "set_hook",
 ]
 

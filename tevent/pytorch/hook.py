@@ -19,6 +19,7 @@ from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch.gradients import GradientWatch
 from tevent.pytorch.parameters import DueParameters
 from tevent.pytorch.roots import Root, class_name, unwrapped
+from tevent.pytorch.snapshots import Snapshots
 from tevent.pytorch.taps import Taps
 from tevent.pytorch.tensors import capsule_of
 from tevent.pytorch.threads import gomp_parallel
@@ -50,6 +51,7 @@ class Hook(tevent.hook.Hook):
         self._gradients = GradientWatch(self._record_gradients)
         self._lazy: list[tuple[Request, torch.Tensor]] = []
         self._survey = object()  # replaced whenever the parameters are
+        self._snapshots = Snapshots(self._nonfinite) if self._nonfinite else None
 
     def register_module(self, module: nn.Module) -> None:
         """Records the model's parameters and gradients, and its layers' inputs and outputs."""
@@ -66,6 +68,8 @@ class Hook(tevent.hook.Hook):
         self._roots.append(root)
         # DataParallel calls its module once for each device, and a compiled wrapper traces it.
         called = inner if isinstance(module, nn.parallel.DistributedDataParallel) else module
+        if self._snapshots:  # first, so that the tap which begins the step is called before it
+            self._snapshots.watch(root, called)
         taps = Taps(called, self._root_called, self._root_returned, first=True)
         self._root_taps.append(taps)
         if not taps.attached:
@@ -84,6 +88,8 @@ class Hook(tevent.hook.Hook):
         if any(loss is loss_module for loss in self._losses):
             return
         self._losses.append(loss_module)
+        if self._snapshots:
+            self._snapshots.watch_loss(name, loss_module)
         losses = self.get_collection(CollectionKeys.LOSSES)
         if not losses.matches(f"{name}_output_0"):
             losses.add_module_tensors(loss_module)
@@ -139,6 +145,8 @@ class Hook(tevent.hook.Hook):
         for taps in (*self._root_taps, *self._layer_taps.values()):
             taps.remove()
         self._gradients.unwatch_all()
+        if self._snapshots:
+            self._snapshots.remove()
         self._attach_nothing()
 
     # A forward call made during a backward pass is a checkpoint's recomputation, and is ignored.

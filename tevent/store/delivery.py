@@ -49,6 +49,10 @@ class Delivery:
             return None
         return f"{len(self._spool)} files for {self._folder.url} wait in {self._spool.folder}"
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failing
+
     def send(self, path: str, content: Content, may_spool: bool = True) -> None:
         """Stores or spools the file, or raises. While a store keeps failing each file gets one try
         or none, so that it does not hold up training."""

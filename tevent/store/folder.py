@@ -175,6 +175,20 @@ class RunFolder:
                 self.fs.rm_file(staged)
             raise
 
+    def add(self, path: str, content: Content, fsync: bool = False) -> None:
+        """`publish` for those without a spool: retried, and else `StoreUnavailable`. It creates
+        the folders, since a copy of a run may lack its empty ones."""
+
+        def create_and_publish() -> None:
+            self.create()
+            self.publish(path, content, fsync)
+
+        try:
+            tries = READ_TRIES if self.is_remote else 1
+            retried(create_and_publish, tries, final=(FileNotFoundError, PermissionError))
+        except Exception as error:
+            raise StoreUnavailable(f"cannot write to {self.url}: {self.describe(error)}") from None
+
     def remove(self, paths: Iterable[str]) -> None:
         for path in map(self._full, paths):
             with contextlib.suppress(FileNotFoundError):

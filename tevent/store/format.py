@@ -14,11 +14,16 @@ FORMAT_VERSION = 1
 HEADS = "meta/heads"
 STARTS = "meta/starts"
 COLLECTIONS = "meta/collections"
+FIRINGS = "meta/firings"
+STOPS = "meta/stops"
 STAGING = "meta/staging"
 LIVE = "live"
 EVENTS = "events"
 TENSORS = "tensors"
-FOLDERS = (HEADS, STARTS, COLLECTIONS, STAGING, LIVE, EVENTS, TENSORS)
+FOLDERS = (HEADS, STARTS, COLLECTIONS, FIRINGS, STOPS, STAGING, LIVE, EVENTS, TENSORS)
+
+CAPTURE = "capture"
+"""The kind of the rows that `capture_on_nonfinite` keeps, and the first part of their names."""
 
 # The core builds the rows, so it holds their one definition.
 EVENTS_SCHEMA = pa.record_batch(Recorder("", 0, "", None, 0, int).take()).schema

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
+from collections import deque
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +16,7 @@ from tevent.store import records
 from tevent.store.content import Content
 from tevent.store.delivery import Delivery, RunDeleted
 from tevent.store.event_files import write_events
-from tevent.store.folder import READ_TRIES, RunFolder
+from tevent.store.folder import RunFolder
 from tevent.store.format import LIVE, EventFile, collections_path, head_path, start_path
 from tevent.store.liveness import HEARTBEAT_SECONDS, this_process
 from tevent.store.merger import Merger
@@ -22,7 +24,7 @@ from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
 from tevent.store.outbox import Outbox, without_lost_blobs
 from tevent.store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
-from tevent.store.retries import retried
+from tevent.store.signals import Firing, firings_file, requested_stop, stop_file
 from tevent.store.spool import number_from_environment
 from tevent.store.uploads import Uploads
 
@@ -33,20 +35,26 @@ REMOTE_UPLOAD_THREADS = 8
 
 class Publisher:
     """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
-    `collections` and `ended`, each by one assignment."""
+    `collections`, `ended` and `own_stop`, each by one assignment, and append to `firings`."""
 
     def __init__(self, folder: RunFolder, writer: str, options: StoreOptions) -> None:
         self._folder, self._options = folder, options
         self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
         self.patience = number_from_environment("TEVENT_CLOSE_SECONDS", CLOSE_SECONDS)
         """How long closing waits for a store that takes nothing."""
-        self._announce()
+        folder.add(head_path(writer), records.encode(self.head), options.fsync)
 
         self.start: StartRecord | None = None
         self.recorder: Recorder | None = None
         self.collections: list[dict[str, Any]] | None = None
         self.ended: tuple[int, dict[str, int]] = (-1, {})
         """The last step that has all its rows in the recorder, and the mode counters then."""
+
+        self.firings: deque[Firing] = deque()
+        self.own_stop: str | None = None
+        """The reason of a request that is yet to be stored."""
+        self.requested_stop: str | None = None
+        """The reason of a request that was found in the run."""
 
         self.delivery = Delivery(folder, writer, options.fsync)
         threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
@@ -57,22 +65,6 @@ class Publisher:
         self._outbox = Outbox()
         self._stored_collections: list[dict[str, Any]] | None = None
         self._stored_head = records.encode(self.head)
-
-    def _announce(self) -> None:
-        folder, head = self._folder, self.head
-
-        def announce() -> None:
-            folder.create()
-            folder.publish(head_path(head.writer), records.encode(head), self._options.fsync)
-
-        try:
-            tries = READ_TRIES if folder.is_remote else 1
-            retried(announce, tries, final=(FileNotFoundError, PermissionError))
-        except Exception as error:
-            # Unchained, since the cause's own message may hold a credential.
-            raise StoreUnavailable(
-                f"cannot write to {folder.url}: {folder.describe(error)}"
-            ) from None
 
     def flush(self, hold_seconds: float = 0.0) -> None:
         """Raises only `RunDeleted`. What cannot be stored is counted in the head."""
@@ -107,6 +99,11 @@ class Publisher:
     def beat(self) -> None:
         self._store_head(FileRecord(self.head.last_ended_step, self.head.mode_steps))
 
+    def look_for_stop(self) -> None:
+        if self.start and self.requested_stop is None and not self.delivery.is_failing:
+            with contextlib.suppress(StoreUnavailable, FileNotFoundError):
+                self.requested_stop = requested_stop(self._folder, self.start.attempt)
+
     def record_breakdown(self, cause: str) -> None:
         self.head.status, self.head.error, self.head.drop_cause = FAILED, cause, cause
         self.beat()
@@ -125,6 +122,7 @@ class Publisher:
         rows = self._outbox.release(recorder.take(), hold_seconds) if recorder else None
         self.uploads.settle()
         failure = self._store_meta()
+        self._store_signals()
         if rows is None:
             return None, record
 
@@ -166,6 +164,19 @@ class Publisher:
             head.collections_revision += 1
             self._stored_collections = collections
         return None
+
+    def _store_signals(self) -> None:
+        if not self.start:
+            return
+        files = []
+        if firings := [self.firings.popleft() for _ in range(len(self.firings))]:
+            files.append(firings_file(self.start.attempt, firings))
+        if (reason := self.own_stop) is not None:
+            self.own_stop = None
+            files.append(stop_file(self.start.attempt, reason))
+        for path, content in files:
+            if error := self._try_to_send(path, content):
+                warn_safely(f"cannot store {path}: {self._folder.describe(error)}")
 
     def _store_live(self, file: EventFile, rows: pa.Table, record: FileRecord) -> None:
         content = functools.partial(write_events, tables=[rows], record=record, compression=None)

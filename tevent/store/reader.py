@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from tevent.exceptions import DamagedRunError, TeventWarning
 from tevent.store import records
@@ -20,6 +21,7 @@ from tevent.store.format import EVENTS_SCHEMA, LIVE, EventFile, collections_path
 from tevent.store.records import FINISHED, RUNNING, CollectionsRecord
 from tevent.store.roster import Roster, Writer, status_of
 from tevent.store.row_groups import RowGroups
+from tevent.store.values import read_value
 
 ALL_STEPS = (0, math.inf)
 _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
@@ -38,7 +40,7 @@ class RunReader:
         """Each writer's last `seq` in the snapshot. A new dict whenever it changes."""
         self.generation = 0
         """Goes up when rows that were visible may have become hidden."""
-        self._steps = steps
+        self.steps = steps
         self._catalog = Catalog(folder)
         self._groups = RowGroups(folder)
         self._listed_for: dict[str, tuple[int, str]] = {}
@@ -176,8 +178,8 @@ class RunReader:
         )
 
     def _shown(self, writer: str, steps: tuple[float, float]) -> tuple[float, float]:
-        last = min(steps[1], self._steps[1], self._hidden_from[writer] - 1)
-        return max(steps[0], self._steps[0]), last
+        last = min(steps[1], self.steps[1], self._hidden_from[writer] - 1)
+        return max(steps[0], self.steps[0]), last
 
     def row(self, writer: str, seq: int, name: str, columns: Sequence[str]) -> dict[str, Any]:
         for table in self._tables(writer, columns, [name], ALL_STEPS, seq, seq):
@@ -186,6 +188,10 @@ class RunReader:
         raise DamagedRunError(
             f"row {seq} of writer {writer} ({name!r}) cannot be read from {self.folder.url}"
         )
+
+    def value(self, row: Mapping[str, Any]) -> NDArray[Any]:
+        """The kept values of a row that has the `VALUE_COLUMNS`."""
+        return read_value(self.folder, row)
 
     def _tables(
         self,
@@ -240,10 +246,10 @@ class RunReader:
             except DamagedRunError as error:
                 self._warn_once(file, f"some rows of one file are left out: {error}")
             else:
-                yield _within(table, cuts).select(columns)
+                yield within(table, cuts).select(columns)
 
 
-def _within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:
+def within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:
     if not ranges:
         return table
     values = {column: table[column].to_numpy() for column in ranges}

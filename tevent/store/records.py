@@ -70,7 +70,22 @@ class FileRecord:
     mode_steps: dict[str, int]
 
 
-Record = TypeVar("Record", StartRecord, Head, CollectionsRecord, FileRecord)
+@dataclass(frozen=True)
+class FiringsRecord:
+    attempt: int
+    firings: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class StopRecord:
+    attempt: int
+    time: float
+    reason: str
+
+
+Record = TypeVar(
+    "Record", StartRecord, Head, CollectionsRecord, FileRecord, FiringsRecord, StopRecord
+)
 
 
 _JSON_TYPES: dict[str, type | tuple[type, ...]] = {

@@ -12,10 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tevent.exceptions import DamagedRunError, SMDebugRuntimeError, StoreUnavailable
+from tevent.exceptions import DamagedRunError, SMDebugRuntimeError
 from tevent.store.catalog import Catalog, gaps
 from tevent.store.content import Content
-from tevent.store.delivery import WRITE_TRIES
 from tevent.store.event_files import read_whole, write_events
 from tevent.store.folder import Location, RunFolder
 from tevent.store.format import (
@@ -28,7 +27,6 @@ from tevent.store.format import (
     head_path,
 )
 from tevent.store.records import RUNNING, FileRecord, Head, decode
-from tevent.store.retries import retried
 from tevent.store.roster import Roster, status_of
 from tevent.store.row_groups import RowGroups
 from tevent.store.spool import path_in_run, spool_folder, spooled_files
@@ -76,8 +74,6 @@ class _Repairer:
         self._catalog, self._groups = Catalog(self._folder), RowGroups(self._folder)
 
     def run(self) -> Repair:
-        if not self._dry_run:
-            self._folder.create()  # a copy of a run may lack its empty folders
         unsent = {writer for writer in self._roster.heads if self._send_spool(writer)}
         self._roster.refresh()
         self._catalog.relist([w.head for w in self._roster.writers.values()], thorough=True)
@@ -91,11 +87,7 @@ class _Repairer:
 
     def _publish(self, path: str, content: Content) -> None:
         if not self._dry_run:
-            try:
-                retried(functools.partial(self._folder.publish, path, content, True), WRITE_TRIES)
-            except Exception as error:
-                cause = self._folder.describe(error)
-                raise StoreUnavailable(f"cannot write {self._folder.url}/{path}: {cause}") from None
+            self._folder.add(path, content, fsync=True)
 
     def _remove(self, paths: list[str]) -> None:
         self._result.removed += paths

@@ -137,6 +137,10 @@ class Roster:
                     count = start.writing_workers
                     by_count[count] = min(by_count[count], start.first_step)
 
+    @property
+    def newest_attempt(self) -> int:
+        return next((writer.start.attempt for writer in reversed(self.writers.values())), 0)
+
     def current(self) -> list[Writer | None]:
         return latest_by_rank(list(self.writers.values()))
 

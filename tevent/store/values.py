@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from tevent.exceptions import DamagedRunError, SMDebugTypeError
 from tevent.store.folder import RunFolder
-from tevent.store.tensor_files import most_bytes, read_blob
+from tevent.store.tensor_files import Part, most_bytes, read_blob
+
+BlobReader = Callable[[RunFolder, Sequence[Part], memoryview], Iterator[memoryview]]
 
 VALUE_COLUMNS = ("name", "step", "dtype", "shape", "numel", "digest", "data", "blob_parts")
 
@@ -37,7 +39,9 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def read_value(folder: RunFolder, row: Mapping[str, Any]) -> NDArray[Any]:
+def read_value(
+    folder: RunFolder, row: Mapping[str, Any], read: BlobReader = read_blob
+) -> NDArray[Any]:
     """A fresh, writable array, checked against the row's digest."""
     what = f"{row['name']!r} at step {row['step']} of {folder.url}"
     inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
@@ -52,7 +56,7 @@ def read_value(folder: RunFolder, row: Mapping[str, Any]) -> NDArray[Any]:
     raw, hasher, filled = np.empty(size, np.uint8), xxhash.xxh3_64(), 0
     if inline is not None:
         raw[:] = np.frombuffer(inline, np.uint8, size)
-    for stretch in [raw.data] if inline is not None else read_blob(folder, parts, raw.data):
+    for stretch in [raw.data] if inline is not None else read(folder, parts, raw.data):
         hasher.update(stretch)
         filled += len(stretch)
     if (filled != size and not is_text) or hasher.intdigest() != row["digest"] % 2**64:

@@ -8,10 +8,12 @@ import queue
 import secrets
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tevent._core.recorder import Recorder
+from tevent._core.staging import Staging
 from tevent.exceptions import DataLossError
 from tevent.store.delivery import RunDeleted, SpoolLost
 from tevent.store.folder import RunFolder
@@ -21,6 +23,7 @@ from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
 from tevent.store.publisher import Publisher
 from tevent.store.records import FINISHED, StartRecord
+from tevent.store.signals import Firing
 
 EARLY_FLUSH_BYTES = 8 << 20
 HANG_SECONDS = 90.0
@@ -66,10 +69,11 @@ class RunWriter:
         _open_writers.add(self)
 
     def begin(self, start: StartRecord) -> Recorder:
+        self.start = start
         publisher = self._publisher
         full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
         recorder = self._recorder = Recorder(
-            start.worker, start.attempt, self.id, publisher.uploads.staging, full_bytes, self._drain
+            start.worker, start.attempt, self.id, self.staging, full_bytes, self._drain
         )
         publisher.start = start
         publisher.recorder = recorder
@@ -81,6 +85,36 @@ class RunWriter:
 
     def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
         self._publisher.ended = step, mode_steps
+
+    @property
+    def collections(self) -> list[dict[str, Any]]:
+        return self._publisher.collections or self.start.collections
+
+    @property
+    def ended(self) -> tuple[int, dict[str, int]]:
+        """What `end_step` was last given."""
+        return self._publisher.ended
+
+    @property
+    def last_published_step(self) -> int:
+        return self._publisher.head.last_ended_step
+
+    @property
+    def staging(self) -> Staging:
+        return self._publisher.uploads.staging
+
+    @property
+    def requested_stop(self) -> str | None:
+        """Why someone has asked this attempt to stop."""
+        return self._publisher.requested_stop
+
+    def add_firings(self, firings: Iterable[Firing]) -> None:
+        self._publisher.firings.extend(firings)
+
+    def request_stop(self, reason: str) -> None:
+        """Tells the other workers, without waiting."""
+        self._publisher.own_stop = reason
+        self._ask(_Request())
 
     def flush(self, seconds: float = math.inf) -> None:
         self._await(self._ask(_Request(everything=True)), seconds)
@@ -181,7 +215,7 @@ class RunWriter:
 
     def _flush_until_closed(self) -> _Request:
         interval = self._options.flush_seconds
-        due = time.monotonic() + interval
+        due = look_at = time.monotonic() + interval
         while True:
             try:
                 wait = min(max(due - time.monotonic(), 0.0), HEARTBEAT_SECONDS)
@@ -189,15 +223,20 @@ class RunWriter:
             except queue.Empty:
                 if time.monotonic() < due:
                     self._publisher.beat()
+                    self._publisher.look_for_stop()
                     continue
                 request = _Request()
             if request.ending:
                 self._publisher.finish(*request.ending)
                 return request
             due = time.monotonic() + interval
+            early = self._early_flush
             self._publisher.flush(hold_seconds=0.0 if request.everything else interval)
             if request.everything:
                 self._publisher.delivery.await_spool()
             if request is self._early_flush:
                 self._early_flush = None
+            if request is not early or time.monotonic() > look_at:  # early flushes may be many
+                look_at = due
+                self._publisher.look_for_stop()
             request.done.put(None)

@@ -23,7 +23,7 @@ from tevent.exceptions import (
     StepUnavailable,
     TensorUnavailableForStep,
 )
-from tevent.store.values import VALUE_COLUMNS, has_value, read_value
+from tevent.store.values import VALUE_COLUMNS, has_value
 from tevent.trials import reductions
 from tevent.trials.index import POSITION_COLUMNS, Integers, Positions, TensorIndex
 from tevent.trials.reductions import COUNT_COLUMNS, Floats
@@ -53,6 +53,11 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} of {self.trial.name!r}>"
+
+    def _repr_html_(self) -> str:
+        from tevent.trials.summaries import tensor_html
+
+        return tensor_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.trial.tensor, (self.name,)
@@ -173,7 +178,7 @@ class Tensor:
     def _value(self, row: dict[str, Any], step: int, mode: ModeKeys) -> NDArray[Any]:
         if not has_value(row):
             raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
-        return read_value(self.trial._reader.folder, row)
+        return self.trial._reader.value(row)
 
     def _read(self, positions: Positions, row: int, columns: Sequence[str]) -> dict[str, Any]:
         writer = positions.writer_ids[positions.writer[row]]

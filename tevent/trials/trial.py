@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -31,9 +32,10 @@ from tevent.exceptions import (
     WaitTimeout,
 )
 from tevent.store.folder import Location, RunFolder
-from tevent.store.format import EVENTS_SCHEMA
+from tevent.store.format import EVENTS_SCHEMA, HEADS
 from tevent.store.reader import ALL_STEPS, RunReader
 from tevent.store.records import FAILED, FINISHED, RUNNING
+from tevent.store.signals import Firing, StoredFirings, firings_file, stop_file
 from tevent.trials.index import Integers, NameIndex, StepIndex
 from tevent.trials.opening import OPEN_TIMEOUT, wait_for_run
 from tevent.trials.polling import Patience
@@ -76,11 +78,16 @@ class Trial:
         folder = RunFolder(dirname, storage_options)
         self.path = os.fspath(dirname)
         self.name = folder.root.rpartition("/")[2] if name is None else name
-        self.dynamic_refresh = True
         self._options = {"range_steps": range_steps, "storage_options": storage_options}
         begin, end = range_steps or (None, None)
-        self._reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
-        wait_for_run(self._reader, timeout)
+        reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
+        wait_for_run(reader, timeout)
+        self._read_through(reader)
+
+    def _read_through(self, reader: RunReader) -> None:
+        self.dynamic_refresh = True
+        self._reader = reader
+        self._firings = StoredFirings(reader.roster)
         self._names = NameIndex(self._reader)
         self._steps = StepIndex(self._reader)
         self._tensors: dict[str, Tensor] = {}
@@ -88,6 +95,11 @@ class Trial:
 
     def __repr__(self) -> str:
         return f"<Trial {self.name!r} at {self._reader.folder.url!r}: {self._reader.status}>"
+
+    def _repr_html_(self) -> str:
+        from tevent.trials.summaries import trial_html
+
+        return trial_html(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Trial) and (self.name, self.path) == (other.name, other.path)
@@ -123,6 +135,38 @@ class Trial:
     def workers(self) -> list[str]:
         self._refresh()
         return sorted({writer.start.worker for writer in self._reader.roster.writers.values()})
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The seed, versions, command line and so on of the newest attempt's first worker."""
+        self._refresh()
+        newest = next(filter(None, self._reader.roster.current()), None)
+        return copy.deepcopy(newest.start.environment) if newest else {}
+
+    # Rules
+
+    def firings(self) -> list[Firing]:
+        """What rules have found and stored, by step."""
+        self._refresh()
+        first, last = self._reader.steps
+        return [
+            firing for firing in self._firings.visible() if first <= max(firing.step, 0) <= last
+        ]
+
+    def _store_firings(self, firings: Sequence[Firing]) -> None:
+        if firings:
+            self._add_file(*firings_file(self._reader.roster.newest_attempt, firings))
+
+    def _request_stop(self, reason: str) -> None:
+        """Of the attempt that this trial last saw, so that it cannot hit a restart."""
+        if self._reader.status not in (FINISHED, FAILED):
+            self._add_file(*stop_file(self._reader.roster.newest_attempt, reason))
+
+    def _add_file(self, path: str, content: bytes) -> None:
+        folder = self._reader.folder
+        if not folder.list(HEADS):
+            raise RunNotFound(f"the run at {folder.url} has been deleted")
+        folder.add(path, content)
 
     # Tensors and collections
 

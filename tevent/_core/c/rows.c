@@ -122,6 +122,18 @@ static void put_histogram(te_rows *rows, const int64_t *histogram) {
     te_put_end(reached(rows, HISTOGRAM), c[BIN].length);
 }
 
+static void put_shard(te_rows *rows, const int64_t *shard, int ndim) {
+    te_column *c = rows->columns;
+    reached(rows, SHARD)->length++;
+    for (int axis = 0; axis < ndim; axis++) {
+        put_i64(c + SHARD_LENGTH, shard[axis]);
+        put_i64(c + SHARD_OFFSET, shard[ndim + axis]);
+    }
+    te_put_end(c + SHARD_SHAPE, c[SHARD_LENGTH].length);
+    te_put_end(c + SHARD_OFFSETS, c[SHARD_OFFSET].length);
+    rows->bytes += 16 * (size_t)ndim;
+}
+
 void te_rows_append(te_rows *rows, const te_position *position, const te_row *row) {
     te_column *c = rows->columns;
     const te_statistics *statistics = row->statistics;
@@ -153,6 +165,7 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     if (rows->has_extras) te_put_end(reached(rows, EXTRA), c[EXTRA_ENTRY].length);
     if (row->histogram) put_histogram(rows, row->histogram);
     if (row->digest) put_i64(reached(rows, DIGEST), *row->digest);
+    if (row->shard) put_shard(rows, row->shard, row->shard_ndim);
     if (row->data.data) te_put_text(reached(rows, DATA), row->data);
     if (row->blob.data) {
         te_put_text(reached(rows, BLOB), row->blob);

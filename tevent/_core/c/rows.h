@@ -23,6 +23,8 @@ typedef struct {
     te_text reductions; /* their names, joined */
     const int32_t *reduction_ends;
     const int64_t *histogram, *digest;
+    const int64_t *shard; /* the global shape, then the offsets: `shard_ndim` numbers each */
+    int shard_ndim;
 } te_row;
 
 typedef struct {

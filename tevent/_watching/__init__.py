@@ -1,0 +1,1 @@
+"""What a hook does about the run that it records: rules, stops and captures."""

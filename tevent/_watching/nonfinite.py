@@ -1,0 +1,74 @@
+"""Keeps what is needed to repeat the first step that held NaN or Inf."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tevent._core.recorder import Request
+from tevent.store.format import CAPTURE
+
+_GRADIENTS = ("gradient", "activation_gradient")
+_MAY_BE_MASKED = ("input", "output", "buffer", "custom")
+
+
+class NonfiniteCapture:
+    """`record` and `skip` are the hook's. An adapter sets `keep_step`, which keeps its part of a step."""
+
+    def __init__(
+        self, record: Callable[[Request, Any], None], skip: Callable[[str, Exception], None]
+    ) -> None:
+        self._record, self._skip = record, skip
+        self.keep_step: Callable[[int], None] = lambda step: None
+        self.step: int | None = None
+        """The step that is being recorded, if one is."""
+        self.settled_step = -1
+        """Nothing more will be learnt of this step or an earlier one."""
+        self.captured_step: int | None = None
+        self.scales_loss = False
+        """If so, gradients overflow now and then by design."""
+        self._late: tuple[str, int] | None = None
+
+    def keep(self, name: str, value: Any) -> None:
+        self._record(Request(f"{CAPTURE}/{name}", CAPTURE, keep=True), value)
+
+    def keep_document(self, name: str, document: dict[str, Any]) -> None:
+        self.keep(name, json.dumps(document))
+
+    @contextlib.contextmanager
+    def failures_reported(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._skip(f"{CAPTURE}/{name}", error)
+
+    def _is_first_fault(self, kind: str, nans: int, posinfs: int) -> bool:
+        return not (
+            self.captured_step is not None
+            or (self.scales_loss and kind in _GRADIENTS)
+            # If such a -inf is no mask, it soon turns into something that counts.
+            or (kind in _MAY_BE_MASKED and not (nans or posinfs))
+        )
+
+    def seen(self, request: Request, value: Any, nans: int, posinfs: int, neginfs: int) -> None:
+        if self.step is not None and self._is_first_fault(request.kind, nans, posinfs):
+            self._capture(request.name, self.step)
+            self.keep("offender", value)
+
+    def seen_late(self, request: Request, step: int, nans: int, posinfs: int) -> None:
+        """From any thread, for a tensor that was reduced on a device. Its values are gone."""
+        if self._late is None and self._is_first_fault(request.kind, nans, posinfs):
+            self._late = request.name, step
+
+    def catch_up(self, settled_step: int) -> None:
+        if self._late and self.captured_step is None:
+            self._capture(*self._late)
+        self.settled_step = settled_step
+
+    def _capture(self, name: str, step: int) -> None:
+        self.captured_step = step
+        self.keep_document("cause", {"tensor": name, "step": step})
+        with self.failures_reported("call"):
+            self.keep_step(step)
