@@ -1,0 +1,148 @@
+"""The base of all rules."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, cast
+
+from tevent._logging import get_logger
+from tevent.analysis.refreshing import no_refresh
+from tevent.exceptions import (
+    InsufficientInformationForRuleInvocation,
+    NoMoreData,
+    RuleEvaluationConditionMet,
+    SMDebugValueError,
+    StepNotYetAvailable,
+    StepUnavailable,
+    TensorUnavailable,
+    TensorUnavailableForStep,
+)
+from tevent.rules.action import Actions
+from tevent.rules.ledger import Ledger, Verdict
+from tevent.rules.req_tensors import RequiredTensors, await_step
+from tevent.store.signals import Firing
+from tevent.trials import Trial
+
+__all__ = ["Rule"]
+
+ABSENCES = (StepUnavailable, TensorUnavailable, TensorUnavailableForStep)
+_COUNTERS = ("RuleTriggered", "Violations", "Datapoints")
+
+
+class Rule(ABC):
+    """A subclass implements `invoke_at_step`. A rule without a trial is given one by a hook."""
+
+    _FROM_OUTSIDE: ClassVar[bool] = False
+    """Whether it needs more than one worker's rows, or must run while training stands still."""
+
+    def __init__(
+        self,
+        base_trial: Trial | None = None,
+        action_str: object = "",
+        other_trials: Iterable[Trial] | None = None,
+    ) -> None:
+        self.rule_name = type(self).__name__
+        self.other_trials = None if other_trials is None else list(other_trials)
+        self._actions = Actions(action_str, self.rule_name)
+        self.report: dict[str, Any] = {}
+        self._bind_trial(base_trial)
+
+    @property
+    def logger(self) -> Any:
+        return vars(self).get("logger") or get_logger()
+
+    @logger.setter
+    def logger(self, logger: Any) -> None:
+        vars(self)["logger"] = logger
+
+    def _bind_trial(self, trial: Trial | None) -> None:
+        """Begins anew on this trial."""
+        self.base_trial = cast(Trial, trial)
+        self.trials = [self.base_trial, *(self.other_trials or ())]
+        self.req_tensors = RequiredTensors(self.base_trial, self.other_trials)
+        self._actions._bind(trial)
+        self._ledger = Ledger()
+        self.report.update(RuleTriggered=0, Violations=0, Details={}, Datapoints=0)
+        self.report.setdefault("RuleParameters", "")
+
+    def _bound_trial(self) -> Trial:
+        if self.base_trial is None:
+            raise SMDebugValueError(
+                f"{self.rule_name} has no trial; build it with one, or give it to Hook(rules=...)"
+            )
+        return self.base_trial
+
+    def set_required_tensors(self, step: int) -> None:  # noqa: B027
+        """May call `self.req_tensors.add`. The step is skipped if one of those is absent."""
+
+    @abstractmethod
+    def invoke_at_step(self, step: int) -> Any:
+        """True if the rule fires at this global step. A string or a `Firing` also says why."""
+
+    def invoke(self, step: int) -> None:
+        """Waits for the global step, and raises `RuleEvaluationConditionMet` if the rule fires."""
+        await_step(self._bound_trial(), step)
+        with no_refresh(self.trials):
+            verdicts = self._verdicts_at(step, wait=True)
+        if self._ledger.record(self, verdicts):
+            raise RuleEvaluationConditionMet(self.rule_name, step, verdicts[0].end_of_rule)
+
+    def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
+        ledger, before = self._ledger, [self.report.get(key) for key in _COUNTERS]
+        self.req_tensors.clear()
+        self.set_required_tensors(step)
+        self.req_tensors.fetch(wait)
+        try:
+            answer, last = self.invoke_at_step(step), False
+        except RuleEvaluationConditionMet as met:
+            answer, last = True, met.end_of_rule
+        changed = zip(_COUNTERS, before, strict=True)
+        ledger.self_counted.update(key for key, old in changed if self.report.get(key) != old)
+        ledger.checked_steps += 1
+        ledger.count(self, "Datapoints", 1)
+        if not answer:
+            return []
+        if not isinstance(answer, Firing):
+            message = answer if isinstance(answer, str) else "its condition was met"
+            parameters = str(self.report.get("RuleParameters", ""))
+            answer = Firing(self.rule_name, step, None, None, None, None, message, parameters)
+        return [Verdict([answer], end_of_rule=last)]
+
+    def _check(
+        self, steps: list[int], wait: bool = False, until_first: bool = False
+    ) -> list[Firing]:
+        """Judges ascending global steps that the trial shows, and acts on what it finds.
+
+        `wait` lets a custom rule wait for other steps that it requires. With `until_first`, it
+        returns after the first step that fires.
+        """
+        firings: list[Firing] = []
+        for step in steps:
+            if self._ledger.ended or (until_first and firings):
+                break
+            try:
+                with no_refresh(self.trials):
+                    verdicts = self._verdicts_at(step, wait)
+            except (*ABSENCES, StepNotYetAvailable, NoMoreData) as absence:
+                self._ledger.skip(self, step, absence)
+            else:
+                firings += self._ledger.record(self, verdicts)
+        return firings
+
+    def _lack(self) -> str | None:
+        """What to save, if the rule has not been able to judge anything."""
+        if self._ledger.checked_steps:
+            return None
+        return self._ledger.skip_cause or "no step was saved"
+
+    def _caveat(self) -> str | None:
+        """What it had to leave out, if it has judged the rest."""
+        skipped, cause = self._ledger.skipped_steps, self._ledger.skip_cause
+        return f"{skipped} steps were skipped; at the last, {cause}" if skipped else None
+
+    def _conclude(self) -> list[Firing]:
+        """At the end of a run or a range. Returns the firings that only the end could settle."""
+        if lack := self._lack():
+            raise InsufficientInformationForRuleInvocation(self.rule_name, lack)
+        return []

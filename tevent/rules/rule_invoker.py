@@ -1,0 +1,82 @@
+"""Runs a rule over a range of steps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+
+from tevent.exceptions import (
+    InsufficientInformationForRuleInvocation,
+    NoMoreData,
+    NoMoreProfilerData,
+    RuleEvaluationConditionMet,
+    TeventWarning,
+)
+from tevent.rules.built_in import BuiltIn
+from tevent.rules.following import Cursor, follow
+from tevent.rules.rule import ABSENCES, Rule
+from tevent.trials.tensor import GLOBAL
+
+__all__ = ["invoke_rule"]
+
+
+def invoke_rule(
+    rule_obj: Rule,
+    start_step: int | None = 0,
+    end_step: int | None = None,
+    raise_eval_cond: bool = False,
+) -> None:
+    """Judges the saved global steps from `start_step` up to `end_step`, waiting if need be.
+
+    Raises `NoMoreData` if the run ends first, as it always does without an `end_step`. The outcome
+    is in `rule_obj.report`, and `raise_eval_cond` makes the first firing an exception.
+    """
+    start, end = start_step or 0, math.inf if end_step is None else end_step
+    try:
+        if getattr(rule_obj.invoke, "__func__", None) is Rule.invoke:
+            _check_saved_steps(rule_obj, start, end, raise_eval_cond)
+        else:
+            _invoke_at_every_step(rule_obj, start, end, raise_eval_cond)
+    except NoMoreProfilerData:
+        return
+
+
+def _check_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None:
+    if start >= end:
+        return
+    cursor = Cursor(rule._bound_trial(), start, end)
+    for _, steps in follow([cursor]):
+        firings = rule._check(steps, wait=True, until_first=raises)
+        if firings and raises:
+            raise RuleEvaluationConditionMet(rule.rule_name, firings[0].step, rule._ledger.ended)
+        if rule._ledger.ended:
+            return
+    try:
+        firings = rule._conclude()
+    except InsufficientInformationForRuleInvocation as lack:
+        if isinstance(rule, BuiltIn):
+            raise
+        warnings.warn(str(lack), TeventWarning, stacklevel=3)  # smdebug's callers expect no error
+    else:
+        if caveat := rule._caveat():
+            rule.logger.warning("%s: %s", rule.rule_name, caveat)
+        if firings and raises:
+            raise RuleEvaluationConditionMet(rule.rule_name, firings[0].step)
+    if not cursor.reached_end:
+        raise NoMoreData(max(start, cursor.last_saved + 1), GLOBAL, cursor.last_saved)
+
+
+def _invoke_at_every_step(rule: Rule, start: int, end: float, raises: bool) -> None:
+    """For a rule with an `invoke` of its own, which may not go by saved steps at all."""
+    for step in itertools.takewhile(lambda step: step < end, itertools.count(start)):
+        try:
+            rule.invoke(step)
+        except ABSENCES as absence:
+            if isinstance(rule, Rule) and hasattr(rule, "_ledger"):
+                rule._ledger.skip(rule, step, absence)
+        except RuleEvaluationConditionMet as met:
+            if raises:
+                raise
+            if met.end_of_rule:
+                return

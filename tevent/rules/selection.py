@@ -1,0 +1,119 @@
+"""Which tensors a built-in rule looks at, and what to tell a user who saved none of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tevent.config.collection import Collection
+from tevent.config.spelling import did_you_mean
+from tevent.rules.rows import Mask, Rows
+from tevent.trials import Trial
+
+LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
+_LOSS_WORD = re.compile(r"(?i:(?<![a-z])loss(es)?(?![a-z]|.?(scal|weight|coef|input)))")
+
+
+@dataclass(frozen=True)
+class Role:
+    """The tensors that a rule takes unless it is told which: those of `kinds`, and those saved by
+    hand that are in `collection`."""
+
+    advice: str
+    kinds: tuple[str, ...] = ()
+    collection: str | None = None
+    also: Callable[[str, str], bool] = lambda name, kind: False
+
+
+EVERYTHING = Role("no tensor has been saved", also=lambda name, kind: True)
+GRADIENTS = Role(
+    'no gradient has been saved; add "gradients" to include_collections', ("gradient",), "gradients"
+)
+WEIGHTS = Role(
+    'no weight has been saved; add "weights" to include_collections',
+    collection="weights",
+    also=lambda name, kind: kind == "parameter" and "bias" not in name,
+)
+PARAMETERS = Role(WEIGHTS.advice, ("parameter",), "weights")
+LOSSES = Role(
+    'the collection "losses" is empty; register the loss, or call save_scalar("loss", value)',
+    ("loss",),
+    "losses",
+    lambda name, kind: kind in ("scalar", "custom") and bool(_LOSS_WORD.search(name)),
+)
+
+
+class Selection:
+    """The union of a role, collections and patterns. Each name is tested once."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        role: Role | None = None,
+        collections: Sequence[str] | None = None,
+        patterns: Sequence[str] | None = None,
+    ) -> None:
+        self._trial, self._role = trial, role
+        self._collections, self._patterns = list(collections or ()), list(patterns or ())
+        self._chosen = np.zeros(0, bool)
+        self._revisions: object = None
+        self.matched = False
+
+    def mask(self, rows: Rows) -> Mask:
+        """Rows without statistics or elements are left out."""
+        codes, source = rows["name"], rows.source
+        if needs_collections := self._collections or (self._role and self._role.collection):
+            writers = self._trial._reader.roster.writers.values()
+            revisions = [writer.head.collections_revision for writer in writers]
+            if revisions != self._revisions:
+                self._chosen, self._revisions = self._chosen[:0], revisions
+        if (known := len(self._chosen)) < len(source.names):
+            stored = self._trial._stored_collections() if needs_collections else {}
+            new = zip(source.names[known:], source.kinds[known:], strict=True)
+            self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
+        mask: Mask = self._chosen[codes] & (rows["nan_count"] >= 0) & (rows["numel"] > 0)
+        self.matched = self.matched or bool(mask.any())
+        return mask
+
+    def __call__(self, rows: Rows) -> Rows:
+        return rows.take(self.mask(rows))
+
+    def _takes(self, name: str, kind: str, stored: dict[str, Collection]) -> bool:
+        def is_in(collection: str | None) -> bool:
+            return collection in stored and (
+                collection == "all" or stored[collection].matches(name)
+            )
+
+        if kind == "capture":
+            return False
+        if (role := self._role) and (kind in role.kinds or role.also(name, kind)):
+            return True
+        if role and kind in ("custom", "scalar") and is_in(role.collection):
+            return True
+        return any(map(is_in, self._collections)) or any(re.search(p, name) for p in self._patterns)
+
+    def advice(self) -> str:
+        """For a selection that has matched nothing."""
+        stored = self._trial._stored_collections()
+        parts = [self._role.advice] if self._role else []
+        for name in self._collections:
+            parts.append(
+                f'nothing in the collection "{name}" has been saved; add it to include_collections'
+                if name in stored
+                else f'the run has no collection "{name}"{did_you_mean(name, stored)}'
+            )
+        if self._patterns:
+            parts.append(
+                f"no saved tensor matches '{'|'.join(self._patterns)}'; save a collection with "
+                "that include_regex, or give the rule a pattern that fits your names"
+            )
+        return "; ".join(parts)
+
+
+def skipped_steps(rows: Rows) -> list[int]:
+    """The steps whose update a loss scaler left out."""
+    flags = rows.named(STEP_SKIPPED)
+    return list(flags["step"][flags["mean"] > 0].tolist()) if len(flags) else []
