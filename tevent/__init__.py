@@ -1,16 +1,22 @@
 """Records the tensors of a training run to Parquet, and reads them back."""
 
-from tevent import compat
-from tevent._core.scan import instruction_set
-from tevent.config.collection import Collection, CollectionKeys
-from tevent.config.modes import ModeKeys as modes
-from tevent.config.reductions import ReductionConfig
-from tevent.config.schedule import SaveConfig, SaveConfigMode
-from tevent.hook import Hook
-from tevent.store.ending import has_training_ended
-from tevent.store.repair import repair
-from tevent.store.verify import verify
-from tevent.trials import create_trial
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tevent import compat, exceptions
+
+if TYPE_CHECKING:
+    from tevent._core.scan import instruction_set
+    from tevent._seeds import seeded
+    from tevent.config.collection import Collection, CollectionKeys
+    from tevent.config.modes import ModeKeys as modes
+    from tevent.config.reductions import ReductionConfig
+    from tevent.config.schedule import SaveConfig, SaveConfigMode
+    from tevent.hook import Hook
+    from tevent.store.ending import has_training_ended
+    from tevent.store.repair import repair
+    from tevent.store.verify import verify
+    from tevent.trials import create_trial
 
 __version__ = "0.1.0"
 
@@ -23,9 +29,47 @@ __all__ = [
     "SaveConfigMode",
     "compat",
     "create_trial",
+    "exceptions",
     "has_training_ended",
     "instruction_set",
     "modes",
     "repair",
+    "seeded",
     "verify",
 ]
+
+# Each is loaded on first use, so that `tevent --help` waits for neither NumPy nor pyarrow.
+_HOMES = {
+    "Collection": "config.collection",
+    "CollectionKeys": "config.collection",
+    "Hook": "hook",
+    "ReductionConfig": "config.reductions",
+    "SaveConfig": "config.schedule",
+    "SaveConfigMode": "config.schedule",
+    "create_trial": "trials",
+    "has_training_ended": "store.ending",
+    "instruction_set": "_core.scan",
+    "modes": "config.modes",
+    "repair": "store.repair",
+    "seeded": "_seeds",
+    "verify": "store.verify",
+}
+_PACKAGES = ("analysis", "rules", "spark", "trials")
+
+
+def _load(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"tevent.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tevent' has no attribute {name!r}")
+    home = importlib.import_module(f"tevent.{_HOMES[name]}")
+    value = globals()[name] = getattr(home, "ModeKeys" if name == "modes" else name)
+    return value
+
+
+if not TYPE_CHECKING:  # which would take any name for valid
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

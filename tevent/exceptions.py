@@ -24,6 +24,7 @@ __all__ = [
     "SMDebugTypeError",
     "SMDebugValueError",
     "ShapeUnavailableForStep",
+    "ShardsMissing",
     "StepNotYetAvailable",
     "StepUnavailable",
     "StopTraining",
@@ -164,6 +165,17 @@ class TensorUnavailableForStep(SMDebugError):
             "ReductionConfig(save_raw_tensor=True) keeps its values too"
             if has_reductions
             else f"{tname!r} was not saved at {where}"
+        )
+
+
+class ShardsMissing(TensorUnavailableForStep):
+    """The saved parts of a distributed tensor do not cover it."""
+
+    def __init__(self, tname: str, step: int, mode: Enum | None = None) -> None:
+        super().__init__(tname, step, mode)
+        self.args = (
+            f"only some shards of {tname!r} were saved at {_at(step, self.mode)}; "
+            "include_workers='all' saves every rank's, and worker= reads one",
         )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
@@ -17,8 +16,11 @@ from tevent._recording.nested import named_leaves
 from tevent._recording.singleton import set_hook
 from tevent._recording.sources import Strings
 from tevent._recording.steps import GLOBAL, counters_of_state, whole_number
+from tevent._tensorboard import destination, sagemaker_arguments
 from tevent.config import literals
 from tevent.config.collection import Collection, CollectionKeys, CollectionManager
+from tevent.config.document import ConfigSource, read_config
+from tevent.config.hook_settings import HookSettings
 from tevent.config.json_file import read_hook_settings
 from tevent.config.modes import ModeKeys, checked_mode
 from tevent.config.reductions import ReductionConfig
@@ -26,7 +28,6 @@ from tevent.exceptions import (
     SMDebugRuntimeError,
     SMDebugTypeError,
     SMDebugValueError,
-    TeventWarning,
 )
 from tevent.store.folder import Location, RunFolder
 
@@ -61,6 +62,9 @@ class Hook(Capture):
         compression: str | None = None,
         fsync: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        rules: Any = (),
+        sync_stop: bool = False,
+        capture_on_nonfinite: bool = False,
     ) -> None:
         if out_dir is None:
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
@@ -81,14 +85,16 @@ class Hook(Capture):
         for collection in included:
             self.collection_manager.add(collection)  # type: ignore[arg-type]
 
-        if literals.flag(export_tensorboard, "export_tensorboard") or tensorboard_dir is not None:
-            warnings.warn("tevent writes no TensorBoard files", TeventWarning, stacklevel=2)
+        self.tensorboard_dir = destination(out_dir, export_tensorboard, tensorboard_dir)
         self._open(
             folder,
             arguments.store_options(flush_seconds, max_buffer_bytes, compression, fsync),
             all_workers=self.include_workers == "all",
             resume=literals.flag(resume, "resume"),
             strict=arguments.choice(on_error, "on_error", ("warn", "raise")) == "raise",
+            rules=arguments.rule_specs(rules),
+            sync_stop=literals.flag(sync_stop, "sync_stop"),
+            capture_on_nonfinite=literals.flag(capture_on_nonfinite, "capture_on_nonfinite"),
         )
         set_hook(self)
 
@@ -97,6 +103,16 @@ class Hook(Capture):
         """Reads SageMaker's JSON from the path, else from the one that `TEVENT_CONFIG_FILE_PATH`
         or `SMDEBUG_CONFIG_FILE_PATH` names."""
         return create_hook_from_json_config(cls, json_file_path)
+
+    @classmethod
+    def from_config(cls: type[_H], source: ConfigSource, /, **overrides: Any) -> _H:
+        """From a JSON or YAML file, or a dict, that uses the constructor's own names."""
+        return _built(cls, read_config(source, overrides))
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a rule, in this process or another, has asked the job to stop."""
+        return self._stop.is_due
 
     @property
     def step(self) -> int:
@@ -224,6 +240,10 @@ class Hook(Capture):
             if writer := self._attempt.writer:
                 writer.raise_losses()
 
+    def remove(self) -> None:
+        """`close` by the name that frameworks use: it leaves no trace on their objects."""
+        self.close()
+
     def __enter__(self: _H) -> _H:
         return self
 
@@ -244,7 +264,12 @@ def create_hook_from_json_config(
     json_config_path: Location | None,
     default_values: Mapping[str, Any] | None = None,
 ) -> _H:
-    settings = read_hook_settings(json_config_path, default_values)
-    hook = hook_cls(**settings.arguments)
+    return _built(
+        hook_cls, read_hook_settings(json_config_path, default_values), **sagemaker_arguments()
+    )
+
+
+def _built(hook_cls: type[_H], settings: HookSettings, **overrides: Any) -> _H:
+    hook = hook_cls(**{**settings.arguments, **overrides})
     settings.apply_to(hook.collection_manager)
     return hook

@@ -46,6 +46,17 @@ def store_options(
     )
 
 
+def rule_specs(value: object) -> list[object]:
+    """One rule, or several. Their faults show now, though they are bound at the first step."""
+    specs = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if specs:
+        from tevent.rules.specs import check_spec
+
+        for spec in specs:
+            check_spec(spec)
+    return specs
+
+
 def save_config(value: object, name: str) -> SaveConfig:
     return SaveConfig() if value is None else SaveConfig.coerce(value)
 

@@ -8,6 +8,7 @@ from typing import Any
 from tevent._core.recorder import Recorder
 from tevent._recording.environment import describe_environment
 from tevent._recording.ranks import Rank, current_rank
+from tevent._tensorboard import Follower
 from tevent.store.attempts import Continuation, continuation, refuse_duplicate, refuse_finished
 from tevent.store.folder import RunFolder
 from tevent.store.notices import warn_safely
@@ -22,10 +23,19 @@ class Attempt:
     """The rank is looked up again by `settle`, since a process group may be made after the hook."""
 
     rank: Rank
+    folder: RunFolder | None = None
+    _export: Follower | None = None
 
     def __init__(
-        self, folder: RunFolder, options: StoreOptions, all_workers: bool, resume: bool
+        self,
+        folder: RunFolder,
+        options: StoreOptions,
+        all_workers: bool,
+        resume: bool,
+        tensorboard_dir: str | None,
     ) -> None:
+        self.folder, self.flush_seconds = folder, options.flush_seconds
+        self._tensorboard_dir = tensorboard_dir
         self._folder, self._options, self._all_workers = folder, options, all_workers
         self._reader = RunReader(folder, warns=False)
         self._roster = self._reader.roster
@@ -70,7 +80,7 @@ class Attempt:
         self.begun = False
         if earlier := self.writer:
             self.writer = RunWriter(self._folder, self._options)
-            earlier.close(FINISHED)
+            self._close(earlier, FINISHED, None)
             self.settle()
             earlier.raise_losses()
 
@@ -93,4 +103,25 @@ class Attempt:
             collections=collections,
             environment=describe_environment(),
         )
-        return self.writer.begin(start)
+        recorder = self.writer.begin(start)
+        if self._tensorboard_dir:
+            self._export = Follower(
+                self._folder, self.writer.id, self._tensorboard_dir, self.flush_seconds
+            )
+        return recorder
+
+    def flush(self, seconds: float) -> None:
+        if self.writer:
+            self.writer.flush(seconds)
+            if self._export:
+                self._export.flush(seconds)
+
+    def close(self, status: str, error: str | None) -> None:
+        if self.writer:
+            self._close(self.writer, status, error)
+
+    def _close(self, writer: RunWriter, status: str, error: str | None) -> None:
+        writer.close(status, error)
+        if export := self._export:
+            self._export = None
+            export.close()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
 from tevent._recording import arguments, lifetime
@@ -16,14 +18,18 @@ from tevent._recording.sagemaker import find_checkpoints
 from tevent._recording.sources import Strings, source_of
 from tevent._recording.steps import GLOBAL, advanced, counters_at, counters_before
 from tevent._watching.nonfinite import NonfiniteCapture
+from tevent._watching.stops import Stop
 from tevent.config import literals
-from tevent.config.collection import LOSS_REGEX, CollectionKeys, CollectionManager
+from tevent.config.collection import LOSS_REGEX, OPT_IN_PATTERNS, CollectionKeys, CollectionManager
 from tevent.config.edits import Setting, clock
-from tevent.exceptions import DataLossError, SMDebugValueError, TeventWarning
+from tevent.exceptions import DataLossError, SMDebugValueError, StopTraining, TeventWarning
 from tevent.store.folder import RunFolder
 from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
 from tevent.store.records import FAILED, FINISHED
+
+if TYPE_CHECKING:
+    from tevent._watching.runner import RuleRunner
 
 _LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
 
@@ -41,6 +47,10 @@ class Capture:
     save_all = Setting(literals.flag)
     collection_manager: CollectionManager
     dry_run: bool
+    tensorboard_dir: str | None
+    _raises_stop = True
+    """False where a trainer reads `should_stop` and ends its loop in its own way."""
+    _rules: RuleRunner | None = None
     _nonfinite: NonfiniteCapture | None = None
 
     def _open(
@@ -50,10 +60,19 @@ class Capture:
         all_workers: bool,
         resume: bool,
         strict: bool,
+        rules: list[object],
+        sync_stop: bool,
+        capture_on_nonfinite: bool,
     ) -> None:
+        if capture_on_nonfinite:
+            self._nonfinite = NonfiniteCapture(self._record, self._skip)
         self._reset(strict)
-        self._checkpoints = find_checkpoints(folder.root)
-        self._attempt = Attempt(folder, options, all_workers, resume)
+        self._rule_specs = rules
+        exported_to = None if self.dry_run else self.tensorboard_dir
+        self._planner.histograms = exported_to is not None
+        self._checkpoints = find_checkpoints(folder.root, exported_to)
+        self._attempt = Attempt(folder, options, all_workers, resume, exported_to)
+        self._stop = Stop(self._attempt, sync_stop)
         if self._checkpoints and self._checkpoints.counters:
             self._counters, self._counters_loaded = self._checkpoints.counters, True
         self._continue_earlier_attempt()
@@ -122,6 +141,10 @@ class Capture:
             except Exception as error:
                 self._skip(request.name, error)
 
+    def _record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
+        for request, value in zip(requests, values, strict=True):
+            self._record(request, value)
+
     def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
         """Offers each tensor in `nested` as `<prefix>_<k>`, where k counts on through the step."""
         first = self._layer_counts.get(prefix, 0)
@@ -165,6 +188,7 @@ class Capture:
         selection = self._planner.selection
         stock = CollectionManager(loss_regex=self._LOSS_REGEX).collections.values()
         stock_patterns = {pattern for collection in stock for pattern in collection.include_regex}
+        stock_patterns.update(OPT_IN_PATTERNS.values())
         # The stock patterns treat all of a layer's inputs, and all its outputs, alike.
         self._has_own_patterns = any(
             not stock_patterns.issuperset(collections[collection.name].include_regex)
@@ -208,9 +232,21 @@ class Capture:
         first_step = self._counters[GLOBAL] + 1
         recorder = self._attempt.begin(first_step, self._counters, self._planner.documents())
         self._recorder = None if self.dry_run else recorder
+        if self._recorder and self._nonfinite:
+            self._recorder.on_nonfinite = self._nonfinite.seen
+        if self._recorder and self._rule_specs and (writer := self._attempt.writer):
+            from tevent._watching.runner import RuleRunner
+
+            self._rules = RuleRunner(
+                self._rule_specs, writer, self._recorder, self._stop.request, self._raises
+            )
 
     def _restart_attempt(self) -> None:
         """Steps only move forward within an attempt, so going back begins another."""
+        self._finish_watching()
+        self._stop.forget()
+        if self._nonfinite:
+            self._nonfinite.rearm()
         self._recorder = self._step_plan = self._plan = None
         self._losses_raised = 0
         self._attempt.restart()
@@ -239,6 +275,7 @@ class Capture:
         writer = self._attempt.writer
         if writer and writer.stopped:
             self._recorder = None
+        self._watch()
 
         self._step_mode_name = self._mode_name
         self._counters = advanced(self._counters, self._mode_name, step)
@@ -250,11 +287,28 @@ class Capture:
             self._losses_raised = writer.loss_count
             writer.raise_losses()
 
+    def _watch(self) -> None:
+        """Between two steps. An evaluation may run on one rank alone, so ranks agree only before
+        a training step."""
+        if self._rules:
+            self._rules.check()
+        reason = self._stop.at_boundary(self._mode_name in (GLOBAL, "TRAIN"))
+        if reason is not None and self._raises_stop:
+            self._flush_within(math.inf)
+            raise StopTraining(reason, self._counters[GLOBAL])
+
+    def _finish_watching(self) -> None:
+        if rules := self._rules:
+            self._rules = None
+            rules.finish()
+
     def _move_to(self, counters: dict[str, int]) -> None:
         self._step_plan = self._plan = None
         if self._recorder:
             mode = self._step_mode_name
             self._recorder.move_to(counters[GLOBAL], mode, counters[mode])
+            if self._nonfinite:
+                self._nonfinite.step = counters[GLOBAL]
             plan = self._step_plan = self._planner.plan(mode, counters[mode])
             if self._in_step and plan.due & self._planner.selection.active:
                 self._plan = plan
@@ -266,6 +320,9 @@ class Capture:
             self._step_ending(plan)
             if self._recorder:
                 self._recorder.settle()
+        if self._nonfinite and (writer := self._attempt.writer):
+            self._nonfinite.catch_up(writer.ended[0])
+            self._nonfinite.step = None
         self._layer_counts.clear()
         self._in_step, self._plan = False, None
         if writer := self._attempt.writer:
@@ -312,16 +369,20 @@ class Capture:
         was_open = not self._closed
         try:
             if was_open:  # else a signal may have cut the closing short, and it goes on below
-                self._end_last_step()
+                try:
+                    self._end_last_step()
+                finally:
+                    self._finish_watching()
         except Exception as problem:
             warn_safely(f"while closing the hook: {problem}")
         finally:
             self._closed, self._in_step = True, False
             self._recorder = self._step_plan = self._plan = None
-            if writer := self._attempt.writer:
-                writer.close(FINISHED if error is None else FAILED, error)
+            self._stop.close()
+            self._attempt.close(FINISHED if error is None else FAILED, error)
             lifetime.release(self)
         self._detach()
+        writer = self._attempt.writer
         recorded_nothing = writer and writer.is_empty and self._has_stepped and not self.dry_run
         if was_open and writer and recorded_nothing:
             warn_safely(
@@ -344,15 +405,17 @@ class Capture:
         self._planner.check(self.collection_manager.collections, strict=False)
 
     def _flush_within(self, seconds: float) -> None:
-        if writer := self._attempt.writer:
-            if self._names_added:
-                self._publish_collections()
-            writer.flush(seconds)
+        if self._names_added:
+            self._publish_collections()
+        self._attempt.flush(seconds)
 
     def _disown(self) -> None:
         self._closed, self._in_step = True, False
         self._warned.add("closed")
-        self._recorder = self._step_plan = self._plan = None
+        self._recorder = self._step_plan = self._plan = self._rules = None
+        if self._nonfinite:
+            self._nonfinite.step = None
+        self._stop.close()
         if writer := self._attempt.writer:
             writer.disown()
         self._attempt.writer = None
@@ -363,7 +426,14 @@ class Capture:
 
 
 _COPIED = {
-    *("out_dir", "dry_run", "include_workers", "save_all", "include_collections"),
+    *(
+        "out_dir",
+        "tensorboard_dir",
+        "dry_run",
+        "include_workers",
+        "save_all",
+        "include_collections",
+    ),
     *("save_config", "reduction_config", "collection_manager", "_counters", "_mode_name"),
 }
 
@@ -372,6 +442,7 @@ def _inert_copy(kind: type[Capture], state: dict[str, Any]) -> Capture:
     copy = kind.__new__(kind)
     copy._reset(strict=False)
     copy._attempt = Attempt.absent()
+    copy._stop = Stop(copy._attempt, synchronised=False)
     vars(copy).update(state)
     copy._disown()
     return copy

@@ -10,6 +10,7 @@ from typing import Any
 
 from tevent._recording.steps import GLOBAL, counters_of_state
 from tevent.config.json_file import CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR, read_json_document
+from tevent.config.modes import ALLOWED_MODE_NAMES
 from tevent.exceptions import SMDebugValueError
 from tevent.store.format import FOLDERS
 from tevent.store.notices import warn_safely
@@ -18,7 +19,7 @@ DEFAULT_CONFIG_PATH = "/opt/ml/input/config/checkpointconfig.json"
 _METADATA = "metadata.json"
 
 
-def find_checkpoints(run_root: str) -> Checkpoints | None:
+def find_checkpoints(run_root: str, tensorboard_dir: str | None) -> Checkpoints | None:
     """None unless a checkpoint configuration exists."""
     path = os.environ.get(CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR) or DEFAULT_CONFIG_PATH
     if not os.path.isfile(path):
@@ -28,7 +29,9 @@ def find_checkpoints(run_root: str) -> Checkpoints | None:
         raise SMDebugValueError(
             f"{path}: LocalPath must name the checkpoints' folder, not {folder!r}"
         )
-    return Checkpoints(Path(os.path.abspath(os.path.expanduser(folder.strip()))), run_root)
+    return Checkpoints(
+        Path(os.path.abspath(os.path.expanduser(folder.strip()))), run_root, tensorboard_dir
+    )
 
 
 def _counters_of(record: dict[str, Any]) -> dict[str, int]:
@@ -37,8 +40,13 @@ def _counters_of(record: dict[str, Any]) -> dict[str, int]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, run_root: str) -> None:
-        self._run_root = run_root  # which changes all the time, and is no checkpoint
+    def __init__(self, folder: Path, run_root: str, tensorboard_dir: str | None) -> None:
+        # These change all the time, and are no checkpoints.
+        self._ignored = {os.path.join(run_root, path.partition("/")[0]) for path in FOLDERS}
+        if tensorboard_dir:
+            self._ignored |= {
+                os.path.abspath(os.path.join(tensorboard_dir, mode)) for mode in ALLOWED_MODE_NAMES
+            }
         self._folder, self._file = folder, folder / _METADATA
         self._records: list[dict[str, Any]] | None = []
         """None if the file is not ours to write."""
@@ -62,8 +70,9 @@ class Checkpoints:
     def _survey(self) -> dict[str, tuple[int, int]]:
         files = {}
         for parent, folders, names in os.walk(self._folder):
-            if parent == self._run_root:
-                folders[:] = set(folders) - {path.partition("/")[0] for path in FOLDERS}
+            folders[:] = [
+                name for name in folders if os.path.join(parent, name) not in self._ignored
+            ]
             for name in names:
                 if not (name.startswith(_METADATA) or "sagemaker-uploaded" in name):
                     with contextlib.suppress(OSError):

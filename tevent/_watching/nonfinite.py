@@ -15,20 +15,24 @@ _MAY_BE_MASKED = ("input", "output", "buffer", "custom")
 
 
 class NonfiniteCapture:
-    """`record` and `skip` are the hook's. An adapter sets `keep_step`, which keeps its part of a step."""
+    """`record` and `skip` are the hook's. An adapter sets `keep_step` to add its part."""
 
     def __init__(
         self, record: Callable[[Request, Any], None], skip: Callable[[str, Exception], None]
     ) -> None:
         self._record, self._skip = record, skip
         self.keep_step: Callable[[int], None] = lambda step: None
+        self.scales_loss = False
+        """If so, gradients overflow now and then by design."""
+        self.rearm()
+
+    def rearm(self) -> None:
+        """Each attempt makes a capture of its own, since it may hide an earlier one's."""
         self.step: int | None = None
         """The step that is being recorded, if one is."""
         self.settled_step = -1
         """Nothing more will be learnt of this step or an earlier one."""
         self.captured_step: int | None = None
-        self.scales_loss = False
-        """If so, gradients overflow now and then by design."""
         self._late: tuple[str, int] | None = None
 
     def keep(self, name: str, value: Any) -> None:

@@ -171,9 +171,13 @@ class Snapshots:
         return None
 
     def _called(self, label: str, remember: Any, args: Any, kwargs: Any) -> None:
-        if (step := self._open_step()) is None or label in self._kept:
+        if (step := self._open_step()) is None:
             return
         capture = self._capture
+        if capture.captured_step is None:
+            self._kept.clear()
+        elif label in self._kept:
+            return
         oldest = max(capture.settled_step, step - MOST_STEPS_HELD) + 1
         self._calls = {held: calls for held, calls in self._calls.items() if oldest <= held <= step}
         with capture.failures_reported(label):

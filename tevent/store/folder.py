@@ -69,8 +69,8 @@ class RunFolder:
         """For messages: without any user name and password."""
         # A path is made absolute now, in case the program changes its directory later.
         absolute = url if "://" in url else os.path.abspath(os.path.expanduser(url))
-        self._address = absolute, dict(storage_options or {})
-        self._fs, root = connect(*self._address)
+        self.address = absolute, dict(storage_options or {})
+        self._fs, root = connect(*self.address)
         self._process = os.getpid()
         self.root = root.rstrip("/")
         self.is_local = type(self._fs) is LocalFileSystem
@@ -80,7 +80,7 @@ class RunFolder:
     @property
     def fs(self) -> Any:
         if self._process != os.getpid():  # a connection does not survive a fork
-            self._fs, self._process = connect(*self._address)[0], os.getpid()
+            self._fs, self._process = connect(*self.address)[0], os.getpid()
         return self._fs
 
     @property
@@ -89,7 +89,7 @@ class RunFolder:
         return type(self._fs), os.path.realpath(self.root) if self.is_local else self.root
 
     def describe(self, error: BaseException) -> str:
-        return redacted(f"{type(error).__name__}: {error}", *self._address)
+        return redacted(f"{type(error).__name__}: {error}", *self.address)
 
     def _full(self, path: str) -> str:
         return f"{self.root}/{path}"

@@ -35,7 +35,7 @@ REMOTE_UPLOAD_THREADS = 8
 
 class Publisher:
     """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
-    `collections`, `ended` and `own_stop`, each by one assignment, and append to `firings`."""
+    `collections`, `ended` and `own_stop`, each by one assignment, and append to the deques."""
 
     def __init__(self, folder: RunFolder, writer: str, options: StoreOptions) -> None:
         self._folder, self._options = folder, options
@@ -51,6 +51,7 @@ class Publisher:
         """The last step that has all its rows in the recorder, and the mode counters then."""
 
         self.firings: deque[Firing] = deque()
+        self.unrecorded: deque[tuple[int, BaseException]] = deque()
         self.own_stop: str | None = None
         """The reason of a request that is yet to be stored."""
         self.requested_stop: str | None = None
@@ -123,6 +124,10 @@ class Publisher:
         self.uploads.settle()
         failure = self._store_meta()
         self._store_signals()
+        while self.unrecorded:
+            count, cause = self.unrecorded.popleft()
+            self.head.rows_dropped += count
+            self._note_loss(cause, "cannot record into")
         if rows is None:
             return None, record
 
@@ -194,11 +199,11 @@ class Publisher:
         self.head.rows_dropped += file.last_seq - file.first_seq + 1
         self._note_loss(cause)
 
-    def _note_loss(self, error: BaseException) -> None:
+    def _note_loss(self, error: BaseException, failure: str = "cannot write to") -> None:
         first = self.head.drop_cause is None
         self.head.drop_cause = cause = self._folder.describe(error)
         if first:
-            warn_safely(f"cannot write to {self._folder.url}, so data is being dropped: {cause}")
+            warn_safely(f"{failure} {self._folder.url}, so data is being dropped: {cause}")
 
     def _store_head(self, record: FileRecord) -> bool:
         head = self.head

@@ -9,6 +9,8 @@ from tevent.store.folder import RunFolder
 from tevent.store.format import HEADS
 
 _MOST_CANDIDATES = 8
+# A job that was killed early, or a dry run, leaves only some of these.
+_SMDEBUG_MARKS = ("collections index", "collections/000000000", "index/000000000", "claim.smd")
 
 
 def _is_run(folder: RunFolder, root: str) -> bool:
@@ -16,7 +18,10 @@ def _is_run(folder: RunFolder, root: str) -> bool:
 
 
 def holds_smdebug_output(folder: RunFolder) -> bool:
-    return all(folder.fs.exists(f"{folder.root}/{name}") for name in ("collections", "index"))
+    return any(
+        all(folder.fs.exists(f"{folder.root}/{path}") for path in mark.split())
+        for mark in _SMDEBUG_MARKS
+    )
 
 
 def enclosing_run(folder: RunFolder) -> str | None:

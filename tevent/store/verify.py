@@ -16,6 +16,7 @@ from tevent.store.folder import Location, RunFolder
 from tevent.store.format import HEADS, LIVE, TENSORS, EventFile, collections_path
 from tevent.store.roster import Roster
 from tevent.store.row_groups import RowGroups
+from tevent.store.signals import firing_paths, read_firings
 from tevent.store.spool import spool_folder, spooled_files
 from tevent.store.tensor_files import check_whole
 from tevent.store.values import VALUE_COLUMNS, read_value
@@ -69,6 +70,11 @@ class _Verifier:
         catalog, result = Catalog(self._folder), self._result
         catalog.relist([writer.head for writer in self._roster.writers.values()], thorough=True)
         result.problems += self._roster.damage.values()
+        for path, content in self._folder.read_many(firing_paths(self._folder)).items():
+            try:
+                read_firings(self._folder, path, content)
+            except DamagedRunError as error:
+                result.problems.append(str(error))
         result.problems += self._accounts(catalog)
         groups = RowGroups(self._folder)
         groups.sizes.update(catalog.sizes)

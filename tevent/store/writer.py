@@ -8,7 +8,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,9 @@ class RunWriter:
         self.id = secrets.token_hex(8)
         self.stopped = False
         """Once true, nothing more is stored."""
+        self.flush_seconds = options.flush_seconds
+        self.before_flush: Callable[[float], object] | None = None
+        """Waits, for at most so many seconds, for the rows that are still on a device."""
         self._options = options
         self._publisher = Publisher(folder, self.id, options)
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
@@ -108,6 +111,10 @@ class RunWriter:
         """Why someone has asked this attempt to stop."""
         return self._publisher.requested_stop
 
+    def count_lost(self, rows: int, cause: BaseException) -> None:
+        """From any thread, for rows that never reached the recorder."""
+        self._publisher.unrecorded.append((rows, cause))
+
     def add_firings(self, firings: Iterable[Firing]) -> None:
         self._publisher.firings.extend(firings)
 
@@ -117,6 +124,8 @@ class RunWriter:
         self._ask(_Request())
 
     def flush(self, seconds: float = math.inf) -> None:
+        if self.before_flush:
+            self.before_flush(seconds)
         self._await(self._ask(_Request(everything=True)), seconds)
 
     def close(self, status: str, error: str | None = None) -> None:
@@ -214,7 +223,7 @@ class RunWriter:
                 request.done.put(None)
 
     def _flush_until_closed(self) -> _Request:
-        interval = self._options.flush_seconds
+        interval = self.flush_seconds
         due = look_at = time.monotonic() + interval
         while True:
             try:

@@ -76,13 +76,16 @@ class Trial:
         timeout: float | None = OPEN_TIMEOUT,
     ) -> None:
         folder = RunFolder(dirname, storage_options)
-        self.path = os.fspath(dirname)
-        self.name = folder.root.rpartition("/")[2] if name is None else name
+        self._name_after(folder, name, dirname)
         self._options = {"range_steps": range_steps, "storage_options": storage_options}
         begin, end = range_steps or (None, None)
         reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
         wait_for_run(reader, timeout)
         self._read_through(reader)
+
+    def _name_after(self, folder: RunFolder, name: str | None, path: Location) -> None:
+        self.path = os.fspath(path)
+        self.name = folder.root.rpartition("/")[2] if name is None else name
 
     def _read_through(self, reader: RunReader) -> None:
         self.dynamic_refresh = True
