@@ -1,0 +1,154 @@
+"""Where the first NaN or Inf of a run appeared."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+
+from tevent.analysis import masks
+from tevent.analysis.order import ORDER_COLUMNS, Row, by_worker, earliest
+from tevent.analysis.origins import Surroundings
+from tevent.analysis.overflows import first_fault
+from tevent.analysis.rows import NONFINITE_COUNTS, holds_nonfinite, rows_between, snapshot
+from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, Signs, Survey
+from tevent.exceptions import TeventWarning
+from tevent.store.reader import RunReader
+from tevent.trials import Trial
+
+_UNCOUNTED = "{:,} rows have no counts of NaN and Inf, and were not examined."
+_SIGNS = ("nonfinite", "gradient", "maybe_mask", "additive_mask", "doubtful")
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The first tensor that held NaN or Inf. docs/diagnosis.md describes the fields."""
+
+    step: int
+    name: str
+    worker: str
+    kind: str
+    mode: str
+    mode_step: int
+    numel: int
+    nan_count: int
+    posinf_count: int
+    neginf_count: int
+    origin: str
+    module: str | None
+    inputs_finite: bool | None
+    history: tuple[tuple[int, float], ...]
+    notes: tuple[str, ...]
+
+    @property
+    def headline(self) -> str:
+        held = {"NaN": self.nan_count, "+Inf": self.posinf_count, "-Inf": self.neginf_count}
+        amounts = " and ".join(f"{count:,} {label}" for label, count in held.items() if count)
+        return (
+            f"{self.name} held {amounts} among {self.numel:,} "
+            f"{'value' if self.numel == 1 else 'values'} at step {self.step} on {self.worker}."
+        )
+
+    def __str__(self) -> str:
+        return " ".join([self.headline, *self.notes])
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The first fault, and the non-finite values before it that are not blamed."""
+
+    first: NonFinite | None = None
+    masks: tuple[str, ...] = ()
+    overflow_steps: tuple[int, ...] = ()
+    uncounted_rows: int = 0
+    """Rows of numbers that have no counts, as some that were imported from smdebug."""
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self.masks:
+            remarks.append(f"Not blamed: -inf that acts as a mask, in {_some(self.masks)}.")
+        if steps := self.overflow_steps:
+            where = f"{'step' if len(steps) == 1 else 'steps'} {_some(steps)}"
+            remarks.append(f"Not blamed: gradient overflow of a loss scaler's kind, at {where}.")
+        if self.uncounted_rows:
+            remarks.append(_UNCOUNTED.format(self.uncounted_rows))
+        return remarks
+
+
+def _some(items: tuple[object, ...], most: int = 5) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def first_nonfinite(trial: Trial) -> NonFinite | None:
+    """The first recorded tensor, in order of execution on any worker, that held NaN or Inf.
+
+    Deliberate -inf masks and a loss scaler's isolated overflows are passed over.
+    """
+    found = examine(trial)
+    if found.uncounted_rows:
+        warnings.warn(_UNCOUNTED.format(found.uncounted_rows), TeventWarning, stacklevel=2)
+    return found.first
+
+
+def examine(trial: Trial) -> Examination:
+    reader = snapshot(trial)
+    tables = reader.scan(NONFINITE_COUNTS)
+    if not any(t["nan_count"].null_count or holds_nonfinite(t).any() for t in tables):
+        return Examination()
+    survey = Survey(reader)
+    verdict = first_fault(survey)
+    stray = masks.first_stray_step(reader, survey, verdict.step)
+    step = verdict.step if stray is None else stray
+    end = math.inf if step is None else step
+    masked = {name for name, onset in survey.first_masked.items() if onset < end}
+    overflows = tuple(overflow for overflow in verdict.overflows if overflow < end)
+    if step is None:
+        return Examination(None, tuple(sorted(masked)), overflows, survey.uncounted_rows)
+
+    workers = _judged_rows(reader, survey, step, verdict.step)
+    # Gradients that the scaler threw away matter only if nothing else is wrong with the step.
+    if step in verdict.overflows or survey.has(step, SKIPPED):
+        others = [r for rows in workers.values() for r in rows if r["blamed"] and not r["gradient"]]
+        for row in (row for rows in workers.values() for row in rows if others and row["gradient"]):
+            row["blamed"] = False
+    culprits = earliest(workers, "blamed")
+    row = culprits[0]
+    around = Surroundings(reader, survey, workers, culprits)
+    origin, notes = around.origin()
+    if verdict.remark and row["gradient"]:
+        notes.append(verdict.remark)
+    masked.update(r["name"] for r in around.before if r["maybe_mask"])
+    first = NonFinite(
+        **{field: row[field] for field in ("step", "name", "worker", "kind", "mode", "mode_step")},
+        **{field: row[field] for field in ("numel", *NONFINITE_COUNTS)},
+        origin=origin,
+        module=around.module,
+        inputs_finite=around.inputs_finite,
+        history=around.history,
+        notes=(*notes, *around.growth()),
+    )
+    return Examination(first, tuple(sorted(masked)), overflows, survey.uncounted_rows)
+
+
+def _judged_rows(
+    reader: RunReader, survey: Survey, step: int, fault: int | None
+) -> dict[str, list[Row]]:
+    """The rows of one step by worker, each with its signs and whether it is `blamed`."""
+    columns = dict.fromkeys(["step", "mode", "mode_step", *ORDER_COLUMNS, *SIGN_COLUMNS])
+    table = rows_between(reader, list(columns), (step, step))
+    signs = Signs(table)
+    for sign in _SIGNS:
+        table = table.append_column(sign, [getattr(signs, sign)])
+    workers = by_worker(table)
+
+    end = math.inf if fault is None else fault
+    doubtful = {row["name"] for rows in workers.values() for row in rows if row["doubtful"]}
+    known_masks = {name for name in doubtful if masks.is_mask(reader, survey, name, end)}
+    for rows in workers.values():
+        for at, row in enumerate(rows):
+            row["blamed"] = row["nonfinite"] and not row["maybe_mask"]
+            if row["doubtful"] and row["name"] not in known_masks:
+                has_no_past = survey.first_seen[row["name"]] == step == fault
+                row["blamed"] = not (has_no_past and masks.is_absorbed(row, rows[at + 1 :]))
+    return workers

@@ -1,0 +1,97 @@
+"""Reads a run's rows in pieces of bounded size, as NumPy arrays."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tevent.exceptions import SMDebugTypeError
+from tevent.store.reader import ALL_STEPS, RunReader
+from tevent.trials import Trial
+
+Booleans = NDArray[np.bool_]
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+NONFINITE_COUNTS = ("nan_count", "posinf_count", "neginf_count")
+WINDOW_ROWS = 1 << 18
+
+
+def snapshot(trial: Trial) -> RunReader:
+    """The run as it is now. It stays so until the trial is next queried."""
+    if not isinstance(trial, Trial):
+        raise SMDebugTypeError(f"expected a Trial, not {trial!r}; tevent.create_trial() opens one")
+    trial._refresh()
+    return trial._reader
+
+
+class Labels:
+    """A column of few distinct strings: row i holds `distinct[codes[i]]`."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        encoded = column.combine_chunks().dictionary_encode()
+        self.distinct: list[str] = encoded.dictionary.to_pylist()
+        self.codes: Integers = encoded.indices.to_numpy().astype(np.int64)
+
+    def where(self, test: Callable[[str], object]) -> Booleans:
+        return np.array([bool(test(label)) for label in self.distinct], bool)[self.codes]
+
+    def among(self, *labels: str) -> Booleans:
+        return self.where(labels.__contains__)
+
+
+def counts(table: pa.Table, column: str) -> Integers:
+    """0 for null."""
+    return np.asarray(table[column].fill_null(0).to_numpy(), np.int64)
+
+
+def floats(table: pa.Table, column: str) -> Floats:
+    """NaN for null."""
+    return np.asarray(table[column].to_numpy(), np.float64)
+
+
+def holds_nonfinite(table: pa.Table) -> Booleans:
+    return np.asarray(sum(counts(table, column) for column in NONFINITE_COUNTS)) > 0
+
+
+def without_captures(table: pa.Table) -> pa.Table:
+    """A capture copies what other rows have already described."""
+    captures = pc.equal(table["kind"], "capture")
+    return table.filter(pc.invert(captures)) if pc.any(captures).as_py() else table
+
+
+def scan(reader: RunReader, columns: Sequence[str], **limits: Any) -> Iterator[pa.Table]:
+    """In no set order, with `kind`, without captures, and never empty."""
+    for table in map(without_captures, reader.scan(["kind", *columns], **limits)):
+        if table.num_rows:
+            yield table
+
+
+def rows_between(
+    reader: RunReader, columns: Sequence[str], steps: tuple[float, float] = ALL_STEPS
+) -> pa.Table:
+    """With `kind`, and without captures. Both ends of `steps` are included."""
+    return without_captures(reader.table(["kind", *columns], steps=steps))
+
+
+def step_windows(readers: Iterable[RunReader]) -> Iterator[tuple[int, int]]:
+    """Ranges of whole steps, in order, in which the runs together hold about WINDOW_ROWS rows."""
+    rows: Counter[int] = Counter()
+    for reader in readers:
+        for table in reader.scan(["step"]):
+            steps, sizes = np.unique(table["step"].to_numpy(), return_counts=True)
+            rows.update(dict(zip(steps.tolist(), sizes.tolist(), strict=True)))
+    first, held = 0, 0
+    for step in sorted(rows):
+        held += rows[step]
+        if held >= WINDOW_ROWS:
+            yield first, step
+            first, held = step + 1, 0
+    if held:
+        yield first, max(rows)

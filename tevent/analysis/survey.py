@@ -1,0 +1,97 @@
+"""One pass over a run that keeps a few facts about each step and each name, and no rows."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+
+from tevent.analysis import names
+from tevent.analysis.rows import NONFINITE_COUNTS, Booleans, Integers, Labels, counts, floats, scan
+from tevent.store.reader import RunReader
+
+# What a step holds, on any worker
+FAULT = 1  # a non-finite value that is neither a gradient nor possibly a mask
+GRADIENT = 2
+BAD_GRADIENT = 4
+INFINITE_GRADIENT = 8
+OUTCOME = 16  # a loss or gradient that the model computed, finite or not
+UPDATED = 32  # a loss scaler let an update through
+SKIPPED = 64
+
+SIGN_COLUMNS = ("name", "numel", "zero_count", *NONFINITE_COUNTS)
+_MASK_KINDS = ("input", "output", "custom", "buffer", "parameter")
+
+
+class Signs:
+    """What the counts of each row suggest."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.name, kind = Labels(table["name"]), Labels(table["kind"])
+        nans, highs, lows = (counts(table, column) for column in NONFINITE_COUNTS)
+        numel, zeros = counts(table, "numel"), counts(table, "zero_count")
+        self.nonfinite: Booleans = nans + highs + lows > 0
+        self.infinite: Booleans = highs + lows > 0
+        self.outcome = kind.among("loss", "gradient")
+        self.gradient: Booleans = kind.among(*names.GRADIENT_KINDS) | (
+            kind.among(*names.HAND_SAVED_KINDS) & self.name.where(names.names_a_gradient)
+        )
+        self.maybe_mask: Booleans = (
+            (lows > 0) & (nans + highs == 0) & kind.among(*_MASK_KINDS) & ~self.gradient
+        )
+        self.additive_mask: Booleans = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
+        """Nothing but 0 and -inf."""
+        self.doubtful: Booleans = self.maybe_mask & (~self.additive_mask | kind.among("parameter"))
+        self.partly_finite: Booleans = nans + highs + lows < numel
+
+
+class Survey:
+    def __init__(self, reader: RunReader) -> None:
+        self.steps: dict[int, int] = defaultdict(int)
+        """The flags above."""
+        self.scales: dict[int, float] = {}
+        self.suggests_scaler = False
+        """Whether there is a float16 tensor or a logged loss scale."""
+        self.first_seen: dict[str, int] = {}
+        self.first_masked: dict[str, int] = {}
+        """The first step at which a name held -inf beside finite values, and nothing worse."""
+        self.first_doubtful: dict[str, int] = {}
+        self.uncounted_rows = 0
+        for table in scan(reader, ["step", "dtype", "max", *SIGN_COLUMNS]):
+            self._add(table)
+
+    def _add(self, table: pa.Table) -> None:
+        signs, steps, values = Signs(table), counts(table, "step"), floats(table, "max")
+        verdicts, scales = signs.name.among(names.STEP_SKIPPED), signs.name.among(names.LOSS_SCALE)
+        for flag, rows in (
+            (FAULT, signs.nonfinite & ~signs.gradient & ~signs.maybe_mask),
+            (GRADIENT, signs.gradient),
+            (BAD_GRADIENT, signs.gradient & signs.nonfinite),
+            (INFINITE_GRADIENT, signs.gradient & signs.infinite),
+            (OUTCOME, signs.outcome),
+            (UPDATED, verdicts & (values == 0)),
+            (SKIPPED, verdicts & (values > 0)),
+        ):
+            for step in np.unique(steps[rows]).tolist():
+                self.steps[step] |= flag
+        self.scales.update(zip(steps[scales].tolist(), values[scales].tolist(), strict=True))
+        dtypes = Labels(table["dtype"])
+        self.suggests_scaler |= bool(scales.any()) or "float16" in dtypes.distinct
+        self.uncounted_rows += table["nan_count"].null_count - int(dtypes.among("string").sum())
+        _lower(self.first_seen, signs.name, steps, np.ones(len(steps), bool))
+        _lower(self.first_masked, signs.name, steps, signs.maybe_mask & signs.partly_finite)
+        _lower(self.first_doubtful, signs.name, steps, signs.doubtful)
+
+    def has(self, step: int, flag: int) -> bool:
+        return bool(self.steps.get(step, 0) & flag)
+
+
+def _lower(firsts: dict[str, int], labels: Labels, steps: Integers, rows: Booleans) -> None:
+    never = np.iinfo(np.int64).max
+    lowest = np.full(len(labels.distinct), never)
+    np.minimum.at(lowest, labels.codes[rows], steps[rows])
+    for name, step in zip(labels.distinct, lowest.tolist(), strict=True):
+        if step < min(never, firsts.get(name, math.inf)):
+            firsts[name] = step
