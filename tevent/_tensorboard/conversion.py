@@ -19,11 +19,12 @@ from tevent._tensorboard.tags import Roles
 from tevent.config.modes import str_to_mode_keys
 from tevent.exceptions import DamagedRunError, StoreUnavailable
 from tevent.store.folder import RunFolder
+from tevent.store.format import CAPTURE
 from tevent.store.notices import warn_safely
 from tevent.store.reader import RunReader
 from tevent.store.records import RUNNING
-from tevent.store.values import VALUE_COLUMNS, has_value, read_value
-from tevent.trials.reductions import from_columns
+from tevent.store.values import VALUE_COLUMNS, has_value
+from tevent.trials.reductions import from_columns, is_imported
 
 _COLUMNS = (*VALUE_COLUMNS, *COUNTS, *STATISTICS, "seq", "time", "mode", "kind", "histogram")
 _BATCH_ROWS = 1024  # converted between two writes
@@ -99,7 +100,7 @@ class Conversion:
 
     def _open_destination(self) -> RunFolder:
         """With the run's `storage_options`, if it lies on the same kind of store."""
-        run_url, options = self._reader.folder._address
+        run_url, options = self._reader.folder.address
         same_store = run_url.partition("://")[0] == self._url.partition("://")[0]
         return RunFolder(self._url, options if same_store else None)
 
@@ -114,9 +115,11 @@ class Conversion:
         return self._files[mode]
 
     def _convert(self, row: dict[str, Any]) -> None:
-        if row["kind"] == "capture" or row["dtype"] == "string" or not row["numel"]:
+        if row["kind"] == CAPTURE or row["dtype"] == "string" or not row["numel"]:
             return
-        if values := list(self._values(row)):
+        if is_imported(row["dtype"]):
+            self._tally.statistics_only.add(row["name"])
+        elif values := list(self._values(row)):
             event = Event(wall_time=row["time"] / 1e6, step=row["step"], summary={"value": values})
             self._files_of(row["mode"]).add(event)
 
@@ -145,7 +148,7 @@ class Conversion:
         if has_value(row):
             try:
                 if name not in self._latest or self._latest[name][0] != content:
-                    values = read_value(self._reader.folder, row)
+                    values = self._reader.value(row)
                     self._latest[name] = content, histograms.from_values(row, values)
                 return self._latest[name][1]
             except DamagedRunError as error:

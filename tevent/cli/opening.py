@@ -13,3 +13,10 @@ def open_run(run: str, wait: float | None = 0) -> Trial:
     from tevent.trials.trial import create_trial
 
     return create_trial(run, timeout=wait)
+
+
+def open_snapshot(run: str, wait: float | None = 0) -> Trial:
+    """Its answers agree with one another, since it sees no new rows until it is told to refresh."""
+    trial = open_run(run, wait)
+    trial.dynamic_refresh = False
+    return trial

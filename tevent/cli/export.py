@@ -1,0 +1,205 @@
+"""`tevent export`."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tevent._extras import require
+from tevent.cli import choosing
+from tevent.cli.opening import open_snapshot
+from tevent.cli.output import (
+    CannotRun,
+    json_option,
+    print_json,
+    print_lines,
+    print_notice,
+    progress,
+)
+from tevent.config.modes import ModeKeys
+from tevent.exceptions import TensorUnavailableForStep
+
+if TYPE_CHECKING:
+    from tevent.trials.overview import Subset
+    from tevent.trials.trial import Trial
+
+Result = tuple[dict[str, Any], list[str]]
+"""What was written, as JSON and as lines."""
+
+
+@click.command("export")
+@click.argument("run")
+@click.argument("out", required=False)
+@click.option("-o", "--output", metavar="OUT", help="Another way to give OUT.")
+@click.option("-s", "--step", type=int, help="By default, the last that kept a tensor's values.")
+@choosing.regex_option
+@choosing.collection_option
+@choosing.mode_option
+@choosing.worker_option
+@click.option("--tensorboard", is_flag=True, help="Convert the whole run, into the folder OUT.")
+@click.option(
+    "--statistic",
+    "statistics",
+    type=choosing.STATISTICS,
+    multiple=True,
+    help="With --tensorboard: chart this for every tensor too. Repeatable.",
+)
+@json_option
+def command(
+    run: str,
+    out: str | None,
+    output: str | None,
+    step: int | None,
+    regex: tuple[str, ...],
+    collection: str | None,
+    mode: ModeKeys,
+    worker: str | None,
+    tensorboard: bool,
+    statistics: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Write the values kept at one step as a .npz file, or the whole run for TensorBoard.
+
+    OUT is by default named after the run, in the current folder. With --mode, steps are counted
+    as that mode counts them.
+    """
+    if out is not None and output is not None:
+        raise click.UsageError("give OUT or --output, not both")
+    if tensorboard:
+        if step is not None or regex or collection or worker or mode is not ModeKeys.GLOBAL:
+            raise click.UsageError("--tensorboard converts every step, tensor, mode and worker")
+        document, lines = _for_tensorboard(open_snapshot(run), out or output, statistics)
+    else:
+        if statistics:
+            raise click.UsageError("--statistic needs --tensorboard")
+        with progress("Reading"):
+            trial = open_snapshot(run)
+            subset = choosing.chosen_subset(trial, mode, worker, regex, collection)
+            step = _step_to_export(trial, subset, step)
+        document, lines = _as_npz(trial, subset, step, out or output)
+    if as_json:
+        print_json(document)
+    else:
+        print_lines(lines)
+
+
+def _file_stem(trial: Trial) -> str:
+    return re.sub(r"[^\w.-]", "_", trial.name).lstrip(".-")[:50] or "run"
+
+
+def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
+    import pyarrow.compute as pc
+
+    if wanted is not None:
+        saved = trial.steps(subset.mode, show_incomplete_steps=True)
+        return choosing.chosen_step(wanted, saved, "the run", subset.mode)
+    column = "step" if subset.mode is ModeKeys.GLOBAL else "mode_step"
+    # Scalars and losses are kept at many steps that hold nothing else.
+    last = {True: -1, False: -1}
+    for piece in subset.scan(trial, [column, "kind", "data", "blob"]):
+        kept = piece.filter(pc.or_(piece["data"].is_valid(), piece["blob"].is_valid()))
+        minor = pc.or_(pc.equal(kept["kind"], "scalar"), pc.equal(kept["kind"], "loss"))
+        for is_minor in last:
+            steps = kept[column].filter(pc.equal(minor, is_minor)).to_numpy()
+            last[is_minor] = int(steps.max(initial=last[is_minor]))
+    if max(last.values()) < 0:
+        raise CannotRun(f"there are no values to export; {_HOW_TO_KEEP}")
+    return last[False] if last[False] >= 0 else last[True]
+
+
+_HOW_TO_KEEP = "ReductionConfig(save_raw_tensor=True) keeps them beside the statistics"
+
+
+def _npz_path(out: str | None, default_name: str) -> str:
+    if out is None:
+        out = default_name
+    elif "://" in out:
+        raise CannotRun("a .npz file is written to a local path, not to a URL")
+    elif os.path.isdir(out := os.path.expanduser(out)):
+        out = os.path.join(out, default_name)
+    if not os.path.isdir(folder := os.path.dirname(out) or "."):
+        raise CannotRun(f"cannot write {out}: there is no folder {folder}")
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise CannotRun(f"cannot write {out}: it is not a regular file")
+    return out
+
+
+def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
+    from tevent.cli.npz import in_numpy_dtype, key_of, new_archive
+    from tevent.trials.wording import counted, size, some
+
+    mode = subset.mode
+    prefix = "" if mode is ModeKeys.GLOBAL else f"{mode.name.lower()}-"
+    path = _npz_path(out, f"{_file_stem(trial)}-{prefix}step-{step}.npz")
+    at = trial.global_step(mode, step)
+    assert at is not None
+    pieces = subset.scan(trial, ["name"], (at, at))
+    names = sorted({name for piece in pieces for name in piece["name"].unique().to_pylist()})
+    if not names:
+        raise CannotRun(f"none of those tensors was saved at step {step}")
+
+    written, without_values = [], []
+    with progress("Exporting", len(names)) as advance, new_archive(path) as add:
+        for name in names:
+            try:
+                value = trial.tensor(name).value(step, mode, subset.worker)
+            except TensorUnavailableForStep:
+                without_values.append(name)
+            else:
+                add(name, value)
+                stored = in_numpy_dtype(value.reshape(-1)[:0]).dtype
+                written.append(
+                    {
+                        "name": name,
+                        "key": key_of(name),
+                        "shape": value.shape,
+                        "dtype": "string" if stored.kind == "U" else value.dtype.name,
+                        "widened": stored != value.dtype,
+                    }
+                )
+            advance()
+        if not written:
+            raise CannotRun(f"step {step} has no values of {some(names)}; {_HOW_TO_KEEP}")
+    if step not in trial.steps(mode):
+        print_notice(f"Warning: step {step} has not ended, so it may lack tensors")
+
+    amount = f"{counted(len(written), 'tensor')} of step {step}"
+    notes = {
+        "widened to float32, exactly": [
+            f"{t['name']} ({t['dtype']})" for t in written if t["widened"]
+        ],
+        "renamed": [f"{t['name']} to {t['key']}" for t in written if t["key"] != t["name"]],
+        "left out, since no values were kept": without_values,
+    }
+    lines = [f"wrote {amount} to {path} ({size(os.path.getsize(path))})"]
+    lines += [f"{note}: {some(items)}" for note, items in notes.items() if items]
+    return {"path": path, "step": step, "tensors": written, "without_values": without_values}, lines
+
+
+def _for_tensorboard(trial: Trial, out: str | None, statistics: tuple[str, ...]) -> Result:
+    require("tensorboard", extra="tensorboard")
+    from tevent._tensorboard import destination
+    from tevent._tensorboard.conversion import Conversion, Tally
+    from tevent.store.folder import RunFolder
+    from tevent.trials.wording import counted, some
+
+    out = out or f"{_file_stem(trial)}-tensorboard"
+    folder, reader, tally = destination(out, True, out), trial._reader, Tally()
+    assert folder is not None
+    if trial.status == "running":
+        print_notice("Warning: the run is still being written; this converts what it holds so far")
+    with progress("Converting", sum(seq + 1 for seq in reader.visible.values())) as advance:
+        for writer in reader.roster.writers:
+            Conversion(reader, writer, folder, statistics, tally).catch_up(advance)
+
+    shown, skipped = RunFolder(out).url, sorted(tally.statistics_only)
+    amount = f"{counted(tally.scalars, 'scalar')} and {counted(tally.histograms, 'histogram')}"
+    lines = [f"wrote {amount} to {shown}"]
+    if skipped:
+        hint = "" if statistics else "; --statistic charts their statistics"
+        lines.append(f"no histogram, since only statistics were kept: {some(skipped)}{hint}")
+    counts = {"scalars": tally.scalars, "histograms": tally.histograms}
+    return {"path": shown, **counts, "without_values": skipped}, lines

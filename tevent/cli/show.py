@@ -1,0 +1,138 @@
+"""`tevent show`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+import shutil
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tevent.cli import choosing
+from tevent.cli.opening import open_snapshot
+from tevent.cli.output import CannotRun, json_option, print_json, print_lines, progress
+from tevent.cli.tables import fact_lines, table_lines
+from tevent.config.modes import ModeKeys
+from tevent.exceptions import TensorUnavailableForStep
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tevent.trials.overview import Subset
+    from tevent.trials.tensor import Tensor
+
+
+def _step_range(_context: object, _option: object, text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d*):(\d*)", text.strip())):
+        raise click.BadParameter(f"{text!r} is not a range such as 100:200, 100: or :200")
+    return int(match[1] or 0), int(match[2]) if match[2] else math.inf
+
+
+@click.command("show")
+@click.argument("run")
+@click.argument("name")
+@click.option("-s", "--step", type=int, help="Show the value at this step; -1 is the last.")
+@click.option(
+    "--steps", metavar="A:B", callback=_step_range, help="List the steps from A to before B."
+)
+@choosing.mode_option
+@choosing.worker_option
+@click.option("--full", is_flag=True, help="Print every element of a large value.")
+@json_option
+def command(
+    run: str,
+    name: str,
+    step: int | None,
+    steps: tuple[float, float] | None,
+    mode: ModeKeys,
+    worker: str | None,
+    full: bool,
+    as_json: bool,
+) -> None:
+    """Show the statistics of the tensor NAME at each step, or its value at one.
+
+    With --mode, steps are counted as that mode counts them.
+    """
+    if step is not None and steps is not None:
+        raise click.UsageError("give --step or --steps, not both")
+    if full and step is None:
+        raise click.UsageError("--full needs --step")
+    with progress("Reading"):
+        trial = open_snapshot(run)
+        tensor = trial.tensor(name)
+        subset = dataclasses.replace(choosing.chosen_subset(trial, mode, worker), names=[name])
+        if step is None:
+            _show_history(tensor, subset, steps or (0, math.inf), as_json)
+        else:
+            _show_step(tensor, subset, step, full, as_json)
+
+
+def _rows(tensor: Tensor, subset: Subset, first: float, end: float) -> list[dict[str, Any]]:
+    from tevent.trials.overview import history
+
+    if subset.mode is ModeKeys.GLOBAL:
+        rows = history(tensor.trial, subset, (first, end - 1))
+    else:
+        rows = [row for row in history(tensor.trial, subset) if first <= row["mode_step"] < end]
+    if not rows:
+        raise CannotRun(
+            f"{tensor.name!r} was not saved at those steps, in that mode or by that worker"
+        )
+    return rows
+
+
+def _heading(row: dict[str, Any]) -> str:
+    from tevent.trials import wording
+
+    return f"{row['name']}: {row['kind']}, {row['dtype']}, shape {wording.shape(row)}"
+
+
+def _show_history(
+    tensor: Tensor, subset: Subset, steps: tuple[float, float], as_json: bool
+) -> None:
+    from tevent.trials.wording import CELLS, history_columns
+
+    rows = _rows(tensor, subset, *steps)
+    if as_json:
+        print_json({"name": tensor.name, "rows": rows})
+    else:
+        columns = {title: list(map(CELLS[title], rows)) for title in history_columns(rows)}
+        table = table_lines(columns, dispensable=("zeros", "l2", "mode_step", "abs_mean"))
+        print_lines([_heading(rows[-1]), "", *table])
+
+
+def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json: bool) -> None:
+    from tevent.trials.wording import CELLS, history_columns
+
+    saved = tensor.steps(subset.mode, show_incomplete_steps=True)
+    step = choosing.chosen_step(wanted, saved, repr(tensor.name), subset.mode)
+    rows = _rows(tensor, subset, step, step + 1)
+    row = [row for row in rows if row["worker"] == rows[0]["worker"]][-1]
+    try:
+        value, absence = tensor.value(step, subset.mode, subset.worker), ""
+    except TensorUnavailableForStep as error:
+        value, absence = None, str(error)
+    if as_json:
+        print_json({**row, "value": value})
+        return
+    facts = {c: CELLS[c](row) for c in ("worker", *history_columns([row])) if c != "value"}
+    elements = [absence] if value is None else _elements(value, full)
+    print_lines([_heading(row), "", *fact_lines(facts), "", *elements])
+
+
+def _elements(value: NDArray[Any], full: bool) -> list[str]:
+    import numpy as np
+
+    from tevent.cli.npz import in_numpy_dtype
+
+    return np.array2string(
+        in_numpy_dtype(value),
+        max_line_width=shutil.get_terminal_size().columns,
+        threshold=sys.maxsize if full else 1000,
+        floatmode="unique",
+    ).split("\n")

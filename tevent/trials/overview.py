@@ -1,0 +1,161 @@
+"""A run at a glance, for `tevent ls` and notebooks. Rows are read in pieces, and not kept."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tevent.config.modes import ModeKeys
+from tevent.store.format import FOLDERS
+from tevent.store.reader import ALL_STEPS
+from tevent.trials.index import Integers
+from tevent.trials.row_statistics import (
+    DESCRIBED_COLUMNS,
+    are_nonfinite,
+    described,
+    tracked_columns,
+    tracked_of,
+)
+from tevent.trials.trends import Trend, Trends
+
+if TYPE_CHECKING:
+    from tevent.trials.trial import Trial
+
+_NEVER = np.iinfo(np.int64).max
+_MOST_SCANS_FOR_LATEST = 8
+
+
+@dataclass(frozen=True)
+class TensorOverview:
+    latest: dict[str, Any]
+    """The row that `Tensor` answers with at the last step, as `described` gives it."""
+    rows: int
+    first_nonfinite_step: int | None
+    """Like `trend`, it covers every worker."""
+    trend: Trend
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a run's rows. None means all."""
+
+    names: Collection[str] | None = None
+    mode: ModeKeys = ModeKeys.GLOBAL
+    worker: str | None = None
+
+    def scan(
+        self, trial: Trial, columns: Collection[str], steps: tuple[float, float] = ALL_STEPS
+    ) -> Iterator[pa.Table]:
+        mode = None if self.mode is ModeKeys.GLOBAL else self.mode.name
+        required = {c: value for c, value in (("mode", mode), ("worker", self.worker)) if value}
+        for piece in trial._reader.scan(list({*columns, *required}), self.names, steps):
+            for column, value in required.items():
+                piece = piece.filter(pc.equal(piece[column], value))
+            if piece.num_rows:
+                yield piece
+
+
+def saved_steps(trial: Trial, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
+    """Global steps, with those that have not ended."""
+    return trial._steps.update().of_mode(mode)[1]
+
+
+def run_error(trial: Trial) -> str | None:
+    """What ended a failed run."""
+    return next((w.head.error for w in trial._reader.roster.current() if w and w.head.error), None)
+
+
+def run_facts(trial: Trial) -> dict[str, Any]:
+    status, steps = trial.status, saved_steps(trial)
+    folder, roster = trial._reader.folder, trial._reader.roster
+    return {
+        "name": trial.name,
+        "path": folder.url,
+        "status": status,
+        "error": run_error(trial),
+        "workers": trial.workers(),
+        "attempts": len({writer.start.attempt for writer in roster.writers.values()}),
+        "steps": len(steps),
+        "first_step": int(steps[0]) if len(steps) else None,
+        "last_step": int(steps[-1]) if len(steps) else None,
+        "modes": {mode.name: len(saved_steps(trial, mode)) for mode in trial.modes()},
+        "bytes": sum(entry.size for part in FOLDERS for entry in folder.list(part).values()),
+        "firings": [asdict(firing) for firing in trial.firings()],
+    }
+
+
+def survey(
+    trial: Trial,
+    subset: Subset,
+    cells: int,
+    statistic: str | None = None,
+    advance: Callable[[int], object] = int,
+) -> list[TensorOverview]:
+    """By name. The trends share one axis: the steps saved in the subset's mode."""
+    trends = Trends(saved_steps(trial, subset.mode), cells)
+    numbers: dict[str, int] = {}
+    rows, last_steps, first_nonfinite = np.empty((3, 0), np.int64)
+    columns = ["name", "step", *tracked_columns(statistic)]
+    for piece in subset.scan(trial, columns):
+        names = piece["name"].combine_chunks().dictionary_encode()
+        known = [numbers.setdefault(name, len(numbers)) for name in names.dictionary.to_pylist()]
+        series, steps = np.array(known)[names.indices.to_numpy()], piece["step"].to_numpy()
+        new = (0, len(numbers) - len(rows))
+        rows = np.pad(rows, new) + np.bincount(series, minlength=len(numbers))
+        last_steps = np.pad(last_steps, new)
+        first_nonfinite = np.pad(first_nonfinite, new, constant_values=_NEVER)
+
+        values, has_value = tracked_of(piece, statistic)
+        nonfinite = are_nonfinite(piece) | (has_value & np.isnan(values))
+        np.maximum.at(last_steps, series, steps)
+        np.minimum.at(first_nonfinite, series[nonfinite], steps[nonfinite])
+        trends.add(series, steps, np.where(nonfinite, np.nan, values), has_value | nonfinite)
+        advance(piece.num_rows)
+
+    overviews = []
+    for latest in _latest_rows(trial, subset, list(numbers), last_steps):
+        at = numbers[latest["name"]]
+        first = None if first_nonfinite[at] == _NEVER else int(first_nonfinite[at])
+        overviews.append(TensorOverview(latest, int(rows[at]), first, trends.of(at)))
+    return sorted(overviews, key=lambda overview: natural_order(overview.latest["name"]))
+
+
+def _latest_rows(
+    trial: Trial, subset: Subset, names: list[str], last_steps: Integers
+) -> Iterator[dict[str, Any]]:
+    listed, distinct = pa.array(names, pa.string()), np.unique(last_steps)
+    for steps in filter(len, np.array_split(distinct, _MOST_SCANS_FOR_LATEST)):
+        found = []
+        for piece in subset.scan(trial, [*DESCRIBED_COLUMNS, "seq"], (steps[0], steps[-1])):
+            series = pc.index_in(piece["name"], listed).to_numpy()
+            found.append(
+                _last_of_each(piece.filter(piece["step"].to_numpy() == last_steps[series]))
+            )
+        if found:
+            yield from described(_last_of_each(pa.concat_tables(found)))
+
+
+def _last_of_each(rows: pa.Table) -> pa.Table:
+    """For each name, the last row of the first worker."""
+    rows = rows.sort_by([("name", "ascending"), ("worker", "ascending"), ("seq", "descending")])
+    return rows.take(pc.index_in(rows["name"].unique(), rows["name"].combine_chunks()))
+
+
+def history(
+    trial: Trial, subset: Subset, steps: tuple[float, float] = ALL_STEPS
+) -> list[dict[str, Any]]:
+    """The subset's rows as `described` gives them, by step, worker and order of capture."""
+    pieces = list(subset.scan(trial, [*DESCRIBED_COLUMNS, "seq"], steps))
+    order = [(column, "ascending") for column in ("step", "worker", "seq")]
+    return described(pa.concat_tables(pieces).sort_by(order)) if pieces else []
+
+
+def natural_order(name: str) -> list[tuple[str, int, str]]:
+    """Puts `layer2` before `layer10`."""
+    return [(text, len(digits), digits) for text, digits in re.findall(r"(\D*)(\d*)", name)]
