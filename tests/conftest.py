@@ -15,6 +15,8 @@ from tevent._seeds import seeded
 ROOT = Path(__file__).parent.parent
 SEED = pytest.StashKey[int]()
 
+pytest.register_assert_rewrite("tests.conformance.suite")
+
 os.environ.update(
     AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="testtest123", AWS_EC2_METADATA_DISABLED="true"
 )

@@ -1,0 +1,47 @@
+"""Records the metrics that a training library has computed."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tevent._core.recorder import Request
+from tevent._recording.nested import named_leaves
+from tevent.config.collection import CollectionKeys
+
+if TYPE_CHECKING:
+    from tevent.hook import Hook
+
+
+def _is_series(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, numbers.Number) for item in value)
+
+
+def numeric_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The numbers and tensors in `value`. A list of numbers is one tensor."""
+    if isinstance(value, Mapping | tuple | list) and not _is_series(value):
+        keys = value if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
+        children = value.values() if isinstance(value, Mapping) else value
+        for key, child in zip(keys, children, strict=True):
+            yield from numeric_leaves(f"{name}.{key}", child)
+    elif _is_series(value):
+        yield name, value
+    else:
+        for path, leaf in named_leaves(value, (name,)):
+            if not isinstance(leaf, str) and (is_number(leaf) or hasattr(leaf, "shape")):
+                yield path, leaf
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
+
+
+def record_metric(hook: Hook, name: str, value: Any) -> None:
+    """Whatever the schedules say: a number as `scalar/<name>`, a tensor as `metrics/<name>`."""
+    for path, leaf in numeric_leaves(name, value):
+        if is_number(leaf):
+            hook.save_scalar(path, leaf)
+        elif hook._plan_for_saving():
+            hook._enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
+            hook._record(Request(f"metrics/{path}", "custom", keep=True), leaf)

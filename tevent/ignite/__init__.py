@@ -1,0 +1,10 @@
+"""Records the engines of PyTorch-Ignite."""
+
+from tevent._extras import require
+
+require("torch", extra="ignite")
+require("ignite", extra="ignite")
+
+from tevent.ignite.hook import Hook
+
+__all__ = ["Hook"]

@@ -1,0 +1,99 @@
+"""The handlers that a hook has on one engine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ignite.engine import Engine, Events
+
+from tevent._recording.metrics import is_number, numeric_leaves, record_metric
+from tevent.config.modes import ModeKeys
+
+if TYPE_CHECKING:
+    from tevent.ignite.hook import Hook
+
+
+class Attachment:
+    """Like Ignite's own handles, it has `remove()`, and a `with` block removes it at its end."""
+
+    def __init__(self, hook: Hook, engine: Engine, mode: ModeKeys, tag: str, closes: bool) -> None:
+        self._hook, self._engine, self._mode = hook, engine, mode
+        self._tag, self._closes = tag, closes
+        self._last_step, self._output_is_due = -1, False
+        self._metrics: dict[str, tuple[object, int]] = {}
+        """The value last recorded, and the step. A stale metric is still the same object."""
+        self._handlers = {
+            Events.ITERATION_STARTED: self._iteration_started,
+            Events.ITERATION_COMPLETED: self._iteration_completed,
+            Events.EPOCH_COMPLETED: self._epoch_completed,
+            Events.TERMINATE: self._terminated,
+            Events.COMPLETED: self._completed,
+        }
+        engine.add_event_handler(Events.STARTED, self._started)
+        self._move_handlers_last()
+
+    def remove(self) -> None:
+        """Takes the hook off this engine, and leaves it open."""
+        for event, handler in {Events.STARTED: self._started, **self._handlers}.items():
+            self._remove_handler(event, handler)
+        self._hook._forget(self)
+
+    def __enter__(self) -> Attachment:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def _remove_handler(self, event: Events, handler: Any) -> None:
+        if self._engine.has_event_handler(handler, event):
+            self._engine.remove_event_handler(handler, event)
+
+    def _move_handlers_last(self) -> None:
+        """Metrics are computed by handlers, which may have been attached after the hook."""
+        for event, handler in self._handlers.items():
+            self._remove_handler(event, handler)
+            self._engine.add_event_handler(event, handler)
+
+    def _started(self) -> None:
+        self._metrics = {name: (value, -1) for name, value in self._engine.state.metrics.items()}
+        self._move_handlers_last()
+
+    def _iteration_started(self) -> None:
+        self._hook._begin_iteration(self)
+        self._last_step, self._output_is_due = self._hook.step, True
+
+    def _iteration_completed(self) -> None:
+        self._record_results()
+        self._hook._end_iteration(self)
+
+    def _epoch_completed(self) -> None:
+        self._record_results(stale_too=True)
+        self._hook._obey_stop()
+
+    def _terminated(self) -> None:
+        if self._engine.should_terminate == "skip_completed":
+            self._completed()
+
+    def _completed(self) -> None:
+        self._record_results()
+        self._hook._end_iteration(self)
+        if self._closes:
+            self._hook.close()
+
+    def _record_results(self, stale_too: bool = False) -> None:
+        """`stale_too` is for an epoch's end, where a count may be the same int as the last time."""
+        hook, state = self._hook, self._engine.state
+        if hook._closed:
+            return
+        if self._output_is_due and state.output is not None:
+            self._output_is_due = False
+            for name, value in numeric_leaves(f"{self._tag}/output", state.output):
+                if is_number(value):
+                    hook.save_scalar(name, value)
+                elif (plan := hook._plan) and (request := plan.request(name, "output")):
+                    hook._record(request, value)
+        for name, value in state.metrics.items():
+            last, step = self._metrics.get(name, (None, -1))
+            if value is not last or (stale_too and step < self._last_step):
+                self._metrics[name] = value, hook.step
+                record_metric(hook, f"{self._tag}/{name}", value)

@@ -1,0 +1,164 @@
+"""The Ignite hook."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import ignite.distributed as idist
+from ignite.engine import Engine
+
+import tevent.pytorch
+from tevent._recording.plan import Plan
+from tevent._recording.steps import GLOBAL, counters_at
+from tevent.config import literals
+from tevent.config.modes import ModeKeys, checked_mode
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.ignite.attachment import Attachment
+from tevent.store.folder import Location
+
+__all__ = ["Hook"]
+
+_TIMESTAMP = "{timestamp}"
+_TRAIN = ModeKeys.TRAIN.name
+_CHECKPOINT_FLUSH_SECONDS = 10.0  # a store that is away must not hold up the checkpoint
+
+
+def _with_timestamp(out_dir: Location | None) -> Location | None:
+    if not isinstance(out_dir, str | os.PathLike) or _TIMESTAMP not in os.fspath(out_dir):
+        return out_dir
+    own = os.fspath(out_dir).replace(_TIMESTAMP, time.strftime("%Y%m%d-%H%M%S"))
+    return str(idist.broadcast(own, src=0))
+
+
+class Hook(tevent.pytorch.Hook):
+    """A PyTorch hook whose steps are the iterations of the engines that it is attached to.
+
+    `{timestamp}` in `out_dir` becomes the time on rank 0, so every rank must then build the hook.
+    """
+
+    def __init__(self, out_dir: Location | None = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_with_timestamp(out_dir), *args, **kwargs)
+
+    def _attach_nothing(self) -> None:
+        super()._attach_nothing()
+        self._attachments: list[Attachment] = []
+        self._guessed: set[Attachment] = set()
+        self._step_owner: Attachment | None = None
+        self._between_iterations = False
+        self._iteration_offset = 0
+
+    def attach(
+        self,
+        engine: Engine,
+        mode: ModeKeys | None = None,
+        tag: str | None = None,
+        close: bool | None = None,
+    ) -> Attachment:
+        """By default the first engine is the trainer and later ones are evaluators, the tag is the
+        mode's name in lower case, and the hook closes when the trainer completes."""
+        if not isinstance(engine, Engine):
+            raise SMDebugTypeError(f"expected an ignite.engine.Engine, not {engine!r}")
+        if any(other._engine is engine for other in self._attachments):
+            raise SMDebugValueError("the hook is already attached to this engine")
+        guess = ModeKeys.EVAL if self._trainers() else ModeKeys.TRAIN
+        chosen = guess if mode is None else checked_mode(mode)
+        tag = chosen.name.lower() if tag is None else literals.text(tag, "tag")
+        if any(other._tag == tag for other in self._attachments):
+            raise SMDebugValueError(
+                f"another engine's results are already named {tag!r}; give this one its own tag"
+            )
+        closes = chosen is ModeKeys.TRAIN if close is None else literals.flag(close, "close")
+        attachment = Attachment(self, engine, chosen, tag, closes)
+        self._attachments.append(attachment)
+        if mode is None:
+            self._guessed.add(attachment)
+        self._explicit_steps, self._raises_stop = True, False
+        return attachment
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also stores what has been recorded, so that a restart from here leaves no gap."""
+        if not self._closed:
+            self._flush_within(_CHECKPOINT_FLUSH_SECONDS)
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._iteration_offset, self._step_owner = 0, None
+
+    def _trainers(self) -> list[Engine]:
+        return [each._engine for each in self._attachments if each._mode is ModeKeys.TRAIN]
+
+    def _forget(self, attachment: Attachment) -> None:
+        self._end_iteration(attachment)
+        if attachment in self._attachments:
+            self._attachments.remove(attachment)
+        if self._step_owner is attachment:
+            self._step_owner = None
+
+    def _detach(self) -> None:
+        for attachment in list(self._attachments):
+            attachment.remove()
+        super()._detach()
+
+    # Steps
+
+    def _begin_iteration(self, attachment: Attachment) -> None:
+        if (owner := self._step_owner) and owner is not attachment:
+            owner._record_results()  # one of its handlers is running this engine
+        if attachment._mode is ModeKeys.TRAIN:
+            self._follow(attachment._engine.state.iteration)
+        self.set_mode(attachment._mode)
+        self._step_owner, self._between_iterations = attachment, False
+        self.begin_step()
+
+    def _follow(self, iteration: int) -> None:
+        """Makes `iteration - 1` the coming TRAIN step, unless that would hide what must stay."""
+        counters = self._counters
+        lead = iteration - 1 + self._iteration_offset - (counters[_TRAIN] + 1)
+        if not lead:
+            return
+        is_restart = not (self._has_stepped or self._counters_loaded)
+        if is_restart and iteration == 1:
+            self._load_counters(counters_at(-1, {}))
+        elif lead > 0 or (is_restart and counters[GLOBAL] == counters[_TRAIN]):
+            moved = {name: counters[name] + lead for name in (GLOBAL, _TRAIN)}
+            self._load_counters({**counters, **moved})
+        else:
+            self._iteration_offset -= lead
+            if iteration > 1 and not self._counters_loaded:
+                self._warn_once(
+                    "iteration",
+                    f"the trainer went back to iteration {iteration}, which is recorded as TRAIN "
+                    f"step {counters[_TRAIN] + 1}; put the hook in the checkpoint to go back too",
+                )
+
+    def _end_iteration(self, attachment: Attachment) -> None:
+        if attachment in self._guessed and self._step_owner is attachment:
+            self._guessed.remove(attachment)
+            self._check_guess(attachment._mode)
+        self._between_iterations = True
+        self._obey_stop()
+
+    def _check_guess(self, mode: ModeKeys) -> None:
+        is_training = mode is ModeKeys.TRAIN
+        if self._roots and all(root.module.training != is_training for root in self._roots):
+            self._warn_once(
+                ("mode", mode),
+                f"an engine is recorded as {mode.name}, by the order of attach(), though its model "
+                f"is in {'eval' if is_training else 'train'}() mode; pass attach() its mode",
+            )
+
+    def _obey_stop(self) -> None:
+        """An evaluator may finish, since its metrics would be wrong otherwise."""
+        if self.should_stop:
+            for engine in self._trainers():
+                if not engine.should_terminate:
+                    engine.terminate()
+
+    def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
+        """A handler that calls the model between iterations is no part of the open step."""
+        if not self._between_iterations:
+            super()._record_layer(plan, prefix, kind, nested)

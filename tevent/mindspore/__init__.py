@@ -1,0 +1,10 @@
+"""Records MindSpore networks."""
+
+from tevent._extras import require
+
+require("mindspore", extra="mindspore")
+
+from tevent.mindspore.callback import Callback
+from tevent.mindspore.hook import Hook
+
+__all__ = ["Callback", "Hook"]
