@@ -31,6 +31,10 @@ class Plan:
             request = self._requests[key] = self._decide(*key)
             return request
 
+    def excuse(self, collection: str) -> None:
+        """It is empty for a known reason, and so is not reported as matching nothing."""
+        self._matched.add(collection)
+
     def derived(self, version: object, derive: Callable[[], _T]) -> _T:
         """What an adapter makes of this plan, made anew when `version` is another object."""
         if self._derived[0] is not version:

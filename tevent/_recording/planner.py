@@ -8,12 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 from tevent._recording.plan import Plan
-from tevent.config.collection import BUILT_IN_COLLECTIONS, Collection, CollectionKeys
+from tevent.config.collection import (
+    BUILT_IN_COLLECTIONS,
+    OPT_IN_PATTERNS,
+    Collection,
+    CollectionKeys,
+)
 from tevent.config.reductions import ReductionConfig
 from tevent.config.schedule import SaveConfig
 from tevent.config.selection import Selection, resolved
 from tevent.config.spelling import did_you_mean
 from tevent.exceptions import InvalidCollectionConfiguration, TeventWarning
+
+_NEEDS = {
+    CollectionKeys.OPTIMIZER_STATE: "; it needs register_optimizer(), and an optimizer with state",
+    CollectionKeys.UPDATES: "; it needs register_optimizer(), and an update in the step",
+}
 
 
 def _selects_nothing(collection: Collection) -> bool:
@@ -45,7 +55,8 @@ class Planner:
             name: resolved(own, self._layer_patterns(own), save_config, reduction_config)
             for name, own in collections.items()
         }
-        self.selection = Selection(snapshot, collections if save_all else set(included))
+        implied = collections.keys() - OPT_IN_PATTERNS.keys() if save_all else set()
+        self.selection = Selection(snapshot, {*included, *implied})
         self._plans = {}
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}
@@ -80,7 +91,7 @@ class Planner:
         filled = {*BUILT_IN_COLLECTIONS, *(name for _, names in self._enrolled for name in names)}
         empty = [n for n, own in collections.items() if n not in filled and _selects_nothing(own)]
         for name in empty:
-            valid = [other for other in collections if other not in empty]
+            valid = [other for other in {**collections, **OPT_IN_PATTERNS} if other not in empty]
             error = InvalidCollectionConfiguration(name, did_you_mean(name, valid))
             if strict:
                 self._doubted.add(name)
@@ -103,7 +114,7 @@ class Planner:
                     self._doubt(
                         collection.name,
                         f"collection {collection.name!r} was due, but no tensor has matched "
-                        f"{selectors} so far",
+                        f"{selectors} so far{_NEEDS.get(collection.name, '')}",
                     )
 
     def _doubt(self, name: str, message: str) -> None:

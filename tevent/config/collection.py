@@ -19,6 +19,8 @@ __all__ = [
     "BUILT_IN_COLLECTIONS",
     "LOSS_REGEX",
     "MXNET_LOSS_REGEX",
+    "OPT_IN_PATTERNS",
+    "OPT_IN_PREFIXES",
     "Collection",
     "CollectionKeys",
     "CollectionManager",
@@ -30,7 +32,7 @@ MXNET_LOSS_REGEX = r"loss(?:\d+|.)_(?!input).*output"
 
 
 class CollectionKeys:
-    """Customary collection names. Only the first six are built in."""
+    """Customary collection names. The first six always exist, and the next four on request."""
 
     WEIGHTS = "weights"
     BIASES = "biases"
@@ -38,6 +40,11 @@ class CollectionKeys:
     LOSSES = "losses"
     DEFAULT = "default"
     ALL = "all"
+
+    BUFFERS = "buffers"
+    OPTIMIZER_STATE = "optimizer_state"
+    UPDATES = "updates"
+    ACTIVATION_GRADIENTS = "activation_gradients"
 
     INPUTS = "inputs"
     OUTPUTS = "outputs"
@@ -62,6 +69,16 @@ def _built_in_patterns(loss_regex: str) -> dict[str, list[str]]:
 
 
 BUILT_IN_COLLECTIONS = tuple(_built_in_patterns(LOSS_REGEX))
+
+# A name that starts with one of these is selected only by a pattern that spells the prefix out.
+# Else `weights` would take in `update/Net_fc.weight`, and `save_all` would triple a run's cost.
+OPT_IN_PREFIXES = {
+    CollectionKeys.BUFFERS: "buffer/",
+    CollectionKeys.OPTIMIZER_STATE: "optimizer_state/",
+    CollectionKeys.UPDATES: "update/",
+    CollectionKeys.ACTIVATION_GRADIENTS: "activation_gradient/",
+}
+OPT_IN_PATTERNS = {name: f"^{prefix}" for name, prefix in OPT_IN_PREFIXES.items()}
 
 
 def _collection_name(value: object, name: str = "name") -> str:
@@ -135,6 +152,8 @@ class Collection:
         save_histogram: bool = True,
     ) -> None:
         self.name = name
+        if include_regex is None and tensor_names is None:
+            include_regex = OPT_IN_PATTERNS.get(name)
         self.include_regex = include_regex
         self.tensor_names = tensor_names
         self.reduction_config = reduction_config
@@ -143,8 +162,10 @@ class Collection:
         self.layers = ()
 
     def matches(self, name: str) -> bool:
+        prefix = name[: name.find("/") + 1]
+        required = prefix if prefix in OPT_IN_PREFIXES.values() else ""
         return name in self.tensor_names or any(
-            re.search(pattern, name) for pattern in self.include_regex
+            required in pattern and re.search(pattern, name) for pattern in self.include_regex
         )
 
     def include(self, t: str | Iterable[str]) -> None:

@@ -6,12 +6,18 @@ from collections.abc import Collection as Names
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tevent.config.collection import Collection, CollectionKeys
+from tevent.config.collection import OPT_IN_PREFIXES, Collection, CollectionKeys
 from tevent.config.modes import ModeKeys
 from tevent.config.reductions import ReductionConfig
 from tevent.config.schedule import SaveConfig, SaveConfigMode
 
 _MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
+_OF_TRAINING_ONLY = (
+    CollectionKeys.GRADIENTS,
+    CollectionKeys.ACTIVATION_GRADIENTS,
+    CollectionKeys.OPTIMIZER_STATE,
+    CollectionKeys.UPDATES,
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,24 @@ class Selection:
         self._bits = {name: 1 << index for index, name in enumerate(collections)}
         self.active = self.bits_of(active)
         self._members: dict[str, int] = {}
+        self.selectors = [
+            selector
+            for collection in self.named_by(self.active)
+            for selector in (*collection.include_regex, *collection.tensor_names)
+        ]
+        """The patterns and names of the active collections."""
+        self.opted_in = {
+            name
+            for name, prefix in OPT_IN_PREFIXES.items()
+            if any(prefix in selector for selector in self.selectors)
+        }
+        """The opt-in collections whose kind of tensor any active collection may select."""
         self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
 
     def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
         schedules: list[tuple[SaveConfigMode, int]] = []
         for name, collection in self.collections.items():
-            if name == CollectionKeys.GRADIENTS and mode in _MODES_WITHOUT_GRADIENTS:
+            if name in _OF_TRAINING_ONLY and mode in _MODES_WITHOUT_GRADIENTS:
                 continue
             assert collection.save_config is not None
             schedule = collection.save_config.get_save_config(mode)

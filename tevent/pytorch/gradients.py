@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
+
+from tevent.pytorch.compiling import never_compiled
 
 _engine = torch.autograd.Variable._execution_engine
 
@@ -40,6 +43,7 @@ class GradientWatch:
         self._written.clear()
         self._passes.clear()
 
+    @never_compiled
     def _accumulated(self, parameter: torch.Tensor) -> None:
         self._written[id(parameter)] = parameter
         backward_pass = torch._C._current_graph_task_id()
@@ -49,11 +53,13 @@ class GradientWatch:
 
     def _await_end(self) -> None:
         # Queued from a callback, it runs after DDP's, which writes the averaged gradients.
-        _engine.queue_callback(lambda: _engine.queue_callback(self._ended))
+        _engine.queue_callback(functools.partial(_engine.queue_callback, self._ended))
 
+    @never_compiled
     def _ended(self) -> None:
         if (outer_node := torch._C._current_autograd_node()) is not None:
             # This was a reentrant checkpoint's pass, run by a node of the pass that counts.
+            @never_compiled
             def resume(*_: object) -> None:
                 handle.remove()
                 self._await_end()

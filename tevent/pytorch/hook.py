@@ -2,60 +2,37 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 import tevent.hook
-from tevent._core.recorder import Request
 from tevent._recording import arguments
-from tevent._recording.plan import Plan
 from tevent.config.collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch.gradients import GradientWatch
+from tevent.pytorch.compiling import never_compiled
+from tevent.pytorch.layers import Layers
+from tevent.pytorch.optimizers import checked_optimizer, checked_scaler
 from tevent.pytorch.parameters import DueParameters
-from tevent.pytorch.roots import Root, class_name, unwrapped
+from tevent.pytorch.roots import Root, checked_module, class_name, unwrapped
+from tevent.pytorch.shards import refuse_flattened
 from tevent.pytorch.snapshots import Snapshots
-from tevent.pytorch.taps import Taps
-from tevent.pytorch.tensors import capsule_of
-from tevent.pytorch.threads import gomp_parallel
 
 __all__ = ["Hook"]
 
-_current_backward_pass = torch._C._current_graph_task_id
 
-
-def _checked_module(module: object) -> nn.Module:
-    if not isinstance(module, nn.Module):
-        raise SMDebugTypeError(
-            f"expected a torch.nn.Module, not {module!r}; "
-            "record_tensor_value() records a functional loss"
-        )
-    return module
-
-
-class Hook(tevent.hook.Hook):
-    """Each call of a registered model begins a step, unless `begin_step` is used."""
-
-    _TENSOR_TYPES = torch.Tensor
+class Hook(Layers):
+    """Each call of a registered model begins a step, unless `register_optimizer` or `begin_step`
+    is used."""
 
     def _attach_nothing(self) -> None:
-        self._roots: list[Root] = []
-        self._losses: list[nn.Module] = []
-        self._root_taps: list[Taps] = []
-        self._layer_taps: dict[tuple[str, int], Taps] = {}
-        self._gradients = GradientWatch(self._record_gradients)
-        self._lazy: list[tuple[Request, torch.Tensor]] = []
-        self._survey = object()  # replaced whenever the parameters are
+        super()._attach_nothing()
         self._snapshots = Snapshots(self._nonfinite) if self._nonfinite else None
 
     def register_module(self, module: nn.Module) -> None:
         """Records the model's parameters and gradients, and its layers' inputs and outputs."""
-        inner = unwrapped(_checked_module(module))
+        inner = unwrapped(checked_module(module))
         if isinstance(inner, nn.modules.loss._Loss):
             self.register_loss(inner)
             return
@@ -64,27 +41,41 @@ class Hook(tevent.hook.Hook):
         if self._closed:
             self._warn_closed()
             return
+        refuse_flattened(inner)
         root = Root(inner, self._roots)
         self._roots.append(root)
         # DataParallel calls its module once for each device, and a compiled wrapper traces it.
-        called = inner if isinstance(module, nn.parallel.DistributedDataParallel) else module
+        called = module
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            called = module.module  # which scripts call directly to evaluate
+            self._replicated.append(module)
         if self._snapshots:  # first, so that the tap which begins the step is called before it
             self._snapshots.watch(root, called)
-        taps = Taps(called, self._root_called, self._root_returned, first=True)
-        self._root_taps.append(taps)
-        if not taps.attached:
-            self._warn_once(
-                "scripted", f"{root.label!r} is TorchScript: call begin_step() to count its steps"
-            )
+        self._tap_model(root, called)
         self._models_changed()
         if self._plan:
-            self._record_parameters(DueParameters(self._plan, [root]))
+            self._record_models(self._plan, DueParameters(self._plan, [root]), [root])
+        self._watch_gradients()
 
     register_hook = register_module
 
+    def register_optimizer(self, optimizer: torch.optim.Optimizer, scaler: Any = None) -> None:
+        """From now on a training step ends when every registered optimizer has updated. Give the
+        `GradScaler` that steps it, if any, and gradients are recorded unscaled."""
+        optimizer, scaler = checked_optimizer(optimizer), checked_scaler(scaler)
+        if self._closed:
+            self._warn_closed()
+            return
+        if self._passes and not (self._optimizers or self._explicit_steps):
+            self._end_step()  # it was counted by its forward call, and its update went unseen
+        events = self._update_began, self._update_ended, self._scaler_stepped
+        self._optimizers.add(optimizer, scaler, events)
+        if self._nonfinite and scaler is not None and scaler.is_enabled():
+            self._nonfinite.scales_loss = True
+
     def register_loss(self, loss_module: nn.Module) -> None:
         """Any module will do. Its outputs belong to `losses`, and its calls count no steps."""
-        name = class_name(_checked_module(loss_module))
+        name = class_name(checked_module(loss_module))
         if any(loss is loss_module for loss in self._losses):
             return
         self._losses.append(loss_module)
@@ -95,6 +86,7 @@ class Hook(tevent.hook.Hook):
             losses.add_module_tensors(loss_module)
         self._models_changed()
 
+    @never_compiled
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Offers a functional loss, or any other result, as `<tensor_name>_output_<k>`."""
         prefix = f"{arguments.tensor_name(tensor_name)}_output"
@@ -106,115 +98,15 @@ class Hook(tevent.hook.Hook):
         if plan := self._plan_for_saving():
             self._record_layer(plan, prefix, "output", tensor_value)
 
-    # Taps
-
-    def _models_changed(self) -> None:
-        self._survey = object()
-        if not self._closed:
-            self._replan()
-
-    def _named_layers(self) -> list[tuple[str, nn.Module]]:
-        layers = [entry for root in self._roots for entry in root.layers.items()]
-        return layers + [(class_name(loss), loss) for loss in self._losses]
-
-    def _layer_names(self, layer: Any) -> list[str]:
-        layer = unwrapped(_checked_module(layer))
-        return [name for name, module in self._named_layers() if module is layer]
-
-    def _replanned(self) -> None:
-        layers = {(name, id(module)): module for name, module in self._named_layers()}
-        for key in self._layer_taps.keys() - layers.keys():
-            self._layer_taps.pop(key).remove()
-        # Always tapped: by the time that a step finds an edit, their calls have begun.
-        stepping = {id(taps.module) for taps in self._root_taps}
-        for key, module in layers.items():
-            name = key[0]
-            if key not in self._layer_taps and (
-                id(module) in stepping or self._may_want_layer(name)
-            ):
-                called = functools.partial(self._layer_called, f"{name}_input")
-                returned = functools.partial(self._layer_returned, f"{name}_output")
-                self._layer_taps[key] = Taps(module, called, returned)
-                if not self._layer_taps[key].attached and self._may_want_layer(name):
-                    self._warn_once(
-                        "scripted layer",
-                        f"{name!r} is TorchScript, so its inputs and outputs are not recorded",
-                    )
-
     def _detach(self) -> None:
-        for taps in (*self._root_taps, *self._layer_taps.values()):
-            taps.remove()
-        self._gradients.unwatch_all()
         if self._snapshots:
             self._snapshots.remove()
+        super()._detach()
         self._attach_nothing()
 
-    # A forward call made during a backward pass is a checkpoint's recomputation, and is ignored.
-
-    def _root_called(self, args: Any, kwargs: Any) -> None:
-        if _current_backward_pass() == -1:
-            self._forward_began()
-
-    def _root_returned(self, args: Any, output: Any) -> None:
-        """The call may have initialised lazy parameters, or unfrozen others."""
-        if plan := self._plan:
-            lazy, self._lazy = self._lazy, []
-            self._record_values(lazy)
-            self._gradients.watch(self._due(plan).differentiated)
-
-    def _layer_called(self, prefix: str, args: Any, kwargs: Any) -> None:
-        if (plan := self._plan) and _current_backward_pass() == -1:
-            self._record_layer(plan, prefix, "input", (args, kwargs) if kwargs else args)
-
-    def _layer_returned(self, prefix: str, args: Any, output: Any) -> None:
-        if (plan := self._plan) and _current_backward_pass() == -1:
-            self._record_layer(plan, prefix, "output", output)
-
-    # Parameters and gradients
-
-    def _source(self, value: Any) -> object:
-        return capsule_of(value) if isinstance(value, torch.Tensor) else super()._source(value)
-
-    def _due(self, plan: Plan) -> DueParameters:
-        return plan.derived(self._survey, lambda: DueParameters(plan, self._roots))
-
-    def _step_began(self, plan: Plan) -> None:
-        if changed := [root for root in self._roots if root.has_changed()]:
-            for root in changed:
-                root.survey()
-            self._gradients.unwatch_all()
-            self._models_changed()
-        if self._recorder:
-            self._recorder.use_threads(gomp_parallel(), torch.get_num_threads())
-        self._lazy = []
-        self._gradients.forget_unfinished()
-        self._record_parameters(self._due(plan))
-
-    def _record_parameters(self, due: DueParameters) -> None:
-        if self._recorder and due.can_be_read_directly():
-            self._recorder.record_each(
-                due.requests,
-                due.parameters,
-                lambda index, error: self._skip(due.requests[index].name, error),
-            )
-        else:
-            self._record_values(zip(due.requests, due.parameters, strict=True))
-        self._gradients.watch(due.differentiated)
-
-    def _record_values(self, values: Iterable[tuple[Request, torch.Tensor]]) -> None:
-        for request, parameter in values:
-            if is_lazy(parameter):
-                self._lazy.append((request, parameter))
-            else:
-                self._record(request, parameter)
-
-    def _record_gradients(self, parameters: list[torch.Tensor]) -> None:
-        if plan := self._plan:
-            requests = self._due(plan).gradients
-            for parameter in parameters:
-                for request in requests.get(id(parameter), ()):
-                    if (gradient := parameter.grad) is not None:
-                        self._record(request, gradient)
-                    else:
-                        cause = "another hook cleared it before the backward pass ended"
-                        self._skip(request.name, SMDebugTypeError(cause))
+    # A script may call these from a compiled function.
+    begin_step = never_compiled(tevent.hook.Hook.begin_step)
+    set_mode = never_compiled(tevent.hook.Hook.set_mode)
+    save_scalar = never_compiled(tevent.hook.Hook.save_scalar)
+    save_tensor = never_compiled(tevent.hook.Hook.save_tensor)
+    save_tensors = never_compiled(tevent.hook.Hook.save_tensors)

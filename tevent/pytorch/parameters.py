@@ -19,9 +19,12 @@ class DueParameters:
         self.gradients: dict[int, list[Request]] = {}
         """By the id of the parameter."""
         self.differentiated: list[torch.Tensor] = []
+        self.names: dict[int, str] = {}
+        """Of all parameters, by id."""
         self._plain_at: list[int] | None = None
         for root in roots:
             for name, parameter in root.parameters.items():
+                self.names.setdefault(id(parameter), name)
                 if request := plan.request(name, "parameter"):
                     self.requests.append(request)
                     self.parameters.append(parameter)

@@ -6,7 +6,24 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
+
+from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch.shards import sharded_originals
+
+# The attributes under which torch.compile and checkpoint_wrapper hold the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def checked_module(module: object) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise SMDebugTypeError(
+            f"expected a torch.nn.Module, not {module!r}; "
+            "record_tensor_value() records a functional loss"
+        )
+    return module
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -21,13 +38,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def class_name(module: nn.Module) -> str:
-    """A lazy module has the name of the class that it becomes."""
+    """A lazy module has the name of the class that it becomes, and a sharded one its old name."""
+    if hasattr(type(module), "_get_fsdp_state"):
+        return type(module).__name__.removeprefix("FSDP")
     final_class = getattr(module, "cls_to_become", None)
     return str(final_class.__name__ if final_class else module._get_name())  # type: ignore[no-untyped-call]
 
 
 def _plain(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+    return ".".join(part for part in path.split(".") if part not in _WRAPPED)
 
 
 class Root:
@@ -52,12 +71,13 @@ class Root:
     def survey(self) -> None:
         modules = dict(self.module.named_modules())
         self.layers = {
-            self._layer_prefix + _plain(path) if path else self.label: module
+            self._layer_prefix + _plain(path) if _plain(path) else self.label: module
             for path, module in modules.items()
-            if "_orig_mod" not in module._modules
+            if not any(name in module._modules for name in _WRAPPED)
         }
+        originals = sharded_originals(modules.values())
         self.parameters = {
-            f"{self.label}_{_plain(path)}": parameter
+            f"{self.label}_{_plain(path)}": originals.get(id(parameter), parameter)
             for path, parameter in self.module.named_parameters()
         }
         self._registries: list[Any] = [
@@ -68,6 +88,14 @@ class Root:
         ]
         self._members = self._current_members()  # held, so that their ids cannot be reused
         self._member_ids = list(map(id, self._members))
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Not part of the survey, since a module may assign a new buffer at every call."""
+        return {
+            f"{self.label}_{_plain(path)}": buffer
+            for path, buffer in self.module.named_buffers()
+            if not is_lazy(buffer)
+        }
 
     def _current_members(self) -> list[object]:
         return list(itertools.chain.from_iterable(map(dict.values, self._registries)))

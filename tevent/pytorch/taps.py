@@ -5,32 +5,57 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from tevent._recording.nested import leaves_of_type
+from tevent.pytorch.compiling import FromGraph, GraphCallback, never_a_frame, never_compiled
+
 _is_compiling = torch.compiler.is_compiling
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)
 _Callback = Callable[[Any, Any], None]
+
+InGraph = Literal["nothing", "call", "tensors", "break"]
+"""What a tap becomes in a compiled graph: nothing, a call without arguments, a call with a flat
+tuple of the tensors, or a graph break, after which it gets the arguments as they are."""
 
 
 class _Tap:
-    """Calls back from a module's hook, outside any graph that is being compiled."""
+    def __init__(self, callback: _Callback, before: bool) -> None:
+        self._callback, self._before = callback, before
+        self.in_graph: InGraph = "break"
+        self.fired = False
+        self._from_graph = GraphCallback(self._graph_ran)
 
-    def __init__(self, callback: _Callback) -> None:
-        self._callback = callback
-
+    @never_a_frame
     def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any) -> None:
-        if _is_compiling():
-            _call_eagerly(self._callback, args, kwargs_or_output)
-        else:
+        if not _is_compiling():
+            self.fired = True
             self._callback(args, kwargs_or_output)
+        elif self.in_graph != "nothing" and not _is_exporting():
+            tensors = []
+            if self.in_graph == "tensors":
+                nested = (args, kwargs_or_output) if self._before else kwargs_or_output
+                tensors = leaves_of_type(nested, torch.Tensor)
+            if self.in_graph != "break" and GraphCallback.SUPPORTED and _all_ordinary(tensors):
+                self._from_graph.emit(tensors)
+            else:
+                self._call_eagerly(args, kwargs_or_output)
+
+    def _graph_ran(self, tensors: FromGraph) -> None:
+        self._call_eagerly(*((tensors, {}) if self._before else ((), tensors)))
+
+    @never_compiled
+    def _call_eagerly(self, args: Any, kwargs_or_output: Any) -> None:
+        self.fired = True
+        self._callback(args, kwargs_or_output)
 
 
-# Unlike torch.compiler.disable, this does not import the compiler until it is called.
-@torch._disable_dynamo  # type: ignore[attr-defined]
-def _call_eagerly(callback: _Callback, args: Any, kwargs_or_output: Any) -> None:
-    callback(args, kwargs_or_output)
+def _all_ordinary(tensors: list[torch.Tensor]) -> bool:
+    """A subclass, such as DTensor, refuses an operator that it does not know."""
+    return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
 
 
 def _others(hooks: dict[int, Any]) -> list[tuple[int, Any]]:
@@ -50,13 +75,22 @@ class Taps:
     ) -> None:
         self.module = module  # held, so that its id cannot be reused
         self.attached = not isinstance(module, torch.jit.ScriptModule)
+        self._before, self._after = _Tap(called, before=True), _Tap(returned, before=False)
         if self.attached:
             self._handles = (
-                module.register_forward_pre_hook(_Tap(called), with_kwargs=True, prepend=first),
-                module.register_forward_hook(_Tap(returned), prepend=first),
+                module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=first),
+                module.register_forward_hook(self._after, prepend=first),
             )
             for hooks in self._registries():
                 vars(hooks)["__reduce_ex__"] = functools.partial(_reduce_without_taps, hooks)
+
+    @property
+    def fired(self) -> bool:
+        return self._before.fired or self._after.fired
+
+    def compile_as(self, called: InGraph, returned: InGraph) -> None:
+        """A graph that holds the taps is compiled anew if this changes."""
+        self._before.in_graph, self._after.in_graph = called, returned
 
     def _registries(self) -> tuple[dict[int, Any], ...]:
         return self.module._forward_pre_hooks, self.module._forward_hooks

@@ -1,0 +1,80 @@
+"""Keeps the hook's own code out of `torch.compile`, and lets a compiled graph call it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame
+
+
+def never_a_frame(function: _F) -> _F:
+    """The compiler may inline the function, but leaves a call from eager code alone, with all
+    that it calls. Unlike `torch.compiler.disable`, this costs nothing per call."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def never_compiled(function: _F) -> _F:
+    """A call from compiled code breaks the graph. Tracing it would recompile at every step."""
+    if not hasattr(_frames, "set_code_exec_strategy"):
+        return torch._disable_dynamo(function)  # type: ignore[attr-defined,no-any-return]
+    vars(function)["_torchdynamo_disable"] = True
+    return never_a_frame(function)
+
+
+class FromGraph(tuple[torch.Tensor, ...]):
+    """Tensors that a compiled graph lends for the length of a call. Autograd does not know them."""
+
+
+class GraphCallback:
+    """An operator in the graph, which calls Python each time the graph runs and breaks nothing."""
+
+    SUPPORTED = hasattr(torch.library.Library, "_register_effectful_op")
+
+    def __init__(self, function: Callable[[FromGraph], None]) -> None:
+        self.function = function
+        number = next(_numbers)
+        _callbacks[number] = self
+        # An int would be a constant of the graph, and identical blocks could not share one.
+        with torch.inference_mode(False):
+            self._number = torch.tensor(number, device="cpu")
+
+    def emit(self, tensors: list[torch.Tensor]) -> None:
+        detached = [tensor.detach() for tensor in tensors]
+        torch.ops.tevent.call_back(self._number, detached, torch.is_grad_enabled())
+
+
+_numbers = itertools.count()
+_callbacks: weakref.WeakValueDictionary[int, GraphCallback] = weakref.WeakValueDictionary()
+
+
+@never_compiled
+def _call_back(number: torch.Tensor, tensors: list[torch.Tensor], grad_enabled: bool) -> None:
+    if callback := _callbacks.get(int(number)):
+        with torch.set_grad_enabled(grad_enabled):
+            callback.function(FromGraph(tensors))
+
+
+def _define_operator() -> Any:
+    from torch._library.effects import EffectType
+
+    library: Any = torch.library.Library("tevent", "DEF")  # type: ignore[no-untyped-call]
+    library.define("call_back(Tensor number, Tensor[] tensors, bool grad_enabled) -> ()")
+    library.impl("call_back", _call_back, "CompositeExplicitAutograd")
+    library.impl("call_back", lambda *_: None, "Meta")
+    library.impl("call_back", torch.library.fallthrough_kernel, "Autograd")
+    # It has no result, so without these the compiler would drop it, or reorder it.
+    library._register_effectful_op("tevent::call_back", EffectType.ORDERED)
+    torch.fx.node.has_side_effect(torch.ops.tevent.call_back.default)
+    return library
+
+
+_library = _define_operator() if GraphCallback.SUPPORTED else None  # the operator lives as long
