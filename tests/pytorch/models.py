@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from torch import nn
 
@@ -27,3 +28,7 @@ def batch():
 
 def mlp():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def same(recorded, tensor):
+    return np.array_equal(recorded, tensor.detach().numpy())

@@ -3,7 +3,6 @@
 import copy
 import io
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,13 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import tevent
 import tevent.pytorch
-from tests.pytorch.models import Net, batch, mlp
+from tests.pytorch.models import Net, batch, mlp, same
 from tests.runs import eventually, every_step
 from tevent.exceptions import TeventWarning
-
-
-def same(recorded, tensor):
-    return np.array_equal(recorded, tensor.detach().numpy())
 
 
 def test_a_hooked_run_ends_with_exactly_the_weights_of_an_unhooked_one(hook, seed):
@@ -222,22 +217,6 @@ def test_a_scripted_layer_warns_and_keeps_its_weights(hook):
     assert tevent.create_trial(hook.out_dir).has_tensor("gradient/Sequential_0.weight")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("register_wrapper", [True, False])
-def test_a_compiled_model_is_recorded_under_its_own_names(hook, register_wrapper):
-    net = mlp()
-    compiled = torch.compile(net, backend="aot_eager")
-    hook.register_module(compiled if register_wrapper else net)
-    for _ in range(3):
-        net.zero_grad()
-        output = compiled(torch.randn(3))
-        output.backward()
-    trial = tevent.create_trial(hook.out_dir)
-    assert hook.step == 2
-    assert same(trial.tensor("gradient/Sequential_0.weight").value(2), net[0].weight.grad)
-    assert same(trial.tensor("2_output_0").value(2), output)
-
-
 def test_a_backward_pass_that_raises_costs_no_later_gradient(hook):
     net = mlp()
     hook.register_module(net)
@@ -281,12 +260,3 @@ def test_parameters_are_followed_when_their_memory_is_swapped_or_freed(hook):
     net.weight.untyped_storage().resize_(0)
     with pytest.warns(TeventWarning, match="'Identity_weight' is not recorded"):
         hook.begin_step()
-
-
-@pytest.mark.slow
-def test_parameters_and_gradients_of_a_compiled_model_break_no_graph(out_dir):
-    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections=["weights", "gradients"])
-    compiled = torch.compile(mlp(), backend="eager", fullgraph=True)
-    hook.register_module(compiled)
-    compiled(torch.ones(3)).backward()
-    assert len(tevent.create_trial(out_dir).tensor_names()) == 6

@@ -1,0 +1,245 @@
+"""Recording adds no graph break and no recompilation, or says what it cannot see."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tevent
+import tevent.pytorch
+from tests.pytorch.models import mlp, same
+from tests.runs import every_step
+from tevent.exceptions import TeventWarning
+
+pytestmark = pytest.mark.slow
+
+STATE = ["weights", "gradients"]
+
+
+class Net(nn.Module):
+    """The compiler treats a user's class and PyTorch's own containers differently."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        return self.body(x)
+
+
+class Graphs(list):
+    """A backend that keeps the graphs which it is given."""
+
+    __name__ = "graphs"
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph.forward
+
+    def callbacks(self):
+        return sum("tevent" in str(node.target) for each in self for node in each.graph.nodes)
+
+
+@pytest.fixture
+def graphs():
+    return Graphs()
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_compiled_yet():
+    torch.compiler.reset()
+
+
+def first_weight(net):
+    name, weight = next(net.named_parameters())
+    return f"{type(net).__name__}_{name}", weight
+
+
+def train(net, call, steps):
+    optimizer, seen = torch.optim.SGD(net.parameters(), 0.1), []
+    _, weight = first_weight(net)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        output = call(torch.randn(3))
+        output.backward()
+        seen.append((weight.clone(), weight.grad.clone(), output))
+        optimizer.step()
+    return seen
+
+
+def check_state(hook, net, seen, steps):
+    hook.close()
+    trial, (name, _) = tevent.create_trial(hook.out_dir), first_weight(net)
+    assert trial.tensor(name).steps() == trial.tensor(f"gradient/{name}").steps() == list(steps)
+    for step in steps:
+        assert same(trial.tensor(name).value(step), seen[step][0])
+        assert same(trial.tensor(f"gradient/{name}").value(step), seen[step][1])
+    return trial
+
+
+def compiled_and_registered(hook, net, way, **options):
+    if way.endswith("first"):
+        hook.register_module(net)
+    if way.startswith("method"):
+        net.compile(**options)
+        call = net
+    elif way.startswith("function"):
+        call = torch.compile(lambda x: net(x) * 1, **options)
+    else:
+        call = torch.compile(net, **options)
+    if not way.endswith("first"):
+        hook.register_module(call if way == "wrapper" else net)
+    return call
+
+
+WAYS = [
+    *((Net, way) for way in ("wrapper", "inner", "inner first", "method", "method first")),
+    *((mlp, way) for way in ("wrapper", "inner first", "function first")),
+]
+
+
+@pytest.mark.parametrize(("model", "way"), WAYS)
+def test_one_whole_graph_serves_due_and_other_steps(out_dir, graphs, model, way):
+    hook, net = tevent.pytorch.Hook(out_dir, include_collections=STATE), model()
+    hook.save_config = tevent.SaveConfig(save_interval=5)
+    call = compiled_and_registered(hook, net, way, backend=graphs, fullgraph=True)
+    check_state(hook, net, train(net, call, 20), range(0, 20, 5))
+    assert len(graphs) == 1
+    # Only where the model's own call is traced does the graph have to announce the step.
+    assert graphs.callbacks() == (model is mlp and way != "wrapper")
+
+
+@pytest.mark.parametrize(("model", "way"), [WAYS[0], WAYS[4], WAYS[6], WAYS[7]])
+def test_selected_activations_come_out_of_the_unbroken_graph(out_dir, graphs, model, way):
+    hook, net = (
+        tevent.pytorch.Hook(out_dir, include_regex="2_output", include_collections=STATE),
+        model(),
+    )
+    hook.save_config = tevent.SaveConfig(save_interval=2)
+    call = compiled_and_registered(hook, net, way, backend=graphs, fullgraph=True)
+    seen = train(net, call, 5)
+    trial = check_state(hook, net, seen, [0, 2, 4])
+    (name,) = trial.tensor_names(regex="put_")
+    assert same(trial.tensor(name).value(4), seen[4][2])
+    assert (len(graphs), graphs.callbacks()) == (1, 1 + (model is mlp))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_real_backend_records_what_eager_does_and_trains_the_same(tmp_path, seed, backend):
+    class Block(Net):
+        def forward(self, x):
+            return {"y": checkpoint(self.body, x, use_reentrant=False), "nothing": None}
+
+    def run(name, compiles):
+        torch.manual_seed(seed)
+        net = Block()
+        net.body[1] = nn.ReLU(inplace=True)
+        hook = every_step(tmp_path / name, tevent.pytorch.Hook, save_all=True)
+        hook.register_module(net)
+        step = lambda x: net(x=x)["y"]  # noqa: E731
+        train(net, torch.compile(step, backend=backend, fullgraph=True) if compiles else step, 2)
+        hook.close()
+        return tevent.create_trial(hook.out_dir)
+
+    eager, compiled = run("eager", False), run("compiled", True)
+    names = [sorted(trial.events()["name"].to_pylist()) for trial in (eager, compiled)]
+    assert names[0] == names[1] and "body.1_input_0" in names[0]
+    for name in eager.tensor_names():
+        expected = pytest.approx(eager.tensor(name).value(1), rel=1e-4, abs=1e-5)
+        assert compiled.tensor(name).value(1) == expected, name
+
+
+@pytest.mark.parametrize("model", [Net, mlp])
+@pytest.mark.parametrize("wrapper", [True, False])
+def test_attaching_after_the_first_call_keeps_the_state_and_warns_once(
+    hook, graphs, model, wrapper
+):
+    net = model()
+    compiled = torch.compile(net, backend=graphs)
+    train(net, compiled, 1)
+    hook.register_module(compiled if wrapper else net)
+    with pytest.warns(TeventWarning, match=r"torch.compiler.reset\(\)") as caught:
+        seen = train(net, compiled, 3)
+    assert len(caught) == len(graphs) == 1
+    torch.compiler.reset()
+    seen += train(net, compiled, 1)
+    trial = check_state(hook, net, seen, range(4))
+    (name,) = trial.tensor_names(regex="2_output")
+    assert trial.tensor(name).steps() == [3] and same(trial.tensor(name).value(3), seen[3][2])
+
+
+def test_a_compiled_training_step_with_a_scaler_compiles_only_at_first(out_dir, graphs):
+    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections=[*STATE, "updates"])
+    net, criterion, scaler = Net(), nn.MSELoss(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    hook.register_module(net)
+    hook.register_loss(criterion)
+    hook.register_optimizer(optimizer, scaler)
+
+    @torch.compile(backend=graphs)
+    def step(x):
+        optimizer.zero_grad()
+        loss = criterion(net(x), torch.ones(1))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        hook.save_scalar("loss", loss)
+
+    seen, counts, (_, weight) = [], [], first_weight(net)
+    for _ in range(6):
+        before = weight.clone()
+        step(torch.randn(3))
+        seen.append((before, weight.grad.clone()))
+        counts.append(len(graphs))
+    trial = check_state(hook, net, seen, range(6))
+    assert counts[1] == counts[-1]
+    assert not [
+        each
+        for each in graphs
+        if "tevent/" in each.print_readable(False) and "call_back" not in each.code
+    ]
+    losses = [trial.tensor(name).series() for name in ("MSELoss_output_0", "scalar/loss")]
+    assert [list(part) for part in losses[0]] == [list(part) for part in losses[1]]
+
+
+def test_identical_blocks_share_one_graph_and_keep_their_names(hook, graphs):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.relu = nn.ReLU()
+
+        def forward(self, x):
+            return self.relu(x) + 1
+
+    net = nn.Sequential(
+        *(torch.compile(Block(), backend=graphs, fullgraph=True) for _ in range(10))
+    )
+    hook.register_module(net)
+    net(torch.zeros(1))
+    trial = tevent.create_trial(hook.out_dir)
+    assert [trial.tensor(f"{k}.relu_output_0").value(0)[0] for k in range(10)] == list(range(10))
+    assert len(graphs) == 1
+
+
+def test_gradients_of_activations_in_a_graph_get_one_warning(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections="activation_gradients")
+    net = Net()
+    compiled = torch.compile(net, backend="eager", fullgraph=True)
+    hook.register_module(compiled)
+    with pytest.warns(TeventWarning, match="run the layer without torch.compile") as caught:
+        train(net, compiled, 2)
+    assert len(caught) == 1
+
+
+def test_a_closed_hook_and_an_export_leave_nothing_in_a_graph(hook, graphs):
+    net = mlp()
+    hook.register_module(net)
+    assert "tevent." not in torch.export.export(net, (torch.ones(3),)).graph_module.code
+    compiled = torch.compile(net, backend=graphs, fullgraph=True)
+    compiled(torch.ones(3))
+    hook.close()
+    graphs.clear()
+    compiled(torch.ones(3))
+    assert (hook.step, len(graphs), graphs.callbacks()) == (0, 1, 0)
