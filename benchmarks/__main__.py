@@ -13,6 +13,7 @@ from tevent.config.spelling import did_you_mean
 WORKLOADS = (
     "kernel",
     "training",
+    "watching",
     "gluon",
     "saving",
     "s3",

@@ -21,6 +21,13 @@ def record_steps(hook, steps, size=3, name="x", offset=0):
     return hook
 
 
+def with_nan_at(hook, steps, bad):
+    """Saves `x` at each step, with a NaN at the steps in `bad`."""
+    for _ in range(steps):
+        hook.begin_step()
+        hook.save_tensor("x", np.array([1.0, np.nan if hook.step in bad else 2.0]))
+
+
 def stored(out_dir, value, **arguments):
     """The tensor of a finished run that holds `value` at step 0."""
     with every_step(out_dir, **arguments) as hook:

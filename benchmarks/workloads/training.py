@@ -59,7 +59,7 @@ class Training:
             handle.remove()
         return time
 
-    def recorded(self, library: str, due: bool = True) -> float:
+    def recorded(self, library: str, due: bool = True, **arguments: object) -> float:
         schedule = importlib.import_module(library).SaveConfig(save_interval=1 if due else 10**6)
         with scratch(self.out) as folder:
             hook = build_hook(
@@ -69,6 +69,7 @@ class Training:
                 save_config=schedule,
                 include_collections=["weights", "biases", "gradients"],
                 include_regex=[r"_output_\d+$"],
+                **arguments,
             )
             hook.register_module(self.model)
             time = self.stretch(finish=hook.close if due else int)
