@@ -3,6 +3,7 @@ TORCH := torch==2.13.0
 
 MAIN := .venvs/main
 MXNET := .venvs/mxnet
+MINDSPORE := .venvs/mindspore
 DEMO := .venvs/demo
 SMDEBUG := .venvs/smdebug
 # Without micromamba, the tests' S3 server is moto's.
@@ -14,17 +15,25 @@ KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c parallel.
 NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
 
-.PHONY: demo bench test quick lint test-main test-mxnet test-sanitized test-neon torture clean
-.NOTPARALLEL:
+INSTALL := install -q --no-compile
+OTHER_ENVIRONMENTS := --ignore tests/mxnet --ignore tests/mindspore
+# Two processes with two threads each would spend their time waiting for each other.
+PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_ENVIRONMENTS)
+
+.PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
+.PHONY: test-gpu test-neon torture programs clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/digits_cnn.py
 
-test: lint test-main test-mxnet test-sanitized
+test:
+	$(MAKE) -j2 $(MAIN)/.ready $(MINIO) programs
+	$(MAKE) -j2 --output-sync lint test-sanitized test-mindspore test-mxnet
+	$(MAKE) test-main
 
 quick: $(MAIN)/.ready build/.core
 	$(MAIN)/bin/ruff check .
-	$(MAIN)/bin/pytest -q -x -m "not slow" --ignore tests/mxnet
+	$(PYTEST) -x -m "not slow"
 
 # make bench ARGS="saving --out s3://bucket/prefix"
 bench: $(MAIN)/.ready build/.core $(MINIO) $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)
@@ -35,8 +44,8 @@ lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff format --check .
 	$(MAIN)/bin/mypy
 
-test-main: $(MAIN)/.ready build/.core $(MINIO)
-	$(MAIN)/bin/pytest -q --ignore tests/mxnet
+test-main: $(MAIN)/.ready build/.core $(MINIO) programs
+	$(PYTEST)
 
 # make torture ARGS="--seed 7 --store s3"
 torture: $(MAIN)/.ready build/.core $(MINIO)
@@ -50,6 +59,9 @@ else
 test-mxnet:
 	@echo "skipped: MXNet 1.9.1 has no working build for $(shell uname -sm)"
 endif
+
+test-mindspore: $(MINDSPORE)/.ready build/.core
+	$(MINDSPORE)/bin/pytest -q tests/mindspore
 
 # Python frees little at exit, so the tests count references in place of the leak checker.
 test-sanitized: $(MAIN)/.ready
@@ -75,17 +87,30 @@ build/.core: $(CORE_SOURCES) | $(MAIN)/.ready
 # torch goes in first and by its pin: as another package's dependency, pip takes a far larger build.
 $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
-	$(MAIN)/bin/pip install -q $(TORCH)
-	$(MAIN)/bin/pip install -q -r tests/requirements.txt $(if $(MINIO),,"moto[server]")
-	$(MAIN)/bin/pip install -q -e ".[s3,torch]"
-	touch $@
+	$(MAIN)/bin/pip $(INSTALL) $(TORCH)
+	$(MAIN)/bin/pip $(INSTALL) -r tests/requirements.txt
+	$(MAIN)/bin/pip $(INSTALL) -e ".[cuda,ignite,report,s3,sns,spark,tensorboard,torch]"
+	mkdir -p build && touch build/.core $@
+
+# For the tests of the report and of Spark.
+programs:
+	@missing="$$(command -v chromedriver >/dev/null || echo chromium chromium-driver; \
+	  command -v java >/dev/null || echo default-jre-headless)"; \
+	if [ -z "$$missing" ]; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	  apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+	  apt-get install -y -qq --no-install-recommends $$missing >/dev/null; \
+	else echo "The tests need these programs, as Debian names them:" $$missing; exit 1; fi
 
 .venvs/minio/bin/minio:
 	micromamba create -q -y -p $(CURDIR)/.venvs/minio --override-channels -c conda-forge minio-server
 
-$(MXNET)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(MXNET)
-	$(MXNET)/bin/pip install -q pytest -e ".[mxnet]"
+# Each is named after its extra, and runs the checkout as the main environment built it.
+$(MXNET)/.ready $(MINDSPORE)/.ready: $(MAIN)/.ready
+	$(PYTHON) -m venv $(@D)
+	$(MAIN)/bin/python -I tests/dependencies.py $(notdir $(@D)) > $(@D)/requirements.txt
+	$(@D)/bin/pip $(INSTALL) pytest -r $(@D)/requirements.txt
+	echo "$(CURDIR)" > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/tevent.pth"
 	touch $@
 
 $(SMDEBUG)/.ready: benchmarks/requirements-smdebug.txt
@@ -97,7 +122,7 @@ $(SMDEBUG)/.ready: benchmarks/requirements-smdebug.txt
 $(DEMO)/.ready: pyproject.toml $(CORE_SOURCES)
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install -q $(TORCH)
-	$(DEMO)/bin/pip install -q scikit-learn -e ".[torch]"
+	$(DEMO)/bin/pip install -q scikit-learn -e ".[torch,report]"
 	touch $@
 
 clean:

@@ -18,7 +18,9 @@ def examples(*pages):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "pages", [["README.md"], ["docs/api.md", "docs/format.md"], ["docs/configuration.md"]], ids=str
+    "pages",
+    [["README.md"], ["docs/api.md", "docs/format.md"], ["docs/configuration.md"]],
+    ids=str,
 )
 def test_examples_run_without_a_warning(run_python, pages):
     assert run_python(examples(*pages)).stderr == ""
