@@ -1,0 +1,410 @@
+"""Real Spark gives Trial's answers. One file, since a session takes long to start."""
+
+import datetime
+import re
+import runpy
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import tevent
+import tevent.spark
+from benchmarks.workloads import spark as benchmark
+from tests.conftest import ROOT
+from tests.durability.jobs import advance, as_rank, kill, worker
+from tests.runs import every_step, record_steps
+from tests.test_docs import examples
+from tevent._core.recorder import Request
+from tevent.exceptions import DamagedRunError, RunNotFound, TeventWarning
+from tevent.store.stretches import WHOLE_BYTES
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:PySpark does not yet fully")]
+
+FORMAT_1 = ROOT / "tests/fixtures/format-1"
+DTYPES = [
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+    *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+]
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("spark"))
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")  # short queries start sooner
+        with benchmark.local_session() as session:
+            session.conf.set("spark.sql.shuffle.partitions", 2)
+            # tevent must not let these hide a loss.
+            session.conf.set("spark.sql.files.ignoreCorruptFiles", True)
+            session.conf.set("spark.sql.files.ignoreMissingFiles", True)
+            yield session
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """By the name that they get, under paths that Hadoop could misread in several ways."""
+    root = tmp_path_factory.mktemp("runs")
+    made = {
+        "a/run": root / "_a b%20[1]{x,y}*?\\" / "a/run",
+        "b/run": root / "[1]" / "10:30" / "b/run",
+        "zoo": root / "step=7" / "10:30 é" / "zoo",
+        "shrunk": root / ".hidden" / "shrunk",
+    }
+    record_zoo(made["zoo"])
+    record_shrinking_job(made["shrunk"])
+    shutil.copytree(FORMAT_1, made["a/run"])
+    # A copy has the same writers, but without the later attempt none of their rows is hidden.
+    shutil.copytree(FORMAT_1, made["b/run"])
+    for file in (made["b/run"] / "events").iterdir():
+        for later in list(made["b/run"].rglob(f"{file.name[:16]}*")):
+            later.unlink()
+    return made
+
+
+def record_zoo(out_dir):
+    rng = np.random.default_rng(0)
+    frozen = rng.normal(size=(400, 800)).astype(np.float32)
+    with every_step(out_dir, max_buffer_bytes=4 << 20) as hook:  # so that a blob spans files
+        hook.get_collection("reduced").reduction_config = tevent.ReductionConfig(["median"])
+        hook.get_collection("reduced").include("^reduced$")
+        hook.begin_step()
+        for dtype in map(np.dtype, DTYPES):
+            for shape in ((), (0, 3), (2, 3), (3, 1500)):
+                bits = rng.integers(0, 2 if dtype.kind == "b" else 256, (*shape, dtype.itemsize))
+                values = bits.astype(np.uint8).view(dtype).reshape(shape)
+                hook.save_tensor(f"{dtype.name} {shape}", values)
+        hook.save_tensor("special", np.array([np.nan, np.inf, -np.inf, -0.0]))
+        hook.save_tensor("naïve words", np.array(["a", "b" * 5000]))
+        hook.save_tensor("reduced", np.array([1, np.nan]), "reduced")
+        for offset, rows in ((0, 3), (3, 2), (5, 0)):
+            request = Request("sharded", "parameter", keep=True, shard=((5, 400), (offset, 0)))
+            hook._record(request, np.full((rows, 400), offset, np.float32))
+        for _ in range(2):
+            hook.begin_step()
+            hook.save_tensor("frozen", frozen)
+            hook.save_scalar("twice", 1.0)
+            hook.save_scalar("twice", 2.0)
+
+
+def record_shrinking_job(out_dir):
+    """Three workers die at step 5, one of them in mid-merge, and one goes on from step 3."""
+    hooks = [advance(worker(out_dir, rank, 3), 5) for rank in range(3)]
+    for hook in hooks:
+        kill(out_dir, hook)
+    live = next((out_dir / "live").iterdir())
+    shutil.copy(live, out_dir / "events")
+    with as_rank(0, 1), every_step(out_dir, resume=True) as hook:
+        hook.begin_step(3)
+        advance(hook, 4, offset=100)
+
+
+def by_identity(rows):
+    identified = {(row["run"], row["writer"], row["seq"]): row for row in rows}
+    assert len(identified) == len(rows)
+    return identified
+
+
+def trial_rows(runs, **selection):
+    tables = {name: tevent.create_trial(run).events(**selection) for name, run in runs.items()}
+    return by_identity([{"run": n, **row} for n, t in tables.items() for row in t.to_pylist()])
+
+
+def spark_rows(frame):
+    return by_identity(frame.toArrow().to_pylist())
+
+
+def kept_values(runs, **selection):
+    """Each event row that has numeric values, and what Trial makes of them."""
+    trials, kept = {name: tevent.create_trial(run) for name, run in runs.items()}, {}
+    for key, row in trial_rows(runs, **selection).items():
+        if row["name"] in ("sharded", "twice", "scalar/twice"):  # Trial answers for the whole step
+            kept[key] = row, np.full(row["shape"], row["mean"] or 0, row["dtype"])
+        elif (row["data"] is not None or row["blob"]) and row["dtype"] != "string":
+            tensor = trials[row["run"]].tensor(row["name"])
+            kept[key] = row, tensor.value(row["step"], worker=row["worker"])
+    return kept
+
+
+def assert_describes(result, event):
+    shared = result.keys() & event.keys()
+    assert {"run", "worker", "step", "mode", "name", "dtype", "shape", "shard"} <= shared
+    assert {key: result[key] for key in shared} == {key: event[key] for key in shared}
+
+
+def plan_of(frame):
+    frame.sparkSession.conf.set("spark.sql.maxMetadataStringLength", 10_000)
+    return frame._jdf.queryExecution().executedPlan().toString()
+
+
+def pushed_filters(frame):
+    return re.findall(r"PushedFilters: \[(.*?)\], ReadSchema", plan_of(frame))
+
+
+def flip_byte(file, position):
+    content = bytearray(file.read_bytes())
+    content[position] ^= 0xFF
+    file.write_bytes(content)
+
+
+def test_stock_spark_reads_a_run_and_pushes_filters_down(spark, out_dir):
+    record_zoo(out_dir)
+    rows = spark.read.parquet(f"{out_dir}/events")
+    assert spark_rows(rows.selectExpr("'r' as run", "*")) == trial_rows({"r": out_dir})
+    [pushed] = pushed_filters(rows.where("name = 'frozen' and step > 1"))
+    assert "EqualTo(name,frozen)" in pushed and "GreaterThan(step,1)" in pushed
+    stored = spark.read.parquet(f"{out_dir}/tensors").selectExpr("sum(length(data))").first()[0]
+    assert 400 * 800 * 4 < stored < 2 * 400 * 800 * 4  # the frozen tensor is there once
+
+
+def test_events_are_those_of_trial(spark, runs):
+    found = spark_rows(tevent.spark.events(spark, list(runs.values())))
+    assert found == trial_rows(runs)
+    shrunk = [(r["worker"], r["step"], r["mean"]) for r in found.values() if r["run"] == "shrunk"]
+    before = [(f"worker_{rank}", step, step) for rank in range(3) for step in range(3)]
+    assert sorted(shrunk) == sorted([*before, ("worker_0", 3, 103), ("worker_0", 4, 104)])
+    assert {row["run"] for row in found.values() if row["name"] == "abandoned"} == {"b/run"}
+    assert all(row["time"].utcoffset() == datetime.timedelta(0) for row in found.values())
+
+
+def test_filters_reach_the_files_of_every_run_and_need_no_python(spark, runs):
+    rows = tevent.spark.events(spark, runs).where("name = 'frozen' and step > 1")
+    pushed = pushed_filters(rows)
+    assert len(pushed) >= len(runs)
+    assert all("EqualTo(name,frozen)" in p and "GreaterThan(step,1)" in p for p in pushed)
+    assert "MapInArrow" not in plan_of(rows)
+    assert len(pushed_filters(rows.where("run = 'zoo'"))) == 1
+    assert "data:binary" not in plan_of(rows.select("mean"))
+    for steps, filter in ((range(1, 9), "GreaterThanOrEqual(step,1)"), (2, "EqualTo(step,2)")):
+        [pushed] = pushed_filters(tevent.spark.tensors(spark, runs["zoo"], "frozen", steps))
+        assert filter in pushed
+
+
+def test_building_a_frame_reads_no_rows(spark, runs, monkeypatch):
+    tracker = spark.sparkContext.statusTracker()
+    before = tracker.getJobIdsForGroup()
+    monkeypatch.setattr("pyarrow.parquet.ParquetFile", None)
+    tevent.spark.tensors(spark, runs, "frozen")
+    tevent.spark.map_tensors(spark, runs, len, "int")
+    assert tracker.getJobIdsForGroup() == before
+
+
+def test_a_snapshot_of_a_live_run_outlasts_the_merge_of_its_files(spark, out_dir):
+    hook = every_step(out_dir)
+    for _ in range(3):
+        record_steps(hook, 2, size=2000).flush()
+    frame, expected = tevent.spark.events(spark, out_dir), trial_rows({"run": out_dir})
+    assert len(expected) == 6 and spark_rows(frame) == expected
+    record_steps(hook, 2).close()
+    assert not list((out_dir / "live").iterdir())
+    assert spark_rows(frame) == expected
+    next((out_dir / "events").iterdir()).unlink()
+    with pytest.raises(Exception, match="DamagedRunError: no file of .* holds row 0"):
+        frame.count()
+
+
+def test_a_run_without_rows_is_an_empty_frame(spark, out_dir):
+    with every_step(out_dir):
+        assert tevent.spark.events(spark, out_dir).where("name = 'x'").count() == 0
+
+
+def test_chunks_hold_the_values_of_trial(spark, runs):
+    chunks = {}
+    table = tevent.spark.tensors(spark, runs, partitions=2).toArrow()
+    for chunk in table.sort_by("offset").to_pylist():
+        chunks.setdefault((chunk["run"], chunk["writer"], chunk["seq"]), []).append(chunk)
+    expected = kept_values(runs)
+    assert chunks.keys() == expected.keys()
+    assert any(len({p["file"] for p in e["blob_parts"] or ()}) > 1 for e, _ in expected.values())
+    assert max(map(len, chunks.values())) >= 3
+    for key, (event, value) in expected.items():
+        joined = {"values": [], "imaginary": [], "integers": []}
+        for chunk in chunks[key]:
+            assert_describes(chunk, event)
+            assert chunk["offset"] == len(joined["values"])
+            for column, elements in joined.items():
+                elements += chunk[column] or []
+        flat, is_complex = value.reshape(-1), "complex" in event["dtype"]
+        with np.errstate(invalid="ignore"):
+            real = (flat.real if is_complex else flat).astype(np.float64)
+            imaginary = flat.imag.astype(np.float64) if is_complex else []
+        np.testing.assert_array_equal(joined["values"], real, strict=True)
+        np.testing.assert_array_equal(joined["imaginary"], imaginary)
+        assert joined["integers"] == (flat.tolist() if "int64" in event["dtype"] else [])
+
+
+def test_a_function_gets_the_arrays_of_trial(spark, runs):
+    def describe(array):
+        return {"bytes": array.tobytes(), "type": array.dtype.name, "dims": np.array(array.shape)}
+
+    schema = "type string, dims array<int>, bytes binary"
+    found = spark_rows(tevent.spark.map_tensors(spark, runs, describe, schema))
+    expected = kept_values(runs)
+    assert found.keys() == expected.keys()
+    for key, (event, value) in expected.items():
+        assert_describes(found[key], event)
+        assert found[key]["bytes"] == value.tobytes()
+        assert (found[key]["type"], found[key]["dims"]) == (value.dtype.name, list(value.shape))
+    offsets = sorted(row["shard"]["offsets"] for row in found.values() if row["shard"])
+    assert offsets == [[0, 0], [3, 0], [5, 0]]
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        {"regex": [r"(?P<in_python_only>fro)zen\Z", "^uint"], "steps": range(4, -1, -2)},
+        {"regex": "matches nothing", "steps": np.array([0, 1])},
+    ],
+    ids=["some", "none"],
+)
+def test_tensors_are_chosen_as_by_trial(spark, runs, selection):
+    chosen = {name: runs[name] for name in ("zoo", "a/run")}
+    frame = tevent.spark.map_tensors(spark, chosen, np.size, "long", **selection, partitions=1)
+    sizes = {key: row["value"] for key, row in spark_rows(frame).items()}
+    assert sizes == {key: row["numel"] for key, row in trial_rows(chosen, **selection).items()}
+
+
+def test_a_large_tensor_is_checked_before_any_of_it_is_given(spark, out_dir):
+    size = WHOLE_BYTES // 8 + 1000
+    with every_step(out_dir) as hook:
+        hook.save_tensor("large", np.arange(size, dtype=np.float64))
+    chunks = tevent.spark.tensors(spark, out_dir, partitions=1)
+    in_place = "values[0] = offset and element_at(values, -1) = offset + size(values) - 1"
+    assert chunks.where(in_place).selectExpr("sum(size(values))").first()[0] == size
+    flip_byte(max((out_dir / "tensors").iterdir()), 4000)
+    with pytest.raises(Exception, match="DamagedRunError: the bytes of 'large' at step 0"):
+        chunks.first()
+
+
+def test_a_lost_or_changed_chunk_fails_the_query(spark, out_dir):
+    record_steps(every_step(out_dir), 1, size=5000).close()
+    [file] = (out_dir / "tensors").iterdir()
+    flip_byte(file, 9000)
+    with pytest.raises(Exception, match="DamagedRunError: the bytes of 'x' at step 0"):
+        tevent.spark.map_tensors(spark, out_dir, np.sum, "double", partitions=1).count()
+    file.unlink()
+    with pytest.raises(Exception, match=f"DamagedRunError: .*{file.name} is missing"):
+        tevent.spark.tensors(spark, out_dir, partitions=1).count()
+
+
+def test_a_lost_or_changed_event_file_is_never_passed_over(spark, out_dir):
+    with every_step(out_dir) as hook:
+        hook.save_tensor("x", np.frombuffer(b"needle" * 9, np.uint8))
+    [file] = (out_dir / "events").iterdir()
+    frame = tevent.spark.events(spark, out_dir)
+    flip_byte(file, file.read_bytes().index(b"needle"))
+    with pytest.raises(Exception, match="CRC checksum verification failed"):
+        frame.collect()
+    file.write_bytes(b"")
+    with pytest.raises(DamagedRunError, match=f"{file.name} is damaged: it is empty"):
+        tevent.spark.events(spark, out_dir)
+    file.unlink()
+    with pytest.raises(Exception, match="FILE_NOT_EXIST"):
+        frame.collect()
+    with pytest.warns(TeventWarning, match="no file holds rows 0 to 0"):
+        tevent.spark.events(spark, out_dir)
+
+
+def test_a_failing_function_is_named_with_its_tensor(spark, runs):
+    frame = tevent.spark.map_tensors(spark, runs["zoo"], len, "int", r"^bool \(\)", partitions=1)
+    with pytest.raises(Exception, match=r"fn failed on 'bool \(\)' at step 0 of the run 'zoo'"):
+        frame.count()
+
+
+@pytest.mark.parametrize(
+    ("result", "types", "cells"),
+    [
+        (np.float16(1.5), ["double"], [1.5]),
+        ((np.int8(1),), ["double"], [1.0]),
+        ({"c0": np.array(3.0)}, ["int32"], [3]),
+        ([None, np.bool_(True)], ["string", "bool"], [None, True]),
+        ((2, 3), [pa.list_(pa.int64())], [[2, 3]]),
+        (np.eye(2, dtype=np.float32), [pa.list_(pa.list_(pa.float64()))], [[[1, 0], [0, 1]]]),
+        (1.5, ["int64"], None),
+        (np.array([1.5]), [pa.list_(pa.int32())], None),
+        (2**40, ["int32"], None),
+        (1j, ["double"], None),
+        (np.ones(2), ["double"], None),
+        (1.0, ["double", "double"], None),
+        ({"c0": 1.0, "other": 2.0}, ["double", "double"], None),
+    ],
+)
+def test_a_result_fits_its_schema_or_is_refused(result, types, cells):
+    from tevent.spark._tasks import _apply
+
+    trial = tevent.create_trial(FORMAT_1)
+    row = {"run": "r", **trial.events("mark").to_pylist()[0]}
+    schema = pa.schema([(f"c{index}", kind) for index, kind in enumerate(types)])
+    results = _apply(lambda _: result, schema, trial._reader.folder, row)
+    if cells is None:
+        with pytest.raises(TypeError, match="result for 'scalar/mark' at step 0 .* does not fit"):
+            next(results)
+    else:
+        arrays = next(results)
+        assert [array.type for array in arrays] == schema.types
+        assert [array[0].as_py() for array in arrays] == cells
+
+
+def test_mistakes_are_named_on_the_driver(spark, runs):
+    zoo, module = runs["zoo"], tevent.spark
+    for call, error, message in [
+        (lambda: module.events(spark, []), ValueError, "runs is empty"),
+        (lambda: module.events(spark, [zoo, f"{zoo}/"]), ValueError, "is given 2 times"),
+        (lambda: module.events(spark, zoo / "events"), RunNotFound, "is a part of a run"),
+        (lambda: module.events(spark, f"{zoo}o"), RunNotFound, "no tevent run"),
+        (lambda: module.events(spark, 3), TypeError, "a path or a URL"),
+        (lambda: module.events(zoo, spark), TypeError, "a path or a URL"),
+        (lambda: module.events(None, zoo), TypeError, "SparkSession"),
+        (lambda: module.tensors(spark, zoo, "*.weight"), ValueError, "not globs"),
+        (lambda: module.tensors(spark, zoo, steps=[1.5]), TypeError, "whole numbers"),
+        (lambda: module.tensors(spark, zoo, partitions=0), ValueError, "partitions"),
+        (lambda: module.map_tensors(spark, zoo, "x", "int"), TypeError, "fn must be"),
+        (lambda: module.map_tensors(spark, zoo, len, "n dubble"), ValueError, "schema 'n dubble'"),
+        (lambda: module.map_tensors(spark, zoo, len, float), TypeError, "schema is a string"),
+        (lambda: module.map_tensors(spark, zoo, len, "Step int"), ValueError, "'Step' already"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+def test_the_manual(spark):
+    found = {}
+    exec(examples("docs/spark.md"), found)
+    assert sorted(map(tuple, found["losses"].collect())) == [(s, 1 / (1 + s)) for s in range(5, 10)]
+    tensors = {
+        run: tevent.create_trial(f"runs/{run}").tensor("weight") for run in ("wide", "narrow")
+    }
+    peaks = {row.run: row.peak for row in found["peaks"].collect() if row.name == "weight"}
+    assert peaks == {run: tensor.series("abs_max")[1].max() for run, tensor in tensors.items()}
+    outliers = [
+        (run, step, position, value)
+        for run, tensor in tensors.items()
+        for step in (0, 3, 6, 9)
+        for position, value in enumerate(tensor.value(step).flat)
+        if abs(value) > 20
+    ]
+    assert outliers and sorted(map(tuple, found["outliers"].collect())) == sorted(outliers)
+    spectra = found["spectra"].collect()
+    assert sorted(row.rank for row in spectra) == [4] * 10 + [48] * 10
+    for row in spectra:
+        assert row.top == pytest.approx(np.linalg.norm(tensors[row.run].value(row.step), 2))
+
+
+def test_the_example_ranks_layers_by_gradient_growth(spark, capsys):
+    runpy.run_path(ROOT / "examples/spark_gradient_growth.py")["main"]([])
+    table = [line.split("|") for line in capsys.readouterr().out.splitlines() if "|lr-" in line]
+    printed = [(cells[1].strip(), cells[3].strip(), float(cells[-2])) for cells in table]
+    assert len(printed) == 9 and printed == sorted(printed, key=lambda row: -row[2])
+    assert printed[0][0] == "lr-0.3" and printed[0][2] > 100 * printed[-1][2]
+    for run, name, growth in printed:
+        _, norms = tevent.create_trial(f"runs/growth/{run}").tensor(name).series("l2")
+        assert growth == pytest.approx(norms.max() / norms[0])
+
+
+def test_the_benchmark_checks_its_sums(spark, tmp_path):
+    times = benchmark.measure(spark, str(tmp_path), 1 << 16)
+    assert list(times) == ["tensors", "map_tensors", "Trial, in one process"]

@@ -1,0 +1,9 @@
+"""Runs as Spark data frames. The driver lists files and reads meta/; executors read all rows."""
+
+from tevent._extras import require
+
+require("pyspark", extra="spark")
+
+from tevent.spark._frames import events, map_tensors, tensors
+
+__all__ = ["events", "map_tensors", "tensors"]

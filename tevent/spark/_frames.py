@@ -1,0 +1,183 @@
+"""Builds the data frames, on the driver."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+from pyspark.errors import ParseException
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import DataType, StructField, StructType
+
+from tevent.config.patterns import checked_patterns
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.spark import _tasks
+from tevent.spark._runs import Run, Runs, StorageOptions, named_runs
+from tevent.store.format import EVENTS_SCHEMA
+from tevent.store.inventory import take_inventory
+from tevent.store.reader import RunReader
+from tevent.trials.opening import wait_for_run
+from tevent.trials.trial import _step_list
+
+Patterns = str | Iterable[str] | None
+Steps = int | Iterable[int] | None
+
+_EVENTS = from_arrow_schema(EVENTS_SCHEMA)
+_READ_OPTIONS = {
+    "parquet.page.verify-checksum.enabled": "true",
+    # Whatever the session says, since each would make a silent gap.
+    "ignoreCorruptFiles": "false",
+    "ignoreMissingFiles": "false",
+}
+
+
+def events(spark: SparkSession, runs: Runs, *, storage_options: StorageOptions = None) -> DataFrame:
+    """The rows that `Trial.events()` gives at this moment, after a column `run`.
+
+    `runs` is a path or URL, a list of them, or a dict of them by the name that `run` is to hold.
+    `storage_options` are fsspec's; Spark's own reader takes its settings from the session.
+    """
+    return _events(spark, named_runs(runs, storage_options))
+
+
+def tensors(
+    spark: SparkSession,
+    runs: Runs,
+    regex: Patterns = None,
+    steps: Steps = None,
+    *,
+    partitions: int | None = None,
+    storage_options: StorageOptions = None,
+) -> DataFrame:
+    """One row for each chunk of each numeric tensor whose values were kept.
+
+    `values` holds doubles, from element `offset` of the flattened tensor on. For complex numbers
+    they are the real parts, beside `imaginary`. For 64-bit integers, `integers` has them exactly.
+    `regex` and `steps` choose tensors as in `Trial.events`, before any is read.
+    """
+    named = named_runs(runs, storage_options)
+    kept = _kept(spark, named, regex, steps, partitions)
+    task = functools.partial(_tasks.decode_chunks, named)
+    return kept.mapInArrow(task, _after_keys(kept, from_arrow_schema(_tasks.CHUNK_SCHEMA)))
+
+
+def map_tensors(
+    spark: SparkSession,
+    runs: Runs,
+    fn: Callable[[NDArray[Any]], Any],
+    schema: str | DataType,
+    regex: Patterns = None,
+    steps: Steps = None,
+    *,
+    partitions: int | None = None,
+    storage_options: StorageOptions = None,
+) -> DataFrame:
+    """One row for each numeric tensor whose values were kept, with what `fn` makes of the array.
+
+    `schema` describes that, as in "rank int, norm double". `fn` returns a tuple or a dict, or for
+    one column just its value. A bare type such as "double" is the column `value`.
+    """
+    if not callable(fn):
+        raise SMDebugTypeError(f"fn must be a function of one NumPy array, not {fn!r}")
+    named = named_runs(runs, storage_options)
+    kept, results = _kept(spark, named, regex, steps, partitions), _result_columns(schema)
+    task = functools.partial(_tasks.apply_to_tensors, named, fn, to_arrow_schema(results))
+    return kept.mapInArrow(task, _after_keys(kept, results))
+
+
+def _events(spark: SparkSession, runs: dict[str, Run]) -> DataFrame:
+    if not hasattr(spark, "createDataFrame"):
+        raise SMDebugTypeError(f"the first argument must be a SparkSession, not {spark!r}")
+    frames = [
+        frame.select(F.lit(name).alias("run"), "*")
+        for name, run in runs.items()
+        for frame in _frames_of(spark, run)
+    ]
+    return _union(frames)
+
+
+def _union(frames: list[DataFrame]) -> DataFrame:
+    """By halves, since Spark analyses the whole plan anew at each union."""
+    half = len(frames) // 2
+    return _union(frames[:half]).union(_union(frames[half:])) if half else frames[0]
+
+
+def _frames_of(spark: SparkSession, run: Run) -> Iterator[DataFrame]:
+    reader = RunReader(run.folder())
+    wait_for_run(reader, timeout=0)
+    inventory = take_inventory(reader.roster)
+    frames = _scans(spark, run.url, [file.path for file in inventory.files])
+    if spans := inventory.spans:
+        numbers = spark.range(len(spans), numPartitions=len(spans))
+        task = functools.partial(_tasks.read_spans, run, spans)
+        frames.append(numbers.mapInArrow(task, _EVENTS))
+    for frame in frames:
+        for step, writers in inventory.hidden.items():
+            frame = frame.where((F.col("step") < step) | ~F.col("writer").isin(writers))
+        yield frame
+
+
+def _scans(spark: SparkSession, url: str, paths: list[str]) -> list[DataFrame]:
+    """Hadoop takes a path for a glob, and cannot match one with a colon in a folder's name."""
+    reader = spark.read.schema(_EVENTS).options(**_READ_OPTIONS)
+    escaped = re.sub(r"[][{}*?\\]", r"\\\g<0>", url)
+    if paths and escaped != url and ":" in url.split("/", 3)[-1]:
+        # One scan for each file: without globbing, Spark reads n such paths n times each.
+        reader = reader.option("__globPaths__", "false")
+        return [reader.parquet(f"{url}/{path}") for path in paths]
+    return [reader.parquet(*(f"{escaped}/{path}" for path in paths))]
+
+
+def _kept(
+    spark: SparkSession, runs: dict[str, Run], regex: Patterns, steps: Steps, partitions: int | None
+) -> DataFrame:
+    """The chosen event rows, spread evenly: one small file may point at all of a run's bytes."""
+    if partitions is not None and not (isinstance(partitions, int) and partitions > 0):
+        raise SMDebugValueError(f"partitions must be a whole number above 0, not {partitions!r}")
+    has_value = F.col("data").isNotNull() | F.col("blob").isNotNull()
+    rows = _events(spark, runs).where(has_value & (F.col("dtype") != "string"))
+    if steps is not None:
+        rows = rows.where(_is_among(steps))
+    rows = rows.select(*_tasks.INPUT_COLUMNS)
+    if regex is not None:
+        task = functools.partial(_tasks.keep_matching, checked_patterns(regex))
+        rows = rows.mapInArrow(task, rows.schema)
+    return rows.repartition(partitions or 2 * spark.sparkContext.defaultParallelism)
+
+
+def _is_among(steps: int | Iterable[int]) -> Column:
+    step = F.col("step")
+    if isinstance(steps, range) and steps:
+        low, high = sorted((steps[0], steps[-1]))
+        return step.between(low, high) & ((step - low) % steps.step == 0)
+    return step.isin(_step_list(steps))
+
+
+def _after_keys(kept: DataFrame, results: StructType) -> StructType:
+    return StructType([*(kept.schema[name] for name in _tasks.KEY_COLUMNS), *results])
+
+
+def _result_columns(schema: str | DataType) -> StructType:
+    try:
+        parsed = DataType.fromDDL(schema) if isinstance(schema, str) else schema
+    except ParseException as error:
+        cause = str(error).strip().splitlines()[0]
+        raise SMDebugValueError(f"schema {schema!r} is not like 'norm double': {cause}") from None
+    if not isinstance(parsed, DataType):
+        raise SMDebugTypeError(f"schema is a string like 'norm double' or a type, not {schema!r}")
+    results = (
+        parsed if isinstance(parsed, StructType) else StructType([StructField("value", parsed)])
+    )
+    taken = set(_tasks.KEY_COLUMNS)
+    for name in results.names:
+        if name.lower() in taken:
+            raise SMDebugValueError(
+                f"the result has a column {name!r} already; rename it in schema"
+            )
+        taken.add(name.lower())
+    return results

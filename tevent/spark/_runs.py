@@ -1,0 +1,60 @@
+"""The runs that a query names, and what the `run` column calls each."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.store.folder import Location, RunFolder
+
+Runs = Location | Iterable[Location] | Mapping[str, Location]
+StorageOptions = Mapping[str, Any] | None
+
+
+class Run:
+    """Travels to the executors, which connect by themselves."""
+
+    def __init__(self, location: Location, storage_options: StorageOptions) -> None:
+        folder = RunFolder(location, storage_options)
+        self.address = folder.root if folder.is_local else os.fspath(location).rstrip("/")
+        self._storage_options = storage_options
+
+    def folder(self) -> RunFolder:
+        return RunFolder(self.address, self._storage_options)
+
+    @property
+    def url(self) -> str:
+        """For Hadoop, whose default filesystem need not be the local one."""
+        return self.address if "://" in self.address else f"file://{self.address}"
+
+
+def named_runs(runs: Runs, storage_options: StorageOptions) -> dict[str, Run]:
+    if isinstance(runs, Mapping):
+        for name in runs:
+            if not isinstance(name, str):
+                raise SMDebugTypeError(f"a run's name must be a string, not {name!r}")
+        named = {name: Run(location, storage_options) for name, location in runs.items()}
+    else:
+        one = isinstance(runs, str | bytes) or not isinstance(runs, Iterable)
+        listed = [Run(location, storage_options) for location in ([runs] if one else runs)]  # type: ignore[arg-type, union-attr]
+        named = dict(zip(_names([run.folder().url for run in listed]), listed, strict=True))
+    if not named:
+        raise SMDebugValueError("runs is empty; give the path or URL of at least one run")
+    return named
+
+
+def _names(paths: list[str]) -> list[str]:
+    """The last part of each path, or as many parts as tell it from the others."""
+    for path, count in Counter(paths).items():
+        if count > 1:
+            raise SMDebugValueError(f"the run {path} is given {count} times")
+
+    def endings(path: str) -> list[str]:
+        parts = path.split("/")
+        return ["/".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+    uses = Counter(ending for path in paths for ending in endings(path))
+    return [next((e for e in endings(path) if uses[e] == 1), path) for path in paths]

@@ -1,0 +1,175 @@
+"""What runs on the executors. Each task turns Arrow batches into Arrow batches."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
+from tevent.spark._runs import Run
+from tevent.store.folder import RunFolder
+from tevent.store.inventory import Span, read_span
+from tevent.store.stretches import read_stretches
+from tevent.store.values import VALUE_COLUMNS, read_value
+
+Batches = Iterable[pa.RecordBatch]
+Row = dict[str, Any]
+
+KEY_COLUMNS = (
+    *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step"),
+    *("name", "kind", "dtype", "shape", "shard"),
+)
+"""What a result says of the event row that it came from."""
+INPUT_COLUMNS = tuple(dict.fromkeys([*KEY_COLUMNS, *VALUE_COLUMNS]))
+
+_WHOLE_NUMBER = pa.decimal128(20, 0)  # holds every int64 and uint64
+CHUNK_SCHEMA = pa.schema(
+    [
+        ("offset", pa.int64()),
+        ("values", pa.list_(pa.float64())),
+        ("imaginary", pa.list_(pa.float64())),
+        ("integers", pa.list_(_WHOLE_NUMBER)),
+    ]
+)
+CHUNK_ELEMENTS = 1 << 17  # 1 MiB of doubles
+_BATCH_BYTES = 2 << 20
+_BATCH_ROWS = 4096
+
+
+def read_spans(run: Run, spans: Sequence[Span], batches: Batches) -> Batches:
+    """The input's `id` column says which."""
+    folder = run.folder()
+    for batch in batches:
+        for index in batch["id"].to_pylist():
+            for table in read_span(folder, spans[index]):
+                yield from table.to_batches()
+
+
+def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
+    """In Python, since Java reads some patterns differently."""
+    compiled = list(map(re.compile, patterns))
+    for batch in batches:
+        names = batch["name"].unique()
+        matches = [any(p.search(name) for p in compiled) for name in names.to_pylist()]
+        yield batch.filter(pc.is_in(batch["name"], names.filter(pa.array(matches, pa.bool_()))))
+
+
+def decode_chunks(runs: Mapping[str, Run], batches: Batches) -> Batches:
+    return _with_keys(runs, _chunks, CHUNK_SCHEMA, batches)
+
+
+def apply_to_tensors(
+    runs: Mapping[str, Run], fn: Callable[[NDArray[Any]], Any], schema: pa.Schema, batches: Batches
+) -> Batches:
+    return _with_keys(runs, functools.partial(_apply, fn, schema), schema, batches)
+
+
+def _with_keys(
+    runs: Mapping[str, Run],
+    results_of: Callable[[RunFolder, Row], Iterator[list[pa.Array]]],
+    schema: pa.Schema,
+    batches: Batches,
+) -> Batches:
+    """Each result is one row, as arrays of length 1. Batches stay small, for the JVM's heap."""
+    folder = functools.cache(lambda name: runs[name].folder())
+    for batch in batches:
+        sources: list[int] = []
+        results: list[list[pa.Array]] = []
+        size = 0
+        for index, row in enumerate(batch.select(["run", *VALUE_COLUMNS]).to_pylist()):
+            for result in results_of(folder(row["run"]), row):
+                sources.append(index)
+                results.append(result)
+                size += sum(array.get_total_buffer_size() for array in result)
+                if size >= _BATCH_BYTES or len(results) == _BATCH_ROWS:
+                    yield _joined(batch, sources, results, schema)
+                    sources, results, size = [], [], 0
+        if results:
+            yield _joined(batch, sources, results, schema)
+
+
+def _joined(
+    batch: pa.RecordBatch, sources: list[int], results: list[list[pa.Array]], schema: pa.Schema
+) -> pa.RecordBatch:
+    joined = batch.select(KEY_COLUMNS).take(sources)
+    for field, arrays in zip(schema, zip(*results, strict=True), strict=True):
+        joined = joined.append_column(field, pa.concat_arrays(arrays))
+    return joined
+
+
+def _chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
+    offset = 0
+    for stretch in read_stretches(folder, row):
+        for start in range(0, max(len(stretch), 1), CHUNK_ELEMENTS):  # an empty tensor has one
+            chunk = stretch[start : start + CHUNK_ELEMENTS]
+            is_complex, is_wide = chunk.dtype.kind == "c", row["dtype"] in ("int64", "uint64")
+            yield [
+                pa.array([offset], pa.int64()),
+                _doubles(chunk.real if is_complex else chunk),
+                _doubles(chunk.imag) if is_complex else _no_list(pa.float64()),
+                _list(pa.array(chunk).cast(_WHOLE_NUMBER)) if is_wide else _no_list(_WHOLE_NUMBER),
+            ]
+            offset += len(chunk)
+
+
+def _doubles(values: NDArray[Any]) -> pa.Array:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return _list(pa.array(values.astype(np.float64)))
+
+
+def _list(elements: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays([0, len(elements)], elements)
+
+
+def _no_list(element: pa.DataType) -> pa.Array:
+    return pa.nulls(1, pa.list_(element))
+
+
+def _apply(
+    fn: Callable[[NDArray[Any]], Any], schema: pa.Schema, folder: RunFolder, row: Row
+) -> Iterator[list[pa.Array]]:
+    what = f"{row['name']!r} at step {row['step']} of the run {row['run']!r}"
+    value = read_value(folder, row)
+    try:
+        result = fn(value)
+    except Exception as error:
+        raise SMDebugRuntimeError(f"fn failed on {what}: {error!r}") from error
+    try:
+        cells = zip(_by_field(result, schema), schema, strict=True)
+        yield [_cell(cell, field) for cell, field in cells]
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise SMDebugTypeError(f"fn's result for {what} does not fit the schema: {error}") from None
+
+
+def _by_field(result: Any, schema: pa.Schema) -> Sequence[Any]:
+    if isinstance(result, Mapping) and result.keys() == set(schema.names):
+        return [result[name] for name in schema.names]
+    if len(schema) == 1 and (
+        pa.types.is_nested(schema[0].type) or not isinstance(result, tuple | list | Mapping)
+    ):
+        return [result]
+    if isinstance(result, tuple | list) and len(result) == len(schema):
+        return result
+    raise TypeError(f"it must be a tuple or dict of {', '.join(schema.names)}, not {result!r:.100}")
+
+
+def _cell(value: Any, field: pa.Field) -> pa.Array:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None:
+        if not field.nullable:
+            raise TypeError(f"{field.name} is None")
+        return pa.nulls(1, field.type)
+    leaf = field.type
+    while pa.types.is_list(leaf):
+        leaf = leaf.value_type
+    if pa.types.is_integer(leaf) and (inferred := pa.array([value])).type != field.type:
+        return inferred.cast(field.type)  # refuses a fraction, which pa.array would cut off
+    return pa.array([value], field.type)
