@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -109,8 +108,7 @@ class Conversion:
             self._destination = self._destination or self._open_destination()
             start = self._reader.roster.writers[self._id].start
             # Several workers' values under one tag would read as one jagged curve.
-            worker = f"worker_{start.rank}" if start.rank else ""
-            folder = posixpath.join(worker, str_to_mode_keys(mode).name)
+            folder = str_to_mode_keys(mode).name + (f"/worker_{start.rank}" if start.rank else "")
             self._files[mode] = EventFiles(self._destination, folder, start)
         return self._files[mode]
 

@@ -7,13 +7,14 @@ import math
 import re
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tevent.config.collection import CollectionKeys
 from tevent.config.patterns import checked_patterns
 from tevent.config.spelling import did_you_mean
 from tevent.exceptions import TeventWarning
@@ -21,7 +22,13 @@ from tevent.store.format import CAPTURE
 from tevent.store.records import RUNNING
 from tevent.trials.overview import run_error, saved_steps
 from tevent.trials.polling import Patience
-from tevent.trials.row_statistics import are_nonfinite, statistic_of, tracked_columns, tracked_of
+from tevent.trials.row_statistics import (
+    Flags,
+    are_nonfinite,
+    statistic_of,
+    tracked_columns,
+    tracked_of,
+)
 
 if TYPE_CHECKING:
     from tevent.trials.trial import Trial
@@ -45,7 +52,7 @@ def follow(
     )
     if backlog and len(steps):
         rows = reader.table(columns, names, (steps[-backlog:][0], math.inf))
-        yield from deque(_steps(rows, patterns, statistic), backlog)
+        yield from deque(_steps(trial, rows, patterns, statistic), backlog)
     yield from map(_firing, deque(firings, backlog))
 
     # By their text, since a firing's value may be NaN, which equals nothing.
@@ -58,7 +65,7 @@ def follow(
             if attempt and attempt not in earlier:
                 yield {"event": "restart", "attempt": attempt, "step": step}
         if reader.visible != seen:
-            yield from _steps(reader.table(columns, after=seen), patterns, statistic)
+            yield from _steps(trial, reader.table(columns, after=seen), patterns, statistic)
             seen, patience = reader.visible, Patience(None)
         for firing in trial.firings():
             if repr(firing) not in told:
@@ -83,18 +90,24 @@ def _firing(firing: Any) -> News:
     return {"event": "firing", **dataclasses.asdict(firing)}
 
 
+def _are_named(rows: pa.Table, is_wanted: Callable[[str], bool]) -> Flags:
+    names = pa.array(filter(is_wanted, rows["name"].unique().to_pylist()), pa.string())
+    return np.array(pc.is_in(rows["name"], names))
+
+
 def _steps(
-    rows: pa.Table, patterns: list[re.Pattern[str]], statistic: str | None
+    trial: Trial, rows: pa.Table, patterns: list[re.Pattern[str]], statistic: str | None
 ) -> Iterator[News]:
     """One for each step and worker, and a further one whenever a shown name comes again."""
     rows = rows.filter(pc.not_equal(rows["kind"], CAPTURE))
     rows = rows.sort_by([(column, "ascending") for column in _ORDER])
     if not rows.num_rows:
         return
-    is_loss = pc.equal(rows["kind"], "loss").to_numpy()
+    losses = trial._stored_collections().get(CollectionKeys.LOSSES)
+    is_loss = _are_named(rows, losses.matches if losses else lambda _: False)
+    is_loss |= pc.equal(rows["kind"], "loss").to_numpy()
     if patterns:
-        names = [n for n in rows["name"].unique().to_pylist() if any(p.search(n) for p in patterns)]
-        shown = pc.is_in(rows["name"], pa.array(names, pa.string())).to_numpy()
+        shown = _are_named(rows, lambda name: any(p.search(name) for p in patterns))
     else:
         shown = is_loss | pc.equal(rows["kind"], "scalar").to_numpy()
     values, known = tracked_of(rows, statistic)

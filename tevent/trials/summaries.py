@@ -66,6 +66,7 @@ def _interest(tensor: TensorOverview) -> tuple[bool, float]:
 
 
 def _text(text: str) -> str:
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     # A notebook would typeset what lies between two dollar signs of one element.
     return html.escape(text).replace("$", "<span>$</span>")
 
