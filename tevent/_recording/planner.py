@@ -36,6 +36,8 @@ class Planner:
     def __init__(self, layer_names: Callable[[Any], list[str]]) -> None:
         self._layer_names = layer_names
         self.selection = Selection({}, ())
+        self.histograms = False
+        """Whether the hook exports to TensorBoard. It applies from the next `update`."""
         self._plans: dict[int, Plan] = {}
         self._matched: set[str] = set()
         self._doubted: set[str] = set()
@@ -56,7 +58,7 @@ class Planner:
             for name, own in collections.items()
         }
         implied = collections.keys() - OPT_IN_PATTERNS.keys() if save_all else set()
-        self.selection = Selection(snapshot, {*included, *implied})
+        self.selection = Selection(snapshot, {*included, *implied}, self.histograms)
         self._plans = {}
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}
@@ -75,7 +77,11 @@ class Planner:
         for tensor_name, collections in list(self._enrolled):
             for name in listed.keys() & collections:
                 listed[name].add(tensor_name)
-        return [{**documents[name], "tensor_names": sorted(listed[name])} for name in documents]
+        active = {c.name for c in self.selection.named_by(self.selection.active)}
+        return [
+            {**document, "tensor_names": sorted(listed[name]), "active": name in active}
+            for name, document in documents.items()
+        ]
 
     def _layer_patterns(self, collection: Collection) -> list[str]:
         return [

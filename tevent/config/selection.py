@@ -48,10 +48,16 @@ def resolved(
 
 
 class Selection:
-    """A snapshot of resolved collections. A set of them is an int, with a bit for each."""
+    """A snapshot of resolved collections. A set of them is an int, with a bit for each.
 
-    def __init__(self, collections: Mapping[str, Collection], active: Names[str]) -> None:
+    With `histograms`, a tensor whose values are not kept gets one for TensorBoard to draw.
+    """
+
+    def __init__(
+        self, collections: Mapping[str, Collection], active: Names[str], histograms: bool = False
+    ) -> None:
         self.collections = collections
+        self._histograms = histograms
         self._bits = {name: 1 << index for index, name in enumerate(collections)}
         self.active = self.bits_of(active)
         self._members: dict[str, int] = {}
@@ -104,11 +110,14 @@ class Selection:
 
     def wanted(self, bits: int) -> Wanted:
         """The union of what these collections ask for."""
-        configs = [collection.reduction_config for collection in self.named_by(bits)]
+        collections = self.named_by(bits)
+        configs = [collection.reduction_config for collection in collections]
         given = [config for config in configs if config is not None]
+        keep = len(given) < len(configs) or any(config.save_raw_tensor for config in given)
+        drawn = self._histograms and not keep and any(c.save_histogram for c in collections)
         return Wanted(
-            keep=len(given) < len(configs) or any(config.save_raw_tensor for config in given),
+            keep=keep,
             reductions=tuple(dict.fromkeys(name for config in given for name in config.names())),
             digest=any(config.digest for config in given),
-            histogram=any(config.histogram for config in given),
+            histogram=drawn or any(config.histogram for config in given),
         )

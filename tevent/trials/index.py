@@ -33,6 +33,11 @@ def _last_of_each(keys: Integers) -> NDArray[np.bool_]:
     return np.append(keys[1:] != keys[:-1], True)[: len(keys)]
 
 
+def may_be_sharded(reader: RunReader) -> bool:
+    """Saves reading the `shard` column of a run that had one process."""
+    return any(writer.start.world_size > 1 for writer in reader.roster.writers.values())
+
+
 class Follower:
     """Hands out each visible row once, or all of them anew when a restart has hidden some."""
 
@@ -127,6 +132,7 @@ class Positions:
         self._mode = _mode_codes(table)
         self._mode_step: Integers = table["mode_step"].to_numpy()
         self._answers: dict[tuple[ModeKeys, str | None], tuple[Integers, Integers]] = {}
+        self._latest: Integers | None = None
 
     def answers(self, mode: ModeKeys, worker: str | None = None) -> tuple[Integers, Integers]:
         """The mode's steps in order, and for each the index of the last row of the worker: by
@@ -150,6 +156,16 @@ class Positions:
         steps, rows = self.answers(mode, worker)
         at = np.searchsorted(steps, step)
         return int(rows[at]) if at < len(steps) and steps[at] == step else None
+
+    def peers(self, rows: Integers) -> list[Integers]:
+        """For each of these, the last row of every worker at its step, in the workers' order."""
+        if self._latest is None:
+            order = np.lexsort((self.seq, self.writer, self.worker, self.step))
+            keys = self.step[order] * len(self.worker_names) + self.worker[order]
+            self._latest = order[_last_of_each(keys)]
+        steps = self.step[self._latest]
+        starts, ends = (np.searchsorted(steps, self.step[rows], s) for s in ("left", "right"))
+        return [self._latest[start:end] for start, end in zip(starts, ends, strict=True)]
 
     def workers_at(self, row: int) -> list[str]:
         """Of all rows at the step of this one."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from tevent.config.spelling import did_you_mean
 from tevent.exceptions import (
     InvalidWorker,
     ShapeUnavailableForStep,
+    ShardsMissing,
     SMDebugNotImplementedError,
     SMDebugTypeError,
     StepNotYetAvailable,
@@ -24,8 +26,8 @@ from tevent.exceptions import (
     TensorUnavailableForStep,
 )
 from tevent.store.values import VALUE_COLUMNS, has_value
-from tevent.trials import reductions
-from tevent.trials.index import POSITION_COLUMNS, Integers, Positions, TensorIndex
+from tevent.trials import reductions, shards
+from tevent.trials.index import POSITION_COLUMNS, Integers, Positions, TensorIndex, may_be_sharded
 from tevent.trials.reductions import COUNT_COLUMNS, Floats
 
 if TYPE_CHECKING:
@@ -43,7 +45,8 @@ class StepState(Enum):
 class Tensor:
     """Comes from `Trial.tensor`. Step numbers are the mode's own; GLOBAL means any mode, by global
     step. `worker` defaults to the first, in alphabetical order, that saved the tensor at the step.
-    Where a step holds the name twice, the last row answers.
+    Where a step holds the name twice, the last row answers. Without `worker`, the shards of a
+    distributed tensor answer as one.
     """
 
     def __init__(self, name: str, trial: Trial) -> None:
@@ -89,7 +92,7 @@ class Tensor:
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
     ) -> NDArray[Any]:
         """A fresh array, bit for bit as it was recorded."""
-        return self._value(self._row(step_num, mode, worker, VALUE_COLUMNS), step_num, mode)
+        return self._value(*self._find(step_num, mode, worker), step_num, mode, worker)
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
         positions = self._positions()
@@ -97,14 +100,20 @@ class Tensor:
         steps, rows = positions.answers(checked_mode(mode), worker)
         complete = self.trial._are_complete(positions.step[rows])
         return {
-            step: self._value(self._read(positions, row, VALUE_COLUMNS), step, mode)
+            step: self._value(positions, row, step, mode, worker)
             for step, row in zip(steps[complete].tolist(), rows[complete], strict=True)
         }
 
     def shape(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
     ) -> tuple[int, ...]:
-        return tuple(self._row(step_num, mode, worker, ["shape"], ShapeUnavailableForStep)["shape"])
+        positions, at = self._find(step_num, mode, worker, ShapeUnavailableForStep)
+        if shard := self._shard(positions, at, worker):
+            return tuple(shard["global_shape"])
+        shape = tuple(self._read(positions, at, ["shape"])["shape"])
+        if shape == (-1,):  # imported from smdebug, which did not save it
+            raise ShapeUnavailableForStep(self.name, step_num, mode)
+        return shape
 
     def reduction_value(
         self,
@@ -116,15 +125,28 @@ class Tensor:
     ) -> np.float64:
         """As NumPy would answer from the values, so NaN if they held one."""
         name = reductions.stored_name(reduction_name, abs)
-        row = self._row(step_num, mode, worker, reductions.columns_for(name))
+        positions, at = self._find(step_num, mode, worker)
+        row, parts = self._read(positions, at, reductions.columns_for(name)), None
+        if self._shard(positions, at, worker):
+            columns = ["shard", "extra", *shards.MERGED_COLUMNS]
+            parts = self._parts(positions, at, step_num, mode, columns)
         self._refuse_strings(row["dtype"] == "string")
+        if reductions.is_imported(row["dtype"]):
+            extra = self._read(positions, at, ["extra"])["extra"]
+            return reductions.from_imported(name, extra, self.name, step_num, mode)
         if name not in EXTRA_REDUCTIONS:
             integers = reductions.is_integer_dtype(row["dtype"])
-            return np.float64(reductions.from_columns(name, row, integers))
-        extra = dict(row["extra"] or ())
-        if name not in extra:
-            extra = extra_reductions(self.value(step_num, mode, worker), [name])
-        return np.float64(math.nan if extra[name] is None else extra[name])
+            whole = shards.merged_row(parts) if parts else row
+            return np.float64(reductions.from_columns(name, whole, integers))
+        if parts:
+            result = shards.merged_extra(name, parts)
+        elif name in (extra := dict(row["extra"] or ())):
+            result = math.nan if extra[name] is None else extra[name]
+        else:
+            result = None
+        if result is None:
+            result = extra_reductions(self.value(step_num, mode, worker), [name])[name]
+        return np.float64(result)
 
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -145,24 +167,55 @@ class Tensor:
         name = reductions.stored_name(reduction_name, counts=True)
         self.trial._refresh()
         reader, columns = self.trial._reader, reductions.columns_for(name)
-        table = reader.table([*POSITION_COLUMNS, *columns], [self.name])
+        merging = worker is None and may_be_sharded(reader)
+        table = reader.table([*POSITION_COLUMNS, *columns, *["shard"] * merging], [self.name])
         positions = Positions(reader, table)
         self._check_worker(positions, worker)
         steps, rows = positions.answers(checked_mode(mode), worker)
-        table = table.select(columns).take(rows)
-        dtypes = table["dtype"].unique().to_pylist()
-        self._refuse_strings("string" in dtypes and name != "numel")
+        dtypes = table["dtype"].take(rows)
+        distinct = dtypes.unique().to_pylist()
+        self._refuse_strings("string" in distinct and name != "numel")
 
-        if name in EXTRA_REDUCTIONS:
+        numbers: Mapping[str, Any]
+        if merging and table["shard"].null_count < table.num_rows:
+            steps, dtypes, numbers = self._merged_series(mode)
+        else:
+            numbers = {c: table[c].take(rows).to_numpy() for c in columns[1:] if c != "extra"}
+        if name in COUNT_COLUMNS:
+            counts = numbers[name].astype(np.float64)
+            return steps, np.where(counts < 0, np.nan, counts)  # an imported row's may be unknown
+        if name in EXTRA_REDUCTIONS or any(map(reductions.is_imported, distinct)):
             values = [self.reduction_value(step, name, mode, worker) for step in steps.tolist()]
             return steps, np.array(values, np.float64)
-        if name in COUNT_COLUMNS:
-            return steps, table[name].to_numpy().astype(np.float64)
-        integers = np.zeros(len(rows), bool)
-        for dtype in filter(reductions.is_integer_dtype, dtypes):
-            integers |= pc.equal(table["dtype"], dtype).to_numpy()
-        numbers = {column: table[column].to_numpy() for column in columns[1:]}
+        integers = np.zeros(len(steps), bool)
+        for dtype in filter(reductions.is_integer_dtype, distinct):
+            integers |= pc.equal(dtypes, dtype).to_numpy()
         return steps, reductions.from_columns(name, numbers, integers)
+
+    def _merged_series(self, mode: ModeKeys) -> tuple[Integers, pa.ChunkedArray, dict[str, Any]]:
+        """The steps, dtypes and statistics. A step whose shards are still to come is left out."""
+        reader = self.trial._reader
+        columns = [*POSITION_COLUMNS, "dtype", "shard", *shards.MERGED_COLUMNS]
+        table = reader.table(columns, [self.name])
+        positions = Positions(reader, table)
+        steps, rows = positions.answers(mode)
+        places, numels = table["shard"].to_pylist(), table["numel"].to_numpy()
+        complete = self.trial._are_complete(positions.step[rows])
+        whole, parts, group = [], [], []
+        for index, (row, peers) in enumerate(zip(rows, positions.peers(rows), strict=True)):
+            chosen = [row]
+            if places[row]:
+                covering = shards.covering([places[at] for at in peers], numels[peers].tolist())
+                if covering is None and complete[index]:
+                    raise ShardsMissing(self.name, int(steps[index]), mode)
+                chosen = peers[covering or []].tolist()
+            if chosen:
+                parts += chosen
+                group += [len(whole)] * len(chosen)
+                whole.append(index)
+        numbers = {c: table[c].to_numpy()[parts] for c in shards.MERGED_COLUMNS}
+        merged = shards.merged(numbers, np.array(group, np.int64))
+        return steps[whole], table["dtype"].take(rows[whole]), merged
 
     def step(self, *args: object, **kwargs: object) -> NoReturn:
         raise SMDebugNotImplementedError("Tensor.step() does not exist; use value() or steps()")
@@ -175,28 +228,56 @@ class Tensor:
         if worker is not None and worker not in positions.worker_names:
             raise InvalidWorker(worker, did_you_mean(worker, positions.worker_names))
 
-    def _value(self, row: dict[str, Any], step: int, mode: ModeKeys) -> NDArray[Any]:
-        if not has_value(row):
+    def _value(
+        self, positions: Positions, row: int, step: int, mode: ModeKeys, worker: str | None
+    ) -> NDArray[Any]:
+        if sharded := self._shard(positions, row, worker):
+            parts = self._parts(positions, row, step, mode, [*VALUE_COLUMNS, "shard"])
+        else:
+            parts = [self._read(positions, row, VALUE_COLUMNS)]
+        if not all(map(has_value, parts)):
             raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
-        return self.trial._reader.value(row)
+        read = self.trial._reader.value
+        return shards.assembled(parts, read) if sharded else read(parts[0])
 
     def _read(self, positions: Positions, row: int, columns: Sequence[str]) -> dict[str, Any]:
         writer = positions.writer_ids[positions.writer[row]]
         return self.trial._reader.row(writer, int(positions.seq[row]), self.name, columns)
 
     def _row(
+        self, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]
+    ) -> dict[str, Any]:
+        """One worker's, even if it is a shard."""
+        return self._read(*self._find(step, mode, worker), columns)
+
+    def _shard(self, positions: Positions, row: int, worker: str | None) -> dict[str, Any] | None:
+        if worker is None and may_be_sharded(self.trial._reader):
+            return self._read(positions, row, ["shard"])["shard"]  # type: ignore[no-any-return]
+        return None
+
+    def _parts(
+        self, positions: Positions, row: int, step: int, mode: ModeKeys, columns: Sequence[str]
+    ) -> list[dict[str, Any]]:
+        """The shards that make up the tensor of which `row` is one."""
+        rows = [self._read(positions, at, columns) for at in positions.peers(np.array([row]))[0]]
+        if covering := shards.covering([r["shard"] for r in rows], [r["numel"] for r in rows]):
+            return [rows[index] for index in covering]
+        if self.trial._state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
+            raise StepNotYetAvailable(step, mode)
+        raise ShardsMissing(self.name, step, mode)
+
+    def _find(
         self,
         step: int,
         mode: ModeKeys,
         worker: str | None,
-        columns: Sequence[str],
         absent: Callable[[str, int, ModeKeys], Exception] = TensorUnavailableForStep,
-    ) -> dict[str, Any]:
+    ) -> tuple[Positions, int]:
         if not isinstance(step, int | np.integer):
             raise SMDebugTypeError(f"a step is a whole number, not {step!r}")
         positions = self._positions()
         if (row := positions.find(step, checked_mode(mode), worker)) is not None:
-            return self._read(positions, row, columns)
+            return positions, row
         if worker is not None and (row := positions.find(step, mode)) is not None:
             raise InvalidWorker(worker, did_you_mean(worker, positions.workers_at(row)))
         state = self.trial._state_of(step, mode)
