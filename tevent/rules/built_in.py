@@ -145,7 +145,7 @@ class BuiltIn(Rule):
             # After a restart, or a caller who goes back: rebuild the state from what came before.
             first = self._seen[0]
             self._start_over()
-            for earlier in Cursor(trial, first, steps[0], refreshes=False).arrived():
+            for earlier in Cursor(trial, first, steps[0]).arrived():
                 self._judge(source.rows(earlier))
             self._found, self._seen = {}, (min(first, steps[0]), -1)
         if steps:
@@ -183,6 +183,8 @@ class BuiltIn(Rule):
         return self._without_values() or self._shortfall()
 
     def _caveat(self) -> str | None:
+        if self._chosen.lacks_statistics:
+            return "tensors that were imported without their values are left out"
         return self._without_values()
 
     def _without_values(self) -> str | None:

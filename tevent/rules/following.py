@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,32 +18,27 @@ _CHUNK_ROWS = 1 << 18
 class Cursor:
     """Covers the global steps from `start` up to, but not including, `end`."""
 
-    def __init__(
-        self, trial: Trial, start: int = 0, end: float = math.inf, refreshes: bool = True
-    ) -> None:
-        self._refreshes = refreshes
-        self._trial, self._start, self._next, self._end = trial, start, start, end
+    def __init__(self, trial: Trial, start: int = 0, end: float = math.inf) -> None:
+        self.trial, self._start, self._next, self._end = trial, start, start, end
         self._writers = set(trial._reader.roster.writers)
         self._generation = trial._reader.generation
         self.last_saved = -1
-        self.reached_end = start >= end
-        self.done = self.reached_end
+        self.reached_end = self.done = False
 
     def arrived(self) -> Iterator[list[int]]:
-        """The new steps in chunks of bounded size, or one empty chunk. A step that a crash cut
-        short comes once the run is over. After a restart, the replaced steps come again."""
-        trial, reader = self._trial, self._trial._reader
-        if self._refreshes:
-            trial._refresh(force=True)
+        """The steps that the trial newly shows, in chunks of bounded size, or one empty chunk. A
+        step that a crash cut short comes once the run is over. After a restart, the replaced steps
+        come again."""
+        reader = self.trial._reader
         over, writers = reader.status != RUNNING, reader.roster.writers
         if reader.generation != self._generation:
             new = (writers[id].start.first_step for id in writers.keys() - self._writers)
             self._next = max(self._start, min([self._next, *new]))
         self._writers, self._generation = set(writers), reader.generation
 
-        saved = trial._steps.update().of_mode(GLOBAL)[0]
+        saved = self.trial._steps.update().of_mode(GLOBAL)[0]
         rows_per_step = max(1, sum(reader.visible.values()) // max(1, len(saved)))
-        if not over:  # and only a restart leaves an incomplete step before a complete one
+        if not over:
             saved = saved[saved < reader.roster.incomplete_ranges()[0][0]]
         self.last_saved = int(saved.max(initial=-1))
         self.reached_end = self.last_saved >= self._end - 1
@@ -55,15 +50,18 @@ class Cursor:
             self._next = chunk[-1] + 1 if chunk else self._next
             yield chunk
 
+    def poll(self) -> Iterator[list[int]]:
+        self.trial._refresh(force=True)
+        return self.arrived()
 
-def follow(cursors: list[Cursor]) -> Iterator[tuple[int, list[int]]]:
-    """Chunks of steps, each with the index of its cursor, until every cursor is done."""
-    patience = Patience(None)
-    while True:
-        for index, cursor in enumerate(cursors):
-            for steps in () if cursor.done else cursor.arrived():
-                patience = Patience(None) if steps else patience
-                yield index, steps
-        if all(cursor.done for cursor in cursors):
-            return
-        patience.pause()
+
+def keep_polling(polls: Sequence[Callable[[], bool | None]]) -> None:
+    """Calls each in turn until it returns None. True means that there was news, and the pauses
+    grow while there is none."""
+    patience, waiting = Patience(None), list(polls)
+    while waiting:
+        answers = [poll() for poll in waiting]
+        waiting = [poll for poll, news in zip(waiting, answers, strict=True) if news is not None]
+        patience = Patience(None) if any(answers) else patience
+        if waiting:
+            patience.pause()

@@ -2,39 +2,75 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.analysis.names import GRADIENT_KINDS, HAND_SAVED_KINDS, LOSS_SCALE, STEP_SKIPPED
+from tevent.analysis.overflows import LONGEST_BACKOFF, PERSISTENT
 from tevent.rules.built_in import Finding, Selective
+from tevent.rules.ledger import Verdict
 from tevent.rules.parameters import Flag
 from tevent.rules.rows import Mask, Rows
-from tevent.rules.selection import EVERYTHING, LOSS_SCALE, LOSSES, skipped_steps
+from tevent.rules.selection import EVERYTHING, LOSSES
 
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
 
 
+class _Scaler:
+    """Follows the rows of a registered loss scaler."""
+
+    def __init__(self) -> None:
+        self._scale, self._skips, self._copes = math.inf, 0, False
+
+    def absorbing_steps(self, rows: Rows) -> list[int]:
+        """The steps at which a non-finite gradient is no more than an overflow. Between two
+        updates, the scaler has yet to decide."""
+        flags, scales = (
+            dict(zip(named["step"].tolist(), named["mean"].tolist(), strict=True))
+            for named in (rows.named(STEP_SKIPPED), rows.named(LOSS_SCALE))
+        )
+        absorbing = []
+        for step in np.unique(rows["step"]).tolist():
+            self._scale = scales.get(step, self._scale)
+            if step in flags:
+                self._skips = self._skips + 1 if flags[step] else 0
+                patience = PERSISTENT if self._scale < 1 else 2 * LONGEST_BACKOFF
+                self._copes = self._skips < patience
+            if self._copes and flags.get(step, True):
+                absorbing.append(step)
+        return absorbing
+
+
 @dataclass(eq=False, repr=False)
 class ExplodingTensor(Selective):
-    """Fires on NaN or Inf, but not on an overflow that a loss scaler deals with. Unless tensors are
-    chosen, it also passes over masks of -Inf."""
+    """Fires on NaN or Inf, but not on an overflow that a registered loss scaler deals with. Unless
+    tensors are chosen, it also passes over masks of -Inf.
+
+    With `allow_overflow`, infinite gradients fire only once it is clear that they do not recover.
+    """
 
     only_nan: Flag = False
+    allow_overflow: Flag = False
 
     def _begin(self) -> None:
         self._chosen = self._select(EVERYTHING)
         self._losses = self._selection(LOSSES)
+        self._scaler = _Scaler()
         self._began_masked: dict[int, bool] = {}
+        self._in_doubt: dict[int, Verdict] = {}
 
     def _judge(self, rows: Rows) -> None:
         chosen = self._chosen(rows)
         counts = chosen["nan_count"] if self.only_nan else chosen.nonfinite()
         fires = counts > 0
-        spares_masks = not (self.collection_names or self.tensor_regex or self.only_nan)
-        if spares_masks:
+        absorbing = self._scaler.absorbing_steps(rows) if STEP_SKIPPED in rows.source.names else []
+        if spares_masks := not (self.collection_names or self.tensor_regex or self.only_nan):
             self._note_new_names(chosen)
         if fires.any():
-            excused = self._overflows(chosen, rows)
+            excused = chosen.of_kind(*GRADIENT_KINDS, *HAND_SAVED_KINDS)
+            excused &= np.isin(chosen["step"], absorbing)
             if spares_masks:
                 excused |= self._masks(chosen)
             fires &= ~excused | self._losses.mask(chosen)
@@ -44,6 +80,8 @@ class ExplodingTensor(Selective):
             return counts[at], 0, f"holds {' and '.join(held)} in {chosen['numel'][at]} elements"
 
         self._fire_where(chosen, fires, finding)
+        if self.allow_overflow and (self._found or self._in_doubt):
+            self._await_recovery(chosen, fires)
 
     def _note_new_names(self, rows: Rows) -> None:
         if len(self._began_masked) < len(rows.source.names):
@@ -55,21 +93,26 @@ class ExplodingTensor(Selective):
     def _masks(self, rows: Rows) -> Mask:
         """If a layer's -Inf does harm, a NaN or an infinite loss follows, and fires."""
         hidden, zeros = rows["neginf_count"], rows["zero_count"]
-        from_start = np.isin(
-            rows["name"], [n for n, masked in self._began_masked.items() if masked]
-        )
-        by_hand = rows.of_kind("custom") & (
-            from_start | (zeros > 0) & (zeros + hidden == rows["numel"])
-        )
-        masks: Mask = (hidden == rows.nonfinite()) & (
-            rows.of_kind("input", "output", "buffer") | by_hand
-        )
+        additive = (zeros > 0) & (zeros + hidden == rows["numel"])
+        from_start = np.isin(rows["name"], [n for n, was in self._began_masked.items() if was])
+        deliberate = rows.of_kind("input", "output", "buffer")
+        deliberate |= rows.of_kind("custom", "parameter") & (from_start | additive)
+        masks: Mask = deliberate & (hidden == rows.nonfinite())
         return masks
 
-    def _overflows(self, chosen: Rows, rows: Rows) -> Mask:
-        """A scaler that has backed off below 1 has not met a mere overflow."""
-        scales = rows.named(LOSS_SCALE)
-        steps = np.setdiff1d(skipped_steps(rows), scales["step"][scales["mean"] < 1])
-        backward = chosen.of_kind("gradient", "activation_gradient", "scalar", "custom")
-        overflows: Mask = backward & np.isin(chosen["step"], steps)
-        return overflows
+    def _await_recovery(self, rows: Rows, fires: Mask) -> None:
+        steps, is_gradient = rows["step"], rows.of_kind(*GRADIENT_KINDS)
+        infinite = set(steps[fires & is_gradient & (rows.nonfinite() > rows["nan_count"])].tolist())
+        follows = is_gradient | rows.of_kind("scalar") & ~self._losses.mask(rows)
+        harmed = set(steps[fires & ~follows].tolist())
+        for step in sorted({*self._found, *np.unique(steps[is_gradient]).tolist()}):
+            if step not in self._found:
+                self._in_doubt.clear()
+            elif step in harmed or len(self._in_doubt) >= LONGEST_BACKOFF:
+                self._finish()
+            elif step in infinite or self._in_doubt:
+                self._in_doubt[step] = self._found.pop(step)
+
+    def _finish(self) -> None:
+        self._found.update(self._in_doubt)
+        self._in_doubt.clear()

@@ -106,18 +106,19 @@ class Source:
             column = column.fill_null(0 if name == "digest" else -1)
         return np.asarray(column.to_numpy())
 
-    def stored(self, writer: int, seq: int, name: int) -> dict[str, Any]:
-        id = self.labels["writer"].texts[writer]
-        return dict(self._reader.row(id, int(seq), self.names[name], VALUE_COLUMNS))
+    def stored(self, writer: str, seq: int, name: str) -> dict[str, Any]:
+        return dict(self._reader.row(writer, seq, name, VALUE_COLUMNS))
 
     def value(self, stored: dict[str, Any]) -> Column | None:
-        if not has_value(stored):
-            return None
-        value = self._reader.value(stored)
-        if value.dtype.kind == "c":
-            return np.asarray(np.abs(value))
-        is_narrow = value.dtype.kind not in "iub" and value.dtype.itemsize < 4
-        return np.asarray(value, np.float32 if is_narrow else None)
+        return as_real(self._reader.value(stored)) if has_value(stored) else None
+
+
+def as_real(value: Column) -> Column:
+    """In a dtype that NumPy computes well with. Complex numbers count by their magnitude."""
+    if value.dtype.kind == "c":
+        return np.asarray(np.abs(value))
+    is_narrow = value.dtype.kind not in "iub" and value.dtype.itemsize < 4
+    return np.asarray(value, np.float32 if is_narrow else None)
 
 
 class Rows:
@@ -164,17 +165,22 @@ class Rows:
     def nonfinite(self) -> Column:
         return np.asarray(self["nan_count"] + self["posinf_count"] + self["neginf_count"])
 
-    def series(self) -> list[tuple[int, int, int]]:
-        """For each row, what its history goes by: name, mode and worker."""
-        return list(zip(*(self[c].tolist() for c in ("name", "mode", "worker")), strict=True))
+    def tuples(self, *columns: str) -> list[tuple[Any, ...]]:
+        return list(zip(*(self[column].tolist() for column in columns), strict=True))
 
-    def address(self, at: int) -> tuple[int, int, int]:
-        """For `Source.stored`."""
-        return self["writer"][at], self["seq"][at], self["name"][at]
+    def series(self) -> list[tuple[Any, ...]]:
+        """For each row, what its history goes by."""
+        return self.tuples("name", "mode", "worker")
+
+    def stored(self, at: int) -> dict[str, Any]:
+        """With the shape, and where the values lie."""
+        return self.source.stored(
+            self.text("writer", at), int(self["seq"][at]), self.text("name", at)
+        )
 
     def value(self, at: int) -> Column | None:
-        """As real numbers of a dtype that NumPy computes with; None if the values were not kept."""
-        return self.source.value(self.source.stored(*self.address(at)))
+        """None if the values were not kept."""
+        return self.source.value(self.stored(at)) if self["digest"][at] else None
 
     def groups(self, *columns: str) -> tuple[Column, Column]:
         """Each row's group among those that agree in `columns`, and the last row of each group.
@@ -194,6 +200,14 @@ class Rows:
     def latest(self) -> Rows:
         """Where a worker repeats a name within a step, the last row."""
         return self if len(self) < 2 else self.take(self.groups("step", "worker", "name")[1])
+
+    def averaged(self) -> Rows:
+        """As `latest`, but `mean` covers the repeats too, and is NaN if any is not finite."""
+        means = np.where(self.nonfinite() > 0, np.nan, self["mean"])
+        if len(self) < 2:
+            return self.replacing({"mean": means})
+        group, last = self.groups("step", "worker", "name")
+        return self.take(last).replacing({"mean": np.bincount(group, means) / np.bincount(group)})
 
     def by_step(self) -> Iterator[range]:
         edges = [0, *(np.flatnonzero(np.diff(self["step"])) + 1).tolist(), len(self)]

@@ -14,7 +14,7 @@ from tevent.exceptions import (
     TeventWarning,
 )
 from tevent.rules.built_in import BuiltIn
-from tevent.rules.following import Cursor, follow
+from tevent.rules.following import Cursor, keep_polling
 from tevent.rules.rule import ABSENCES, Rule
 from tevent.trials.tensor import GLOBAL
 
@@ -46,12 +46,18 @@ def _check_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None
     if start >= end:
         return
     cursor = Cursor(rule._bound_trial(), start, end)
-    for _, steps in follow([cursor]):
-        firings = rule._check(steps, wait=True, until_first=raises)
-        if firings and raises:
-            raise RuleEvaluationConditionMet(rule.rule_name, firings[0].step, rule._ledger.ended)
-        if rule._ledger.ended:
-            return
+
+    def poll() -> bool | None:
+        news = False
+        for steps in cursor.poll():
+            news |= bool(steps)
+            if (found := rule._check(steps, wait=True, until_first=raises)) and raises:
+                raise RuleEvaluationConditionMet(rule.rule_name, found[0].step, rule._ledger.ended)
+        return None if cursor.done or rule._ledger.ended else news
+
+    keep_polling([poll])
+    if rule._ledger.ended:
+        return
     try:
         firings = rule._conclude()
     except InsufficientInformationForRuleInvocation as lack:

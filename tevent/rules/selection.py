@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.analysis.names import STEP_SKIPPED
 from tevent.config.collection import Collection
 from tevent.config.spelling import did_you_mean
 from tevent.rules.rows import Mask, Rows
+from tevent.store.format import CAPTURE
 from tevent.trials import Trial
 
-LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
 _LOSS_WORD = re.compile(r"(?i:(?<![a-z])loss(es)?(?![a-z]|.?(scal|weight|coef|input)))")
 
 
@@ -26,18 +27,19 @@ class Role:
     kinds: tuple[str, ...] = ()
     collection: str | None = None
     also: Callable[[str, str], bool] = lambda name, kind: False
+    without: str | None = None
 
 
 EVERYTHING = Role("no tensor has been saved", also=lambda name, kind: True)
 GRADIENTS = Role(
     'no gradient has been saved; add "gradients" to include_collections', ("gradient",), "gradients"
 )
-WEIGHTS = Role(
-    'no weight has been saved; add "weights" to include_collections',
-    collection="weights",
-    also=lambda name, kind: kind == "parameter" and "bias" not in name,
+WEIGHT_GRADIENTS = Role(GRADIENTS.advice, ("gradient",), "gradients", without="bias")
+UPDATES = Role('no update has been saved; add "updates" to include_collections', ("update",))
+PARAMETERS = Role(
+    'no weight has been saved; add "weights" to include_collections', ("parameter",), "weights"
 )
-PARAMETERS = Role(WEIGHTS.advice, ("parameter",), "weights")
+WEIGHTS = Role(PARAMETERS.advice, ("parameter",), "weights", without="bias")
 LOSSES = Role(
     'the collection "losses" is empty; register the loss, or call save_scalar("loss", value)',
     ("loss",),
@@ -60,7 +62,7 @@ class Selection:
         self._collections, self._patterns = list(collections or ()), list(patterns or ())
         self._chosen = np.zeros(0, bool)
         self._revisions: object = None
-        self.matched = False
+        self.matched = self.lacks_statistics = False
 
     def mask(self, rows: Rows) -> Mask:
         """Rows without statistics or elements are left out."""
@@ -74,7 +76,10 @@ class Selection:
             stored = self._trial._stored_collections() if needs_collections else {}
             new = zip(source.names[known:], source.kinds[known:], strict=True)
             self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
-        mask: Mask = self._chosen[codes] & (rows["nan_count"] >= 0) & (rows["numel"] > 0)
+        chosen, bare = self._chosen[codes], rows["nan_count"] < 0
+        if bare.any():  # strings have a digest
+            self.lacks_statistics |= bool((chosen & bare & (rows["digest"] == 0)).any())
+        mask: Mask = chosen & ~bare & (rows["numel"] > 0)
         self.matched = self.matched or bool(mask.any())
         return mask
 
@@ -87,7 +92,7 @@ class Selection:
                 collection == "all" or stored[collection].matches(name)
             )
 
-        if kind == "capture":
+        if kind == CAPTURE or (self._role and self._role.without and self._role.without in name):
             return False
         if (role := self._role) and (kind in role.kinds or role.also(name, kind)):
             return True
@@ -110,6 +115,8 @@ class Selection:
                 f"no saved tensor matches '{'|'.join(self._patterns)}'; save a collection with "
                 "that include_regex, or give the rule a pattern that fits your names"
             )
+        if self._chosen.any():
+            return "the tensors that it selects are empty, or were stored without statistics"
         return "; ".join(parts)
 
 

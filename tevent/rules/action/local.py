@@ -57,8 +57,8 @@ class StopTraining(Action):
     def run(self, firing: Firing, trial: Trial | None, notable: bool) -> None:
         if trial is None:
             raise SMDebugRuntimeError("there is no run to stop, since no rule has been given one")
-        starts = [writer.start for writer in trial._reader.roster.current() if writer]
-        attempt = max((start.attempt for start in starts), default=0)
+        starts = [writer.start for writer in trial._reader.roster.writers.values()]
+        attempt = trial._reader.roster.newest_attempt
         first_step = min((s.first_step for s in starts if s.attempt == attempt), default=0)
         # What an earlier attempt recorded is no reason to stop this one.
         if attempt not in self._asked and not 0 <= firing.step < first_step:

@@ -1,0 +1,101 @@
+"""The rule on a loss that has stopped falling."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tevent.config.modes import ModeKeys
+from tevent.rules.built_in import Finding, Selective
+from tevent.rules.parameters import Count, Flag, Magnitude, Mode
+from tevent.rules.rows import Rows
+from tevent.rules.selection import LOSSES
+from tevent.trials.index import MODES
+
+_STANDARD_ERRORS = 4
+_LEAST_PATIENCE = 5
+
+
+@dataclass
+class _Course:
+    """One loss, in windows."""
+
+    window: list[float] = field(default_factory=list)
+    opened_at: int | None = None
+    previous: float | None = None
+    best: float | None = None
+    windows_to_best: int = 0
+    windows_since: int = 0
+
+    def close_window(self) -> tuple[float, float]:
+        """Its mean, and how far noise may put that from another window's."""
+        values, self.window = self.window, []
+        chain = values if self.previous is None else [self.previous, *values]
+        self.previous = values[-1]
+        squares = [(b - a) * (b - a) for a, b in itertools.pairwise(chain)]
+        error = math.sqrt(sum(squares) / max(1, len(squares)) / len(values))
+        return sum(values) / len(values), _STANDARD_ERRORS * error
+
+
+@dataclass(eq=False, repr=False)
+class LossNotDecreasing(Selective):
+    """Compares a loss's mean over each `num_steps` steps with the best such mean so far."""
+
+    use_losses_collection: Flag = True
+    num_steps: Count = 10
+    diff_percent: Magnitude = 0.1
+    increase_threshold_percent: Magnitude = 5
+    mode: Mode = ModeKeys.GLOBAL
+
+    def _validate(self) -> None:
+        if not self.use_losses_collection:
+            self._require_selection()
+
+    def _begin(self) -> None:
+        self._chosen = self._select(LOSSES)
+        self._courses: dict[Hashable, _Course] = defaultdict(_Course)
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows)
+        if self.mode is not ModeKeys.GLOBAL:
+            rows = rows.take(rows["mode"] == MODES.index(self.mode))
+        rows = rows.averaged()
+        points = zip(rows.series(), rows["mode_step"].tolist(), rows["mean"].tolist(), strict=True)
+        for at, (series, step, loss) in enumerate(points):
+            course = self._courses[series]
+            course.window.append(loss)
+            if course.opened_at is None or step - course.opened_at >= self.num_steps:
+                course.opened_at = step
+                if finding := self._judge_window(course):
+                    self._fire_at(rows, at, finding)
+
+    def _judge_window(self, course: _Course) -> Finding | None:
+        (mean, noise), best = course.close_window(), course.best
+        if math.isnan(mean):
+            return mean, best, "is not finite"
+        needed = math.inf if best is None else best - abs(best) * self.diff_percent / 100
+        self._judged += best is not None
+        course.windows_since += 1
+        if best is None or mean < needed:
+            course.windows_to_best += course.windows_since
+            course.best, course.windows_since = mean, 0
+            return None
+
+        allowed = best + abs(best) * self.increase_threshold_percent / 100
+        if mean - noise > allowed:
+            words = (
+                f"rose to {mean:.4g}, over {self.increase_threshold_percent:g}% above {best:.4g}"
+            )
+            return mean, allowed, words
+        is_flat = noise <= best - needed and mean - best <= best - needed
+        if is_flat or course.windows_since >= max(_LEAST_PATIENCE, course.windows_to_best):
+            words = f"averages {mean:.4g}, not {self.diff_percent:g}% under its best of {best:.4g}"
+            return mean, needed, words
+        return None
+
+    def _shortfall(self) -> str:
+        mode = "" if self.mode is ModeKeys.GLOBAL else f" of mode {self.mode.name}"
+        return f"no loss was saved at two steps{mode} that lie {self.num_steps} or more apart"

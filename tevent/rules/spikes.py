@@ -1,0 +1,122 @@
+"""The rules that hold a series against its own recent past."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tevent.exceptions import SMDebugValueError
+from tevent.rules.built_in import Selective
+from tevent.rules.parameters import Magnitude, Several
+from tevent.rules.rows import Rows
+from tevent.rules.selection import GRADIENTS, LOSSES
+
+_MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
+
+
+class _Baseline:
+    def __init__(self, window: int) -> None:
+        self.values: deque[float] = deque(maxlen=window)
+        self._changes: deque[float] = deque(maxlen=window)
+        self.median = self._peak = 0.0
+
+    def add(self, value: float) -> None:
+        if self.values:
+            self._changes.append(abs(value - self.values[-1]))
+        self.values.append(value)
+        self.median = sorted(self.values)[(len(self.values) - 1) // 2]
+        self._peak = max(self._peak, abs(self.median))
+
+    def deviation(self, least: float) -> float:
+        """Of the noise, from the changes between neighbours, so that a trend does not count.
+
+        A smooth series gets the share `least` of its level. A converged one has a heavy tail that
+        no median sees, so the noisier it is, the more of its earlier peak it gets.
+        """
+        noise = sorted(self._changes)[len(self._changes) // 2] / _MEDIAN_STEP
+        level = abs(self.median)
+        roughness = min(max(4 * noise / level, 0.2), 2) if level else 2
+        return max(noise, least * level, least * roughness * self._peak)
+
+
+@dataclass(eq=False, repr=False)
+class _Spike(Selective):
+    _LEAST_DEVIATION: ClassVar[float]
+
+    threshold: Magnitude = 10.0
+    window: Several = 50
+    warmup: Several = 10
+
+    def _validate(self) -> None:
+        if self.warmup > self.window:
+            raise SMDebugValueError(f"{type(self).__name__}'s warmup cannot exceed its window")
+
+    def _begin(self) -> None:
+        self._baselines: dict[Hashable, _Baseline] = defaultdict(lambda: _Baseline(self.window))
+
+    def _crossed(self, series: Hashable, value: float) -> tuple[float, str] | None:
+        """Adds the value to its series. If it is a spike, returns the limit and words on it."""
+        baseline, crossed = self._baselines[series], None
+        if len(baseline.values) >= self.warmup:
+            self._judged += 1
+            median, least = baseline.median, self._LEAST_DEVIATION
+            if not value <= median + self.threshold * least * abs(median):  # spares most a sort
+                limit = median + self.threshold * baseline.deviation(least)
+                if not value <= limit:
+                    crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
+        if math.isfinite(value):
+            baseline.add(value)
+        return crossed
+
+    def _shortfall(self) -> str:
+        return f"it takes more than {self.warmup} saved steps; lower save_interval"
+
+
+@dataclass(eq=False, repr=False)
+class LossSpike(_Spike):
+    """Fires when a loss is `threshold` deviations above the median of its last `window` values."""
+
+    _LEAST_DEVIATION = 0.05
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._select(LOSSES)
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).averaged()
+        for at, (series, loss) in enumerate(zip(rows.series(), rows["mean"].tolist(), strict=True)):
+            if crossed := self._crossed(series, loss):
+                self._fire_at(rows, at, (loss, crossed[0], f"jumped to {loss:.4g}, {crossed[1]}"))
+
+
+@dataclass(eq=False, repr=False)
+class GradientSpike(_Spike):
+    """As `LossSpike`, for the norm of all of a worker's gradients. It names the largest of them."""
+
+    _LEAST_DEVIATION = 0.4
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._select(GRADIENTS)
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).whole()
+        group, last = rows.groups("step", "worker")
+        norms = np.sqrt(np.bincount(group, np.nan_to_num(rows["l2"]) ** 2))
+        finite = np.bincount(group, rows.nonfinite()) == 0
+        # Steps that save much more or less than others have a baseline of their own.
+        sizes = np.rint(np.log2(np.bincount(group, rows["numel"]))).tolist()
+        modes, workers = (rows[column][last].tolist() for column in ("mode", "worker"))
+        for index in np.flatnonzero(finite).tolist():
+            norm = float(norms[index])
+            if crossed := self._crossed((modes[index], workers[index], sizes[index]), norm):
+                first = int(np.searchsorted(rows["step"], rows["step"][last[index]]))
+                members = first + np.flatnonzero(group[first : last[index] + 1] == index)
+                words = f"leads a jump of the gradient norm to {norm:.4g}, {crossed[1]}"
+                largest = members[rows["l2"][members].argmax()]
+                self._fire_at(rows, largest, (norm, crossed[0], words))
