@@ -43,7 +43,7 @@ def odd_values():
         "zero-d": np.array(2.5),
         "empty": np.zeros((0, 3), np.int8),
         "words": np.array(["a", "\x1b[2J"]),
-        "\x1b[31mred\n\x9b\u202e\x00": np.arange(2),
+        "\x1b[31mred\n\x9b\u202e\x00\x7f": np.arange(2),
         "../../up": np.arange(3),
         "/absolute//x/.": np.arange(4),
         "C:\\drive": np.arange(5),

@@ -24,6 +24,7 @@ def test_each_command_has_help_and_is_in_the_manual(name):
     assert f"`tevent {name}" in (ROOT / "docs/cli.md").read_text()
 
 
+@pytest.mark.slow
 def test_help_loads_no_heavy_package():
     script = """if True:
         import contextlib, sys

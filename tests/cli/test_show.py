@@ -5,7 +5,9 @@ from tests.cli.running import invoke, json_of, lines_of
 from tests.runs import every_step
 
 
-def test_statistics_by_step_are_the_tensors_series(run):
+def test_statistics_by_step_are_the_tensors_series(run, monkeypatch):
+    monkeypatch.setattr("tevent.cli.show._PAGE_ROWS", 7)
+    monkeypatch.setattr("tevent.trials.overview._DESCRIBED_AT_ONCE", 9)
     tensor = tevent.create_trial(run).tensor("fc2.weight")
     rows = json_of("show", run, "fc2.weight")["rows"]
     for statistic in ("mean", "std", "min", "abs_max", "l2", "posinf_count"):

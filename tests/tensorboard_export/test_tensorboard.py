@@ -122,6 +122,9 @@ AWKWARD = {
 }
 
 
+@pytest.mark.filterwarnings(
+    "ignore:overflow:RuntimeWarning:tensorboard.plugins.distribution.compressor"
+)
 @pytest.mark.parametrize("reductions", [None, tevent.ReductionConfig(norms=["l2"])], ids=bool)
 def test_histograms_of_awkward_values_whether_or_not_they_are_kept(out_dir, tmp_path, reductions):
     without = {"bool": np.ones(2, bool), "empty": np.ones(0), "text": np.array(["a"])}

@@ -20,11 +20,13 @@ from tevent.cli.output import (
     progress,
 )
 from tevent.config.modes import ModeKeys
-from tevent.exceptions import TensorUnavailableForStep
+from tevent.exceptions import ShardsMissing, StepNotYetAvailable, TensorUnavailableForStep
 
 if TYPE_CHECKING:
     from tevent.trials.overview import Subset
     from tevent.trials.trial import Trial
+
+_HOW_TO_KEEP = "ReductionConfig(save_raw_tensor=True) keeps them beside the statistics"
 
 Result = tuple[dict[str, Any], list[str]]
 """What was written, as JSON and as lines."""
@@ -110,9 +112,6 @@ def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
     return last[False] if last[False] >= 0 else last[True]
 
 
-_HOW_TO_KEEP = "ReductionConfig(save_raw_tensor=True) keeps them beside the statistics"
-
-
 def _npz_path(out: str | None, default_name: str) -> str:
     if out is None:
         out = default_name
@@ -141,11 +140,13 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
     if not names:
         raise CannotRun(f"none of those tensors was saved at step {step}")
 
-    written, without_values = [], []
+    written, without_values, partial = [], [], []
     with progress("Exporting", len(names)) as advance, new_archive(path) as add:
         for name in names:
             try:
                 value = trial.tensor(name).value(step, mode, subset.worker)
+            except (ShardsMissing, StepNotYetAvailable):
+                partial.append(name)
             except TensorUnavailableForStep:
                 without_values.append(name)
             else:
@@ -161,6 +162,8 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
                     }
                 )
             advance()
+        if partial and not written:
+            raise CannotRun(f"step {step} lacks shards of {some(partial)}; --worker exports one")
         if not written:
             raise CannotRun(f"step {step} has no values of {some(names)}; {_HOW_TO_KEEP}")
     if step not in trial.steps(mode):
@@ -173,10 +176,12 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
         ],
         "renamed": [f"{t['name']} to {t['key']}" for t in written if t["key"] != t["name"]],
         "left out, since no values were kept": without_values,
+        "left out, since shards are missing": partial,
     }
     lines = [f"wrote {amount} to {path} ({size(os.path.getsize(path))})"]
     lines += [f"{note}: {some(items)}" for note, items in notes.items() if items]
-    return {"path": path, "step": step, "tensors": written, "without_values": without_values}, lines
+    left_out = {"without_values": without_values, "missing_shards": partial}
+    return {"path": path, "step": step, "tensors": written, **left_out}, lines
 
 
 def _for_tensorboard(trial: Trial, out: str | None, statistics: tuple[str, ...]) -> Result:

@@ -80,10 +80,14 @@ def _strict(value: Any) -> Any:
     return _strict(value.tolist()) if hasattr(value, "tolist") else value
 
 
+def json_line(document: Any) -> str:
+    """Strict JSON, with "NaN", "Infinity" and "-Infinity" as strings. Takes NumPy's numbers and
+    arrays too."""
+    return json.dumps(_strict(document), allow_nan=False)
+
+
 def print_json(document: Any) -> None:
-    """One line of strict JSON, with "NaN", "Infinity" and "-Infinity" as strings. Takes NumPy's
-    numbers and arrays too."""
-    print_lines([json.dumps(_strict(document), allow_nan=False).replace("\x7f", "\\u007f")])
+    print_lines([json_line(document)])
 
 
 @contextlib.contextmanager

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tevent.cli import choosing
 from tevent.cli.opening import open_snapshot
-from tevent.cli.output import CannotRun, json_option, print_json, print_lines, progress
+from tevent.cli.output import CannotRun, json_line, json_option, print_json, print_lines, progress
 from tevent.cli.tables import fact_lines, table_lines
 from tevent.config.modes import ModeKeys
-from tevent.exceptions import TensorUnavailableForStep
+from tevent.exceptions import StepNotYetAvailable, TensorUnavailableForStep
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tevent.trials.overview import Subset
     from tevent.trials.tensor import Tensor
+
+Row = dict[str, Any]
+
+_PAGE_ROWS = 10_000
 
 
 def _step_range(_context: object, _option: object, text: str | None) -> tuple[float, float] | None:
@@ -72,21 +78,22 @@ def command(
             _show_step(tensor, subset, step, full, as_json)
 
 
-def _rows(tensor: Tensor, subset: Subset, first: float, end: float) -> list[dict[str, Any]]:
+def _pages(tensor: Tensor, subset: Subset, first: float, end: float) -> Iterator[list[Row]]:
+    """At least one. A long history is never held as Python objects all at once."""
     from tevent.trials.overview import history
 
     if subset.mode is ModeKeys.GLOBAL:
         rows = history(tensor.trial, subset, (first, end - 1))
     else:
-        rows = [row for row in history(tensor.trial, subset) if first <= row["mode_step"] < end]
-    if not rows:
-        raise CannotRun(
-            f"{tensor.name!r} was not saved at those steps, in that mode or by that worker"
-        )
-    return rows
+        rows = (row for row in history(tensor.trial, subset) if first <= row["mode_step"] < end)
+    if not (page := list(itertools.islice(rows, _PAGE_ROWS))):
+        raise CannotRun(f"{tensor.name!r} was not saved at the steps and by the workers chosen")
+    while page:
+        yield page
+        page = list(itertools.islice(rows, _PAGE_ROWS))
 
 
-def _heading(row: dict[str, Any]) -> str:
+def _heading(row: Row) -> str:
     from tevent.trials import wording
 
     return f"{row['name']}: {row['kind']}, {row['dtype']}, shape {wording.shape(row)}"
@@ -97,25 +104,28 @@ def _show_history(
 ) -> None:
     from tevent.trials.wording import CELLS, history_columns
 
-    rows = _rows(tensor, subset, *steps)
+    for number, rows in enumerate(_pages(tensor, subset, *steps)):
+        if as_json:
+            before = "," if number else f'{{"name": {json_line(tensor.name)}, "rows": ['
+            print_lines([before + ", ".join(map(json_line, rows))])
+        else:
+            columns = {title: list(map(CELLS[title], rows)) for title in history_columns(rows)}
+            table = table_lines(columns, dispensable=("zeros", "l2", "mode_step", "abs_mean"))
+            print_lines([*[""] * bool(number), _heading(rows[0]), "", *table])
     if as_json:
-        print_json({"name": tensor.name, "rows": rows})
-    else:
-        columns = {title: list(map(CELLS[title], rows)) for title in history_columns(rows)}
-        table = table_lines(columns, dispensable=("zeros", "l2", "mode_step", "abs_mean"))
-        print_lines([_heading(rows[-1]), "", *table])
+        print_lines(["]}"])
 
 
 def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json: bool) -> None:
+    from tevent.trials.overview import answering
     from tevent.trials.wording import CELLS, history_columns
 
     saved = tensor.steps(subset.mode, show_incomplete_steps=True)
     step = choosing.chosen_step(wanted, saved, repr(tensor.name), subset.mode)
-    rows = _rows(tensor, subset, step, step + 1)
-    row = [row for row in rows if row["worker"] == rows[0]["worker"]][-1]
+    row = answering([row for page in _pages(tensor, subset, step, step + 1) for row in page])
     try:
         value, absence = tensor.value(step, subset.mode, subset.worker), ""
-    except TensorUnavailableForStep as error:
+    except (TensorUnavailableForStep, StepNotYetAvailable) as error:
         value, absence = None, str(error)
     if as_json:
         print_json({**row, "value": value})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
@@ -21,6 +23,7 @@ from tevent.trials.row_statistics import (
     described,
     tracked_columns,
     tracked_of,
+    with_shards_joined,
 )
 from tevent.trials.trends import Trend, Trends
 
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
 
 _NEVER = np.iinfo(np.int64).max
 _MOST_SCANS_FOR_LATEST = 8
+_DESCRIBED_AT_ONCE = 4096
+_ORDER = [(column, "ascending") for column in ("name", "step", "worker", "seq")]
 
 
 @dataclass(frozen=True)
@@ -132,28 +137,36 @@ def _latest_rows(
     listed, distinct = pa.array(names, pa.string()), np.unique(last_steps)
     for steps in filter(len, np.array_split(distinct, _MOST_SCANS_FOR_LATEST)):
         found = []
-        for piece in subset.scan(trial, [*DESCRIBED_COLUMNS, "seq"], (steps[0], steps[-1])):
+        for piece in subset.scan(trial, DESCRIBED_COLUMNS, (steps[0], steps[-1])):
             series = pc.index_in(piece["name"], listed).to_numpy()
-            found.append(
-                _last_of_each(piece.filter(piece["step"].to_numpy() == last_steps[series]))
-            )
-        if found:
-            yield from described(_last_of_each(pa.concat_tables(found)))
-
-
-def _last_of_each(rows: pa.Table) -> pa.Table:
-    """For each name, the last row of the first worker."""
-    rows = rows.sort_by([("name", "ascending"), ("worker", "ascending"), ("seq", "descending")])
-    return rows.take(pc.index_in(rows["name"].unique(), rows["name"].combine_chunks()))
+            rows = piece.filter(piece["step"].to_numpy() == last_steps[series]).sort_by(_ORDER)
+            # A step may hold one name any number of times.
+            keys = pc.binary_join_element_wise(rows["worker"], rows["name"], " ").to_pylist()
+            last = {key: at for at, key in enumerate(keys)}
+            found.append(rows.take(pa.array(last.values(), pa.int64())))
+        for _, rows in itertools.groupby(_in_order(found, subset), operator.itemgetter("name")):
+            yield answering(list(rows))
 
 
 def history(
     trial: Trial, subset: Subset, steps: tuple[float, float] = ALL_STEPS
-) -> list[dict[str, Any]]:
-    """The subset's rows as `described` gives them, by step, worker and order of capture."""
-    pieces = list(subset.scan(trial, [*DESCRIBED_COLUMNS, "seq"], steps))
-    order = [(column, "ascending") for column in ("step", "worker", "seq")]
-    return described(pa.concat_tables(pieces).sort_by(order)) if pieces else []
+) -> Iterator[dict[str, Any]]:
+    """The subset's rows as `described` gives them, by name, step, worker and order of capture."""
+    return _in_order(list(subset.scan(trial, DESCRIBED_COLUMNS, steps)), subset)
+
+
+def _in_order(pieces: list[pa.Table], subset: Subset) -> Iterator[dict[str, Any]]:
+    if pieces:
+        rows = pa.concat_tables(pieces).sort_by(_ORDER)
+        pieces.clear()
+        rows = rows if subset.worker else with_shards_joined(rows)
+        for at in range(0, rows.num_rows, _DESCRIBED_AT_ONCE):
+            yield from described(rows.slice(at, _DESCRIBED_AT_ONCE))
+
+
+def answering(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of one name's `history` at one step, the row that `Tensor` answers with."""
+    return min(reversed(rows), key=operator.itemgetter("worker"))
 
 
 def natural_order(name: str) -> list[tuple[str, int, str]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._core.scan import COUNTS, STATISTICS
+from tevent.trials import shards
 from tevent.trials.reductions import Floats, from_columns
 
 Flags = NDArray[np.bool_]
 
 NONFINITE_COUNTS = COUNTS[:3]
-_LABELS = ("name", "kind", "worker", "step", "mode", "mode_step", "dtype", "shape", "numel")
-DESCRIBED_COLUMNS = (*_LABELS, *COUNTS, *STATISTICS, "extra")
+_LABELS = ("name", "kind", "worker", "step", "mode", "mode_step", "dtype", "shape", "shard")
+DESCRIBED_COLUMNS = (*_LABELS, "numel", *COUNTS, *STATISTICS, "extra", "seq")
+ALL_WORKERS = "all"
+"""The worker of a row that joins shards. It sorts before every real one."""
 
 
 def statistic_of(rows: pa.Table, name: str) -> tuple[Floats, Flags]:
@@ -51,9 +56,30 @@ def are_nonfinite(rows: pa.Table) -> Flags:
     return np.asarray(np.any(counts, axis=0))
 
 
+def with_shards_joined(rows: pa.Table) -> pa.Table:
+    """Shards that make up a whole tensor become one row, and others stay. `rows` has the
+    `DESCRIBED_COLUMNS`, and is sorted by name, step, worker and `seq`."""
+    if rows["shard"].null_count == rows.num_rows:
+        return rows
+    result = []
+    for _, of_step in itertools.groupby(rows.to_pylist(), operator.itemgetter("name", "step")):
+        group = list(of_step)
+        last = {row["worker"]: row for row in group}
+        peers = list(last.values())
+        places, numels = ([row[column] for row in peers] for column in ("shard", "numel"))
+        if any(places) and (covering := shards.covering(places, numels)):
+            parts = [peers[index] for index in covering]
+            merged = {c: None if np.isnan(x) else x for c, x in shards.merged_row(parts).items()}
+            whole = {"worker": ALL_WORKERS, "shape": parts[0]["shard"]["global_shape"]}
+            group = [row for row in group if row is not last[row["worker"]]]
+            group.append({**parts[0], **merged, **whole, "shard": None})
+        result += group
+    return pa.Table.from_pylist(result, rows.schema)
+
+
 def described(rows: pa.Table) -> list[dict[str, Any]]:
     """Rows with the `DESCRIBED_COLUMNS` as dicts, with None for what is not known."""
-    records: list[dict[str, Any]] = rows.select([*_LABELS, *COUNTS]).to_pylist()
+    records: list[dict[str, Any]] = rows.select([*_LABELS, "numel", *COUNTS]).to_pylist()
     for name in STATISTICS:
         values, known = statistic_of(rows, name)
         for record, value, is_known in zip(records, values.tolist(), known.tolist(), strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -54,7 +55,7 @@ def tensor_html(tensor: Tensor) -> str:
     if np.isfinite(trend.low).any():
         low, high = (wording.number(x) for x in (np.nanmin(trend.low), np.nanmax(trend.high)))
         facts["value" if latest["numel"] == 1 else "abs_mean"] = f"between {low} and {high}"
-    rows = history(trial, subset, (steps[-_LATEST_STEPS:][0], steps[-1]))[-_MOST_TENSORS:]
+    rows = deque(history(trial, subset, (steps[-_LATEST_STEPS:][0], steps[-1])), _MOST_TENSORS)
     columns = wording.history_columns(rows)
     table = _table(columns, ([_text(wording.CELLS[c](row)) for c in columns] for row in rows))
     return f"<div>{title}{_facts(facts)}{_chart(trend, 480, 80)}{table}</div>"

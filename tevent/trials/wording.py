@@ -33,7 +33,10 @@ def size(byte_count: float) -> str:
 
 
 def shape(row: Row) -> str:
-    return "?" if row["shape"] is None else "x".join(map(str, row["shape"])) or "()"
+    if row["shape"] is None:
+        return "?"
+    shapes = [row["shape"], *([row["shard"]["global_shape"]] if row["shard"] else [])]
+    return " of ".join("x".join(map(str, axes)) or "()" for axes in shapes)
 
 
 def nonfinite(row: Row) -> str:
