@@ -9,7 +9,8 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
-from tevent._core.view import view_of
+from tevent._core.view import View, view_of
+from tevent._devices.device import DeviceTensor, GraphCapture
 from tevent._recording import arguments, lifetime
 from tevent._recording.capture import Capture
 from tevent._recording.nested import named_leaves
@@ -198,16 +199,25 @@ class Hook(Capture):
         except (KeyError, TypeError):
             full_name = f"scalar/{arguments.tensor_name(name)}"
             request = self._scalar_requests[name] = Request(full_name, "scalar", keep=True)
-        if type(value) is not float:
-            value = self._scalar_source(name, value)
-        if (self._in_step or self._plan_for_saving()) and self._recorder:
+        try:
+            if type(value) is not float:
+                value = self._scalar_source(name, value)
+        except GraphCapture as error:
+            self._skip(request.name, error)
+            return
+        if (self._in_step or self._plan_for_saving()) and (recorder := self._recorder):
             microseconds = None if timestamp is None else round(timestamp * 1e6)
-            self._recorder.record(request, value, microseconds)
+            if type(value) is DeviceTensor:
+                recorder = self._scheduled(recorder)
+            recorder.record(request, value, microseconds)
 
     def _scalar_source(self, name: str, value: Any) -> object:
         try:
             source = self._source(value)
-            view = None if isinstance(source, Strings) else view_of(source)
+            if isinstance(source, DeviceTensor):
+                view: DeviceTensor | View | None = source
+            else:
+                view = None if isinstance(source, Strings) else view_of(source)
         except (SMDebugTypeError, SMDebugValueError) as error:
             raise SMDebugTypeError(f"scalar {name!r} must be one number: {error}") from error
         if view is None or view.numel != 1:

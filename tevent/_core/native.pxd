@@ -28,6 +28,7 @@ cdef extern from "view.h" nogil:
         int64_t remaining
 
     void te_cursor_open(te_cursor *, const te_view *, int any_order)
+    void te_cursor_open_dense(te_cursor *, const char *data, int64_t count, int size)
     int te_cursor_is_dense(const te_cursor *)
     const char *te_cursor_read(te_cursor *, int64_t count, char *scratch)
 
@@ -54,6 +55,9 @@ cdef extern from "summary.h" nogil:
     ctypedef struct te_summary:
         pass
 
+    ctypedef struct te_part:
+        double nan_count, posinf_count, neginf_count, zero_count, count
+
     ctypedef struct te_statistics:
         int64_t counts[4]
         int has_finite
@@ -62,6 +66,7 @@ cdef extern from "summary.h" nogil:
     const te_kernels *te_supported_kernels(int index)
     void te_summary_open(te_summary *, const te_kernels *, int64_t *histogram)
     void te_summary_add(te_summary *, const te_dtype *, te_cursor *, int64_t count, char *copy)
+    void te_summary_add_part(te_summary *, const te_part *)
     void te_summary_finish(const te_summary *, te_statistics *)
 
 
@@ -120,7 +125,7 @@ cdef extern from "rows.h" nogil:
 cdef extern from "dlpack.h" nogil:
     ctypedef struct te_dl_tensor:
         void *data
-        int32_t device_type, ndim
+        int32_t device_type, device_id, ndim
         uint8_t code, bits
         uint16_t lanes
         int64_t *shape

@@ -1,6 +1,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tevent._core.staging import Staging
 from tevent._core.view import View
 
@@ -12,6 +15,7 @@ class Request:
     digest: bool
     histogram: bool
     replaces: bool
+    needs_values: bool
     shard: tuple[tuple[int, ...], tuple[int, ...]] | None
     def __init__(
         self,
@@ -27,6 +31,19 @@ class Request:
     ) -> None: ...
     def changed(self, **changes: Any) -> Request: ...
 
+class Row:
+    request: Request
+    @property
+    def nonfinite_counts(self) -> tuple[int, int, int]: ...
+
+def row_of_parts(
+    request: Request,
+    dtype: str,
+    shape: tuple[int, ...],
+    parts: NDArray[np.float64],
+    microseconds: int,
+) -> Row: ...
+
 class Batch:
     length: int
     superseded: list[int]
@@ -35,6 +52,8 @@ class Batch:
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
 
 class Recorder:
+    staging: Staging
+    full_bytes: int
     on_nonfinite: Callable[[Request, View, int, int, int], object] | None
     def __init__(
         self,
@@ -47,10 +66,20 @@ class Recorder:
     ) -> None: ...
     @property
     def waiting_bytes(self) -> int: ...
+    def diverted(self, sink: Callable[[Row], object]) -> Recorder: ...
+    def add(self, row: Row) -> None: ...
     def use_threads(self, gomp_parallel: int, threads: int) -> None: ...
     def settle(self) -> None: ...
     def move_to(self, step: int, mode: str, mode_step: int) -> None: ...
     def record(self, request: Request, source: object, microseconds: int | None = None) -> None: ...
+    def record_pieces(
+        self,
+        request: Request,
+        dtype: str,
+        shape: tuple[int, ...],
+        read_piece: Callable[[int], NDArray[np.uint8]],
+        microseconds: int,
+    ) -> None: ...
     def record_each(
         self,
         requests: list[Request],

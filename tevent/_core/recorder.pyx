@@ -9,11 +9,11 @@ from libc.stdlib cimport calloc, free
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, hash_of, scan_of
 from tevent._core.staging cimport Blob, Staging
-from tevent._core.view cimport view_by_exchange, view_of
+from tevent._core.view cimport view_by_exchange, view_of, view_without_memory
 
 import json
 from array import array
-from time import monotonic
+from time import monotonic, time_ns
 
 from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
 from tevent.exceptions import SMDebugValueError
@@ -42,6 +42,7 @@ cdef class Request:
     cdef readonly tuple reductions, shard
     cdef int64_t[::1] shard_numbers
     cdef readonly bint keep, digest, histogram, replaces
+    cdef readonly bint needs_values  # rather than the one-pass statistics alone
     cdef list extras
     cdef te_row row
     cdef str joined_reductions
@@ -56,6 +57,7 @@ cdef class Request:
         self.name, self.kind, self.reductions = name, kind, reductions
         self.keep, self.digest, self.histogram, self.replaces = keep, digest, histogram, replaces
         self.extras = [reduction for reduction in reductions if reduction in EXTRA_REDUCTIONS]
+        self.needs_values = self.keep or self.digest or self.histogram or bool(self.extras)
         try:
             self.row.name = text_of(name)
         except UnicodeEncodeError:
@@ -79,6 +81,70 @@ cdef class Request:
         """A copy in which these arguments differ."""
         names = "name", "kind", "keep", "reductions", "digest", "histogram", "replaces", "shard"
         return Request(**{name: getattr(self, name) for name in names} | changes)
+
+
+@cython.final
+cdef class Row:
+    """A finished row that no longer needs its tensor, for `Recorder.add`."""
+
+    cdef readonly Request request
+    cdef te_row row
+    cdef te_statistics statistics
+    cdef int64_t time, digest
+    cdef bytes dtype, shape, data, histogram
+    cdef dict extras
+    cdef Blob blob
+
+    def __init__(self):
+        raise TypeError("a diverted recorder makes rows")
+
+    @property
+    def nonfinite_counts(self):
+        """NaN, +Inf and -Inf."""
+        return self.statistics.counts[0], self.statistics.counts[1], self.statistics.counts[2]
+
+
+cdef Row detached(Request request, const te_row *row, dict extras, Blob blob):
+    """Copies whatever `row` borrows from elsewhere than the request and the blob."""
+    cdef Row copy = Row.__new__(Row)
+    copy.request, copy.row, copy.extras, copy.blob = request, row[0], extras, blob
+    copy.time = row.time[0] if row.time else time_ns() // 1000
+    copy.row.time = &copy.time
+    copy.dtype = row.dtype.data[:row.dtype.size]
+    copy.row.dtype.data = copy.dtype
+    copy.shape = (<const char *>row.shape)[:row.ndim * sizeof(int64_t)]
+    copy.row.shape = <const int64_t *><const char *>copy.shape
+    if row.data.data:
+        copy.data = row.data.data[:row.data.size]
+        copy.row.data.data = copy.data
+    if row.histogram:
+        copy.histogram = (<const char *>row.histogram)[:TE_HISTOGRAM_BINS * sizeof(int64_t)]
+        copy.row.histogram = <const int64_t *><const char *>copy.histogram
+    if row.statistics:
+        copy.statistics, copy.row.statistics = row.statistics[0], &copy.statistics
+    if row.digest:
+        copy.digest, copy.row.digest = row.digest[0], &copy.digest
+    return copy
+
+
+cdef inline te_row row_of(Request request, Scan scan) except *:
+    cdef te_row row = request.row
+    row.dtype = text_of(scan.view.dtype.name)
+    row.ndim, row.shape = scan.view.native.ndim, scan.view.native.shape
+    row.numel = scan.view.native.numel
+    row.histogram = scan.histogram
+    return row
+
+
+def row_of_parts(Request request not None, str dtype, tuple shape, parts, int64_t microseconds):
+    """For a tensor that a device has reduced. Each row of `parts` is a te_part."""
+    if request.needs_values:
+        raise ValueError(f"{request.name!r} needs the tensor's values")
+    cdef Scan scan = scan_of(view_without_memory(dtype, shape), False)
+    cdef te_row row = row_of(request, scan)
+    scan.add_parts(parts)
+    row.time, row.statistics = &microseconds, scan.finish()
+    return detached(request, &row, None, None)
 
 
 cdef void free_schema(capsule) noexcept:
@@ -135,9 +201,10 @@ cdef class Recorder:
     cdef te_position position
     cdef te_pool pool
     cdef str worker, writer, mode
-    cdef Staging staging
-    cdef object on_full
-    cdef size_t full_bytes, next_full_bytes
+    cdef readonly Staging staging
+    cdef object on_full, sink
+    cdef readonly size_t full_bytes
+    cdef size_t next_full_bytes
     cdef int64_t captured, taken
     cdef dict replaceable, replaceable_since
     cdef list superseded
@@ -182,6 +249,17 @@ cdef class Recorder:
             raise SMDebugValueError("this recorder has no mirror")
         return self.mirror.take()
 
+    def diverted(self, sink not None):
+        """A recorder on the same staging that keeps no rows, but hands each to `sink` as a `Row`."""
+        cdef Recorder other = Recorder(self.worker, 0, self.writer, self.staging, 0, None)
+        other.pool, other.sink = self.pool, sink
+        return other
+
+    def add(self, Row row not None):
+        """At this recorder's position, and without a call of `on_nonfinite`."""
+        self.append(row.request, &row.row, row.extras, row.blob)
+        self.report_if_full()
+
     def use_threads(self, size_t gomp_parallel, int threads):
         """Lets large tensors be reduced by the OpenMP runtime that has this function's address."""
         self.pool.run, self.pool.threads = <te_pool_run><void *>gomp_parallel, threads
@@ -195,15 +273,21 @@ cdef class Recorder:
         if request is None:
             raise TypeError("a request is needed")
         cdef Scan scan = scan_of(view_of(source), request.histogram)
-        cdef te_row row = request.row
+        cdef te_row row = row_of(request, scan)
         cdef int64_t time
-        row.dtype = text_of(scan.view.dtype.name)
-        row.ndim, row.shape = scan.view.native.ndim, scan.view.native.shape
-        row.numel = scan.view.native.numel
-        row.histogram = scan.histogram
         if microseconds is not None:
             time = microseconds
             row.time = &time
+        self.capture(request, scan, &row, None)
+
+    def record_pieces(self, Request request not None, str dtype, tuple shape, read_piece, int64_t microseconds):
+        """For a diverted recorder. `read_piece(index)` gives the bytes of some elements from that one
+        on, in C order. It may be asked for them more than once."""
+        cdef Scan scan = scan_of(view_without_memory(dtype, shape), request.histogram)
+        cdef te_row row = row_of(request, scan)
+        if self.sink is None:
+            raise ValueError("this recorder is not diverted")
+        row.time, scan.read_piece = &microseconds, read_piece
         self.capture(request, scan, &row, None)
 
     def record_each(self, list requests not None, list tensors not None, on_error):
@@ -236,15 +320,18 @@ cdef class Recorder:
 
     cdef int capture(self, Request request, Scan scan, te_row *row, tuple string_shape) except -1:
         cdef char inline_data[INLINE_BYTES]
-        cdef int64_t digest, size = scan.view.native.numel * scan.view.native.dtype.size
+        cdef int64_t digest, start, size = scan.view.native.numel * scan.view.native.dtype.size
         cdef Blob blob = None
         cdef dict extras = None
 
         if request.extras:
-            extras = extra_reductions(scan.view, request.extras)
+            values = scan.view if scan.read_piece is None else scan.widened()
+            extras = extra_reductions(values, request.extras)
         if request.keep and size <= INLINE_BYTES:
             scan.rewind(False)
-            scan.advance(scan.cursor.remaining, inline_data)
+            while scan.more():
+                start = (scan.end - scan.cursor.remaining) * scan.view.native.dtype.size
+                scan.advance(scan.cursor.remaining, inline_data + start)
             row.data.data, row.data.size = &inline_data[0], size
             digest = hash_of(inline_data, size)
         elif request.keep:
@@ -256,7 +343,7 @@ cdef class Recorder:
                 blob = self.staging.stage(request.name, "string", string_shape, scan)
             row.blob = text_of(blob.key)
             digest = blob.digest
-        elif request.digest:
+        elif request.digest or scan.read_piece is not None:
             digest = scan.reduce_and_hash()
         else:
             scan.reduce(self.pool)
@@ -265,14 +352,21 @@ cdef class Recorder:
         if string_shape is None:
             row.statistics = scan.finish()
 
+        if self.sink is not None:
+            self.sink(detached(request, row, extras, blob))
+            return 0
         self.append(request, row, extras, blob)
-        if self.rows.bytes >= self.next_full_bytes:
-            self.next_full_bytes = self.rows.bytes + self.full_bytes // 16
-            self.on_full()
+        self.report_if_full()
         if self.on_nonfinite is not None and string_shape is None:
             nans, posinfs = scan.statistics.counts[0], scan.statistics.counts[1]
             if nans or posinfs or scan.statistics.counts[2]:
                 self.on_nonfinite(request, scan.view, nans, posinfs, scan.statistics.counts[2])
+        return 0
+
+    cdef inline int report_if_full(self) except -1:
+        if self.rows.bytes >= self.next_full_bytes:
+            self.next_full_bytes = self.rows.bytes + self.full_bytes // 16
+            self.on_full()
         return 0
 
     cdef int append(self, Request request, te_row *row, dict extras, Blob blob) except -1:

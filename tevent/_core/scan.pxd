@@ -10,12 +10,17 @@ cdef class Scan:
     cdef te_summary summary
     cdef te_statistics statistics
     cdef int64_t *histogram
+    cdef object read_piece
+    cdef View piece
+    cdef int64_t end
 
     cdef void rewind(self, bint any_order) noexcept
+    cdef bint more(self) except -1
     cdef void advance(self, int64_t count, char *copy) noexcept
     cdef void reduce(self, te_pool pool) noexcept
     cdef int64_t reduce_and_hash(self) except? -1
     cdef int64_t hash_of_start(self) except? -1
+    cdef int add_parts(self, const double[:, ::1] parts) except -1
     cdef const te_statistics *finish(self) noexcept
     cdef object widened(self)
 

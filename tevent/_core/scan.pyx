@@ -8,7 +8,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from tevent._core.native cimport *
-from tevent._core.view cimport View, view_of
+from tevent._core.view cimport View, view_of, view_without_memory
 
 import os
 
@@ -70,14 +70,33 @@ cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1:
 @cython.no_gc
 @cython.freelist(4)
 cdef class Scan:
+    """With `read_piece`, the view has no memory: `read_piece(index)` gives the bytes of some elements
+    from that one on. `end` is the index at which the cursor runs out."""
+
     def __dealloc__(self):
         free(self.histogram)
 
     cdef void rewind(self, bint any_order) noexcept:
-        te_cursor_open(&self.cursor, &self.view.native, any_order)
+        if self.read_piece is None:
+            te_cursor_open(&self.cursor, &self.view.native, any_order)
+        else:
+            te_cursor_open_dense(&self.cursor, NULL, 0, self.view.native.dtype.size)
+        self.end = self.cursor.remaining
         te_summary_open(&self.summary, kernels, self.histogram)
         if self.histogram:
             memset(self.histogram, 0, TE_HISTOGRAM_BINS * sizeof(int64_t))
+
+    cdef bint more(self) except -1:
+        """Whether elements are left. If so, the cursor has some of them."""
+        cdef int64_t count, left = self.view.native.numel - self.end
+        if left and not self.cursor.remaining:
+            self.piece = view_of(memoryview(self.read_piece(self.end)).cast("B"))
+            count = min(self.piece.native.numel // self.view.native.dtype.size, left)
+            if not count:
+                raise ValueError("a piece must hold an element")
+            te_cursor_open_dense(&self.cursor, self.piece.native.data, count, self.view.native.dtype.size)
+            self.end += count
+        return self.cursor.remaining != 0
 
     cdef void advance(self, int64_t count, char *copy) noexcept:
         """Reduces the next `count` elements, and packs them into `copy` unless it is NULL."""
@@ -106,7 +125,7 @@ cdef class Scan:
             scratch = bytearray(min(self.cursor.remaining * size, <int64_t>HASH_SLAB_BYTES))
             copy = scratch
         hasher = xxhash.xxh3_64()
-        while self.cursor.remaining:
+        while self.more():
             count = min(self.cursor.remaining, HASH_SLAB_BYTES // size)
             slab = <const char *>copy if copy else self.cursor.next
             self.advance(count, copy)
@@ -116,11 +135,31 @@ cdef class Scan:
     cdef int64_t hash_of_start(self) except? -1:
         """A cheap sign of whether the tensor has changed."""
         cdef char scratch[START_BYTES]
-        cdef te_cursor cursor
+        self.rewind(False)
+        self.more()
         cdef int64_t size = self.view.native.dtype.size
-        cdef int64_t count = min(self.view.native.numel, START_BYTES // size)
-        te_cursor_open(&cursor, &self.view.native, False)
-        return hash_of(te_cursor_read(&cursor, count, scratch), count * size)
+        cdef int64_t count = min(self.cursor.remaining, START_BYTES // size)
+        return hash_of(te_cursor_read(&self.cursor, count, scratch), count * size)
+
+    cdef int add_parts(self, const double[:, ::1] parts) except -1:
+        """In place of a pass: takes each row as a te_part."""
+        cdef const te_part *part
+        cdef double counted = 0
+        cdef Py_ssize_t index
+        if parts.shape[1] * sizeof(double) != sizeof(te_part):
+            raise ValueError(f"a part has {sizeof(te_part) // sizeof(double)} fields")
+        te_summary_open(&self.summary, kernels, NULL)
+        for index in range(parts.shape[0]):
+            part = <const te_part *>&parts[index, 0]
+            counted += part.count + part.nan_count + part.posinf_count + part.neginf_count
+            if not 0 <= counted <= self.view.native.numel:
+                break
+            te_summary_add_part(&self.summary, part)
+        if counted != self.view.native.numel:
+            raise SMDebugValueError(
+                f"the device counted {counted:.0f} elements in a tensor of {self.view.native.numel}"
+            )
+        return 0
 
     cdef const te_statistics *finish(self) noexcept:
         te_summary_finish(&self.summary, &self.statistics)
@@ -128,19 +167,19 @@ cdef class Scan:
 
     cdef object widened(self):
         cdef char scratch[START_BYTES]
-        cdef te_cursor cursor
         cdef const te_dtype *dtype = &self.view.native.dtype
         cdef int64_t count, done = 0
         values = numpy.empty(self.view.native.numel)
         cdef double[::1] out = values
-        with nogil:
-            mode = te_honour_subnormals()
-            te_cursor_open(&cursor, &self.view.native, False)
-            while cursor.remaining:
-                count = min(cursor.remaining, START_BYTES // dtype.size)
-                te_widen(dtype, te_cursor_read(&cursor, count, scratch), count, &out[done])
-                done += count
-            te_restore_float_mode(mode)
+        self.rewind(False)
+        while self.more():
+            with nogil:
+                mode = te_honour_subnormals()
+                while self.cursor.remaining:
+                    count = min(self.cursor.remaining, START_BYTES // dtype.size)
+                    te_widen(dtype, te_cursor_read(&self.cursor, count, scratch), count, &out[done])
+                    done += count
+                te_restore_float_mode(mode)
         return values
 
 
@@ -165,6 +204,17 @@ def summarize(source):
     cdef te_pool no_threads
     no_threads.run, no_threads.threads = NULL, 1
     scan.reduce(no_threads)
+    return summary_of(scan)
+
+
+def summarize_parts(parts, int64_t numel):
+    """The same, of what a device reported."""
+    cdef Scan scan = scan_of(view_without_memory("uint8", (numel,)), False)
+    scan.add_parts(parts)
+    return summary_of(scan)
+
+
+cdef dict summary_of(Scan scan):
     cdef const te_statistics *result = scan.finish()
     summary = {"numel": scan.view.native.numel}
     for i, name in enumerate(COUNTS):

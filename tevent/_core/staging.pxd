@@ -34,4 +34,5 @@ cdef class Staging:
     cdef int open_segment(self) except -1
     cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1
     cdef object take_memory(self)
+    cdef int shrink(self) except -1
     cdef int seal_open(self) except -1

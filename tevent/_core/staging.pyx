@@ -82,7 +82,7 @@ cdef class Staging:
         latest = self.latest  # if it is replaced meanwhile, a part of this blob may be lost
         scan.rewind(False)
         with self.producer_lock:
-            while scan.cursor.remaining:
+            while scan.more():
                 self.copy_chunk(blob, dtype, scan, hasher)
         blob.digest = <int64_t><uint64_t>hasher.intdigest()
         latest[name] = blob
@@ -92,7 +92,8 @@ cdef class Staging:
         """Copies one chunk, or else makes room for it."""
         cdef int64_t element = scan.view.native.dtype.size, remaining = scan.cursor.remaining
         cdef int64_t count = min(remaining, min(self.segment_bytes, <int64_t>CHUNK_BYTES) // element)
-        cdef int64_t size = count * element, offset = scan.view.native.numel - remaining
+        cdef int64_t size = count * element, offset = scan.end - remaining
+        cdef int64_t rest = scan.view.native.numel - offset
         cdef Segment segment
         cdef list part
 
@@ -108,7 +109,7 @@ cdef class Staging:
             continues = row and segment.blobs[row - 1] is blob.key
             if segment.group_bytes and (
                 segment.group_bytes + size > GROUP_BYTES
-                or not continues and segment.group_bytes + remaining * element > self.shared_group_bytes
+                or not continues and segment.group_bytes + rest * element > self.shared_group_bytes
             ):
                 segment.group_starts.append(row)
                 segment.group_bytes = 0
@@ -160,7 +161,7 @@ cdef class Staging:
                 self.vacancies.get()
             if self.free:
                 return self.free.pop()  # the one most likely to be in the cache
-            if self.unallocated and self.allocated >= FEWEST_SEGMENTS and not waited:
+            if self.unallocated > 0 and self.allocated >= FEWEST_SEGMENTS and not waited:
                 # Fresh memory costs more to touch than a fast store takes to free a segment.
                 waited = True
                 try:
@@ -168,7 +169,7 @@ cdef class Staging:
                 except queue.Empty:
                     pass
                 continue
-            if self.unallocated:
+            if self.unallocated > 0:
                 memory = mmap.mmap(-1, self.segment_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
                 self.unallocated -= 1
                 self.allocated += 1
@@ -197,7 +198,27 @@ cdef class Staging:
     def recycle(self, Segment segment):
         if not self.stopped:
             self.free.append(segment.memory)
+            self.shrink()
             self.vacancies.put(None)
+
+    @property
+    def capacity(self):
+        return (self.allocated + self.unallocated) * self.segment_bytes
+
+    def give_up(self, int64_t size):
+        """Lowers the cap by whole segments, for memory that is held elsewhere."""
+        if not 0 <= size <= self.capacity - self.segment_bytes:
+            raise ValueError("one segment must remain")
+        self.unallocated -= (size + self.segment_bytes - 1) // self.segment_bytes
+        self.shrink()
+
+    cdef int shrink(self) except -1:
+        while self.unallocated < 0 and self.free:
+            self.unallocated += 1
+            self.allocated -= 1
+            memory = self.free.pop()
+            self.resident.pop(id(memory), None)
+        return 0
 
     def chunks(self, str file, int row_group, int first_row, int rows):
         """The bytes of a blob's part, until more is staged. None once their memory has been

@@ -27,9 +27,11 @@ cdef class View:
     cdef int from_number(self, number) except -1
     cdef int from_buffer(self, source) except -1
     cdef int from_capsule(self, capsule) except -1
+    cdef int from_host_description(self, const te_dl_tensor *tensor) except -1
     cdef int from_description(self, const te_dl_tensor *tensor) except -1
     cdef int set_element_strides(self, const int64_t *strides) except -1
 
 
 cdef View view_by_exchange(tensor, exchange)
+cdef View view_without_memory(str dtype, tuple shape)
 cpdef View view_of(source)

@@ -106,6 +106,18 @@ cdef DType dtype_of_format(const char *format, Py_ssize_t size):
     return by_code.get(code << 8 | 8 * size) if 0 < size <= 16 else None
 
 
+cdef const te_dl_tensor *description_in(capsule) except NULL:
+    cdef te_dl_versioned *versioned
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        return <te_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor")
+    if not PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        raise SMDebugTypeError(f"{capsule!r} is not an unused DLPack capsule")
+    versioned = <te_dl_versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+    if versioned.major != 1:
+        raise SMDebugTypeError(f"DLPack version {versioned.major} is not supported")
+    return &versioned.tensor
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(4)
@@ -198,24 +210,16 @@ cdef class View:
 
     cdef int from_capsule(self, capsule) except -1:
         # The capsule is held, not consumed, so its own destructor frees the tensor.
-        cdef te_dl_versioned *versioned
-        cdef te_dl_tensor *tensor
-        if PyCapsule_IsValid(capsule, "dltensor"):
-            tensor = <te_dl_tensor *>PyCapsule_GetPointer(capsule, "dltensor")
-        elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
-            versioned = <te_dl_versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
-            if versioned.major != 1:
-                raise SMDebugTypeError(f"DLPack version {versioned.major} is not supported")
-            tensor = &versioned.tensor
-        else:
-            raise SMDebugTypeError(f"{capsule!r} is not an unused DLPack capsule")
         self.owner = capsule
+        return self.from_host_description(description_in(capsule))
+
+    cdef int from_host_description(self, const te_dl_tensor *tensor) except -1:
+        if tensor.device_type not in (CPU, CUDA_HOST, ROCM_HOST):
+            raise SMDebugTypeError(f"it is on DLPack device type {tensor.device_type}, not the CPU")
         return self.from_description(tensor)
 
     cdef int from_description(self, const te_dl_tensor *tensor) except -1:
         cdef int axis
-        if tensor.device_type not in (CPU, CUDA_HOST, ROCM_HOST):
-            raise SMDebugTypeError(f"it is on DLPack device type {tensor.device_type}, not the CPU")
         dtype = by_code.get(tensor.code << 8 | tensor.bits)
         if dtype is None or tensor.lanes != 1:
             refuse_dtype(f"(DLPack code {tensor.code}, {tensor.lanes} x {tensor.bits} bits)")
@@ -253,8 +257,36 @@ cdef View view_by_exchange(tensor, exchange):
     cdef View view = View.__new__(View)
     api.describe(<void *>tensor, &description)
     view.owner = tensor
-    view.from_description(&description)
+    view.from_host_description(&description)
     return view
+
+
+cdef View view_without_memory(str dtype, tuple shape):
+    """In C order. Nothing may read it until `native.data` is set."""
+    cdef View view = View.__new__(View)
+    if dtype not in by_name:
+        refuse_dtype(dtype)
+    view.set_dtype(by_name[dtype], len(shape))
+    for axis, length in enumerate(shape):
+        view.native.shape[axis] = length
+    view.native.data = <const char *>&view.number
+    view.finish(False)
+    return view
+
+
+def itemsize_of(str dtype):
+    return view_without_memory(dtype, ()).native.dtype.size
+
+
+def locate(capsule):
+    """The address, dtype and shape of a DLPack tensor on any device, and whether it is in C order."""
+    cdef View view = View.__new__(View)
+    view.from_description(description_in(capsule))
+    cdef View ordered = view_without_memory(view.dtype.name, view.shape())
+    in_order = all([
+        view.native.strides[axis] == ordered.native.strides[axis] for axis in range(view.native.ndim)
+    ])
+    return <size_t>view.native.data, view.dtype.name, view.shape(), in_order
 
 
 cpdef View view_of(source):

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
+from tevent._devices.device import DeviceTensor, GraphCapture
+from tevent._devices.scheduler import Scheduler, reducing_device
 from tevent._recording import arguments, lifetime
 from tevent._recording.attempt import Attempt
 from tevent._recording.nested import leaves_of_type
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from tevent._watching.runner import RuleRunner
 
 _LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
+_scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
 
 class Capture:
@@ -52,6 +56,7 @@ class Capture:
     """False where a trainer reads `should_stop` and ends its loop in its own way."""
     _rules: RuleRunner | None = None
     _nonfinite: NonfiniteCapture | None = None
+    _scheduler: Scheduler | None = None
 
     def _open(
         self,
@@ -83,7 +88,7 @@ class Capture:
         self._planner = Planner(self._layer_names)
         self._planned_at = -1
         self._names_added = self._has_own_patterns = False
-        self._recorder: Recorder | None = None
+        self._recorder: Recorder | Scheduler | None = None
         self._step_plan: Plan | None = None
         """For whatever is saved by name. None where nothing is recorded."""
         self._plan: Plan | None = None
@@ -136,14 +141,62 @@ class Capture:
                 source = self._source(value)
                 if type(source) is Strings:
                     recorder.record_strings(request, *source)
+                elif type(source) is DeviceTensor:
+                    self._scheduled(recorder).record(request, source)
                 else:
                     recorder.record(request, source)
             except Exception as error:
                 self._skip(request.name, error)
 
     def _record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
+        """For tensors. Neighbours that one device reduces go in one launch."""
+        batch: list[tuple[Request, DeviceTensor]] = []
         for request, value in zip(requests, values, strict=True):
-            self._record(request, value)
+            if not self._recorder:
+                return
+            try:
+                source: Any = self._source(value)
+            except Exception as error:
+                self._skip(request.name, error)
+                continue
+            on_device = type(source) is DeviceTensor
+            device = reducing_device(request, source) if on_device else None
+            if batch and device is not batch[0][1].device:
+                self._reduce(batch)
+                batch = []
+            if device:
+                batch.append((request, source))
+                continue
+            try:
+                recorder = self._scheduled(self._recorder) if on_device else self._recorder
+                recorder.record(request, source)
+            except Exception as error:
+                self._skip(request.name, error)
+        if batch:
+            self._reduce(batch)
+
+    def _reduce(self, batch: list[tuple[Request, DeviceTensor]]) -> None:
+        requests, tensors = zip(*batch, strict=True)
+        try:
+            if self._recorder:
+                self._scheduled(self._recorder).reduce(requests, tensors)
+        except Exception as error:
+            for request in requests:
+                self._skip(request.name, error)
+
+    def _scheduled(self, recorder: Recorder | Scheduler) -> Scheduler:
+        """From the first tensor on a device, every row of the attempt goes through a scheduler."""
+        if isinstance(recorder, Scheduler):
+            return recorder
+        with _scheduler_lock:
+            if self._scheduler is None:
+                assert self._attempt.writer is not None
+                step = self._counters[GLOBAL] + (not self._in_step)
+                seen = self._nonfinite.seen_late if self._nonfinite else None
+                self._recorder = self._scheduler = Scheduler(
+                    recorder, self._attempt.writer, step, seen
+                )
+            return self._scheduler
 
     def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
         """Offers each tensor in `nested` as `<prefix>_<k>`, where k counts on through the step."""
@@ -162,6 +215,9 @@ class Capture:
 
     def _skip(self, name: str, error: Exception) -> None:
         if isinstance(error, DataLossError):  # the writer has said so itself
+            return
+        if isinstance(error, GraphCapture):
+            self._warn_once("graph capture", str(error))
             return
         if self._raises:
             error.args = (f"cannot record {name!r}: {error}", *error.args[1:])
@@ -297,10 +353,22 @@ class Capture:
             self._flush_within(math.inf)
             raise StopTraining(reason, self._counters[GLOBAL])
 
-    def _finish_watching(self) -> None:
+    def _finish_watching(self, failed: bool = False) -> None:
+        self._finish_devices(failed)
         if rules := self._rules:
             self._rules = None
             rules.finish()
+
+    def _finish_devices(self, failed: bool) -> None:
+        if scheduler := self._scheduler:
+            try:
+                scheduler.finish(failed)
+                if self._nonfinite and (writer := self._attempt.writer):
+                    self._nonfinite.catch_up(writer.ended[0])
+            finally:
+                scheduler.finish(failed)
+                scheduler.close()
+                self._scheduler = None
 
     def _move_to(self, counters: dict[str, int]) -> None:
         self._step_plan = self._plan = None
@@ -326,7 +394,7 @@ class Capture:
         self._layer_counts.clear()
         self._in_step, self._plan = False, None
         if writer := self._attempt.writer:
-            writer.end_step(self._counters[GLOBAL], self._counters)
+            (self._scheduler or writer).end_step(self._counters[GLOBAL], self._counters)
         if plan:
             self._last_saved_step = self._counters[GLOBAL]
         if self._checkpoints and not self._attempt.rank.index:
@@ -372,7 +440,9 @@ class Capture:
                 try:
                     self._end_last_step()
                 finally:
-                    self._finish_watching()
+                    self._finish_watching(failed=error is not None)
+            else:
+                self._finish_devices(failed=True)
         except Exception as problem:
             warn_safely(f"while closing the hook: {problem}")
         finally:
@@ -401,7 +471,7 @@ class Capture:
             self._end_step()
         elif writer and self._step_plan:  # saved after the last step, or without any
             coming = advanced(self._counters, self._step_mode_name)
-            writer.end_step(coming[GLOBAL], coming)
+            (self._scheduler or writer).end_step(coming[GLOBAL], coming)
         self._planner.check(self.collection_manager.collections, strict=False)
 
     def _flush_within(self, seconds: float) -> None:
@@ -412,7 +482,7 @@ class Capture:
     def _disown(self) -> None:
         self._closed, self._in_step = True, False
         self._warned.add("closed")
-        self._recorder = self._step_plan = self._plan = self._rules = None
+        self._recorder = self._step_plan = self._plan = self._rules = self._scheduler = None
         if self._nonfinite:
             self._nonfinite.step = None
         self._stop.close()

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tevent._core.view import View, view_of
+from tevent._core.view import view_of
+from tevent._devices import dlpack
 from tevent.exceptions import SMDebugTypeError
 
 
@@ -30,8 +31,8 @@ def _detached(value: Any) -> Any:
     return value.asnumpy() if hasattr(value, "asnumpy") else value
 
 
-def source_of(value: Any) -> View | Strings:
-    """A lone number or string has shape (1,)."""
+def source_of(value: Any) -> object:
+    """`Strings`, a `DeviceTensor`, or what `view_of` takes. A lone value has shape (1,)."""
     if isinstance(value, str):
         return Strings([str(value)], (1,))
     if isinstance(value, int | float | complex | np.generic):
@@ -40,9 +41,13 @@ def source_of(value: Any) -> View | Strings:
         value = np.array(_detached(value))
     elif _is_torch_tensor(value):
         # Whatever the hook: such a tensor's own DLPack export may leave out a pending negation.
-        from tevent.pytorch.tensors import capsule_of
+        from tevent.pytorch.tensors import tensor_source
 
-        return view_of(capsule_of(value))
+        return tensor_source(value)
+    elif not isinstance(value, np.ndarray) and (index := dlpack.cuda_index(value)) is not None:
+        if tensor := dlpack.device_tensor(value, index):
+            return tensor
+        value = value.get() if hasattr(value, "get") else np.asarray(value)  # CuPy insists on get
 
     if not isinstance(value, np.ndarray):
         try:

@@ -14,6 +14,8 @@ from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray, reshape, to_dlpack_for_read
 from mxnet.ndarray.sparse import BaseSparseNDArray
 
+from tevent.mxnet.devices import choice_for, described
+
 
 def _layout_test() -> Callable[[NDArray], bool]:
     """Gives the test of whether an array may be in one of MKLDNN's blocked layouts.
@@ -39,6 +41,11 @@ def _layout_test() -> Callable[[NDArray], bool]:
 _may_be_blocked = _layout_test()
 
 
+def is_on_gpu(array: NDArray) -> bool:
+    """Such an array is never waited for: the engine orders its reduction like any other use."""
+    return bool(array.ctx.device_type == "gpu")
+
+
 def wait_for_readers(array: NDArray) -> None:
     """An operator that reads a weight for inference also queues a change of its layout."""
     check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
@@ -46,6 +53,8 @@ def wait_for_readers(array: NDArray) -> None:
 
 def in_plain_layout(array: NDArray) -> NDArray:
     """Waits for the array's writers, and gives the array itself or a copy."""
+    if is_on_gpu(array):
+        return array
     array.wait_to_read()
     if _may_be_blocked(array) and array.ndim:
         return _outside_autograd(_plain_copy, array)
@@ -60,7 +69,13 @@ def _plain_copy(array: NDArray) -> NDArray:
 def source_of_array(array: NDArray) -> object:
     """No copy is made of a dense CPU array in the plain layout, unless it is 0-d: MKLDNN's
     operators refuse a 0-d view of a blocked array."""
-    if isinstance(array, BaseSparseNDArray) or array.ctx.device_type == "gpu" or not array.ndim:
+    if is_on_gpu(array):
+        if isinstance(array, BaseSparseNDArray):
+            array = _outside_autograd(array.tostype, "default")
+        device = choice_for(array.ctx.device_type, array.ctx.device_id).device
+        assert device is not None
+        return described(device, array)
+    if isinstance(array, BaseSparseNDArray) or not array.ndim:
         return numpy_copy(array)
     return to_dlpack_for_read(in_plain_layout(array))
 

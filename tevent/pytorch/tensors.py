@@ -1,4 +1,4 @@
-"""Lends a PyTorch tensor's memory to the core."""
+"""Lends a PyTorch tensor's memory to the core, or to its device's path."""
 
 from __future__ import annotations
 
@@ -7,7 +7,12 @@ import sys
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from tevent._devices.device import GraphCapture
 from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch.device_portable import is_capturing
+from tevent.pytorch.devices import choice_for, described
+
+__all__ = ["capsule_of", "is_capturing", "is_plain", "tensor_source"]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
@@ -34,19 +39,34 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def capsule_of(tensor: torch.Tensor) -> object:
     """No copy is made of a dense CPU tensor."""
-    return to_dlpack(tensor if is_plain(tensor) else _as_dense_cpu_tensor(tensor))
+    return to_dlpack(tensor if is_plain(tensor) else _as_dense(tensor).cpu())
 
 
 def tensor_source(tensor: torch.Tensor) -> object:
+    """A `DeviceTensor` on an accelerator, and else a capsule."""
+    if is_plain(tensor):
+        return to_dlpack(tensor)
+    if not (tensor.is_cpu or tensor.is_meta):
+        if is_capturing():
+            raise GraphCapture
+        if not _is_dense(tensor):
+            tensor = _as_dense(tensor)
+        if _is_dense(tensor) and (device := choice_for(tensor.device).device):
+            return described(device, tensor)
     return capsule_of(tensor)
 
 
-def is_capturing() -> bool:
-    """Whether this thread's work is going into a CUDA graph, and so is not being run."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """As `is_plain`, on any device. A kernel that read freed storage would end the training."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is _STRIDED
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized)
+        and (not tensor.numel() or tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize)
+    )
 
 
-def _as_dense_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
+def _as_dense(tensor: torch.Tensor) -> torch.Tensor:
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed and isinstance(tensor, distributed.DTensor):
         raise SMDebugTypeError("it is a DTensor; save its to_local() part instead")
@@ -54,11 +74,11 @@ def _as_dense_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
         raise SMDebugTypeError("it is on the meta device, which holds no values")
     tensor = tensor.detach()
     if tensor.is_nested:
-        return torch.cat([part.reshape(-1) for part in tensor.unbind()]).cpu()
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout is not _STRIDED:
         tensor = tensor.to_dense()
     elif tensor.numel() and not tensor.untyped_storage().nbytes():
         raise SMDebugTypeError("its storage has been freed")
-    return tensor.cpu().resolve_conj().resolve_neg()
+    return tensor.resolve_conj().resolve_neg()

@@ -193,6 +193,21 @@ void te_summary_merge(te_summary *summary, const te_summary *parts, int count) {
     te_restore_float_mode(mode);
 }
 
+void te_summary_add_part(te_summary *summary, const te_part *part) {
+    te_summary same;
+    te_summary_open(&same, NULL, NULL);
+    same.nan_count = (int64_t)part->nan_count;
+    same.posinf_count = (int64_t)part->posinf_count;
+    same.neginf_count = (int64_t)part->neginf_count;
+    same.zero_count = (int64_t)part->zero_count;
+    if (part->count > 0) {
+        same.min = part->min, same.max = part->max, same.abs_min = part->abs_min;
+        same.moments = (te_moments){(int64_t)part->count, (int)part->exponent, part->origin,
+                                    part->offset, part->squared_deviations, part->sum_abs};
+    }
+    te_summary_merge(summary, &same, 1);
+}
+
 void te_summary_finish(const te_summary *summary, te_statistics *out) {
     const te_moments *moments = &summary->moments;
     out->counts[0] = summary->nan_count;

@@ -35,6 +35,13 @@ typedef struct {
     double statistics[8]; /* min, max, mean, std, abs_min, abs_max, abs_mean, l2 */
 } te_statistics;
 
+/* What a device reports of some of a tensor's elements. The last six are as in te_moments. */
+typedef struct {
+    double nan_count, posinf_count, neginf_count, zero_count;
+    double min, max, abs_min;
+    double count, exponent, origin, offset, squared_deviations, sum_abs;
+} te_part;
+
 void te_summary_open(te_summary *summary, const te_kernels *kernels, int64_t *histogram);
 
 /* Adds the cursor's next `count` elements, and packs them into `copy` unless it is NULL. */
@@ -43,6 +50,8 @@ void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *curso
 
 /* For parts without histograms. */
 void te_summary_merge(te_summary *summary, const te_summary *parts, int count);
+
+void te_summary_add_part(te_summary *summary, const te_part *part);
 
 void te_summary_finish(const te_summary *summary, te_statistics *out);
 

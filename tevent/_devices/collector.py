@@ -1,0 +1,165 @@
+"""The thread that waits for devices, and hands on rows in the order of their capture."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from tevent._core.recorder import Row
+from tevent._devices.device import Device
+from tevent._devices.jobs import Job, Mark, Reduction, rows_of
+from tevent.exceptions import DataLossError
+
+POLL_SECONDS = 0.0005
+
+
+class Collector:
+    """Callers wait by polling, and hold no lock of the thread's, so a signal handler may drain.
+
+    `add` gets each row, and `lose` the number and cause of those that cannot be had. Work that is
+    `overdue_seconds` old is fetched without waiting for its step to end.
+    """
+
+    def __init__(
+        self,
+        add: Callable[[Row], object],
+        lose: Callable[[int, BaseException], object],
+        overdue_seconds: float,
+    ) -> None:
+        self._add, self._lose, self._overdue_seconds = add, lose, overdue_seconds
+        self._jobs: deque[Job] = deque()
+        """A job stays here until it is done, so while this is empty, the thread is idle."""
+        self._done = 0
+        self._given_up: Exception | None = None
+        self._delivering = threading.Lock()
+        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="tevent-devices", daemon=True)
+        self._thread.start()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._jobs)
+
+    def put(self, job: Job) -> None:
+        if self._given_up:
+            self._salvage(job, self._given_up)
+        elif self._jobs or not isinstance(job, Mark | Row):
+            self._jobs.append(job)
+        elif isinstance(job, Row):
+            self._add(job)
+        else:
+            job.call()
+
+    def fetch(self) -> None:
+        """Starts one copy for each device, and lets the thread go on."""
+        if self._jobs:
+            self._fetch(beside_training=False)
+            self._wakes.put(True)
+
+    def _fetch(self, beside_training: bool) -> None:
+        by_device: dict[Device, list[Reduction]] = {}
+        for job in self._jobs.copy():
+            if type(job) is Reduction and job.fetch is None:
+                by_device.setdefault(job.device, []).append(job)
+        for device, reductions in by_device.items():
+            if device.may_fetch(beside_training):
+                Reduction.fetch_together(reductions)
+
+    def wait_for(
+        self, condition: Callable[[], object], seconds: float = math.inf, patience: float = math.inf
+    ) -> bool:
+        """True once the condition holds or no job is left. False after `seconds` in all, or after
+        `patience` in which no job was done."""
+        began = progressed = time.monotonic()
+        done = self._done
+        self.fetch()
+        while self._jobs and not condition():
+            time.sleep(POLL_SECONDS)
+            now = time.monotonic()
+            if done != self._done:
+                done, progressed = self._done, now
+            if now - began > seconds or now - progressed > patience:
+                return False
+        return True
+
+    def drain(self, seconds: float = math.inf, patience: float = math.inf) -> bool:
+        """Waits for the jobs so far, whatever other threads add meanwhile."""
+        if not self._jobs:
+            return True
+        reached: list[bool] = []
+        self.put(Mark(lambda: reached.append(True)))
+        return self.wait_for(lambda: reached, seconds, patience)
+
+    def finish(self, patience: float) -> None:
+        """Drains, or gives up for good: then what the host holds is recorded, but no step ends."""
+        if self.drain(patience=patience):
+            return
+        can_record = self._delivering.acquire(timeout=1.0)  # if not, it is the store that hangs
+        cause = self._given_up = TimeoutError(f"no result came from the device in {patience:g} s")
+        jobs, self._jobs = self._jobs.copy(), deque()
+        if can_record:
+            self._delivering.release()
+            for job in jobs:
+                self._salvage(job, cause)
+        elif rows := sum(map(rows_of, jobs)):
+            self._lose(rows, cause)
+
+    def _salvage(self, job: Job, cause: Exception) -> None:
+        if isinstance(job, Row):
+            self._add(job)
+        elif not isinstance(job, Mark):
+            self._lose(job.rows, cause)
+        elif not job.ends_step:
+            job.call()
+
+    def stop(self) -> None:
+        self._wakes.put(False)
+        if not (self._given_up or self._jobs):
+            self._thread.join()
+
+    def _work(self) -> None:
+        interval = min(max(self._overdue_seconds / 2, 0.005), 1.0)
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if not self._wakes.get(timeout=interval):
+                    return
+            while self._advance():
+                self._done += 1
+
+    def _advance(self) -> bool:
+        jobs = self._jobs
+        if self._given_up or not jobs:
+            return False
+        job = jobs[0]
+        if type(job) is Reduction and job.fetch is None:
+            if time.monotonic() - job.queued > self._overdue_seconds:
+                self._fetch(beside_training=True)
+            if job.fetch is None:
+                return False
+
+        rows: list[Row] = []
+        failure = None
+        try:
+            if not isinstance(job, Mark):
+                rows = [job] if isinstance(job, Row) else job.finished_rows()
+        except DataLossError:
+            pass  # the writer has stopped, and has said so
+        except Exception as error:
+            failure = error.with_traceback(None)  # its frames would hold on to the buffers
+        with self._delivering:
+            if self._given_up:
+                return False
+            if failure:
+                self._lose(rows_of(job), failure)
+            if isinstance(job, Mark):
+                job.call()
+            for row in rows:
+                self._add(row)
+            del job  # frees its buffer before anyone can see that it is done
+            jobs.popleft()
+        return True

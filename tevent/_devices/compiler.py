@@ -1,0 +1,93 @@
+"""Compiles the fused kernel with NVRTC, once for each architecture, and keeps it on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from tevent._devices import kernel
+from tevent.exceptions import SMDebugRuntimeError
+
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    status, *values = reply
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise SMDebugRuntimeError(f"NVRTC failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def nvrtc_version() -> str:
+    return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+
+
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(
+        os.path.expanduser(os.environ.get("TEVENT_KERNEL_DIR") or f"{cache}/tevent/kernels")
+    )
+
+
+def _target(architecture: int) -> str:
+    """Machine code if NVRTC knows the device, and else PTX that the driver finishes."""
+    known = _checked(nvrtc.nvrtcGetSupportedArchs())
+    if architecture in known:
+        return f"sm_{architecture}"
+    if architecture < min(known):
+        raise SMDebugRuntimeError(f"NVRTC {nvrtc_version()} cannot compile for sm_{architecture}")
+    return f"compute_{max(older for older in known if older < architecture)}"
+
+
+def _compile(source: bytes, target: str) -> bytes:
+    program = _checked(nvrtc.nvrtcCreateProgram(source, b"summary.cu", 0, [], []))
+
+    def read(size_of: Any, get: Any) -> bytes:
+        content = bytes(_checked(size_of(program)))  # the bindings write into it
+        _checked(get(program, content))
+        return content
+
+    try:
+        options = [f"--gpu-architecture={target}".encode(), b"--std=c++17"]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            cause = log.rstrip(b"\0").decode(errors="replace").strip() or status.name
+            raise SMDebugRuntimeError(f"NVRTC cannot compile the kernel for {target}: {cause}")
+        if target.startswith("sm_"):
+            return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def image_for(architecture: int) -> bytes:
+    """What the driver loads. `architecture` is 90 for compute capability 9.0."""
+    source, target = kernel.source(), _target(architecture)
+    name = f"{hashlib.sha256(source).hexdigest()[:16]}-{nvrtc_version()}-{target}"
+    path = cache_folder() / name
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        # The driver is given no length, so it would read past the end of a damaged image.
+        if hashlib.sha256(image := stored[_SEAL_BYTES:]).digest() == stored[:_SEAL_BYTES]:
+            return image
+    image = _compile(source, target)
+    with contextlib.suppress(OSError):  # without a cache, each process compiles
+        _store(path, hashlib.sha256(image).digest() + image)
+    return image
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    staged = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    try:
+        staged.write_bytes(content)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,0 +1,63 @@
+"""What the scheduler asks of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tevent.exceptions import SMDebugRuntimeError
+
+PART_FIELDS = 13
+
+Bytes = NDArray[np.uint8]
+Parts = NDArray[np.float64]
+"""One tensor's results: each row is a te_part of c/summary.h."""
+Wait = Callable[[], object]
+Reader = Callable[[int, Bytes], Wait]
+"""Queues a copy that fills the buffer with a tensor's elements, in C order from an index on."""
+Transfer = Callable[[], list[list[Parts]]]
+"""Waits for a fetch. Gives the results of each work, which are valid while that work lives."""
+
+
+class GraphCapture(SMDebugRuntimeError):
+    """The tensor's stream is recording a graph, so its values do not exist yet."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "tensors are not recorded during CUDA graph capture, nor when the graph is replayed; "
+            "call begin_step() and save_tensor() between replays"
+        )
+
+
+class Device(Protocol):
+    """Work is queued behind whatever produces the tensor, and ahead of whatever may change or reuse
+    its memory. No method waits for the device; the functions that they return do, on any thread."""
+
+    def reduces(self, dtype: str) -> bool:
+        """If not, the values travel to the host."""
+
+    def reduce(self, tensors: Sequence[DeviceTensor]) -> Any:
+        """Returns the work. No tensor is empty."""
+
+    def may_fetch(self, beside_training: bool) -> bool:
+        """Whether this thread may call `fetch` now."""
+
+    def fetch(self, works: Sequence[Any]) -> Transfer:
+        """Queues one copy of all their results. A work may be fetched more than once."""
+
+    def pin(self, size: int) -> Bytes:
+        """Host memory that any device can write to without holding up its caller."""
+
+    def reader(self, tensor: DeviceTensor) -> Reader: ...
+
+
+class DeviceTensor(NamedTuple):
+    device: Device
+    dtype: str
+    shape: tuple[int, ...]
+    numel: int
+    handle: Any
+    """The device's own way to the elements."""

@@ -1,0 +1,99 @@
+"""CUDA arrays of any other library, such as CuPy or JAX."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tevent._core.scan import summarize
+from tevent._core.view import itemsize_of, locate
+from tevent._devices import paths
+from tevent._devices.device import Device, DeviceTensor, GraphCapture
+from tevent.exceptions import SMDebugTypeError
+
+if TYPE_CHECKING:
+    from tevent._devices.fused import Launcher, Memory
+
+_CUDA, _CUDA_MANAGED = 2, 13
+
+
+def cuda_index(value: Any) -> int | None:
+    try:
+        kind, index = value.__dlpack_device__()
+    except (AttributeError, BufferError):  # the latter, for an array that spans several devices
+        return None
+    return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
+
+
+def _located(tensors: Sequence[DeviceTensor], in_order: bool) -> list[Memory]:
+    return [tensor.handle for tensor in tensors]
+
+
+def _checked_fused(index: int) -> Device:
+    """With no framework to ask, it is held to the CPU kernel."""
+    from tevent._devices.fused import FusedDevice, Memory
+
+    launcher = paths.launcher_of(index)
+    device, gpu, stream = FusedDevice(launcher, _located, False), launcher.gpu, launcher.own_stream
+    samples, tensors = paths.samples(), []
+    with gpu.current():
+        for values in samples:
+            memory = Memory(gpu.allocate(values.nbytes), stream, None)
+            gpu.upload(memory.address, values.view(np.uint8), stream)
+            tensors.append(
+                DeviceTensor(device, values.dtype.name, values.shape, values.size, memory)
+            )
+    paths.require_agreement(paths.summaries(device, tensors), list(map(summarize, samples)))
+    return device
+
+
+@functools.cache
+def choice_for(index: int) -> paths.Choice:
+    return paths.choose(f"cuda:{index}", functools.partial(_checked_fused, index), None)
+
+
+def _current_stream(value: Any) -> int | None:
+    """CuPy and Numba name it in version 3 of the CUDA array interface."""
+    if type(value).__module__.startswith("jax"):  # whose interface waits, and names none
+        return None
+    stream: int | None = getattr(value, "__cuda_array_interface__", {}).get("stream")
+    return stream
+
+
+def _exported(value: Any, stream: int) -> object:
+    try:
+        return value.__dlpack__(stream=stream, max_version=(1, 1))
+    except TypeError:
+        return value.__dlpack__(stream=stream)
+
+
+def device_tensor(value: Any, index: int) -> DeviceTensor | None:
+    """None if the fused kernel is not available."""
+    if (device := choice_for(index).device) is None:
+        return None
+    from tevent._devices.driver import LEGACY_STREAM
+    from tevent._devices.fused import Memory
+
+    launcher: Launcher = paths.launcher_of(index)
+    stream, can_copy = _current_stream(value), hasattr(value, "copy")
+    if launcher.gpu.is_capturing(stream or LEGACY_STREAM):
+        raise GraphCapture
+    if stream is None and can_copy:
+        # Nothing would order the read before the library's next write, or JAX's donation of the
+        # buffer. No one else can reach a copy.
+        value, stream = value.copy(), launcher.own_stream
+    stream = stream or LEGACY_STREAM  # which is what DLPack assumes of a producer
+    capsule = _exported(value, stream)
+    address, dtype, shape, in_order = locate(capsule)
+    if can_copy and (not in_order or address % itemsize_of(dtype)):
+        capsule = _exported(value.copy(), stream)
+        address, dtype, shape, in_order = locate(capsule)
+    if not in_order or address % itemsize_of(dtype):
+        raise SMDebugTypeError(
+            "its elements are not aligned and in C order; save a contiguous copy"
+        )
+    return DeviceTensor(device, dtype, shape, math.prod(shape), Memory(address, stream, capsule))

@@ -1,0 +1,107 @@
+"""Chooses between the fused kernel and the portable path, at a device's first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tevent._core.scan import summarize_parts
+from tevent._devices.device import Device, DeviceTensor
+from tevent._devices.kernel import BLOCK_BYTES
+from tevent.config.spelling import did_you_mean
+from tevent.exceptions import SMDebugRuntimeError, SMDebugValueError
+from tevent.store.notices import warn_safely
+
+if TYPE_CHECKING:
+    from tevent._devices.fused import Launcher
+
+FUSED, PORTABLE, HOST = "fused", "portable", "host"
+TOLERANCE = 2e-6
+"""Each path is within half of this of the truth."""
+_MOMENTS = ("mean", "std", "abs_mean", "l2")
+
+Summary = dict[str, float | None]
+
+
+class Choice(NamedTuple):
+    device: Device | None
+    """None if tensors are copied to the host."""
+    path: str
+    check: str
+    """"passed", "failed: ..." or "not run: ..."."""
+
+
+def _why_not_fused() -> str | None:
+    wanted = os.environ.get("TEVENT_DEVICE_PATH", "").strip().lower() or FUSED
+    if wanted not in (FUSED, PORTABLE):
+        raise SMDebugValueError(
+            f"TEVENT_DEVICE_PATH={wanted!r} is not a path{did_you_mean(wanted, (FUSED, PORTABLE))}"
+        )
+    if wanted == PORTABLE:
+        return "TEVENT_DEVICE_PATH is portable"
+    return None if has_cuda_extra() else "the 'cuda' extra is not installed"
+
+
+def has_cuda_extra() -> bool:
+    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+
+
+@functools.cache
+def launcher_of(index: int) -> Launcher:
+    from tevent._devices.driver import Gpu
+    from tevent._devices.fused import Launcher
+
+    return Launcher(Gpu(index))
+
+
+def choose(label: str, checked_fused: Callable[[], Device], fallback: Device | None) -> Choice:
+    """`checked_fused` raises if the kernel cannot be used."""
+    path = PORTABLE if fallback else HOST
+    if obstacle := _why_not_fused():
+        return Choice(fallback, path, f"not run: {obstacle}")
+    try:
+        return Choice(checked_fused(), FUSED, "passed")
+    except Exception as error:
+        instead = "uses the slower portable path" if fallback else "copies tensors to the host"
+        warn_safely(f"the fused kernel cannot be used on {label}, so tevent {instead}: {error}")
+        return Choice(fallback, path, f"failed: {error}")
+
+
+def samples() -> list[NDArray[Any]]:
+    """Small, yet they take the kernel through several blocks, its careful path and a tail."""
+    normal = np.random.default_rng(0).standard_normal(BLOCK_BYTES // 2 + 5)
+    spoilt = normal[:3001].copy()
+    spoilt[[7, 700, 1500, 3000]] = np.nan, np.inf, -np.inf, 0
+    return [
+        (1000 + normal).astype(np.float32),
+        spoilt.astype(np.float32),
+        spoilt.astype(np.float16),
+        spoilt * 1e300,
+        (1e9 * normal[:777]).astype(np.int64),
+    ]
+
+
+def summaries(device: Device, tensors: Sequence[DeviceTensor]) -> list[Summary]:
+    """Waits for the device."""
+    work = device.reduce(tensors)
+    (results,) = device.fetch([work])()
+    return [summarize_parts(p, tensor.numel) for p, tensor in zip(results, tensors, strict=True)]
+
+
+def require_agreement(found: Sequence[Summary], expected: Sequence[Summary]) -> None:
+    for ours, theirs in zip(found, expected, strict=True):
+        for name, value in ours.items():
+            truth, scale = theirs[name], theirs["abs_mean" if name == "mean" else name]
+            if name in _MOMENTS and value is not None and truth is not None and scale is not None:
+                agrees = math.isclose(value, truth, rel_tol=0, abs_tol=TOLERANCE * scale)
+            else:
+                agrees = value == truth
+            if not agrees:
+                raise SMDebugRuntimeError(f"on a test tensor, its {name} is {value}, not {truth}")

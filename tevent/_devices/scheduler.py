@@ -1,0 +1,142 @@
+"""Stands in for a hook's recorder from its first tensor on a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tevent._core.recorder import Recorder, Request, Row
+from tevent._core.view import itemsize_of
+from tevent._devices.collector import Collector
+from tevent._devices.device import Bytes, Device, DeviceTensor
+from tevent._devices.jobs import Copy, Mark, Reduction, now_microseconds
+from tevent._devices.pinned import PinnedBuffers
+from tevent.store.spool import number_from_environment
+from tevent.store.writer import RunWriter
+
+PIECE_BYTES = 16 << 20
+JOB_BYTES = 1024
+"""What a waiting job counts for against the cap on rows."""
+FEWEST_JOBS = 256
+CLOSE_SECONDS, FAILED_CLOSE_SECONDS = 120.0, 10.0
+
+OnNonfinite = Callable[[Request, int, int, int], object]
+"""Gets the request, the step, and the counts of NaN and +Inf, in the order of capture."""
+
+
+class Scheduler:
+    """A tensor on the host is read at once, as ever, but its row waits behind those of devices."""
+
+    def __init__(
+        self, recorder: Recorder, writer: RunWriter, step: int, on_nonfinite: OnNonfinite | None
+    ) -> None:
+        self._recorder, self._writer = recorder, writer
+        self._step, self._on_nonfinite = step, on_nonfinite
+        self._most_jobs = max(recorder.full_bytes // JOB_BYTES, FEWEST_JOBS)
+        self._pinned: PinnedBuffers | None = PinnedBuffers(recorder.staging)
+        self._collector = Collector(self._add, writer.count_lost, writer.flush_seconds / 2)
+        self._host = recorder.diverted(self._put)
+        self.use_threads = self._host.use_threads
+        self.record_each = self._host.record_each
+        self.record_strings = self._host.record_strings
+        writer.before_flush = self._collector.drain
+
+    def record(self, request: Request, source: object, microseconds: int | None = None) -> None:
+        if type(source) is not DeviceTensor:
+            self._host.record(request, source, microseconds)
+            return
+        at = now_microseconds() if microseconds is None else microseconds
+        if reducing_device(request, source):
+            self._put(Reduction([request], [source], at))
+        elif source.numel:
+            self._record_values(request, source, at)
+        else:
+            nothing = np.empty(0, np.uint8)
+            self._host.record_pieces(request, source.dtype, source.shape, lambda _: nothing, at)
+
+    def reduce(self, requests: Sequence[Request], tensors: Sequence[DeviceTensor]) -> None:
+        """In one launch, for tensors that have the same `reducing_device`."""
+        self._put(Reduction(requests, tensors, now_microseconds()))
+
+    def _put(self, job: Row | Reduction | Copy) -> None:
+        collector = self._collector
+        collector.put(job)
+        if collector.backlog > self._most_jobs:
+            collector.wait_for(lambda: collector.backlog <= self._most_jobs // 2)
+
+    def _record_values(self, request: Request, tensor: DeviceTensor, at: int) -> None:
+        size = tensor.numel * itemsize_of(tensor.dtype)
+        if (buffer := self._buffer(size, tensor.device)) is not None:
+            self._put(Copy(self._recorder, request, tensor, buffer, at))
+        else:
+            self._record_in_pieces(request, tensor, at)
+
+    def _buffer(self, size: int, device: Device) -> Bytes | None:
+        """At the cap, training waits."""
+        pinned = self._pinned
+        if pinned is None or size > pinned.largest:
+            return None
+        buffer = pinned.take(size, device)
+
+        def found() -> bool:
+            nonlocal buffer
+            buffer = pinned.take(size, device)
+            return buffer is not None
+
+        if buffer is None:
+            self._collector.wait_for(found)
+        return pinned.take(size, device) if buffer is None else buffer
+
+    def _record_in_pieces(self, request: Request, tensor: DeviceTensor, at: int) -> None:
+        """Too large to have in flight, so this thread would wait for nearly all of it anyway."""
+        self._collector.drain()
+        itemsize, read = itemsize_of(tensor.dtype), tensor.device.reader(tensor)
+        size = min(PIECE_BYTES, self._pinned.largest if self._pinned else PIECE_BYTES)
+        taken = self._buffer(size, tensor.device)
+        buffer = np.empty(size, np.uint8) if taken is None else taken
+
+        def read_piece(first: int) -> Bytes:
+            piece = buffer[: (tensor.numel - first) * itemsize]
+            read(first, piece)()
+            return piece
+
+        self._host.record_pieces(request, tensor.dtype, tensor.shape, read_piece, at)
+
+    def _add(self, row: Row) -> None:
+        self._recorder.add(row)
+        if self._on_nonfinite and any(counts := row.nonfinite_counts):
+            self._on_nonfinite(row.request, self._step, counts[0], counts[1])
+
+    def move_to(self, step: int, mode: str, mode_step: int) -> None:
+        def move() -> None:
+            self._step = step
+            self._recorder.move_to(step, mode, mode_step)
+
+        self._collector.put(Mark(move))
+
+    def settle(self) -> None:
+        self._collector.put(Mark(self._recorder.settle))
+
+    def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
+        end = functools.partial(self._writer.end_step, step, mode_steps)
+        self._collector.put(Mark(end, ends_step=True))
+        self._collector.fetch()
+
+    def finish(self, failed: bool) -> None:
+        """Waits for all rows, or counts them as lost if the device seems to hang. When a job fails
+        or is told to end, that is likelier, and there is less time."""
+        patience = FAILED_CLOSE_SECONDS if failed else CLOSE_SECONDS
+        self._collector.finish(number_from_environment("TEVENT_CLOSE_SECONDS", patience))
+
+    def close(self) -> None:
+        self._writer.before_flush = self._pinned = None
+        self._collector.stop()
+
+
+def reducing_device(request: Request, tensor: DeviceTensor) -> Device | None:
+    """The device that can give the whole row, if the values need not travel to the host."""
+    if request.needs_values or not tensor.numel or not tensor.device.reduces(tensor.dtype):
+        return None
+    return tensor.device
