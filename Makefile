@@ -63,6 +63,13 @@ endif
 test-mindspore: $(MINDSPORE)/.ready build/.core
 	$(MINDSPORE)/bin/pytest -q tests/mindspore
 
+# These two use your own environment, with its CUDA build of PyTorch, and need no network.
+test-gpu:
+	TEVENT_TEST_NEEDS_GPU=1 $(PYTHON) -m pytest -q tests/gpu
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
 # Python frees little at exit, so the tests count references in place of the leak checker.
 test-sanitized: $(MAIN)/.ready
 	TEVENT_SANITIZE=1 $(MAIN)/bin/python setup.py -q build -j2 --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib

@@ -23,6 +23,9 @@ WORKLOADS = (
     "one_tensor",
     "memory",
     "compression",
+    "check",
+    "report",
+    "spark",
 )
 
 

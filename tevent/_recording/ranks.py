@@ -11,6 +11,7 @@ from tevent.exceptions import SMDebugValueError
 # Innermost launcher first, since torchrun or Horovod may itself run under Slurm or MPI.
 _VARIABLES = (
     (("RANK",), ("WORLD_SIZE",)),
+    (("RANK_ID",), ("RANK_SIZE", "MS_WORKER_NUM")),
     (("HOROVOD_RANK",), ("HOROVOD_SIZE",)),
     (("DMLC_WORKER_ID", "DMLC_RANK", "DMLC_TASK_ID"), ("DMLC_NUM_WORKER",)),
     (("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_WORLD_SIZE",)),
