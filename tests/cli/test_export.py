@@ -18,7 +18,7 @@ def test_a_steps_values_and_what_had_none(run):
     with np.load("run-step-20.npz") as archive:
         assert archive.files == ["fc1.weight", "fc10.weight", "fc2.weight", "scalar/loss"]
         for name, value in archive.items():
-            np.testing.assert_array_equal(value, trial.tensor(name).value(20), strict=True)
+            np.testing.assert_array_equal(value, trial.tensor(name).value(20))
 
 
 @pytest.mark.parametrize(

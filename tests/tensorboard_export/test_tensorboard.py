@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tevent
 from tests.cli.running import error_of, json_of, lines_of
 from tests.runs import eventually, every_step, record_steps
+from tests.s3.server import BUCKET, environment_for, options_for, s3_server
 from tevent._tensorboard import conversion, event_files
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
@@ -304,3 +305,23 @@ def test_a_script_that_never_closes_its_hook(run_python, tmp_path, ending):
     """
     assert run_python(script, check=False).stderr == ""
     assert scalars(tmp_path / "run/tensorboard/GLOBAL") == counted(3)
+
+
+@pytest.mark.slow
+def test_a_run_on_s3_is_exported_beside_itself_even_at_exit(run_python, tmp_path):
+    url = f"s3://{BUCKET}/run"
+    with s3_server() as server:
+        script = f"""
+            import numpy, tevent
+            options = {options_for(server.port)}
+            hook = tevent.Hook({url!r}, export_tensorboard=True, storage_options=options)
+            for step in range(3):
+                hook.begin_step()
+                hook.save_scalar("n", step)
+                hook.save_tensor("x", numpy.arange(5000.0))
+        """
+        env = {**environment_for(server.port), "AWS_SECRET_ACCESS_KEY": "not-the-secret"}
+        assert run_python(script, env=env).stderr == ""
+        server.fs.get(f"{url}/tensorboard/GLOBAL", str(tmp_path / "copy"), recursive=True)
+    assert scalars(tmp_path / "copy") == counted(3)
+    assert_describes(histograms(tmp_path / "copy")["default/x"][0][1], np.arange(5000))

@@ -10,9 +10,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tevent.store.folder import RunFolder
 from tevent.store.records import StartRecord
+from tevent.store.retries import retried
 
 # An object cannot be appended to, so it is replaced as it grows, until it has this size.
 LARGEST_OBJECT_BYTES = 1 << 20
+_WRITE_TRIES = 4
 
 
 class EventFiles:
@@ -24,7 +26,7 @@ class EventFiles:
         self._stem = (
             f"events.out.tfevents.{int(start.time):010d}.{start.attempt:06d}.{start.writer}"
         )
-        self._part = self._stored_bytes = 0
+        self._part = 0
         self._begin_part()
         # This makes TensorBoard forget the steps that an earlier attempt abandoned.
         restart = SessionLog(status=SessionLog.START)
@@ -57,7 +59,7 @@ class EventFiles:
             self._stored_bytes += len(content)
             self._buffer = io.BytesIO()
         else:
-            destination.fs.pipe_file(path, content)
+            retried(lambda: destination.fs.pipe_file(path, content), _WRITE_TRIES)
             self._stored_bytes = len(content)
             if len(content) >= LARGEST_OBJECT_BYTES:
                 self._part += 1

@@ -166,7 +166,7 @@ def _in_order(pieces: list[pa.Table], subset: Subset) -> Iterator[dict[str, Any]
 
 def answering(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Of one name's `history` at one step, the row that `Tensor` answers with."""
-    return min(reversed(rows), key=operator.itemgetter("worker"))
+    return min(reversed(rows), key=lambda row: str(row["worker"]))
 
 
 def natural_order(name: str) -> list[tuple[str, int, str]]:
