@@ -1,4 +1,5 @@
-"""Trains a small CNN on scikit-learn's digits, records it, and prints what the run says of it.
+"""Trains a small CNN on scikit-learn's digits, records it, prints what the run says of it, and
+writes its report.
 
 python examples/digits_cnn.py [OUT_DIR]
 """
@@ -12,6 +13,7 @@ from torch import nn
 
 import tevent
 import tevent.pytorch
+from tevent.report import write_report
 
 EPOCHS, BATCH_SIZE, HELD_OUT = 8, 50, 297
 
@@ -63,7 +65,7 @@ def train(out_dir: str) -> None:
             hook.save_scalar("accuracy", correct.float().mean())
 
 
-def report(out_dir: str) -> None:
+def summarise(out_dir: str) -> None:
     trial, train_mode = tevent.create_trial(out_dir), tevent.modes.TRAIN
     steps, losses = trial.tensor("CrossEntropyLoss_output_0").series("mean", train_mode)
     _, accuracies = trial.tensor("scalar/accuracy").series()
@@ -93,4 +95,5 @@ def report(out_dir: str) -> None:
 if __name__ == "__main__":
     run = sys.argv[1] if len(sys.argv) > 1 else time.strftime("runs/digits-%Y%m%d-%H%M%S")
     train(run)
-    report(run)
+    summarise(run)
+    print(f"Report: {write_report(tevent.create_trial(run), run.rstrip('/') + '.html')}")

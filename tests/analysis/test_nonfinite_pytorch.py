@@ -8,6 +8,7 @@ import torch
 import tevent
 from tests.analysis.training import Job, in_middle, with_gradient
 from tevent.analysis import first_nonfinite
+from tevent.analysis.findings import Capture, findings_of
 from tevent.analysis.nonfinite import examine
 
 COLUMN = torch.arange(8) == 3
@@ -188,3 +189,10 @@ def test_the_step_that_a_crash_cut_short_is_examined(out_dir):
     trial = tevent.create_trial(out_dir)
     assert 3 not in trial.steps()
     assert place(first_nonfinite(trial)) == (3, "middle_output_0", "forward")
+
+
+def test_a_capture_is_found_and_is_not_itself_blamed(out_dir):
+    trial = Job(out_dir, save_all=True, capture_on_nonfinite=True).train({3: NAN_IN_MIDDLE})
+    found = findings_of(trial)
+    assert place(found.examination.first) == (3, "middle_output_0", "forward")
+    assert found.captures == [Capture(3, "worker_0", replayable=True)]

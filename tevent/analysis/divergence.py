@@ -38,7 +38,8 @@ class Divergence:
 
     @property
     def headline(self) -> str:
-        how = f"its {self.column} is {self.a} against {self.b}"
+        is_value = self.kind == "scalar" and self.column in ("mean", "min")
+        how = f"its {'value' if is_value else self.column} is {self.a} against {self.b}"
         if self.column == "digest":
             how = "its bytes differ, though its statistics agree"
         return f"{self.name} first differs at step {self.step} on {self.worker}: {how}."
@@ -139,7 +140,7 @@ def compare_runs(
     if not found.by_digest + found.by_statistics:
         chosen = " chosen" if regex is not None or ignore else ""
         raise SMDebugValueError(
-            f"{a.path} and {b.path} have nothing to compare: no{chosen} tensor was recorded in "
+            f"{a.name!r} and {b.name!r} have nothing to compare: no{chosen} tensor was recorded in "
             f"both under one name, step and worker ({_sample(seen[0])} against {_sample(seen[1])})"
         )
     found.names_only_in_a, found.names_only_in_b = (sorted(names - seen[2]) for names in seen[:2])

@@ -14,8 +14,14 @@ ORDER_COLUMNS = ("worker", "attempt", "seq", "time", "name")
 
 # What one worker does in a phase reaches the others in a later one, as averaged gradients do.
 _PHASES = {
-    "parameter": 0, "buffer": 0, "input": 1, "output": 1, "loss": 1,
-    "activation_gradient": 2, "gradient": 3, "update": 4,
+    "parameter": 0,
+    "buffer": 0,
+    "input": 1,
+    "output": 1,
+    "loss": 1,
+    "activation_gradient": 2,
+    "gradient": 3,
+    "update": 4,
 }
 
 

@@ -1,0 +1,76 @@
+"""`tevent explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from tevent.cli.opening import open_snapshot
+from tevent.cli.output import CannotRun, json_option, print_json, print_lines, progress
+
+if TYPE_CHECKING:
+    from tevent.analysis.findings import Findings
+
+
+@click.command("explain")
+@click.argument("run")
+@json_option
+def command(run: str, as_json: bool) -> None:
+    """Say where a run went wrong: how it ended, its first NaN or Inf, and its stored firings.
+
+    Exits with 0 if none of these shows a fault, 1 if one does, and 2 if it could not tell.
+    """
+    from tevent.analysis.findings import findings_of
+
+    with progress("Reading"):
+        found = findings_of(open_snapshot(run))
+    if found.is_healthy and not found.facts["steps"]:
+        raise CannotRun(f"{found.facts['path']} holds no rows to explain")
+    examination = asdict(found.examination)
+    if as_json:
+        print_json(
+            {
+                **found.facts,
+                "healthy": found.is_healthy,
+                "first_nonfinite": examination.pop("first"),
+                **examination,
+                "firings": list(map(asdict, found.firings)),
+                "captures": list(map(asdict, found.captures)),
+            }
+        )
+    else:
+        print_lines(_lines(found))
+    if not found.is_healthy:
+        raise SystemExit(1)
+    if found.examination.uncounted_rows:
+        raise CannotRun("some rows could not be examined")
+
+
+def _lines(found: Findings) -> Iterator[str]:
+    from tevent.analysis.findings import counted
+
+    yield f"{found.facts['name']}: {found.status()}"
+    yield ""
+    if first := found.examination.first:
+        yield f"First non-finite tensor: {first.headline}"
+        yield from (f"  {note}" for note in first.notes)
+        if first.history:
+            yield "  Largest magnitude before:"
+            yield from (f"    step {step:<8} {size:.4g}" for step, size in first.history)
+    else:
+        yield "No recorded tensor is to blame for a NaN or Inf."
+    yield from (f"  {remark}" for remark in found.examination.remarks())
+
+    yield ""
+    for firings in found.by_rule():
+        later = f" ({counted(len(firings), 'firing')}, up to step {firings[-1].step})"
+        later = later if len(firings) > 1 else ""
+        yield f"{firings[0].rule} fired at step {firings[0].step}{later}: {firings[0].message}"
+    if not found.firings:
+        yield "No firings are stored; `tevent check` evaluates rules."
+    yield from map(str, found.captures)
+    if first and not found.captures:
+        yield "There is no capture to replay; capture_on_nonfinite=True keeps one."

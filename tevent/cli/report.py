@@ -1,0 +1,41 @@
+"""`tevent report`."""
+
+from __future__ import annotations
+
+import click
+
+from tevent.cli import choosing
+from tevent.cli.output import json_option, print_json, print_lines, progress
+
+
+@click.command("report")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("-o", "--output", "--out", default="report.html", show_default=True, metavar="FILE")
+@choosing.regex_option
+@click.option("--from-step", type=click.IntRange(0), metavar="N", help="The first global step.")
+@click.option("--to-step", type=click.IntRange(0), metavar="N", help="The last global step.")
+@json_option
+def command(
+    runs: tuple[str, ...],
+    output: str,
+    regex: tuple[str, ...],
+    from_step: int | None,
+    to_step: int | None,
+    as_json: bool,
+) -> None:
+    """Write one HTML file that works offline: findings, loss, heat maps and every tensor.
+
+    Several runs are overlaid. Fewer tensors or steps leave room for more detail.
+    """
+    from tevent.report import write_report
+    from tevent.trials import create_trial
+
+    steps = from_step, None if to_step is None else to_step + 1
+    trials = [create_trial(run, range_steps=steps, timeout=0) for run in runs]
+    with progress("Reading"):
+        path = write_report(trials, output, regex=regex or None)
+    size = path.stat().st_size
+    if as_json:
+        print_json({"path": str(path), "bytes": size})
+    else:
+        print_lines([f"Wrote {path} ({size / 1e6:.1f} MB)"])

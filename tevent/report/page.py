@@ -1,0 +1,127 @@
+"""Puts the findings, the cells and the scripts into one file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import re
+import string
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from tevent._extras import require
+from tevent.analysis.findings import Findings, findings_of
+from tevent.analysis.refreshing import no_refresh
+from tevent.analysis.rows import snapshot
+from tevent.config.patterns import checked_patterns
+from tevent.exceptions import SMDebugValueError
+from tevent.report.catalog import Catalog
+from tevent.report.thinning import Cells, spans_within
+from tevent.trials import Trial
+
+PAGE_BYTES = 14_500_000
+_SPANS_BYTES = 100_000  # each run's lists of first and last steps
+_RULES, _FIRINGS_OF_A_RULE, _MESSAGE_CHARACTERS = 50, 20, 500
+_SCRIPTS = ("data.js", "charts.js", "heatmap.js", "findings.js", "page.js")
+
+
+def write_report(
+    trials: Trial | Iterable[Trial],
+    path: str | os.PathLike[str] = "report.html",
+    *,
+    regex: str | Iterable[str] | None = None,
+) -> Path:
+    """Replaces the file at `path`. `regex` chooses the tensors that are drawn beside the losses."""
+    require("plotly", "report")
+    from plotly.offline import get_plotlyjs
+
+    trials = (
+        list(trials) if isinstance(trials, Iterable) and not isinstance(trials, str) else [trials]
+    )
+    readers = list(map(snapshot, trials))
+    patterns = [re.compile(pattern) for pattern in checked_patterns("" if regex is None else regex)]
+    if not trials:
+        raise SMDebugValueError("a report needs at least one run")
+    target = _checked_target(path)
+
+    catalogs = [
+        Catalog(reader, lambda name: any(p.search(name) for p in patterns)) for reader in readers
+    ]
+    every_name = {series.name for catalog in catalogs for series in catalog.series}
+    if regex is not None and not any(p.search(name) for p in patterns for name in every_name):
+        raise SMDebugValueError(
+            f"no tensor matches {' or '.join(repr(p.pattern) for p in patterns)}"
+        )
+    with no_refresh(trials):
+        findings = list(map(findings_of, trials))
+    runs = [_described(found, findings) for found in findings]
+
+    scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
+    room = PAGE_BYTES - len(_page(scripts, runs)) - _SPANS_BYTES * len(runs)
+    spans = spans_within(catalogs, room)
+    for run, reader, catalog in zip(runs, readers, catalogs, strict=True):
+        run.update(Cells(reader, catalog, spans, set(run["masks"])).document())
+    target.write_bytes(_page(scripts, runs))
+    return target
+
+
+def _checked_target(path: str | os.PathLike[str]) -> Path:
+    """Fails before the long work, and not after it."""
+    if "://" in os.fspath(path):
+        raise SMDebugValueError(f"a report is written to a local file, and {path} is a URL")
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise SMDebugValueError(f"{target} is a folder; name a file, such as report.html")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _described(found: Findings, everyone: list[Findings]) -> dict[str, Any]:
+    facts, first = found.facts, found.examination.first
+    namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
+    rules = found.by_rule()
+    return {
+        "name": facts["name" if len(namesakes) == 1 else "path"],
+        "status": facts["status"],
+        "summary": found.status(),
+        "healthy": found.is_healthy,
+        "firstStep": facts["first_step"],
+        "lastStep": facts["last_step"],
+        "nonfinite": first and {"headline": first.headline, **vars(first)},
+        "remarks": [*found.examination.remarks(), *map(str, found.captures)],
+        "masks": found.examination.masks,
+        "unlistedRules": len(rules[_RULES:]),
+        "rules": [
+            {
+                "rule": firings[0].rule,
+                "count": len(firings),
+                "lastStep": firings[-1].step,
+                "firings": [
+                    {"step": f.step, "tensor": f.tensor, "message": f.message[:_MESSAGE_CHARACTERS]}
+                    for f in firings[:_FIRINGS_OF_A_RULE]
+                ],
+            }
+            for firings in rules[:_RULES]
+        ],
+    }
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
+
+
+def _page(scripts: list[str], runs: list[dict[str, Any]]) -> bytes:
+    """Names reach the page only as JSON without a `<`, and the scripts set them as text. The
+    page's policy lets no other script run, and nothing be fetched."""
+    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    page = string.Template(_asset("page.html")).substitute(
+        hashes=" ".join(f"'sha256-{digest}'" for digest in hashes),
+        style=_asset("page.css"),
+        runs=json.dumps(runs, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )
+    return page.encode()
