@@ -1,6 +1,5 @@
-import tracemalloc
-
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import tevent
@@ -8,6 +7,7 @@ from tests.cli.running import json_of, lines_of
 from tests.runs import every_step, record_steps
 from tevent.store import reader
 from tevent.store.signals import Firing
+from tevent.trials.overview import Subset, survey
 from tevent.trials.trends import Trends
 
 STATISTICS = ("min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "l2")
@@ -124,28 +124,14 @@ def test_what_has_no_statistics_shows_none(odd_run):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
-    import pyarrow as pa
-
-    from tevent.trials.overview import Subset, survey
-
+def test_rows_are_not_kept_in_memory(out_dir, monkeypatch):
     monkeypatch.setattr(reader, "_PIECE_ROWS", 1)
-    peaks = []
-    for steps in (300, 2400):
-        with every_step(tmp_path / str(steps)) as hook:
-            for _ in range(steps):
-                hook.begin_step()
-                for name in range(100):
-                    hook.save_scalar(f"s{name}", 1.0)
-        trial, held, before = tevent.create_trial(hook.out_dir), [], pa.total_allocated_bytes()
-
-        def measure(_, held=held, before=before):
-            held.append(pa.total_allocated_bytes() - before + tracemalloc.get_traced_memory()[0])
-
-        tracemalloc.start()
-        try:
-            assert sum(t.rows for t in survey(trial, Subset(), 20, advance=measure)) == steps * 100
-        finally:
-            tracemalloc.stop()
-        peaks.append(max(held))
-    assert peaks[1] < 3 * peaks[0]
+    with every_step(out_dir) as hook:
+        for _ in range(2500):
+            hook.begin_step()
+            for name in range(100):
+                hook.save_scalar(f"s{name}", 1.0)
+    trial, held, before = tevent.create_trial(out_dir), [], pa.total_allocated_bytes()
+    tensors = survey(trial, Subset(), 20, advance=lambda _: held.append(pa.total_allocated_bytes()))
+    assert sum(tensor.rows for tensor in tensors) == 250_000
+    assert max(held) - before < 250_000 * 16  # the columns that are read take over 64 bytes a row

@@ -14,6 +14,7 @@ from tevent.trials.row_statistics import Flags
 BLOCKS = "▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = "_.-:=+*#"
 NONFINITE_MARK = "!"
+_DIP_FACTOR = 2  # at 1, plain noise would flip between the two and look like bumps
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Trend:
     low: Floats
     high: Floats
     peak: Floats
-    """Whichever of `low` and `high` lies further from the cell's mean."""
+    """`high`, unless `low` lies much further from the cell's mean."""
     nonfinite: Flags
 
     def sparkline(self, blocks: str = BLOCKS) -> str:
@@ -79,5 +80,5 @@ class Trends:
         low, high = self._low[cells], self._high[cells]
         with np.errstate(all="ignore"):
             mean = self._total[cells] / self._count[cells]
-            peak = np.where(mean - low > high - mean + 1e-9 * np.abs(high), low, high)
+            peak = np.where(mean - low > _DIP_FACTOR * (high - mean), low, high)
         return Trend(low, high, peak, self._nonfinite[cells])
