@@ -166,7 +166,8 @@ def _in_order(pieces: list[pa.Table], subset: Subset) -> Iterator[dict[str, Any]
 
 def answering(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Of one name's `history` at one step, the row that `Tensor` answers with."""
-    return min(reversed(rows), key=lambda row: str(row["worker"]))
+    first = min(row["worker"] for row in rows)
+    return next(row for row in reversed(rows) if row["worker"] == first)
 
 
 def natural_order(name: str) -> list[tuple[str, int, str]]:
