@@ -167,7 +167,7 @@ def _in_order(pieces: list[pa.Table], subset: Subset) -> Iterator[dict[str, Any]
 def answering(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Of one name's `history` at one step, the row that `Tensor` answers with."""
     first = min(row["worker"] for row in rows)
-    return next(row for row in reversed(rows) if row["worker"] == first)
+    return [row for row in rows if row["worker"] == first][-1]
 
 
 def natural_order(name: str) -> list[tuple[str, int, str]]:
