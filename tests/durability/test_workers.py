@@ -16,6 +16,8 @@ from tevent.store.folder import RunFolder
     "variables",
     [
         "RANK=2 WORLD_SIZE=5",
+        "RANK_ID=2 RANK_SIZE=5",
+        "RANK_ID=2 MS_WORKER_NUM=5",
         "HOROVOD_RANK=2 HOROVOD_SIZE=5",
         "DMLC_WORKER_ID=2 DMLC_NUM_WORKER=5",
         "DMLC_RANK=2 DMLC_NUM_WORKER=5",

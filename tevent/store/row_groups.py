@@ -61,6 +61,7 @@ class RowGroups:
     def forget(self, file: EventFile) -> None:
         self.sizes.pop(file, None)
         self._zones.pop(file, None)
+        self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
 
     def _recall(self, key: Hashable) -> Any:
         if key not in self._cache:
