@@ -27,10 +27,17 @@ LOSS = "MSELoss_output_0"
 def forward_values(x, y, hidden, activated, prediction, loss):
     """The tensors of one forward pass, under PyTorch's names for them."""
     return {
-        "Net_input_0": x, "fc1_input_0": x, "fc1_output_0": hidden,
-        "act_input_0": hidden, "act_output_0": activated,
-        "fc2_input_0": activated, "fc2_output_0": prediction, "Net_output_0": prediction,
-        "MSELoss_input_0": prediction, "MSELoss_input_1": y, LOSS: loss,
+        "Net_input_0": x,
+        "fc1_input_0": x,
+        "fc1_output_0": hidden,
+        "act_input_0": hidden,
+        "act_output_0": activated,
+        "fc2_input_0": activated,
+        "fc2_output_0": prediction,
+        "Net_output_0": prediction,
+        "MSELoss_input_0": prediction,
+        "MSELoss_input_1": y,
+        LOSS: loss,
     }
 
 

@@ -86,7 +86,7 @@ class ModelJob(ValueAndGradJob):
         self.hook = hook
 
     def run(self, mode, batches):
-        callbacks = [tevent.mindspore.Callback(self.hook)] if self.hook else None
+        callbacks = [tevent.mindspore.TeventCallback(self.hook)] if self.hook else None
         if mode is modes.TRAIN:
             self.model.train(1, dataset(batches), callbacks)
         else:

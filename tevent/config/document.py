@@ -65,8 +65,12 @@ def _save_config(value: Any, key: str) -> SaveConfig:
     """Plain fields apply to all modes, and those under a mode's name to that mode."""
     if isinstance(value, SaveConfig | SaveConfigMode):
         return SaveConfig.coerce(value)
-    given = literals.mapping(value, key)
-    lowered = {str(getattr(name, "name", name)).lower(): given[name] for name in given}
+    lowered: dict[str, Any] = {}
+    for spelling, own in literals.mapping(value, key).items():
+        name = str(getattr(spelling, "name", spelling)).lower()
+        # An override of `eval` adds to a file's `EVAL`.
+        is_addition = isinstance(own, Mapping) and isinstance(lowered.get(name), Mapping)
+        lowered[name] = {**lowered[name], **own} if is_addition else own
     read = _read(lowered, key, {**_SCHEDULE_READERS, **dict.fromkeys(_MODE_KEYS, _schedule)})
     shared = {name: read[name] for name in SCHEDULE_FIELDS if name in read}
     return SaveConfig(

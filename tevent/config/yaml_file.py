@@ -75,6 +75,8 @@ def read_yaml_document(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _syntax_hint(problem: str) -> str:
     if "'\\t'" in problem:
         return "; use spaces, not tabs"
+    if problem.startswith("mapping values"):
+        return "; check the indentation, and that an ordinary space follows each key's colon"
     if "escape" in problem or "hexadecimal" in problem:
         return "; put text with backslashes in single quotes"
     return ""

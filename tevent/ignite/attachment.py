@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine, Events
 
-from tevent._recording.metrics import is_number, numeric_leaves, record_metric
+from tevent._recording.trainers import is_number, numeric_leaves, record_metric, record_number
 from tevent.config.modes import ModeKeys
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ class Attachment:
     def __init__(self, hook: Hook, engine: Engine, mode: ModeKeys, tag: str, closes: bool) -> None:
         self._hook, self._engine, self._mode = hook, engine, mode
         self._tag, self._closes = tag, closes
-        self._last_step, self._output_is_due = -1, False
+        self._last_step = -1
+        self._in_iteration = self._output_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}
         """The value last recorded, and the step. A stale metric is still the same object."""
         self._handlers = {
@@ -54,17 +55,25 @@ class Attachment:
             self._remove_handler(event, handler)
             self._engine.add_event_handler(event, handler)
 
+    def _is_working(self) -> bool:
+        """An evaluator's work includes its metrics, which compute the loss."""
+        event = self._engine.last_event_name
+        is_over = self._mode is ModeKeys.TRAIN and event == Events.ITERATION_COMPLETED
+        return self._in_iteration and not is_over
+
     def _started(self) -> None:
         self._metrics = {name: (value, -1) for name, value in self._engine.state.metrics.items()}
         self._move_handlers_last()
 
     def _iteration_started(self) -> None:
         self._hook._begin_iteration(self)
-        self._last_step, self._output_is_due = self._hook.step, True
+        self._last_step = self._hook.step
+        self._in_iteration = self._output_is_due = True
 
     def _iteration_completed(self) -> None:
+        self._in_iteration = False
         self._record_results()
-        self._hook._end_iteration(self)
+        self._hook._obey_stop()
 
     def _epoch_completed(self) -> None:
         self._record_results(stale_too=True)
@@ -75,10 +84,10 @@ class Attachment:
             self._completed()
 
     def _completed(self) -> None:
+        self._in_iteration = False
         self._record_results()
-        self._hook._end_iteration(self)
         if self._closes:
-            self._hook.close()
+            self._hook._close_after_training()
 
     def _record_results(self, stale_too: bool = False) -> None:
         """`stale_too` is for an epoch's end, where a count may be the same int as the last time."""
@@ -89,7 +98,7 @@ class Attachment:
             self._output_is_due = False
             for name, value in numeric_leaves(f"{self._tag}/output", state.output):
                 if is_number(value):
-                    hook.save_scalar(name, value)
+                    record_number(hook, name, value)
                 elif (plan := hook._plan) and (request := plan.request(name, "output")):
                     hook._record(request, value)
         for name, value in state.metrics.items():

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import ignite.distributed as idist
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 import tevent.pytorch
 from tevent._recording.plan import Plan
 from tevent._recording.steps import GLOBAL, counters_at
+from tevent._recording.trainers import all_ranks_stop
 from tevent.config import literals
 from tevent.config.modes import ModeKeys, checked_mode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -39,16 +40,19 @@ class Hook(tevent.pytorch.Hook):
     `{timestamp}` in `out_dir` becomes the time on rank 0, so every rank must then build the hook.
     """
 
+    _adds_to_run = False
+
     def __init__(self, out_dir: Location | None = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(_with_timestamp(out_dir), *args, **kwargs)
+        self._adds_to_run = literals.flag(kwargs.get("resume", False), "resume")
 
     def _attach_nothing(self) -> None:
         super()._attach_nothing()
         self._attachments: list[Attachment] = []
         self._guessed: set[Attachment] = set()
         self._step_owner: Attachment | None = None
-        self._between_iterations = False
         self._iteration_offset = 0
+        self._idle_engines: list[Engine] = []
 
     def attach(
         self,
@@ -88,11 +92,15 @@ class Hook(tevent.pytorch.Hook):
         super().load_state_dict(state)
         self._iteration_offset, self._step_owner = 0, None
 
+    def close(self) -> None:
+        while self._idle_engines:
+            self._idle_engines.pop().remove_event_handler(self._started_too_late, Events.STARTED)
+        super().close()
+
     def _trainers(self) -> list[Engine]:
         return [each._engine for each in self._attachments if each._mode is ModeKeys.TRAIN]
 
     def _forget(self, attachment: Attachment) -> None:
-        self._end_iteration(attachment)
         if attachment in self._attachments:
             self._attachments.remove(attachment)
         if self._step_owner is attachment:
@@ -103,6 +111,21 @@ class Hook(tevent.pytorch.Hook):
             attachment.remove()
         super()._detach()
 
+    def _close_after_training(self) -> None:
+        """The script has not asked for this, so it hears of it if an engine runs again."""
+        engines = [attachment._engine for attachment in self._attachments]
+        self.close()
+        for engine in engines:
+            engine.add_event_handler(Events.STARTED, self._started_too_late)
+        self._idle_engines = engines
+
+    def _started_too_late(self) -> None:
+        self._warn_once(
+            "closed",
+            "the hook closed when its trainer completed, so it records nothing more; "
+            "attach(trainer, close=False) keeps it open",
+        )
+
     # Steps
 
     def _begin_iteration(self, attachment: Attachment) -> None:
@@ -111,7 +134,7 @@ class Hook(tevent.pytorch.Hook):
         if attachment._mode is ModeKeys.TRAIN:
             self._follow(attachment._engine.state.iteration)
         self.set_mode(attachment._mode)
-        self._step_owner, self._between_iterations = attachment, False
+        self._step_owner = attachment
         self.begin_step()
 
     def _follow(self, iteration: int) -> None:
@@ -120,7 +143,8 @@ class Hook(tevent.pytorch.Hook):
         lead = iteration - 1 + self._iteration_offset - (counters[_TRAIN] + 1)
         if not lead:
             return
-        is_restart = not (self._has_stepped or self._counters_loaded)
+        is_addition = iteration == 1 and self._adds_to_run
+        is_restart = not (self._has_stepped or self._counters_loaded or is_addition)
         if is_restart and iteration == 1:
             self._load_counters(counters_at(-1, {}))
         elif lead > 0 or (is_restart and counters[GLOBAL] == counters[_TRAIN]):
@@ -135,16 +159,15 @@ class Hook(tevent.pytorch.Hook):
                     f"step {counters[_TRAIN] + 1}; put the hook in the checkpoint to go back too",
                 )
 
-    def _end_iteration(self, attachment: Attachment) -> None:
-        if attachment in self._guessed and self._step_owner is attachment:
-            self._guessed.remove(attachment)
-            self._check_guess(attachment._mode)
-        self._between_iterations = True
-        self._obey_stop()
+    def _model_called(self) -> None:
+        super()._model_called()
+        if (owner := self._step_owner) and owner in self._guessed and owner._is_working():
+            self._guessed.remove(owner)
+            self._check_guess(owner._mode)
 
     def _check_guess(self, mode: ModeKeys) -> None:
         is_training = mode is ModeKeys.TRAIN
-        if self._roots and all(root.module.training != is_training for root in self._roots):
+        if all(root.module.training != is_training for root in self._roots):
             self._warn_once(
                 ("mode", mode),
                 f"an engine is recorded as {mode.name}, by the order of attach(), though its model "
@@ -153,12 +176,12 @@ class Hook(tevent.pytorch.Hook):
 
     def _obey_stop(self) -> None:
         """An evaluator may finish, since its metrics would be wrong otherwise."""
-        if self.should_stop:
+        if all_ranks_stop(self):
             for engine in self._trainers():
                 if not engine.should_terminate:
                     engine.terminate()
 
     def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
-        """A handler that calls the model between iterations is no part of the open step."""
-        if not self._between_iterations:
+        """What a handler does with the model, such as an evaluation, is no part of the step."""
+        if (owner := self._step_owner) and owner._is_working():
             super()._record_layer(plan, prefix, kind, nested)

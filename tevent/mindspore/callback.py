@@ -6,16 +6,17 @@ from typing import Any
 
 from mindspore import Tensor, nn, train
 
-from tevent._recording.metrics import record_metric
 from tevent._recording.nested import leaves_of_type
+from tevent._recording.trainers import all_ranks_stop, record_metric
 from tevent.config.modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.mindspore.hook import Hook
 
-__all__ = ["Callback"]
+__all__ = ["TeventCallback"]
 
 
-class Callback(train.Callback):  # type: ignore[misc]
+# Model.fit leaves a class that is named Callback out of its evaluations.
+class TeventCallback(train.Callback):  # type: ignore[misc]
     """Registers the model's network and loss, sets the mode, and makes each batch a step.
 
     The hook stays open afterwards, for the next call of the model.
@@ -27,7 +28,7 @@ class Callback(train.Callback):  # type: ignore[misc]
         self.hook = hook
         self._outside: list[tuple[ModeKeys, bool, bool]] = []  # fit() evaluates inside training
 
-    def __enter__(self) -> Callback:
+    def __enter__(self) -> TeventCallback:
         hook = self.hook
         self._outside.append((hook.mode, hook._explicit_steps, hook._raises_stop))
         hook._raises_stop = False
@@ -51,7 +52,7 @@ class Callback(train.Callback):  # type: ignore[misc]
     def on_train_step_end(self, run_context: Any) -> None:
         state = run_context.original_args()
         self._record_loss(state.loss_fn, state.net_outputs)
-        if self.hook.should_stop:
+        if all_ranks_stop(self.hook):
             run_context.request_stop()
 
     def on_eval_begin(self, run_context: Any) -> None:

@@ -154,8 +154,15 @@ class Hook(tevent.hook.Hook):
 
     def _step_ending(self, plan: Plan) -> None:
         self._inputs.clear()
-        if self._has_seen_inside or "compiled" in self._warned:
-            return
+        if not (self._has_seen_inside or "compiled" in self._warned or self._call_has_failed()):
+            self._report_hidden(plan)
+
+    def _call_has_failed(self) -> bool:
+        counts, labels = self._layer_counts, (root.label for root in self._roots)
+        return any(f"{n}_input" in counts and f"{n}_output" not in counts for n in labels)
+
+    def _report_hidden(self, plan: Plan) -> None:
+        """Asks for every name, so that the collections do not also warn of matching nothing."""
         missing = []
         inner = (name for name, cell in self._layers.values() if self._is_inner(cell))
         sides = "input", "output"

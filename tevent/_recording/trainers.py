@@ -1,4 +1,4 @@
-"""Records the metrics that a training library has computed."""
+"""What the adapters of training libraries share: their metrics, and ending their loops."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tevent._core.recorder import Request
 from tevent._recording.nested import named_leaves
 from tevent.config.collection import CollectionKeys
+from tevent.exceptions import SMDebugTypeError
 
 if TYPE_CHECKING:
     from tevent.hook import Hook
@@ -37,11 +38,31 @@ def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
 
 
+def record_number(hook: Hook, name: str, value: Any) -> None:
+    """The script did not hand it over, so it is not to fail over it."""
+    try:
+        hook.save_scalar(name, value)
+    except SMDebugTypeError as error:
+        hook._skip(f"scalar/{name}", error)
+
+
 def record_metric(hook: Hook, name: str, value: Any) -> None:
     """Whatever the schedules say: a number as `scalar/<name>`, a tensor as `metrics/<name>`."""
     for path, leaf in numeric_leaves(name, value):
         if is_number(leaf):
-            hook.save_scalar(path, leaf)
+            record_number(hook, path, leaf)
         elif hook._plan_for_saving():
             hook._enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
             hook._record(Request(f"metrics/{path}", "custom", keep=True), leaf)
+
+
+def all_ranks_stop(hook: Hook) -> bool:
+    """A rank that left its loop alone would leave the others waiting for it."""
+    if hook._stop._synchronised or hook._attempt.rank.world_size == 1:
+        return hook.should_stop
+    if hook._attempt.writer and hook.should_stop:
+        hook._warn_once(
+            "unsynchronised stop",
+            "a rule has asked for a stop, but several ranks stop only with sync_stop=True",
+        )
+    return False

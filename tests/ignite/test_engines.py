@@ -1,0 +1,263 @@
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint, DiskSaver, EarlyStopping, TerminateOnNan, TimeLimit
+from ignite.metrics import ConfusionMatrix, RunningAverage
+
+import tevent
+import tevent.ignite
+from tests.ignite.jobs import EPOCH, Job, series
+from tests.runs import every_step
+from tevent import create_trial, modes
+from tevent.analysis import first_divergence
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
+
+pytestmark = pytest.mark.slow
+
+STOP_ON_NAN = [{"name": "ExplodingTensor", "actions": "stoptraining"}]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def witness(engine, event, read):
+    """What a last handler sees, by iteration of `engine`."""
+    seen = {}
+    engine.add_event_handler(event, lambda: seen.update({engine.state.iteration - 1: read()}))
+    return seen
+
+
+class TestResults:
+    def test_metrics_are_fresh_though_attached_after_the_hook(self, out_dir):
+        job = Job()
+        job.hook(out_dir)
+        RunningAverage(output_transform=lambda loss: loss).attach(job.trainer, "smooth")
+        state = job.trainer.state
+        smooth = witness(job.trainer, Events.ITERATION_COMPLETED, lambda: state.metrics["smooth"])
+        outputs = witness(job.trainer, Events.ITERATION_COMPLETED, lambda: state.output)
+        job.evaluate_on(Events.ITERATION_COMPLETED(every=3)).run(2)
+        trial = create_trial(out_dir)
+        assert series(trial, "scalar/train/smooth", modes.TRAIN) == smooth
+        assert series(trial, "scalar/train/output", modes.TRAIN) == outputs
+        assert series(trial, "MSELoss_output_0", modes.TRAIN) == outputs
+        assert trial.events(regex="^scalar/train/(smooth|output)").num_rows == 4 * EPOCH
+
+    def test_a_metric_is_recorded_once_for_each_time_that_it_is_computed(self, out_dir):
+        job = Job().evaluate_on()
+        job.hook(out_dir)
+        job.evaluator.add_event_handler(
+            Events.EPOCH_COMPLETED, lambda engine: engine.state.metrics.update(errors=0, note="ok")
+        )
+        state = job.evaluator.state
+        losses = witness(job.trainer, Events.EPOCH_COMPLETED, lambda: state.metrics["loss"])
+        job.run(2)
+        trial = create_trial(out_dir)
+        assert series(trial, "scalar/eval/loss") == {5: losses[3], 11: losses[7]}
+        assert series(trial, "scalar/eval/errors") == {5: 0, 11: 0}
+        assert trial.events(regex="^scalar/eval/").num_rows == 4
+        assert trial.tensor("eval/output.1").value(5).tolist() == job.data[1][1].tolist()
+
+    def test_tensors_follow_the_schedule_and_metrics_do_not(self, out_dir):
+        scores, labels = torch.eye(2)[[0, 1, 1]], torch.tensor([0, 1, 0])
+        output = {"y_pred": scores, "y": labels, "more": {"count": 3, "ids": [4, 5], "file": "a"}}
+        engine = Engine(lambda engine, batch: output)
+        ConfusionMatrix(2).attach(engine, "confusion")
+        with tevent.ignite.Hook(out_dir, include_regex="output") as hook:
+            hook.attach(engine, modes.PREDICT, tag="test")
+            engine.run(range(2))
+        trial = create_trial(out_dir)
+        assert {name: trial.tensor(name).steps(modes.PREDICT) for name in trial.tensor_names()} == {
+            **{f"test/output.{key}": [0] for key in ("y_pred", "y", "more.ids")},
+            "scalar/test/output.more.count": [0, 1],
+            "metrics/test/confusion": [1],
+        }
+        assert trial.tensor("metrics/test/confusion").value(1).tolist() == [[2, 2], [0, 2]]
+
+    def test_an_unreadable_result_is_skipped(self, out_dir):
+        engine = Engine(lambda engine, batch: (torch.empty((), device="meta"), 1.5))
+        tevent.ignite.Hook(out_dir).attach(engine)
+        with pytest.warns(TeventWarning, match="'scalar/train/output.0' is not recorded"):
+            engine.run(range(2))
+        assert series(create_trial(out_dir), "scalar/train/output.1") == {0: 1.5, 1: 1.5}
+
+    @pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED])
+    def test_an_engine_that_is_not_attached_leaves_no_rows(self, tmp_path, event):
+        for name, job in {"alone": Job(), "evaluated": Job().evaluate_on(event)}.items():
+            job.hook(tmp_path / name, engines=[])
+            job.run(2)
+        columns = ["step", "name", "digest"]
+        alone, evaluated = (create_trial(tmp_path / name) for name in ("alone", "evaluated"))
+        assert evaluated.events(columns=columns) == alone.events(columns=columns)
+
+
+class TestAttaching:
+    def test_a_handle_takes_the_hook_off_its_engine(self, out_dir):
+        job = Job()
+        hook = job.hook(out_dir, engines=[], close=False)
+        job.run(1)
+        with hook.attach(job.evaluator) as handle:
+            job.evaluator.run(job.data)
+        handle.remove()
+        job.evaluator.run(job.data)
+        hook.close()
+        trial = create_trial(out_dir)
+        assert trial.steps(modes.EVAL) == list(range(EPOCH))
+        assert trial.events(regex="^Linear_output").num_rows == 2 * EPOCH
+
+    def test_attaching_during_a_run_follows_the_iteration(self, out_dir):
+        job = Job()
+        job.trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: job.hook(out_dir))
+        job.run(2)
+        assert create_trial(out_dir).steps(modes.TRAIN) == [4, 5, 6, 7]
+
+    def test_a_doubtful_default_mode_is_reported(self, out_dir):
+        job, hook = Job(), every_step(out_dir, tevent.ignite.Hook)
+        hook.register_module(job.model)
+        hook.attach(job.evaluator)
+        with pytest.warns(TeventWarning, match="recorded as TRAIN.*pass attach.. its mode"):
+            job.evaluator.run(job.data)
+
+    def test_an_engine_that_runs_after_the_close_is_reported(self, out_dir):
+        job = Job()
+        job.hook(out_dir)
+        job.run(1)
+        with pytest.warns(TeventWarning, match="closed when its trainer completed.*close=False"):
+            job.evaluator.run(job.data)
+
+    def test_bad_arguments_are_named(self, out_dir):
+        job = Job()
+        hook, other = job.hook(out_dir), Engine(lambda engine, batch: None)
+        with pytest.raises(SMDebugTypeError, match="expected an ignite.engine.Engine"):
+            hook.attach(job.model)
+        with pytest.raises(SMDebugValueError, match="already attached"):
+            hook.attach(job.trainer)
+        with pytest.raises(SMDebugValueError, match="already named 'eval'"):
+            hook.attach(other)
+        with pytest.raises(SMDebugValueError, match="did you mean 'EVAL'"):
+            hook.attach(other, "eval")
+
+
+class TestResuming:
+    def crashed(self, job, out_dir, with_hook):
+        """Dies in the third epoch. Returns the checkpoint of the first."""
+        with pytest.raises(Crash), job.hook(out_dir) as hook:
+            saver = DiskSaver(out_dir.with_name("checkpoints"))
+            checkpoint = Checkpoint(self.objects(job, with_hook and hook), saver)
+            job.trainer.add_event_handler(Events.EPOCH_COMPLETED(once=1), checkpoint)
+            job.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2 * EPOCH + 2), crash)
+            job.run(3)
+        assert create_trial(out_dir).status == "failed"
+        return checkpoint.last_checkpoint
+
+    def objects(self, job, hook):
+        objects = {"trainer": job.trainer, "model": job.model, "optimizer": job.optimizer}
+        return {**objects, "hook": hook} if hook else objects
+
+    @pytest.mark.parametrize("with_hook", [True, False])
+    def test_a_resumed_run_equals_one_that_never_crashed(self, tmp_path, out_dir, with_hook):
+        def new_job():
+            return Job().evaluate_on() if with_hook else Job()
+
+        checkpoint = self.crashed(new_job(), out_dir, with_hook)
+        job = new_job()
+        hook = job.hook(out_dir)
+        Checkpoint.load_objects(self.objects(job, with_hook and hook), checkpoint)
+        job.run(3)
+        whole = new_job()
+        whole.hook(tmp_path / "whole")
+        whole.run(3)
+
+        resumed, expected = create_trial(out_dir), create_trial(tmp_path / "whole")
+        columns = ["step", "mode", "mode_step", "name", "digest"]
+        assert resumed.events(columns=columns) == expected.events(columns=columns)
+        assert set(resumed.events(columns=["attempt"])["attempt"].to_pylist()) == {0, 1}
+        assert first_divergence(resumed, expected) is None
+
+    def test_going_back_past_an_evaluation_needs_the_hooks_state(self, out_dir):
+        checkpoint = self.crashed(Job().evaluate_on(), out_dir, with_hook=False)
+        job = Job()
+        job.hook(out_dir)
+        Checkpoint.load_objects(self.objects(job, None), checkpoint)
+        with pytest.warns(TeventWarning, match="iteration 5, which is recorded as TRAIN step 10"):
+            job.run(3)
+        assert create_trial(out_dir).steps(modes.TRAIN) == list(range(18))
+
+    @pytest.mark.parametrize(("resume", "steps"), [(False, EPOCH), (True, 3 * EPOCH + 2)])
+    def test_a_new_trainer_starts_over_unless_it_is_to_add(self, out_dir, resume, steps):
+        self.crashed(Job(), out_dir, with_hook=False)
+        job = Job()
+        job.hook(out_dir, resume=resume)
+        job.run(1)
+        assert create_trial(out_dir).steps(modes.TRAIN) == list(range(steps))
+
+    def test_a_checkpoint_stores_what_came_before_it(self, out_dir):
+        job = Job()
+        hook = job.hook(out_dir, close=False, flush_seconds=3600)
+        job.run(1)
+        assert not list(out_dir.glob("live/*"))
+        hook.state_dict()
+        assert list(out_dir.glob("live/*"))
+
+
+class TestEnding:
+    def assert_finished(self, job, out_dir):
+        trial, last = create_trial(out_dir), job.trainer.state.iteration - 1
+        assert trial.status == "finished"
+        assert trial.steps(modes.TRAIN) == list(range(last + 1))
+        assert trial.tensor("scalar/train/output").steps(modes.TRAIN)[-1] == last
+        assert tevent.verify(out_dir).ok
+        return trial
+
+    def test_a_rule_terminates_the_trainer(self, out_dir):
+        job = Job(learning_rate=1e30)
+        job.hook(out_dir, rules=STOP_ON_NAN)
+        terminations = witness(job.trainer, Events.TERMINATE, lambda: True)
+        job.run(100)
+        firing = self.assert_finished(job, out_dir).firings()[0]
+        assert firing.rule == "ExplodingTensor"
+        assert list(terminations) == [firing.step + 1]
+
+    def test_one_of_several_ranks_does_not_stop_alone(self, out_dir, monkeypatch):
+        monkeypatch.setenv("RANK", "0")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        job = Job(learning_rate=1e30)
+        job.hook(out_dir, rules=STOP_ON_NAN)
+        with pytest.warns(TeventWarning, match="only with sync_stop=True"):
+            assert job.run(2).iteration == 2 * EPOCH
+
+    @pytest.mark.parametrize("rules", [(), STOP_ON_NAN])
+    def test_terminate_on_nan(self, out_dir, rules):
+        job = Job(learning_rate=1e30)
+        job.hook(out_dir, rules=rules)
+        job.trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
+        assert job.run(100).iteration == 2
+        losses = self.assert_finished(job, out_dir).tensor("MSELoss_output_0")
+        assert not torch.tensor(losses.value(1)).isfinite()
+
+    def test_early_stopping(self, out_dir):
+        job = Job(learning_rate=0).evaluate_on()
+        job.hook(out_dir)
+        stopper = EarlyStopping(2, lambda engine: -engine.state.metrics["loss"], job.trainer)
+        job.evaluator.add_event_handler(Events.COMPLETED, stopper)
+        assert job.run(100).epoch == 3
+        assert len(series(self.assert_finished(job, out_dir), "scalar/eval/loss")) == 3
+
+    def test_time_limit(self, out_dir):
+        job, limit = Job(), TimeLimit(1)
+        limit.start_time -= 2
+        job.hook(out_dir)
+        job.trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), limit)
+        assert job.run(100).iteration == 3
+        self.assert_finished(job, out_dir)
+
+    def test_a_termination_that_skips_the_completed_event(self, out_dir):
+        job = Job()
+        job.hook(out_dir)
+        job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda e: e.terminate(True))
+        job.run(100)
+        self.assert_finished(job, out_dir)
