@@ -68,9 +68,11 @@ class Layout:
 
     def _list(self) -> dict[str, int]:
         folder, sizes = self.folder, {}
+        # A walk passes over a folder that it may not read. Object stores list without walking.
+        options = {} if folder.fs.async_impl else {"on_error": "raise"}
         for top in ("collections", "events", "index"):
             try:
-                found = folder.fs.find(f"{folder.root}/{top}", detail=True, on_error="raise")
+                found = folder.fs.find(f"{folder.root}/{top}", detail=True, **options)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except Exception as error:
