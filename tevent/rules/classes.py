@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
@@ -22,7 +23,7 @@ from tevent.rules.parameters import (
     Share,
     Text,
 )
-from tevent.rules.rows import Column, Rows
+from tevent.rules.rows import TRAIN, Column, Rows
 from tevent.rules.selection import Role, Selection
 
 _LEAST_FOR_ERROR_RATE = 10
@@ -109,6 +110,7 @@ class _OnClasses(BuiltIn):
 class _Tally:
     labels: Counter[int] = field(default_factory=Counter)
     unjudged: int = 0
+    errors: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -151,7 +153,9 @@ class ClassImbalance(_OnClasses):
         for label in sorted(confused):
             if (total := confused[label].total()) >= _LEAST_FOR_ERROR_RATE:
                 wrong = 1 - confused.pop(label)[label] / total
-                if wrong > limit:
+                is_learning = batch.mode == TRAIN and wrong < tally.errors.get(label, math.inf)
+                tally.errors[label] = wrong
+                if wrong > limit and not is_learning:
                     words = (
                         f"missed {wrong:.0%} of {total} samples of class {label}, over {limit:.0%}"
                     )

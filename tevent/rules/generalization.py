@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tevent.rules.built_in import BuiltIn
 from tevent.rules.parameters import Count, Magnitude, Patterns, Whole
-from tevent.rules.rows import EVAL, TRAIN, Rows
+from tevent.rules.rows import EVAL, Rows
 from tevent.rules.selection import LOSSES
 
 _VALIDATION = "val|valid|validation|eval|test"
@@ -61,11 +61,21 @@ class _ByEpoch(BuiltIn):
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows)
         rows = rows.take(rows["mode"] <= EVAL).averaged()
-        points = zip(rows.series(), rows["step"].tolist(), rows["mean"].tolist(), strict=True)
-        for (code, mode, worker_code), step, loss in points:
-            name, worker = rows.source.names[code], rows.source.labels["worker"].texts[worker_code]
-            stem, validates = _stem_and_split(name)
-            validates |= mode > TRAIN
+        names, workers = rows.source.names, rows.source.labels["worker"].texts
+        points = [
+            (
+                step,
+                mode == EVAL or _stem_and_split(names[code])[1],
+                names[code],
+                workers[worker],
+                loss,
+            )
+            for step, mode, code, worker, loss in rows.tuples(
+                "step", "mode", "name", "worker", "mean"
+            )
+        ]
+        for step, validates, name, worker, loss in sorted(points, key=lambda point: point[:2]):
+            stem = _stem_and_split(name)[0]
             epoch = self._epochs.setdefault(worker, ({}, {}))
             if not validates and any(phase.step < step for phase in epoch[1].values()):
                 self._end_epoch(worker)

@@ -87,7 +87,8 @@ class Source:
             ranked = sorted(known, key=lambda worker: (len(worker), worker))
             keys.append(np.array([ranked.index(worker) for worker in known])[workers])
         if len(steps) == 1:
-            return rows.take(np.lexsort(keys))
+            is_in_order = len(keys) == 1 and (keys[0][1:] > keys[0][:-1]).all()
+            return rows if is_in_order else rows.take(np.lexsort(keys))
         rows = rows.take(np.lexsort([*keys, rows["step"]]))
         return rows.take(np.isin(rows["step"], steps))
 
@@ -139,9 +140,9 @@ class Rows:
     def take(self, which: Column) -> Rows:
         """`which` is a mask, or indexes."""
         if which.dtype == bool:
-            if which.all():
+            which = which.nonzero()[0]
+            if len(which) == len(self):
                 return self
-            which = np.flatnonzero(which)
         return Rows(self.source, len(which), lambda column: self[column][which])
 
     def replacing(self, columns: dict[str, Column]) -> Rows:
@@ -190,7 +191,7 @@ class Rows:
         ends = np.zeros(len(self), bool)
         ends[-1:] = True
         for key in keys:
-            ends[:-1] |= np.diff(key[order]) != 0
+            ends[:-1] |= (ordered := key[order])[1:] != ordered[:-1]
         last = order[ends]
         by_position = np.argsort(last)
         group = np.empty(len(self), np.int64)
@@ -199,7 +200,9 @@ class Rows:
 
     def latest(self) -> Rows:
         """Where a worker repeats a name within a step, the last row."""
-        return self if len(self) < 2 else self.take(self.groups("step", "worker", "name")[1])
+        if len(self) < 2 or np.bincount(self["name"]).max() == 1:
+            return self
+        return self.take(self.groups("step", "worker", "name")[1])
 
     def averaged(self) -> Rows:
         """As `latest`, but `mean` covers the repeats too, and is NaN if any is not finite."""

@@ -17,6 +17,7 @@ from tevent.rules.rows import Rows
 from tevent.rules.selection import GRADIENTS, LOSSES
 
 _MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
+_ROUGHEST = 10.0
 
 
 class _Baseline:
@@ -25,12 +26,12 @@ class _Baseline:
         self._changes: deque[float] = deque(maxlen=window)
         self.median = self._peak = 0.0
 
-    def add(self, value: float) -> None:
+    def add(self, value: float, is_spike: bool) -> None:
         if self.values:
             self._changes.append(abs(value - self.values[-1]))
         self.values.append(value)
         self.median = sorted(self.values)[(len(self.values) - 1) // 2]
-        self._peak = max(self._peak, abs(self.median))
+        self._peak = max(self._peak, abs(self.median if is_spike else value))
 
     def deviation(self, least: float) -> float:
         """Of the noise, from the changes between neighbours, so that a trend does not count.
@@ -40,8 +41,11 @@ class _Baseline:
         """
         noise = sorted(self._changes)[len(self._changes) // 2] / _MEDIAN_STEP
         level = abs(self.median)
-        roughness = min(max(4 * noise / level, 0.2), 2) if level else 2
-        return max(noise, least * level, least * roughness * self._peak)
+        roughness = _ROUGHEST
+        if level:
+            tail = abs(sorted(self.values)[-1 - len(self.values) // 20]) / level
+            roughness = min(4 * noise / level, 2) * math.log(max(tail, math.e))
+        return max(noise, least * level, least * self._peak * min(max(roughness, 0.2), _ROUGHEST))
 
 
 @dataclass(eq=False, repr=False)
@@ -70,7 +74,7 @@ class _Spike(Selective):
                 if not value <= limit:
                     crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
         if math.isfinite(value):
-            baseline.add(value)
+            baseline.add(value, crossed is not None)
         return crossed
 
     def _shortfall(self) -> str:
@@ -98,7 +102,7 @@ class LossSpike(_Spike):
 class GradientSpike(_Spike):
     """As `LossSpike`, for the norm of all of a worker's gradients. It names the largest of them."""
 
-    _LEAST_DEVIATION = 0.4
+    _LEAST_DEVIATION = 0.5
 
     def _begin(self) -> None:
         super()._begin()
@@ -107,7 +111,7 @@ class GradientSpike(_Spike):
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).whole()
         group, last = rows.groups("step", "worker")
-        norms = np.sqrt(np.bincount(group, np.nan_to_num(rows["l2"]) ** 2))
+        norms = np.sqrt(np.bincount(group, rows["l2"] ** 2))
         finite = np.bincount(group, rows.nonfinite()) == 0
         # Steps that save much more or less than others have a baseline of their own.
         sizes = np.rint(np.log2(np.bincount(group, rows["numel"]))).tolist()
