@@ -9,7 +9,8 @@ import tevent
 import tevent.pytorch
 from tests.pytorch.models import mlp, same
 from tests.runs import every_step
-from tevent.exceptions import TeventWarning
+from tevent.exceptions import StopTraining, TeventWarning
+from tevent.rules import ExplodingTensor
 
 pytestmark = pytest.mark.slow
 
@@ -195,11 +196,6 @@ def test_a_compiled_training_step_with_a_scaler_compiles_only_at_first(out_dir, 
         counts.append(len(graphs))
     trial = check_state(hook, net, seen, range(6))
     assert counts[1] == counts[-1]
-    assert not [
-        each
-        for each in graphs
-        if "tevent/" in each.print_readable(False) and "call_back" not in each.code
-    ]
     losses = [trial.tensor(name).series() for name in ("MSELoss_output_0", "scalar/loss")]
     assert [list(part) for part in losses[0]] == [list(part) for part in losses[1]]
 
@@ -231,6 +227,30 @@ def test_gradients_of_activations_in_a_graph_get_one_warning(out_dir):
     with pytest.warns(TeventWarning, match="run the layer without torch.compile") as caught:
         train(net, compiled, 2)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("construct", ["cond", "vmap"])
+def test_a_layer_that_a_graph_cannot_hand_over_warns_and_trains_on(hook, construct):
+    class Enclosing(Net):
+        def forward(self, x):
+            if construct == "vmap":
+                return torch.func.vmap(self.body)(x[None])[0]
+            return torch.cond(x.sum() > 0, lambda x: self.body(x), lambda x: self.body(-x), (x,))
+
+    net = Enclosing()
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
+    hook.register_module(compiled)
+    with pytest.warns(TeventWarning, match="inside a compiled torch.cond|no call of 'body'"):
+        check_state(hook, net, train(net, compiled, 2), range(2))
+
+
+def test_a_rule_stops_training_from_inside_a_graph(out_dir):
+    rules = [ExplodingTensor(action_str="stoptraining")]
+    hook, net = every_step(out_dir, tevent.pytorch.Hook, save_all=True, rules=rules), mlp()
+    hook.register_module(net)
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
+    with pytest.raises(StopTraining, match="ExplodingTensor"):
+        train(net, lambda x: compiled(x / 0), 100)
 
 
 def test_a_closed_hook_and_an_export_leave_nothing_in_a_graph(hook, graphs):

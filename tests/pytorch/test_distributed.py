@@ -1,90 +1,105 @@
 """Real processes: two ranks of gloo, and a DataLoader's workers."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 import tevent
+from tests.conftest import ROOT
+from tests.pytorch.models import same
+from tevent.exceptions import ShardsMissing
 
 pytestmark = pytest.mark.slow
 
-TWO_RANKS = """
-    import multiprocessing, sys
-    import torch, torch.distributed as dist
-    from torch.nn.parallel import DistributedDataParallel
-    from torch.utils.checkpoint import checkpoint
-    import tevent.pytorch
-    from tests.runs import every_step
 
-    class Net(torch.nn.Module):
-        def __init__(self, reentrant):
-            super().__init__()
-            self.a, self.b = torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)
-            self.reentrant = reentrant
-
-        def forward(self, x):
-            if self.reentrant:
-                return checkpoint(self.b, self.a(x), use_reentrant=True)
-            return self.b(self.a(x))
-
-    def train(rank, case, hook):
-        model = DistributedDataParallel(Net(case == "reentrant"))
-        if hook:
-            hook.register_module(model)
-        for step in range(2):
-            model.zero_grad()
-            if case == "no_sync":
-                hook.begin_step()
-                with model.no_sync():
-                    model(torch.randn(4, 3)).square().sum().backward()
-            model(torch.randn(4, 3)).square().sum().backward()
-        gradients = {name: p.grad for name, p in model.module.named_parameters()}
-        torch.save(gradients, f"{case}-{rank}.pt")
-        if hook:
-            hook.close()
-
-    def main(rank):
-        torch.manual_seed(rank)
-        def build(case, workers="all"):
-            return every_step(
-                case, tevent.pytorch.Hook, include_collections="gradients", include_workers=workers
-            )
-        early = build("early"), build("early_one", "one")
-        dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-        train(rank, "early", early[0])
-        train(rank, "early_one", early[1])
-        for case in ("plain", "reentrant", "no_sync"):
-            train(rank, case, build(case))
-        train(rank, "alone", None if rank else build("alone", "one"))
-        dist.destroy_process_group()
-
-    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[r]) for r in (0, 1)]
-    for process in ranks:
-        process.daemon = True
-        process.start()
-    for process in ranks:
-        process.join(45)
-    assert [process.exitcode for process in ranks] == [0, 0]
-"""
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The folder in which two_ranks.py has made its runs."""
+    folder = tmp_path_factory.mktemp("two_ranks")
+    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.pytorch.two_ranks"],
+        env=os.environ | env,
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    (folder / "output").write_text(result.stdout)
+    return folder
 
 
-def test_ddp_records_the_averaged_gradients_of_each_writing_rank(run_python, tmp_path):
-    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    result = run_python(TWO_RANKS, tmp_path / "rendezvous", env=env)
-    assert "TeventWarning" not in result.stderr
-    writers = {"plain": 2, "reentrant": 2, "no_sync": 2, "early": 2, "early_one": 1, "alone": 1}
-    for case, count in writers.items():
-        trial = tevent.create_trial(tmp_path / case)
-        assert (trial.status, trial.steps()) == ("finished", [0, 1]), case
-        assert trial.workers() == [f"worker_{rank}" for rank in range(count)], case
-        expected = {
-            f"gradient/Net_{k}": v for k, v in torch.load(tmp_path / f"{case}-0.pt").items()
-        }
-        assert trial.tensor_names() == sorted(expected), case
-        for name, gradient in expected.items():
-            for worker in trial.workers():
-                found = trial.tensor(name).value(1, worker=worker)
-                assert np.array_equal(found, gradient.numpy()), (case, name, worker)
+def recorded_as_expected(runs, case):
+    """Each step of the file holds whole tensors, which the ranks gathered after closing."""
+    trial, steps = tevent.create_trial(runs / case), torch.load(runs / f"{case}.pt")
+    assert trial.status == "finished"
+    for step, tensors in steps.items():
+        assert trial.tensor_names(step=step, regex="weight|bias") == sorted(tensors)
+        for name, tensor in tensors.items():
+            found = trial.tensor(name)
+            assert same(found.value(step), tensor), (name, step)
+            assert found.shape(step) == tensor.shape
+            std = pytest.approx(tensor.double().std(correction=0).item(), 1e-5, 1e-9)
+            assert found.reduction_value(step, "std") == std
+            assert dict(zip(*found.series("std"), strict=True))[step] == std
+    return trial
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "reentrant", "no_sync", "compiled", "early", "early_one", "alone"]
+)
+def test_ddp_records_the_averaged_gradients_of_each_writing_rank(runs, case):
+    trial = recorded_as_expected(runs, case)
+    writers = 1 if case in ("early_one", "alone") else 2
+    assert trial.workers() == [f"worker_{rank}" for rank in range(writers)]
+    assert trial.steps() == [0, 1]
+    gradient = trial.tensor("gradient/Net_a.weight")
+    assert np.array_equal(gradient.value(1), gradient.value(1, worker=trial.workers()[-1]))
+    assert gradient.series("numel")[1].tolist() == [9, 9]  # replicas do not add up
+
+
+def test_activations_of_a_compiled_ddp_model_are_each_ranks_own(runs):
+    output = tevent.create_trial(runs / "split").tensor("1_output_0")
+    for rank in (0, 1):
+        assert same(output.value(0, worker=f"worker_{rank}"), torch.load(runs / f"split-{rank}.pt"))
+
+
+@pytest.mark.parametrize("case", ["fsdp", "fsdp_registered_first", "fsdp_bfloat16", "hybrid"])
+def test_fsdp_shards_merge_into_the_whole_under_plain_names(runs, case):
+    trial = recorded_as_expected(runs, case)
+    assert [trial.mode(step).name for step in trial.steps()] == ["TRAIN", "EVAL", "TRAIN"]
+    uneven, empty = trial.tensor("gradient/Net_a.weight"), trial.tensor("Net_b.weight")
+    shapes = [t.shape(2, worker=worker) for t in (uneven, empty) for worker in trial.workers()]
+    if case == "hybrid":  # whose shard dimension has one rank
+        assert shapes == [(3, 3), (3, 3), (1, 3), (1, 3)]
+    else:
+        assert shapes == [(2, 3), (1, 3), (1, 3), (0, 3)]
+        assert np.array_equal(uneven.value(2, worker="worker_1"), uneven.value(2)[2:])
+    assert trial.has_tensor("a_output_0")
+
+
+def test_a_hook_on_one_rank_blocks_no_other_and_says_that_it_has_one_shard(runs):
+    weight = tevent.create_trial(runs / "fsdp_alone").tensor("Net_a.weight")
+    assert (weight.shape(0), weight.value(0, worker="worker_0").shape) == ((3, 3), (2, 3))
+    with pytest.raises(ShardsMissing):
+        weight.value(0)
+
+
+def test_a_dtensor_that_is_saved_by_hand(runs):
+    trial, whole = tevent.create_trial(runs / "dtensors"), np.arange(15.0).reshape(3, 5)
+    assert trial.tensor_names() == ["columns", "replicated"]
+    for name, local_shape in (("columns", (3, 2)), ("replicated", (3, 5))):
+        assert np.array_equal(trial.tensor(name).value(0), whole)
+        assert trial.tensor(name).shape(0, worker="worker_1") == local_shape
+
+
+def test_the_fsdp_example(runs):
+    assert "shape (5, 4) from [(3, 4), (2, 4)], l2 [" in (runs / "output").read_text()
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -97,13 +112,15 @@ def test_dataloader_workers_leave_the_run_alone(run_python, out_dir, method):
 
         class Meddling(torch.utils.data.Dataset):
             def __init__(self, hook):
-                self.hook = hook
+                self.hook, self.model = hook, torch.nn.Linear(1, 1)
+                hook.register_module(self.model)
 
             def __len__(self):
                 return 3
 
             def __getitem__(self, index):
                 self.hook.save_tensor("child", torch.ones(5000))
+                self.model(torch.ones(1))
                 self.hook.flush()
                 return index
 

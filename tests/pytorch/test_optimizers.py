@@ -263,14 +263,29 @@ def test_an_optimizer_that_calls_its_parents_step_makes_one_whole_update(out_dir
     assert same(trial.tensor(f"update/{WEIGHT}").value(1), net[0].weight - before)
 
 
-def test_a_new_optimizer_for_the_same_parameters_takes_over(hook):
+def test_a_new_optimizer_for_some_of_the_parameters_takes_over(hook):
     net, optimizer = watched(hook)
     update(net, optimizer)
-    hook.register_optimizer(successor := torch.optim.Adam(net.parameters(), 0.5))
+    hook.register_optimizer(successor := torch.optim.Adam(net[2].parameters(), 0.5))
     for _ in range(2):
         update(net, successor)
     assert series(finished(hook), "scalar/learning_rate") == {0: 0.1, 1: 0.5, 2: 0.5}
     assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_optimizers_may_overlap_and_one_may_join_later(hook):
+    net = mlp()
+    first, both = (torch.optim.SGD(part.parameters()) for part in (net[0], net))
+    hook.register_module(net)
+    for optimizer in (first, both):
+        hook.register_optimizer(optimizer)
+    for _ in range(2):
+        update(net, first), update(net, both)
+    late, late_optimizer = watched(hook)
+    update(net, first), update(net, both), update(late, late_optimizer)
+    trial = finished(hook)
+    rates = {name: trial.tensor(name).steps() for name in trial.tensor_names(regex="learning_rate")}
+    assert list(rates.values()) == [[0, 1, 2], [0, 1, 2], [2]]
 
 
 def test_an_optimizer_registered_between_iterations_starts_with_a_new_step(hook):

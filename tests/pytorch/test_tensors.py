@@ -109,3 +109,41 @@ def test_statistics_are_the_same_to_the_bit_on_any_number_of_threads(hook):
         tevent.create_trial(hook.out_dir).events(columns=list(expected)).to_pylist()
         == [expected] * 4
     )
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *([1, np.nan, np.inf], [np.nan] * 3, [], [7] * 5, [-3, 1], -2.5, [[1, -2], [3, 4]]),
+        [1 + k * 1e-6 for k in range(1000)] + [1e30],
+    ],
+    ids=lambda values: str(values)[:20],
+)
+def test_any_tensor_gets_a_row_with_counts_and_flat_finite_statistics(hook, values):
+    tensor = torch.tensor(values, dtype=torch.float32)
+    hook.reduction_config = tevent.ReductionConfig(histogram=True)
+    hook.save_tensor("x", tensor)
+    (row,) = tevent.create_trial(hook.out_dir).events().to_pylist()
+    finite = tensor[tensor.isfinite()].double()
+    assert (row["nan_count"], row["posinf_count"]) == (tensor.isnan().sum(), tensor.isinf().sum())
+    assert len(row["histogram"]) <= 4 and sum(dict(row["histogram"]).values()) == len(finite)
+    found = [row[name] for name in ("min", "mean", "abs_mean", "l2")]
+    if len(finite):
+        expected = finite.min(), finite.mean(), finite.abs().mean(), finite.norm()
+        assert found == pytest.approx([number.item() for number in expected], rel=1e-6)
+    else:
+        assert found == [None] * 4
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_bfloat16_weights_far_outside_float16s_range(hook, keep):
+    net = torch.nn.Linear(2, 1, bias=False, dtype=torch.bfloat16)
+    net.weight.data = torch.tensor([[1e30, -1e-30]], dtype=torch.bfloat16)
+    hook.reduction_config = tevent.ReductionConfig(save_raw_tensor=keep)
+    hook.register_module(net)
+    hook.begin_step()
+    weight = tevent.create_trial(hook.out_dir).tensor("Linear_weight")
+    large, small = net.weight[0].tolist()
+    assert [weight.reduction_value(0, name) for name in ("max", "min")] == [large, small]
+    assert weight.reduction_value(0, "l2") == pytest.approx(large, rel=1e-6)
+    assert not keep or weight.value(0).astype(float).tolist() == [[large, small]]

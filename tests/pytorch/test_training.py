@@ -260,3 +260,28 @@ def test_parameters_are_followed_when_their_memory_is_swapped_or_freed(hook):
     net.weight.untyped_storage().resize_(0)
     with pytest.warns(TeventWarning, match="'Identity_weight' is not recorded"):
         hook.begin_step()
+
+
+def test_weights_are_copied_before_the_update_though_the_writer_lags(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, save_all=True, flush_seconds=600)
+    net, expected = nn.Linear(5000, 1), []
+    optimizer = torch.optim.SGD(net.parameters(), 1)
+    hook.register_module(net)
+    for _ in range(3):
+        expected.append(net.weight.clone())
+        net(torch.randn(5000)).backward()
+        optimizer.step()
+    assert not any((out_dir / "tensors").iterdir())
+    weights = tevent.create_trial(out_dir).tensor("Linear_weight")
+    assert all(same(weights.value(step), weight) for step, weight in enumerate(expected))
+
+
+def test_a_model_can_be_taken_off_one_hook_and_given_to_the_next(out_dir):
+    net = mlp()
+    for resume in (False, True):
+        hook = every_step(out_dir, tevent.pytorch.Hook, save_all=True, resume=resume)
+        hook.register_module(net)
+        net(torch.ones(3)).backward()
+        hook.remove()
+        net(torch.ones(3)).backward()
+    assert tevent.create_trial(out_dir).tensor("gradient/Sequential_0.bias").steps() == [0, 1]

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from tevent.exceptions import TeventWarning
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
+_HAS_EFFECTS = hasattr(torch.library.Library, "_register_effectful_op")
 
 
 def never_a_frame(function: _F) -> _F:
@@ -30,14 +35,41 @@ def never_compiled(function: _F) -> _F:
     return never_a_frame(function)
 
 
+def way_out() -> Literal["operator", "break", "none"]:
+    """How the graph that is being traced can reach Python from here. The compiler runs this."""
+    if not _HAS_EFFECTS:
+        return "break"
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    enclosing: list[Any] = []
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None:
+        enclosing.append(tracer.source_target)
+        tracer = tracer.parent
+    transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    if transformed or any("checkpoint" not in str(target) for target in enclosing):
+        warnings.warn(
+            "calls of a layer inside a compiled torch.cond, torch.func transform, "
+            "autograd.Function or the like are not recorded; run that part without torch.compile",
+            TeventWarning,
+            stacklevel=1,
+        )
+        return "none"
+    # Where DDP splits a graph at its buckets, it mistakes the operator's token for a result.
+    splits = torch._dynamo.config.optimize_ddp in (True, "ddp_optimizer")
+    return "break" if splits and DistributedDataParallel._get_active_ddp_module() else "operator"  # type: ignore[no-untyped-call]
+
+
+# As torch.compiler.assume_constant_result does, which would import the compiler.
+vars(way_out)["_dynamo_marked_constant"] = True
+
+
 class FromGraph(tuple[torch.Tensor, ...]):
     """Tensors that a compiled graph lends for the length of a call. Autograd does not know them."""
 
 
 class GraphCallback:
     """An operator in the graph, which calls Python each time the graph runs and breaks nothing."""
-
-    SUPPORTED = hasattr(torch.library.Library, "_register_effectful_op")
 
     def __init__(self, function: Callable[[FromGraph], None]) -> None:
         self.function = function
@@ -77,4 +109,4 @@ def _define_operator() -> Any:
     return library
 
 
-_library = _define_operator() if GraphCallback.SUPPORTED else None  # the operator lives as long
+_library = _define_operator() if _HAS_EFFECTS else None  # the operator lives as long

@@ -33,13 +33,15 @@ class Layers(State):
         self._losses: list[nn.Module] = []
         self._root_taps: dict[Root, Taps] = {}
         self._layer_taps: dict[tuple[str, int], Taps] = {}
+        self._other_taps: list[Taps] = []
+        """An integration's, which are removed with the hook's own."""
         self._wants_output_gradients = False
         self._output_hooks: list[RemovableHandle] = []
         self._heard: set[tuple[Root, int]] = set()
         """The models that have been checked for silent layers, each with the due collections."""
 
     def _detach(self) -> None:
-        for taps in (*self._root_taps.values(), *self._layer_taps.values()):
+        for taps in (*self._root_taps.values(), *self._layer_taps.values(), *self._other_taps):
             taps.remove()
         self._remove_output_hooks()
         super()._detach()

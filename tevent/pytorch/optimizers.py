@@ -78,7 +78,7 @@ class OptimizerWatch:
         self._before, self._after, self._scaled = events
         self.updates = 0
         """In this round."""
-        self.idle = False
+        self.idle = self.has_updated = False
         self.found_inf: list[torch.Tensor] = []
         """The scaler's flags for the last update, one for each device."""
         self._updating = False
@@ -124,7 +124,7 @@ class OptimizerWatch:
     def _end(self, *_: object) -> None:
         if self._updating:
             self._updating = self.idle = False
-            self.updates += 1
+            self.updates, self.has_updated = self.updates + 1, True
         self._after(self)
 
     def scaler_stepped(self, key: int) -> None:
@@ -139,15 +139,21 @@ class Optimizers(list[OptimizerWatch]):
     """A round lasts until each of them has updated."""
 
     def add(self, optimizer: Optimizer, scaler: Any, events: tuple[_Event, _Event, _Event]) -> None:
-        """It takes the place of an earlier one, unless that has parameters of its own."""
+        """It takes over from one with the same parameters, or from one that has already updated
+        some of them. Those registered together may overlap, as an InfoGAN's do."""
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        replaced = [watch for watch in self if own.issuperset(map(id, watch.parameters()))]
+
+        def gives_way(watch: OptimizerWatch) -> bool:
+            theirs = set(map(id, watch.parameters()))
+            return theirs == own or (watch.has_updated and not own.isdisjoint(theirs))
+
+        was_over, replaced = self.round_is_over(), list(filter(gives_way, self))
         number = replaced[0].number if replaced else max((w.number for w in self), default=0) + 1
         for watch in replaced:
             watch.remove()
             self.remove(watch)
         self.append(OptimizerWatch(optimizer, scaler, number, events))
-        self[-1].updates = max((watch.updates for watch in replaced), default=0)
+        self[-1].updates = int(was_over)  # so that the round stays over
 
     def begin_round(self) -> None:
         for watch in self:

@@ -9,6 +9,7 @@ import torch
 
 import tevent.hook
 from tevent._core.recorder import Request
+from tevent._devices.device import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch.shards import is_distributed, local_part, place_of
 from tevent.pytorch.tensors import is_capturing, tensor_source
@@ -68,7 +69,7 @@ class Recording(tevent.hook.Hook):
         """A tensor operation of the hook's own may fail, as for want of memory."""
         try:
             if is_capturing():
-                raise SMDebugTypeError("a CUDA graph is being captured")
+                raise GraphCapture
             with torch.no_grad():
                 results = compute([tensor for _, tensor in offers])
         except Exception as error:

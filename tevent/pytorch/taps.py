@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from tevent._recording.nested import leaves_of_type
-from tevent.pytorch.compiling import FromGraph, GraphCallback, never_a_frame, never_compiled
+from tevent.pytorch.compiling import (
+    FromGraph,
+    GraphCallback,
+    never_a_frame,
+    never_compiled,
+    way_out,
+)
 
 _is_compiling = torch.compiler.is_compiling
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)
@@ -34,12 +40,16 @@ class _Tap:
         if not _is_compiling():
             self.fired = True
             self._callback(args, kwargs_or_output)
-        elif self.in_graph != "nothing" and not _is_exporting():
+        elif _is_exporting():
+            return
+        elif not torch.compiler.is_dynamo_compiling():  # another thread is compiling
+            self._call_eagerly(args, kwargs_or_output)
+        elif self.in_graph != "nothing" and (way := way_out()) != "none":
             tensors = []
             if self.in_graph == "tensors":
                 nested = (args, kwargs_or_output) if self._before else kwargs_or_output
                 tensors = leaves_of_type(nested, torch.Tensor)
-            if self.in_graph != "break" and GraphCallback.SUPPORTED and _all_ordinary(tensors):
+            if self.in_graph != "break" and way == "operator" and _all_ordinary(tensors):
                 self._from_graph.emit(tensors)
             else:
                 self._call_eagerly(args, kwargs_or_output)

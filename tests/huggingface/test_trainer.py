@@ -1,0 +1,154 @@
+"""The callback under the real Trainer: on DistilGPT2, and on a tiny model of its kind."""
+
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import tevent
+import tevent.pytorch
+from tests.conftest import ROOT
+from tests.pytorch.models import same
+from tests.runs import every_step
+from tevent import modes
+from tevent.exceptions import SMDebugTypeError
+from tevent.rules import ExplodingTensor
+
+pytestmark = pytest.mark.slow
+
+WEIGHT = "GPT2LMHeadModel_transformer.h.0.mlp.c_fc.weight"
+
+
+def test_distilgpt2_is_recorded_truly_and_its_frozen_weights_once(out_dir, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["example", str(out_dir)])
+    model = runpy.run_path(ROOT / "examples/huggingface_distilgpt2.py")["model"]
+    trial = tevent.create_trial(out_dir)
+    assert (trial.status, trial.steps(modes.TRAIN)) == ("finished", [0, 1, 2, 3])
+
+    parameters = {f"GPT2LMHeadModel_{name}": p for name, p in model.named_parameters()}
+    trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
+    assert trial.tensor_names(collection="gradients") == sorted(f"gradient/{n}" for n in trained)
+    assert trial.tensor_names(regex="^GPT2") == sorted(parameters)
+    assert same(trial.tensor(WEIGHT).value(3), parameters[WEIGHT])
+    stored = sum(file.stat().st_size for file in (out_dir / "tensors").iterdir())
+    needed = sum(p.nbytes * (4 if name in trained else 1) for name, p in parameters.items())
+    assert stored == pytest.approx(needed, rel=0.01)
+
+    # The Trainer logs the norm before clipping, and the sum of its micro-batches' losses.
+    norms = [trial.tensor(f"gradient/{name}").series("l2")[1] for name in trained]
+    logged = trial.tensor("scalar/grad_norm").series()[1]
+    assert np.linalg.norm(norms, axis=0) == pytest.approx(logged, rel=1e-3) and logged.min() > 1
+    losses = trial.tensor("scalar/loss").series()[1]
+    parts = trial.events(collection="losses")["mean"].to_numpy().reshape(4, 2)
+    assert parts.sum(axis=1) == pytest.approx(losses, rel=1e-4) and losses[-1] < losses[0]
+    assert trial.events(regex="^gradient").num_rows == 4 * len(trained)
+
+
+def trainer_of(hook, folder, **arguments):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    from tevent.huggingface import TeventCallback
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (10, 8))]
+    defaults = {
+        "max_steps": 6, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True,
+    }
+    return Trainer(
+        model,
+        TrainingArguments(folder, **defaults | arguments),
+        train_dataset=data,
+        eval_dataset=data[:9],
+        callbacks=[TeventCallback(hook)] if hook else [],
+    )
+
+
+def state_hook(out_dir, **arguments):
+    included = ["weights", "gradients"]
+    return every_step(out_dir, tevent.pytorch.Hook, include_collections=included, **arguments)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing` is deprecated")
+def test_training_is_unchanged_and_evaluation_has_its_own_steps(tmp_path, out_dir):
+    options = {"eval_strategy": "steps", "eval_steps": 3, "gradient_checkpointing": True}
+    with every_step(out_dir, tevent.pytorch.Hook, save_all=True) as hook:
+        trainers = []
+        for each in (hook, None):
+            trainers.append(trainer_of(each, tmp_path, **options))  # which seeds the dropout
+            trainers[-1].train()
+        loss = trainers[0].evaluate()["eval_loss"]
+    hooked, plain = (trainer.model.state_dict() for trainer in trainers)
+    assert all(torch.equal(hooked[name], plain[name]) for name in plain)
+    for ours, theirs in zip(*(trainer.model.modules() for trainer in trainers), strict=True):
+        assert len(ours._forward_hooks) == len(theirs._forward_hooks)
+        assert not ours._forward_pre_hooks
+
+    trial = tevent.create_trial(out_dir)
+    assert "".join(trial.mode(step).name[0] for step in trial.steps()) == "TTTEETTTEEEE"
+    assert trial.tensor(f"gradient/{WEIGHT}").steps(modes.TRAIN) == list(range(6))
+    steps, losses = trial.tensor("scalar/eval_loss").series(mode=modes.EVAL)
+    assert (steps.tolist(), losses[-1]) == ([1, 3, 5], loss)
+    rates = trial.tensor("scalar/learning_rate").series()[1]
+    assert rates == pytest.approx(0.01 * (1 - np.arange(6) / 6))
+
+
+def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    with state_hook(out_dir) as hook:
+        trainer_of(hook, tmp_path, **options).train()
+    columns = ["step", "mode", "mode_step", "name", "digest"]
+    first = tevent.create_trial(out_dir).events(regex="weight", columns=columns)
+
+    with state_hook(out_dir, resume=True) as hook:
+        trainer_of(hook, tmp_path, **options).train(str(tmp_path / "checkpoint-2"))
+    trial = tevent.create_trial(out_dir)
+    assert trial.events(regex="weight", columns=columns) == first
+    attempts = trial.events(regex=f"^{WEIGHT}")["attempt"].to_pylist()
+    assert attempts == [0] * 4 + [1] * 8
+
+
+def test_a_checkpoint_made_without_the_callback_sets_the_step_too(tmp_path, out_dir):
+    trainer_of(None, tmp_path, save_strategy="steps", save_steps=4).train()
+    with state_hook(out_dir) as hook:
+        trainer_of(hook, tmp_path).train(str(tmp_path / "checkpoint-4"))
+    assert tevent.create_trial(out_dir).steps(modes.TRAIN) == [4, 5]
+
+
+def test_a_rule_ends_the_loop_in_the_trainers_own_way(tmp_path, out_dir):
+    with state_hook(out_dir, rules=[ExplodingTensor(action_str="stoptraining")]) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=200, learning_rate=1e30)
+        trainer.train()
+    trial = tevent.create_trial(out_dir)
+    assert trial.firings()[0].step == 1
+    assert trial.steps() == list(range(trainer.state.global_step)) and len(trial.steps()) < 200
+
+
+def test_the_callback_needs_a_pytorch_hook(out_dir):
+    from tevent.huggingface import TeventCallback
+
+    with pytest.raises(SMDebugTypeError, match="expected a tevent.pytorch.Hook"):
+        TeventCallback(str(out_dir))
+
+
+def test_accelerates_wrapper_of_an_optimizer_and_its_scaler(out_dir):
+    from accelerate import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    Accelerator(cpu=True)  # which would make no scaler of its own without a GPU
+    net, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    optimizer = AcceleratedOptimizer(torch.optim.SGD(net.parameters()), scaler=scaler)
+    with state_hook(out_dir) as hook:
+        hook.register_module(net)
+        hook.register_optimizer(optimizer, optimizer.scaler)
+        for value in (2.0, torch.inf, 3.0):
+            scaler.scale(net(torch.tensor([value]))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    trial = tevent.create_trial(out_dir)
+    assert trial.tensor("gradient/Linear_weight").series()[1].tolist() == [2, np.inf, 3]
+    assert trial.tensor("scalar/step_skipped").series()[1].tolist() == [0, 1, 0]

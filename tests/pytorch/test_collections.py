@@ -1,0 +1,228 @@
+"""The opt-in collections, and the layers that were selected and never heard from."""
+
+import pickle
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tevent
+import tevent.pytorch
+from tests.conftest import ROOT
+from tests.pytorch.models import mlp, same
+from tests.runs import every_step
+from tests.test_docs import examples
+from tevent import Collection, modes
+from tevent.exceptions import InvalidCollectionConfiguration, TeventWarning
+
+OPT_IN = {
+    "buffers": "buffer",
+    "optimizer_state": "optimizer_state",
+    "updates": "update",
+    "activation_gradients": "activation_gradient",
+}
+
+
+def hook_of(out_dir, *collections, **arguments):
+    return every_step(out_dir, tevent.pytorch.Hook, include_collections=collections, **arguments)
+
+
+def train(hook):
+    """Returns the trial, and what its second step should hold."""
+    net, criterion = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), nn.MSELoss()
+    optimizer = torch.optim.Adam(net.parameters())
+    hook.register_module(net)
+    hook.register_loss(criterion)
+    hook.register_optimizer(optimizer)
+    for _ in range(2):
+        weight, mean = net[0].weight.clone(), net[1].running_mean.clone()
+        (output := net(torch.randn(4, 3))).retain_grad()
+        criterion(output, torch.ones(4, 2)).backward()
+        optimizer.step()
+    hook.set_mode(modes.EVAL)
+    net(torch.randn(4, 3))
+    hook.close()
+    state = optimizer.state[net[0].weight]
+    return tevent.create_trial(hook.out_dir), {
+        "buffer": ("buffer/Sequential_1.running_mean", mean),
+        "update": ("update/Sequential_0.weight", net[0].weight - weight),
+        "optimizer_state": ("optimizer_state/Sequential_0.weight/exp_avg_sq", state["exp_avg_sq"]),
+        "activation_gradient": ("activation_gradient/1_output_0", output.grad),
+    }
+
+
+def kinds(trial, **query):
+    return set(trial.events(**query)["kind"].to_pylist())
+
+
+@pytest.mark.parametrize(("collection", "kind"), OPT_IN.items())
+def test_each_is_recorded_when_named_and_joins_no_other_collection(out_dir, collection, kind):
+    trial, expected = train(hook_of(out_dir, collection, "weights", "biases", "gradients"))
+    name, tensor = expected[kind]
+    assert same(trial.tensor(name).value(1), tensor)
+    assert trial.tensor(name).steps() == ([0, 1, 2] if kind == "buffer" else [0, 1])
+    assert kinds(trial) == {kind, "parameter", "gradient", "loss", "scalar"}
+    held = {name: kinds(trial, collection=name) for name in trial.collections()}
+    assert held == {
+        collection: {kind}, "weights": {"parameter"}, "biases": {"parameter"},
+        "gradients": {"gradient"}, "losses": {"loss"}, "default": set(), "all": set(),
+    }
+
+
+def test_save_all_and_loose_patterns_leave_them_out(out_dir):
+    hook = hook_of(out_dir, save_all=True, include_regex="Sequential|output")
+    for name in OPT_IN:
+        hook.get_collection(name).reduction_config = tevent.ReductionConfig()
+    assert kinds(train(hook)[0]).isdisjoint(OPT_IN.values())
+
+
+def test_a_pattern_with_the_prefix_or_a_collection_object_opts_in(out_dir):
+    updates = Collection("updates", reduction_config=tevent.ReductionConfig(norms="l2"))
+    hook = hook_of(out_dir, updates, include_regex=r"^optimizer_state/.*0\.bias/exp_avg$")
+    trial, expected = train(hook)
+    assert trial.tensor_names(regex="^optim") == ["optimizer_state/Sequential_0.bias/exp_avg"]
+    name, update = expected["update"]
+    assert trial.tensor(name).reduction_values(1) == {
+        ("l2", False): pytest.approx(update.norm().item())
+    }
+
+
+def test_they_are_suggested_for_a_misspelling_and_say_what_they_need(tmp_path):
+    with pytest.raises(InvalidCollectionConfiguration, match="'updates'"):
+        hook_of(tmp_path / "misspelt", "update").begin_step()
+    hook, net = hook_of(tmp_path / "no optimizer", "updates"), mlp()
+    hook.register_module(net)
+    assert not net[0]._forward_hooks
+    net(torch.ones(3))
+    hook.save_scalar("loss", 1.0)
+    with pytest.warns(TeventWarning, match=r"needs register_optimizer\(\)"):
+        net(torch.ones(3))
+
+
+class Residual(nn.Module):
+    def __init__(self, first, in_place, reentrant=None):
+        super().__init__()
+        self.first, self.relu = first, nn.ReLU(inplace=in_place)
+        self.in_place, self.reentrant, self.kept = in_place, reentrant, {}
+
+    def branch(self, x):
+        first = self.first(x)
+        relu = self.relu(first)
+        if not self.in_place:
+            self.kept = {"first": first, "relu": relu}
+        return relu * 2
+
+    def forward(self, x):
+        if self.reentrant is None:
+            y = self.branch(x)
+        else:
+            y = checkpoint(self.branch, x, use_reentrant=self.reentrant)
+        if self.in_place:
+            y += x
+            return y.square().sum()
+        return (y + x).square().sum()
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize(
+    "layer", [nn.Linear, lambda *sizes: nn.Conv1d(*sizes, 1)], ids=["view", "conv"]
+)
+def test_activation_gradients_survive_in_place_layers_and_change_nothing(out_dir, layer, reentrant):
+    first, inputs = layer(4, 4), torch.randn(2, 4, 4, requires_grad=True)
+    plain = Residual(first, in_place=False)
+    plain_loss = plain(inputs)
+    *expected, of_weight = torch.autograd.grad(plain_loss, [*plain.kept.values(), first.weight])
+
+    hook, net = hook_of(out_dir, "activation_gradients"), Residual(first, True, reentrant)
+    hook.register_module(net)
+    (loss := net(inputs)).backward()
+    assert torch.equal(loss, plain_loss) and torch.equal(first.weight.grad, of_weight)
+    trial = tevent.create_trial(out_dir)
+    for name, gradient in zip(plain.kept, expected, strict=True):
+        assert same(trial.tensor(f"activation_gradient/{name}_output_0").value(0), gradient), name
+    assert trial.events().num_rows == 3
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_hooks_on_outputs_end_with_their_step(out_dir):
+    hook, net, leaf = hook_of(out_dir, "activation_gradients"), nn.Identity(), torch.ones(1)
+    hook.register_module(net)
+    for _ in range(3):
+        net(leaf.requires_grad_()).backward()
+    pickle.dumps(leaf)
+    hook.close()
+    assert tevent.create_trial(out_dir).events()["step"].to_pylist() == [0, 1, 2]
+    assert not leaf._backward_hooks
+
+
+def test_an_encoder_layer_in_evaluation_is_heard_but_for_the_layer_that_it_never_calls(out_dir):
+    hook = hook_of(out_dir, include_regex="(linear1|out_proj)_output")
+    net = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    hook.register_module(net)
+    with pytest.warns(TeventWarning, match="no call of 'self_attn.out_proj' has") as caught:
+        for _ in range(3):
+            with torch.no_grad():
+                net(torch.ones(1, 2, 4))
+    assert len(caught) == 1
+    assert tevent.create_trial(out_dir).tensor("linear1_output_0").series()[0].tolist() == [0, 1, 2]
+
+
+def test_with_explicit_steps_a_direct_forward_call_loses_only_the_models_own_tensors(hook):
+    net = mlp()
+    hook.register_module(net)
+    with pytest.warns(TeventWarning, match="no call of 'Sequential' has.*forward") as caught:
+        for _ in range(3):
+            hook.begin_step()
+            net.forward(torch.ones(3)).backward()
+    trial = tevent.create_trial(hook.out_dir)
+    assert len(caught) == 1
+    for name in ("Sequential_0.weight", "gradient/Sequential_0.weight", "1_output_0"):
+        assert trial.tensor(name).series()[0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+@pytest.mark.parametrize("scripted", [True, False])
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_backward_passes_count_the_steps_of_a_model_whose_calls_are_unseen(
+    out_dir, scripted, with_optimizer
+):
+    hook = hook_of(out_dir, "weights", "gradients")
+    net, criterion = torch.jit.script(mlp()) if scripted else mlp(), nn.MSELoss()
+    optimizer, expected = torch.optim.SGD(net.parameters(), 0.1), []
+    with pytest.warns(TeventWarning, match=r"begin_step\(\)") as caught:
+        hook.register_module(net)
+        hook.register_loss(criterion)
+        if with_optimizer:
+            hook.register_optimizer(optimizer)
+        for _ in range(3):
+            (loss := criterion(net.forward(torch.randn(3)), torch.ones(1))).backward()
+            weight = next(net.parameters())
+            expected.append((weight.clone(), weight.grad.clone(), loss))
+            optimizer.step()
+    trial = tevent.create_trial(out_dir)
+    name = f"{type(net).__name__}_0.weight"
+    assert sum(warning.category is TeventWarning for warning in caught) == 1
+    for step, (weight, gradient, loss) in enumerate(expected):
+        assert same(trial.tensor(name).value(step), weight)
+        assert same(trial.tensor(f"gradient/{name}").value(step), gradient)
+        assert not step or same(trial.tensor("MSELoss_output_0").value(step), loss)
+
+
+def test_the_mixed_precision_example(out_dir, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["example", str(out_dir)])
+    runpy.run_path(ROOT / "examples/pytorch_mixed_precision.py")
+    trial = tevent.create_trial(out_dir)
+    steps, skipped = trial.tensor("scalar/step_skipped").series()
+    assert steps.tolist() == list(range(8)) and skipped[0] and not skipped[-1]
+    updates = trial.tensor("update/Sequential_2.weight").series("l2")[1]
+    assert np.array_equal(updates == 0, skipped == 1)
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("docs/pytorch.md"), {})
+    assert tevent.create_trial("runs/pytorch").status == "finished"
