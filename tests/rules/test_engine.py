@@ -1,5 +1,6 @@
 """Custom rules as smdebug has them, `invoke_rule`, and the ways to name a rule."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -45,7 +46,10 @@ class Above(Rule):
     def invoke_at_step(self, step):
         self.seen.append(step)
         (tensor,) = self.req_tensors.get()
-        return tensor.reduction_value(step + self.ahead, "mean") > self.limit
+        return self._check(tensor.reduction_value(step + self.ahead, "mean"))
+
+    def _check(self, mean):  # a likely name, which the engine must not take for its own
+        return mean > self.limit
 
 
 @pytest.fixture
@@ -205,7 +209,7 @@ def test_a_rule_that_always_fires_is_thinned_out(out_dir):
     trial = recorded(out_dir, [{f"x{n}": NAN for n in range(12)}] * 130)
     rule, called = ExplodingTensor(trial, actions=lambda firing: called.append(firing.step)), []
     for step in range(130):
-        rule._check([step])
+        rule._check_steps([step])
     assert called == list(range(130))
     assert (rule.report["RuleTriggered"], rule.report["Violations"]) == (130, 130 * 12)
     assert [f.step for f in trial.firings()] == sorted([*range(32), 63, 127] * 10)
@@ -284,7 +288,9 @@ def test_the_ways_to_name_a_rule(trial, tmp_path):
     path.write_text(
         "from tevent.rules import Rule\n"
         "class Mine(Rule):\n"
-        "    def __init__(self, trial, action_str, k): super().__init__(trial, action_str); self.k = k\n"
+        "    def __init__(self, trial, action_str, k):\n"
+        "        super().__init__(trial, action_str)\n"
+        "        self.k = k\n"
         "    def invoke_at_step(self, step): pass\n"
     )
     assert rule_from(f"{path}:Mine:k=3", trial).k == "3"
@@ -334,10 +340,11 @@ def test_a_parameter_in_place_of_the_trial_is_refused():
         VanishingGradient(1e-5)
 
 
-def test_every_default_may_be_given_as_a_string(trial):
+def test_every_rule_survives_being_spelt_out_and_being_pickled(trial):
     needs = {"tensor_regex": "x", "max_threshold": np.float32(1), "other_trials": trial}
     for name, kind in BUILT_IN.items():
         rule = kind(**{key: needs[key] for key in needs if key in kind.__dataclass_fields__})
         parameters = rule.report["RuleParameters"]
         assert rule_from(f"{name}:{parameters}", trial).report["RuleParameters"] == parameters
+        assert repr(pickle.loads(pickle.dumps(rule))) == repr(rule)
     assert LossNotDecreasing(trial, "losses", None, "False", "20").num_steps == 20

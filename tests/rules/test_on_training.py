@@ -1,4 +1,4 @@
-"""Each built-in rule fires on real training that has its fault, and is quiet on healthy training."""
+"""Each built-in rule fires on real training with its fault, and is quiet on healthy training."""
 
 import math
 import time

@@ -135,7 +135,7 @@ def test_unchanged_tensor_is_allclose(out_dir):
 def test_what_statistics_cannot_settle_is_said(out_dir):
     steps = [{"a_relu_output": [1, 1, 0, 1.0], "b_relu_output": [1, 0, 0, 0.0]}]
     rule = rule_from("DeadRelu", recorded(out_dir, steps, **STATISTICS))
-    assert rule._check([0]) == rule._conclude() == []
+    assert rule._check_steps([0]) == rule._conclude() == []
     assert "cannot settle b_relu_output; keep the values" in rule._caveat()
 
 
@@ -204,10 +204,10 @@ def test_replicas_differ_without_digests_if_their_extremes_do(out_dir, monkeypat
 def test_a_name_that_joins_a_collection_later_is_picked_up(out_dir):
     hook = record(every_step(out_dir), [{"x": 0}, {"x": 0}])
     rule = rule_from("AllZero:collection_names=mine", tevent.create_trial(out_dir))
-    assert rule._check([0]) == []
+    assert rule._check_steps([0]) == []
     hook.get_collection("mine").include("x")
     hook.close()
-    assert len(rule._check(rule.base_trial.steps()[1:])) == 1
+    assert len(rule._check_steps(rule.base_trial.steps()[1:])) == 1
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -10,7 +10,9 @@ from tevent.rules.specs import rule_from
 def _in_chunks(spec, trial, size):
     rule, steps = rule_from(spec, trial), trial.steps(show_incomplete_steps=True)
     rule._ledger.stores = rule._ledger.logs = False
-    found = [f for at in range(0, len(steps), size) for f in rule._check(steps[at : at + size])]
+    found = [
+        f for at in range(0, len(steps), size) for f in rule._check_steps(steps[at : at + size])
+    ]
     return found + rule._conclude(), rule.report
 
 

@@ -135,6 +135,7 @@ def _rule_result(outcome: Outcome) -> dict[str, Any]:
 
 def _result(run: str, check: RunCheck | str, named: int) -> dict[str, Any]:
     """The first `named` rules were asked for by name."""
+    error: str | None
     if isinstance(check, str):
         status, steps, error, outcomes = None, 0, check, []
     else:

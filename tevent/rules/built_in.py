@@ -74,6 +74,16 @@ class BuiltIn(Rule):
     def __repr__(self) -> str:
         return f"<{self.rule_name}:{self._parameters}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the parameters and the trial, and begins anew."""
+        return {
+            key: value for key, value in vars(self).items() if key[0] != "_" and key != "report"
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     def _validate(self) -> None:
         """Raises if the parameters do not go together."""
 
@@ -101,6 +111,7 @@ class BuiltIn(Rule):
         self._found: dict[int, Verdict] = {}
         self._judged = 0
         self._seen: tuple[int, int] | None = None
+        """The first and the last step that the running state covers."""
         self._valueless: dict[str, None] = {}
         """The tensors that could not be judged, at some step, without their values."""
         self._begin()
@@ -139,18 +150,15 @@ class BuiltIn(Rule):
             self._found[int(rows["step"][listed[0]])].violations += len(span) - len(listed)
 
     def _verdicts(self, steps: list[int]) -> list[Verdict]:
-        trial = self._bound_trial()
-        source = Source.of(trial._reader)
-        if steps and self._seen and steps[0] <= self._seen[1]:
-            # After a restart, or a caller who goes back: rebuild the state from what came before.
-            first = self._seen[0]
-            self._start_over()
-            for earlier in Cursor(trial, first, steps[0]).arrived():
-                self._judge(source.rows(earlier))
-            self._found, self._seen = {}, (min(first, steps[0]), -1)
-        if steps:
-            self._seen = (self._seen[0] if self._seen else steps[0]), steps[-1]
+        source = Source.of(self._bound_trial()._reader)
         with no_refresh(self.trials), np.errstate(all="ignore"):
+            if steps:
+                first, last = self._seen or (steps[0], -1)
+                if steps[0] <= last:  # a restart, or a caller who goes back
+                    self._start_over()
+                    for earlier in Cursor(self.base_trial, first, steps[0]).arrived():
+                        self._judge(source.rows(earlier))
+                self._seen = min(first, steps[0]), steps[-1]
             return self._collect(lambda: self._judge(source.rows(steps)))
 
     def _collect(self, judge: Callable[[], None]) -> list[Verdict]:
@@ -168,11 +176,11 @@ class BuiltIn(Rule):
     def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
         return super()._verdicts_at(step, wait) if self._is_customised() else self._verdicts([step])
 
-    def _check(
+    def _check_steps(
         self, steps: list[int], wait: bool = False, until_first: bool = False
     ) -> list[Firing]:
         if self._is_customised():
-            return super()._check(steps, wait, until_first)
+            return super()._check_steps(steps, wait, until_first)
         return self._ledger.record(self, self._verdicts(steps)[: 1 if until_first else None])
 
     def _lack(self) -> str | None:

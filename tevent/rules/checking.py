@@ -84,7 +84,7 @@ class RunCheck:
         try:
             for steps in self._cursor.poll():
                 self.steps += len(steps)
-                self._with_each_rule(methodcaller("_check", steps, self._follows))
+                self._with_each_rule(methodcaller("_check_steps", steps, self._follows))
         except (SMDebugError, OSError) as error:
             self.error = str(error)
         if self._follows and not (self._cursor.done or self.error):

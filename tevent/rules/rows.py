@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from tevent.config.modes import ModeKeys
 from tevent.store.reader import RunReader
 from tevent.store.values import VALUE_COLUMNS, has_value
+from tevent.trials import shards
 from tevent.trials.index import MODES
 
 Column = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 GLOBAL, TRAIN, EVAL = (MODES.index(ModeKeys[name]) for name in ("GLOBAL", "TRAIN", "EVAL"))
-COUNTS = ("numel", "nan_count", "posinf_count", "neginf_count", "zero_count")
 _COLUMNS = (
     *("step", "mode", "mode_step", "worker", "writer", "seq", "time", "name", "kind"),
-    *(*COUNTS, "min", "max", "mean", "std", "abs_mean", "l2", "digest", "shard"),
+    *("digest", "shard", *shards.MERGED_COLUMNS),
 )
 
 
@@ -50,7 +50,7 @@ class Source:
 
     def __init__(self, reader: RunReader) -> None:
         self._reader = weakref.proxy(reader)
-        self.labels = {column: _Labels() for column in ("name", "kind", "worker", "writer")}
+        self.labels = {column: _Labels() for column in ("name", "kind", "writer")}
         self.labels["mode"] = _Labels(*(mode.name for mode in MODES))
         self.labels["worker"] = _Labels("")  # which stands for several
         self.labels["part"] = _Labels("")  # the offsets of a shard
@@ -217,27 +217,14 @@ class Rows:
         return map(range, edges, edges[1:]) if len(self) else iter(())
 
     def whole(self) -> Rows:
-        """The latest rows, with the shards of each tensor merged into one row of no one worker.
-        That has the counts, `mean`, `std`, `abs_mean` and `l2` of the whole."""
+        """The latest rows, with the shards of each tensor merged into one row of no one worker."""
         rows = self.latest()
-        sharded = rows["part"] > 0
-        if not sharded.any():
+        if not rows["part"].any():
             return rows
-        owner = np.where(sharded, 0, rows["worker"])
-        distinct = rows.replacing({"owner": owner}).groups("step", "name", "part", "owner")[1]
-        rows = rows.replacing({"owner": owner}).take(distinct)
+        rows = rows.replacing({"owner": np.where(rows["part"] > 0, 0, rows["worker"])})
+        rows = rows.take(rows.groups("step", "name", "part", "owner")[1])  # one of any replicas
         group, last = rows.groups("step", "name", "owner")
-        finite = rows["numel"] - rows.nonfinite()
-
-        def total(values: Column) -> Column:
-            return np.bincount(group, np.where(np.isnan(values), 0, values))
-
-        with np.errstate(all="ignore"):
-            merged = {count: total(rows[count]).astype(np.int64) for count in COUNTS}
-            for column in ("mean", "abs_mean"):
-                merged[column] = total(rows[column] * finite) / total(finite)
-            spread = rows["std"] ** 2 + (rows["mean"] - merged["mean"][group]) ** 2
-            merged["std"] = np.sqrt(total(spread * finite) / total(finite))
-            merged["l2"] = np.sqrt(total(rows["l2"] ** 2))
+        order = np.argsort(group, kind="stable")
+        merged = shards.merged({c: rows[c][order] for c in shards.MERGED_COLUMNS}, group[order])
         merged["worker"] = np.where(np.bincount(group) > 1, 0, rows["worker"][last])
         return rows.take(last).replacing(merged)

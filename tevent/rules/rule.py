@@ -109,7 +109,7 @@ class Rule(ABC):
             answer = Firing(self.rule_name, step, None, None, None, None, message, parameters)
         return [Verdict([answer], end_of_rule=last)]
 
-    def _check(
+    def _check_steps(
         self, steps: list[int], wait: bool = False, until_first: bool = False
     ) -> list[Firing]:
         """Judges ascending global steps that the trial shows, and acts on what it finds.
@@ -129,6 +129,9 @@ class Rule(ABC):
             else:
                 firings += self._ledger.record(self, verdicts)
         return firings
+
+    def _check(self, steps: list[int]) -> list[Firing]:
+        return self._check_steps(steps)
 
     def _lack(self) -> str | None:
         """What to save, if the rule has not been able to judge anything."""

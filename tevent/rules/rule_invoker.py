@@ -51,7 +51,7 @@ def _check_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None
         news = False
         for steps in cursor.poll():
             news |= bool(steps)
-            if (found := rule._check(steps, wait=True, until_first=raises)) and raises:
+            if (found := rule._check_steps(steps, wait=True, until_first=raises)) and raises:
                 raise RuleEvaluationConditionMet(rule.rule_name, found[0].step, rule._ledger.ended)
         return None if cursor.done or rule._ledger.ended else news
 

@@ -15,7 +15,7 @@ from tevent.rules.rows import Mask, Rows
 from tevent.store.format import CAPTURE
 from tevent.trials import Trial
 
-_LOSS_WORD = re.compile(r"(?i:(?<![a-z])loss(es)?(?![a-z]|.?(scal|weight|coef|input)))")
+_LOSS_WORD = re.compile(r"(?i:(?<![a-z])loss(es)?(?![a-z]|.?(scal|weight|coef|mask|input)))")
 
 
 @dataclass(frozen=True)

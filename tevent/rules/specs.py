@@ -76,8 +76,9 @@ def _class_named(name: object) -> type[Rule]:
 
 def _resolved(spec: object) -> tuple[type[Rule], dict[str, Any]]:
     """The class, and the keywords to call it with."""
+    given: dict[str, Any] = {}
     if isinstance(spec, type) and issubclass(spec, Rule):
-        kind, given = spec, {}
+        kind = spec
     elif isinstance(spec, str):
         name, given = _split(spec)
         kind = _class_named(name)
