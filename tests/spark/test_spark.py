@@ -174,10 +174,11 @@ def test_events_are_those_of_trial(spark, runs):
 def test_filters_reach_the_files_of_every_run_and_need_no_python(spark, runs):
     rows = tevent.spark.events(spark, runs).where("name = 'frozen' and step > 1")
     pushed = pushed_filters(rows)
-    assert len(pushed) >= len(runs)
+    assert len(pushed) > 1
     assert all("EqualTo(name,frozen)" in p and "GreaterThan(step,1)" in p for p in pushed)
-    assert "MapInArrow" not in plan_of(rows)
-    assert len(pushed_filters(rows.where("run = 'zoo'"))) == 1
+    assert not re.search("Arrow|Python|ExistingRDD", plan_of(rows))
+    unrelated = [runs[name] for name in ("a/run", "zoo", "shrunk")]
+    assert len(pushed_filters(tevent.spark.events(spark, unrelated))) == 1  # one scan for all
     assert "data:binary" not in plan_of(rows.select("mean"))
     for steps, filter in ((range(1, 9), "GreaterThanOrEqual(step,1)"), (2, "EqualTo(step,2)")):
         [pushed] = pushed_filters(tevent.spark.tensors(spark, runs["zoo"], "frozen", steps))
@@ -304,7 +305,7 @@ def test_a_lost_or_changed_event_file_is_never_passed_over(spark, out_dir):
         tevent.spark.events(spark, out_dir)
     file.unlink()
     with pytest.raises(Exception, match="FILE_NOT_EXIST"):
-        frame.collect()
+        frame.select("name").collect()
     with pytest.warns(TeventWarning, match="no file holds rows 0 to 0"):
         tevent.spark.events(spark, out_dir)
 

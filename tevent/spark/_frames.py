@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark.errors import ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -19,7 +20,7 @@ from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.spark import _tasks
 from tevent.spark._runs import Run, Runs, StorageOptions, named_runs
 from tevent.store.format import EVENTS_SCHEMA
-from tevent.store.inventory import take_inventory
+from tevent.store.inventory import Inventory, Span, take_inventory
 from tevent.store.reader import RunReader
 from tevent.trials.opening import wait_for_run
 from tevent.trials.trial import _step_list
@@ -28,6 +29,8 @@ Patterns = str | Iterable[str] | None
 Steps = int | Iterable[int] | None
 
 _EVENTS = from_arrow_schema(EVENTS_SCHEMA)
+_WRITERS = pa.schema([("writer", pa.string()), ("run", pa.string()), ("hidden_from", pa.int64())])
+_GLOB_CHARACTER = re.compile(r"[][{}*?\\]")
 _READ_OPTIONS = {
     "parquet.page.verify-checksum.enabled": "true",
     # Whatever the session says, since each would make a silent gap.
@@ -93,44 +96,67 @@ def map_tensors(
 def _events(spark: SparkSession, runs: dict[str, Run]) -> DataFrame:
     if not hasattr(spark, "createDataFrame"):
         raise SMDebugTypeError(f"the first argument must be a SparkSession, not {spark!r}")
-    frames = [
-        frame.select(F.lit(name).alias("run"), "*")
-        for name, run in runs.items()
-        for frame in _frames_of(spark, run)
-    ]
-    return _union(frames)
+    # A scan for each run would take long to plan. So runs share one, and are told apart by their
+    # writers, except that copies of a run have the same ones.
+    groups: list[_Group] = []
+    for name, run in runs.items():
+        reader = RunReader(run.folder())
+        wait_for_run(reader, timeout=0)
+        inventory = take_inventory(reader.roster)
+        group = next(
+            (g for g in groups if g.writers.keys().isdisjoint(inventory.hidden_from)), None
+        )
+        if group is None:
+            groups.append(group := _Group())
+        group.add(name, run, inventory)
+    return functools.reduce(_union, (group.frame(spark) for group in groups))
 
 
-def _union(frames: list[DataFrame]) -> DataFrame:
-    """By halves, since Spark analyses the whole plan anew at each union."""
-    half = len(frames) // 2
-    return _union(frames[:half]).union(_union(frames[half:])) if half else frames[0]
+class _Group:
+    """Runs that have no writer in common."""
+
+    def __init__(self) -> None:
+        self.writers: dict[str, dict[str, Any]] = {}
+        self._urls: list[str] = []
+        self._spans: list[tuple[Run, Span]] = []
+
+    def add(self, name: str, run: Run, inventory: Inventory) -> None:
+        for writer, step in inventory.hidden_from.items():
+            self.writers[writer] = {"writer": writer, "run": name, "hidden_from": step}
+        self._urls += [f"{run.url}/{file.path}" for file in inventory.files]
+        self._spans += [(run, span) for span in inventory.spans]
+
+    def frame(self, spark: SparkSession) -> DataFrame:
+        frames = _scans(spark, self._urls)
+        if spans := self._spans:
+            numbers = spark.range(len(spans), numPartitions=len(spans))
+            frames.append(numbers.mapInArrow(functools.partial(_tasks.read_spans, spans), _EVENTS))
+        writers = spark.createDataFrame(pa.Table.from_pylist([*self.writers.values()], _WRITERS))
+        return (
+            functools.reduce(_union, frames)
+            .join(F.broadcast(writers), "writer")
+            .where("hidden_from is null or step < hidden_from")
+            .select("run", *_EVENTS.names)
+        )
 
 
-def _frames_of(spark: SparkSession, run: Run) -> Iterator[DataFrame]:
-    reader = RunReader(run.folder())
-    wait_for_run(reader, timeout=0)
-    inventory = take_inventory(reader.roster)
-    frames = _scans(spark, run.url, [file.path for file in inventory.files])
-    if spans := inventory.spans:
-        numbers = spark.range(len(spans), numPartitions=len(spans))
-        task = functools.partial(_tasks.read_spans, run, spans)
-        frames.append(numbers.mapInArrow(task, _EVENTS))
-    for frame in frames:
-        for step, writers in inventory.hidden.items():
-            frame = frame.where((F.col("step") < step) | ~F.col("writer").isin(writers))
-        yield frame
+def _union(first: DataFrame, second: DataFrame) -> DataFrame:
+    return first.union(second)
 
 
-def _scans(spark: SparkSession, url: str, paths: list[str]) -> list[DataFrame]:
+def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
     """Hadoop takes a path for a glob, and cannot match one with a colon in a folder's name."""
+    patterns, unmatchable = [], []
+    for url in urls:
+        pattern = _GLOB_CHARACTER.sub(r"\\\g<0>", url)
+        if pattern != url and ":" in url.split("/", 3)[-1]:
+            unmatchable.append(url)
+        else:
+            patterns.append(pattern)
     reader = spark.read.schema(_EVENTS).options(**_READ_OPTIONS)
-    escaped = re.sub(r"[][{}*?\\]", r"\\\g<0>", url)
-    if paths and escaped != url and ":" in url.split("/", 3)[-1]:
-        # One scan for each file: without globbing, Spark reads n such paths n times each.
-        reader = reader.option("__globPaths__", "false")
-        return [reader.parquet(f"{url}/{path}") for path in paths]
-    return [reader.parquet(*(f"{escaped}/{path}" for path in paths))]
+    frames = [reader.parquet(*patterns)]
+    # One scan for each file: without globbing, Spark reads n such paths n times each.
+    return frames + [reader.option("__globPaths__", "false").parquet(url) for url in unmatchable]
 
 
 def _kept(

@@ -43,12 +43,12 @@ _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
 
 
-def read_spans(run: Run, spans: Sequence[Span], batches: Batches) -> Batches:
+def read_spans(spans: Sequence[tuple[Run, Span]], batches: Batches) -> Batches:
     """The input's `id` column says which."""
-    folder = run.folder()
     for batch in batches:
         for index in batch["id"].to_pylist():
-            for table in read_span(folder, spans[index]):
+            run, span = spans[index]
+            for table in read_span(run.folder(), span):
                 yield from table.to_batches()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -39,8 +39,8 @@ class Inventory:
     """To be read whole. Only a repair removes any of them."""
     spans: list[Span] = field(default_factory=list)
     """Rows that a merge may move at any moment, or that fill only a part of a file."""
-    hidden: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """By step, the writers that a later attempt replaces from there on."""
+    hidden_from: dict[str, int | None] = field(default_factory=dict)
+    """For every writer, the step from which a later attempt replaces it, if one does."""
 
     def _add_span(self, span: Span) -> None:
         last = self.spans[-1] if self.spans else None
@@ -57,8 +57,7 @@ def take_inventory(roster: Roster) -> Inventory:
     running = {id for id, writer in roster.writers.items() if status_of(writer.head) == RUNNING}
     catalog.relist([writer.head for writer in roster.writers.values()], thorough=True)
     for id, writer in roster.writers.items():
-        if writer.hidden_from != float("inf"):
-            inventory.hidden[int(writer.hidden_from)].append(id)
+        inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
         next_seq = 0
         for file in catalog.files.get(id, []):
             if not (size := catalog.sizes[file]):  # which Spark would pass over

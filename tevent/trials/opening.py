@@ -31,5 +31,6 @@ def wait_for_run(reader: RunReader, timeout: float | None) -> None:
     while not reader.roster.heads:
         if not patience.pause():
             hint = did_you_mean(folder.root, runs_near(folder))
-            raise RunNotFound(f"there is no tevent run at {folder.url} after {timeout:g} s{hint}")
+            waited = f" after {timeout:g} s" if timeout else ""
+            raise RunNotFound(f"there is no tevent run at {folder.url}{waited}{hint}")
         reader.refresh()
