@@ -1,6 +1,6 @@
 """Each rank records its own shards of an FSDP2 model, and the trial puts them together.
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/pytorch_fsdp.py OUT_DIR
+torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/pytorch_fsdp.py OUT_DIR
 """
 
 import sys

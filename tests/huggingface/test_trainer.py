@@ -56,8 +56,13 @@ def trainer_of(hook, folder, **arguments):
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (10, 8))]
     defaults = {
-        "max_steps": 6, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2,
-        "learning_rate": 0.01, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True,
+        "max_steps": 6,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "disable_tqdm": True,
     }
     return Trainer(
         model,

@@ -68,8 +68,13 @@ def test_each_is_recorded_when_named_and_joins_no_other_collection(out_dir, coll
     assert kinds(trial) == {kind, "parameter", "gradient", "loss", "scalar"}
     held = {name: kinds(trial, collection=name) for name in trial.collections()}
     assert held == {
-        collection: {kind}, "weights": {"parameter"}, "biases": {"parameter"},
-        "gradients": {"gradient"}, "losses": {"loss"}, "default": set(), "all": set(),
+        collection: {kind},
+        "weights": {"parameter"},
+        "biases": {"parameter"},
+        "gradients": {"gradient"},
+        "losses": {"loss"},
+        "default": set(),
+        "all": set(),
     }
 
 
@@ -145,6 +150,24 @@ def test_activation_gradients_survive_in_place_layers_and_change_nothing(out_dir
     for name, gradient in zip(plain.kept, expected, strict=True):
         assert same(trial.tensor(f"activation_gradient/{name}_output_0").value(0), gradient), name
     assert trial.events().num_rows == 3
+
+
+def test_a_shared_layer_in_reentrant_checkpoints_warns_instead_of_mixing_up_its_calls(out_dir):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tanh = nn.Tanh()
+
+        def forward(self, x):
+            for _ in range(2):
+                x = checkpoint(self.tanh, x, use_reentrant=True)
+            return x
+
+    hook, net = hook_of(out_dir, "activation_gradients"), Twice()
+    hook.register_module(net)
+    with pytest.warns(TeventWarning, match="tanh_output_0.*use_reentrant"):
+        net(torch.ones(1, requires_grad=True)).backward()
+    assert tevent.create_trial(out_dir).tensor_names() == ["activation_gradient/Twice_output_0"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

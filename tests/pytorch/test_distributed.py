@@ -92,7 +92,7 @@ def test_a_hook_on_one_rank_blocks_no_other_and_says_that_it_has_one_shard(runs)
 
 def test_a_dtensor_that_is_saved_by_hand(runs):
     trial, whole = tevent.create_trial(runs / "dtensors"), np.arange(15.0).reshape(3, 5)
-    assert trial.tensor_names() == ["columns", "replicated"]
+    assert trial.tensor_names() == ["columns", "replicated", "scalar/one"]
     for name, local_shape in (("columns", (3, 2)), ("replicated", (3, 5))):
         assert np.array_equal(trial.tensor(name).value(0), whole)
         assert trial.tensor(name).shape(0, worker="worker_1") == local_shape

@@ -337,6 +337,13 @@ def test_a_watched_scaler_and_optimizer_can_be_copied_and_are_left_as_they_were(
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
 
 
+def test_learning_rates_do_not_hide_a_schedule_that_never_came_due(hook):
+    hook.save_config = tevent.SaveConfig(start_step=100)
+    update(*watched(hook))
+    with pytest.warns(TeventWarning, match="up to step 0, none of the collections"):
+        hook.close()
+
+
 def test_wrong_arguments_are_named(hook):
     net = mlp()
     with pytest.raises(SMDebugTypeError, match="expected a torch.optim.Optimizer, not Sequential"):

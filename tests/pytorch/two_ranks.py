@@ -141,6 +141,7 @@ def save_dtensors(mesh):
     with build("dtensors", collections=[]) as hook:
         hook.save_tensor("columns", distribute_tensor(whole, mesh, [Shard(1)]))
         hook.save_tensor("replicated", distribute_tensor(whole, mesh, [Replicate()]))
+        hook.save_scalar("one", distribute_tensor(torch.tensor(1.0), mesh, [Replicate()]))
         with pytest.warns(TeventWarning, match="'partial' is not recorded: it is a partial sum"):
             hook.save_tensor("partial", DTensor.from_local(whole, mesh, [Partial()]))
         with pytest.raises(SMDebugTypeError, match="fully_shard"):

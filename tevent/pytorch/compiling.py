@@ -30,7 +30,7 @@ def never_a_frame(function: _F) -> _F:
 def never_compiled(function: _F) -> _F:
     """A call from compiled code breaks the graph. Tracing it would recompile at every step."""
     if not hasattr(_frames, "set_code_exec_strategy"):
-        return torch._disable_dynamo(function)  # type: ignore[attr-defined,no-any-return]
+        return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
     vars(function)["_torchdynamo_disable"] = True
     return never_a_frame(function)
 

@@ -36,7 +36,8 @@ class Layers(State):
         self._other_taps: list[Taps] = []
         """An integration's, which are removed with the hook's own."""
         self._wants_output_gradients = False
-        self._output_hooks: list[RemovableHandle] = []
+        self._output_hooks: dict[str, list[RemovableHandle]] = {}
+        """By the name of the gradient."""
         self._heard: set[tuple[Root, int]] = set()
         """The models that have been checked for silent layers, each with the due collections."""
 
@@ -167,15 +168,16 @@ class Layers(State):
         elif current_backward_pass() != -1:
             # Under a reentrant checkpoint, only the recomputed outputs get gradients.
             if first != len(tensors):
-                return
+                obstacle = "their layer is called repeatedly, and checkpointed with use_reentrant"
             first = 0
         for index, tensor in enumerate(tensors, first):
             if request := plan.request(f"{_GRADIENT_OF}{prefix}_{index}", "activation_gradient"):
-                if obstacle:
+                if not obstacle:
+                    if tensor.requires_grad:
+                        self._hook_output(request, tensor)
+                elif request.name not in self._output_hooks:
                     message = f"{request.name!r} and its like are not recorded: {obstacle}"
-                    self._warn_once("compiled output gradients", message)
-                elif tensor.requires_grad:
-                    self._hook_output(request, tensor)
+                    self._warn_once(obstacle, message)
 
     def _hook_output(self, request: Request, output: torch.Tensor) -> None:
         base, shape, reported = output._base, output.shape, False
@@ -196,8 +198,9 @@ class Layers(State):
         reshaped = base is not None and base.numel() == output.numel() and base.requires_grad
         if base is not None and reshaped and base.is_contiguous() and output.is_contiguous():
             hooks.append((base, of_base))
+        handles = self._output_hooks.setdefault(request.name, [])
         for tensor, hook in hooks:
-            self._output_hooks.append(tensor.register_hook(unserializable_hook(hook)))  # type: ignore[no-untyped-call]
+            handles.append(tensor.register_hook(unserializable_hook(hook)))  # type: ignore[no-untyped-call]
 
     def _record_output_gradient(self, request: Request, gradient: torch.Tensor | None) -> None:
         if gradient is None:
@@ -212,4 +215,5 @@ class Layers(State):
 
     def _remove_output_hooks(self) -> None:
         while self._output_hooks:
-            self._output_hooks.pop().remove()
+            for handle in self._output_hooks.popitem()[1]:
+                handle.remove()

@@ -29,7 +29,7 @@ def checked_optimizer(optimizer: object) -> Optimizer:
 
 
 def checked_scaler(scaler: object) -> Any:
-    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):  # type: ignore[attr-defined]
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise SMDebugTypeError(f"scaler must be a torch.amp.GradScaler or None, not {scaler!r}")
     return scaler
 

@@ -53,7 +53,12 @@ class Recording(tevent.hook.Hook):
     _TENSOR_TYPES = torch.Tensor
 
     def _source(self, value: Any) -> object:
-        return tensor_source(value) if isinstance(value, torch.Tensor) else super()._source(value)
+        if type(value) is not torch.Tensor:
+            if not isinstance(value, torch.Tensor):
+                return super()._source(value)
+            if is_distributed(value) and place_of(value) is None:  # a scalar, such as a norm
+                value = local_part(value)
+        return tensor_source(value)
 
     def _record(self, request: Request, value: Any) -> None:
         if type(value) is torch.Tensor or not is_distributed(value):

@@ -7,6 +7,7 @@ import torch
 from tevent.pytorch.optimizers import MOST_UPDATES_IN_A_STEP, Optimizers
 from tevent.pytorch.recording import Recording
 from tevent.pytorch.roots import Root
+from tevent.store.notices import warn_safely
 
 current_backward_pass = torch._C._current_graph_task_id
 _MODES_WITHOUT_UPDATES = ("EVAL", "PREDICT")
@@ -35,6 +36,13 @@ class Stepping(Recording):
     def _detach(self) -> None:
         for watch in self._optimizers:
             watch.remove()
+        # Learning rates keep the run from being empty, which would have had its own warning.
+        writer, never_due = self._attempt.writer, self._has_stepped and self._last_saved_step < 0
+        if self._optimizers and never_due and writer and not writer.is_empty:
+            warn_safely(
+                f"{writer.folder.url} holds no more than what is saved at every step: up to step "
+                f"{self.step}, none of the collections {list(self.include_collections)} was due"
+            )
         super()._detach()
 
     def _end_step(self) -> None:

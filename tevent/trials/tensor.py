@@ -201,7 +201,9 @@ class Tensor:
         steps, rows = positions.answers(mode)
         places, numels = table["shard"].to_pylist(), table["numel"].to_numpy()
         complete = self.trial._are_complete(positions.step[rows])
-        whole, parts, group = [], [], []
+        whole: list[int] = []
+        parts: list[int] = []
+        group: list[int] = []
         for index, (row, peers) in enumerate(zip(rows, positions.peers(rows), strict=True)):
             chosen = [row]
             if places[row]:
