@@ -9,13 +9,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeGuard
 
 from tevent._core.recorder import Row
 from tevent._devices.device import Device
 from tevent._devices.jobs import Job, Mark, Reduction, rows_of
-from tevent.exceptions import DataLossError
+from tevent.exceptions import DataLossError, SMDebugRuntimeError
 
 POLL_SECONDS = 0.0005
+
+_abandoned: list[Job] = []
+"""Never freed, since a device may yet write to their buffers."""
+
+
+def _is_unfetched(job: Job) -> TypeGuard[Reduction]:
+    return type(job) is Reduction and job.fetch is None
 
 
 class Collector:
@@ -45,6 +53,11 @@ class Collector:
     def backlog(self) -> int:
         return len(self._jobs)
 
+    def require_working(self) -> None:
+        """Before work is queued on a device."""
+        if self._given_up:
+            raise SMDebugRuntimeError(f"rows no longer come back from devices: {self._given_up}")
+
     def put(self, job: Job) -> None:
         if self._given_up:
             self._salvage(job, self._given_up)
@@ -64,7 +77,7 @@ class Collector:
     def _fetch(self, beside_training: bool) -> None:
         by_device: dict[Device, list[Reduction]] = {}
         for job in self._jobs.copy():
-            if type(job) is Reduction and job.fetch is None:
+            if _is_unfetched(job):
                 by_device.setdefault(job.device, []).append(job)
         for device, reductions in by_device.items():
             if device.may_fetch(beside_training):
@@ -80,6 +93,9 @@ class Collector:
         self.fetch()
         while self._jobs and not condition():
             time.sleep(POLL_SECONDS)
+            with contextlib.suppress(IndexError):
+                if _is_unfetched(self._jobs[0]):  # another thread's
+                    self.fetch()
             now = time.monotonic()
             if done != self._done:
                 done, progressed = self._done, now
@@ -101,9 +117,14 @@ class Collector:
             return
         can_record = self._delivering.acquire(timeout=1.0)  # if not, it is the store that hangs
         cause = self._given_up = TimeoutError(f"no result came from the device in {patience:g} s")
-        jobs, self._jobs = self._jobs.copy(), deque()
         if can_record:
             self._delivering.release()
+        self._abandon(cause, can_record)
+
+    def _abandon(self, cause: Exception, can_record: bool) -> None:
+        jobs, self._jobs = self._jobs.copy(), deque()
+        _abandoned.extend(jobs)
+        if can_record:
             for job in jobs:
                 self._salvage(job, cause)
         elif rows := sum(map(rows_of, jobs)):
@@ -112,10 +133,11 @@ class Collector:
     def _salvage(self, job: Job, cause: Exception) -> None:
         if isinstance(job, Row):
             self._add(job)
-        elif not isinstance(job, Mark):
+        elif isinstance(job, Mark):
+            if not job.ends_step:
+                job.call()
+        elif job.rows:
             self._lose(job.rows, cause)
-        elif not job.ends_step:
-            job.call()
 
     def stop(self) -> None:
         self._wakes.put(False)
@@ -128,15 +150,19 @@ class Collector:
             with contextlib.suppress(queue.Empty):
                 if not self._wakes.get(timeout=interval):
                     return
-            while self._advance():
-                self._done += 1
+            try:
+                while self._advance():
+                    self._done += 1
+            except Exception as error:  # such as a want of memory; no one may be left waiting
+                self._given_up = error
+                self._abandon(error, can_record=False)
 
     def _advance(self) -> bool:
         jobs = self._jobs
         if self._given_up or not jobs:
             return False
         job = jobs[0]
-        if type(job) is Reduction and job.fetch is None:
+        if _is_unfetched(job):
             if time.monotonic() - job.queued > self._overdue_seconds:
                 self._fetch(beside_training=True)
             if job.fetch is None:
@@ -154,12 +180,13 @@ class Collector:
         with self._delivering:
             if self._given_up:
                 return False
-            if failure:
+            if failure and rows_of(job):
                 self._lose(rows_of(job), failure)
             if isinstance(job, Mark):
                 job.call()
+            deliver = (isinstance(job, Reduction) and job.examine) or self._add
             for row in rows:
-                self._add(row)
+                deliver(row)
             del job  # frees its buffer before anyone can see that it is done
             jobs.popleft()
         return True

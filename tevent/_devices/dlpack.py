@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,10 +76,16 @@ def device_tensor(value: Any, index: int) -> DeviceTensor | None:
     """None if the fused kernel is not available."""
     if (device := choice_for(index).device) is None:
         return None
+    # CuPy names the stream of its current device, and copies to that device.
+    scope = getattr(value, "device", None)
+    with scope if isinstance(scope, AbstractContextManager) else nullcontext():
+        return _described(device, paths.launcher_of(index), value)
+
+
+def _described(device: Device, launcher: Launcher, value: Any) -> DeviceTensor:
     from tevent._devices.driver import LEGACY_STREAM
     from tevent._devices.fused import Memory
 
-    launcher: Launcher = paths.launcher_of(index)
     stream, can_copy = _current_stream(value), hasattr(value, "copy")
     if launcher.gpu.is_capturing(stream or LEGACY_STREAM):
         raise GraphCapture

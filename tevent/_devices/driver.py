@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
+from cuda.bindings.utils import get_cuda_native_handle
 
 from tevent._devices.device import Bytes
 from tevent.exceptions import SMDebugRuntimeError
@@ -56,6 +57,7 @@ class Gpu:
         self.architecture: int = 10 * major + minor
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
         self.idle_events: list[Any] = []
+        self._idle_pinned: dict[int, list[int]] = {}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -85,22 +87,22 @@ class Gpu:
 
     def new_stream(self) -> int:
         """One that the legacy default stream does not wait for."""
-        return int(call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        stream = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        return int(get_cuda_native_handle(stream))
 
     def allocate(self, size: int) -> int:
         return int(call(cu.cuMemAlloc, size))
 
     def pin(self, size: int) -> Bytes:
-        """Freed with the last view of it."""
-        address = int(call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
+        """Reused after the last view of it is gone. Freeing it would wait for the device."""
+        idle = self._idle_pinned.setdefault(size, [])
+        try:
+            address = idle.pop()
+        except IndexError:
+            address = int(call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
         memory = (ctypes.c_uint8 * size).from_address(address)
-        weakref.finalize(memory, self._unpin, address).atexit = False
-        return np.frombuffer(memory, np.uint8)
-
-    def _unpin(self, address: int) -> None:
-        # The context is gone in a forked child, and after a fault on the device.
-        with contextlib.suppress(SMDebugRuntimeError), self.current():
-            call(cu.cuMemFreeHost, address)
+        weakref.finalize(memory, idle.append, address).atexit = False
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     def zero(self, address: int, size: int, stream: int) -> None:
         call(cu.cuMemsetD8Async, address, 0, size, stream)

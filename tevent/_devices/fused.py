@@ -182,6 +182,11 @@ class FusedDevice:
                 gpu.download(target, memory.address + first * itemsize, memory.stream)
                 copied = Event(gpu, memory.stream)
             owner = None if self._stream_ordered else memory.owner
-            return lambda: (copied.wait(), owner)
+
+            def wait() -> object:
+                copied.wait()
+                return owner  # which thus lives until the copy is done
+
+            return wait
 
         return read

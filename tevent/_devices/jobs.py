@@ -40,12 +40,20 @@ class _Fetch:
 
 
 class Reduction:
-    """Tensors of one device whose statistics are computed there. It keeps none of them alive."""
+    """Tensors of one device whose statistics are computed there. It keeps none of them alive.
+
+    With `examine`, the rows go there and are not recorded.
+    """
 
     def __init__(
-        self, requests: Sequence[Request], tensors: Sequence[DeviceTensor], at: int
+        self,
+        requests: Sequence[Request],
+        tensors: Sequence[DeviceTensor],
+        at: int,
+        examine: Callable[[Row], object] | None = None,
     ) -> None:
-        self.device, self.rows, self.queued = tensors[0].device, len(tensors), time.monotonic()
+        self.device, self.queued = tensors[0].device, time.monotonic()
+        self.examine, self.rows = examine, 0 if examine else len(tensors)
         self._work = self.device.reduce(tensors)
         self._labels = [(r, t.dtype, t.shape) for r, t in zip(requests, tensors, strict=True)]
         self._microseconds = at

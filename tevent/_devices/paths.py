@@ -38,13 +38,17 @@ class Choice(NamedTuple):
     """"passed", "failed: ..." or "not run: ..."."""
 
 
-def _why_not_fused() -> str | None:
+def wanted_path() -> str:
     wanted = os.environ.get("TEVENT_DEVICE_PATH", "").strip().lower() or FUSED
     if wanted not in (FUSED, PORTABLE):
         raise SMDebugValueError(
             f"TEVENT_DEVICE_PATH={wanted!r} is not a path{did_you_mean(wanted, (FUSED, PORTABLE))}"
         )
-    if wanted == PORTABLE:
+    return wanted
+
+
+def _why_not_fused() -> str | None:
+    if wanted_path() == PORTABLE:
         return "TEVENT_DEVICE_PATH is portable"
     return None if has_cuda_extra() else "the 'cuda' extra is not installed"
 

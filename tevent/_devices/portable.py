@@ -60,7 +60,8 @@ class PortableDevice(abc.ABC):
         """Queues one copy of the matrices, one below the other."""
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> _Work:
-        sums, sizes, rows = [], [], [slice(0)] * len(tensors)
+        sums, rows = [], [slice(0)] * len(tensors)
+        sizes: list[int] = []
         alike: dict[tuple[int, str], list[int]] = {}
         for index, tensor in enumerate(tensors):
             alike.setdefault((tensor.numel, tensor.dtype), []).append(index)

@@ -20,7 +20,7 @@ PIECE_BYTES = 16 << 20
 JOB_BYTES = 1024
 """What a waiting job counts for against the cap on rows."""
 FEWEST_JOBS = 256
-CLOSE_SECONDS, FAILED_CLOSE_SECONDS = 120.0, 10.0
+CLOSE_SECONDS, HANG_SECONDS = 120.0, 10.0
 
 OnNonfinite = Callable[[Request, int, int, int], object]
 """Gets the request, the step, and the counts of NaN and +Inf, in the order of capture."""
@@ -47,6 +47,7 @@ class Scheduler:
         if type(source) is not DeviceTensor:
             self._host.record(request, source, microseconds)
             return
+        self._collector.require_working()
         at = now_microseconds() if microseconds is None else microseconds
         if reducing_device(request, source):
             self._put(Reduction([request], [source], at))
@@ -58,7 +59,13 @@ class Scheduler:
 
     def reduce(self, requests: Sequence[Request], tensors: Sequence[DeviceTensor]) -> None:
         """In one launch, for tensors that have the same `reducing_device`."""
+        self._collector.require_working()
         self._put(Reduction(requests, tensors, now_microseconds()))
+
+    def examine(self, request: Request, tensor: DeviceTensor) -> None:
+        """For `on_nonfinite` alone: no row is made."""
+        self._collector.require_working()
+        self._put(Reduction([request], [tensor], 0, self._report_nonfinite))
 
     def _put(self, job: Row | Reduction | Copy) -> None:
         collector = self._collector
@@ -106,6 +113,9 @@ class Scheduler:
 
     def _add(self, row: Row) -> None:
         self._recorder.add(row)
+        self._report_nonfinite(row)
+
+    def _report_nonfinite(self, row: Row) -> None:
         if self._on_nonfinite and any(counts := row.nonfinite_counts):
             self._on_nonfinite(row.request, self._step, counts[0], counts[1])
 
@@ -124,10 +134,16 @@ class Scheduler:
         self._collector.put(Mark(end, ends_step=True))
         self._collector.fetch()
 
+    def await_step(self, step: int) -> None:
+        """Holds training back until that step has ended, unless the device seems to hang."""
+        writer = self._writer
+        if writer.ended[0] < step:
+            self._collector.wait_for(lambda: writer.ended[0] >= step, patience=HANG_SECONDS)
+
     def finish(self, failed: bool) -> None:
         """Waits for all rows, or counts them as lost if the device seems to hang. When a job fails
         or is told to end, that is likelier, and there is less time."""
-        patience = FAILED_CLOSE_SECONDS if failed else CLOSE_SECONDS
+        patience = HANG_SECONDS if failed else CLOSE_SECONDS
         self._collector.finish(number_from_environment("TEVENT_CLOSE_SECONDS", patience))
 
     def close(self) -> None:

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from tevent._watching.runner import RuleRunner
 
 _LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
+# How far a device may fall behind before an adapter drops what it holds of a step.
+_MOST_STEPS_BEHIND = 2
 _scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
 
@@ -71,6 +73,7 @@ class Capture:
     ) -> None:
         if capture_on_nonfinite:
             self._nonfinite = NonfiniteCapture(self._record, self._skip)
+            self._nonfinite.examine = self._examine
         self._reset(strict)
         self._rule_specs = rules
         exported_to = None if self.dry_run else self.tensorboard_dir
@@ -183,6 +186,13 @@ class Capture:
         except Exception as error:
             for request in requests:
                 self._skip(request.name, error)
+
+    def _examine(self, request: Request, value: Any) -> None:
+        """Has a device look for NaN and Inf in a tensor, which is not recorded."""
+        if recorder := self._recorder:
+            source = self._source(value)
+            if type(source) is DeviceTensor and reducing_device(request, source):
+                self._scheduled(recorder).examine(request, source)
 
     def _scheduled(self, recorder: Recorder | Scheduler) -> Scheduler:
         """From the first tensor on a device, every row of the attempt goes through a scheduler."""
@@ -389,6 +399,8 @@ class Capture:
             if self._recorder:
                 self._recorder.settle()
         if self._nonfinite and (writer := self._attempt.writer):
+            if self._scheduler and self._nonfinite.captured_step is None:
+                self._scheduler.await_step(self._counters[GLOBAL] - _MOST_STEPS_BEHIND)
             self._nonfinite.catch_up(writer.ended[0])
             self._nonfinite.step = None
         self._layer_counts.clear()

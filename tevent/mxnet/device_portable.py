@@ -98,7 +98,7 @@ class MXNetPortable(PortableDevice):
         array = nd.empty((size,), mxnet.cpu_pinned(self.context.device_id), "uint8")
         memory = (ctypes.c_uint8 * size).from_address(locate(array.to_dlpack_for_write())[0])
         memory.owner = array  # type: ignore[attr-defined]
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     def reader(self, tensor: DeviceTensor) -> Reader:
         flat, dtype = flattened(tensor), np.dtype(tensor.dtype)

@@ -1,0 +1,335 @@
+"""A CUDA driver with two devices, under NVIDIA's real bindings. Its kernel runs under the shim.
+
+An operation runs only once someone waits for an event that depends on it. What a real driver would
+refuse, or let race, is listed in `violations`. Installing it is for good, so it needs a process
+of its own.
+"""
+
+import ctypes as c
+import functools
+import itertools
+import struct
+import threading
+from collections import Counter, deque
+
+import numpy as np
+
+from tests.core.dlpack import HandBuilt
+from tests.devices import shim
+from tevent._core.view import itemsize_of
+from tevent._devices import kernel
+
+INT, UINT, SIZE, HANDLE = c.c_int, c.c_uint, c.c_size_t, c.c_uint64
+OUT, OUT_INT = c.POINTER(HANDLE), c.POINTER(INT)
+DEVICES, LEGACY, RELAXED = 2, 1, 2
+_signatures = {}
+
+
+def exported(*types):
+    def register(function):
+        _signatures[function.__name__] = c.CFUNCTYPE(INT, *types)
+        return function
+
+    return register
+
+
+def memory_at(address, size):
+    return np.frombuffer((c.c_uint8 * size).from_address(address), np.uint8)
+
+
+class Stream:
+    def __init__(self, device):
+        self.device, self.capturing = device, False
+        self.operations, self.queued, self.done = deque(), 0, 0
+
+    def enqueue(self, operation):
+        assert not self.capturing, "the work went into a graph"
+        self.operations.append(operation)
+        self.queued += 1
+
+    def run_to(self, count):
+        while self.done < count:
+            self.operations.popleft()()
+            self.done += 1
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts, self.capture_mode = [], 0
+
+
+class Driver:
+    def __init__(self):
+        self._handles, self._thread, self._lock = (
+            itertools.count(1000),
+            _Thread(),
+            threading.RLock(),
+        )
+        self._streams = {(device, LEGACY): Stream(device) for device in range(DEVICES)}
+        self._events, self._allocations, self.pinned = {}, {}, {}
+        self.reset()
+
+    def reset(self):
+        self.violations, self.calls, self.failing, self.waiters = [], Counter(), {}, set()
+        self.launched_on, self.spoil = [], None
+
+    def install(self):
+        library = c.CDLL(shim.built(shim.HERE / "libcuda.cpp", "-Wl,-soname,libcuda.so.1"))
+        self._callbacks = {
+            name: signature(functools.partial(self._call, name))
+            for name, signature in _signatures.items()
+        }
+        self._resolve = c.CFUNCTYPE(c.c_void_p, c.c_char_p)(
+            lambda name: c.cast(self._callbacks.get(name.decode()), c.c_void_p).value
+        )
+        c.c_void_p.in_dll(library, "resolve").value = c.cast(self._resolve, c.c_void_p).value
+        return self
+
+    def _call(self, name, *arguments):
+        with self._lock:
+            self.calls[name] += 1
+            try:
+                return self.failing.get(name) or getattr(self, name)(*arguments) or 0
+            except Exception as error:
+                self.violations.append(f"{name}: {error!r}")
+                return 1
+
+    # For tests
+
+    def new_stream(self, device):
+        handle = next(self._handles)
+        self._streams[device, handle] = Stream(device)
+        return handle
+
+    def stream(self, handle, device=None):
+        return self._streams[self._device() if device is None else device, handle]
+
+    def allocate(self, size, device):
+        memory = np.full(size + 256, 0xFF, np.uint8)
+        memory = memory[-memory.ctypes.data % 256 :][:size]
+        self._allocations[memory.ctypes.data] = memory, device
+        return memory
+
+    # Rules
+
+    def _device(self):
+        assert self._thread.contexts, "no context is current"
+        return self._thread.contexts[-1] - 1
+
+    def _unsafe_during_capture(self):
+        capturing = any(stream.capturing for stream in self._streams.values())
+        assert not capturing or self._thread.capture_mode == RELAXED, "this voids a graph capture"
+
+    def _is_allocated(self, address, size):
+        """If not, it is a CPU tensor that plays a device's, and its memory may change at once."""
+        for start, (memory, device) in self._allocations.items():
+            if start <= address < start + memory.size:
+                assert address + size <= start + memory.size, "this goes past the allocation"
+                assert device == self._device(), "this is another device's memory"
+                return True
+        return False
+
+    # The driver's interface
+
+    @exported(UINT)
+    def cuInit(self, flags):
+        assert flags == 0
+
+    @exported(OUT_INT)
+    def cuDeviceGetCount(self, count):
+        count[0] = DEVICES
+
+    @exported(OUT_INT, INT)
+    def cuDeviceGet(self, device, index):
+        device[0] = index
+        return 0 if index < DEVICES else 101
+
+    @exported(c.c_void_p, INT, INT)
+    def cuDeviceGetName(self, name, length, device):
+        c.memmove(name, b"Stand-in\0", 9)
+
+    @exported(OUT_INT, INT, INT)
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value[0] = {75: 9, 76: 0}[attribute]
+
+    @exported(OUT, INT)
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = device + 1
+
+    @exported(HANDLE)
+    def cuCtxPushCurrent(self, context):
+        self._thread.contexts.append(context)
+
+    @exported(OUT)
+    def cuCtxPopCurrent(self, context):
+        context[0] = self._thread.contexts.pop()
+
+    @exported(OUT_INT)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self._thread.capture_mode = self._thread.capture_mode, mode[0]
+
+    @exported(HANDLE, OUT_INT)
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = self.stream(stream).capturing
+
+    @exported(OUT, c.c_void_p)
+    def cuModuleLoadData(self, module, image):
+        assert c.string_at(image, 4) == b"\x7fELF"
+        module[0] = 100 + self._device()
+
+    @exported(OUT, HANDLE, c.c_char_p)
+    def cuModuleGetFunction(self, function, module, name):
+        assert b"\n" + name + b"(const __grid_constant__" in kernel.source()
+        function[0] = module
+
+    @exported(OUT, UINT)
+    def cuStreamCreate(self, stream, flags):
+        assert flags == 1, "the legacy stream would wait for this one"
+        stream[0] = self.new_stream(self._device())
+
+    @exported(OUT, SIZE)
+    def cuMemAlloc(self, address, size):
+        self._unsafe_during_capture()
+        address[0] = self.allocate(size, self._device()).ctypes.data
+
+    @exported(OUT, SIZE, UINT)
+    def cuMemHostAlloc(self, address, size, flags):
+        self._unsafe_during_capture()
+        assert flags == 1 and self._device() >= 0
+        memory = np.full(size, 0xFF, np.uint8)
+        address[0], self.pinned[memory.ctypes.data] = memory.ctypes.data, memory
+
+    @exported(HANDLE, c.c_ubyte, SIZE, HANDLE)
+    def cuMemsetD8Async(self, address, value, size, stream):
+        assert self._is_allocated(address, size)
+        self.stream(stream).enqueue(lambda: c.memset(address, value, size))
+
+    @exported(HANDLE, HANDLE, SIZE, HANDLE)
+    def cuMemcpyHtoDAsync(self, address, source, size, stream):
+        assert self._is_allocated(address, size)
+        staged = c.string_at(source, size)
+        self.stream(stream).enqueue(lambda: c.memmove(address, staged, size))
+
+    @exported(HANDLE, HANDLE, SIZE, HANDLE)
+    def cuMemcpyDtoHAsync(self, target, address, size, stream):
+        is_pinned = any(at <= target <= at + m.size - size for at, m in self.pinned.items())
+        assert is_pinned, "a copy to pageable memory would hold up its caller"
+        source = address if self._is_allocated(address, size) else c.string_at(address, size)
+        self.stream(stream).enqueue(lambda: c.memmove(target, source, size))
+
+    @exported(HANDLE, *[UINT] * 7, HANDLE, OUT, HANDLE)
+    def cuLaunchKernel(
+        self, function, x, y, z, threads, tall, deep, shared, stream, pointers, extra
+    ):
+        assert (function, y, z, tall, deep, shared, extra) == (
+            100 + self._device(),
+            1,
+            1,
+            1,
+            1,
+            0,
+            0,
+        )
+        parameter = bytearray(c.string_at(pointers[0], shim.library().launch_bytes()))
+        results, scratch, counters, count = struct.unpack_from("4Q", parameter)
+        assert self._is_allocated(results, count * kernel.PART_BYTES)
+        assert self._is_allocated(scratch, x * kernel.PART_BYTES)
+        assert self._is_allocated(counters, 4 * count)
+        snapshots = []
+        for offset in range(32, 32 + 24 * count, 24):
+            address, numel, _, encoding = struct.unpack_from("2Q2I", parameter, offset)
+            size = numel * itemsize_of(kernel.DTYPES[encoding])
+            if not self._is_allocated(address, size):
+                snapshots.append(memory_at(address - address % 16, address % 16 + size).copy())
+                struct.pack_into("Q", parameter, offset, snapshots[-1].ctypes.data + address % 16)
+        self.launched_on.append((self._device(), stream, counters))
+        spoil = self.spoil
+
+        def run():
+            shim.launch(x, threads, bytes(parameter), seed=len(snapshots))
+            if spoil:
+                spoil(memory_at(results, kernel.PART_BYTES).view(float))
+
+        self.stream(stream).enqueue(run)
+
+    @exported(OUT, UINT)
+    def cuEventCreate(self, event, flags):
+        assert flags == 3, "an event should neither time nor spin"
+        event[0] = handle = next(self._handles)
+        self._events[handle] = self._device(), None
+
+    @exported(HANDLE, HANDLE)
+    def cuEventRecord(self, event, stream):
+        device, stream = self._events[event][0], self.stream(stream)
+        assert device == stream.device and not stream.capturing
+        self._events[event] = device, functools.partial(stream.run_to, stream.queued)
+
+    @exported(HANDLE, HANDLE, UINT)
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.stream(stream).enqueue(self._events[event][1])
+
+    @exported(HANDLE)
+    def cuEventSynchronize(self, event):
+        self._unsafe_during_capture()
+        self.waiters.add(threading.current_thread().name)
+        self._events[event][1]()
+
+
+@functools.cache
+def installed():
+    return Driver().install()
+
+
+class Array:
+    """Of a library that names no stream and has no copy(), on the legacy stream unless told."""
+
+    def __init__(self, values, device=0, stream=LEGACY, strides=None):
+        self.device, self.stream, self.strides = device, stream, strides
+        memory = installed().allocate(max(values.nbytes, 1), device)[: values.nbytes]
+        self.values = memory.view(values.dtype).reshape(values.shape)
+        self._exports = []
+        self.enqueue(lambda: np.copyto(self.values, values))
+
+    def enqueue(self, operation):
+        with installed()._lock:
+            installed().stream(self.stream, self.device).enqueue(operation)
+        return self
+
+    def fill(self, value):
+        return self.enqueue(lambda: self.values.fill(value))
+
+    def __dlpack_device__(self):
+        return 2, self.device
+
+    def __dlpack__(self, stream):
+        own = installed().stream(self.stream, self.device)
+        if stream != self.stream:
+            wait = functools.partial(own.run_to, own.queued)
+            installed().stream(stream, self.device).enqueue(wait)
+        values = self.values
+        code = {"i": 0, "u": 1, "f": 2, "c": 5}[values.dtype.kind]
+        layout = {"shape": values.shape, "strides": self.strides, "bits": 8 * values.itemsize}
+        self._exports.append(HandBuilt(values, False, device_type=2, code=code, **layout))
+        return self._exports[-1].__dlpack__()
+
+
+class JaxLike(Array):
+    """Its stream is its own secret."""
+
+    def copy(self):
+        source = self.values
+        if self.strides:
+            steps = [stride * source.itemsize for stride in self.strides]
+            source = np.lib.stride_tricks.as_strided(source, strides=steps)
+        return type(self)(source, self.device, self.stream)
+
+    def __array__(self, dtype=None, copy=None):
+        own = installed().stream(self.stream, self.device)
+        own.run_to(own.queued)
+        return self.values
+
+
+class CupyLike(JaxLike):
+    @property
+    def __cuda_array_interface__(self):
+        return {"version": 3, "stream": self.stream}

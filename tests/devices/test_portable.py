@@ -1,0 +1,69 @@
+"""PyTorch's portable path, on CPU tensors."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.core.reference import assert_within_bound
+from tests.devices.portable_properties import PortableProperties
+from tests.devices.tensors import as_array, as_tensor
+from tevent._devices import kernel, paths
+from tevent.pytorch.device_portable import TorchPortable, in_memory_order
+from tevent.pytorch.devices import described
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def portable():
+    return TorchPortable(CPU)
+
+
+@pytest.fixture
+def describe(portable):
+    return lambda values: described(portable, as_tensor(values))
+
+
+class TestInFloat64(PortableProperties):
+    @pytest.fixture(params=[*kernel.DTYPES, "float8_e4m3fn", "float8_e5m2"])
+    def dtype(self, request):
+        return request.param
+
+
+class TestWithoutFloat64(PortableProperties):
+    """As on MPS."""
+
+    @pytest.fixture
+    def portable(self):
+        return TorchPortable(CPU, "float32")
+
+    @pytest.fixture(params=["float32", "float16", "bfloat16", "int8", "int16", "uint8", "bool"])
+    def dtype(self, request):
+        return request.param
+
+    def test_what_float32_would_round_is_left_to_the_host(self, portable):
+        assert not any(map(portable.reduces, ["float64", "int32", "int64", "complex64"]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_any_layout_is_read_and_left_as_it_was(portable, dtype):
+    base = torch.randn(2, 3, 4, 6, dtype=dtype, requires_grad=True)
+    before = base.detach().clone()
+    dense = [base, base.permute(2, 0, 3, 1), base[1, 2, 3, 4], base[1, 2, 3, ::6]]
+    tensors = [*dense, base[..., ::2], base[:, :1].expand(2, 5, 4, 6)]
+    for tensor in tensors:
+        (summary,) = paths.summaries(portable, [described(portable, tensor)])
+        assert_within_bound(summary, as_array(tensor))
+        target = np.empty(tensor.numel() * tensor.itemsize, np.uint8)
+        portable.reader(described(portable, tensor))(0, target)()
+        assert target.tobytes() == as_array(tensor).tobytes()
+    assert torch.equal(base, before)
+    assert [in_memory_order(t).data_ptr() for t in dense] == [t.data_ptr() for t in dense]
+
+
+def test_autocast_and_the_default_device_change_nothing(portable, describe, rng):
+    values = rng.standard_normal(1000).astype(np.float32)
+    tensor = describe(values)
+    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"), torch.inference_mode():
+        (summary,) = paths.summaries(portable, [tensor])
+    assert_within_bound(summary, values)

@@ -1,0 +1,45 @@
+"""These tests need a CUDA device. With TEVENT_TEST_STAND_IN=1, CPU tensors and a stand-in driver
+play one, which shows that the tests and the launch code run, and nothing about real hardware."""
+
+import os
+import types
+
+import pytest
+import torch
+
+from tests.gpu.waiting import STAND_IN
+from tevent._devices import dlpack, paths
+from tevent.pytorch import devices
+
+
+@pytest.fixture
+def device(monkeypatch):
+    devices.choice_for.cache_clear()
+    dlpack.choice_for.cache_clear()
+    if not STAND_IN:
+        if not torch.cuda.is_available():
+            (pytest.fail if os.environ.get("TEVENT_TEST_NEEDS_GPU") else pytest.skip)("no GPU")
+        yield torch.device("cuda", 0)
+        return
+
+    from tests.devices.stand_in import installed
+
+    driver = installed()
+    driver.reset()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=0)
+    )
+    monkeypatch.setattr(devices, "_is_nvidia", lambda device: True)
+    monkeypatch.setattr("tevent.pytorch.snapshots.reports_late", lambda device: True)
+    yield torch.device("cpu")
+    assert driver.violations == []
+
+
+@pytest.fixture(params=[paths.FUSED, paths.PORTABLE])
+def path(request, device, monkeypatch):
+    """The path in use, already past its check."""
+    monkeypatch.setenv("TEVENT_DEVICE_PATH", request.param)
+    choice = devices.choice_for(device)
+    assert choice.path == request.param, choice.check
+    return choice.device

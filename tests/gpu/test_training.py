@@ -1,0 +1,260 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from torch import nn
+
+import benchmarks.gpu
+import tevent
+import tevent.pytorch
+from tests.core.reference import assert_within_bound
+from tests.devices.tensors import as_array
+from tests.gpu.waiting import STAND_IN, no_synchronisation
+from tests.runs import every_step
+from tevent._devices import kernel, paths
+from tevent.cli import main
+from tevent.exceptions import TeventWarning
+from tevent.pytorch import devices
+
+pytestmark = pytest.mark.gpu
+needs_hardware = pytest.mark.skipif(STAND_IN, reason="CPU tensors have no streams or graphs")
+REDUCED = tevent.ReductionConfig()
+
+
+def hook_for(out_dir, **arguments):
+    return every_step(out_dir, tevent.pytorch.Hook, on_error="raise", save_all=True, **arguments)
+
+
+def rows_of(out_dir, **filters):
+    return tevent.create_trial(out_dir).events(**filters).to_pylist()
+
+
+def fall_behind():
+    """Keeps the current stream busy, so that the host runs ahead of it."""
+    if not STAND_IN:
+        torch.cuda._sleep(20_000_000)
+
+
+@pytest.mark.parametrize("reduction", [None, REDUCED])
+def test_neither_an_update_nor_a_reuse_of_the_memory_changes_a_row(
+    out_dir, device, path, reduction
+):
+    with hook_for(out_dir, reduction_config=reduction) as hook, no_synchronisation():
+        for step in range(20):
+            hook.begin_step()
+            fall_behind()
+            tensor = torch.full((300, 70), float(step), device=device)
+            hook.save_tensor("x", tensor)
+            hook.save_scalar("loss", tensor[0, 0])
+            tensor.fill_(-1)
+            del tensor
+            torch.full((300, 70), -2.0, device=device)
+    found = [(row["step"], row["name"], row["min"], row["max"]) for row in rows_of(out_dir)]
+    assert found == [(s, name, s, s) for s in range(20) for name in ("x", "scalar/loss")]
+
+
+@pytest.mark.parametrize("reduction", [None, REDUCED])
+def test_every_layout_and_dtype(out_dir, device, path, reduction):
+    base = torch.randn(2, 6, 5, 40, device=device)
+    pair = torch.complex(base, torch.zeros_like(base))
+    tensors = {
+        "parameter": nn.Parameter(base),
+        "channels_last": base.to(memory_format=torch.channels_last),
+        "offset": base.flatten()[3:],
+        "strided": base[:, ::2, :, 1],
+        "one_of_a_column": base[0, 0, :1, 0],
+        "expanded": base[0, 0].expand(3, 5, 40),
+        "zero_d": base[0, 0, 0, 1],
+        "empty": base[:0],
+        "conjugate": pair.conj(),
+        "negative": torch.complex(base, base).conj().imag,
+        "bool": base > 0,
+        **{str(d): (9 * base).to(d) for d in (torch.bfloat16, torch.float8_e4m3fn, torch.int16)},
+    }
+    with hook_for(out_dir, reduction_config=reduction) as hook:
+        with no_synchronisation():
+            hook.save_tensors(tensors)
+        hook.save_tensor("sparse", base[0, 0].relu().to_sparse())
+    trial, expected = tevent.create_trial(out_dir), tensors | {"sparse": base[0, 0].relu()}
+    for row, (name, tensor) in zip(rows_of(out_dir), expected.items(), strict=True):
+        values = as_array(tensor)
+        assert (row["name"], row["dtype"], row["shape"]) == (
+            name,
+            values.dtype.name,
+            [*values.shape],
+        )
+        assert_within_bound(row, values, name)
+        assert reduction or trial.tensor(name).value(0).tobytes() == values.tobytes()
+
+
+def test_freed_storage_is_refused_rather_than_read(out_dir, device, path):
+    tensor = torch.ones(100, device=device)
+    view = tensor[10:]
+    tensor.untyped_storage().resize_(0)
+    with hook_for(out_dir, reduction_config=REDUCED) as hook:
+        hook.save_scalar("something", 1.0)
+        for freed in (tensor, view):
+            with pytest.raises(TypeError, match="storage has been freed"):
+                hook.save_tensor("x", freed)
+
+
+def test_a_tensor_larger_than_the_cap(out_dir, device, path):
+    tensor = torch.randn(501, 400, device=device).T
+    with hook_for(out_dir, max_buffer_bytes=256 << 10) as hook:
+        hook.save_tensor("x", tensor)
+    assert np.array_equal(tevent.create_trial(out_dir).tensor("x").value(0), as_array(tensor))
+
+
+def small_model(device):
+    return nn.Sequential(nn.Linear(8, 30), nn.ReLU(inplace=True), nn.Linear(30, 2)).to(device)
+
+
+def test_all_parameters_are_one_launch_and_all_gradients_another(
+    out_dir, device, path, monkeypatch
+):
+    model, batch, calls = small_model(device), torch.randn(4, 8, device=device), []
+    for method in ("reduce", "fetch"):
+        real = getattr(path, method)
+        monkeypatch.setattr(
+            path, method, lambda x, m=method, f=real: calls.append((m, len(x))) or f(x)
+        )
+    with every_step(
+        out_dir,
+        tevent.pytorch.Hook,
+        include_collections=["weights", "biases", "gradients"],
+        reduction_config=REDUCED,
+        flush_seconds=1e6,
+    ) as hook:
+        hook.register_module(model)
+        with no_synchronisation():
+            for _ in range(3):
+                model(batch).sum().backward()
+    assert calls == [("reduce", 4), ("reduce", 4), ("fetch", 2)] * 3
+
+
+def test_scaled_gradients_are_recorded_without_waiting(out_dir, device, path):
+    """Only the hook's part is held to that: GradScaler.step itself waits."""
+    model, batch = small_model(device), torch.randn(4, 8, device=device)
+    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler(device.type)
+    scaler.scale(torch.ones((), device=device))
+    with hook_for(out_dir, reduction_config=REDUCED) as hook:
+        hook.register_module(model)
+        hook.register_optimizer(torch.optim.SGD(model.parameters(), lr=0.1), scaler=scaler)
+        with no_synchronisation():
+            scaler.scale(model(batch).sum()).backward()
+            hook.begin_step()
+    twin(batch).sum().backward()
+    row = rows_of(out_dir, regex="^gradient/.*0.weight")[0]
+    assert row["l2"] == pytest.approx(twin[0].weight.grad.norm().item(), rel=1e-5)
+
+
+def test_the_step_that_went_non_finite_is_captured_late(out_dir, device, path):
+    model, batches = small_model(device), torch.randn(4, 4, 8, device=device)
+    batches[2, 0, 0] = torch.inf
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with hook_for(out_dir, reduction_config=REDUCED, capture_on_nonfinite=True) as hook:
+        hook.register_module(model)
+        for step, batch in enumerate(batches):
+            if step == 2:
+                before = as_array(model[0].weight)
+            with no_synchronisation():
+                model(batch).sum().backward()
+                optimizer.step()
+    (cause,) = rows_of(out_dir, regex="^capture/cause")
+    assert json.loads(json.loads(cause["data"])[0])["step"] == 2
+    (weight,) = rows_of(out_dir, regex="^capture/.*/parameter/0.weight")
+    assert weight["data"] == before.tobytes()
+
+
+@needs_hardware
+def test_streams_and_devices(out_dir, device, path):
+    streams = [torch.cuda.Stream(i) for i in range(torch.cuda.device_count()) for _ in range(2)]
+    with hook_for(out_dir, reduction_config=REDUCED) as hook:
+        for step in range(5):
+            hook.begin_step()
+            for index, stream in enumerate(streams):
+                with torch.cuda.stream(stream):
+                    tensor = torch.zeros(1 << 20, device=stream.device)
+                    fall_behind()
+                    hook.save_tensor(f"x{index}", tensor.fill_(100 * step + index))
+    expected = [100 * step + index for step in range(5) for index in range(len(streams))]
+    assert [row["mean"] for row in rows_of(out_dir)] == expected
+
+
+@needs_hardware
+def test_a_graph_is_captured_without_the_hook(out_dir, device, path):
+    model, batch, graph = (
+        small_model(device),
+        torch.randn(4, 8, device=device),
+        torch.cuda.CUDAGraph(),
+    )
+    with hook_for(out_dir, reduction_config=REDUCED) as hook, torch.no_grad():
+        hook.register_module(model)
+        expected = model(batch)
+        hook.flush()
+        with pytest.warns(TeventWarning, match="graph capture") as warned, torch.cuda.graph(graph):
+            output = model(batch)
+        graph.replay()
+        model(batch)
+    assert sum(warning.category is TeventWarning for warning in warned) == 1
+    torch.testing.assert_close(output, expected)
+    assert {row["step"] for row in rows_of(out_dir)} == {0, 2}
+
+
+def test_graph_capture_is_noticed_before_a_devices_first_use(out_dir, device, monkeypatch):
+    model, batch = small_model(device), torch.randn(4, 8, device=device)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with hook_for(out_dir) as hook, pytest.warns(TeventWarning, match="graph capture") as warned:
+        hook.register_module(model)
+        hook.save_scalar("host", 1.0)
+        model(batch).sum().backward()
+    assert (len(warned), devices.choice_for.cache_info().currsize) == (1, 0)
+    assert [row["name"] for row in rows_of(out_dir)] == ["scalar/host"]
+
+
+@pytest.mark.parametrize("fault", ["cannot compile", "on a test tensor"])
+def test_a_kernel_that_fails_its_check_gives_way_to_the_portable_path(
+    out_dir, device, monkeypatch, fault, tmp_path
+):
+    if fault == "cannot compile":
+        monkeypatch.setattr(paths, "launcher_of", paths.launcher_of.__wrapped__)
+        monkeypatch.setattr(kernel, "source", lambda: b"not C++")
+    else:
+        monkeypatch.setitem(kernel._FORMATS, "bfloat16", kernel._FORMATS["float16"])
+    tensor = torch.arange(5, device=device).bfloat16()
+    with (
+        hook_for(out_dir, reduction_config=REDUCED) as hook,
+        pytest.warns(TeventWarning, match=f"slower portable path: .*{fault}") as warned,
+    ):
+        hook.save_tensors({"a": tensor, "b": tensor})
+    assert len(warned) == 1
+    assert [row["mean"] for row in rows_of(out_dir)] == [2, 2]
+
+
+def test_without_the_extra_the_portable_path_is_taken_in_silence(device, monkeypatch):
+    monkeypatch.setattr(paths, "has_cuda_extra", lambda: False)
+    assert devices.choice_for(device)[1:] == (
+        "portable",
+        "not run: the 'cuda' extra is not installed",
+    )
+
+
+def test_doctor_finds_the_device(device, monkeypatch):
+    if STAND_IN:
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: device)
+        monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    result = CliRunner().invoke(main, ["doctor"])
+    assert result.exit_code == 0, result.output
+    (line, *_) = [line for line in result.stdout.splitlines() if line.startswith("torch: ")]
+    assert line.startswith(f"torch: {device.type}:0 ")
+    assert line.endswith(": fused path; kernel check passed")
+
+
+def test_the_benchmark_runs(device, path):
+    report = benchmarks.gpu.run(device, smoke=True)
+    assert len(report.targets) == 2
