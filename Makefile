@@ -96,7 +96,7 @@ $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
 	$(MAIN)/bin/pip $(INSTALL) $(TORCH)
 	$(MAIN)/bin/pip $(INSTALL) -r tests/requirements.txt
-	$(MAIN)/bin/pip $(INSTALL) -e ".[cuda,ignite,report,s3,sns,spark,tensorboard,torch]"
+	$(MAIN)/bin/pip $(INSTALL) -e ".[cuda,huggingface,ignite,report,s3,sns,spark,tensorboard,torch]"
 	mkdir -p build && touch build/.core $@
 
 # For the tests of the report and of Spark.

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from tevent._core.recorder import Recorder
+from tevent._logging import get_logger
 from tevent._watching.own_trial import OwnTrial
 from tevent.exceptions import InsufficientInformationForRuleInvocation, StopTraining
 from tevent.rules import Rule
@@ -64,7 +65,7 @@ class RuleRunner:
     def _run(self, rules: list[Rule], steps: list[int], strict: bool = False) -> None:
         for rule in rules:
             try:
-                rule._check(steps)
+                rule._check_steps(steps)
             except StopTraining as stop:
                 self._stop(stop.reason)
             except Exception as error:
@@ -115,6 +116,8 @@ class RuleRunner:
         for rule in (*self._inside, *self._outside) if self._boundaries > 1 else ():
             try:
                 rule._conclude()
+                if caveat := rule._caveat():
+                    get_logger().warning("rule %s: %s", rule.rule_name, caveat)
             except InsufficientInformationForRuleInvocation as error:
                 if id(rule) not in self._doubted:
                     warn_safely(str(error))

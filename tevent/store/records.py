@@ -51,6 +51,8 @@ class Head:
     drop_cause: str | None = None
 
     def describe_losses(self) -> str:
+        if not (self.rows_dropped or self.values_dropped):
+            return f"is not whole: {self.drop_cause}"
         return (
             f"could not store {self.rows_dropped} rows, and the values of {self.values_dropped} "
             f"more: {self.drop_cause}"
