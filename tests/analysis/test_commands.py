@@ -1,5 +1,6 @@
 """`tevent explain` and `tevent diff`."""
 
+import errno
 import json
 
 import pytest
@@ -8,7 +9,9 @@ from click.testing import CliRunner
 import tevent
 from tests.analysis.runs import FINE, NAN, write
 from tests.runs import every_step, record_steps
+from tests.store.faulty import faulty
 from tevent.cli import main
+from tevent.exceptions import DataLossError
 from tevent.store.signals import Firing
 
 
@@ -58,6 +61,24 @@ def test_explain_counts_a_failed_job_as_a_fault(out_dir):
     code, output = run("explain", out_dir)
     assert code == 1
     assert "failed with KeyError" in output
+
+
+@pytest.mark.filterwarnings("ignore::tevent.exceptions.TeventWarning")
+def test_explain_does_not_pass_a_run_that_dropped_rows(out_dir):
+    def write_unless_full(path):
+        if full and "/live/" in path:
+            raise OSError(errno.ENOSPC, "No space left")
+
+    full = False
+    hook = record_steps(every_step(**faulty(out_dir, write_unless_full)), 1)
+    hook.flush()
+    full = True
+    for call in (record_steps(hook, 1).flush, hook.close):
+        with pytest.raises(DataLossError):
+            call()
+    code, output = run("explain", out_dir)
+    assert code == 2
+    assert "worker_0 could not store 1 rows" in output
 
 
 def test_explain_does_not_pass_an_empty_or_missing_run(out_dir):

@@ -21,14 +21,14 @@ def test_a_repeated_run_is_equal(original, out_dir):
     [
         (lambda job: setattr(job, "inputs", job.inputs.flip(0)), "Net_input_0"),
         (in_middle(torch.nn.functional.dropout), "middle_output_0"),
-        (in_middle(with_gradient(lambda gradient: gradient * 1.000001)), "fc1"),
+        (in_middle(with_gradient(lambda gradient: gradient * 1.000001)), "gradient/Net_fc1."),
     ],
     ids=["order of the batch", "dropout", "backward"],
 )
 def test_the_cause_is_named_before_its_effects(original, out_dir, fault, name):
     found = first_divergence(original, Job(out_dir, digest=True).train({5: fault}))
     assert found.step == 5
-    assert found.name == name or (name in found.name and "gradient" in found.kind)
+    assert found.name.startswith(name)
 
 
 def test_a_sparser_run_differs_at_its_next_record(original, out_dir):

@@ -59,7 +59,7 @@ def test_shares_bound_a_real_cast(out_dir, values, scale):
 )
 def test_the_limits_are_those_of_rounding_to_nearest_even(tmp_path, dtype, tie):
     tie, shares = np.float32(tie), set()
-    for at, value in enumerate([np.nextafter(tie, -tie), tie, np.nextafter(tie, 2 * tie)]):
+    for at, value in enumerate([np.nextafter(tie, -tie), tie, np.nextafter(tie, tie + tie)]):
         values = np.array([-value, value])
         found, truth = histogram_of(tmp_path / str(at), values), lost(values, dtype)
         assert (found.underflow(dtype), found.overflow(dtype)) == ((truth[0],) * 3, (truth[1],) * 3)

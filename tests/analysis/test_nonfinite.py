@@ -149,12 +149,22 @@ def test_which_gradients_are_a_scalers_overflow(out_dir, steps, blamed):
         ("gradient/Net_block.0.weight", "gradient", "block.0"),
         ("Net_0.weight_ih_l0", "parameter", "0"),
         ("Net_bias", "parameter", "Net"),
+        ("optimizer_state/Net_0.weight/exp_avg", "optimizer_state", "0"),
+        ("activation_gradient/block.0_output_1", "activation_gradient", "block.0"),
         ("Net_unrecorded.weight", "parameter", None),
         ("net0_lstm0_output_1", "output", "net0_lstm0"),
     ],
 )
 def test_the_module_is_found_under_either_frameworks_names(name, kind, module):
     assert module_of(name, kind, ["conv0", "net0", "net0_lstm0", "Net", "0", "block.0"]) == module
+
+
+def test_a_name_can_be_ignored(out_dir):
+    best = [("scalar/best", "scalar", np.inf)]
+    trial = write(out_dir, [best, best + step(b=NAN)])
+    assert first_nonfinite(trial).name == "scalar/best"
+    assert first_nonfinite(trial, ignore="best").name == "b_output_0"
+    assert first_nonfinite(trial, ignore=".") is None
 
 
 def test_a_path_is_refused_with_advice(out_dir):

@@ -51,6 +51,11 @@ def test_code_between_modules_is_not_taken_for_data(out_dir):
     assert "after after_output_0" in str(found)
 
 
+def test_the_input_of_an_inner_block_is_not_taken_for_data(out_dir):
+    found = first_nonfinite(Job(out_dir, include_regex="^block").train({4: NAN_IN_MIDDLE}))
+    assert place(found) == (4, "block_input_0", "unknown")
+
+
 @pytest.mark.parametrize("call", [0, 1])
 def test_a_nested_module_is_blamed_for_its_own_code_at_the_right_call(out_dir, call):
     def plant(job):
@@ -64,10 +69,24 @@ def test_a_nested_module_is_blamed_for_its_own_code_at_the_right_call(out_dir, c
 
 def test_a_nan_born_in_the_backward_pass(out_dir):
     found = first_nonfinite(Job(out_dir).train({5: in_middle(lambda x: (x * 0).sqrt())}))
-    assert (found.step, found.origin) == (5, "backward")
-    if found.kind == "gradient":
-        assert found.name.startswith("gradient/Net_fc1.")
-        assert (found.module, found.inputs_finite) == ("fc1", True)
+    assert (found.step, found.kind, found.origin) == (5, "gradient", "backward")
+    assert (found.module, found.inputs_finite) == ("fc1", True)
+
+
+def test_gradients_of_activations_narrow_it_to_the_layer(out_dir):
+    job = Job(out_dir, save_all=True, include_collections="activation_gradients")
+    found = first_nonfinite(job.train({5: in_middle(lambda x: (x * 0).sqrt())}))
+    assert place(found) == (5, "activation_gradient/fc1_output_0", "backward")
+    assert "The gradient computed before it, activation_gradient/" in str(found)
+
+
+def test_an_update_shows_the_optimizers_fault_within_its_step(out_dir):
+    job = Job(out_dir, include_collections=["gradients", "updates"])
+    job.hook.register_optimizer(job.optimizer)
+    found = first_nonfinite(
+        job.train({5: lambda _: job.optimizer.param_groups[0].update(lr=3e38, weight_decay=1e9)})
+    )
+    assert (found.step, found.kind, found.origin) == (5, "update", "optimizer")
 
 
 def test_a_nan_born_in_the_optimizer(out_dir):
@@ -196,3 +215,44 @@ def test_a_capture_is_found_and_is_not_itself_blamed(out_dir):
     found = findings_of(trial)
     assert place(found.examination.first) == (3, "middle_output_0", "forward")
     assert found.captures == [Capture(3, "worker_0", replayable=True)]
+
+
+TWO_RANKS = """
+    import multiprocessing, sys
+    import torch, torch.distributed as dist
+    import tevent.pytorch
+    from tests.analysis.training import Net
+    from tests.runs import every_step
+
+    def main(rank):
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+        for workers in ("all", "one"):
+            model, loss = torch.nn.parallel.DistributedDataParallel(Net()), torch.nn.MSELoss()
+            hook = every_step(workers, tevent.pytorch.Hook, save_all=True, include_workers=workers)
+            with hook:
+                hook.register_module(model)
+                hook.register_loss(loss)
+                for step in range(3):
+                    model.module.after.function = torch.log if rank and step == 2 else torch.tanh
+                    loss(model(torch.randn(6, 4)), torch.ones(6, 3)).backward()
+        dist.destroy_process_group()
+
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=main, args=[r], daemon=True) for r in (0, 1)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(100)
+    assert [process.exitcode for process in ranks] == [0, 0]
+"""
+
+
+@pytest.mark.slow
+def test_ddp_spreads_a_nan_and_its_rank_is_still_named(run_python, tmp_path):
+    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    run_python(TWO_RANKS, tmp_path / "rendezvous", env=env)
+    found = first_nonfinite(tevent.create_trial(tmp_path / "all"))
+    assert (*place(found), found.worker) == (2, "after_output_0", "forward", "worker_1")
+    found = first_nonfinite(tevent.create_trial(tmp_path / "one"))
+    assert (found.step, found.kind, found.origin) == (2, "gradient", "unknown")
+    assert 'include_workers="all"' in str(found)

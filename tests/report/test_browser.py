@@ -143,7 +143,8 @@ class TestTwoRuns:
         eventually(page.find("#reset").is_displayed)
         ((first, last),) = set(map(tuple, page.run(ranges)))
         assert 19 < first < last < 30
-        page.find("#reset").click()
+        page.pointer_at("#loss").double_click().perform()
+        eventually(lambda: not page.find("#reset").is_displayed())
         assert set(map(tuple, page.run(ranges))) == {(-0.5, 39.5)}
 
 

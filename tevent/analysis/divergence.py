@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Real
 
 import numpy as np
 import pyarrow as pa
 
+from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis.pairs import COMPARED_COLUMNS, Tolerance, differences, has_digests, paired
-from tevent.analysis.rows import Booleans, Labels, counts, rows_between, snapshot, step_windows
-from tevent.config.patterns import checked_patterns
+from tevent.analysis.rows import (
+    Booleans,
+    counts,
+    rows_between,
+    snapshot,
+    step_windows,
+    with_names,
+)
 from tevent.exceptions import SMDebugValueError, TeventWarning
 from tevent.trials import Trial
 
 _COLUMNS = ("step", *ORDER_COLUMNS, *COMPARED_COLUMNS)
-_Patterns = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,8 @@ def first_divergence(
     *,
     rtol: float | None = None,
     atol: float | None = None,
-    regex: _Patterns = None,
-    ignore: _Patterns = None,
+    regex: Patterns = None,
+    ignore: Patterns = None,
 ) -> Divergence | None:
     """The first tensor, in order of execution, that both runs recorded and that differs.
 
@@ -96,24 +100,20 @@ def compare_runs(
     *,
     rtol: float | None = None,
     atol: float | None = None,
-    regex: _Patterns = None,
-    ignore: _Patterns = None,
+    regex: Patterns = None,
+    ignore: Patterns = None,
 ) -> Comparison:
     """`first_divergence`, with an account of what was and was not compared."""
     tolerance = None
     if rtol is not None or atol is not None:
         tolerance = Tolerance(_checked_tolerance("rtol", rtol), _checked_tolerance("atol", atol))
-    wanted, unwanted = _compiled("" if regex is None else regex), _compiled(ignore or [])
-
-    def is_chosen(name: str) -> bool:
-        return any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
-
+    is_chosen = chooser(regex, ignore)
     readers = snapshot(a), snapshot(b)
     found = Comparison()
     seen: tuple[set[str], set[str], set[str]] = set(), set(), set()
     for window in step_windows(readers):
         tables = [rows_between(reader, _COLUMNS, window) for reader in readers]
-        left, right = (table.filter(Labels(table["name"]).where(is_chosen)) for table in tables)
+        left, right = (with_names(table, is_chosen) for table in tables)
         left, right, in_left, in_right = paired(left, right)
         pairs = left.take(in_left), right.take(in_right)
         differing = differences(*pairs, tolerance)
@@ -157,10 +157,6 @@ def _checked_tolerance(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise SMDebugValueError(f"{name} must be a finite number that is not negative: {value!r}")
     return float(value)
-
-
-def _compiled(patterns: str | Iterable[str]) -> list[re.Pattern[str]]:
-    return [re.compile(pattern) for pattern in checked_patterns(patterns)]
 
 
 _HINTS = {

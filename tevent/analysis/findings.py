@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from tevent.analysis.names import Patterns
 from tevent.analysis.nonfinite import Examination, examine
 from tevent.analysis.refreshing import no_refresh
 from tevent.analysis.rows import snapshot
@@ -38,6 +39,11 @@ class Findings:
     examination: Examination
     firings: list[Firing]
     captures: list[Capture]
+    dropped: list[str]
+    """A sentence for each writer that dropped rows."""
+
+    def remarks(self) -> list[str]:
+        return [*self.examination.remarks(), *self.dropped]
 
     @property
     def is_healthy(self) -> bool:
@@ -67,12 +73,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def findings_of(trial: Trial) -> Findings:
+def findings_of(trial: Trial, ignore: Patterns = None) -> Findings:
     reader = snapshot(trial)
+    writers = reader.roster.writers.values()
+    dropped = [
+        f"{w.start.worker} {w.head.describe_losses()}" for w in writers if w.head.rows_dropped
+    ]
     with no_refresh(trial):
         facts = run_facts(trial)
         del facts["firings"]
-        return Findings(facts, examine(trial), trial.firings(), _captures(reader))
+        return Findings(facts, examine(trial, ignore), trial.firings(), _captures(reader), dropped)
 
 
 def _captures(reader: RunReader) -> list[Capture]:

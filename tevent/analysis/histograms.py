@@ -106,7 +106,7 @@ def _limits(dtype: object) -> Any:
     if name not in _FORMATS:
         hint = f"; choose from {', '.join(_FORMATS)}"
         raise SMDebugValueError(f"{name!r} is not a known floating-point format{hint}")
-    return ml_dtypes.finfo(name)
+    return ml_dtypes.finfo(name)  # type: ignore[no-untyped-call]
 
 
 def histogram(

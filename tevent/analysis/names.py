@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+from tevent.config.patterns import checked_patterns
+
+Patterns = str | Iterable[str] | None
 
 GRADIENT_KINDS = ("gradient", "activation_gradient")
 LAYER_KINDS = ("input", "output", "loss")
@@ -12,6 +16,15 @@ LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
 
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
 _GRADIENT = re.compile(r"(?<![a-z])grad", re.IGNORECASE)
+
+
+def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
+    """Whether a name matches one of `regex`, if that is given, and none of `ignore`."""
+    wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
+    unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
+    return lambda name: (
+        any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
+    )
 
 
 def names_a_gradient(name: str) -> bool:
@@ -36,7 +49,7 @@ def module_of(name: str, kind: str, layers: Iterable[str]) -> str | None:
         return layer_of(name)
     if kind in HAND_SAVED_KINDS:
         return None
-    stem = name.rpartition("/")[2]
+    stem = name if kind == "parameter" else name.partition("/")[2].partition("/")[0]
     if kind == "activation_gradient":
         return layer_of(stem)
     # PyTorch has `Net_block.fc.weight` for the layer `block.fc`, and MXNet `conv0_weight`.

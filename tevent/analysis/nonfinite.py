@@ -7,10 +7,17 @@ import warnings
 from dataclasses import dataclass
 
 from tevent.analysis import masks
+from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.order import ORDER_COLUMNS, Row, by_worker, earliest
 from tevent.analysis.origins import Surroundings
 from tevent.analysis.overflows import first_fault
-from tevent.analysis.rows import NONFINITE_COUNTS, holds_nonfinite, rows_between, snapshot
+from tevent.analysis.rows import (
+    NONFINITE_COUNTS,
+    holds_nonfinite,
+    rows_between,
+    snapshot,
+    with_names,
+)
 from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.store.reader import RunReader
@@ -69,7 +76,7 @@ class Examination:
             remarks.append(f"Not blamed: -inf that acts as a mask, in {_some(self.masks)}.")
         if steps := self.overflow_steps:
             where = f"{'step' if len(steps) == 1 else 'steps'} {_some(steps)}"
-            remarks.append(f"Not blamed: gradient overflow of a loss scaler's kind, at {where}.")
+            remarks.append(f"Not blamed: gradients that overflowed and did no harm, at {where}.")
         if self.uncounted_rows:
             remarks.append(_UNCOUNTED.format(self.uncounted_rows))
         return remarks
@@ -80,23 +87,24 @@ def _some(items: tuple[object, ...], most: int = 5) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
-def first_nonfinite(trial: Trial) -> NonFinite | None:
+def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | None:
     """The first recorded tensor, in order of execution on any worker, that held NaN or Inf.
 
-    Deliberate -inf masks and a loss scaler's isolated overflows are passed over.
+    Deliberate -inf masks and a loss scaler's isolated overflows are passed over, and so are the
+    names that match `ignore`.
     """
-    found = examine(trial)
+    found = examine(trial, ignore)
     if found.uncounted_rows:
         warnings.warn(_UNCOUNTED.format(found.uncounted_rows), TeventWarning, stacklevel=2)
     return found.first
 
 
-def examine(trial: Trial) -> Examination:
-    reader = snapshot(trial)
+def examine(trial: Trial, ignore: Patterns = None) -> Examination:
+    reader, is_chosen = snapshot(trial), chooser(ignore=ignore)
     tables = reader.scan(NONFINITE_COUNTS)
     if not any(t["nan_count"].null_count or holds_nonfinite(t).any() for t in tables):
         return Examination()
-    survey = Survey(reader)
+    survey = Survey(reader, is_chosen)
     verdict = first_fault(survey)
     stray = masks.first_stray_step(reader, survey, verdict.step)
     step = verdict.step if stray is None else stray
@@ -107,11 +115,12 @@ def examine(trial: Trial) -> Examination:
         return Examination(None, tuple(sorted(masked)), overflows, survey.uncounted_rows)
 
     workers = _judged_rows(reader, survey, step, verdict.step)
+    blamed = [row for rows in workers.values() for row in rows if row["blamed"]]
     # Gradients that the scaler threw away matter only if nothing else is wrong with the step.
-    if step in verdict.overflows or survey.has(step, SKIPPED):
-        others = [r for rows in workers.values() for r in rows if r["blamed"] and not r["gradient"]]
-        for row in (row for rows in workers.values() for row in rows if others and row["gradient"]):
-            row["blamed"] = False
+    discarded = step in verdict.overflows or survey.has(step, SKIPPED)
+    if discarded and not all(row["gradient"] for row in blamed):
+        for row in blamed:
+            row["blamed"] = not row["gradient"]
     culprits = earliest(workers, "blamed")
     row = culprits[0]
     around = Surroundings(reader, survey, workers, culprits)
@@ -136,7 +145,7 @@ def _judged_rows(
 ) -> dict[str, list[Row]]:
     """The rows of one step by worker, each with its signs and whether it is `blamed`."""
     columns = dict.fromkeys(["step", "mode", "mode_step", *ORDER_COLUMNS, *SIGN_COLUMNS])
-    table = rows_between(reader, list(columns), (step, step))
+    table = with_names(rows_between(reader, list(columns), (step, step)), survey.is_chosen)
     signs = Signs(table)
     for sign in _SIGNS:
         table = table.append_column(sign, [getattr(signs, sign)])

@@ -7,22 +7,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from tevent.analysis.names import GRADIENT_KINDS, is_loss
+from tevent.analysis.names import GRADIENT_KINDS, LAYER_KINDS, is_loss
 
 Row = dict[str, Any]
 ORDER_COLUMNS = ("worker", "attempt", "seq", "time", "name")
 
 # What one worker does in a phase reaches the others in a later one, as averaged gradients do.
-_PHASES = {
-    "parameter": 0,
-    "buffer": 0,
-    "input": 1,
-    "output": 1,
-    "loss": 1,
-    "activation_gradient": 2,
-    "gradient": 3,
-    "update": 4,
-}
+_KINDS_BY_PHASE = (
+    ("parameter", "buffer"),
+    LAYER_KINDS,
+    ("activation_gradient",),
+    ("gradient",),
+    ("update", "optimizer_state"),
+)
+_PHASES = {kind: phase for phase, kinds in enumerate(_KINDS_BY_PHASE) for kind in kinds}
 
 
 def rank_order(worker: str) -> tuple[int, str]:

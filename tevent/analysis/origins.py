@@ -92,13 +92,17 @@ class Surroundings:
             return self._of_gradient()
         if kind in ("parameter", "update", "optimizer_state"):
             return self._of_update()
+        if kind == "buffer":
+            return "unknown", ["It was non-finite as the step began, so an earlier step wrote it."]
         return "unknown", []
 
     def _of_input(self) -> _Origin:
         layers = [row for row in self._rows if row["kind"] in names.LAYER_KINDS]
         call = list(itertools.takewhile(lambda r: not self._is_own(r, "output", "loss"), layers))
+        # A model's layers are not named after it, as those of an inner block are.
+        inner = [row["name"] for row in call if not self._is_own(row, "input")]
         is_model = self._is_own(layers[0], "input") and (
-            not all(self._is_own(row, "input") for row in call)
+            any(not name.startswith(f"{self.module}.") for name in inner)
             or any(
                 row["kind"] == "parameter" and row["name"].startswith(f"{self.module}_")
                 for row in self._rows
@@ -123,7 +127,9 @@ class Surroundings:
         but = f" but for the mask in {', '.join(masked)}" if masked else ""
         notes = [f"The inputs of {self.module} were finite{but}, so it arose in its forward pass."]
         if masked:
-            notes.append("Look for a row that is masked throughout, or a target that is masked.")
+            notes.append(
+                "One possible cause is a row that is masked throughout, or a masked target."
+            )
         if self._row["kind"] == "output" and not any(r["kind"] == "parameter" for r in self._rows):
             notes.append("No parameter was recorded at this step, and one may have caused it.")
         return "forward", notes
@@ -158,7 +164,7 @@ class Surroundings:
         step = self._row["step"]
         if any(row["kind"] == "gradient" for row in self.before):
             return "optimizer", ["The gradients were finite, so it arose in the optimizer."]
-        if self._row["kind"] == "update":
+        if self._row["kind"] != "parameter":
             return "unknown", ["No gradient was recorded at this step, and one may have caused it."]
         if self._last_seen is None:
             return "unknown", ["This is its first record: check how it was initialised or loaded."]

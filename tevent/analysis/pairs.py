@@ -71,7 +71,9 @@ def _unequal(left: pa.ChunkedArray, right: pa.ChunkedArray) -> Booleans:
 
 def _same_part(left: pa.Table, right: pa.Table) -> Booleans:
     """Runs of different world sizes cut a tensor into shards that cannot be compared."""
-    sharded = np.asarray(pc.or_(left["shard"].is_valid(), right["shard"].is_valid()), bool)
+    sharded: Booleans = np.asarray(
+        pc.or_(left["shard"].is_valid(), right["shard"].is_valid()), bool
+    )
     if not sharded.any():
         return ~sharded
     offsets = (_texts(pc.struct_field(table["shard"], "offsets")) for table in (left, right))

@@ -66,6 +66,11 @@ def without_captures(table: pa.Table) -> pa.Table:
     return table.filter(pc.invert(captures)) if pc.any(captures).as_py() else table
 
 
+def with_names(table: pa.Table, is_chosen: Callable[[str], bool]) -> pa.Table:
+    chosen = Labels(table["name"]).where(is_chosen)
+    return table if chosen.all() else table.filter(chosen)
+
+
 def scan(reader: RunReader, columns: Sequence[str], **limits: Any) -> Iterator[pa.Table]:
     """In no set order, with `kind`, without captures, and never empty."""
     for table in map(without_captures, reader.scan(["kind", *columns], **limits)):

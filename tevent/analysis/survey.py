@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
 from tevent.analysis import names
-from tevent.analysis.rows import NONFINITE_COUNTS, Booleans, Integers, Labels, counts, floats, scan
+from tevent.analysis.rows import (
+    NONFINITE_COUNTS,
+    Booleans,
+    Integers,
+    Labels,
+    counts,
+    floats,
+    scan,
+    with_names,
+)
 from tevent.store.reader import RunReader
 
 # What a step holds, on any worker
@@ -48,7 +57,8 @@ class Signs:
 
 
 class Survey:
-    def __init__(self, reader: RunReader) -> None:
+    def __init__(self, reader: RunReader, is_chosen: Callable[[str], bool]) -> None:
+        self.is_chosen = is_chosen
         self.steps: dict[int, int] = defaultdict(int)
         """The flags above."""
         self.scales: dict[int, float] = {}
@@ -60,7 +70,7 @@ class Survey:
         self.first_doubtful: dict[str, int] = {}
         self.uncounted_rows = 0
         for table in scan(reader, ["step", "dtype", "max", *SIGN_COLUMNS]):
-            self._add(table)
+            self._add(with_names(table, is_chosen))
 
     def _add(self, table: pa.Table) -> None:
         signs, steps, values = Signs(table), counts(table, "step"), floats(table, "max")
@@ -92,6 +102,6 @@ def _lower(firsts: dict[str, int], labels: Labels, steps: Integers, rows: Boolea
     never = np.iinfo(np.int64).max
     lowest = np.full(len(labels.distinct), never)
     np.minimum.at(lowest, labels.codes[rows], steps[rows])
-    for name, step in zip(labels.distinct, lowest.tolist(), strict=True):
-        if step < min(never, firsts.get(name, math.inf)):
-            firsts[name] = step
+    for code in np.flatnonzero(lowest < never).tolist():
+        name = labels.distinct[code]
+        firsts[name] = min(int(lowest[code]), firsts.get(name, never))

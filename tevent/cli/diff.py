@@ -74,11 +74,11 @@ def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
         yield from (f"  {note}" for note in divergence.notes)
         yield f"Compared {rows}, up to that step."
     elif tolerant:
-        yield f"The runs agree within the tolerance in the {rows} that both recorded."
+        yield f"The runs agree within the tolerance in the {rows} compared."
     elif found.by_statistics:
-        yield f"No difference was found in the {rows} that both recorded."
+        yield f"No difference was found in the {rows} compared."
     else:
-        yield f"The runs are equal, bit for bit, in the {rows} that both recorded."
+        yield f"The runs are equal, bit for bit, in the {rows} compared."
     if found.by_statistics and not tolerant:
         yield without_digests(found)
     for side, number, names in (

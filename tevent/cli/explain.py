@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 @click.command("explain")
 @click.argument("run")
+@click.option("--ignore", multiple=True, help="Do not blame the tensors that match. Repeatable.")
 @json_option
-def command(run: str, as_json: bool) -> None:
+def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
     """Say where a run went wrong: how it ended, its first NaN or Inf, and its stored firings.
 
     Exits with 0 if none of these shows a fault, 1 if one does, and 2 if it could not tell.
@@ -26,7 +27,7 @@ def command(run: str, as_json: bool) -> None:
     from tevent.analysis.findings import findings_of
 
     with progress("Reading"):
-        found = findings_of(open_snapshot(run))
+        found = findings_of(open_snapshot(run), ignore)
     if found.is_healthy and not found.facts["steps"]:
         raise CannotRun(f"{found.facts['path']} holds no rows to explain")
     examination = asdict(found.examination)
@@ -39,13 +40,14 @@ def command(run: str, as_json: bool) -> None:
                 **examination,
                 "firings": list(map(asdict, found.firings)),
                 "captures": list(map(asdict, found.captures)),
+                "dropped": found.dropped,
             }
         )
     else:
         print_lines(_lines(found))
     if not found.is_healthy:
         raise SystemExit(1)
-    if found.examination.uncounted_rows:
+    if found.examination.uncounted_rows or found.dropped:
         raise CannotRun("some rows could not be examined")
 
 
@@ -62,7 +64,7 @@ def _lines(found: Findings) -> Iterator[str]:
             yield from (f"    step {step:<8} {size:.4g}" for step, size in first.history)
     else:
         yield "No recorded tensor is to blame for a NaN or Inf."
-    yield from (f"  {remark}" for remark in found.examination.remarks())
+    yield from (f"  {remark}" for remark in found.remarks())
 
     yield ""
     for firings in found.by_rule():
@@ -70,7 +72,7 @@ def _lines(found: Findings) -> Iterator[str]:
         later = later if len(firings) > 1 else ""
         yield f"{firings[0].rule} fired at step {firings[0].step}{later}: {firings[0].message}"
     if not found.firings:
-        yield "No firings are stored; `tevent check` evaluates rules."
+        yield "No firings are stored; `tevent check --store` evaluates rules."
     yield from map(str, found.captures)
     if first and not found.captures:
         yield "There is no capture to replay; capture_on_nonfinite=True keeps one."

@@ -30,10 +30,12 @@ def command(
     from tevent.report import write_report
     from tevent.trials import create_trial
 
+    if to_step is not None and (from_step or 0) > to_step:
+        raise click.UsageError("--from-step is after --to-step")
     steps = from_step, None if to_step is None else to_step + 1
     trials = [create_trial(run, range_steps=steps, timeout=0) for run in runs]
     with progress("Reading"):
-        path = write_report(trials, output, regex=regex or None)
+        path = write_report(trials, output, regex=list(regex) or None)
     size = path.stat().st_size
     if as_json:
         print_json({"path": str(path), "bytes": size})

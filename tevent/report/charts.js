@@ -44,7 +44,7 @@ function plot(parent, traces, layout, describe) {
     paper_bgcolor: "transparent", plot_bgcolor: "transparent", hovermode: "closest",
     font: { family: "system-ui, sans-serif", size: 11, color: themed("faint") },
     ...layout,
-    xaxis: { ...axis, type: "linear", range: [...shownSteps()], exponentformat: "none", ...layout.xaxis },
+    xaxis: { ...axis, type: "linear", range: [...shownSteps()], exponentformat: "none", separatethousands: true, ...layout.xaxis },
     yaxis: { ...axis, fixedrange: true, ...layout.yaxis },
   }, { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false });
   area.on("plotly_hover", ({ points, event }) => showTooltip(describe(points[0]), event));

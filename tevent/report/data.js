@@ -22,7 +22,7 @@ const runs = JSON.parse(byId("runs").textContent).map((run, index) => {
   const cells = {
     step: new Float64Array(bytesOf(run.steps).buffer),
     marks: bytesOf(run.marks),
-    zeros: Float64Array.from(bytesOf(run.zeros), (halves) => halves / 2),
+    zeros: new Float32Array(bytesOf(run.zeros)).map((halves) => halves / 2),
   };
   for (const [name, text] of Object.entries(run.numbers)) cells[name] = fromUpperHalves(text);
   const decoded = { ...run, colour: RUN_COLOURS[index % RUN_COLOURS.length] };

@@ -32,5 +32,5 @@ function runFindings(run) {
       : finding("NaN and Inf", "good", element("p", {}, "No recorded tensor is to blame for one."), ...run.remarks.map(hint)),
     ...run.rules.map(ruleFinding),
     run.unlistedRules && hint(`${counted(run.unlistedRules, "more rule")} fired; tevent explain lists them.`),
-    !run.rules.length && finding("Rules", "", hint("No firings are stored; tevent check evaluates rules.")));
+    !run.rules.length && finding("Rules", "", hint("No firings are stored; tevent check --store evaluates rules.")));
 }

@@ -1,7 +1,7 @@
 // Layer-by-step heat maps. Whatever would be thinner than a few pixels is merged with its
 // neighbours, by the largest, since drawing it smaller could drop a spike.
 
-const HEAT_HEIGHT = 480, LEAST_PIXELS = 3, LETTER_WIDTH = 6.5, SCALE_WIDTH = 62;
+const HEAT_HEIGHT = 480, LEAST_PIXELS = 3, LETTER_WIDTH = 6.5, SCALE_WIDTH = 70;
 const HEAT_MAPS = [
   { title: "Gradients", kind: "gradient", absent: 'No gradients are recorded; include_collections=["gradients"] records them.' },
   { title: "Activations", kind: "output", absent: "No layer outputs are recorded; save_all=True records them." },
@@ -53,18 +53,17 @@ function loudestCells(rows, edges, [first, last], relative) {
 }
 
 // An explosion saturates the scale instead of flattening all else.
-function colourRange(decades, relative) {
+function colourScale(decades, relative) {
   const sorted = Float64Array.from(decades.flat().filter(Number.isFinite)).sort();
-  if (!sorted.length) return [-1, 1];
-  const part = (share) => sorted[Math.floor(share * (sorted.length - 1))], fence = 1.5 + 2 * (part(0.75) - part(0.25));
+  const part = (share) => sorted[Math.floor(share * (sorted.length - 1))] ?? 0, fence = 1.5 + 2 * (part(0.75) - part(0.25));
   const low = Math.max(part(0), part(0.25) - fence), high = Math.min(part(1), part(0.75) + fence);
-  const padding = Math.max(0, (relative ? 0.6 : 1) - (high - low)) / 2;
-  return [low - padding, high + padding];
-}
-
-function colourTicks(low, high, relative) {
-  const tickvals = [0, 0.25, 0.5, 0.75, 1].map((share) => low + share * (high - low));
-  return { tickvals, ticktext: tickvals.map((decade) => (relative ? `${Number((10 ** decade).toPrecision(2))}×` : rounded(Number((10 ** decade).toPrecision(2))))) };
+  const padding = Math.max(0, (relative ? 0.6 : 1) - (high - low)) / 2, zmin = low - padding, zmax = high + padding;
+  const tickvals = [0, 0.25, 0.5, 0.75, 1].map((share) => zmin + share * (zmax - zmin));
+  const ticktext = tickvals.map((decade) => rounded(Number((10 ** decade).toPrecision(2))) + (relative ? "×" : ""));
+  if (decades.some((row) => row.some((decade) => decade !== null && decade < zmin - 0.01))) ticktext[0] = `≤${ticktext[0]}`;
+  if (part(1) > zmax + 0.01) ticktext[4] = `≥${ticktext[4]}`;
+  const colorbar = { thickness: 9, outlinewidth: 0, xpad: 4, ypad: 6, tickvals, ticktext, ticklabeloverflow: "allow" };
+  return { zmin, zmax, colorscale: "Viridis", colorbar };
 }
 
 const rowName = ([series]) => series.name.replace(/^gradient\//, "");
@@ -80,16 +79,15 @@ function heatMap(card, run, layers, height, relative) {
 
   const cells = loudestCells(rows, edges, steps, relative);
   const decades = cells.map((row) => row.map((cell) => (cell ? Math.log10(cell.size) : null)));
-  const [zmin, zmax] = colourRange(decades, relative);
+  const scale = colourScale(decades, relative);
   const every = Math.ceil((rows.length * 13) / height);
   const labelled = rows.map((_, at) => at).filter((at) => at % every === 0);
   const grid = { type: "heatmap", x: edges, y0: 0, dy: 1, hoverongaps: false };
   const cellAt = (point) => cells[point.pointNumber[0]][point.pointNumber[1]];
   const area = plot(card, [
     {
-      ...grid, zmin, zmax, colorscale: "Viridis",
-      z: decades.map((row) => row.map((decade) => (decade === null || decade === Infinity ? null : Math.max(decade, zmin)))),
-      colorbar: { thickness: 9, outlinewidth: 0, xpad: 4, ypad: 6, ...colourTicks(zmin, zmax, relative) },
+      ...grid, ...scale,
+      z: decades.map((row) => row.map((decade) => (decade === null || decade === Infinity ? null : Math.max(decade, scale.zmin)))),
     },
     {
       ...grid, zmin: 0, zmax: 1, showscale: false, colorscale: [[0, themed("bad")], [1, themed("bad")]],
@@ -99,7 +97,7 @@ function heatMap(card, run, layers, height, relative) {
     height: height + 26, margin: { l: labelWidth, r: SCALE_WIDTH, t: 4, b: 22, autoexpand: false },
     xaxis: { showgrid: false, range: [...steps] },
     yaxis: {
-      range: [rows.length - 0.5, -0.5], showgrid: false, tickvals: labelled, ticks: "",
+      range: [rows.length - 0.5, -0.5], showgrid: false, tickvals: labelled, ticks: "", ticklabeloverflow: "allow",
       ticktext: labelled.map((at) => label(rowName(rows[at][0]), Math.floor(labelWidth / LETTER_WIDTH))),
     },
   }, (point) => {

@@ -6,7 +6,6 @@ import base64
 import hashlib
 import json
 import os
-import re
 import string
 from collections.abc import Iterable
 from importlib import resources
@@ -15,9 +14,9 @@ from typing import Any
 
 from tevent._extras import require
 from tevent.analysis.findings import Findings, findings_of
+from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.refreshing import no_refresh
 from tevent.analysis.rows import snapshot
-from tevent.config.patterns import checked_patterns
 from tevent.exceptions import SMDebugValueError
 from tevent.report.catalog import Catalog
 from tevent.report.thinning import Cells, spans_within
@@ -33,29 +32,24 @@ def write_report(
     trials: Trial | Iterable[Trial],
     path: str | os.PathLike[str] = "report.html",
     *,
-    regex: str | Iterable[str] | None = None,
+    regex: Patterns = None,
 ) -> Path:
     """Replaces the file at `path`. `regex` chooses the tensors that are drawn beside the losses."""
     require("plotly", "report")
     from plotly.offline import get_plotlyjs
 
     trials = (
-        list(trials) if isinstance(trials, Iterable) and not isinstance(trials, str) else [trials]
+        [trials] if isinstance(trials, str) or not isinstance(trials, Iterable) else list(trials)
     )
-    readers = list(map(snapshot, trials))
-    patterns = [re.compile(pattern) for pattern in checked_patterns("" if regex is None else regex)]
+    readers, is_chosen = list(map(snapshot, trials)), chooser(regex)
     if not trials:
         raise SMDebugValueError("a report needs at least one run")
     target = _checked_target(path)
 
-    catalogs = [
-        Catalog(reader, lambda name: any(p.search(name) for p in patterns)) for reader in readers
-    ]
-    every_name = {series.name for catalog in catalogs for series in catalog.series}
-    if regex is not None and not any(p.search(name) for p in patterns for name in every_name):
-        raise SMDebugValueError(
-            f"no tensor matches {' or '.join(repr(p.pattern) for p in patterns)}"
-        )
+    catalogs = [Catalog(reader, is_chosen) for reader in readers]
+    names = (series.name for catalog in catalogs for series in catalog.series)
+    if regex is not None and not any(map(is_chosen, names)):
+        raise SMDebugValueError(f"no tensor matches {regex!r}")
     with no_refresh(trials):
         findings = list(map(findings_of, trials))
     runs = [_described(found, findings) for found in findings]
@@ -92,7 +86,7 @@ def _described(found: Findings, everyone: list[Findings]) -> dict[str, Any]:
         "firstStep": facts["first_step"],
         "lastStep": facts["last_step"],
         "nonfinite": first and {"headline": first.headline, **vars(first)},
-        "remarks": [*found.examination.remarks(), *map(str, found.captures)],
+        "remarks": [*found.remarks(), *map(str, found.captures)],
         "masks": found.examination.masks,
         "unlistedRules": len(rules[_RULES:]),
         "rules": [
