@@ -130,9 +130,6 @@ class Rule(ABC):
                 firings += self._ledger.record(self, verdicts)
         return firings
 
-    def _check(self, steps: list[int]) -> list[Firing]:
-        return self._check_steps(steps)
-
     def _lack(self) -> str | None:
         """What to save, if the rule has not been able to judge anything."""
         if self._ledger.checked_steps:
