@@ -194,6 +194,19 @@ class TestCompiled:
         assert trial.tensor("Net_fc1.weight").steps() == [0, 1]
         assert_same(gradients_in(trial, 1), by_name(net, gradients))
 
+    def test_a_compiled_construct_method_hides_only_the_inner_cells(self, hook, rng):
+        class Compiled(Net):
+            @ms.jit
+            def construct(self, x):
+                return self.fc2(self.fc1(x))
+
+        hook.register_cell(net := Compiled())
+        output, gradient = ms.value_and_grad(net, None, net.fc1.bias)(batch(rng)[0])
+        with pytest.warns(TeventWarning, match="^the inputs and outputs of inner cells are not"):
+            trial = finished(hook)
+        assert (trial.tensor("Compiled_output_0").value(0) == copied(output)).all()
+        assert_same(gradients_in(trial), {"Compiled_fc1.bias": gradient})
+
     def test_a_network_that_is_never_seen_is_reported(self, hook, rng):
         hook.register_cell(net := Net())
 

@@ -43,7 +43,7 @@ for _kind, _pattern in (
     ("int", _DIGITS),
     ("float", rf"(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|\.inf"),
 ):
-    _Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(
         _TAG + _kind, re.compile(rf"[-+]?(?:{_pattern})\Z"), list("-+.0123456789")
     )
 

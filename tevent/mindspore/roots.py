@@ -13,6 +13,8 @@ class Root:
     A second network of one class is `Net2`. Where an earlier one has a cell of the same name, this
     one's cells are prefixed: `Net2.fc1`."""
 
+    label: str
+
     def __init__(self, cell: Any, earlier: Sequence[Root]) -> None:
         self.cell = cell
         taken = {root.label for root in earlier}
