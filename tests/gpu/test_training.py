@@ -151,11 +151,13 @@ def test_scaled_gradients_are_recorded_without_waiting(out_dir, device, path):
     assert row["l2"] == pytest.approx(twin[0].weight.grad.norm().item(), rel=1e-5)
 
 
-def test_the_step_that_went_non_finite_is_captured_late(out_dir, device, path):
+@pytest.mark.parametrize("interval", [1, 500])
+def test_the_step_that_went_non_finite_is_captured_late(out_dir, device, path, interval):
     model, batches = small_model(device), torch.randn(4, 4, 8, device=device)
     batches[2, 0, 0] = torch.inf
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with hook_for(out_dir, reduction_config=REDUCED, capture_on_nonfinite=True) as hook:
+        hook.save_config = tevent.SaveConfig(save_interval=interval)
         hook.register_module(model)
         for step, batch in enumerate(batches):
             if step == 2:
@@ -251,7 +253,7 @@ def test_doctor_finds_the_device(device, monkeypatch):
     result = CliRunner().invoke(main, ["doctor"])
     assert result.exit_code == 0, result.output
     (line, *_) = [line for line in result.stdout.splitlines() if line.startswith("torch: ")]
-    assert line.startswith(f"torch: {device.type}:0 ")
+    assert line.startswith(f"torch: {device.type}:0")
     assert line.endswith(": fused path; kernel check passed")
 
 

@@ -9,7 +9,7 @@ from libc.stdlib cimport calloc, free
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, hash_of, scan_of
 from tevent._core.staging cimport Blob, Staging
-from tevent._core.view cimport view_by_exchange, view_of, view_without_memory
+from tevent._core.view cimport View, view_by_exchange, view_of, view_without_memory
 
 import json
 from array import array
@@ -127,13 +127,13 @@ cdef Row detached(Request request, const te_row *row, dict extras, Blob blob):
     return copy
 
 
-cdef inline te_row row_of(Request request, Scan scan) except *:
-    cdef te_row row = request.row
+cdef inline int begin_row(te_row *row, Request request, Scan scan) except -1:
+    row[0] = request.row
     row.dtype = text_of(scan.view.dtype.name)
     row.ndim, row.shape = scan.view.native.ndim, scan.view.native.shape
     row.numel = scan.view.native.numel
     row.histogram = scan.histogram
-    return row
+    return 0
 
 
 def row_of_parts(Request request not None, str dtype, tuple shape, parts, int64_t microseconds):
@@ -141,7 +141,8 @@ def row_of_parts(Request request not None, str dtype, tuple shape, parts, int64_
     if request.needs_values:
         raise ValueError(f"{request.name!r} needs the tensor's values")
     cdef Scan scan = scan_of(view_without_memory(dtype, shape), False)
-    cdef te_row row = row_of(request, scan)
+    cdef te_row row
+    begin_row(&row, request, scan)
     scan.add_parts(parts)
     row.time, row.statistics = &microseconds, scan.finish()
     return detached(request, &row, None, None)
@@ -209,6 +210,7 @@ cdef class Recorder:
     cdef dict replaceable, replaceable_since
     cdef list superseded
     cdef Recorder mirror
+    cdef Scan spare_scan  # clearing a new one takes a tenth of a small tensor's time
     cdef public object on_nonfinite
 
     def __cinit__(
@@ -272,19 +274,28 @@ cdef class Recorder:
         """Reads `source`, which is anything `view_of` takes, and is done with it on return."""
         if request is None:
             raise TypeError("a request is needed")
-        cdef Scan scan = scan_of(view_of(source), request.histogram)
-        cdef te_row row = row_of(request, scan)
+        cdef View view = view_of(source)
+        cdef Scan scan = self.spare_scan
+        cdef te_row row
         cdef int64_t time
+        if scan is None or request.histogram:
+            scan = scan_of(view, request.histogram)
+        else:
+            scan.view, self.spare_scan = view, None
+        begin_row(&row, request, scan)
         if microseconds is not None:
             time = microseconds
             row.time = &time
         self.capture(request, scan, &row, None)
+        if not request.histogram:
+            scan.view, self.spare_scan = None, scan
 
     def record_pieces(self, Request request not None, str dtype, tuple shape, read_piece, int64_t microseconds):
         """For a diverted recorder. `read_piece(index)` gives the bytes of some elements from that one
         on, in C order. It may be asked for them more than once."""
         cdef Scan scan = scan_of(view_without_memory(dtype, shape), request.histogram)
-        cdef te_row row = row_of(request, scan)
+        cdef te_row row
+        begin_row(&row, request, scan)
         if self.sink is None:
             raise ValueError("this recorder is not diverted")
         row.time, scan.read_piece = &microseconds, read_piece
@@ -329,7 +340,8 @@ cdef class Recorder:
             extras = extra_reductions(values, request.extras)
         if request.keep and size <= INLINE_BYTES:
             scan.rewind(False)
-            while scan.more():
+            scan.advance(scan.cursor.remaining, inline_data)
+            while scan.read_piece is not None and scan.more():
                 start = (scan.end - scan.cursor.remaining) * scan.view.native.dtype.size
                 scan.advance(scan.cursor.remaining, inline_data + start)
             row.data.data, row.data.size = &inline_data[0], size

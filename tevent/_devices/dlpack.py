@@ -25,7 +25,7 @@ _CUDA, _CUDA_MANAGED = 2, 13
 def cuda_index(value: Any) -> int | None:
     try:
         kind, index = value.__dlpack_device__()
-    except (AttributeError, BufferError):  # the latter, for an array that spans several devices
+    except Exception:  # it is no DLPack array, or spans several devices
         return None
     return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
 
