@@ -136,3 +136,29 @@ def test_another_process_follows_the_job(run_python, out_dir):
     trainer.start()
     assert run_python(script, out_dir).stdout == "running 0.0\nrunning 2.0\nrunning 4.0\n"
     trainer.join()
+
+
+def test_a_trial_that_follows_two_workers_answers_like_a_new_one(out_dir, monkeypatch, rng):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    hooks, modes = [], [tevent.modes.TRAIN, tevent.modes.EVAL]
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        hooks.append(record_steps(every_step(out_dir, include_workers="all"), 1))
+
+    def answers(trial):
+        tensor = trial.tensor("x")
+        return [
+            (trial.steps(mode, True), {s: v[0] for s, v in tensor.values(mode, worker).items()})
+            for mode in (tevent.modes.GLOBAL, *modes)
+            for worker in (None, "worker_1")
+        ]
+
+    follower = tevent.create_trial(out_dir)
+    for number in range(12):
+        hook = hooks[rng.integers(2)]
+        if rng.random() < 0.7:  # else the name repeats within its step
+            hook.set_mode(modes[hook.step % 2])
+            hook.begin_step()
+        hook.save_tensor("x", number)
+        fresh = answers(tevent.create_trial(out_dir))
+        assert answers(follower) == fresh

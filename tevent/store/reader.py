@@ -233,16 +233,18 @@ class RunReader:
         steps: tuple[float, float],
         seqs: tuple[int, int],
     ) -> Iterator[pa.Table]:
+        read = None
         for group, zone in enumerate(self._groups.zones(file)):
             if not zone.may_hold(names, steps, seqs):
                 continue
+            read = read or self._groups.reading(file, cache=names is not None)
             cuts = {
                 column: wanted
                 for column, held, wanted in (("step", zone.step, steps), ("seq", zone.seq, seqs))
                 if held is None or held[0] < wanted[0] or held[1] > wanted[1]
             }
             try:
-                table = self._groups.read(file, group, [*columns, *cuts], cache=names is not None)
+                table = read(group, [*columns, *cuts])
             except DamagedRunError as error:
                 self._warn_once(file, f"some rows of one file are left out: {error}")
             else:

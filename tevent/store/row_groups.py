@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -131,11 +132,22 @@ class RowGroups:
                 ]
         return self._zones[file]
 
-    def read(self, file: EventFile, group: int, columns: Sequence[str], cache: bool) -> pa.Table:
+    def reading(self, file: EventFile, cache: bool) -> Callable[[int, Sequence[str]], pa.Table]:
+        """Reads columns of a row group. It opens the file once, if the cache falls short."""
+        return functools.partial(self._read, file, functools.cache(lambda: self._open(file)), cache)
+
+    def _read(
+        self,
+        file: EventFile,
+        opened: Callable[[], pq.ParquetFile],
+        cache: bool,
+        group: int,
+        columns: Sequence[str],
+    ) -> pa.Table:
         found = {name: self._recall((file, group, name)) for name in columns}
         if missing := [name for name, column in found.items() if column is None]:
             with self._damage_named(file):
-                table = read_group(self._open(file), file, self.sizes[file], group, missing)
+                table = read_group(opened(), file, self.sizes[file], group, missing)
             for name in missing:
                 found[name] = column = table[name]
                 if cache:

@@ -38,6 +38,26 @@ def may_be_sharded(reader: RunReader) -> bool:
     return any(writer.start.world_size > 1 for writer in reader.roster.writers.values())
 
 
+class _Growing:
+    """Columns of one length, with room to add to them at a cost that does not grow."""
+
+    def __init__(self, columns: Integers) -> None:
+        self.columns = self._room = columns
+
+    def extend(self, more: Integers) -> None:
+        length = self.columns.shape[1]
+        total = length + more.shape[1]
+        if total > self._room.shape[1]:
+            self._room = np.empty((len(more), total + length // 2), np.int64)
+            self._room[:, :length] = self.columns
+        self._room[:, length:total] = more
+        self.columns = self._room[:, :total]
+
+    def is_followed_by(self, more: Integers) -> bool:
+        """Whether its first column stays strictly ascending."""
+        return not (self.columns.size and more.size) or bool(self.columns[0, -1] < more[0, 0])
+
+
 class Follower:
     """Hands out each visible row once, or all of them anew when a restart has hidden some."""
 
@@ -47,8 +67,8 @@ class Follower:
         self._seen: dict[str, int] = {}
         self._generation = reader.generation
 
-    def must_start_over(self) -> bool:
-        if self._generation == self._reader.generation:
+    def must_start_over(self, anyway: bool = False) -> bool:
+        if self._generation == self._reader.generation and not anyway:
             return False
         self._seen, self._generation = {}, self._reader.generation
         return True
@@ -78,11 +98,11 @@ class StepIndex:
 
     def __init__(self, reader: RunReader) -> None:
         self._follower = Follower(reader, ["step", "mode", "mode_step"])
-        self._columns: Integers = np.empty((3, 0), np.int64)
+        self._known = _Growing(np.empty((3, 0), np.int64))
 
     def update(self) -> StepIndex:
         if self._follower.must_start_over():
-            self._columns = self._columns[:, :0]
+            self._known = _Growing(np.empty((3, 0), np.int64))
         pieces = [
             self._distinct(
                 np.stack([t["step"].to_numpy(), _mode_codes(t), t["mode_step"].to_numpy()])
@@ -90,7 +110,11 @@ class StepIndex:
             for t in self._follower.new_rows()
         ]
         if pieces:
-            self._columns = self._distinct(np.concatenate([self._columns, *pieces], axis=1))
+            new = self._distinct(np.concatenate(pieces, axis=1))
+            if self._known.is_followed_by(new):
+                self._known.extend(new)
+            else:
+                self._known = _Growing(self._distinct(np.hstack([self._known.columns, new])))
         return self
 
     @staticmethod
@@ -100,17 +124,17 @@ class StepIndex:
 
     def of_mode(self, mode: ModeKeys) -> tuple[Integers, Integers]:
         """The mode's own step numbers, and the global ones beside them."""
-        steps, modes, mode_steps = self._columns
+        steps, modes, mode_steps = self._known.columns
         if mode is ModeKeys.GLOBAL:
             return steps, steps
         chosen = modes == MODES.index(mode)
         return mode_steps[chosen], steps[chosen]
 
     def modes(self) -> list[ModeKeys]:
-        return [MODES[code] for code in np.unique(self._columns[1]) if code]
+        return [MODES[code] for code in np.unique(self._known.columns[1]) if code]
 
     def position(self, step: int) -> tuple[ModeKeys, int] | None:
-        steps, modes, mode_steps = self._columns
+        steps, modes, mode_steps = self._known.columns
         at = np.searchsorted(steps, step)
         if at == len(steps) or steps[at] != step:
             return None
@@ -124,33 +148,45 @@ class Positions:
         writers = list(reader.roster.writers.values())
         self.writer_ids = [writer.start.writer for writer in writers]
         self.worker_names = sorted({writer.start.worker for writer in writers})
-        worker_of = np.array([self.worker_names.index(w.start.worker) for w in writers], np.int64)
-        self.step: Integers = table["step"].to_numpy()
-        self.seq: Integers = table["seq"].to_numpy()
-        self.writer = _codes(table["writer"], self.writer_ids)
-        self.worker: Integers = worker_of[self.writer]
-        self._mode = _mode_codes(table)
-        self._mode_step: Integers = table["mode_step"].to_numpy()
-        self._answers: dict[tuple[ModeKeys, str | None], tuple[Integers, Integers]] = {}
+        workers = [self.worker_names.index(writer.start.worker) for writer in writers]
+        self._worker_of = np.array(workers, np.int64)
+        self._rows = _Growing(np.empty((6, 0), np.int64))
+        self._answers: dict[tuple[ModeKeys, str | None], _Growing] = {}
+        self.extend(table)
+
+    def extend(self, table: pa.Table) -> None:
+        """Adds rows of the same writers. Earlier rows keep their indexes."""
+        first, writer = self._rows.columns.shape[1], _codes(table["writer"], self.writer_ids)
+        numbers = (table[column].to_numpy() for column in ("step", "mode_step", "seq"))
+        self._rows.extend(np.stack([*numbers, _mode_codes(table), writer, self._worker_of[writer]]))
+        columns: list[Integers] = list(self._rows.columns)
+        self.step, self._mode_step, self.seq, self._mode, self.writer, self.worker = columns
         self._latest: Integers | None = None
+        for key, known in list(self._answers.items()):
+            if known.is_followed_by(new := self._answers_from(first, *key)):
+                known.extend(new)
+            else:
+                del self._answers[key]
 
     def answers(self, mode: ModeKeys, worker: str | None = None) -> tuple[Integers, Integers]:
         """The mode's steps in order, and for each the index of the last row of the worker: by
         default, of the first worker in alphabetical order that has one."""
         if (mode, worker) not in self._answers:
-            chosen = np.ones(len(self.step), bool)
-            if mode is not ModeKeys.GLOBAL:
-                chosen &= self._mode == MODES.index(mode)
-            if worker is not None:
-                known = worker in self.worker_names
-                chosen &= self.worker == (self.worker_names.index(worker) if known else -1)
-            keys = self.step if mode is ModeKeys.GLOBAL else self._mode_step
-            rows = np.flatnonzero(chosen)
-            order = self.seq[rows], self.writer[rows], -self.worker[rows], keys[rows]
-            rows = rows[np.lexsort(order)]
-            rows = rows[_last_of_each(keys[rows])]
-            self._answers[mode, worker] = keys[rows], rows
-        return self._answers[mode, worker]
+            self._answers[mode, worker] = _Growing(self._answers_from(0, mode, worker))
+        steps, rows = self._answers[mode, worker].columns
+        return steps, rows
+
+    def _answers_from(self, first: int, mode: ModeKeys, worker: str | None) -> Integers:
+        rows = np.arange(first, len(self.step))
+        if mode is not ModeKeys.GLOBAL:
+            rows = rows[self._mode[rows] == MODES.index(mode)]
+        if worker is not None:
+            known = worker in self.worker_names
+            rows = rows[self.worker[rows] == (self.worker_names.index(worker) if known else -1)]
+        keys = self.step if mode is ModeKeys.GLOBAL else self._mode_step
+        rows = rows[np.lexsort((self.seq[rows], self.writer[rows], -self.worker[rows], keys[rows]))]
+        rows = rows[_last_of_each(keys[rows])]
+        return np.stack([keys[rows], rows])
 
     def find(self, step: int, mode: ModeKeys, worker: str | None = None) -> int | None:
         steps, rows = self.answers(mode, worker)
@@ -177,15 +213,13 @@ class TensorIndex:
     def __init__(self, reader: RunReader, name: str) -> None:
         self._reader = reader
         self._follower = Follower(reader, POSITION_COLUMNS, name)
-        self._empty = self._table = reader.table(POSITION_COLUMNS, names=[], steps=(0, -1))
-        self._positions: Positions | None = None
+        self._empty = reader.table(POSITION_COLUMNS, names=[], steps=(0, -1))
+        self._positions = Positions(reader, self._empty)
 
     def positions(self) -> Positions:
-        if self._follower.must_start_over():
-            self._table, self._positions = self._empty, None
+        has_other_writers = self._positions.writer_ids != list(self._reader.roster.writers)
+        if self._follower.must_start_over(anyway=has_other_writers):
+            self._positions = Positions(self._reader, self._empty)
         if pieces := [table for table in self._follower.new_rows() if table.num_rows]:
-            self._table = pa.concat_tables([self._table, *pieces]).combine_chunks()
-            self._positions = None
-        if self._positions is None:
-            self._positions = Positions(self._reader, self._table)
+            self._positions.extend(pa.concat_tables(pieces))
         return self._positions
