@@ -54,7 +54,7 @@ torture: $(MAIN)/.ready build/.core $(MINIO)
 # The same binary again, under the oldest NumPy.
 ifdef HAS_MXNET
 test-mxnet: $(MXNET)/.ready build/.core
-	$(MXNET)/bin/pytest -q tests/mxnet tests/core tests/hook tests/trials
+	$(MXNET)/bin/pytest -q tests/mxnet tests/core tests/hook tests/trials tests/analysis --ignore-glob '*_pytorch.py'
 else
 test-mxnet:
 	@echo "skipped: MXNet 1.9.1 has no working build for $(shell uname -sm)"

@@ -19,7 +19,12 @@ def examples(*pages):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pages",
-    [["README.md"], ["docs/api.md", "docs/format.md"], ["docs/configuration.md"]],
+    [
+        ["README.md", "docs/stopping.md", "docs/diagnosis.md", "docs/report.md"],
+        ["docs/api.md", "docs/format.md", "docs/rules.md"],
+        ["docs/configuration.md"],
+        ["docs/tensorboard.md"],
+    ],
     ids=str,
 )
 def test_examples_run_without_a_warning(run_python, pages):
