@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-import threading
-import warnings
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tevent._core.recorder import Recorder, Request
-from tevent._devices.device import DeviceTensor, GraphCapture
-from tevent._devices.scheduler import Scheduler, reducing_device
+from tevent._core.recorder import Request
 from tevent._recording import arguments, lifetime
 from tevent._recording.attempt import Attempt
+from tevent._recording.handover import Handover
 from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
 from tevent._recording.planner import Planner
 from tevent._recording.sagemaker import find_checkpoints
-from tevent._recording.sources import Strings, source_of
 from tevent._recording.steps import GLOBAL, advanced, counters_at, counters_before
 from tevent._watching.nonfinite import NonfiniteCapture
 from tevent._watching.stops import Stop
 from tevent.config import literals
 from tevent.config.collection import LOSS_REGEX, OPT_IN_PATTERNS, CollectionKeys, CollectionManager
 from tevent.config.edits import Setting, clock
-from tevent.exceptions import DataLossError, SMDebugValueError, StopTraining, TeventWarning
+from tevent.exceptions import SMDebugValueError, StopTraining
 from tevent.store.folder import RunFolder
 from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
@@ -37,12 +32,11 @@ if TYPE_CHECKING:
 _LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
 # How far a device may fall behind before an adapter drops what it holds of a step.
 _MOST_STEPS_BEHIND = 2
-_scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
 
-class Capture:
+class Capture(Handover):
     """An adapter overrides the methods under "Adapters provide", and calls those under "Adapters
-    call". It has nothing to do while `_plan` is None."""
+    call", as well as `Handover`'s. It has nothing to do while `_plan` is None."""
 
     _LOSS_REGEX: ClassVar[str] = LOSS_REGEX
     _TENSOR_TYPES: ClassVar[type | tuple[type, ...]] = ()
@@ -57,8 +51,6 @@ class Capture:
     _raises_stop = True
     """False where a trainer reads `should_stop` and ends its loop in its own way."""
     _rules: RuleRunner | None = None
-    _nonfinite: NonfiniteCapture | None = None
-    _scheduler: Scheduler | None = None
 
     def _open(
         self,
@@ -91,7 +83,7 @@ class Capture:
         self._planner = Planner(self._layer_names)
         self._planned_at = -1
         self._names_added = self._has_own_patterns = False
-        self._recorder: Recorder | Scheduler | None = None
+        self._recorder = None
         self._step_plan: Plan | None = None
         """For whatever is saved by name. None where nothing is recorded."""
         self._plan: Plan | None = None
@@ -101,7 +93,7 @@ class Capture:
         self._in_step = self._has_stepped = self._explicit_steps = False
         self._counters_loaded = self._closed = False
         self._layer_counts: dict[str, int] = {}
-        self._warned: set[object] = set()
+        self._warned = set()
         self._losses_raised = 0
         self._attach_nothing()
         self._last_saved_step = -1
@@ -111,10 +103,6 @@ class Capture:
 
     def _attach_nothing(self) -> None:
         """Sets up the adapter's own state, so that it needs no constructor of its own."""
-
-    def _source(self, value: Any) -> object:
-        """What the core can read of a framework's tensor. It is used before the caller goes on."""
-        return source_of(value)
 
     def _layer_names(self, layer: Any) -> list[str]:
         """The names of a layer that was added to a collection."""
@@ -138,76 +126,6 @@ class Capture:
         if not (self._explicit_steps or self._closed):
             self._next_step(None)
 
-    def _record(self, request: Request, value: Any) -> None:
-        if recorder := self._recorder:
-            try:
-                source = self._source(value)
-                if type(source) is Strings:
-                    recorder.record_strings(request, *source)
-                elif type(source) is DeviceTensor:
-                    self._scheduled(recorder).record(request, source)
-                else:
-                    recorder.record(request, source)
-            except Exception as error:
-                self._skip(request.name, error)
-
-    def _record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
-        """For tensors. Neighbours that one device reduces go in one launch."""
-        batch: list[tuple[Request, DeviceTensor]] = []
-        for request, value in zip(requests, values, strict=True):
-            if not self._recorder:
-                return
-            try:
-                source: Any = self._source(value)
-            except Exception as error:
-                self._skip(request.name, error)
-                continue
-            on_device = type(source) is DeviceTensor
-            device = reducing_device(request, source) if on_device else None
-            if batch and device is not batch[0][1].device:
-                self._reduce(batch)
-                batch = []
-            if device:
-                batch.append((request, source))
-                continue
-            try:
-                recorder = self._scheduled(self._recorder) if on_device else self._recorder
-                recorder.record(request, source)
-            except Exception as error:
-                self._skip(request.name, error)
-        if batch:
-            self._reduce(batch)
-
-    def _reduce(self, batch: list[tuple[Request, DeviceTensor]]) -> None:
-        requests, tensors = zip(*batch, strict=True)
-        try:
-            if self._recorder:
-                self._scheduled(self._recorder).reduce(requests, tensors)
-        except Exception as error:
-            for request in requests:
-                self._skip(request.name, error)
-
-    def _examine(self, request: Request, value: Any) -> None:
-        """Has a device look for NaN and Inf in a tensor, which is not recorded."""
-        if recorder := self._recorder:
-            source = self._source(value)
-            if type(source) is DeviceTensor and reducing_device(request, source):
-                self._scheduled(recorder).examine(request, source)
-
-    def _scheduled(self, recorder: Recorder | Scheduler) -> Scheduler:
-        """From the first tensor on a device, every row of the attempt goes through a scheduler."""
-        if isinstance(recorder, Scheduler):
-            return recorder
-        with _scheduler_lock:
-            if self._scheduler is None:
-                assert self._attempt.writer is not None
-                step = self._counters[GLOBAL] + (not self._in_step)
-                seen = self._nonfinite.seen_late if self._nonfinite else None
-                self._recorder = self._scheduler = Scheduler(
-                    recorder, self._attempt.writer, step, seen
-                )
-            return self._scheduler
-
     def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
         """Offers each tensor in `nested` as `<prefix>_<k>`, where k counts on through the step."""
         first = self._layer_counts.get(prefix, 0)
@@ -222,22 +140,6 @@ class Capture:
         selection = self._planner.selection
         probes = f"{name}_input_0", f"{name}_output_0"
         return self._has_own_patterns or any(map(selection.holding, probes))
-
-    def _skip(self, name: str, error: Exception) -> None:
-        if isinstance(error, DataLossError):  # the writer has said so itself
-            return
-        if isinstance(error, GraphCapture):
-            self._warn_once("graph capture", str(error))
-            return
-        if self._raises:
-            error.args = (f"cannot record {name!r}: {error}", *error.args[1:])
-            raise error
-        self._warn_once(("skipped", name), f"{name!r} is not recorded: {error}")
-
-    def _warn_once(self, key: object, message: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
-            warnings.warn(message, TeventWarning, stacklevel=4)
 
     # Collections
 
@@ -368,17 +270,6 @@ class Capture:
         if rules := self._rules:
             self._rules = None
             rules.finish()
-
-    def _finish_devices(self, failed: bool) -> None:
-        if scheduler := self._scheduler:
-            try:
-                scheduler.finish(failed)
-                if self._nonfinite and (writer := self._attempt.writer):
-                    self._nonfinite.catch_up(writer.ended[0])
-            finally:
-                scheduler.finish(failed)
-                scheduler.close()
-                self._scheduler = None
 
     def _move_to(self, counters: dict[str, int]) -> None:
         self._step_plan = self._plan = None
