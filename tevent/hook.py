@@ -207,9 +207,13 @@ class Hook(Capture):
             return
         if (self._in_step or self._plan_for_saving()) and (recorder := self._recorder):
             microseconds = None if timestamp is None else round(timestamp * 1e6)
-            if type(value) is DeviceTensor:
-                recorder = self._scheduled(recorder)
-            recorder.record(request, value, microseconds)
+            if type(value) is not DeviceTensor:
+                recorder.record(request, value, microseconds)
+                return
+            try:
+                self._scheduled(recorder).record(request, value, microseconds)
+            except Exception as error:
+                self._skip(request.name, error)
 
     def _scalar_source(self, name: str, value: Any) -> object:
         try:

@@ -36,8 +36,10 @@ def test_a_framework_that_cannot_be_loaded_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize("wrong", ["portabel", "0"])
-def test_a_wrong_setting_is_an_error(monkeypatch, wrong):
+def test_a_wrong_setting_is_an_error(monkeypatch, out_dir, wrong):
     monkeypatch.setenv("TEVENT_DEVICE_PATH", wrong)
+    with pytest.raises(ValueError, match="TEVENT_DEVICE_PATH"):
+        tevent.Hook(out_dir)
     result = doctor()
     assert result.exit_code == 2
     assert f"TEVENT_DEVICE_PATH={wrong!r}" in result.stderr and "portable" in result.stderr

@@ -284,6 +284,12 @@ def test_during_graph_capture_the_hook_stays_out_and_says_so_once(make_hook, out
     assert rows_of(out_dir, "step", "name") == [(0, "before"), (2, "after")]
 
 
+def test_a_scalar_that_cannot_be_copied_is_skipped(make_hook, device):
+    device.pin = lambda size: 1 / 0
+    with make_hook(on_error="warn") as hook, pytest.warns(TeventWarning, match="'scalar/s' is not"):
+        hook.save_scalar("s", device.array(1.0))
+
+
 def test_a_scalar_on_a_device_must_be_one_number(make_hook, device):
     with make_hook() as hook, pytest.raises(TypeError, match="not 2 elements"):
         hook.save_scalar("s", device.array([1.0, 2.0]))

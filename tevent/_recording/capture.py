@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tevent._core.recorder import Request
+from tevent._devices.paths import wanted_path
 from tevent._recording import arguments, lifetime
 from tevent._recording.attempt import Attempt
 from tevent._recording.handover import Handover
@@ -63,6 +64,7 @@ class Capture(Handover):
         sync_stop: bool,
         capture_on_nonfinite: bool,
     ) -> None:
+        wanted_path()  # a wrong setting raises now, and not at each tensor
         if capture_on_nonfinite:
             self._nonfinite = NonfiniteCapture(self._record, self._skip)
             self._nonfinite.examine = self._examine
