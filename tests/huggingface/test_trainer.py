@@ -102,6 +102,15 @@ def test_training_is_unchanged_and_evaluation_has_its_own_steps(tmp_path, out_di
     assert rates == pytest.approx(0.01 * (1 - np.arange(6) / 6))
 
 
+def test_a_layer_that_the_last_micro_batch_passes_by_has_its_gradient(tmp_path, out_dir):
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=1)
+        block, used = trainer.model.transformer.h[0].mlp, iter([True, False])
+        block.register_forward_hook(lambda _, __, output: output if next(used) else output.detach())
+        trainer.train()
+    assert tevent.create_trial(out_dir).tensor(f"gradient/{WEIGHT}").value(0).any()
+
+
 def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):
     options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     with state_hook(out_dir) as hook:

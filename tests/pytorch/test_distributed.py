@@ -63,6 +63,12 @@ def test_ddp_records_the_averaged_gradients_of_each_writing_rank(runs, case):
     assert gradient.series("numel")[1].tolist() == [9, 9]  # replicas do not add up
 
 
+def test_ddp_records_gradients_that_only_another_rank_or_an_earlier_pass_wrote(runs):
+    trial = recorded_as_expected(runs, "unused")
+    assert trial.tensor("gradient/ModuleDict_b.bias").value(1, worker="worker_0") == 0.5
+    assert not trial.has_tensor("gradient/ModuleDict_c.bias")
+
+
 def test_activations_of_a_compiled_ddp_model_are_each_ranks_own(runs):
     output = tevent.create_trial(runs / "split").tensor("1_output_0")
     for rank in (0, 1):

@@ -1,11 +1,14 @@
 """With a registered optimizer a step is one update, and gradients are those that it was given."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tevent
 import tevent.pytorch
@@ -14,6 +17,7 @@ from tests.runs import every_step
 from tevent import modes
 from tevent.exceptions import SMDebugTypeError, TeventWarning
 from tevent.pytorch.optimizers import MOST_UPDATES_IN_A_STEP
+from tevent.pytorch.stepping import MOST_CALLS_IN_A_STEP
 
 WEIGHT, GRADIENT = "Sequential_0.weight", "gradient/Sequential_0.weight"
 
@@ -307,6 +311,74 @@ def test_steps_do_not_wait_for_good_for_an_unused_optimizer(hook):
     assert finished(hook).steps() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("calls", [5, MOST_CALLS_IN_A_STEP])
+def test_an_optimizer_that_was_replaced_without_a_word_is_reported(out_dir, calls):
+    hook = tevent.pytorch.Hook(out_dir)
+    net, optimizer = watched(hook)
+    update(net, optimizer)
+    with pytest.warns(TeventWarning, match=f"step 1 holds {calls} calls of a model") as warned:
+        for _ in range(calls):
+            net(torch.ones(3))
+        assert len(warned) == (calls == MOST_CALLS_IN_A_STEP)
+        hook.close()
+    assert len(warned) == 1
+
+
+def test_gradients_that_are_assigned_are_reported_as_lacking(hook):
+    net, optimizer = watched(hook)
+    (net[0].weight.grad,) = torch.autograd.grad(net(torch.ones(3)), net[0].weight)
+    with pytest.warns(TeventWarning, match="step 0 lacks gradients: no backward"):
+        optimizer.step()
+
+
+def test_one_ordinary_call_does_not_hide_that_later_ones_are_missed(hook):
+    net, optimizer = watched(hook)
+    update(net, optimizer)
+    with pytest.warns(TeventWarning, match="came without a call"):
+        update(net.forward, optimizer)
+    update(net.forward, optimizer)
+    assert finished(hook).tensor("2_output_0").steps() == [0, 2]
+
+
+def test_weights_that_were_swapped_in_for_a_validation_are_not_the_steps(hook):
+    net, optimizer = watched(hook)
+    update(net, optimizer)
+    trained = copy.deepcopy(net.state_dict())
+    net.load_state_dict(mlp().state_dict())
+    with torch.no_grad():
+        net.eval()(torch.ones(3))
+    net.train().load_state_dict(trained)
+    update(net, optimizer)
+    assert same(finished(hook).tensor(WEIGHT).value(1), trained["0.weight"])
+
+
+def test_a_functional_call_does_not_hide_the_models_own_parameters(hook):
+    net, _ = watched(hook)
+    adapted = {name: parameter * 2 for name, parameter in net.named_parameters()}
+    torch.func.functional_call(net, adapted, torch.ones(3)).backward()
+    trial = finished(hook)
+    assert same(trial.tensor(WEIGHT).value(0), net[0].weight)
+    assert same(trial.tensor(GRADIENT).value(0), net[0].weight.grad)
+
+
+def test_a_second_model_does_not_restart_the_first_ones_count(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections="activation_gradients")
+    (encoder, _), (decoder, _) = watched(hook), watched(hook)
+    encoder.forward = lambda x: checkpoint(encoder[1], encoder[0](x), use_reentrant=True)
+    decoder(encoder(torch.ones(3))[:3]).backward()
+    assert finished(hook).has_tensor("activation_gradient/1_output_0")
+
+
+def test_a_closed_hook_keeps_no_parameter_alive(hook):
+    net, optimizer = watched(hook)
+    update(net, optimizer)
+    hook.remove()
+    weight = weakref.ref(net[0].weight)
+    del net, optimizer
+    gc.collect()
+    assert weight() is None
+
+
 def test_explicit_steps_win_over_updates(hook):
     net, optimizer = watched(hook)
     for _ in range(2):
@@ -328,6 +400,7 @@ def test_a_watched_scaler_and_optimizer_can_be_copied_and_are_left_as_they_were(
         pickle.loads(pickled),
         copy.deepcopy((net, optimizer, scaler)),
     ):
+        assert not twin._forward_pre_hooks_with_kwargs  # a later hook could get such a number
         twins_scaler.scale(twin(torch.ones(3))).backward()
         twins_scaler.step(twins_optimizer)
         assert not torch.equal(twin[2].bias, net[2].bias)

@@ -74,6 +74,26 @@ def train_ddp(case, hook):
         hook.close()
 
 
+def train_with_unused_layers():
+    """Only rank 1 calls `b`, only a pass without synchronisation `a`, and nothing `c`."""
+    net = nn.ModuleDict({name: nn.Linear(3, 1) for name in ("a", "b", "c", "always")})
+    net.forward = lambda *names: sum(net[name](torch.randn(3)) for name in ("always", *names))
+    optimizer = torch.optim.SGD(net.parameters())
+    with build("unused") as hook:
+        hook.register_module(net)  # before it is wrapped
+        hook.register_optimizer(optimizer)
+        model, steps = DistributedDataParallel(net, find_unused_parameters=True), {}
+        for step in range(2):
+            optimizer.zero_grad()
+            with model.no_sync():
+                model("a").backward()
+            model(*["b"] * dist.get_rank()).backward()
+            optimizer.step()
+            used = (entry for entry in net.named_parameters() if entry[1].grad is not None)
+            steps[step] = {f"gradient/ModuleDict_{name}": p.grad for name, p in used}
+    expect("unused", steps)
+
+
 def train_split_graph():
     """DDP cuts a compiled graph into pieces, one for each bucket of gradients."""
     net = nn.Sequential(*(nn.Linear(600, 600) for _ in range(2)))
@@ -158,6 +178,7 @@ def main(rank):
     for case in ("plain", "reentrant", "no_sync", "compiled"):
         train_ddp(case, build(case))
     train_ddp("alone", None if rank else build("alone", "one"))
+    train_with_unused_layers()
     train_split_graph()
 
     mesh = init_device_mesh("cpu", (2,))

@@ -59,7 +59,7 @@ class Planner:
         }
         implied = collections.keys() - OPT_IN_PATTERNS.keys() if save_all else set()
         self.selection = Selection(snapshot, {*included, *implied}, self.histograms)
-        self._plans = {}
+        self.forget_plans()
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}
         selecting = (name for name in named if not _selects_nothing(collections[name]))
@@ -109,6 +109,10 @@ class Planner:
         if due not in self._plans:
             self._plans[due] = Plan(self.selection, due, self._matched)
         return self._plans[due]
+
+    def forget_plans(self) -> None:
+        """What an adapter has derived from them may hold a model's parameters."""
+        self._plans = {}
 
     def review(self, plan: Plan) -> None:
         """After a step: warns, once, of each collection that was due and has held no tensor."""

@@ -48,7 +48,7 @@ class Hook(Layers):
         called = module
         if isinstance(module, nn.parallel.DistributedDataParallel):
             called = module.module  # which scripts call directly to evaluate
-            self._replicated.append(module)
+            self._replicated.add(module)
         if self._snapshots:  # first, so that the tap which begins the step is called before it
             self._snapshots.watch(root, called)
         self._tap_model(root, called)

@@ -21,7 +21,7 @@ from tevent.pytorch.recording import unscaled
 from tevent.pytorch.roots import Root, checked_module, class_name, unwrapped
 from tevent.pytorch.silence import silent_layers
 from tevent.pytorch.state import State
-from tevent.pytorch.stepping import UNSEEN_CALLS, current_backward_pass
+from tevent.pytorch.stepping import MODES_WITHOUT_UPDATES, UNSEEN_CALLS, current_backward_pass
 from tevent.pytorch.taps import InGraph, Taps
 
 _GRADIENT_OF = "activation_gradient/"
@@ -35,6 +35,8 @@ class Layers(State):
         self._layer_taps: dict[tuple[str, int], Taps] = {}
         self._other_taps: list[Taps] = []
         """An integration's, which are removed with the hook's own."""
+        self._called: set[Root] = set()
+        """The models that this micro-batch has called."""
         self._wants_output_gradients = False
         self._output_hooks: dict[str, list[RemovableHandle]] = {}
         """By the name of the gradient."""
@@ -50,6 +52,7 @@ class Layers(State):
     def _step_ending(self, plan: Plan) -> None:
         super()._step_ending(plan)
         self._remove_output_hooks()
+        self._called.clear()
         for root in self._roots:
             if (root, plan.due) not in self._heard:
                 self._report_silence(root, plan)
@@ -57,7 +60,8 @@ class Layers(State):
     # Taps
 
     def _tap_model(self, root: Root, called: nn.Module) -> None:
-        taps = Taps(called, self._root_called, self._root_returned, first=True)
+        root_called = functools.partial(self._root_called, root)
+        taps = Taps(called, root_called, self._root_returned, first=True)
         taps.compile_as("call", "nothing")
         self._root_taps[root] = taps
         if not taps.attached:
@@ -120,9 +124,17 @@ class Layers(State):
 
     # A forward call made during a backward pass is a checkpoint's recomputation, and adds no rows.
 
-    def _root_called(self, args: Any, kwargs: Any) -> None:
-        if current_backward_pass() == -1:
-            self._model_called()
+    def _root_called(self, root: Root, args: Any, kwargs: Any) -> None:
+        if current_backward_pass() != -1:
+            return
+        self._model_called()
+        if plan := self._plan:
+            self._due_model_called(plan, root)
+            if self._optimizers and self._mode_name not in MODES_WITHOUT_UPDATES:
+                if root in self._called:  # each micro-batch repeats the names
+                    self._called.clear()
+                    self._layer_counts.clear()
+                self._called.add(root)
 
     def _root_returned(self, args: Any, output: Any) -> None:
         self._model_returned()

@@ -159,8 +159,12 @@ class Optimizers(list[OptimizerWatch]):
         for watch in self:
             watch.updates, watch.found_inf = 0, []
 
+    def have_updated(self) -> bool:
+        """Whether any has, in this round."""
+        return any(watch.updates for watch in self)
+
     def round_is_over(self) -> bool:
-        return all(watch.updates or watch.idle for watch in self) and any(w.updates for w in self)
+        return all(watch.updates or watch.idle for watch in self) and self.have_updated()
 
     def give_up_on_idle(self) -> list[OptimizerWatch]:
         """Rounds do not wait for these again until they have updated."""

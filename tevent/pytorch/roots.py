@@ -102,4 +102,8 @@ class Root:
 
     def has_changed(self) -> bool:
         """Whether a parameter or layer was added, removed or replaced. Cheaper than a survey."""
-        return list(map(id, self._current_members())) != self._member_ids
+        members = self._current_members()
+        if list(map(id, members)) == self._member_ids:
+            return False
+        # functional_call puts plain tensors in the parameters' places, for the length of a call.
+        return torch.Tensor not in map(type, members)

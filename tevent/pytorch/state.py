@@ -44,10 +44,13 @@ class State(Stepping):
         self._survey = object()  # replaced whenever the parameters are
         self._lazy: list[Offer] = []
         self._gradients = GradientWatch(self._backward_ended)
-        self._replicated: list[DistributedDataParallel] = []
+        self._evaluated: set[Root] = set()
+        """The models whose last call in this step was an evaluation."""
+        self._replicated: set[DistributedDataParallel] = set()
         self._is_accumulating: Callable[[], bool] | None = None
         """From a loop that knows whether more backward passes will come before it updates."""
-        self._passed_over = False
+        self._passed_over: dict[int, torch.Tensor] = {}
+        """The parameters of passes that only accumulate, which the last pass may not reach."""
         self._held: dict[str, Offer] = {}
         """Copies of gradients that a later pass will probably replace."""
         self._before_update: dict[int, list[Offer]] = {}
@@ -55,6 +58,7 @@ class State(Stepping):
 
     def _detach(self) -> None:
         self._gradients.unwatch_all()
+        self._planner.forget_plans()
         super()._detach()
 
     def _models_changed(self) -> None:
@@ -74,6 +78,7 @@ class State(Stepping):
         if self._recorder:
             self._recorder.use_threads(gomp_parallel(), torch.get_num_threads())
         self._lazy = []
+        self._evaluated.clear()
         self._gradients.forget_unfinished()
         self._record_models(plan, self._due(plan), self._roots)
         self._watch_gradients()
@@ -89,7 +94,7 @@ class State(Stepping):
     def _begin_round(self) -> None:
         super()._begin_round()
         self._before_update.clear()
-        self._passed_over = False
+        self._passed_over.clear()
 
     # Parameters and buffers
 
@@ -116,6 +121,17 @@ class State(Stepping):
             (self._lazy if is_lazy(offer[1]) else ready).append(offer)
         self._record_all(ready)
 
+    def _due_model_called(self, plan: Plan, root: Root) -> None:
+        if wrapper := DistributedDataParallel._get_active_ddp_module():  # type: ignore[no-untyped-call]
+            self._replicated.add(wrapper)  # the script may have registered the bare model
+        if not torch.is_grad_enabled():
+            if not (root.module.training or self._explicit_steps):
+                self._evaluated.add(root)
+        elif root in self._evaluated and not self._optimizers.have_updated():
+            # A validation began the step, perhaps with averaged weights swapped in.
+            self._evaluated.remove(root)
+            self._record_models(plan, DueParameters(plan, [root]), [root])
+
     def _model_returned(self) -> None:
         """The call may have initialised lazy parameters, or unfrozen others."""
         if self._plan:
@@ -140,10 +156,12 @@ class State(Stepping):
         self._count_backward_pass()
         if not (plan := self._plan):
             return
-        self._passed_over = self._more_passes_follow()
-        if self._passed_over:
+        if self._more_passes_follow():
+            self._passed_over.update((id(parameter), parameter) for parameter in parameters)
             return
         due = self._due(plan)
+        if self._passed_over or self._replicated:
+            parameters += self._written_elsewhere(parameters)
         # A generator's loss reaches the discriminator, whose own gradient has been applied.
         applied = self._optimizers.updated_parameters()
         parameters = [p for p in parameters if id(p) in due.gradients and id(p) not in applied]
@@ -156,6 +174,18 @@ class State(Stepping):
             parameters = [p for p in parameters if id(p) not in own]
         for parameter in parameters:
             self._skip(due.gradients[id(parameter)][0].name, SMDebugTypeError(UNKNOWN_SCALE))
+
+    def _written_elsewhere(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Those that this pass has not reached, but one that was passed over or another rank's."""
+        others, self._passed_over = self._passed_over, {}
+        for model in self._replicated:
+            if model.find_unused_parameters or model.static_graph:
+                own = {id(parameter): parameter for parameter in model.parameters()}
+                if not own.keys().isdisjoint(map(id, parameters)):
+                    others |= own
+        for parameter in parameters if others else ():
+            others.pop(id(parameter), None)
+        return [p for p in others.values() if p.requires_grad and p.grad is not None]
 
     def _more_passes_follow(self) -> bool:
         if self._is_accumulating:
@@ -216,12 +246,6 @@ class State(Stepping):
     def _update_began(self, watch: OptimizerWatch) -> None:
         self._work_began()
         self._record_held()
-        if self._passed_over:
-            self._warn_once(
-                "passed over",
-                f"step {self.step} lacks gradients: its last backward pass was announced as one "
-                "that only accumulates",
-            )
         for index, group in enumerate(watch.optimizer.param_groups):
             if (rate := group.get("lr")) is not None:
                 self._save_number(watch.learning_rate_name(index), rate)
@@ -239,6 +263,7 @@ class State(Stepping):
         if not (plan := self._plan):
             return
         self._record_held()  # those of a closure
+        self._report_lack_of_gradients(plan, watch)
         if before := self._before_update.get(watch.number):
             parameters = self._named_parameters(plan, watch)
             for batch in in_batches(before):
@@ -256,6 +281,17 @@ class State(Stepping):
             )
             if watch.scale is not None and not state:  # the first updates are often skipped
                 plan.excuse(CollectionKeys.OPTIMIZER_STATE)
+
+    def _report_lack_of_gradients(self, plan: Plan, watch: OptimizerWatch) -> None:
+        if self._passed_over:
+            cause = "its last backward pass was announced as one that only accumulates"
+        elif self._passes:
+            return
+        else:
+            cause = "no backward() was seen to write them; save_tensor() records what is assigned"
+        due = self._due(plan).gradients
+        if any(id(p) in due and p.grad is not None for p in watch.parameters()):
+            self._warn_once("no gradients", f"step {self.step} lacks gradients: {cause}")
 
     def _scaler_stepped(self, watch: OptimizerWatch) -> None:
         if (scale := watch.scale) is None or not self._recorder:

@@ -10,7 +10,10 @@ from tevent.pytorch.roots import Root
 from tevent.store.notices import warn_safely
 
 current_backward_pass = torch._C._current_graph_task_id
-_MODES_WITHOUT_UPDATES = ("EVAL", "PREDICT")
+MODES_WITHOUT_UPDATES = ("EVAL", "PREDICT")
+
+# So many calls without an update are more likely a mistake than gradient accumulation.
+MOST_CALLS_IN_A_STEP = 2048
 
 UNSEEN_CALLS = (
     "Hooks miss a direct call of forward(), and a graph that was compiled before the model was "
@@ -28,6 +31,8 @@ class Stepping(Recording):
         self._optimizers = Optimizers()
         self._passes = self._passes_before = 0
         """The backward passes of this round, and of the last one that had any."""
+        self._calls = self._calls_before = 0
+        """Likewise, the calls of a model with gradients on that an update should follow."""
         self._calls_seen = False
         """Whether a model has been called with gradients on."""
         self._calls_missed = False
@@ -45,23 +50,41 @@ class Stepping(Recording):
             )
         super()._detach()
 
+    def _end_last_step(self) -> None:
+        is_unusual = 2 * max(1, self._calls_before) < self._calls < MOST_CALLS_IN_A_STEP
+        if is_unusual and self._lacks_updates():
+            warn_safely(self._lack_of_updates())
+        super()._end_last_step()
+
     def _end_step(self) -> None:
         super()._end_step()
         self._begin_round()
 
     def _begin_round(self) -> None:
         self._passes, self._passes_before = 0, self._passes or self._passes_before
+        self._calls, self._calls_before = 0, self._calls or self._calls_before
         self._optimizers.begin_round()
 
     def _model_called(self) -> None:
-        if not self._optimizers or self._mode_name in _MODES_WITHOUT_UPDATES:
+        if not self._optimizers or self._mode_name in MODES_WITHOUT_UPDATES:
             self._forward_began()
         else:
             self._work_began()
-            self._layer_counts.clear()  # each micro-batch repeats the names
+            self._calls += torch.is_grad_enabled()
+            if self._calls == MOST_CALLS_IN_A_STEP and self._lacks_updates():
+                self._warn_once("no updates", self._lack_of_updates())
         if not self._calls_seen and torch.is_grad_enabled():
             self._calls_seen, self._calls_missed = True, False
             self._calls_found()
+
+    def _lacks_updates(self) -> bool:
+        return not (self._explicit_steps or self._optimizers.have_updated())
+
+    def _lack_of_updates(self) -> str:
+        return (
+            f"step {self.step} holds {self._calls} calls of a model, because no registered "
+            "optimizer has updated since it began. Register the one whose step() is called"
+        )
 
     def _calls_found(self) -> None:
         """From now on, backward passes are not needed to count steps."""
@@ -76,6 +99,8 @@ class Stepping(Recording):
             self._forward_began()
 
     def _count_backward_pass(self) -> None:
+        if self._optimizers and self._optimizers.round_is_over():
+            self._calls_seen = False  # a call would have begun the next round
         if not self._calls_seen:
             self._calls_missed = True
             if not self._explicit_steps:

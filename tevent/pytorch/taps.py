@@ -22,6 +22,7 @@ from tevent.pytorch.compiling import (
 _is_compiling = torch.compiler.is_compiling
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)
 _Callback = Callable[[Any, Any], None]
+_Registry = dict[int, Any]
 
 InGraph = Literal["nothing", "call", "tensors", "break"]
 """What a tap becomes in a compiled graph: nothing, a call without arguments, a call with a flat
@@ -68,12 +69,12 @@ def _all_ordinary(tensors: list[torch.Tensor]) -> bool:
     return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
 
 
-def _others(hooks: dict[int, Any]) -> list[tuple[int, Any]]:
-    return [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Tap)]
+def _others(registry: _Registry, hooks: _Registry) -> list[tuple[int, Any]]:
+    return [entry for entry in registry.items() if not isinstance(hooks.get(entry[0]), _Tap)]
 
 
-def _reduce_without_taps(hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, iter(_others(hooks))
+def _reduce_without_taps(registry: _Registry, hooks: _Registry, protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter(_others(registry, hooks))
 
 
 class Taps:
@@ -91,8 +92,9 @@ class Taps:
                 module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=first),
                 module.register_forward_hook(self._after, prepend=first),
             )
-            for hooks in self._registries():
-                vars(hooks)["__reduce_ex__"] = functools.partial(_reduce_without_taps, hooks)
+            for registry, hooks in self._registries():
+                reduce = functools.partial(_reduce_without_taps, registry, hooks)
+                vars(registry)["__reduce_ex__"] = reduce
 
     @property
     def fired(self) -> bool:
@@ -102,12 +104,20 @@ class Taps:
         """A graph that holds the taps is compiled anew if this changes."""
         self._before.in_graph, self._after.in_graph = called, returned
 
-    def _registries(self) -> tuple[dict[int, Any], ...]:
-        return self.module._forward_pre_hooks, self.module._forward_hooks
+    def _registries(self) -> tuple[tuple[_Registry, _Registry], ...]:
+        """Each with the hooks that its keys stand for. A key left in a pickle would apply to
+        whichever hook gets that number in the process that loads it."""
+        before, after = self.module._forward_pre_hooks, self.module._forward_hooks
+        return (
+            (before, before),
+            (self.module._forward_pre_hooks_with_kwargs, before),
+            (after, after),
+        )
 
     def remove(self) -> None:
         if self.attached:
-            for handle, hooks in zip(self._handles, self._registries(), strict=True):
+            for handle in self._handles:
                 handle.remove()
-                if len(_others(hooks)) == len(hooks):
-                    vars(hooks).pop("__reduce_ex__", None)
+            for registry, hooks in self._registries():
+                if len(_others(registry, hooks)) == len(registry):
+                    vars(registry).pop("__reduce_ex__", None)
