@@ -137,3 +137,18 @@ def test_a_long_run_is_read_in_windows_and_only_as_far_as_needed(pair, monkeypat
 def test_a_bad_tolerance_is_refused(pair, rtol):
     with pytest.raises(ValueError, match="rtol"):
         first_divergence(*pair(run_of(FINE), run_of(FINE)), rtol=rtol)
+
+
+def test_equal_bytes_are_within_any_tolerance_however_they_were_summed(tmp_path, rng):
+    values = rng.normal(size=100_000).astype(np.float32)
+    for name, keep in (("a", True), ("b", False)):
+        config = tevent.ReductionConfig(digest=True, save_raw_tensor=keep)
+        with tevent.Hook(tmp_path / name, reduction_config=config) as hook:
+            hook.save_tensor("x", values)
+    a, b = (tevent.create_trial(tmp_path / name) for name in "ab")
+    assert first_divergence(a, b, atol=1e-15) is None
+
+
+def test_a_nan_in_one_run_is_not_laid_to_dropout(tmp_path):
+    a, b = (write(tmp_path / str(x), [[("y", "output", x)]]) for x in (1, np.nan))
+    assert "tevent explain" in str(first_divergence(a, b))

@@ -85,6 +85,13 @@ def test_shards_are_taken_together_and_replicas_are_not(out_dir, monkeypatch):
     assert histogram(tensor, 0, worker="worker_1").size == 1
 
 
+def test_a_missing_shard_is_not_passed_over(out_dir, monkeypatch):
+    half = [[("w", "parameter", [1], ((2,), (0,)))]]
+    tensor = write_workers(out_dir, monkeypatch, half, world_size=2, include_workers="one")
+    with pytest.raises(tevent.exceptions.ShardsMissing):
+        histogram(tensor.tensor("w"), 0)
+
+
 def test_mistakes_are_named(tmp_path):
     with pytest.raises(ValueError, match="histogram=True"):
         histogram(stored(tmp_path / "a", np.ones(2)), 0)

@@ -1,11 +1,14 @@
 """first_nonfinite on runs written row by row, without a framework."""
 
+import json
+
 import numpy as np
 import pytest
 
 import tevent
 from tests.analysis.runs import FINE, INF, NAN, write, write_workers
 from tests.runs import every_step
+from tevent._core.recorder import Request
 from tevent.analysis import first_nonfinite
 from tevent.analysis.names import module_of
 from tevent.analysis.nonfinite import examine
@@ -90,7 +93,10 @@ def test_captures_and_abandoned_attempts_are_ignored(out_dir):
     ("values", "blamed"),
     [
         ([MASKED, MASKED, MASKED, MASKED], None),
-        ([FINE, FINE, [0, -np.inf], FINE], None),
+        ([[0, 0], [0, 0], [0, -np.inf], [0, 0]], None),
+        ([FINE, FINE, [0, -np.inf], FINE], 2),
+        ([MASKED, FINE, FINE, FINE], 0),
+        ([MASKED, MASKED, FINE, FINE], None),
         ([FINE, MASKED, FINE, MASKED], None),
         ([FINE, FINE, MASKED, MASKED], 2),
         ([[-np.inf]] * 4, 0),
@@ -100,6 +106,44 @@ def test_captures_and_abandoned_attempts_are_ignored(out_dir):
 def test_minus_infinity_saved_by_hand(out_dir, values, blamed):
     found = first_nonfinite(write(out_dir, [[("x", "custom", value)] for value in values]))
     assert (found and found.step) == blamed
+
+
+def test_a_log_of_one_and_zero_is_blamed_if_it_harms_and_else_is_a_mask(tmp_path):
+    logs = [0, -np.inf]
+    assert place(write(tmp_path / "a", [step(), step(a=logs, loss=np.inf)]))[1] == "a_output_0"
+    assert place(write(tmp_path / "b", [step(), step(a=logs), step()])) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "values", "blamed"),
+    [
+        ("grades", "custom", [FINE, INF, FINE], 1),
+        ("scalar/grad_penalty_loss", "scalar", [1, np.inf, 1], 1),
+        ("val_loss", "custom", [MASKED] * 3, 0),
+        ("scalar/totalGradNorm", "scalar", [1, np.inf, 1], None),
+        ("grads.w", "custom", [FINE, INF, FINE], None),
+    ],
+)
+def test_only_a_gradient_overflows_and_a_loss_is_no_mask(out_dir, name, kind, values, blamed):
+    found = first_nonfinite(write(out_dir, [[(name, kind, value)] for value in values]))
+    assert (found and found.step) == blamed
+
+
+def test_an_unregistered_scalers_overflow_may_span_many_micro_batches(out_dir):
+    with every_step(out_dir) as hook:
+        for gradient in [INF] * 32 + [FINE]:
+            hook.begin_step()
+            hook.save_tensors({"hidden": np.ones(2, np.float16), "grad": np.array(gradient)})
+    assert first_nonfinite(tevent.create_trial(out_dir)) is None
+
+
+def test_a_capture_without_its_offender_is_told_of(out_dir):
+    with every_step(out_dir) as hook:
+        hook.begin_step(5)
+        cause = json.dumps({"tensor": "Net_output_0", "step": 3})  # as learnt late from a GPU
+        hook._record(Request("capture/cause", "capture", keep=True), cause)
+    with pytest.warns(tevent.exceptions.TeventWarning, match="Net_output_0 held .* at step 3"):
+        assert first_nonfinite(tevent.create_trial(out_dir)) is None
 
 
 def test_a_weight_may_be_masked_from_the_start_but_not_become_so(tmp_path):

@@ -8,7 +8,8 @@ import torch
 import tevent
 from tests.analysis.training import Job, in_middle, with_gradient
 from tevent.analysis import first_nonfinite
-from tevent.analysis.findings import Capture, findings_of
+from tevent.analysis.captures import Capture
+from tevent.analysis.findings import findings_of
 from tevent.analysis.nonfinite import examine
 
 COLUMN = torch.arange(8) == 3
@@ -214,7 +215,29 @@ def test_a_capture_is_found_and_is_not_itself_blamed(out_dir):
     trial = Job(out_dir, save_all=True, capture_on_nonfinite=True).train({3: NAN_IN_MIDDLE})
     found = findings_of(trial)
     assert place(found.examination.first) == (3, "middle_output_0", "forward")
-    assert found.captures == [Capture(3, "worker_0", replayable=True)]
+    assert found.examination.captures == (Capture(3, "worker_0", "middle_output_0", True),)
+
+
+@pytest.mark.parametrize("interval", [5, 500])
+def test_a_capture_answers_for_a_step_that_was_not_saved(out_dir, interval):
+    trial = Job(out_dir, interval, capture_on_nonfinite=True).train({3: NAN_IN_MIDDLE})
+    found = first_nonfinite(trial)
+    assert (found.step, found.name, found.nan_count) == (3, "Net_output_0", 18)
+    assert first_nonfinite(trial, ignore="_output") is None
+
+
+def test_a_scaler_that_never_recovers_is_told_of_though_no_gradient_was_saved(out_dir):
+    job = Job(out_dir, 500, scaler=torch.amp.GradScaler("cpu"))
+    job.hook.register_optimizer(job.optimizer, scaler=job.scaler)
+    trial = job.train(dict.fromkeys(range(4, 8), OVERFLOW))
+    with pytest.warns(tevent.exceptions.TeventWarning, match="last 4 updates.* at step 4"):
+        assert first_nonfinite(trial) is None
+    assert not findings_of(trial).is_healthy
+
+
+def test_steps_after_the_last_record_are_not_vouched_for(out_dir):
+    found = findings_of(Job(out_dir, 500).train({3: NAN_IN_MIDDLE}))
+    assert found.remarks() == ["The job reached step 7, and nothing is recorded after step 0."]
 
 
 TWO_RANKS = """

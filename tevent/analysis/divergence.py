@@ -14,6 +14,7 @@ from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis.pairs import COMPARED_COLUMNS, Tolerance, differences, has_digests, paired
 from tevent.analysis.rows import (
+    NONFINITE_COUNTS,
     Booleans,
     counts,
     rows_between,
@@ -176,6 +177,8 @@ def _first(left: pa.Table, right: pa.Table, differing: dict[str, Booleans]) -> D
     hint = _HINTS.get(row["kind"])
     if column == "mode":
         hint = "Steps are matched by their global number, and the runs change mode at other ones."
+    elif column in NONFINITE_COUNTS:
+        hint = "`tevent explain` on each run says where its NaN or Inf began."
     elif column in ("dtype", "shape"):
         hint = None
     place = row["step"], row["name"], row["worker"], row["kind"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,27 +9,10 @@ from tevent.analysis.names import Patterns
 from tevent.analysis.nonfinite import Examination, examine
 from tevent.analysis.refreshing import no_refresh
 from tevent.analysis.rows import snapshot
-from tevent.store.format import CAPTURE
-from tevent.store.reader import RunReader
 from tevent.store.records import FAILED, STALLED
 from tevent.store.signals import Firing
 from tevent.trials import Trial
 from tevent.trials.overview import run_facts
-
-_CALL = re.compile(rf"{CAPTURE}/[^/]+/call")
-
-
-@dataclass(frozen=True)
-class Capture:
-    step: int
-    worker: str
-    replayable: bool
-
-    def __str__(self) -> str:
-        made = f"{self.worker} captured step {self.step}"
-        if self.replayable:
-            return f"{made}; tevent.pytorch.replay(trial, model) repeats its forward pass."
-        return f"{made}, without a model's call to replay; its rows are named {CAPTURE}/..."
 
 
 @dataclass(frozen=True)
@@ -38,17 +20,23 @@ class Findings:
     facts: dict[str, Any]
     examination: Examination
     firings: list[Firing]
-    captures: list[Capture]
     dropped: list[str]
     """A sentence for each writer that dropped rows."""
+    last_ended_step: float
 
     def remarks(self) -> list[str]:
-        return [*self.examination.remarks(), *self.dropped]
+        remarks, last = [*self.examination.remarks(), *self.dropped], self.facts["last_step"]
+        if last is not None and last < self.last_ended_step and not self.examination.first:
+            reached = f"The job reached step {self.last_ended_step}"
+            remarks.append(f"{reached}, and nothing is recorded after step {last}.")
+        return remarks
 
     @property
     def is_healthy(self) -> bool:
         ended_badly = self.facts["status"] in (FAILED, STALLED)
-        return not (ended_badly or self.examination.first or self.firings)
+        return not (
+            ended_badly or self.examination.first or self.examination.unrecorded or self.firings
+        )
 
     def by_rule(self) -> list[list[Firing]]:
         """In the order of each rule's first firing."""
@@ -82,13 +70,6 @@ def findings_of(trial: Trial, ignore: Patterns = None) -> Findings:
     with no_refresh(trial):
         facts = run_facts(trial)
         del facts["firings"]
-        return Findings(facts, examine(trial, ignore), trial.firings(), _captures(reader), dropped)
-
-
-def _captures(reader: RunReader) -> list[Capture]:
-    captures = []
-    for cause in reader.table(["step", "worker", "writer"], [f"{CAPTURE}/cause"]).to_pylist():
-        rows = reader.table(["name", "writer"], steps=(cause["step"], cause["step"])).to_pylist()
-        called = any(r["writer"] == cause["writer"] and _CALL.fullmatch(r["name"]) for r in rows)
-        captures.append(Capture(cause["step"], cause["worker"], called))
-    return sorted(captures, key=lambda capture: (capture.step, capture.worker))
+        ended = max((w.head.last_ended_step for w in reader.roster.current() if w), default=-1)
+        ended = min(ended, reader.steps[1])
+        return Findings(facts, examine(trial, ignore), trial.firings(), dropped, ended)

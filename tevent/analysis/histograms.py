@@ -116,10 +116,10 @@ def histogram(
     if not isinstance(tensor, Tensor):
         raise SMDebugTypeError(f"expected a Tensor, such as trial.tensor(name), not {tensor!r}")
     columns = ["histogram", "numel", "min", "max", "abs_min", "shard"]
-    rows = [tensor._row(step, mode, worker, columns)]
+    positions, at = tensor._find(step, mode, worker)
+    rows = [tensor._read(positions, at, columns)]
     if worker is None and rows[0]["shard"]:
-        everyone = (tensor._row(step, mode, other, columns) for other in tensor.workers(step, mode))
-        rows = list({tuple(r["shard"]["offsets"]): r for r in everyone if r["numel"]}.values())
+        rows = tensor._parts(positions, at, step, mode, columns)
     if any(row["histogram"] is None for row in rows):
         raise SMDebugValueError(
             f"{tensor.name!r} has no histogram at step {step}; "

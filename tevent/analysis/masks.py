@@ -23,7 +23,8 @@ def first_stray_step(reader: RunReader, survey: Survey, fault: int | None) -> in
 
 def is_mask(reader: RunReader, survey: Survey, name: str, end: float) -> bool:
     """By what the steps before `end` show."""
-    if survey.first_masked.get(name) == survey.first_seen[name] < end:
+    from_start = survey.first_masked.get(name) == survey.first_seen[name] < end
+    if from_start and not survey.was_plain(name, end):
         return True
     table = reader.table(["step", "kind", *SIGN_COLUMNS], [name], (0, end - 1))
     if {"parameter", "buffer"}.intersection(table["kind"].unique().to_pylist()):
@@ -32,9 +33,8 @@ def is_mask(reader: RunReader, survey: Survey, name: str, end: float) -> bool:
     masked = np.unique(steps[Signs(table).maybe_mask])
     if not len(masked):
         return False
-    comes_and_goes = len(np.unique(steps[(steps >= masked[0]) & (steps <= masked[-1])])) > len(
-        masked
-    )
+    between = np.unique(steps[(steps >= masked[0]) & (steps <= masked[-1])])
+    comes_and_goes = len(masked) > 1 and (from_start or len(between) > len(masked))
     # A finite loss leaves the backward pass in doubt, until the next step has gone well too.
     return comes_and_goes or any(
         survey.has(step, OUTCOME) and (step + 1 < end or survey.has(step, GRADIENT))

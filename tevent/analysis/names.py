@@ -15,7 +15,8 @@ HAND_SAVED_KINDS = ("custom", "scalar")
 LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
 
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
-_GRADIENT = re.compile(r"(?<![a-z])grad", re.IGNORECASE)
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_GRADIENT = re.compile(r"grad(ient)?s?(norms?)?")
 
 
 def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
@@ -27,14 +28,25 @@ def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], 
     )
 
 
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
+
+
 def names_a_gradient(name: str) -> bool:
-    """For a tensor saved by hand, such as `grads.w` or `scalar/grad_norm`."""
-    return bool(_GRADIENT.search(name))
+    """For a tensor saved by hand: `grads.w` or `scalar/gradNorm`, but not `grad_penalty_loss`."""
+    return any(map(_GRADIENT.fullmatch, _words(name))) and not names_a_loss(name)
+
+
+def names_a_loss(name: str) -> bool:
+    """For a tensor saved by hand: `val_loss`, but not `loss_fn.weight`."""
+    return _words(name)[-1:] in (["loss"], ["losses"])
 
 
 def is_loss(name: str, kind: str) -> bool:
-    by_name = "loss" in name.lower() and not name.startswith(LOSS_SCALE)
-    return kind == "loss" or (kind == "scalar" and by_name)
+    if kind == "scalar":
+        letters = "".join(_words(name))
+        return "loss" in letters and "lossscal" not in letters
+    return kind == "loss" or (kind == "custom" and names_a_loss(name))
 
 
 def layer_of(name: str) -> str | None:

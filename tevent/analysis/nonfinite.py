@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
 
 from tevent.analysis import masks
-from tevent.analysis.names import Patterns, chooser
+from tevent.analysis.captures import Capture, Captures
+from tevent.analysis.names import STEP_SKIPPED, Patterns, chooser
 from tevent.analysis.order import ORDER_COLUMNS, Row, by_worker, earliest
 from tevent.analysis.origins import Surroundings
-from tevent.analysis.overflows import first_fault
+from tevent.analysis.overflows import PERSISTENT, STUCK, first_fault, last_skips
 from tevent.analysis.rows import (
     NONFINITE_COUNTS,
     holds_nonfinite,
     rows_between,
+    scan,
     snapshot,
     with_names,
 )
-from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, Signs, Survey
+from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, SURVEYED_COLUMNS, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.store.reader import RunReader
 from tevent.trials import Trial
@@ -69,9 +74,12 @@ class Examination:
     overflow_steps: tuple[int, ...] = ()
     uncounted_rows: int = 0
     """Rows of numbers that have no counts, as some that were imported from smdebug."""
+    unrecorded: tuple[str, ...] = ()
+    """Signs of a fault before `first`, of which no tensor was recorded."""
+    captures: tuple[Capture, ...] = ()
 
     def remarks(self) -> list[str]:
-        remarks = []
+        remarks = list(self.unrecorded)
         if self.masks:
             remarks.append(f"Not blamed: -inf that acts as a mask, in {_some(self.masks)}.")
         if steps := self.overflow_steps:
@@ -96,15 +104,34 @@ def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | Non
     found = examine(trial, ignore)
     if found.uncounted_rows:
         warnings.warn(_UNCOUNTED.format(found.uncounted_rows), TeventWarning, stacklevel=2)
+    for sign in found.unrecorded:
+        warnings.warn(sign, TeventWarning, stacklevel=2)
     return found.first
 
 
 def examine(trial: Trial, ignore: Patterns = None) -> Examination:
     reader, is_chosen = snapshot(trial), chooser(ignore=ignore)
+    captures, found = Captures(reader), Examination()
     tables = reader.scan(NONFINITE_COUNTS)
-    if not any(t["nan_count"].null_count or holds_nonfinite(t).any() for t in tables):
-        return Examination()
-    survey = Survey(reader, is_chosen)
+    if any(t["nan_count"].null_count or holds_nonfinite(t).any() for t in tables):
+        unsaved = captures.unsaved_rows(["kind", *SURVEYED_COLUMNS])
+        survey = Survey(itertools.chain(scan(reader, SURVEYED_COLUMNS), unsaved), is_chosen)
+        found = _judged(reader, survey, captures)
+
+    end = found.first.step if found.first else math.inf
+    unrecorded = [
+        f"{capture.tensor} held NaN or Inf at step {capture.step}, at which it was not recorded."
+        for capture in captures.uncounted
+        if capture.step < end and is_chosen(capture.tensor or "")
+    ]
+    skips = last_skips(reader) if is_chosen(STEP_SKIPPED) else []
+    if len(skips) >= PERSISTENT and skips[0] < end:
+        began = f"That began at step {skips[0]}, whose non-finite gradients were not recorded."
+        unrecorded.append(f"{STUCK.format(len(skips))} {began}")
+    return replace(found, unrecorded=tuple(unrecorded), captures=tuple(captures.made))
+
+
+def _judged(reader: RunReader, survey: Survey, captures: Captures) -> Examination:
     verdict = first_fault(survey)
     stray = masks.first_stray_step(reader, survey, verdict.step)
     step = verdict.step if stray is None else stray
@@ -114,7 +141,7 @@ def examine(trial: Trial, ignore: Patterns = None) -> Examination:
     if step is None:
         return Examination(None, tuple(sorted(masked)), overflows, survey.uncounted_rows)
 
-    workers = _judged_rows(reader, survey, step, verdict.step)
+    workers = _judged_rows(reader, survey, captures, step, verdict.step)
     blamed = [row for rows in workers.values() for row in rows if row["blamed"]]
     # Gradients that the scaler threw away matter only if nothing else is wrong with the step.
     discarded = step in verdict.overflows or survey.has(step, SKIPPED)
@@ -141,23 +168,32 @@ def examine(trial: Trial, ignore: Patterns = None) -> Examination:
 
 
 def _judged_rows(
-    reader: RunReader, survey: Survey, step: int, fault: int | None
+    reader: RunReader, survey: Survey, captures: Captures, step: int, fault: int | None
 ) -> dict[str, list[Row]]:
     """The rows of one step by worker, each with its signs and whether it is `blamed`."""
     columns = dict.fromkeys(["step", "mode", "mode_step", *ORDER_COLUMNS, *SIGN_COLUMNS])
-    table = with_names(rows_between(reader, list(columns), (step, step)), survey.is_chosen)
+    table = rows_between(reader, list(columns), (step, step))
+    unsaved = [
+        row for row in captures.unsaved_rows(table.column_names) if row["step"][0].as_py() == step
+    ]
+    table = with_names(pa.concat_tables([table, *unsaved]), survey.is_chosen)
     signs = Signs(table)
     for sign in _SIGNS:
         table = table.append_column(sign, [getattr(signs, sign)])
     workers = by_worker(table)
 
     end = math.inf if fault is None else fault
-    doubtful = {row["name"] for rows in workers.values() for row in rows if row["doubtful"]}
-    known_masks = {name for name in doubtful if masks.is_mask(reader, survey, name, end)}
+    doubtful = {
+        row["name"]
+        for rows in workers.values()
+        for row in rows
+        if row["doubtful"] or (row["maybe_mask"] and survey.was_plain(row["name"], step))
+    }
+    strays = {name for name in doubtful if not masks.is_mask(reader, survey, name, end)}
     for rows in workers.values():
         for at, row in enumerate(rows):
             row["blamed"] = row["nonfinite"] and not row["maybe_mask"]
-            if row["doubtful"] and row["name"] not in known_masks:
+            if row["maybe_mask"] and row["name"] in strays:
                 has_no_past = survey.first_seen[row["name"]] == step == fault
                 row["blamed"] = not (has_no_past and masks.is_absorbed(row, rows[at + 1 :]))
     return workers

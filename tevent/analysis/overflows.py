@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from tevent.analysis.names import STEP_SKIPPED
+from tevent.analysis.rows import counts, floats
 from tevent.analysis.survey import (
     BAD_GRADIENT,
     FAULT,
@@ -15,9 +17,11 @@ from tevent.analysis.survey import (
     UPDATED,
     Survey,
 )
+from tevent.store.reader import RunReader
 
 PERSISTENT = 3  # overflows in a row, if the scaler does not recover from them
 LONGEST_BACKOFF = 16  # halvings from the usual first scale, 2**16, to 1
+STUCK = "The loss scaler skipped its last {:,} updates, and has not recovered."
 
 
 @dataclass
@@ -31,6 +35,13 @@ class Verdict:
     def blame(self, step: int | None, remark: str = "") -> Verdict:
         self.step, self.remark = step, remark
         return self
+
+
+def last_skips(reader: RunReader) -> list[int]:
+    """The steps whose updates a registered scaler has skipped since it last let one through."""
+    table = reader.table(["step", "max"], [STEP_SKIPPED])
+    steps, skipped = counts(table, "step"), floats(table, "max") > 0
+    return sorted(set(steps[steps > steps[~skipped].max(initial=-1)].tolist()))
 
 
 def first_fault(survey: Survey) -> Verdict:
@@ -63,8 +74,7 @@ def _by_scaler_rows(survey: Survey, steps: list[int], fault: int | None) -> Verd
             if undecided:
                 return verdict.blame(undecided[0], "The loss scaler did not skip this update.")
     if streak and fault is None and skips >= PERSISTENT:
-        remark = f"The loss scaler skipped its last {skips} updates, and has not recovered."
-        return verdict.blame(streak[0], remark)
+        return verdict.blame(streak[0], STUCK.format(skips))
     verdict.overflows += streak
     if undecided and (fault is not None or len(undecided) > LONGEST_BACKOFF):
         return verdict.blame(undecided[0])
@@ -83,7 +93,8 @@ def _by_recovery(survey: Survey, steps: list[int], fault: int | None) -> Verdict
                 return verdict.blame(step)
             streak.append(step)
             went_on = False
-            if len(streak) > LONGEST_BACKOFF:
+            # With accumulation, one skipped update spans any number of steps.
+            if len(streak) > LONGEST_BACKOFF and not survey.suggests_scaler:
                 break
         elif survey.has(step, GRADIENT):
             verdict.overflows += streak
@@ -91,7 +102,10 @@ def _by_recovery(survey: Survey, steps: list[int], fault: int | None) -> Verdict
         elif survey.has(step, OUTCOME):
             went_on = True
     if len(streak) >= PERSISTENT:
-        remark = f"Gradients were non-finite at {len(streak)} or more recorded steps in a row."
+        remark = (
+            f"Gradients were non-finite at {len(streak)} or more recorded steps in a row; if a "
+            "loss scaler is at work, register it to show which updates it skipped."
+        )
         return verdict.blame(streak[0], remark)
     if streak and not went_on:
         return verdict.blame(streak[0])

@@ -107,8 +107,8 @@ def differences(
         "dtype": unequal("dtype") & exactly,
         **{column: unequal(column) for column in NONFINITE_COUNTS},
     }
-    digests = unequal("digest") & exactly
-    undecided = digests | ~(has_digests(left, right) & exactly)
+    # Equal bytes may be summed in different ways, so their statistics are not compared.
+    undecided = unequal("digest") | ~has_digests(left, right)
     relative, absolute = tolerance or (_SUMMING_ERROR, 0.0)
     for column, scales in _SCALES.items():
         scale = np.maximum.reduce([floats(table, s) for table in (left, right) for s in scales])
@@ -117,4 +117,4 @@ def differences(
             found[column] = undecided & (apart > absolute + relative * scale)
     if tolerance is None:
         found.update({column: undecided & unequal(column) for column in (*_EXACT, "zero_count")})
-    return {**found, "digest": digests}
+    return {**found, "digest": unequal("digest") & exactly}

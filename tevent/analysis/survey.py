@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +16,8 @@ from tevent.analysis.rows import (
     Labels,
     counts,
     floats,
-    scan,
     with_names,
 )
-from tevent.store.reader import RunReader
 
 # What a step holds, on any worker
 FAULT = 1  # a non-finite value that is neither a gradient nor possibly a mask
@@ -31,6 +29,7 @@ UPDATED = 32  # a loss scaler let an update through
 SKIPPED = 64
 
 SIGN_COLUMNS = ("name", "numel", "zero_count", *NONFINITE_COUNTS)
+SURVEYED_COLUMNS = ("step", "dtype", "max", *SIGN_COLUMNS)
 _MASK_KINDS = ("input", "output", "custom", "buffer", "parameter")
 
 
@@ -47,17 +46,20 @@ class Signs:
         self.gradient: Booleans = kind.among(*names.GRADIENT_KINDS) | (
             kind.among(*names.HAND_SAVED_KINDS) & self.name.where(names.names_a_gradient)
         )
-        self.maybe_mask: Booleans = (
-            (lows > 0) & (nans + highs == 0) & kind.among(*_MASK_KINDS) & ~self.gradient
-        )
+        self.maybe_mask: Booleans = (lows > 0) & (nans + highs == 0)
+        if self.maybe_mask.any():
+            losses = kind.among("custom") & self.name.where(names.names_a_loss)
+            self.maybe_mask &= kind.among(*_MASK_KINDS) & ~self.gradient & ~losses
         self.additive_mask: Booleans = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
         """Nothing but 0 and -inf."""
         self.doubtful: Booleans = self.maybe_mask & (~self.additive_mask | kind.among("parameter"))
         self.partly_finite: Booleans = nans + highs + lows < numel
+        self.plain: Booleans = ~self.nonfinite & (zeros < numel)
+        """Finite, and not all zero: an additive mask is never so."""
 
 
 class Survey:
-    def __init__(self, reader: RunReader, is_chosen: Callable[[str], bool]) -> None:
+    def __init__(self, tables: Iterable[pa.Table], is_chosen: Callable[[str], bool]) -> None:
         self.is_chosen = is_chosen
         self.steps: dict[int, int] = defaultdict(int)
         """The flags above."""
@@ -68,9 +70,13 @@ class Survey:
         self.first_masked: dict[str, int] = {}
         """The first step at which a name held -inf beside finite values, and nothing worse."""
         self.first_doubtful: dict[str, int] = {}
+        self.first_plain: dict[str, int] = {}
         self.uncounted_rows = 0
-        for table in scan(reader, ["step", "dtype", "max", *SIGN_COLUMNS]):
+        for table in tables:
             self._add(with_names(table, is_chosen))
+        for name, onset in self.first_masked.items():
+            if self.was_plain(name, onset):
+                self.first_doubtful[name] = min(onset, self.first_doubtful.get(name, onset))
 
     def _add(self, table: pa.Table) -> None:
         signs, steps, values = Signs(table), counts(table, "step"), floats(table, "max")
@@ -93,6 +99,11 @@ class Survey:
         _lower(self.first_seen, signs.name, steps, np.ones(len(steps), bool))
         _lower(self.first_masked, signs.name, steps, signs.maybe_mask & signs.partly_finite)
         _lower(self.first_doubtful, signs.name, steps, signs.doubtful)
+        _lower(self.first_plain, signs.name, steps, signs.plain)
+
+    def was_plain(self, name: str, before: float) -> bool:
+        """If so, its 0 and -inf make no additive mask: log([1, 0]) gives them too."""
+        return self.first_plain.get(name, before) < before
 
     def has(self, step: int, flag: int) -> bool:
         return bool(self.steps.get(step, 0) & flag)

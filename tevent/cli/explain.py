@@ -39,7 +39,6 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
                 "first_nonfinite": examination.pop("first"),
                 **examination,
                 "firings": list(map(asdict, found.firings)),
-                "captures": list(map(asdict, found.captures)),
                 "dropped": found.dropped,
             }
         )
@@ -73,6 +72,6 @@ def _lines(found: Findings) -> Iterator[str]:
         yield f"{firings[0].rule} fired at step {firings[0].step}{later}: {firings[0].message}"
     if not found.firings:
         yield "No firings are stored; `tevent check --store` evaluates rules."
-    yield from map(str, found.captures)
-    if first and not found.captures:
+    yield from map(str, found.examination.captures)
+    if first and not found.examination.captures:
         yield "There is no capture to replay; capture_on_nonfinite=True keeps one."

@@ -29,7 +29,7 @@ function runFindings(run) {
     first
       ? finding("First NaN or Inf", "bad", element("p", {}, element("b", {}, ...sentence(first.headline, first.name))),
         element("p", {}, first.notes.join(" ")), ...run.remarks.map(hint))
-      : finding("NaN and Inf", "good", element("p", {}, "No recorded tensor is to blame for one."), ...run.remarks.map(hint)),
+      : finding("NaN and Inf", run.unrecorded ? "bad" : "good", element("p", {}, "No recorded tensor is to blame for one."), ...run.remarks.map(hint)),
     ...run.rules.map(ruleFinding),
     run.unlistedRules && hint(`${counted(run.unlistedRules, "more rule")} fired; tevent explain lists them.`),
     !run.rules.length && finding("Rules", "", hint("No firings are stored; tevent check --store evaluates rules.")));

@@ -86,7 +86,8 @@ def _described(found: Findings, everyone: list[Findings]) -> dict[str, Any]:
         "firstStep": facts["first_step"],
         "lastStep": facts["last_step"],
         "nonfinite": first and {"headline": first.headline, **vars(first)},
-        "remarks": [*found.remarks(), *map(str, found.captures)],
+        "remarks": [*found.remarks(), *map(str, found.examination.captures)],
+        "unrecorded": bool(found.examination.unrecorded),
         "masks": found.examination.masks,
         "unlistedRules": len(rules[_RULES:]),
         "rules": [
