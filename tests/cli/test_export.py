@@ -87,3 +87,18 @@ def test_an_unfinished_step_is_exported_with_a_warning(out_dir):
     assert "step 1 has not ended" in invoke("export", out_dir, "x.npz").stderr
     with np.load("x.npz") as archive:
         assert archive["x"].tolist() == [1, 1, 1]
+
+
+def test_nothing_is_put_among_the_tables_of_a_run(out_dir):
+    record_steps(every_step(out_dir), 1).close()
+    files = sorted(out_dir.rglob("*"))
+    assert "only the files of the run" in error_of("export", out_dir, out_dir / "events")
+    assert "own events/" in error_of("export", out_dir, "--tensorboard", out_dir / "events/board")
+    assert sorted(out_dir.rglob("*")) == files
+
+
+def test_a_name_that_no_zip_file_can_hold(out_dir):
+    with every_step(out_dir) as hook:
+        hook.begin_step()
+        hook.save_tensor("%" * 22_000, np.ones(1))
+    assert "too long" in error_of("export", out_dir)

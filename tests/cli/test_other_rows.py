@@ -1,5 +1,7 @@
 """Rows that are shards, or that were imported from smdebug without statistics."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,10 @@ import tevent
 from tests.cli.running import error_of, json_of, lines_of
 from tests.conftest import ROOT
 from tests.runs import every_step
+from tests.tensorboard_export.test_tensorboard import scalars
 from tevent._core.recorder import Request
+from tevent.store.folder import RunFolder
+from tevent.store.imported import ImportedRun, ImportedWorker
 
 WHOLE = np.arange(12.0).reshape(6, 2) ** 2
 
@@ -75,3 +80,36 @@ def test_imported_reductions_are_shown_and_the_rest_is_unknown(out_dir):
     names = {row["name"] for row in imported}
     assert names <= set(json_of("export", out_dir, "--tensorboard")["without_values"])
     assert lines_of("tail", out_dir, "-r", ".")[-1] == "the run has finished"
+
+
+@pytest.fixture
+def reduced(out_dir):
+    """As imported from smdebug, whose `std` of one element is NaN."""
+    reductions = {
+        "nan": {"l2": np.nan},
+        "inf": {"abs_max": np.inf},
+        "large": {"l2": np.inf},
+        "single": {"std": np.nan, "l2": 2.0},
+    }
+    with ImportedRun(RunFolder(out_dir)) as run, closing(ImportedWorker(run, 0)) as worker:
+        worker.begin_step(0, "GLOBAL", 0)
+        for name, saved in reductions.items():
+            worker.add_summary(name, "custom", None, saved, 1)
+        worker.end_step()
+        worker.finish(1, [], {})
+    return out_dir
+
+
+@pytest.mark.parametrize("options", [[], ["--statistic", "std"]])
+def test_imported_reductions_tell_what_is_not_finite(reduced, options):
+    tensors = json_of("ls", reduced, *options)["tensors"]
+    assert [t["name"] for t in tensors if t["first_nonfinite_step"] == 0] == ["inf", "nan"]
+    assert lines_of("tail", reduced, *options)[0].endswith("NON-FINITE: nan, inf")
+
+
+def test_imported_reductions_can_be_charted(reduced):
+    lines_of("export", reduced, "--tensorboard", "board", "--statistic", "l2")
+    np.testing.assert_equal(
+        scalars("board/GLOBAL"),
+        {"l2/nan": [(0, np.nan)], "l2/large": [(0, np.inf)], "l2/single": [(0, 2)]},
+    )

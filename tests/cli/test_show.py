@@ -1,8 +1,9 @@
 import numpy as np
+import pytest
 
 import tevent
-from tests.cli.running import invoke, json_of, lines_of
-from tests.runs import every_step
+from tests.cli.running import error_of, invoke, json_of, lines_of, strict_json
+from tests.runs import every_step, record_steps
 
 
 def test_statistics_by_step_are_the_tensors_series(run, monkeypatch):
@@ -73,3 +74,31 @@ def test_every_call_of_a_step_is_listed_and_the_last_is_its_value(out_dir):
     ]
     document = json_of("show", out_dir, "x", "--step", 0)
     assert (document["mean"], document["value"]) == (2, [1, 3])
+
+
+@pytest.mark.parametrize("elements", [5, 100])
+def test_a_large_value_is_printed_as_json_piece_by_piece(run, monkeypatch, elements):
+    whole = json_of("show", run, "fc2.weight", "--step", -1)
+    monkeypatch.setattr("tevent.cli.show._PAGE_ELEMENTS", elements)
+    lines = lines_of("show", run, "fc2.weight", "--step", -1, "--json")
+    assert strict_json("".join(lines)) == whole
+    assert max(line.count(",") for line in lines[1:]) < elements
+
+
+def test_a_name_without_its_prefix_is_completed(out_dir):
+    with every_step(out_dir) as hook:
+        hook.begin_step()
+        hook.save_scalar("loss", 1)
+        hook.save_tensor("logs", np.ones(1))
+    assert error_of("show", out_dir, "loss").endswith("did you mean 'scalar/loss'?")
+
+
+def test_the_last_step_is_that_of_the_chosen_worker(out_dir, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    hooks = []
+    for rank, steps in enumerate([3, 2]):
+        monkeypatch.setenv("RANK", str(rank))
+        hooks.append(record_steps(every_step(out_dir, include_workers="all"), steps))
+    for hook in hooks:
+        hook.close()
+    assert json_of("show", out_dir, "x", "--step", -1, "--worker", "worker_1")["step"] == 1

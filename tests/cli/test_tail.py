@@ -6,6 +6,7 @@ import pytest
 import tevent
 from tests.cli.running import invoke, lines_of, strict_json
 from tests.runs import every_step, record_steps
+from tevent._core.recorder import Request
 from tevent.cli.opening import open_snapshot
 from tevent.exceptions import RunNotFound, TeventWarning
 from tevent.store.signals import Firing
@@ -91,3 +92,11 @@ def test_it_ends_when_the_run_is_deleted(out_dir):
     out_dir.rename(out_dir.with_name("elsewhere"))
     with pytest.raises(RunNotFound, match="deleted"):
         next(news)
+
+
+def test_a_nan_that_only_a_capture_holds_is_told(out_dir):
+    with every_step(out_dir) as hook:
+        hook.begin_step()
+        for name, value in {"capture/offender": np.nan, "capture/MSELoss_output_0": 1.0}.items():
+            hook._record(Request(name, "capture", keep=True), np.array([value]))
+    assert lines_of("tail", out_dir)[0] == "step 0  2 tensors  NON-FINITE: capture/offender"

@@ -283,6 +283,8 @@ def test_wrong_arguments_and_a_missing_package_raise_at_once(out_dir, tmp_path, 
         tevent.Hook(out_dir, tensorboard_dir=True)
     with pytest.raises(SMDebugValueError, match="is a file"):
         tevent.Hook(out_dir, tensorboard_dir=__file__)
+    with pytest.raises(SMDebugValueError, match="the run's own events/"):
+        tevent.Hook(out_dir, tensorboard_dir=out_dir / "events")
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(ModuleNotFoundError, match="'tensorboard' extra"):
         tevent.Hook(out_dir, export_tensorboard=True)

@@ -25,7 +25,10 @@ from tevent.store.records import RUNNING
 from tevent.store.values import VALUE_COLUMNS, has_value
 from tevent.trials.reductions import from_columns, is_imported
 
-_COLUMNS = (*VALUE_COLUMNS, *COUNTS, *STATISTICS, "seq", "time", "mode", "kind", "histogram")
+_COLUMNS = (
+    *(*VALUE_COLUMNS, *COUNTS, *STATISTICS),
+    *("seq", "time", "mode", "kind", "histogram", "extra"),
+)
 _BATCH_ROWS = 1024  # converted between two writes
 
 
@@ -115,9 +118,8 @@ class Conversion:
     def _convert(self, row: dict[str, Any]) -> None:
         if row["kind"] == CAPTURE or row["dtype"] == "string" or not row["numel"]:
             return
-        if is_imported(row["dtype"]):
-            self._tally.statistics_only.add(row["name"])
-        elif values := list(self._values(row)):
+        values_of = self._imported_values if is_imported(row["dtype"]) else self._values
+        if values := list(values_of(row)):
             event = Event(wall_time=row["time"] / 1e6, step=row["step"], summary={"value": values})
             self._files_of(row["mode"]).add(event)
 
@@ -136,6 +138,12 @@ class Conversion:
             yield self._scalar(f"nonfinite/{name}", nonfinite)
         for statistic in self._statistics:
             yield self._scalar(f"{statistic}/{name}", _statistic(row, statistic, nonfinite))
+
+    def _imported_values(self, row: dict[str, Any]) -> Iterator[Summary.Value]:
+        self._tally.statistics_only.add(row["name"])
+        for statistic, value in row["extra"]:
+            if statistic in self._statistics:
+                yield self._scalar(f"{statistic}/{row['name']}", np.nan if value is None else value)
 
     def _scalar(self, tag: str, value: float) -> Summary.Value:
         self._tally.scalars += 1

@@ -8,6 +8,7 @@ from tevent._extras import require
 from tevent.config import literals
 from tevent.config.json_file import read_json_document
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.store.format import FOLDERS
 
 SAGEMAKER_CONFIG_PATH = "/opt/ml/input/config/tensorboardoutputconfig.json"
 
@@ -25,12 +26,17 @@ def destination(
             return None
         folder = f"{os.fspath(out_dir).rstrip('/')}/tensorboard"
     require("tensorboard", extra="tensorboard")
-    if "://" in folder:
-        return folder
-    folder = os.path.abspath(os.path.expanduser(folder))
+    folder, run = _absolute(folder), _absolute(os.fspath(out_dir)).rstrip("/")
+    for part in {path.partition("/")[0] for path in FOLDERS}:
+        if f"{folder}/".startswith(f"{run}/{part}/"):
+            raise SMDebugValueError(f"TensorBoard's files cannot go into the run's own {part}/")
     if os.path.isfile(folder):
         raise SMDebugValueError(f"TensorBoard's files need a folder, but {folder} is a file")
     return folder
+
+
+def _absolute(location: str) -> str:
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
 def sagemaker_arguments() -> dict[str, str]:

@@ -98,7 +98,7 @@ def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
     if wanted is not None:
         saved = trial.steps(subset.mode, show_incomplete_steps=True)
         return choosing.chosen_step(wanted, saved, "the run", subset.mode)
-    column = "step" if subset.mode is ModeKeys.GLOBAL else "mode_step"
+    column = subset.step_column
     # Scalars and losses are kept at many steps that hold nothing else.
     last = {True: -1, False: -1}
     for piece in subset.scan(trial, [column, "kind", "data", "blob"]):
@@ -113,6 +113,9 @@ def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
 
 
 def _npz_path(out: str | None, default_name: str) -> str:
+    from tevent.store.folder import RunFolder
+    from tevent.store.surroundings import enclosing_run
+
     if out is None:
         out = default_name
     elif "://" in out:
@@ -123,6 +126,8 @@ def _npz_path(out: str | None, default_name: str) -> str:
         raise CannotRun(f"cannot write {out}: there is no folder {folder}")
     if os.path.exists(out) and not os.path.isfile(out):
         raise CannotRun(f"cannot write {out}: it is not a regular file")
+    if run := enclosing_run(RunFolder(out)):
+        raise CannotRun(f"cannot write {out}: that folder holds only the files of the run {run}")
     return out
 
 
@@ -192,7 +197,7 @@ def _for_tensorboard(trial: Trial, out: str | None, statistics: tuple[str, ...])
     from tevent.trials.wording import counted, some
 
     out = out or f"{_file_stem(trial)}-tensorboard"
-    folder, reader, tally = destination(out, True, out), trial._reader, Tally()
+    folder, reader, tally = destination(trial.path, True, out), trial._reader, Tally()
     assert folder is not None
     if trial.status == "running":
         print_notice("Warning: the run is still being written; this converts what it holds so far")

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tevent.cli.output import CannotRun
+
+_LONGEST_NAME_BYTES = 0xFFFF
 # What could lead out of a folder, and the ending that numpy.load takes for the file's own.
 _UNSAFE = re.compile(
     r"[%\\]|^/|(?<=/)/|/\Z|(?:^|(?<=/))\.(?=\.?(?:/|\Z))|(?<=^[A-Za-z]):|\.(?=npy\Z)"
@@ -42,6 +45,8 @@ def new_archive(path: str) -> Iterator[Callable[[str, NDArray[Any]], None]]:
 
     def add(name: str, value: NDArray[Any]) -> None:
         member = zipfile.ZipInfo(f"{key_of(name)}.npy")
+        if len(member.filename.encode()) > _LONGEST_NAME_BYTES:
+            raise CannotRun(f"the name {name[:40]!r}... is too long for a .npz file; use --regex")
         member.comment, member.external_attr = value.dtype.name.encode(), 0o644 << 16
         with archive.open(member, "w", force_zip64=True) as file:
             np.lib.format.write_array(file, in_numpy_dtype(value), allow_pickle=False)

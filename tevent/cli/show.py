@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 _PAGE_ROWS = 10_000
+_PAGE_ELEMENTS = 1 << 16
 
 
 def _step_range(_context: object, _option: object, text: str | None) -> tuple[float, float] | None:
@@ -120,7 +121,10 @@ def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json:
     from tevent.trials.overview import answering
     from tevent.trials.wording import CELLS, history_columns
 
-    saved = tensor.steps(subset.mode, show_incomplete_steps=True)
+    column = subset.step_column
+    saved = sorted(
+        {at for p in subset.scan(tensor.trial, [column]) for at in p[column].to_pylist()}
+    )
     step = choosing.chosen_step(wanted, saved, repr(tensor.name), subset.mode)
     row = answering([row for page in _pages(tensor, subset, step, step + 1) for row in page])
     try:
@@ -128,11 +132,25 @@ def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json:
     except (TensorUnavailableForStep, StepNotYetAvailable) as error:
         value, absence = None, str(error)
     if as_json:
-        print_json({**row, "value": value})
+        if value is None or value.size <= _PAGE_ELEMENTS:
+            print_json({**row, "value": value})
+        else:
+            for line in itertools.chain([f'{json_line(row)[:-1]}, "value":'], _json(value), "}"):
+                print_lines([line])
         return
     facts = {c: CELLS[c](row) for c in ("worker", *history_columns([row])) if c != "value"}
     elements = [absence] if value is None else _elements(value, full)
     print_lines([_heading(row), "", *fact_lines(facts), "", *elements])
+
+
+def _json(value: NDArray[Any]) -> Iterator[str]:
+    """In lines, since Python's numbers and their text take some 30 times the array's memory."""
+    yield "["
+    rows = _PAGE_ELEMENTS // value[0].size
+    for at in range(0, len(value), rows or 1):
+        yield from "," * bool(at)
+        yield from [json_line(value[at : at + rows])[1:-1]] if rows else _json(value[at])
+    yield "]"
 
 
 def _elements(value: NDArray[Any], full: bool) -> list[str]:

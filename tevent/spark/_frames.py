@@ -23,7 +23,7 @@ from tevent.store.format import EVENTS_SCHEMA
 from tevent.store.inventory import Inventory, Span, take_inventory
 from tevent.store.reader import RunReader
 from tevent.trials.opening import wait_for_run
-from tevent.trials.trial import _step_list
+from tevent.trials.trial import step_list
 
 Patterns = str | Iterable[str] | None
 Steps = int | Iterable[int] | None
@@ -181,7 +181,7 @@ def _is_among(steps: int | Iterable[int]) -> Column:
     if isinstance(steps, range) and steps:
         low, high = sorted((steps[0], steps[-1]))
         return step.between(low, high) & ((step - low) % steps.step == 0)
-    return step.isin(_step_list(steps))
+    return step.isin(step_list(steps))
 
 
 def _after_keys(kept: DataFrame, results: StructType) -> StructType:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tevent.exceptions import DamagedRunError
 from tevent.store.folder import RunFolder
 from tevent.store.tensor_files import ROW_GROUP_BYTES, read_blob
-from tevent.store.values import _numpy_dtype, read_value
+from tevent.store.values import numpy_dtype, read_value
 
 WHOLE_BYTES = 64 << 20
 
@@ -22,7 +22,7 @@ def read_stretches(folder: RunFolder, row: Mapping[str, Any]) -> Iterator[NDArra
 
     All are checked before the first is given, so one above `WHOLE_BYTES` is read twice.
     """
-    dtype = _numpy_dtype(row["dtype"])
+    dtype = numpy_dtype(row["dtype"])
     size = row["numel"] * dtype.itemsize
     if size <= WHOLE_BYTES:
         yield read_value(folder, row).reshape(-1)

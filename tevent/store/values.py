@@ -24,7 +24,7 @@ def has_value(row: Mapping[str, Any]) -> bool:
     return row["data"] is not None or row["blob_parts"] is not None
 
 
-def _numpy_dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     kind: Any = name
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # which takes longer than all the rest of tevent
@@ -45,7 +45,7 @@ def read_value(
     """A fresh, writable array, checked against the row's digest."""
     what = f"{row['name']!r} at step {row['step']} of {folder.url}"
     inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
-    dtype = np.dtype(np.uint8) if is_text else _numpy_dtype(row["dtype"])
+    dtype = np.dtype(np.uint8) if is_text else numpy_dtype(row["dtype"])
     room = most_bytes(folder, parts) if inline is None else len(inline)
     size = room if is_text else row["numel"] * dtype.itemsize
     if not 0 <= size <= room or math.prod(row["shape"]) != row["numel"]:

@@ -99,7 +99,6 @@ def _steps(
     trial: Trial, rows: pa.Table, patterns: list[re.Pattern[str]], statistic: str | None
 ) -> Iterator[News]:
     """One for each step and worker, and a further one whenever a shown name comes again."""
-    rows = rows.filter(pc.not_equal(rows["kind"], CAPTURE))
     rows = rows.sort_by([(column, "ascending") for column in _ORDER])
     if not rows.num_rows:
         return
@@ -110,6 +109,8 @@ def _steps(
         shown = _are_named(rows, lambda name: any(p.search(name) for p in patterns))
     else:
         shown = is_loss | pc.equal(rows["kind"], "scalar").to_numpy()
+    # A capture may be all that there is of the first NaN, so only its numbers are left out.
+    shown &= pc.not_equal(rows["kind"], CAPTURE).to_numpy()
     values, known = tracked_of(rows, statistic)
     if not statistic:
         values = np.where(is_loss, statistic_of(rows, "mean")[0], values)

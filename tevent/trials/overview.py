@@ -54,6 +54,11 @@ class Subset:
     mode: ModeKeys = ModeKeys.GLOBAL
     worker: str | None = None
 
+    @property
+    def step_column(self) -> str:
+        """The one that counts steps as the mode does."""
+        return "step" if self.mode is ModeKeys.GLOBAL else "mode_step"
+
     def scan(
         self, trial: Trial, columns: Collection[str], steps: tuple[float, float] = ALL_STEPS
     ) -> Iterator[pa.Table]:
@@ -117,7 +122,7 @@ def survey(
         first_nonfinite = np.pad(first_nonfinite, new, constant_values=_NEVER)
 
         values, has_value = tracked_of(piece, statistic)
-        nonfinite = are_nonfinite(piece) | (has_value & np.isnan(values))
+        nonfinite = are_nonfinite(piece)
         np.maximum.at(last_steps, series, steps)
         np.minimum.at(first_nonfinite, series[nonfinite], steps[nonfinite])
         trends.add(series, steps, np.where(nonfinite, np.nan, values), has_value | nonfinite)

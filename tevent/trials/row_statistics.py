@@ -20,6 +20,8 @@ Flags = NDArray[np.bool_]
 NONFINITE_COUNTS = COUNTS[:3]
 _LABELS = ("name", "kind", "worker", "step", "mode", "mode_step", "dtype", "shape", "shard")
 DESCRIBED_COLUMNS = (*_LABELS, "numel", *COUNTS, *STATISTICS, "extra", "seq")
+# A sum of finite elements may be infinite, and smdebug's `std` of one element is NaN.
+_EXTREMES, _SUMS = ("min", "max"), ("mean", "sum", "l1", "l2")
 ALL_WORKERS = "all"
 """The worker of a row that joins shards. It sorts before every real one."""
 
@@ -32,9 +34,14 @@ def statistic_of(rows: pa.Table, name: str) -> tuple[Floats, Flags]:
     counted = rows["nan_count"].is_valid().to_numpy()
     known = counted & (columns["numel"] > 0)
     if not counted.all():
-        known |= pc.map_lookup(rows["extra"], name, "all").is_valid().to_numpy()
-        values = np.where(counted, values, pc.map_lookup(rows["extra"], name, "first").to_numpy())
+        saved, is_saved = _from_extra(rows, name)
+        values, known = np.where(counted, values, saved), known | is_saved
     return values, known
+
+
+def _from_extra(rows: pa.Table, name: str) -> tuple[Floats, Flags]:
+    first, every = (pc.map_lookup(rows["extra"], name, which) for which in ("first", "all"))
+    return first.to_numpy(), every.is_valid().to_numpy()
 
 
 def tracked_columns(statistic: str | None) -> list[str]:
@@ -52,8 +59,17 @@ def tracked_of(rows: pa.Table, statistic: str | None) -> tuple[Floats, Flags]:
 
 
 def are_nonfinite(rows: pa.Table) -> Flags:
+    """A row imported from smdebug has no counts, so its reductions must tell."""
     counts = [rows[column].fill_null(0).to_numpy() for column in NONFINITE_COUNTS]
-    return np.asarray(np.any(counts, axis=0))
+    found = np.asarray(np.any(counts, axis=0))
+    if rows["nan_count"].null_count:
+        has_elements = rows["numel"].to_numpy() != 0
+        for operation in (*_EXTREMES, *_SUMS):
+            for name in (operation, f"abs_{operation}"):
+                values, is_saved = _from_extra(rows, name)
+                spoilt = ~np.isfinite(values) if operation in _EXTREMES else np.isnan(values)
+                found |= has_elements & is_saved & spoilt
+    return found
 
 
 def with_shards_joined(rows: pa.Table) -> pa.Table:

@@ -44,13 +44,20 @@ from tevent.trials.tensor import GLOBAL, StepState, Tensor
 _EVENT_ORDER = ("step", "worker", "attempt", "writer", "seq")
 
 
-def _step_list(steps: int | Iterable[int]) -> list[int]:
+def step_list(steps: int | Iterable[int]) -> list[int]:
     try:
         return [
             operator.index(step) for step in (steps if isinstance(steps, Iterable) else [steps])
         ]
     except TypeError:
         raise SMDebugTypeError(f"steps are whole numbers, not {steps!r}") from None
+
+
+def _name_hint(wanted: str, names: list[str]) -> str:
+    """A name is more often given without its prefix, such as `scalar/`, than misspelt."""
+    if longer := [name for name in names if name.casefold().endswith(wanted.casefold())]:
+        return f"; did you mean {min(longer, key=len)!r}?"
+    return did_you_mean(wanted, names)
 
 
 class Trial:
@@ -175,7 +182,7 @@ class Trial:
 
     def tensor(self, tname: str) -> Tensor:
         if not self.has_tensor(tname):
-            raise TensorUnavailable(tname, did_you_mean(tname, sorted(self._names.names())))
+            raise TensorUnavailable(tname, _name_hint(tname, sorted(self._names.names())))
         if tname not in self._tensors:
             self._tensors[tname] = Tensor(tname, self)
         return self._tensors[tname]
@@ -286,7 +293,7 @@ class Trial:
         if isinstance(steps, range) and steps.step == 1:
             bounds = steps.start, steps.stop - 1
         elif steps is not None:
-            listed = _step_list(steps)
+            listed = step_list(steps)
             bounds = min(listed, default=0), max(listed, default=-1)
         table = self._reader.table(list(dict.fromkeys([*wanted, *_EVENT_ORDER])), names, bounds)
         if listed is not None:
@@ -372,7 +379,7 @@ class Trial:
         """Raises `StepUnavailable` for a step that was skipped, `NoMoreData` for one that a run
         which has ended or stalled never reached, and `WaitTimeout` after `timeout` seconds."""
         patience = Patience(timeout)
-        for step in _step_list(required_steps):
+        for step in step_list(required_steps):
             state = self.has_passed_step(step, mode)
             while state is StepState.NOT_YET_AVAILABLE:
                 if not patience.pause():
