@@ -20,7 +20,7 @@ from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
 from tevent.config.collection import MXNET_LOSS_REGEX, CollectionKeys
 from tevent.exceptions import SMDebugTypeError
-from tevent.mxnet.arrays import in_plain_layout, source_of_array, wait_for_readers
+from tevent.mxnet.arrays import in_plain_layout, is_on_gpu, source_of_array, wait_for_readers
 from tevent.mxnet.gradients import GradientWatch
 from tevent.mxnet.models import Models, descendants
 from tevent.mxnet.parameters import gradient_of, is_initialized, value_of
@@ -226,7 +226,7 @@ class Hook(tevent.hook.Hook):
     def _record(self, request: Request, value: Any) -> None:
         # A wait raises the error of any operator that led to the array, and only once. That is
         # the script's to see, so it must not pass for a tensor that cannot be recorded.
-        if self._recorder and isinstance(value, NDArray):
+        if self._recorder and isinstance(value, NDArray) and not is_on_gpu(value):
             if request.kind in ("parameter", "custom"):
                 wait_for_readers(value)
             value.wait_to_read()

@@ -26,6 +26,7 @@ CHUNK_BYTES = 1 << 20
 ROW_GROUP_BYTES = 16 << 20
 _TRUSTED_BYTES = 1 << 30
 
+_parsed_index = functools.lru_cache(4)(json.loads)  # one file's serves many tensors in a row
 
 Part = Mapping[str, Any]
 """An element of a row's `blob_parts`."""
@@ -99,7 +100,7 @@ def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iter
     """Fills `out` from its start, and gives each stretch of it as that is filled."""
     for path, parts_in_file in itertools.groupby(parts, key=lambda part: part["file"]):
         with _opened(folder, path) as (source, parquet):
-            index = json.loads((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
+            index = _parsed_index((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
             for part in parts_in_file:
                 rows = slice(part["first_row"], part["first_row"] + part["rows"])
                 if index is None:
