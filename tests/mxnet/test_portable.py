@@ -68,7 +68,7 @@ def pretend(request, monkeypatch):
     def pretend():
         devices.choice_for.cache_clear()
         for module in (arrays, tevent.mxnet.hook):
-            monkeypatch.setattr(module, "is_on_gpu", lambda array: True, raising=False)
+            monkeypatch.setattr(module, "is_on_gpu", lambda array: True)
         monkeypatch.setattr(paths, "has_cuda_extra", lambda: True)
         monkeypatch.setattr(paths, "launcher_of", lambda index: ShimLauncher())
         monkeypatch.setenv("TEVENT_DEVICE_PATH", request.param)
