@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -93,6 +95,39 @@ class TestResults:
         columns = ["step", "name", "digest"]
         alone, evaluated = (create_trial(tmp_path / name) for name in ("alone", "evaluated"))
         assert evaluated.events(columns=columns) == alone.events(columns=columns)
+
+    def test_a_handlers_backward_pass_replaces_no_gradient(self, out_dir):
+        job, hook = Job(), every_step(out_dir, tevent.ignite.Hook, save_all=True)
+        hook.register_module(job.model)
+        hook.attach(job.trainer)
+        own = witness(job.trainer, Events.ITERATION_COMPLETED, lambda: job.model.bias.grad.item())
+        saliency = lambda: job.model(torch.ones(3)).backward()  # noqa: E731
+        job.trainer.add_event_handler(Events.ITERATION_COMPLETED, saliency)
+        job.run(1)
+        assert series(create_trial(out_dir), "gradient/Linear_bias") == own
+
+    @pytest.mark.parametrize("event", [Events.ITERATION_STARTED, Events.ITERATION_COMPLETED])
+    def test_what_a_handler_saves_lies_in_its_iteration(self, out_dir, event):
+        job = Job()
+
+        @job.trainer.on(event)
+        def save(engine):
+            hook.save_scalar("step", engine.state.iteration - 1)
+            hook.record_tensor_value("step", torch.tensor(engine.state.iteration - 1))
+
+        hook = job.evaluate_on().hook(out_dir)
+        job.run(2)
+        for name in "scalar/step", "step_output_0":
+            found = series(create_trial(out_dir), name, modes.TRAIN)
+            assert found == {step: step for step in range(2 * EPOCH)}
+
+    def test_the_scripts_own_steps_are_recorded_too(self, out_dir):
+        job = Job()
+        with job.hook(out_dir, close=False) as hook:
+            job.run(1)
+            hook.begin_step()
+            job.model(torch.ones(3))
+        assert create_trial(out_dir).tensor("Linear_output_0").steps()[-1] == EPOCH
 
 
 class TestAttaching:
@@ -195,13 +230,19 @@ class TestResuming:
         job.run(1)
         assert create_trial(out_dir).steps(modes.TRAIN) == list(range(steps))
 
-    def test_a_checkpoint_stores_what_came_before_it(self, out_dir):
+    def test_a_kill_after_a_checkpoint_finds_its_step_stored(self, out_dir):
         job = Job()
-        hook = job.hook(out_dir, close=False, flush_seconds=3600)
+        hook = job.hook(out_dir, flush_seconds=3600)
+        job.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), hook.state_dict)
+
+        def left_by_a_kill():
+            copy = out_dir.with_name(f"copy{job.trainer.state.iteration}")
+            return create_trial(shutil.copytree(out_dir, copy))
+
+        left = witness(job.trainer, Events.ITERATION_COMPLETED(lambda _, i: i > 1), left_by_a_kill)
         job.run(1)
-        assert not list(out_dir.glob("live/*"))
-        hook.state_dict()
-        assert list(out_dir.glob("live/*"))
+        assert left[1].events(regex="^scalar/train/output").num_rows == 2
+        assert left[2].steps() == left[3].steps() == [0, 1]
 
 
 class TestEnding:
@@ -221,6 +262,14 @@ class TestEnding:
         firing = self.assert_finished(job, out_dir).firings()[0]
         assert firing.rule == "ExplodingTensor"
         assert list(terminations) == [firing.step + 1]
+
+    def test_without_a_trainer_a_rule_terminates_the_evaluator(self, out_dir):
+        job = Job()
+        hook = every_step(out_dir, tevent.ignite.Hook, save_all=True, rules=STOP_ON_NAN)
+        hook.register_module(job.model)
+        hook.attach(job.evaluator, modes.EVAL)
+        x, y = job.data[0]
+        assert job.evaluator.run([(x / 0, y)] * 100).iteration == 2
 
     def test_one_of_several_ranks_does_not_stop_alone(self, out_dir, monkeypatch):
         monkeypatch.setenv("RANK", "0")

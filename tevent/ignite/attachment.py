@@ -31,12 +31,14 @@ class Attachment:
             Events.COMPLETED: self._completed,
         }
         engine.add_event_handler(Events.STARTED, self._started)
-        self._move_handlers_last()
+        self._order_handlers()
 
     def remove(self) -> None:
         """Takes the hook off this engine, and leaves it open."""
         for event, handler in {Events.STARTED: self._started, **self._handlers}.items():
             self._remove_handler(event, handler)
+        self._remove_handler(Events.ITERATION_STARTED, self._iteration_starting)
+        self._in_iteration = False
         self._hook._forget(self)
 
     def __enter__(self) -> Attachment:
@@ -49,11 +51,16 @@ class Attachment:
         if self._engine.has_event_handler(handler, event):
             self._engine.remove_event_handler(handler, event)
 
-    def _move_handlers_last(self) -> None:
-        """Metrics are computed by handlers, which may have been attached after the hook."""
-        for event, handler in self._handlers.items():
+    def _order_handlers(self) -> None:
+        """They come after those that compute metrics or change weights. One comes first, so that
+        what the others save as an iteration starts is not filed under the one before."""
+        first = Events.ITERATION_STARTED, self._iteration_starting
+        for event, handler in (*self._handlers.items(), first):
             self._remove_handler(event, handler)
             self._engine.add_event_handler(event, handler)
+        # A new list, since the engine may be going through the old one.
+        *others, own = self._engine._event_handlers[Events.ITERATION_STARTED]
+        self._engine._event_handlers[Events.ITERATION_STARTED] = [own, *others]
 
     def _is_working(self) -> bool:
         """An evaluator's work includes its metrics, which compute the loss."""
@@ -63,7 +70,10 @@ class Attachment:
 
     def _started(self) -> None:
         self._metrics = {name: (value, -1) for name, value in self._engine.state.metrics.items()}
-        self._move_handlers_last()
+        self._order_handlers()
+
+    def _iteration_starting(self) -> None:
+        self._hook._prepare_step(self)
 
     def _iteration_started(self) -> None:
         self._hook._begin_iteration(self)
@@ -73,11 +83,11 @@ class Attachment:
     def _iteration_completed(self) -> None:
         self._in_iteration = False
         self._record_results()
-        self._hook._obey_stop()
+        self._hook._obey_stop(self._engine)
 
     def _epoch_completed(self) -> None:
         self._record_results(stale_too=True)
-        self._hook._obey_stop()
+        self._hook._obey_stop(self._engine)
 
     def _terminated(self) -> None:
         if self._engine.should_terminate == "skip_completed":
@@ -92,7 +102,7 @@ class Attachment:
     def _record_results(self, stale_too: bool = False) -> None:
         """`stale_too` is for an epoch's end, where a count may be the same int as the last time."""
         hook, state = self._hook, self._engine.state
-        if hook._closed:
+        if self not in hook._attachments:
             return
         if self._output_is_due and state.output is not None:
             self._output_is_due = False

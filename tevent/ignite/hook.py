@@ -11,7 +11,6 @@ import ignite.distributed as idist
 from ignite.engine import Engine, Events
 
 import tevent.pytorch
-from tevent._recording.plan import Plan
 from tevent._recording.steps import GLOBAL, counters_at
 from tevent._recording.trainers import all_ranks_stop
 from tevent.config import literals
@@ -52,6 +51,7 @@ class Hook(tevent.pytorch.Hook):
         self._guessed: set[Attachment] = set()
         self._step_owner: Attachment | None = None
         self._iteration_offset = 0
+        self._step_is_checkpointed = False
         self._idle_engines: list[Engine] = []
 
     def attach(
@@ -85,12 +85,14 @@ class Hook(tevent.pytorch.Hook):
     def state_dict(self) -> dict[str, Any]:
         """Also stores what has been recorded, so that a restart from here leaves no gap."""
         if not self._closed:
+            self._record_pending_results()
+            self._step_is_checkpointed = True
             self._flush_within(_CHECKPOINT_FLUSH_SECONDS)
         return super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._iteration_offset, self._step_owner = 0, None
+        self._iteration_offset = 0
 
     def close(self) -> None:
         while self._idle_engines:
@@ -103,8 +105,6 @@ class Hook(tevent.pytorch.Hook):
     def _forget(self, attachment: Attachment) -> None:
         if attachment in self._attachments:
             self._attachments.remove(attachment)
-        if self._step_owner is attachment:
-            self._step_owner = None
 
     def _detach(self) -> None:
         for attachment in list(self._attachments):
@@ -128,14 +128,31 @@ class Hook(tevent.pytorch.Hook):
 
     # Steps
 
-    def _begin_iteration(self, attachment: Attachment) -> None:
-        if (owner := self._step_owner) and owner is not attachment:
-            owner._record_results()  # one of its handlers is running this engine
+    def _record_pending_results(self) -> None:
+        """For what a handler does before the hook's own has had its turn."""
+        if self._step_owner:
+            self._step_owner._record_results()
+
+    def _prepare_step(self, attachment: Attachment) -> None:
+        """What is saved from now on belongs to the engine's coming step."""
+        if self._step_owner is not attachment:
+            self._record_pending_results()
+        self._end_step()
+        if self._step_is_checkpointed:  # a restart goes on after it, so nobody else will end it
+            self._step_is_checkpointed = False
+            self._flush_within(_CHECKPOINT_FLUSH_SECONDS)
         if attachment._mode is ModeKeys.TRAIN:
             self._follow(attachment._engine.state.iteration)
         self.set_mode(attachment._mode)
-        self._step_owner = attachment
+
+    def _begin_iteration(self, attachment: Attachment) -> None:
+        self._prepare_step(attachment)  # again, since a handler may have run another engine
         self.begin_step()
+        self._step_owner = attachment
+
+    def _end_step(self) -> None:
+        super()._end_step()
+        self._step_owner = None
 
     def _follow(self, iteration: int) -> None:
         """Makes `iteration - 1` the coming TRAIN step, unless that would hide what must stay."""
@@ -174,14 +191,27 @@ class Hook(tevent.pytorch.Hook):
                 f"is in {'eval' if is_training else 'train'}() mode; pass attach() its mode",
             )
 
-    def _obey_stop(self) -> None:
-        """An evaluator may finish, since its metrics would be wrong otherwise."""
+    def _obey_stop(self, running: Engine) -> None:
+        """The evaluator of a training job may finish, since its metrics would be wrong."""
         if all_ranks_stop(self):
-            for engine in self._trainers():
+            never_trained = self._counters[_TRAIN] < 0
+            for engine in self._trainers() or ([running] if never_trained else []):
                 if not engine.should_terminate:
                     engine.terminate()
 
-    def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
-        """What a handler does with the model, such as an evaluation, is no part of the step."""
-        if (owner := self._step_owner) and owner._is_working():
-            super()._record_layer(plan, prefix, kind, nested)
+    # What a handler does with the model, such as an evaluation, is no part of the step.
+
+    def _is_between_iterations(self) -> bool:
+        return self._step_owner is not None and not self._step_owner._is_working()
+
+    def _layer_called(self, prefix: str, args: Any, kwargs: Any) -> None:
+        if not self._is_between_iterations():
+            super()._layer_called(prefix, args, kwargs)
+
+    def _layer_returned(self, prefix: str, args: Any, output: Any) -> None:
+        if not self._is_between_iterations():
+            super()._layer_returned(prefix, args, output)
+
+    def _backward_ended(self, parameters: list[Any]) -> None:
+        if not self._is_between_iterations():
+            super()._backward_ended(parameters)
