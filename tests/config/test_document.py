@@ -90,6 +90,12 @@ def test_overrides_replace_or_reach_inside_and_leave_the_source_alone():
     assert json.dumps(DOCUMENT) == before
 
 
+def test_a_command_line_can_unset_a_key():
+    document = {"tensorboard_dir": "boards", "reduction_config": {}}
+    settings = read_config(document, {"tensorboard_dir": "null", "reduction_config": "None"})
+    assert settings.arguments == {"include_collections": []}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -53,6 +53,14 @@ def test_versions_and_the_command_are_stored_and_no_secret_is(out_dir, monkeypat
         (f"hf_{'aB' * 17} x=sk-proj-{'a1' * 10} {HEX}", "*** x=*** ***"),
         (f"AKIA{'A' * 16} {'aB1/' * 10}", "*** ***"),
         ("--login from-the-shell", "--login ***"),
+        ("--opts DB.PASSWORD abc SOLVER.LR 3", "--opts DB.PASSWORD *** SOLVER.LR 3"),
+        ("--env API_KEY abc --password= abc", "--env API_KEY *** --password=*** ***"),
+        ("--api-keys abc def --lr 3", "--api-keys *** *** --lr 3"),
+        ("--wandbkey a --secretaccesskey b", "--wandbkey *** --secretaccesskey ***"),
+        ("--dbpass a --passwords b --jwt c", "--dbpass *** --passwords *** --jwt ***"),
+        ("--slack-webhook https://example.org/abc", "--slack-webhook ***"),
+        ("cfg[password]=abc", "cfg[password]=***"),
+        ("-H 'Bearer abc' 'upload -token abc'", "-H 'Bearer ***' 'upload -token ***'"),
     ],
 )
 def test_secrets_are_masked(given, stored, monkeypatch):
@@ -65,6 +73,7 @@ def test_ordinary_arguments_are_not():
         "train.py --tokenizer gpt2 --max_new_tokens 512 --passes=3 --keyframes 4 --author ann"
         " --out s3://bucket/runs/20260131-093000 --device cuda:0 --model org/Model-7B@main"
         " --data /data/hf_datasets_cache_for_training/sk-learn optimizer.lr=1e-3 --seed 12345"
+        " --bypass cache --data /data/token_cache 4 --shards key.json b.json"
     )
     assert masked_arguments(arguments) == arguments
 

@@ -180,7 +180,8 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     inside a section."""
     document, name = _document(source)
     for key, value in (overrides or {}).items():
-        document = _overridden(document, key.split("."), value, key)
+        is_null = isinstance(value, str) and value in ("null", "None")  # as a command line has it
+        document = _overridden(document, key.split("."), None if is_null else value, key)
     arguments = _read(document, f"{name}, as overridden" if overrides else name, _HOOK_READERS)
     collections = arguments.pop("collections", {})
     arguments["include_collections"] = [*arguments.get("include_collections", ()), *collections]
