@@ -76,10 +76,14 @@ def test_fit_alternates_modes_and_keeps_the_metrics(hook, data):
     assert (list(steps), errors[-1]) == ([5, 11], model.eval(data)["mae"])
 
 
-def test_a_network_that_computes_its_own_loss(hook, data):
+@pytest.mark.parametrize("updates_itself", [False, True])
+def test_wrappers_that_compute_the_loss_change_no_names(hook, data, updates_itself):
     witness = Witness(net := Net())
-    hook.register_cell(net)
-    model = Model(nn.WithLossCell(net, nn.L1Loss()), optimizer=nn.SGD(net.trainable_params()))
+    parts = nn.WithLossCell(net, nn.L1Loss()), nn.SGD(net.trainable_params())
+    if updates_itself:
+        model = Model(nn.TrainOneStepCell(*parts))
+    else:
+        model = Model(parts[0], optimizer=parts[1])
     with hook:
         model.train(1, data, [TeventCallback(hook), witness])
     assert_as_witnessed(tevent.create_trial(hook.out_dir), witness, "loss_output_0")

@@ -102,6 +102,45 @@ def test_a_loss_scale_is_divided_out(hook, rng):
     assert trial.tensor("scalar/loss_scale").value(0) == 1024
 
 
+def test_the_sens_of_a_training_cell_is_divided_out(hook, rng):
+    hook.register_cell(net := Net())
+    optimizer = nn.SGD(net.trainable_params(), 1.0, loss_scale=128.0)
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), optimizer, sens=128.0)
+    before = copied(net.fc2.bias)
+    step(*batch(rng))
+    trial = finished(hook)
+    assert (trial.steps(), trial.tensor("scalar/loss_scale").value(0)) == ([0], 128)
+    change = before - copied(net.fc2.bias)
+    np.testing.assert_allclose(gradients_in(trial)["Net_fc2.bias"], change, atol=1e-6)
+
+
+def test_a_training_cell_knows_its_scale_better_than_its_manager(hook, rng):
+    class OnCpu(nn.TrainOneStepWithLossScaleCell):
+        """MindSpore's own checks for overflow with an operator that the CPU lacks."""
+
+        def construct(self, x):
+            return self.grad(self.network, self.weights)(x, ops.ones((4, 2)) * self.scale_sense)
+
+    net, manager, x = Net(), ms.amp.DynamicLossScaleManager(1024), batch(rng)[0]
+    plain = ms.grad(net, None, net.trainable_params())(x)
+    step = OnCpu(net, nn.SGD(net.trainable_params()), manager.get_update_cell())
+    step.set_sense_scale(ms.Tensor(64.0))
+    hook.register_cell(net)
+    hook.register_loss_scaler(manager)
+    step(x)
+    assert_same(gradients_in(finished(hook)), by_name(net, plain))
+
+
+def test_a_gradient_of_gradients_is_one_step(hook, rng):
+    hook.register_cell(net := nn.Dense(3, 1))
+    inner = ms.grad(lambda x: (net(x) ** 2).sum(), None, net.weight)
+    outer = ms.grad(lambda x: (inner(x) ** 2).sum(), None, net.weight)
+    gradients = [outer(batch(rng)[0]) for _ in range(2)]
+    trial = finished(hook)
+    assert trial.steps() == [0, 1]
+    assert_same(gradients_in(trial, 1), {"Dense_weight": gradients[1]})
+
+
 def test_two_networks_of_one_class_in_explicit_steps(hook, rng):
     first, second, x = Net(), Net(), batch(rng)[0]
     hook.register_cell(first)
@@ -193,6 +232,19 @@ class TestCompiled:
         trial = finished(hook)
         assert trial.tensor("Net_fc1.weight").steps() == [0, 1]
         assert_same(gradients_in(trial, 1), by_name(net, gradients))
+
+    def test_a_loss_that_is_compiled_after_the_first_step_is_reported(self, out_dir, rng):
+        hook = every_step(out_dir, tevent.mindspore.Hook, include_collections="weights")
+        hook.register_cell(net := Net())
+        hook.register_loss(loss := nn.MSELoss())
+
+        def forward(x, y):
+            return loss(net(x), y)
+
+        for function in forward, ms.jit(forward):
+            ms.grad(function, None, net.trainable_params())(*batch(rng))
+        with pytest.warns(TeventWarning, match="^losses are not recorded.*record_tensor_value"):
+            hook.close()
 
     def test_a_compiled_construct_method_hides_only_the_inner_cells(self, hook, rng):
         class Compiled(Net):

@@ -43,8 +43,6 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
     def on_train_begin(self, run_context: Any) -> None:
         state = run_context.original_args()
         self._register(state.network, state.loss_fn)
-        if state.loss_scale_mananger is not None:  # MindSpore's spelling
-            self.hook.register_loss_scaler(state.loss_scale_mananger)
 
     def on_train_step_begin(self, run_context: Any) -> None:
         self._begin_step(ModeKeys.TRAIN)
@@ -73,7 +71,7 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
 
     def _register(self, network: Any, loss: Any) -> None:
         if not self.hook._roots:  # else the script has chosen what to record
-            self.hook.register_cell(network)
+            self.hook.register_cell(_unwrapped(network))
         if isinstance(loss, nn.Cell):
             self.hook.register_loss(loss)
 
@@ -87,6 +85,13 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
         if not self.hook._layer_counts.get(f"{name}_output"):
             for value in leaves_of_type(outputs, Tensor)[:1]:
                 self.hook.record_tensor_value(name, value)
+
+
+def _unwrapped(network: Any) -> Any:
+    """The wrappers would change every name, and pass the optimizer's state off as parameters."""
+    if isinstance(network, nn.TrainOneStepCell):
+        network = network.network
+    return network.backbone_network if isinstance(network, nn.WithLossCell) else network
 
 
 def _loss_of(eval_network: Any) -> Any:

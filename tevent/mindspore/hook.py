@@ -53,6 +53,8 @@ class Hook(tevent.hook.Hook):
         self._inputs: dict[int, tuple[str, Any]] = {}
         """Those of the networks and losses in this step, which name their gradients."""
         self._running: list[Any] = []
+        self._training_cell: Any = None
+        """The `TrainOneStepCell` that is running."""
         self._called_since_backward = False
         self._has_seen_inside = self._has_seen_gradients = False
 
@@ -173,11 +175,19 @@ class Hook(tevent.hook.Hook):
             name for name in names if plan.request(f"gradient/{name}", "gradient")
         ]:
             missing.append("gradients")
+        losses = self.get_collection(CollectionKeys.LOSSES)
+        if not any(losses.matches(f"{prefix}_0") for prefix in self._layer_counts) and [
+            loss
+            for loss in self._losses
+            if plan.request(f"{type(loss).__name__}_output_0", "output")
+        ]:
+            missing.append("losses")
         if missing:
             self._warn_once(
                 "compiled",
                 f"{' and '.join(missing)} are not recorded, since graph mode and jit hide them; "
-                "PyNative mode shows them, and record_gradients() takes those that a graph returns",
+                "PyNative mode shows them, and record_gradients() and record_tensor_value() take "
+                "what a graph returns",
             )
 
     def _is_inner(self, cell: Any) -> bool:
@@ -186,6 +196,8 @@ class Hook(tevent.hook.Hook):
     # Taps
 
     def _cell_called(self, cell: Any, args: Any, kwargs: Any) -> None:
+        if isinstance(cell, nn.TrainOneStepCell):
+            self._training_cell = cell
         if (entry := self._layers.get(id(cell))) is None:
             return
         if self._is_root(cell):
@@ -209,6 +221,8 @@ class Hook(tevent.hook.Hook):
             self._record_layer(plan, f"{entry[0]}_output", "output", output)
 
     def _cell_left(self, cell: Any) -> None:
+        if cell is self._training_cell:
+            self._training_cell = None
         if self._running and self._running[-1] is cell:
             self._running.pop()
 
@@ -219,7 +233,8 @@ class Hook(tevent.hook.Hook):
         is_ours = any(id(weight) in self._parameters for weight in weights)
         if is_ours and not self._called_since_backward:
             self._forward_began()  # it was compiled, and the weights are still those that it used
-        if is_ours and not self._running:
+            self._has_seen_inside = False
+        if is_ours and not (self._running or taps.is_differentiating()):
             self._called_since_backward = False
         plan = self._plan
         if not plan or not (is_ours or self._inputs):
@@ -233,17 +248,25 @@ class Hook(tevent.hook.Hook):
         for position, argument, gradient in inputs:
             name, _ = self._inputs.get(id(argument), (f"input_{position}", None))
             gradients.append((name, gradient))
-        self._record_gradients(plan, gradients, self._loss_scale())
+        self._record_gradients(plan, gradients, self._loss_scale(backward))
 
     def _of_parameters(self, pairs: list[tuple[Any, Any]]) -> list[tuple[str, Any]]:
         known = self._parameters
         return [(known[id(weight)][0], value) for weight, value in pairs if id(weight) in known]
 
-    def _loss_scale(self) -> float:
-        if self._scaler is None:
+    def _loss_scale(self, backward: BackwardPass) -> float:
+        """A training cell comes first, since it changes its scale without telling its manager."""
+        cell = self._training_cell if backward.operation.sens_param else None
+        if isinstance(cell, nn.TrainOneStepWithLossScaleCell):
+            scale = float(cell.scale_sense)
+        elif cell is not None and cell.sens != 1:
+            scale = float(cell.sens)
+        elif isinstance(self._scaler, amp.LossScaleManager):
+            scale = float(self._scaler.get_loss_scale())
+        elif self._scaler is not None:
+            scale = float(self._scaler.scale_value)
+        else:
             return 1
-        is_manager = isinstance(self._scaler, amp.LossScaleManager)
-        scale = float(self._scaler.get_loss_scale() if is_manager else self._scaler.scale_value)
         self.save_scalar("loss_scale", scale)
         return scale
 

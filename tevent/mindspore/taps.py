@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from mindspore import nn
-from mindspore.graph.api import _PyNativeExecutor
+from mindspore.graph.api import _pynative_executor, _PyNativeExecutor
 
 from tevent.mindspore.gradients import BackwardPass
 
@@ -26,6 +26,11 @@ class Listener(Protocol):
 _listeners: dict[Listener, None] = {}
 # The cells that a backward pass calls, and the passes that it starts, are recomputations.
 _in_backward = False
+
+
+def is_differentiating() -> bool:
+    """After a backward pass: whether it was part of the forward pass of another."""
+    return bool(_pynative_executor.grad_flag())
 
 
 def _call_cell(call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
