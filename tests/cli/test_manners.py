@@ -5,6 +5,7 @@ import pty
 import select
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from tests.cli.running import error_of, invoke, json_of, lines_of, start
 from tests.conftest import ROOT
 from tests.runs import every_step, record_steps
-from tevent.cli import _COMMANDS
+from tevent.cli import _COMMANDS, main
 
 ARGUMENTS = {"ls": [], "show": ["x"], "tail": [], "export": [], "verify": [], "repair": []}
 
@@ -181,3 +182,12 @@ def test_a_narrow_ascii_terminal_keeps_the_names_and_trends(run):
     assert max(map(len, table)) <= 80
     assert table[0].split() == ["name", "shape", "step", "mean", "std", "trend"]
     assert "#" in table[-1] and "!" in table[-1]
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_stream_that_the_shell_has_closed(run, monkeypatch, stream):
+    monkeypatch.setattr(sys, stream, None)
+    with pytest.raises(SystemExit) as ended:
+        main(["ls", str(run)])
+    getattr(sys, stream).close()
+    assert ended.value.code == 0

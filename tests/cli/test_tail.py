@@ -21,6 +21,7 @@ def test_a_finished_run_gives_its_last_lines(run):
     ]
     assert lines_of("tail", run)[0].endswith("scalar/loss=0.025  NON-FINITE: fc2.weight")
     assert lines_of("tail", run, "-n", 0) == ["the run has finished"]
+    assert len(lines_of("tail", run, "-n", 10**20)) == 401
 
 
 def test_chosen_tensors_as_json_lines(run):

@@ -66,6 +66,9 @@ class _Commands(click.Group):
             ctx.exit(_PIPE_CLOSED)
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> NoReturn:
+        for stream in ("stdout", "stderr"):
+            if getattr(sys, stream) is None:  # closed by the shell, as with 2>&-
+                setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
         try:
             code = super().main(args, *rest, **{**options, "standalone_mode": False})
         except click.Abort:

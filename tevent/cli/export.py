@@ -140,7 +140,8 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
     path = _npz_path(out, f"{_file_stem(trial)}-{prefix}step-{step}.npz")
     at = trial.global_step(mode, step)
     assert at is not None
-    pieces = subset.scan(trial, ["name"], (at, at))
+    trial._reader.steps = at, at  # or each tensor would index its whole history
+    pieces = subset.scan(trial, ["name"])
     names = sorted({name for piece in pieces for name in piece["name"].unique().to_pylist()})
     if not names:
         raise CannotRun(f"none of those tensors was saved at step {step}")

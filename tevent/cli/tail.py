@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,7 +50,7 @@ def command(
     from tevent.trials.news import follow
 
     trial = open_snapshot(run, wait)
-    for news in follow(trial, regex, statistic, lines):
+    for news in follow(trial, regex, statistic, min(lines, sys.maxsize)):
         if as_json:
             print_json(news)
         else:
