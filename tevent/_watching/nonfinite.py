@@ -11,6 +11,7 @@ from tevent._core.recorder import Request
 from tevent.store.format import CAPTURE
 
 _GRADIENTS = ("gradient", "activation_gradient")
+_SAVED_BY_HAND = ("custom", "scalar")
 _MAY_BE_MASKED = ("input", "output", "buffer", "custom")
 
 
@@ -22,8 +23,10 @@ class NonfiniteCapture:
     ) -> None:
         self._record, self._skip = record, skip
         self.keep_step: Callable[[int], None] = lambda step: None
+        self.examine: Callable[[Request, Any], None] = lambda request, value: None
+        """Has a device look at a tensor, and report to `seen_late`."""
         self.scales_loss = False
-        """If so, gradients overflow now and then by design."""
+        """If so, gradients overflow now and then by design, and so does a norm saved by hand."""
         self.rearm()
 
     def rearm(self) -> None:
@@ -48,22 +51,24 @@ class NonfiniteCapture:
         except Exception as error:
             self._skip(f"{CAPTURE}/{name}", error)
 
-    def _is_first_fault(self, kind: str, nans: int, posinfs: int) -> bool:
+    def _is_first_fault(self, request: Request, nans: int, posinfs: int) -> bool:
+        kind = request.kind
+        by_hand = kind in _SAVED_BY_HAND and "loss" not in request.name.lower()
         return not (
             self.captured_step is not None
-            or (self.scales_loss and kind in _GRADIENTS)
+            or (self.scales_loss and (kind in _GRADIENTS or by_hand))
             # If such a -inf is no mask, it soon turns into something that counts.
             or (kind in _MAY_BE_MASKED and not (nans or posinfs))
         )
 
     def seen(self, request: Request, value: Any, nans: int, posinfs: int, neginfs: int) -> None:
-        if self.step is not None and self._is_first_fault(request.kind, nans, posinfs):
+        if self.step is not None and self._is_first_fault(request, nans, posinfs):
             self._capture(request.name, self.step)
             self.keep("offender", value)
 
     def seen_late(self, request: Request, step: int, nans: int, posinfs: int) -> None:
         """From any thread, for a tensor that was reduced on a device. Its values are gone."""
-        if self._late is None and self._is_first_fault(request.kind, nans, posinfs):
+        if self._late is None and self._is_first_fault(request, nans, posinfs):
             self._late = request.name, step
 
     def catch_up(self, settled_step: int) -> None:

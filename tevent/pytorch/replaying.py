@@ -41,7 +41,7 @@ class _Capture:
         rows = trial.events(
             regex=f"^{CAPTURE}/", steps=cause["step"], columns=["writer", "shard", *VALUE_COLUMNS]
         )
-        self.rows = {
+        self.rows: dict[str, Any] = {
             row["name"].removeprefix(f"{CAPTURE}/"): row
             for row in rows.to_pylist()
             if row["writer"] == cause["writer"] and has_value(row)
@@ -82,6 +82,10 @@ def _check_fit(kind: str, own: dict[str, torch.Tensor], kept: dict[str, torch.Te
             )
 
 
+def _is_parallel(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+
+
 def replay(
     trial: Trial, model: nn.Module, *, name: str | None = None, worker: str | None = None
 ) -> Any:
@@ -93,6 +97,8 @@ def replay(
     if not isinstance(trial, Trial) or not isinstance(model, nn.Module):
         given = f"{type(trial).__name__} and a {type(model).__name__}"
         raise SMDebugTypeError(f"replay takes a Trial and a torch.nn.Module, not a {given}")
+    # A compiled model draws its dropout in its own way, so it is called as it is given.
+    called = unwrapped(model) if any(map(_is_parallel, model.modules())) else model
     model, capture = unwrapped(model), _Capture(trial, worker)
     label = capture.label_of(model, name)
     call = json.loads(capture.value(f"{label}/call").item())
@@ -126,6 +132,6 @@ def replay(
     try:
         generators.restore(states, device)
         with torch.set_grad_enabled(call["grad"]), torch.autocast(device.type, dtype, bool(dtype)):
-            return model(*args, **kwargs)
+            return called(*args, **kwargs)
     finally:
         generators.restore(present, device)

@@ -44,6 +44,13 @@ def _versions(tensors: Any) -> list[int] | None:
         return None
 
 
+def _sample(parameter: torch.Tensor | None) -> str:
+    """Fused optimizers, and updates through `.data`, leave the versions as they were."""
+    if parameter is None or not is_plain(parameter):
+        return ""
+    return repr(parameter.detach().flatten()[:8].tolist())
+
+
 class _Model:
     """The layout of one registered model, surveyed again only when that has changed."""
 
@@ -56,6 +63,8 @@ class _Model:
         if self._surveyed is not self.root.parameters:
             self._surveyed = self.root.parameters
             self.modules, self.parameters = named_parts(self.root.module)
+            trained = (p for p in self.parameters.values() if p.requires_grad and not is_lazy(p))
+            self.smallest = min(filter(is_plain, trained), key=torch.numel, default=None)
 
     def copy_buffers(self) -> dict[str, torch.Tensor]:
         for path, buffer in named_buffers(self.modules).items():
@@ -92,9 +101,12 @@ class _Call:
         model.survey()
         device = device_of(model.root.module)
         self.modules, self.parameters = model.modules, model.parameters
+        self.smallest = model.smallest
         if reports_late(device):
+            self.smallest = None
             self.parameters = {path: p.detach().clone() for path, p in self.parameters.items()}
         self.versions = _versions(self.parameters.values())
+        self.sample = _sample(self.smallest)
         self.training = list(map(_training, self.modules.values()))
         self.buffers = model.copy_buffers()
         self.inputs: list[Any] = []
@@ -122,7 +134,8 @@ class _Call:
             "training": dict(zip(self.modules, self.training, strict=True)),
             "grad": self.grad,
             "autocast": self.autocast and str(self.autocast).removeprefix("torch."),
-            "updated_since": _versions(self.parameters.values()) != self.versions,
+            "updated_since": _versions(self.parameters.values()) != self.versions
+            or _sample(self.smallest) != self.sample,
         }
         capture.keep_document(f"{label}/call", description)
 
@@ -191,11 +204,15 @@ class Snapshots:
         if self._open_step() is None or self._capture.captured_step is not None:
             return
         for index, tensor in enumerate(leaves_of_type(output, torch.Tensor)):
+            name = f"{label}_output_{index}"
             if tensor.is_floating_point() and is_plain(tensor):
-                summary = summarize(capsule_of(tensor))
+                summary: Any = summarize(capsule_of(tensor))
                 counts = summary["nan_count"], summary["posinf_count"], summary["neginf_count"]
                 if any(counts):
-                    self._capture.seen(Request(f"{label}_output_{index}", kind), tensor, *counts)
+                    self._capture.seen(Request(name, kind), tensor, *counts)
+            elif tensor.is_floating_point() and reports_late(tensor.device):
+                with self._capture.failures_reported(label):
+                    self._capture.examine(Request(name, kind), tensor)
 
     def _keep_step(self, step: int) -> None:
         for label, call in self._calls.get(step, {}).items():
