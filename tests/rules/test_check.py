@@ -49,7 +49,7 @@ def test_a_firing_is_told_and_the_run_is_left_as_it_was(runs):
 def test_store(out_dir):
     trial = recorded(out_dir, losses([NAN]))
     invoke("check", out_dir, "--store", code=1)
-    assert [firing.rule for firing in trial.firings()] == ["ExplodingTensor"]
+    assert [firing.rule for firing in trial.firings()] == ["ExplodingTensor", "LossSpike"]
 
 
 def test_a_threshold_is_tried_on_several_runs():
@@ -142,7 +142,7 @@ def test_a_follower_in_another_process_stops_the_job(location):
             assert b"FIRED (finished, 3 saved steps)" in follower.stdout.read()
         finally:
             follower.kill()
-    assert [firing.step for firing in tevent.create_trial(location).firings()] == [1, 2]
+    assert [firing.step for firing in tevent.create_trial(location).firings()] == [1, 1, 2, 2]
 
 
 @pytest.mark.slow
@@ -160,3 +160,10 @@ os._exit(0)
         process.stdout.readline()
         lines = lines_of("check", out_dir, "--follow", code=1)
     assert "(stalled, 1 saved steps)" in lines[0] and "died without closing" in lines[2]
+
+
+def test_a_rule_that_could_not_settle_the_suspect_steps_is_not_healthy(out_dir):
+    steps = [{"tanh_input": [-1, 1]}, {"tanh_input": [-99, 99]}]
+    recorded(out_dir, steps, reduction_config=tevent.ReductionConfig())
+    _, line = lines_of("check", out_dir, "--rule", "SaturatedActivation", code=2)
+    assert "not checked" in line and "cannot settle tanh_input" in line

@@ -237,3 +237,56 @@ def odd(tmp_path_factory):
     named = {f"{role}{k}": v for k, v in values.items() for role in ("gradient/", "loss/weight_")}
     steps = [{**named, "weight_grows": np.ones(n + 1)} for n in range(12)]
     return recorded(tmp_path_factory.mktemp("odd") / "run", steps, save_all=True)
+
+
+def epochs(validation_levels):
+    """Each validation meets an easy class, and then a hard one."""
+    steps = []
+    for epoch, level in enumerate(validation_levels):
+        steps += losses(2 - (epoch * 5 + np.arange(5)) / 100, TRAIN)
+        steps += losses(np.repeat([level / 2, level * 1.5], 12), EVAL)
+    return steps
+
+
+def test_a_validation_sorted_by_class_is_one_point(tmp_path):
+    falling = np.linspace(1, 0.8, 11)
+    healthy = recorded(tmp_path / "healthy", epochs(falling))
+    assert firings("LossSpike", healthy) == firings("LossNotDecreasing", healthy) == []
+    (spike,) = firings("LossSpike", recorded(tmp_path / "spike", epochs([*falling, 9])))
+    assert (spike.step, spike.value) == (12 * 29 - 1, 9)
+    assert steps_of("LossNotDecreasing", recorded(tmp_path / "flat", epochs([1, 1]))) == [57]
+
+
+def test_a_lone_evaluation_is_judged_by_its_steps(out_dir):
+    trial = recorded(out_dir, losses([1] * 11 + [9], EVAL))
+    assert steps_of("LossNotDecreasing", trial) == [10]
+    assert steps_of("LossSpike", trial) == [11]
+
+
+@pytest.mark.parametrize(
+    ("values", "steps"),
+    [([1, NAN, INF], [1, 2]), ([0] * 15 + [1] * 12 + [9], [27])],
+    ids=["not finite in the warmup", "switched on late"],
+)
+def test_loss_spike_without_a_baseline(out_dir, values, steps):
+    assert steps_of("LossSpike", recorded(out_dir, losses(values))) == steps
+
+
+def test_which_names_are_losses(out_dir):
+    named = ["trainLoss", "MSELoss", "val/LOSS", "losses", "aux_loss2"]
+    others = ["glossary", "Lossless", "trainLossScale", "loss_weight"]
+    trial = recorded(out_dir, [{f"scalar/{name}": NAN for name in named + others}])
+    assert [f.tensor.removeprefix("scalar/") for f in firings("LossSpike", trial)] == named
+
+
+def test_a_gradient_is_never_a_mask(out_dir):
+    assert steps_of("ExplodingTensor", recorded(out_dir, [{"gradient/w": [0, -INF]}])) == [0]
+
+
+def test_a_silent_layer_needs_few_samples(out_dir):
+    assert steps_of("DeadRelu", recorded(out_dir, [{"relu_output": np.zeros(8)}] * 3)) == [1]
+
+
+def test_one_class_alone_is_an_imbalance(out_dir):
+    (firing,) = firings("ClassImbalance", recorded(out_dir, [{"labels": np.ones(500, int)}]))
+    assert firing.value == INF and "none of any other" in firing.message

@@ -13,7 +13,7 @@ import tevent.pytorch
 from tests.conftest import ROOT
 from tests.runs import every_step
 from tevent._core.recorder import Request
-from tevent.exceptions import SMDebugValueError, TeventWarning
+from tevent.exceptions import SMDebugValueError, StopTraining, TeventWarning
 from tevent.pytorch import replay, snapshots
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -200,12 +200,13 @@ def test_two_models_of_one_class_are_told_apart_by_name(out_dir):
     assert replay(trial, nn.Linear(2, 1), name="Linear2").isnan().all()
 
 
-def test_a_fault_seen_after_the_update_is_replayed_with_a_warning(out_dir):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_fault_seen_after_the_update_is_replayed_with_a_warning(out_dir, fused):
     model = nn.Linear(2, 1)
     with capturing(out_dir) as hook:
         hook.register_module(model)
         model(torch.ones(1, 2)).sum().backward()
-        torch.optim.SGD(model.parameters(), 0.1).step()
+        torch.optim.SGD(model.parameters(), 0.1, fused=fused).step()
         hook.save_scalar("loss", float("nan"))
     with pytest.warns(TeventWarning, match="parameters had changed"):
         replay(tevent.create_trial(out_dir), nn.Linear(2, 1))
@@ -262,3 +263,47 @@ def test_the_example_stops_names_the_layer_and_replays(run_python, out_dir):
     assert "training was stopped after step 150" in output
     assert "first in middle_output_0" in output
     assert "the same elements: True" in output
+
+
+def test_a_norm_that_overflows_under_a_scaler_does_not_use_the_capture_up(out_dir):
+    model = nn.Linear(2, 1)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 3e38)
+    with capturing(out_dir) as hook:
+        hook.register_module(model)
+        hook.register_optimizer(optimizer, scaler)
+        scaler.scale(model(torch.full((1, 2), 100.0)).sum()).backward()
+        hook.save_scalar("norm", nn.utils.clip_grad_norm_(model.parameters(), 1))
+        hook.save_scalar("loss", float("nan"))
+    assert cause(tevent.create_trial(out_dir))["tensor"] == "scalar/loss"
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_replayed_compiled(out_dir):
+    def own_dropout(graph, examples):
+        return lambda *inputs: (torch.rand(1), graph(*inputs))[1]
+
+    class Root(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x).sqrt()
+
+    model = torch.compile(Root(), backend=own_dropout)
+    with capturing(out_dir) as hook:
+        hook.register_module(model)
+        expected = model(-torch.ones(64))
+    assert torch.equal(replay(tevent.create_trial(out_dir), model).isnan(), expected.isnan())
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_capture_fires_exploding_tensor_once_even_at_an_unsaved_step(out_dir, saved):
+    hook = tevent.pytorch.Hook(
+        out_dir,
+        save_all=True,
+        save_config=tevent.SaveConfig(save_interval=4 if saved else 100),
+        capture_on_nonfinite=True,
+        rules=["ExplodingTensor:action=stoptraining"],
+    )
+    with pytest.raises(StopTraining, match="after step 4"), hook:
+        train(hook, network())
+    names = [firing.tensor for firing in tevent.create_trial(out_dir).firings()]
+    assert names[0] == ("4_output_0" if saved else "Sequential_output_0")
+    assert len(set(names)) == len(names) and (len(names) > 1) == saved

@@ -3,11 +3,12 @@ import threading
 import pytest
 
 import tevent
+from tests.rules.verdicts import losses, record
 from tests.runs import eventually, every_step, record_steps, with_nan_at
 from tests.store.faulty import faulty
 from tevent._core.recorder import Request
-from tevent.exceptions import StopTraining, TeventWarning
-from tevent.rules import ExplodingTensor, Rule, StalledTrainingRule, invoke_rule
+from tevent.exceptions import RuleEvaluationConditionMet, StopTraining, TeventWarning
+from tevent.rules import ExplodingTensor, LossSpike, Rule, StalledTrainingRule, invoke_rule
 from tevent.store import recent
 
 
@@ -188,3 +189,59 @@ def test_a_damaged_file_of_firings_is_named(out_dir):
     with pytest.warns(TeventWarning, match=file.name):
         assert tevent.create_trial(out_dir).firings() == []
     assert file.name in tevent.verify(out_dir).problems[0]
+
+
+class OwnInvoke(Rule):
+    """As smdebug's rules on something other than tensors."""
+
+    acts = False
+
+    def invoke_at_step(self, step):
+        pass
+
+    def invoke(self, step):
+        if step == 2:
+            if self.acts:
+                self._actions.invoke()
+                self.report["RuleTriggered"] += 1
+            raise RuleEvaluationConditionMet(self.rule_name, step)
+
+
+class Wrapping(Rule):
+    def invoke_at_step(self, step):
+        return step >= 2
+
+    def invoke(self, step):
+        if step < 3:
+            super().invoke(step)
+
+
+@pytest.mark.parametrize(("kind", "acts"), [(OwnInvoke, False), (OwnInvoke, True), (Wrapping, 0)])
+def test_a_rules_own_invoke_is_called_and_its_firing_counts_once(out_dir, kind, acts):
+    calls = []
+    rule = kind(None, calls.append)
+    rule.acts = acts
+    with every_step(out_dir, rules=[rule]) as hook:
+        record_steps(hook, 5)
+    assert [firing.step for firing in tevent.create_trial(out_dir).firings()] == [2]
+    assert len(calls) == rule.report["RuleTriggered"] == 1
+    invoke_rule(rule, end_step=5)
+    assert len(calls) == rule.report["RuleTriggered"] == 2
+
+
+def test_a_callable_may_raise_the_stop(out_dir):
+    def give_up(firing):
+        raise StopTraining("enough", firing.step)
+
+    hook = every_step(out_dir, rules=[ExplodingTensor(actions=give_up)])
+    with pytest.raises(StopTraining, match="after step 1: enough"), hook:
+        with_nan_at(hook, 5, bad=[1])
+
+
+def test_a_spike_just_after_a_restart_has_a_baseline(out_dir):
+    with every_step(out_dir, rules=["LossSpike"]) as hook:
+        record(hook, losses([1] * 12 + [9]))
+    with every_step(out_dir, resume=True, rules=[rule := LossSpike()]) as hook:
+        record(hook, losses([9, 1]))
+    assert [firing.step for firing in tevent.create_trial(out_dir).firings()] == [12, 13]
+    assert rule.report["RuleTriggered"] == 1

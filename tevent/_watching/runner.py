@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from tevent._core.recorder import Recorder
@@ -11,6 +11,8 @@ from tevent._logging import get_logger
 from tevent._watching.own_trial import OwnTrial
 from tevent.exceptions import InsufficientInformationForRuleInvocation, StopTraining
 from tevent.rules import Rule
+from tevent.rules.built_in import BuiltIn
+from tevent.rules.following import Cursor
 from tevent.rules.specs import rule_from
 from tevent.store.liveness import HEARTBEAT_SECONDS
 from tevent.store.notices import warn_safely
@@ -39,12 +41,12 @@ class RuleRunner:
         self._failed: set[int] = set()
         self._doubted: set[int] = set()
         self._boundaries = 0
+        self._yet_to_recall = [r for r in self._inside if isinstance(r, BuiltIn) and r._RECALLS]
         recorder.start_mirror()
 
         self._closing, self._follower = threading.Event(), None
         if self._outside:
-            self._stored: Trial | None = None
-            self._followed_to = writer.start.first_step - 1
+            self._cursor: Cursor | None = None
             self._follower = threading.Thread(target=self._follow, name="tevent-rules", daemon=True)
             self._follower.start()
 
@@ -54,6 +56,7 @@ class RuleRunner:
             return
         ended = self._writer.ended
         if steps := recent.advance(self._recorder.take_mirror(), ended):
+            self._recall()
             self._run(self._inside, steps, may_raise and self._strict)
         self._boundaries += 1
         if self._boundaries == STEPS_BEFORE_DOUBT:
@@ -61,6 +64,19 @@ class RuleRunner:
                 if lack := rule._lack():
                     self._doubted.add(id(rule))
                     warn_safely(f"rule {rule.rule_name} has checked nothing so far: {lack}")
+
+    def _recall(self) -> None:
+        """The last steps before a restart are what the first ones after it are held against."""
+        rules, self._yet_to_recall = self._yet_to_recall, []
+        if not (rules and (first_step := self._writer.start.first_step)):
+            return
+        try:
+            for steps in deque(Cursor(self._trial, 0, first_step).arrived(), maxlen=2):
+                for rule in rules:
+                    rule._verdicts(steps)
+        except Exception as error:
+            cause = self._writer.folder.describe(error)
+            warn_safely(f"the rules go on without the steps before the restart: {cause}")
 
     def _run(self, rules: list[Rule], steps: list[int], strict: bool = False) -> None:
         for rule in rules:
@@ -86,21 +102,17 @@ class RuleRunner:
     def _check_stored(self) -> None:
         """For the rules that need every worker's rows, or must run while training hangs."""
         try:
-            if self._stored is None:
+            if self._cursor is None:
                 trial = Trial(None, self._trial.path, **self._trial._options, timeout=0)  # type: ignore[arg-type]
                 trial.dynamic_refresh = False
                 for rule in self._outside:
                     rule_from(rule, trial)
-                self._stored = trial
-            self._stored._refresh(force=True)
-            steps = self._stored.steps()
+                self._cursor = Cursor(trial, self._writer.start.first_step)
+            for steps in self._cursor.poll():
+                self._run(self._outside, steps)
         except Exception as error:
             for rule in self._outside:
                 self._report(rule, error)
-            return
-        new = steps[bisect.bisect_right(steps, self._followed_to) :]
-        self._followed_to = max([self._followed_to, *new])
-        self._run(self._outside, new)
 
     def finish(self) -> None:
         """Before the writer closes, so that it stores the last firings. Never raises."""

@@ -52,7 +52,8 @@ class DeadRelu(BuiltIn):
                 key = series[at], len(counts)
                 earlier = self._gathered.pop(key, (0, 0))
                 counts, samples = counts + earlier[0], samples + earlier[1]
-                if samples < _LEAST_SAMPLES:
+                # Zeros alone are as telling in few samples of many units.
+                if samples * (1 if counts.any() else len(counts)) < _LEAST_SAMPLES:
                     self._gathered[key] = counts, samples
                     continue
                 dead, bound = 100 * np.mean(100 * counts < self.threshold_inactivity * samples), ""

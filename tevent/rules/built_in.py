@@ -7,7 +7,7 @@ import functools
 import typing
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -44,6 +44,9 @@ def _spelt(value: object) -> str:
 class BuiltIn(Rule):
     """A subclass is a dataclass whose fields are its parameters. Its verdicts must not depend on
     how the steps are cut into chunks, so whatever it remembers is running state from `_begin`."""
+
+    _RECALLS: ClassVar[bool] = False
+    """Whether its history is cheap and long enough to be read again when a job restarts."""
 
     base_trial: Trial = None  # type: ignore[assignment]
     action_str: object = dataclasses.field(default="", kw_only=True)
@@ -179,7 +182,7 @@ class BuiltIn(Rule):
     def _check_steps(
         self, steps: list[int], wait: bool = False, until_first: bool = False
     ) -> list[Firing]:
-        if self._is_customised():
+        if self._is_customised() or self._has_own_invoke():
             return super()._check_steps(steps, wait, until_first)
         return self._ledger.record(self, self._verdicts(steps)[: 1 if until_first else None])
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from operator import methodcaller
 
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
+from tevent.rules.built_in import BuiltIn
 from tevent.rules.following import Cursor
 from tevent.rules.rule import Rule
 from tevent.rules.specs import rule_from
@@ -90,6 +91,9 @@ class RunCheck:
         if self._follows and not (self._cursor.done or self.error):
             return self.steps > before
         self._with_each_rule(methodcaller("_conclude"))
+        for outcome in self.outcomes:
+            if isinstance(outcome.rule, BuiltIn):  # what statistics leave open is the suspect part
+                outcome.lack = outcome.lack or outcome.rule._without_values()
         return None
 
     def _with_each_rule(self, work: Callable[[Rule], object]) -> None:

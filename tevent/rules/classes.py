@@ -141,13 +141,12 @@ class ClassImbalance(_OnClasses):
         self._judged += 1
         ranked = tally.labels.most_common()
         (common, most), (rare, fewest) = ranked[0], ranked[-1]
-        if (ratio := most / fewest) > self.threshold_imbalance:
-            words = f"has had {most} of class {common} and {fewest} of class {rare}"
-            finding = (
-                ratio,
-                self.threshold_imbalance,
-                f"{words}, a ratio over {self.threshold_imbalance:g}",
-            )
+        ratio, others = most / fewest, f"{fewest} of class {rare}"
+        if common == rare:
+            ratio, others = math.inf, "none of any other"
+        if ratio > (bound := self.threshold_imbalance):
+            words = f"has had {most} of class {common} and {others}, a ratio over {bound:g}"
+            finding = ratio, bound, words
             self._fire(batch.step, batch.labels_name, batch.worker, finding)
         confused, limit = self._confused[batch.mode, batch.worker], self.threshold_misprediction
         for label in sorted(confused):

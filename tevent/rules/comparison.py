@@ -12,7 +12,7 @@ import numpy as np
 
 from tevent.config import literals
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.rules.built_in import BuiltIn, Selective
+from tevent.rules.built_in import KEEP_VALUES, BuiltIn, Selective
 from tevent.rules.closeness import Tolerance
 from tevent.rules.parameters import Magnitude, Names, Patterns
 from tevent.rules.rows import Rows, Source
@@ -127,8 +127,8 @@ class ReplicaMismatch(Selective):
                 self._fire_at(rows, at, (len(counts), 1, words))
 
     def _without_values(self) -> str | None:
-        words = 'some replicas have no digest; give "weights" ReductionConfig(digest=True)'
-        return words if self._valueless else None
+        words = super()._without_values()
+        return words and words.replace(KEEP_VALUES, "use ReductionConfig(digest=True)")
 
     def _shortfall(self) -> str:
         return 'no parameter was saved whole by two workers; pass include_workers="all"'

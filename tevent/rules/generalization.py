@@ -47,6 +47,8 @@ class _ByEpoch(BuiltIn):
     """An epoch is a stretch of training and the validation after it. It ends when training goes on
     at a later step."""
 
+    _RECALLS = True
+
     def _begin(self) -> None:
         self._epochs: dict[str, tuple[dict[str, _Phase], dict[str, _Phase]]] = {}
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_PER_STEP = 10
 _ALL_NOTABLE_UNTIL = 32
+_COUNTERS = ("RuleTriggered", "Violations", "Datapoints")
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Verdict:
     firings: list[Firing]
     violations: int = 1
     end_of_rule: bool = False
+    was_acted_on: bool = False
 
 
 @dataclass
@@ -37,10 +41,22 @@ class Ledger:
     kept: list[Firing] = field(default_factory=list)
     ended: bool = False
     checked_steps: int = 0
+    invocations: int = 0
+    """Calls of `Rule.invoke` itself, which a subclass's own `invoke` may not make."""
     skipped_steps: int = 0
     skip_cause: str = ""
     self_counted: set[str] = field(default_factory=set)
     """The keys of the report that a custom rule keeps up to date itself."""
+
+    @contextlib.contextmanager
+    def custom_code(self, rule: Rule) -> Iterator[None]:
+        """Notes which counters the block changes, unless `Rule.invoke` does that inside it."""
+        before, invocations = {key: rule.report.get(key) for key in _COUNTERS}, self.invocations
+        try:
+            yield
+        finally:
+            if self.invocations == invocations:
+                self.self_counted.update(k for k in _COUNTERS if rule.report.get(k) != before[k])
 
     def count(self, rule: Rule, key: str, amount: int) -> None:
         if key not in self.self_counted:
@@ -75,7 +91,8 @@ class Ledger:
         for verdict, is_notable in zip(verdicts, notable, strict=True):
             if is_notable and self.logs and not rule._actions._actions:
                 get_logger().warning("%s", headline(verdict.firings[0]))
-            rule._actions._run(verdict.firings[0], is_notable)
+            if not verdict.was_acted_on:
+                rule._actions._run(verdict.firings[0], is_notable)
         if rule._actions._failed:
             self.detail(rule, "failed_actions", dict(rule._actions._failed))
         if unstored:

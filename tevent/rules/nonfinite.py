@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.analysis.names import GRADIENT_KINDS, HAND_SAVED_KINDS, LOSS_SCALE, STEP_SKIPPED
+from tevent.analysis.names import (
+    GRADIENT_KINDS,
+    HAND_SAVED_KINDS,
+    LOSS_SCALE,
+    STEP_SKIPPED,
+    layer_of,
+)
 from tevent.analysis.overflows import LONGEST_BACKOFF, PERSISTENT
 from tevent.rules.built_in import Finding, Selective
 from tevent.rules.ledger import Verdict
 from tevent.rules.parameters import Flag
 from tevent.rules.rows import Mask, Rows
-from tevent.rules.selection import EVERYTHING, LOSSES
+from tevent.rules.selection import EVERYTHING, GRADIENTS, LOSSES
+from tevent.store.format import CAPTURE
 
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
 
@@ -56,7 +64,8 @@ class ExplodingTensor(Selective):
 
     def _begin(self) -> None:
         self._chosen = self._select(EVERYTHING)
-        self._losses = self._selection(LOSSES)
+        self._losses, self._gradients = self._selection(LOSSES), self._selection(GRADIENTS)
+        self._first_fault = math.inf
         self._scaler = _Scaler()
         self._began_masked: dict[int, bool] = {}
         self._in_doubt: dict[int, Verdict] = {}
@@ -66,13 +75,14 @@ class ExplodingTensor(Selective):
         counts = chosen["nan_count"] if self.only_nan else chosen.nonfinite()
         fires = counts > 0
         absorbing = self._scaler.absorbing_steps(rows) if STEP_SKIPPED in rows.source.names else []
-        if spares_masks := not (self.collection_names or self.tensor_regex or self.only_nan):
+        takes_all = not (self.collection_names or self.tensor_regex)
+        if spares_masks := takes_all and not self.only_nan:
             self._note_new_names(chosen)
         if fires.any():
             excused = chosen.of_kind(*GRADIENT_KINDS, *HAND_SAVED_KINDS)
             excused &= np.isin(chosen["step"], absorbing)
             if spares_masks:
-                excused |= self._masks(chosen)
+                excused |= self._masks(chosen) & ~self._gradients.mask(chosen)
             fires &= ~excused | self._losses.mask(chosen)
 
         def finding(at: int) -> Finding:
@@ -82,6 +92,23 @@ class ExplodingTensor(Selective):
         self._fire_where(chosen, fires, finding)
         if self.allow_overflow and (self._found or self._in_doubt):
             self._await_recovery(chosen, fires)
+        self._first_fault = min([self._first_fault, *self._found])
+        if takes_all and f"{CAPTURE}/cause" in rows.source.names:
+            self._judge_captures(rows)
+
+    def _judge_captures(self, rows: Rows) -> None:
+        """A capturing hook looks at the results of models and losses at unsaved steps too."""
+        causes, offenders = (rows.named(f"{CAPTURE}/{name}") for name in ("cause", "offender"))
+        kept = offenders["nan_count"] if self.only_nan else offenders.nonfinite()
+        counts = dict(zip(offenders.tuples("step", "worker"), kept.tolist(), strict=True))
+        for at, (step, worker) in enumerate(causes.tuples("step", "worker")):
+            count = counts.get((step, worker))  # a device does not keep the offender
+            document = causes.value(at)
+            if step >= self._first_fault or document is None or (self.only_nan and not count):
+                continue
+            if layer_of(name := (cause := json.loads(document.item()))["tensor"]):
+                finding = count, 0, "was captured with NaN or Inf"
+                self._fire(cause["step"], name, causes.text("worker", at), finding)
 
     def _note_new_names(self, rows: Rows) -> None:
         if len(self._began_masked) < len(rows.source.names):

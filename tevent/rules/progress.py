@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tevent.config.modes import ModeKeys
 from tevent.rules.built_in import Finding, Selective
+from tevent.rules.losses import Loss, Losses
 from tevent.rules.parameters import Count, Flag, Magnitude, Mode
 from tevent.rules.rows import Rows
 from tevent.rules.selection import LOSSES
@@ -44,6 +45,8 @@ class _Course:
 class LossNotDecreasing(Selective):
     """Compares a loss's mean over each `num_steps` steps with the best such mean so far."""
 
+    _RECALLS = True
+
     use_losses_collection: Flag = True
     num_steps: Count = 10
     diff_percent: Magnitude = 0.1
@@ -55,22 +58,25 @@ class LossNotDecreasing(Selective):
             self._require_selection()
 
     def _begin(self) -> None:
-        self._chosen = self._select(LOSSES)
+        self._chosen, self._losses = self._select(LOSSES), Losses()
         self._courses: dict[Hashable, _Course] = defaultdict(_Course)
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows)
-        if self.mode is not ModeKeys.GLOBAL:
-            rows = rows.take(rows["mode"] == MODES.index(self.mode))
-        rows = rows.averaged()
-        points = zip(rows.series(), rows["mode_step"].tolist(), rows["mean"].tolist(), strict=True)
-        for at, (series, step, loss) in enumerate(points):
-            course = self._courses[series]
-            course.window.append(loss)
-            if course.opened_at is None or step - course.opened_at >= self.num_steps:
-                course.opened_at = step
+        self._judge_losses(self._losses.of(self._chosen(rows)))
+
+    def _finish(self) -> None:
+        self._judge_losses(self._losses.at_end(apart=not self._judged))
+
+    def _judge_losses(self, losses: Iterable[Loss]) -> None:
+        for loss in losses:
+            if self.mode not in (ModeKeys.GLOBAL, MODES[loss.mode]):
+                continue
+            course = self._courses[loss.series]
+            course.window.append(loss.value)
+            if course.opened_at is None or loss.mode_step - course.opened_at >= self.num_steps:
+                course.opened_at = loss.mode_step
                 if finding := self._judge_window(course):
-                    self._fire_at(rows, at, finding)
+                    self._fire(loss.step, loss.name, loss.worker, finding)
 
     def _judge_window(self, course: _Course) -> Finding | None:
         (mean, noise), best = course.close_window(), course.best

@@ -27,7 +27,6 @@ from tevent.trials import Trial
 __all__ = ["Rule"]
 
 ABSENCES = (StepUnavailable, TensorUnavailable, TensorUnavailableForStep)
-_COUNTERS = ("RuleTriggered", "Violations", "Datapoints")
 
 
 class Rule(ABC):
@@ -82,6 +81,7 @@ class Rule(ABC):
 
     def invoke(self, step: int) -> None:
         """Waits for the global step, and raises `RuleEvaluationConditionMet` if the rule fires."""
+        self._ledger.invocations += 1
         await_step(self._bound_trial(), step)
         with no_refresh(self.trials):
             verdicts = self._verdicts_at(step, wait=True)
@@ -89,25 +89,46 @@ class Rule(ABC):
             raise RuleEvaluationConditionMet(self.rule_name, step, verdicts[0].end_of_rule)
 
     def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
-        ledger, before = self._ledger, [self.report.get(key) for key in _COUNTERS]
-        self.req_tensors.clear()
-        self.set_required_tensors(step)
-        self.req_tensors.fetch(wait)
         try:
-            answer, last = self.invoke_at_step(step), False
+            with self._ledger.custom_code(self):
+                self.req_tensors.clear()
+                self.set_required_tensors(step)
+                self.req_tensors.fetch(wait)
+                answer, last = self.invoke_at_step(step), False
         except RuleEvaluationConditionMet as met:
             answer, last = True, met.end_of_rule
-        changed = zip(_COUNTERS, before, strict=True)
-        ledger.self_counted.update(key for key, old in changed if self.report.get(key) != old)
-        ledger.checked_steps += 1
-        ledger.count(self, "Datapoints", 1)
+        return self._verdicts_from(answer, step, last)
+
+    def _verdicts_from(
+        self, answer: Any, step: int, last: bool, acted: bool = False
+    ) -> list[Verdict]:
+        self._ledger.checked_steps += 1
+        self._ledger.count(self, "Datapoints", 1)
         if not answer:
             return []
         if not isinstance(answer, Firing):
             message = answer if isinstance(answer, str) else "its condition was met"
             parameters = str(self.report.get("RuleParameters", ""))
             answer = Firing(self.rule_name, step, None, None, None, None, message, parameters)
-        return [Verdict([answer], end_of_rule=last)]
+        return [Verdict([answer], end_of_rule=last, was_acted_on=acted)]
+
+    def _has_own_invoke(self) -> bool:
+        return getattr(self.invoke, "__func__", None) is not Rule.invoke
+
+    def _call_own_invoke(self, step: int) -> RuleEvaluationConditionMet | None:
+        """Does for a subclass's `invoke` whatever that leaves undone."""
+        ledger, met = self._ledger, None
+        invocations, runs = ledger.invocations, self._actions._runs
+        try:
+            with ledger.custom_code(self):
+                self.invoke(step)
+        except RuleEvaluationConditionMet as raised:
+            met = raised
+            ledger.ended |= met.end_of_rule
+        if ledger.invocations == invocations:
+            acted = self._actions._runs != runs
+            ledger.record(self, self._verdicts_from(met is not None, step, ledger.ended, acted))
+        return met
 
     def _check_steps(
         self, steps: list[int], wait: bool = False, until_first: bool = False
@@ -122,6 +143,9 @@ class Rule(ABC):
             if self._ledger.ended or (until_first and firings):
                 break
             try:
+                if self._has_own_invoke():
+                    self._call_own_invoke(step)
+                    continue
                 with no_refresh(self.trials):
                     verdicts = self._verdicts_at(step, wait)
             except (*ABSENCES, StepNotYetAvailable, NoMoreData) as absence:

@@ -34,10 +34,8 @@ def invoke_rule(
     """
     start, end = start_step or 0, math.inf if end_step is None else end_step
     try:
-        if getattr(rule_obj.invoke, "__func__", None) is Rule.invoke:
-            _check_saved_steps(rule_obj, start, end, raise_eval_cond)
-        else:
-            _invoke_at_every_step(rule_obj, start, end, raise_eval_cond)
+        run = _invoke_at_every_step if rule_obj._has_own_invoke() else _check_saved_steps
+        run(rule_obj, start, end, raise_eval_cond)
     except NoMoreProfilerData:
         return
 
@@ -77,12 +75,11 @@ def _invoke_at_every_step(rule: Rule, start: int, end: float, raises: bool) -> N
     """For a rule with an `invoke` of its own, which may not go by saved steps at all."""
     for step in itertools.takewhile(lambda step: step < end, itertools.count(start)):
         try:
-            rule.invoke(step)
+            met = rule._call_own_invoke(step)
         except ABSENCES as absence:
-            if isinstance(rule, Rule) and hasattr(rule, "_ledger"):
-                rule._ledger.skip(rule, step, absence)
-        except RuleEvaluationConditionMet as met:
-            if raises:
-                raise
-            if met.end_of_rule:
-                return
+            rule._ledger.skip(rule, step, absence)
+            continue
+        if met and raises:
+            raise met
+        if met and met.end_of_rule:
+            return

@@ -8,14 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.analysis.names import STEP_SKIPPED
+from tevent.analysis.names import HAND_SAVED_KINDS, STEP_SKIPPED
 from tevent.config.collection import Collection
 from tevent.config.spelling import did_you_mean
 from tevent.rules.rows import Mask, Rows
 from tevent.store.format import CAPTURE
 from tevent.trials import Trial
 
-_LOSS_WORD = re.compile(r"(?i:(?<![a-z])loss(es)?(?![a-z]|.?(scal|weight|coef|mask|input)))")
+_LOSS_WORD = re.compile(
+    r"(Loss|(?i:(?<![a-z])loss))(?i:es)?(?![a-z]|(?i:.?(scal|weight|coef|mask|input)))"
+)
+
+
+def names_a_loss(name: str, kind: str) -> bool:
+    """For a tensor saved by hand."""
+    return kind in HAND_SAVED_KINDS and bool(_LOSS_WORD.search(name))
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ LOSSES = Role(
     'the collection "losses" is empty; register the loss, or call save_scalar("loss", value)',
     ("loss",),
     "losses",
-    lambda name, kind: kind in ("scalar", "custom") and bool(_LOSS_WORD.search(name)),
+    names_a_loss,
 )
 
 
@@ -96,7 +103,7 @@ class Selection:
             return False
         if (role := self._role) and (kind in role.kinds or role.also(name, kind)):
             return True
-        if role and kind in ("custom", "scalar") and is_in(role.collection):
+        if role and kind in HAND_SAVED_KINDS and is_in(role.collection):
             return True
         return any(map(is_in, self._collections)) or any(re.search(p, name) for p in self._patterns)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tevent.exceptions import SMDebugValueError
 from tevent.rules.built_in import Selective
+from tevent.rules.losses import Loss, Losses
 from tevent.rules.parameters import Magnitude, Several
 from tevent.rules.rows import Rows
 from tevent.rules.selection import GRADIENTS, LOSSES
@@ -24,14 +25,14 @@ class _Baseline:
     def __init__(self, window: int) -> None:
         self.values: deque[float] = deque(maxlen=window)
         self._changes: deque[float] = deque(maxlen=window)
-        self.median = self._peak = 0.0
+        self.median = self.peak = 0.0
 
     def add(self, value: float, is_spike: bool) -> None:
         if self.values:
             self._changes.append(abs(value - self.values[-1]))
         self.values.append(value)
         self.median = sorted(self.values)[(len(self.values) - 1) // 2]
-        self._peak = max(self._peak, abs(self.median if is_spike else value))
+        self.peak = max(self.peak, abs(self.median if is_spike else value))
 
     def deviation(self, least: float) -> float:
         """Of the noise, from the changes between neighbours, so that a trend does not count.
@@ -45,11 +46,12 @@ class _Baseline:
         if level:
             tail = abs(sorted(self.values)[-1 - len(self.values) // 20]) / level
             roughness = min(4 * noise / level, 2) * math.log(max(tail, math.e))
-        return max(noise, least * level, least * self._peak * min(max(roughness, 0.2), _ROUGHEST))
+        return max(noise, least * level, least * self.peak * min(max(roughness, 0.2), _ROUGHEST))
 
 
 @dataclass(eq=False, repr=False)
 class _Spike(Selective):
+    _RECALLS = True
     _LEAST_DEVIATION: ClassVar[float]
 
     threshold: Magnitude = 10.0
@@ -66,15 +68,16 @@ class _Spike(Selective):
     def _crossed(self, series: Hashable, value: float) -> tuple[float, str] | None:
         """Adds the value to its series. If it is a spike, returns the limit and words on it."""
         baseline, crossed = self._baselines[series], None
+        if value and not baseline.peak:  # a term that was switched off has set no scale
+            baseline = self._baselines[series] = _Baseline(self.window)
         if len(baseline.values) >= self.warmup:
             self._judged += 1
             median, least = baseline.median, self._LEAST_DEVIATION
-            if not value <= median + self.threshold * least * abs(median):  # spares most a sort
+            if value > median + self.threshold * least * abs(median):  # spares most a sort
                 limit = median + self.threshold * baseline.deviation(least)
-                if not value <= limit:
+                if value > limit:
                     crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
-        if math.isfinite(value):
-            baseline.add(value, crossed is not None)
+        baseline.add(value, crossed is not None)
         return crossed
 
     def _shortfall(self) -> str:
@@ -89,13 +92,21 @@ class LossSpike(_Spike):
 
     def _begin(self) -> None:
         super()._begin()
-        self._chosen = self._select(LOSSES)
+        self._chosen, self._losses = self._select(LOSSES), Losses()
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).averaged()
-        for at, (series, loss) in enumerate(zip(rows.series(), rows["mean"].tolist(), strict=True)):
-            if crossed := self._crossed(series, loss):
-                self._fire_at(rows, at, (loss, crossed[0], f"jumped to {loss:.4g}, {crossed[1]}"))
+        self._judge_losses(self._losses.of(self._chosen(rows)))
+
+    def _finish(self) -> None:
+        self._judge_losses(self._losses.at_end(apart=not self._judged))
+
+    def _judge_losses(self, losses: Iterable[Loss]) -> None:
+        for loss in losses:
+            if not math.isfinite(value := loss.value):
+                self._fire(loss.step, loss.name, loss.worker, (value, None, "is not finite"))
+            elif crossed := self._crossed(loss.series, value):
+                finding = value, crossed[0], f"jumped to {value:.4g}, {crossed[1]}"
+                self._fire(loss.step, loss.name, loss.worker, finding)
 
 
 @dataclass(eq=False, repr=False)

@@ -69,6 +69,7 @@ class Actions:
         self._actions: list[Action] = []
         self._trial: Trial | None = None
         self._failed: dict[str, str] = {}
+        self._runs = 0
         self._add(actions_str)
 
     def _add(self, spec: object) -> None:
@@ -91,6 +92,7 @@ class Actions:
 
     def _run(self, firing: Firing, notable: bool = True) -> None:
         """Runs every action, and then warns of each one that has failed for the first time."""
+        self._runs += 1
         news = []
         for action in self._actions:
             try:

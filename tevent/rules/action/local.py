@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from tevent import exceptions
 from tevent._logging import get_logger
-from tevent.exceptions import SMDebugRuntimeError
 from tevent.store.signals import Firing
 from tevent.trials import Trial
 
@@ -42,7 +42,12 @@ class Call(Action):
         self._function = function
 
     def run(self, firing: Firing, trial: Trial | None, notable: bool) -> None:
-        self._function(firing)
+        try:
+            self._function(firing)
+        except exceptions.StopTraining as stop:
+            if trial is None:
+                raise
+            trial._request_stop(stop.reason)
 
 
 class StopTraining(Action):
@@ -56,7 +61,7 @@ class StopTraining(Action):
 
     def run(self, firing: Firing, trial: Trial | None, notable: bool) -> None:
         if trial is None:
-            raise SMDebugRuntimeError("there is no run to stop, since no rule has been given one")
+            raise exceptions.SMDebugRuntimeError("there is no run to stop: the rule has no trial")
         starts = [writer.start for writer in trial._reader.roster.writers.values()]
         attempt = trial._reader.roster.newest_attempt
         first_step = min((s.first_step for s in starts if s.attempt == attempt), default=0)
