@@ -236,8 +236,10 @@ def test_a_scaler_that_never_recovers_is_told_of_though_no_gradient_was_saved(ou
 
 
 def test_steps_after_the_last_record_are_not_vouched_for(out_dir):
-    found = findings_of(Job(out_dir, 500).train({3: NAN_IN_MIDDLE}))
-    assert found.remarks() == ["The job reached step 7, and nothing is recorded after step 0."]
+    job = Job(out_dir, 500)
+    job.hook.register_optimizer(job.optimizer)  # whose learning rate is a row at every step
+    (remark,) = findings_of(job.train({3: NAN_IN_MIDDLE})).remarks()
+    assert "No loss or tensor is recorded at the job's last step, 7" in remark
 
 
 TWO_RANKS = """

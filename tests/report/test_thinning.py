@@ -89,6 +89,17 @@ def test_a_regex_keeps_the_losses_and_the_order_is_that_of_execution(out_dir, do
     assert [series["name"] for series in run["series"]] == ["z1", "a1", "L"]
 
 
+def test_a_loss_saved_by_hand_is_a_loss_and_a_loss_scale_is_not(out_dir, document):
+    rows = [("val_loss", "custom", 1), ("scalar/amp/loss_scale", "scalar", 65536)]
+    series = document(write(out_dir, [[*rows, ("loss_fn.weight", "custom", 1)]]))["series"]
+    assert [(s["name"], s["kind"]) for s in series if s["loss"]] == [("val_loss", "loss")]
+
+
+def test_a_run_without_rows_is_not_shown_as_sound(tmp_path, document):
+    assert document(write(tmp_path / "a", [[("x", "custom", 1)]]))["tone"] == "good"
+    assert document(write(tmp_path / "b", []))["tone"] == ""
+
+
 @pytest.mark.slow
 def test_two_full_runs_fill_the_page_and_do_not_pass_15_mb(tmp_path):
     record(tmp_path / "run", 1000, 220)  # more cells than fit, as with any longer run

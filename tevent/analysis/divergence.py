@@ -14,7 +14,6 @@ from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis.pairs import COMPARED_COLUMNS, Tolerance, differences, has_digests, paired
 from tevent.analysis.rows import (
-    NONFINITE_COUNTS,
     Booleans,
     counts,
     rows_between,
@@ -24,6 +23,7 @@ from tevent.analysis.rows import (
 )
 from tevent.exceptions import SMDebugValueError, TeventWarning
 from tevent.trials import Trial
+from tevent.trials.row_statistics import NONFINITE_COUNTS
 
 _COLUMNS = ("step", *ORDER_COLUMNS, *COMPARED_COLUMNS)
 

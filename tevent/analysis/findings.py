@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tevent.analysis.names import Patterns
+from tevent.analysis.names import Patterns, is_loss
 from tevent.analysis.nonfinite import Examination, examine
 from tevent.analysis.refreshing import no_refresh
-from tevent.analysis.rows import snapshot
+from tevent.analysis.rows import rows_between, snapshot
+from tevent.store.reader import RunReader
 from tevent.store.records import FAILED, STALLED
 from tevent.store.signals import Firing
 from tevent.trials import Trial
@@ -22,14 +23,22 @@ class Findings:
     firings: list[Firing]
     dropped: list[str]
     """A sentence for each writer that dropped rows."""
-    last_ended_step: float
+    unwatched_step: int | None
+    """The job's last step, if it has neither a loss nor a tensor."""
 
     def remarks(self) -> list[str]:
-        remarks, last = [*self.examination.remarks(), *self.dropped], self.facts["last_step"]
-        if last is not None and last < self.last_ended_step and not self.examination.first:
-            reached = f"The job reached step {self.last_ended_step}"
-            remarks.append(f"{reached}, and nothing is recorded after step {last}.")
+        remarks = [*self.examination.remarks(), *self.dropped]
+        if self.unwatched_step is not None and not self.examination.first:
+            remarks.append(
+                f"No loss or tensor is recorded at the job's last step, {self.unwatched_step}, "
+                "so a NaN since the last record would not show."
+            )
         return remarks
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether there are rows, and all of them could be examined."""
+        return bool(self.facts["steps"]) and not (self.examination.uncounted_rows or self.dropped)
 
     @property
     def is_healthy(self) -> bool:
@@ -70,6 +79,13 @@ def findings_of(trial: Trial, ignore: Patterns = None) -> Findings:
     with no_refresh(trial):
         facts = run_facts(trial)
         del facts["firings"]
-        ended = max((w.head.last_ended_step for w in reader.roster.current() if w), default=-1)
-        ended = min(ended, reader.steps[1])
-        return Findings(facts, examine(trial, ignore), trial.firings(), dropped, ended)
+        unwatched = _unwatched_step(reader, facts["last_step"]) if facts["steps"] else None
+        return Findings(facts, examine(trial, ignore), trial.firings(), dropped, unwatched)
+
+
+def _unwatched_step(reader: RunReader, last_recorded: int) -> int | None:
+    ended = max((w.head.last_ended_step for w in reader.roster.current() if w), default=-1)
+    last = int(min(max(ended, last_recorded), reader.steps[1]))
+    rows = rows_between(reader, ["name"], (last, last)).to_pylist()
+    watched = any(row["kind"] != "scalar" or is_loss(row["name"], "scalar") for row in rows)
+    return None if watched else last

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -17,14 +18,17 @@ LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _GRADIENT = re.compile(r"grad(ient)?s?(norms?)?")
+_remembered = functools.lru_cache(1 << 16)  # each piece of a run asks of the same names
 
 
 def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
     """Whether a name matches one of `regex`, if that is given, and none of `ignore`."""
     wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
     unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
-    return lambda name: (
-        any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
+    return functools.cache(
+        lambda name: (
+            any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
+        )
     )
 
 
@@ -32,11 +36,13 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORDS.findall(name)]
 
 
+@_remembered
 def names_a_gradient(name: str) -> bool:
     """For a tensor saved by hand: `grads.w` or `scalar/gradNorm`, but not `grad_penalty_loss`."""
     return any(map(_GRADIENT.fullmatch, _words(name))) and not names_a_loss(name)
 
 
+@_remembered
 def names_a_loss(name: str) -> bool:
     """For a tensor saved by hand: `val_loss`, but not `loss_fn.weight`."""
     return _words(name)[-1:] in (["loss"], ["losses"])

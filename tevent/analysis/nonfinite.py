@@ -16,8 +16,6 @@ from tevent.analysis.order import ORDER_COLUMNS, Row, by_worker, earliest
 from tevent.analysis.origins import Surroundings
 from tevent.analysis.overflows import PERSISTENT, STUCK, first_fault, last_skips
 from tevent.analysis.rows import (
-    NONFINITE_COUNTS,
-    holds_nonfinite,
     rows_between,
     scan,
     snapshot,
@@ -27,6 +25,7 @@ from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, SURVEYED_COLUMNS, Sign
 from tevent.exceptions import TeventWarning
 from tevent.store.reader import RunReader
 from tevent.trials import Trial
+from tevent.trials.row_statistics import NONFINITE_COUNTS, are_nonfinite
 
 _UNCOUNTED = "{:,} rows have no counts of NaN and Inf, and were not examined."
 _SIGNS = ("nonfinite", "gradient", "maybe_mask", "additive_mask", "doubtful")
@@ -113,7 +112,7 @@ def examine(trial: Trial, ignore: Patterns = None) -> Examination:
     reader, is_chosen = snapshot(trial), chooser(ignore=ignore)
     captures, found = Captures(reader), Examination()
     tables = reader.scan(NONFINITE_COUNTS)
-    if any(t["nan_count"].null_count or holds_nonfinite(t).any() for t in tables):
+    if any(t["nan_count"].null_count or are_nonfinite(t).any() for t in tables):
         unsaved = captures.unsaved_rows(["kind", *SURVEYED_COLUMNS])
         survey = Survey(itertools.chain(scan(reader, SURVEYED_COLUMNS), unsaved), is_chosen)
         found = _judged(reader, survey, captures)

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tevent.analysis.rows import NONFINITE_COUNTS, Booleans, Integers, Labels, counts, floats
+from tevent.analysis.rows import Booleans, Integers, Labels, counts, floats
+from tevent.trials.row_statistics import NONFINITE_COUNTS
 
 # Each statistic, and those whose size a relative tolerance refers to. A mean near zero has no
 # digits of its own to compare.

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent.exceptions import SMDebugTypeError
+from tevent.store.format import CAPTURE
 from tevent.store.reader import ALL_STEPS, RunReader
 from tevent.trials import Trial
 
@@ -19,7 +20,6 @@ Booleans = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-NONFINITE_COUNTS = ("nan_count", "posinf_count", "neginf_count")
 WINDOW_ROWS = 1 << 18
 
 
@@ -39,8 +39,8 @@ class Labels:
         self.distinct: list[str] = encoded.dictionary.to_pylist()
         self.codes: Integers = encoded.indices.to_numpy().astype(np.int64)
 
-    def where(self, test: Callable[[str], object]) -> Booleans:
-        return np.array([bool(test(label)) for label in self.distinct], bool)[self.codes]
+    def where(self, test: Callable[[str], bool]) -> Booleans:
+        return np.fromiter(map(test, self.distinct), bool, len(self.distinct))[self.codes]
 
     def among(self, *labels: str) -> Booleans:
         return self.where(labels.__contains__)
@@ -48,7 +48,8 @@ class Labels:
 
 def counts(table: pa.Table, column: str) -> Integers:
     """0 for null."""
-    return np.asarray(table[column].fill_null(0).to_numpy(), np.int64)
+    values = table[column]
+    return np.asarray((values.fill_null(0) if values.null_count else values).to_numpy(), np.int64)
 
 
 def floats(table: pa.Table, column: str) -> Floats:
@@ -56,13 +57,9 @@ def floats(table: pa.Table, column: str) -> Floats:
     return np.asarray(table[column].to_numpy(), np.float64)
 
 
-def holds_nonfinite(table: pa.Table) -> Booleans:
-    return np.asarray(sum(counts(table, column) for column in NONFINITE_COUNTS)) > 0
-
-
 def without_captures(table: pa.Table) -> pa.Table:
     """A capture copies what other rows have already described."""
-    captures = pc.equal(table["kind"], "capture")
+    captures = pc.equal(table["kind"], CAPTURE)
     return table.filter(pc.invert(captures)) if pc.any(captures).as_py() else table
 
 

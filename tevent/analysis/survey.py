@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from tevent.analysis import names
 from tevent.analysis.rows import (
-    NONFINITE_COUNTS,
     Booleans,
     Integers,
     Labels,
@@ -18,6 +17,7 @@ from tevent.analysis.rows import (
     floats,
     with_names,
 )
+from tevent.trials.row_statistics import NONFINITE_COUNTS
 
 # What a step holds, on any worker
 FAULT = 1  # a non-finite value that is neither a gradient nor possibly a mask
@@ -90,7 +90,7 @@ class Survey:
             (UPDATED, verdicts & (values == 0)),
             (SKIPPED, verdicts & (values > 0)),
         ):
-            for step in np.unique(steps[rows]).tolist():
+            for step in table["step"].filter(rows).unique().to_pylist():
                 self.steps[step] |= flag
         self.scales.update(zip(steps[scales].tolist(), values[scales].tolist(), strict=True))
         dtypes = Labels(table["dtype"])
@@ -110,9 +110,11 @@ class Survey:
 
 
 def _lower(firsts: dict[str, int], labels: Labels, steps: Integers, rows: Booleans) -> None:
+    if not rows.any():
+        return
     never = np.iinfo(np.int64).max
     lowest = np.full(len(labels.distinct), never)
     np.minimum.at(lowest, labels.codes[rows], steps[rows])
-    for code in np.flatnonzero(lowest < never).tolist():
-        name = labels.distinct[code]
-        firsts[name] = min(int(lowest[code]), firsts.get(name, never))
+    for name, step in zip(labels.distinct, lowest.tolist(), strict=True):
+        if step < firsts.get(name, never):
+            firsts[name] = step

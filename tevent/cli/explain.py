@@ -46,7 +46,7 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
         print_lines(_lines(found))
     if not found.is_healthy:
         raise SystemExit(1)
-    if found.examination.uncounted_rows or found.dropped:
+    if not found.is_complete:
         raise CannotRun("some rows could not be examined")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -48,7 +49,7 @@ class Catalog:
             distinct, codes = self._add(table)
             for is_curve, seen in steps.items():
                 rows = np.array([s.is_chosen and s.is_curve == is_curve for s in distinct])[codes]
-                seen.update(np.unique(counts(table, "step")[rows]).tolist())
+                seen.update(table["step"].filter(rows).unique().to_pylist())
         self.steps = {key: np.array(sorted(seen), np.int64) for key, seen in steps.items()}
         """Those that hold a curve (True), and those that hold another tensor."""
 
@@ -60,8 +61,10 @@ class Catalog:
         a_row[keys] = np.arange(len(keys))
         present = a_row >= 0
         numbers = []
-        for row in a_row[present].tolist():
-            key = name.distinct[name.codes[row]], mode.distinct[mode.codes[row]]
+        keyed = itertools.compress(
+            itertools.product(name.distinct, mode.distinct), present.tolist()
+        )
+        for key, row in zip(keyed, a_row[present].tolist(), strict=True):
             if key not in self._numbers:
                 self._numbers[key] = len(self.series)
                 self.series.append(self._new(*key, table["kind"][row].as_py()))
@@ -70,13 +73,20 @@ class Catalog:
 
     def _new(self, name: str, mode: str, kind: str) -> Series:
         is_loss = names.is_loss(name, kind)
-        if kind == "custom" and names.names_a_gradient(name):
-            kind = "gradient"
+        if kind == "custom":
+            kind = "loss" if is_loss else "gradient" if names.names_a_gradient(name) else kind
         return Series(name, mode, kind, is_loss, is_loss or self._is_chosen(name))
 
     def _add(self, table: pa.Table) -> tuple[list[Series], Integers]:
         numbers, codes = self.numbers(table)
         distinct = [self.series[number] for number in numbers]
+        for series, rows in zip(distinct, np.bincount(codes).tolist(), strict=True):
+            series.rows += rows
+        if counts(table, "step").min() <= max(series.first[0] for series in distinct):
+            self._place(table, distinct, codes)
+        return distinct, codes
+
+    def _place(self, table: pa.Table, distinct: list[Series], codes: Integers) -> None:
         workers = Labels(table["worker"])
         ranks = np.array(list(map(self._workers.index, workers.distinct)))[workers.codes]
         leading, firsts = np.ones(len(codes), bool), []
@@ -85,9 +95,5 @@ class Catalog:
             np.minimum.at(least, codes[leading], key[leading])
             leading &= key == least[codes]
             firsts.append(least.tolist())
-        for series, rows, *first in zip(
-            distinct, np.bincount(codes).tolist(), *firsts, strict=True
-        ):
-            series.rows += rows
+        for series, *first in zip(distinct, *firsts, strict=True):
             series.first = min(series.first, tuple(first))
-        return distinct, codes

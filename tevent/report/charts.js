@@ -39,12 +39,13 @@ function findingLines(shownRuns) {
 // `describe` gives the tooltip's lines for a point.
 function plot(parent, traces, layout, describe) {
   const area = parent.appendChild(element("div", { className: "plot" }));
+  const [first, last] = layout.xaxis?.range ?? shownSteps(), dtick = last - first < 12 ? 1 : undefined;
   const axis = { gridcolor: themed("line"), zeroline: false, exponentformat: "e" };
   Plotly.newPlot(area, traces.map((trace) => ({ hoverinfo: "none", ...trace })), {
     paper_bgcolor: "transparent", plot_bgcolor: "transparent", hovermode: "closest",
     font: { family: "system-ui, sans-serif", size: 11, color: themed("faint") },
     ...layout,
-    xaxis: { ...axis, type: "linear", range: [...shownSteps()], exponentformat: "none", separatethousands: true, ...layout.xaxis },
+    xaxis: { ...axis, type: "linear", range: [first, last], dtick, exponentformat: "none", separatethousands: true, ...layout.xaxis },
     yaxis: { ...axis, fixedrange: true, ...layout.yaxis },
   }, { displayModeBar: false, doubleClick: false, showTips: false, typesetMath: false });
   area.on("plotly_hover", ({ points, event }) => showTooltip(describe(points[0]), event));
@@ -140,9 +141,10 @@ function lineChart(parent, all, statistic, height) {
       series.marks[at] && `holds ${markNames(series.marks[at])}`,
     ];
   };
+  const legendRoom = all.length > 3 ? 50 : 0;
   plot(parent, all.flatMap((series, index) => bandTraces(series, index, all, statistic, logarithmic)), {
-    height, margin: { l: 56, r: 8, t: 4, b: 22 }, hoverdistance: 40,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", maxheight: 48 },
+    height: height + legendRoom, margin: { l: 56, r: 8, t: 4, b: 22 }, hoverdistance: 40,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", maxheight: 48 + legendRoom },
     yaxis: { type: logarithmic ? "log" : "linear", minorloglabels: "complete", rangemode: statistic.rangemode },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     shapes: findingLines([...new Set(all.map((series) => series.run))]),

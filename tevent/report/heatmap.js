@@ -62,7 +62,7 @@ function colourScale(decades, relative) {
   const ticktext = tickvals.map((decade) => rounded(Number((10 ** decade).toPrecision(2))) + (relative ? "×" : ""));
   if (decades.some((row) => row.some((decade) => decade !== null && decade < zmin - 0.01))) ticktext[0] = `≤${ticktext[0]}`;
   if (part(1) > zmax + 0.01) ticktext[4] = `≥${ticktext[4]}`;
-  const colorbar = { thickness: 9, outlinewidth: 0, xpad: 4, ypad: 6, tickvals, ticktext, ticklabeloverflow: "allow" };
+  const colorbar = { x: 1, thickness: 9, outlinewidth: 0, xpad: 4, ypad: 6, tickvals, ticktext, ticklabeloverflow: "allow" };
   return { zmin, zmax, colorscale: "Viridis", colorbar };
 }
 

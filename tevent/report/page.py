@@ -87,7 +87,7 @@ def _described(found: Findings, everyone: list[Findings]) -> dict[str, Any]:
         "lastStep": facts["last_step"],
         "nonfinite": first and {"headline": first.headline, **vars(first)},
         "remarks": [*found.remarks(), *map(str, found.examination.captures)],
-        "unrecorded": bool(found.examination.unrecorded),
+        "tone": "bad" if found.examination.unrecorded else "good" if found.is_complete else "",
         "masks": found.examination.masks,
         "unlistedRules": len(rules[_RULES:]),
         "rules": [

@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tevent.analysis.rows import NONFINITE_COUNTS, Floats, Integers, counts, floats, scan
+from tevent.analysis.rows import Floats, Integers, counts, floats, scan
 from tevent.report.catalog import KEY_COLUMNS, Catalog
 from tevent.store.reader import RunReader
+from tevent.trials.row_statistics import NONFINITE_COUNTS
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
 _SERIES_BYTES = 90  # of JSON, besides its name
