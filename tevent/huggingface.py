@@ -74,8 +74,11 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self.hook.set_mode(ModeKeys.TRAIN)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """Before any `on_step_end`, in which another callback may draw samples from the model."""
         self.hook.set_mode(ModeKeys.EVAL)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._remember(state)
         if not self.hook.should_stop:
             return

@@ -111,6 +111,21 @@ def test_a_layer_that_the_last_micro_batch_passes_by_has_its_gradient(tmp_path, 
     assert tevent.create_trial(out_dir).tensor(f"gradient/{WEIGHT}").value(0).any()
 
 
+def test_an_earlier_callbacks_samples_are_no_training_steps(tmp_path, out_dir):
+    from transformers import TrainerCallback
+
+    class Sampler(TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model(torch.ones(1, 2, dtype=torch.long))
+
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=2)
+        trainer.callback_handler.callbacks.insert(0, Sampler())
+        trainer.train()
+    trial = tevent.create_trial(out_dir)
+    assert "".join(trial.mode(step).name[0] for step in trial.steps()) == "TETE"
+
+
 def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):
     options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     with state_hook(out_dir) as hook:

@@ -208,6 +208,13 @@ def test_with_explicit_steps_a_direct_forward_call_loses_only_the_models_own_ten
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_scripting_a_hooked_model_says_what_to_do(hook):
+    hook.register_module(net := mlp())
+    with pytest.raises(AttributeError, match="script a deepcopy of the model, or remove the hook"):
+        torch.jit.script(net)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("scripted", [True, False])
 @pytest.mark.parametrize("with_optimizer", [True, False])
 def test_backward_passes_count_the_steps_of_a_model_whose_calls_are_unseen(

@@ -1,5 +1,7 @@
 """Recording adds no graph break and no recompilation, or says what it cannot see."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -217,6 +219,20 @@ def test_identical_blocks_share_one_graph_and_keep_their_names(hook, graphs):
     trial = tevent.create_trial(hook.out_dir)
     assert [trial.tensor(f"{k}.relu_output_0").value(0)[0] for k in range(10)] == list(range(10))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("model", [Net, mlp])
+def test_the_graph_of_an_unhooked_copy_does_not_serve_the_model(hook, graphs, model):
+    net = model()
+    hook.register_module(net)
+    compiled = [torch.compile(each, backend=graphs) for each in (copy.deepcopy(net), net)]
+    for call in compiled * 3:
+        call(torch.ones(3))
+    hook.close()
+    trial = tevent.create_trial(hook.out_dir)
+    (name,) = trial.tensor_names(regex="2_output")
+    assert trial.tensor(name).steps() == [0, 1, 2] and len(graphs) == 2
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
 
 
 def test_gradients_of_activations_in_a_graph_get_one_warning(out_dir):

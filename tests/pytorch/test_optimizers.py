@@ -369,6 +369,29 @@ def test_a_second_model_does_not_restart_the_first_ones_count(out_dir):
     assert finished(hook).has_tensor("activation_gradient/1_output_0")
 
 
+def test_parameters_lose_their_hooks_between_distant_due_steps(out_dir):
+    schedule = tevent.SaveConfig(save_interval=8)
+    hook = tevent.pytorch.Hook(out_dir, save_config=schedule, include_collections="gradients")
+    net, optimizer = watched(hook)
+    for _ in range(8):
+        update(net, optimizer)
+    assert sum(len(p._post_accumulate_grad_hooks) for p in net.parameters()) == 2
+    update(net, optimizer)
+    trial = finished(hook)
+    for name, parameter in net.named_parameters():
+        assert same(trial.tensor(f"gradient/Sequential_{name}").value(8), parameter.grad)
+
+
+def test_a_parameter_that_is_frozen_after_its_backward_pass_has_its_update(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections="updates")
+    net, optimizer = watched(hook)
+    before = net[0].weight.clone()
+    net(torch.ones(3)).backward()
+    net.requires_grad_(False)
+    optimizer.step()
+    assert same(finished(hook).tensor(f"update/{WEIGHT}").value(0), net[0].weight - before)
+
+
 def test_a_closed_hook_keeps_no_parameter_alive(hook):
     net, optimizer = watched(hook)
     update(net, optimizer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -62,6 +63,24 @@ def way_out() -> Literal["operator", "break", "none"]:
 
 # As torch.compiler.assume_constant_result does, which would import the compiler.
 vars(way_out)["_dynamo_marked_constant"] = True
+
+
+_guarded_for: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def guard_module_hooks(owner: object) -> None:
+    """By default, the graph of a model without hooks also serves one of its shape that has some,
+    so a compiled EMA copy would silence the original. This does not import the compiler."""
+    config: Any = sys.modules.get("torch._dynamo.config")
+    if config and (_guarded_for or config.skip_nnmodule_hook_guards):
+        _guarded_for.add(owner)
+        config.skip_nnmodule_hook_guards = False
+
+
+def stop_guarding_module_hooks(owner: object) -> None:
+    if owner in _guarded_for:
+        _guarded_for.remove(owner)
+        torch._dynamo.config.skip_nnmodule_hook_guards = not _guarded_for
 
 
 class FromGraph(tuple[torch.Tensor, ...]):

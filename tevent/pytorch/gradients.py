@@ -32,6 +32,11 @@ class GradientWatch:
                 handle = parameter.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
                 self._handles[id(parameter)] = parameter, handle
 
+    def unwatch(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if watched := self._handles.pop(id(parameter), None):
+                watched[1].remove()
+
     def unwatch_all(self) -> None:
         for _, handle in self._handles.values():
             handle.remove()

@@ -11,7 +11,7 @@ import tevent.hook
 from tevent._recording import arguments
 from tevent.config.collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch.compiling import never_compiled
+from tevent.pytorch.compiling import guard_module_hooks, never_compiled
 from tevent.pytorch.layers import Layers
 from tevent.pytorch.optimizers import checked_optimizer, checked_scaler
 from tevent.pytorch.parameters import DueParameters
@@ -68,6 +68,7 @@ class Hook(Layers):
             return
         if self._passes and not (self._optimizers or self._explicit_steps):
             self._end_step()  # it was counted by its forward call, and its update went unseen
+        guard_module_hooks(self)  # an optimizer has imported the compiler
         events = self._update_began, self._update_ended, self._scaler_stepped
         self._optimizers.add(optimizer, scaler, events)
         if self._nonfinite and scaler is not None and scaler.is_enabled():

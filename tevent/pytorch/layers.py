@@ -15,7 +15,12 @@ from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
 from tevent.config.collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch.compiling import FromGraph, never_compiled
+from tevent.pytorch.compiling import (
+    FromGraph,
+    guard_module_hooks,
+    never_compiled,
+    stop_guarding_module_hooks,
+)
 from tevent.pytorch.optimizers import UNKNOWN_SCALE
 from tevent.pytorch.recording import unscaled
 from tevent.pytorch.roots import Root, checked_module, class_name, unwrapped
@@ -47,6 +52,7 @@ class Layers(State):
         for taps in (*self._root_taps.values(), *self._layer_taps.values(), *self._other_taps):
             taps.remove()
         self._remove_output_hooks()
+        stop_guarding_module_hooks(self)
         super()._detach()
 
     def _step_ending(self, plan: Plan) -> None:
@@ -111,6 +117,8 @@ class Layers(State):
 
     def _fit_taps_to_graphs(self) -> None:
         """A tensor that a graph hands over cannot be fused away, so only selected ones are."""
+        if self._roots:
+            guard_module_hooks(self)
         endings = (text.partition("put")[2] for text in self._planner.selection.selectors)
         indices = {0, *(int(n) for ending in endings for n in re.findall(r"\d+", ending))}
 

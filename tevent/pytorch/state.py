@@ -32,6 +32,9 @@ from tevent.pytorch.stepping import Stepping
 from tevent.pytorch.tensors import is_capturing
 from tevent.pytorch.threads import gomp_parallel
 
+# Taking a parameter's hook off and on again costs about as much as this many calls of it.
+_PATIENCE = 4
+
 
 @functools.cache
 def _scalar_request(name: str) -> Request:
@@ -44,6 +47,8 @@ class State(Stepping):
         self._survey = object()  # replaced whenever the parameters are
         self._lazy: list[Offer] = []
         self._gradients = GradientWatch(self._backward_ended)
+        self._idle_passes = 0
+        """Since the last one whose gradients were due."""
         self._evaluated: set[Root] = set()
         """The models whose last call in this step was an evaluation."""
         self._replicated: set[DistributedDataParallel] = set()
@@ -148,18 +153,22 @@ class State(Stepping):
         elif plan := self._plan:
             self._gradients.watch(self._due(plan).differentiated)
 
-    def _calls_found(self) -> None:
+    def _way_of_counting_changed(self) -> None:
         self._gradients.unwatch_all()
         self._watch_gradients()
 
     def _backward_ended(self, parameters: list[torch.Tensor]) -> None:
         self._count_backward_pass()
-        if not (plan := self._plan):
+        due = self._due(self._plan) if self._plan else None
+        if not (due and due.gradients):
+            self._idle_passes += 1
+            if self._idle_passes >= _PATIENCE and (self._calls_seen or self._explicit_steps):
+                self._gradients.unwatch(parameters[1:-1])  # the two ends go on counting passes
             return
+        self._idle_passes = 0
         if self._more_passes_follow():
             self._passed_over.update((id(parameter), parameter) for parameter in parameters)
             return
-        due = self._due(plan)
         if self._passed_over or self._replicated:
             parameters += self._written_elsewhere(parameters)
         # A generator's loss reaches the discriminator, whose own gradient has been applied.
@@ -254,7 +263,8 @@ class State(Stepping):
             offers = self._localised(
                 (request, parameter)
                 for name, parameter in parameters.items()
-                if parameter.requires_grad and (request := plan.request(f"update/{name}", "update"))
+                if (parameter.requires_grad or parameter.grad is not None)
+                and (request := plan.request(f"update/{name}", "update"))
             )
             self._before_update[watch.number] = self._computed(offers, copies) if offers else []
 

@@ -75,7 +75,7 @@ class Stepping(Recording):
                 self._warn_once("no updates", self._lack_of_updates())
         if not self._calls_seen and torch.is_grad_enabled():
             self._calls_seen, self._calls_missed = True, False
-            self._calls_found()
+            self._way_of_counting_changed()
 
     def _lacks_updates(self) -> bool:
         return not (self._explicit_steps or self._optimizers.have_updated())
@@ -86,8 +86,8 @@ class Stepping(Recording):
             "optimizer has updated since it began. Register the one whose step() is called"
         )
 
-    def _calls_found(self) -> None:
-        """From now on, backward passes are not needed to count steps."""
+    def _way_of_counting_changed(self) -> None:
+        """From now on backward passes are needed to count steps, or are no longer."""
 
     def _work_began(self) -> None:
         """A forward pass, a backward pass or an update, which may be the first of a step."""
@@ -99,15 +99,16 @@ class Stepping(Recording):
             self._forward_began()
 
     def _count_backward_pass(self) -> None:
-        if self._optimizers and self._optimizers.round_is_over():
+        if self._calls_seen and self._optimizers and self._optimizers.round_is_over():
             self._calls_seen = False  # a call would have begun the next round
+            self._way_of_counting_changed()
         if not self._calls_seen:
             self._calls_missed = True
             if not self._explicit_steps:
                 self._warn_once(
                     "unseen calls",
                     f"a backward pass came without a call of {self._roots[0].label!r}, so it "
-                    "begins a step: inputs and outputs may be missing, and what is saved before it "
+                    "begins a step: tensors may be missing, and what is saved before it "
                     f"may be filed a step early, unless begin_step() is used. {UNSEEN_CALLS}",
                 )
         if self._optimizers or self._calls_missed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
@@ -54,6 +54,12 @@ class _Tap:
                 self._from_graph.emit(tensors)
             else:
                 self._call_eagerly(args, kwargs_or_output)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """`torch.jit.script` asks each hook for its `__name__`."""
+        raise AttributeError(
+            f"tevent's hook has no {name!r}; script a deepcopy of the model, or remove the hook"
+        )
 
     def _graph_ran(self, tensors: FromGraph) -> None:
         self._call_eagerly(*((tensors, {}) if self._before else ((), tensors)))
