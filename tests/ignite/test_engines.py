@@ -3,7 +3,14 @@ import shutil
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, DiskSaver, EarlyStopping, TerminateOnNan, TimeLimit
+from ignite.handlers import (
+    Checkpoint,
+    DiskSaver,
+    EarlyStopping,
+    HandlersTimeProfiler,
+    TerminateOnNan,
+    TimeLimit,
+)
 from ignite.metrics import ConfusionMatrix, RunningAverage
 
 import tevent
@@ -149,6 +156,15 @@ class TestAttaching:
         job.trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: job.hook(out_dir))
         job.run(2)
         assert create_trial(out_dir).steps(modes.TRAIN) == [4, 5, 6, 7]
+
+    def test_ignites_profiler_neither_doubles_the_steps_nor_keeps_the_hook(self, out_dir):
+        job = Job()
+        hook = job.hook(out_dir, close=False)
+        HandlersTimeProfiler().attach(job.trainer)
+        job.run(1)
+        hook.remove()
+        job.run(1)  # a handler that stayed would warn
+        assert create_trial(out_dir).steps() == list(range(EPOCH))
 
     def test_a_doubtful_default_mode_is_reported(self, out_dir):
         job, hook = Job(), every_step(out_dir, tevent.ignite.Hook)

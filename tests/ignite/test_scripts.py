@@ -43,7 +43,7 @@ def test_ranks_share_the_timestamped_folder_and_stop_together(run_python, tmp_pa
     assert {firing.worker for firing in trial.firings()} == {"worker_1"}
 
 
-def test_the_example_takes_overrides_and_resumes(out_dir):
+def test_the_example_takes_overrides_and_resumes(out_dir, seed):
     config = ROOT / "examples/ignite_digits.yaml"
     arguments = (
         "ignite_digits.py",

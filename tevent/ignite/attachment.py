@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine, Events
@@ -23,21 +24,24 @@ class Attachment:
         self._in_iteration = self._output_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}
         """The value last recorded, and the step. A stale metric is still the same object."""
-        self._handlers = {
-            Events.ITERATION_STARTED: self._iteration_started,
-            Events.ITERATION_COMPLETED: self._iteration_completed,
-            Events.EPOCH_COMPLETED: self._epoch_completed,
-            Events.TERMINATE: self._terminated,
-            Events.COMPLETED: self._completed,
-        }
-        engine.add_event_handler(Events.STARTED, self._started)
+        for event, handler in (
+            (Events.STARTED, self._started),
+            (Events.ITERATION_STARTED, self._iteration_starting),
+            (Events.ITERATION_STARTED, self._iteration_started),
+            (Events.ITERATION_COMPLETED, self._iteration_completed),
+            (Events.EPOCH_COMPLETED, self._epoch_completed),
+            (Events.TERMINATE, self._terminated),
+            (Events.COMPLETED, self._completed),
+        ):
+            engine.add_event_handler(event, handler)
         self._order_handlers()
 
     def remove(self) -> None:
         """Takes the hook off this engine, and leaves it open."""
-        for event, handler in {Events.STARTED: self._started, **self._handlers}.items():
-            self._remove_handler(event, handler)
-        self._remove_handler(Events.ITERATION_STARTED, self._iteration_starting)
+        table = self._engine._event_handlers
+        for event, entries in table.items():
+            if any(map(self._place, entries)):
+                table[event] = [entry for entry in entries if not self._place(entry)]
         self._in_iteration = False
         self._hook._forget(self)
 
@@ -47,20 +51,20 @@ class Attachment:
     def __exit__(self, *error: object) -> None:
         self.remove()
 
-    def _remove_handler(self, event: Events, handler: Any) -> None:
-        if self._engine.has_event_handler(handler, event):
-            self._engine.remove_event_handler(handler, event)
+    def _place(self, entry: tuple[Any, ...]) -> int:
+        """0 for another's handler. The hook's come after those that compute metrics or change
+        weights, but for one, without which a handler would save into the iteration before."""
+        handler = inspect.unwrap(entry[0])  # HandlersTimeProfiler wraps them all
+        if getattr(handler, "__self__", None) is not self:
+            return 0
+        return -1 if handler == self._iteration_starting else 1
 
     def _order_handlers(self) -> None:
-        """They come after those that compute metrics or change weights. One comes first, so that
-        what the others save as an iteration starts is not filed under the one before."""
-        first = Events.ITERATION_STARTED, self._iteration_starting
-        for event, handler in (*self._handlers.items(), first):
-            self._remove_handler(event, handler)
-            self._engine.add_event_handler(event, handler)
-        # A new list, since the engine may be going through the old one.
-        *others, own = self._engine._event_handlers[Events.ITERATION_STARTED]
-        self._engine._event_handlers[Events.ITERATION_STARTED] = [own, *others]
+        """Into new lists, since the engine may be going through an old one."""
+        table = self._engine._event_handlers
+        for event, entries in table.items():
+            if event != Events.STARTED and any(map(self._place, entries)):
+                table[event] = sorted(entries, key=self._place)
 
     def _is_working(self) -> bool:
         """An evaluator's work includes its metrics, which compute the loss."""
