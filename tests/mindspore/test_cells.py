@@ -10,6 +10,7 @@ import tevent
 import tevent.mindspore
 from tests.mindspore.models import Net, batch, copied, weights_of
 from tests.runs import every_step
+from tevent import modes
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 
@@ -100,6 +101,15 @@ def test_a_loss_scale_is_divided_out(hook, rng):
     trial = finished(hook)
     assert_same(gradients_in(trial), by_name(net, plain))
     assert trial.tensor("scalar/loss_scale").value(0) == 1024
+
+
+def test_a_forward_pass_that_the_gradient_reuses_is_one_step(hook, rng):
+    hook.register_cell(net := Net().set_grad())
+    differentiate = ops.GradOperation(get_by_list=True)(net, net.trainable_params())
+    for _ in range(2):
+        net(x := batch(rng)[0])
+        differentiate(x)
+    assert finished(hook).tensor("gradient/Net_fc1.bias").steps() == [0, 1]
 
 
 def test_the_sens_of_a_training_cell_is_divided_out(hook, rng):
@@ -246,6 +256,24 @@ class TestCompiled:
         with pytest.warns(TeventWarning, match="^losses are not recorded.*record_tensor_value"):
             hook.close()
 
+    def test_an_eager_evaluation_does_not_swallow_the_next_compiled_step(self, out_dir, rng):
+        hook = every_step(out_dir, tevent.mindspore.Hook, include_collections="gradients")
+        hook.register_cell(net := Net())
+
+        @ms.jit
+        def forward(x):
+            return net(x).sum()
+
+        train = ms.grad(forward, None, net.trainable_params())
+        for mode, function in [(modes.TRAIN, train), (modes.EVAL, net)] * 2:
+            hook.set_mode(mode)
+            function(batch(rng)[0])
+        trial = finished(hook)
+        assert (
+            list(map(trial.mode, trial.tensor("gradient/Net_fc1.bias").steps()))
+            == [modes.TRAIN] * 2
+        )
+
     def test_a_compiled_construct_method_hides_only_the_inner_cells(self, hook, rng):
         class Compiled(Net):
             @ms.jit
@@ -259,14 +287,19 @@ class TestCompiled:
         assert (trial.tensor("Compiled_output_0").value(0) == copied(output)).all()
         assert_same(gradients_in(trial), {"Compiled_fc1.bias": gradient})
 
-    def test_a_network_that_is_never_seen_is_reported(self, hook, rng):
+    @pytest.mark.parametrize("evaluates", [False, True])
+    def test_a_network_that_is_never_seen_in_training_is_reported(self, hook, rng, evaluates):
         hook.register_cell(net := Net())
 
         @ms.jit
         def forward(x):
             return net(x)
 
+        hook.set_mode(modes.TRAIN if evaluates else modes.GLOBAL)
         forward(batch(rng)[0])
+        if evaluates:
+            hook.set_mode(modes.EVAL)
+            net(batch(rng)[0])
         with pytest.warns(TeventWarning, match="no call of Net was seen.*begin_step"):
             hook.close()
 
@@ -281,7 +314,7 @@ class TestCompiled:
 
     def test_graph_mode_shows_a_network_that_the_script_calls(self, graph_mode, hook, rng):
         hook.register_cell(net := Net())
-        hook.set_mode(tevent.modes.PREDICT)
+        hook.set_mode(modes.PREDICT)
         output = net(batch(rng)[0])
         with pytest.warns(TeventWarning, match="^the inputs and outputs of inner cells are not"):
             trial = finished(hook)

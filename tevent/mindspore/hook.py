@@ -14,6 +14,7 @@ from tevent._recording import arguments
 from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
 from tevent.config.collection import CollectionKeys
+from tevent.config.modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.mindspore import taps
 from tevent.mindspore.gradients import BackwardPass, paired
@@ -56,6 +57,8 @@ class Hook(tevent.hook.Hook):
         self._training_cell: Any = None
         """The `TrainOneStepCell` that is running."""
         self._called_since_backward = False
+        """Calls count only if they are to be differentiated."""
+        self._was_set_to_train = False
         self._has_seen_inside = self._has_seen_gradients = False
 
     def register_cell(self, cell: Any) -> None:
@@ -108,6 +111,10 @@ class Hook(tevent.hook.Hook):
         if plan := self._plan_for_saving():
             self._record_gradients(plan, self._of_parameters(pairs), scale=1)
 
+    def set_mode(self, mode: ModeKeys) -> None:
+        super().set_mode(mode)
+        self._was_set_to_train |= self.mode is ModeKeys.TRAIN
+
     # Networks
 
     def _is_root(self, cell: Any) -> bool:
@@ -132,10 +139,16 @@ class Hook(tevent.hook.Hook):
 
     def _detach(self) -> None:
         taps.stop_listening(self)
-        if self._roots and not self._has_stepped and "closed" not in self._warned:
+        never_trained = self._was_set_to_train and self._counters["TRAIN"] < 0
+        if (
+            self._roots
+            and (never_trained or not self._has_stepped)
+            and "closed" not in self._warned
+        ):
             warn_safely(
-                f"no call of {self._roots[0].label} was seen, so no step was recorded; if it runs "
-                "inside a compiled graph, call begin_step() before each step"
+                f"no call of {self._roots[0].label} was seen{' in TRAIN mode' * never_trained}, so "
+                "its steps are missing; if it runs inside a compiled graph, call begin_step() "
+                "before each step"
             )
         self._attach_nothing()
 
@@ -204,7 +217,7 @@ class Hook(tevent.hook.Hook):
             if not self._running:
                 self._forward_began()
             self._running.append(cell)
-            self._called_since_backward = True
+            self._called_since_backward |= cell.requires_grad or taps.is_differentiating()
         if plan := self._plan:
             prefix, inputs = f"{entry[0]}_input", (args, kwargs)
             if self._is_inner(cell):

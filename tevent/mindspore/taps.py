@@ -29,7 +29,7 @@ _in_backward = False
 
 
 def is_differentiating() -> bool:
-    """After a backward pass: whether it was part of the forward pass of another."""
+    """Whether a forward pass is under way that a backward pass will follow."""
     return bool(_pynative_executor.grad_flag())
 
 
