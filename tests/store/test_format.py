@@ -193,3 +193,8 @@ def test_rows_are_sorted_by_name_within_windows(out_dir, monkeypatch, exiting):
     rows = pq.read_table(out_dir / "events").to_pydict()
     assert sorted(rows["seq"]) == list(range(24))
     assert rows["name"] == (["scalar/a"] * 4 + ["scalar/b"] * 4) * 3
+
+
+def test_a_run_may_lie_under_a_name_that_is_not_utf_8(tmp_path):
+    values = np.arange(5000.0)
+    assert np.array_equal(stored(tmp_path / "caf\udce9", values).value(0), values)

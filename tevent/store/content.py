@@ -36,7 +36,7 @@ def _sync(path: str) -> None:
 def write_then_rename(staged: str, target: str, content: Content, fsync: bool) -> None:
     if callable(content):
         # Arrow's own file, because writing through a Python one would take the GIL for every page.
-        with pa.output_stream(pa.OSFile(staged, "wb"), buffer_size=1 << 16) as sink:
+        with pa.output_stream(pa.OSFile(os.fsencode(staged), "wb"), buffer_size=1 << 16) as sink:
             content(sink)
         seal_file(staged)
     else:

@@ -148,7 +148,7 @@ class RunFolder:
         """A file that reads only the ranges asked for."""
         full = self._full(path)
         if self.is_local:
-            return self._reading(lambda: pa.OSFile(full))
+            return self._reading(lambda: pa.OSFile(os.fsencode(full)))
 
         def fetch(start: int, end: int) -> bytes:
             return bytes(self._reading(lambda: self.fs.cat_file(full, start=start, end=end)))

@@ -7,6 +7,7 @@ encryption scheme, so other readers pass over it.
 
 from __future__ import annotations
 
+import os
 import struct
 import zlib
 
@@ -41,7 +42,7 @@ def sealed(parquet: pa.Buffer) -> bytes:
 
 
 def seal_file(path: str) -> None:
-    with pa.OSFile(path) as parquet:
+    with pa.OSFile(os.fsencode(path)) as parquet:
         end, ending = _new_ending(parquet)
     with open(path, "r+b") as file:
         file.seek(end)
