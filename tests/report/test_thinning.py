@@ -100,6 +100,13 @@ def test_a_run_without_rows_is_not_shown_as_sound(tmp_path, document):
     assert document(write(tmp_path / "b", []))["tone"] == ""
 
 
+def test_many_small_runs_keep_all_their_steps(out_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr("tevent.report.page.PAGE_BYTES", 5_500_000)  # as if there were many more
+    trial = write(out_dir, [[("x", "custom", step)] for step in range(5)])
+    runs = embedded(write_report([trial] * 10, tmp_path / "r.html"))
+    assert cells_of(runs[-1], "x")["step"].tolist() == list(range(5))
+
+
 @pytest.mark.slow
 def test_two_full_runs_fill_the_page_and_do_not_pass_15_mb(tmp_path):
     record(tmp_path / "run", 1000, 220)  # more cells than fit, as with any longer run

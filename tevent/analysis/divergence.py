@@ -14,7 +14,6 @@ from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis.pairs import COMPARED_COLUMNS, Tolerance, differences, has_digests, paired
 from tevent.analysis.rows import (
-    Booleans,
     counts,
     rows_between,
     snapshot,
@@ -23,7 +22,7 @@ from tevent.analysis.rows import (
 )
 from tevent.exceptions import SMDebugValueError, TeventWarning
 from tevent.trials import Trial
-from tevent.trials.row_statistics import NONFINITE_COUNTS
+from tevent.trials.row_statistics import NONFINITE_COUNTS, Flags
 
 _COLUMNS = ("step", *ORDER_COLUMNS, *COMPARED_COLUMNS)
 
@@ -168,7 +167,7 @@ _HINTS = {
 }
 
 
-def _first(left: pa.Table, right: pa.Table, differing: dict[str, Booleans]) -> Divergence:
+def _first(left: pa.Table, right: pa.Table, differing: dict[str, Flags]) -> Divergence:
     """Of the pairs of one step."""
     marked = left.append_column("differs", [np.logical_or.reduce(list(differing.values()))])
     row = earliest(by_worker(marked.append_column("at", [np.arange(left.num_rows)])), "differs")[0]

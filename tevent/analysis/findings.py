@@ -14,6 +14,7 @@ from tevent.store.records import FAILED, STALLED
 from tevent.store.signals import Firing
 from tevent.trials import Trial
 from tevent.trials.overview import run_facts
+from tevent.trials.wording import counted
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,13 @@ class Findings:
         said = facts["status"] + (f" with {facts['error']}" if facts["error"] else "")
         if facts["status"] == STALLED:
             said += " (a writer died without a word)"
+        if facts["attempts"] > 1:
+            said += f"; {facts['attempts']} attempts, without the steps that were redone"
         if not facts["steps"]:
             return f"{said}, and nothing is recorded"
         steps = counted(facts["steps"], "recorded step")
         span = f"{facts['first_step']} to {facts['last_step']}"
         return f"{said}; {steps}, {span}; {counted(len(facts['workers']), 'worker')}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def findings_of(trial: Trial, ignore: Patterns = None) -> Findings:

@@ -24,7 +24,7 @@ from tevent.analysis.rows import (
 from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, SURVEYED_COLUMNS, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.store.reader import RunReader
-from tevent.trials import Trial
+from tevent.trials import Trial, wording
 from tevent.trials.row_statistics import NONFINITE_COUNTS, are_nonfinite
 
 _UNCOUNTED = "{:,} rows have no counts of NaN and Inf, and were not examined."
@@ -53,12 +53,8 @@ class NonFinite:
 
     @property
     def headline(self) -> str:
-        held = {"NaN": self.nan_count, "+Inf": self.posinf_count, "-Inf": self.neginf_count}
-        amounts = " and ".join(f"{count:,} {label}" for label, count in held.items() if count)
-        return (
-            f"{self.name} held {amounts} among {self.numel:,} "
-            f"{'value' if self.numel == 1 else 'values'} at step {self.step} on {self.worker}."
-        )
+        held = f"{wording.nonfinite(vars(self))} among {wording.counted(self.numel, 'value')}"
+        return f"{self.name} held {held} at step {self.step} on {self.worker}."
 
     def __str__(self) -> str:
         return " ".join([self.headline, *self.notes])
@@ -80,18 +76,13 @@ class Examination:
     def remarks(self) -> list[str]:
         remarks = list(self.unrecorded)
         if self.masks:
-            remarks.append(f"Not blamed: -inf that acts as a mask, in {_some(self.masks)}.")
-        if steps := self.overflow_steps:
-            where = f"{'step' if len(steps) == 1 else 'steps'} {_some(steps)}"
+            remarks.append(f"Not blamed: -inf that acts as a mask, in {wording.some(self.masks)}.")
+        if steps := list(map(str, self.overflow_steps)):
+            where = f"{'step' if len(steps) == 1 else 'steps'} {wording.some(steps)}"
             remarks.append(f"Not blamed: gradients that overflowed and did no harm, at {where}.")
         if self.uncounted_rows:
             remarks.append(_UNCOUNTED.format(self.uncounted_rows))
         return remarks
-
-
-def _some(items: tuple[object, ...], most: int = 5) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
 
 
 def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | None:

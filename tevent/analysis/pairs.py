@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tevent.analysis.rows import Booleans, Integers, Labels, counts, floats
-from tevent.trials.row_statistics import NONFINITE_COUNTS
+from tevent.analysis.rows import Labels, counts, floats
+from tevent.trials.index import Integers
+from tevent.trials.row_statistics import NONFINITE_COUNTS, Flags
 
 # Each statistic, and those whose size a relative tolerance refers to. A mean near zero has no
 # digits of its own to compare.
@@ -65,16 +66,14 @@ def _texts(lists: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.binary_join(lists.cast(pa.list_(pa.string())), ",").fill_null("none")
 
 
-def _unequal(left: pa.ChunkedArray, right: pa.ChunkedArray) -> Booleans:
+def _unequal(left: pa.ChunkedArray, right: pa.ChunkedArray) -> Flags:
     """False where either is null."""
     return np.asarray(pc.not_equal(left, right).fill_null(False).to_numpy(), bool)
 
 
-def _same_part(left: pa.Table, right: pa.Table) -> Booleans:
+def _same_part(left: pa.Table, right: pa.Table) -> Flags:
     """Runs of different world sizes cut a tensor into shards that cannot be compared."""
-    sharded: Booleans = np.asarray(
-        pc.or_(left["shard"].is_valid(), right["shard"].is_valid()), bool
-    )
+    sharded: Flags = np.asarray(pc.or_(left["shard"].is_valid(), right["shard"].is_valid()), bool)
     if not sharded.any():
         return ~sharded
     offsets = (_texts(pc.struct_field(table["shard"], "offsets")) for table in (left, right))
@@ -83,20 +82,18 @@ def _same_part(left: pa.Table, right: pa.Table) -> Booleans:
     )
 
 
-def _both_have(column: str, left: pa.Table, right: pa.Table) -> Booleans:
+def _both_have(column: str, left: pa.Table, right: pa.Table) -> Flags:
     return np.asarray(pc.and_(left[column].is_valid(), right[column].is_valid()), bool)
 
 
-def has_digests(left: pa.Table, right: pa.Table) -> Booleans:
+def has_digests(left: pa.Table, right: pa.Table) -> Flags:
     return _both_have("digest", left, right)
 
 
-def differences(
-    left: pa.Table, right: pa.Table, tolerance: Tolerance | None
-) -> dict[str, Booleans]:
+def differences(left: pa.Table, right: pa.Table, tolerance: Tolerance | None) -> dict[str, Flags]:
     """For each column, the pairs that differ in it; the most telling column first."""
 
-    def unequal(column: str) -> Booleans:
+    def unequal(column: str) -> Flags:
         return _unequal(left[column], right[column])
 
     has_modes = ~(Labels(left["mode"]).among("GLOBAL") | Labels(right["mode"]).among("GLOBAL"))

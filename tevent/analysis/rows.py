@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from tevent.exceptions import SMDebugTypeError
 from tevent.store.format import CAPTURE
 from tevent.store.reader import ALL_STEPS, RunReader
 from tevent.trials import Trial
-
-Booleans = NDArray[np.bool_]
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
+from tevent.trials.index import Integers
+from tevent.trials.reductions import Floats
+from tevent.trials.row_statistics import Flags
 
 WINDOW_ROWS = 1 << 18
 
@@ -39,10 +36,10 @@ class Labels:
         self.distinct: list[str] = encoded.dictionary.to_pylist()
         self.codes: Integers = encoded.indices.to_numpy().astype(np.int64)
 
-    def where(self, test: Callable[[str], bool]) -> Booleans:
+    def where(self, test: Callable[[str], bool]) -> Flags:
         return np.fromiter(map(test, self.distinct), bool, len(self.distinct))[self.codes]
 
-    def among(self, *labels: str) -> Booleans:
+    def among(self, *labels: str) -> Flags:
         return self.where(labels.__contains__)
 
 
@@ -68,9 +65,9 @@ def with_names(table: pa.Table, is_chosen: Callable[[str], bool]) -> pa.Table:
     return table if chosen.all() else table.filter(chosen)
 
 
-def scan(reader: RunReader, columns: Sequence[str], **limits: Any) -> Iterator[pa.Table]:
+def scan(reader: RunReader, columns: Sequence[str]) -> Iterator[pa.Table]:
     """In no set order, with `kind`, without captures, and never empty."""
-    for table in map(without_captures, reader.scan(["kind", *columns], **limits)):
+    for table in map(without_captures, reader.scan(["kind", *columns])):
         if table.num_rows:
             yield table
 

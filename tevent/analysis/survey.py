@@ -10,14 +10,13 @@ import pyarrow as pa
 
 from tevent.analysis import names
 from tevent.analysis.rows import (
-    Booleans,
-    Integers,
     Labels,
     counts,
     floats,
     with_names,
 )
-from tevent.trials.row_statistics import NONFINITE_COUNTS
+from tevent.trials.index import Integers
+from tevent.trials.row_statistics import NONFINITE_COUNTS, Flags
 
 # What a step holds, on any worker
 FAULT = 1  # a non-finite value that is neither a gradient nor possibly a mask
@@ -40,21 +39,21 @@ class Signs:
         self.name, kind = Labels(table["name"]), Labels(table["kind"])
         nans, highs, lows = (counts(table, column) for column in NONFINITE_COUNTS)
         numel, zeros = counts(table, "numel"), counts(table, "zero_count")
-        self.nonfinite: Booleans = nans + highs + lows > 0
-        self.infinite: Booleans = highs + lows > 0
+        self.nonfinite: Flags = nans + highs + lows > 0
+        self.infinite: Flags = highs + lows > 0
         self.outcome = kind.among("loss", "gradient")
-        self.gradient: Booleans = kind.among(*names.GRADIENT_KINDS) | (
+        self.gradient: Flags = kind.among(*names.GRADIENT_KINDS) | (
             kind.among(*names.HAND_SAVED_KINDS) & self.name.where(names.names_a_gradient)
         )
-        self.maybe_mask: Booleans = (lows > 0) & (nans + highs == 0)
+        self.maybe_mask: Flags = (lows > 0) & (nans + highs == 0)
         if self.maybe_mask.any():
             losses = kind.among("custom") & self.name.where(names.names_a_loss)
             self.maybe_mask &= kind.among(*_MASK_KINDS) & ~self.gradient & ~losses
-        self.additive_mask: Booleans = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
+        self.additive_mask: Flags = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
         """Nothing but 0 and -inf."""
-        self.doubtful: Booleans = self.maybe_mask & (~self.additive_mask | kind.among("parameter"))
-        self.partly_finite: Booleans = nans + highs + lows < numel
-        self.plain: Booleans = ~self.nonfinite & (zeros < numel)
+        self.doubtful: Flags = self.maybe_mask & (~self.additive_mask | kind.among("parameter"))
+        self.partly_finite: Flags = nans + highs + lows < numel
+        self.plain: Flags = ~self.nonfinite & (zeros < numel)
         """Finite, and not all zero: an additive mask is never so."""
 
 
@@ -109,7 +108,7 @@ class Survey:
         return bool(self.steps.get(step, 0) & flag)
 
 
-def _lower(firsts: dict[str, int], labels: Labels, steps: Integers, rows: Booleans) -> None:
+def _lower(firsts: dict[str, int], labels: Labels, steps: Integers, rows: Flags) -> None:
     if not rows.any():
         return
     never = np.iinfo(np.int64).max

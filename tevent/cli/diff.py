@@ -66,7 +66,7 @@ def _flat(environment: Mapping[str, Any]) -> dict[str, Any]:
 
 def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
     from tevent.analysis.divergence import without_digests
-    from tevent.analysis.findings import counted
+    from tevent.trials.wording import counted
 
     rows = counted(found.by_digest + found.by_statistics, "row")
     if divergence := found.divergence:

@@ -51,7 +51,7 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
 
 
 def _lines(found: Findings) -> Iterator[str]:
-    from tevent.analysis.findings import counted
+    from tevent.trials.wording import counted
 
     yield f"{found.facts['name']}: {found.status()}"
     yield ""

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from tevent.analysis import names
 from tevent.analysis.order import rank_order
-from tevent.analysis.rows import Integers, Labels, counts, scan
+from tevent.analysis.rows import Labels, counts, scan
 from tevent.store.reader import RunReader
+from tevent.trials.index import Integers
 
 KEY_COLUMNS = ("name", "mode")
 

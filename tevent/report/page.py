@@ -23,7 +23,6 @@ from tevent.report.thinning import Cells, spans_within
 from tevent.trials import Trial
 
 PAGE_BYTES = 14_500_000
-_SPANS_BYTES = 100_000  # each run's lists of first and last steps
 _RULES, _FIRINGS_OF_A_RULE, _MESSAGE_CHARACTERS = 50, 20, 500
 _SCRIPTS = ("data.js", "charts.js", "heatmap.js", "findings.js", "page.js")
 
@@ -55,7 +54,7 @@ def write_report(
     runs = [_described(found, findings) for found in findings]
 
     scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
-    room = PAGE_BYTES - len(_page(scripts, runs)) - _SPANS_BYTES * len(runs)
+    room = PAGE_BYTES - len(_page(scripts, runs))
     spans = spans_within(catalogs, room)
     for run, reader, catalog in zip(runs, readers, catalogs, strict=True):
         run.update(Cells(reader, catalog, spans, set(run["masks"])).document())

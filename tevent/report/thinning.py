@@ -12,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tevent.analysis.rows import Floats, Integers, counts, floats, scan
+from tevent.analysis.rows import counts, floats, scan
 from tevent.report.catalog import KEY_COLUMNS, Catalog
 from tevent.store.reader import RunReader
+from tevent.trials.index import Integers
+from tevent.trials.reductions import Floats
 from tevent.trials.row_statistics import NONFINITE_COUNTS
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
@@ -28,8 +30,10 @@ def spans_within(catalogs: Sequence[Catalog], budget: float) -> int:
     """The most spans of steps for which all the runs' cells fit in `budget` bytes; at least 1."""
     series = [(s, catalog) for catalog in catalogs for s in catalog.series if s.is_chosen]
     budget -= sum(_SERIES_BYTES + 2 * len(ascii(s.name)) for s, _ in series)
-    most = np.array([min(s.rows, len(catalog.steps[s.is_curve])) for s, catalog in series])
-    curves = np.array([s.is_curve for s, _ in series], bool)
+    lengths = [(min(s.rows, len(catalog.steps[s.is_curve])), s.is_curve) for s, catalog in series]
+    # A span's first and last step take no more room than a cell.
+    lengths += [(len(steps), curve) for c in catalogs for curve, steps in c.steps.items()]
+    most, curves = map(np.array, zip(*lengths, strict=True))
     for spans in range(min(_MOST_SPANS, _MOST_CELLS_IN_MEMORY // (len(series) or 1)), 1, -1):
         cells = np.minimum(most, np.where(curves, _curve_spans(spans), spans)).sum()
         if cells * CELL_BYTES <= budget:
