@@ -290,7 +290,10 @@ def test_a_compiled_model_is_replayed_compiled(out_dir):
     with capturing(out_dir) as hook:
         hook.register_module(model)
         expected = model(-torch.ones(64))
-    assert torch.equal(replay(tevent.create_trial(out_dir), model).isnan(), expected.isnan())
+    trial = tevent.create_trial(out_dir)
+    assert torch.equal(replay(trial, model).isnan(), expected.isnan())
+    with pytest.warns(TeventWarning, match="pass it compiled"):
+        replay(trial, Root())
 
 
 @pytest.mark.parametrize("saved", [False, True])

@@ -234,7 +234,7 @@ def test_a_callable_may_raise_the_stop(out_dir):
         raise StopTraining("enough", firing.step)
 
     hook = every_step(out_dir, rules=[ExplodingTensor(actions=give_up)])
-    with pytest.raises(StopTraining, match="after step 1: enough"), hook:
+    with pytest.raises(StopTraining, match="after step 1: .*enough"), hook:
         with_nan_at(hook, 5, bad=[1])
 
 

@@ -7,6 +7,7 @@ import re
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -15,7 +16,7 @@ from tevent.config.spelling import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.pytorch import batches, generators
 from tevent.pytorch.roots import class_name, unwrapped
-from tevent.pytorch.snapshots import device_of, named_buffers, named_parts
+from tevent.pytorch.snapshots import device_of, is_compiled, named_buffers, named_parts
 from tevent.store.format import CAPTURE
 from tevent.store.values import VALUE_COLUMNS, has_value
 from tevent.trials import Trial
@@ -132,6 +133,12 @@ def replay(
     try:
         generators.restore(states, device)
         with torch.set_grad_enabled(call["grad"]), torch.autocast(device.type, dtype, bool(dtype)):
-            return called(*args, **kwargs)
+            result = called(*args, **kwargs)
+        after = generators.GeneratorStates(device).arrays()
     finally:
         generators.restore(present, device)
+    drew = not np.array_equal(after[device.type], states.get(device.type, ()))
+    if drew and call["compiled"] and not is_compiled(called):
+        message = "the model was compiled, and draws other random numbers now; pass it compiled"
+        warnings.warn(message, TeventWarning, stacklevel=2)
+    return result

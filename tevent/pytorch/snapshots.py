@@ -37,6 +37,10 @@ def device_of(module: nn.Module) -> torch.device:
     return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return any("_orig_mod" in m._modules or m._compiled_call_impl for m in module.modules())
+
+
 def _versions(tensors: Any) -> list[int] | None:
     try:
         return list(map(_version, tensors))
@@ -54,8 +58,8 @@ def _sample(parameter: torch.Tensor | None) -> str:
 class _Model:
     """The layout of one registered model, surveyed again only when that has changed."""
 
-    def __init__(self, root: Root) -> None:
-        self.root = root
+    def __init__(self, root: Root, called: nn.Module) -> None:
+        self.root, self.called = root, called
         self._surveyed: object = None
         self._copies: dict[str, tuple[torch.Tensor, object, torch.Tensor]] = {}
 
@@ -101,7 +105,7 @@ class _Call:
         model.survey()
         device = device_of(model.root.module)
         self.modules, self.parameters = model.modules, model.parameters
-        self.smallest = model.smallest
+        self.called, self.smallest = model.called, model.smallest
         if reports_late(device):
             self.smallest = None
             self.parameters = {path: p.detach().clone() for path, p in self.parameters.items()}
@@ -133,6 +137,7 @@ class _Call:
             "generators": list(groups["generator"]),  # type: ignore[call-overload]
             "training": dict(zip(self.modules, self.training, strict=True)),
             "grad": self.grad,
+            "compiled": is_compiled(self.called),
             "autocast": self.autocast and str(self.autocast).removeprefix("torch."),
             "updated_since": _versions(self.parameters.values()) != self.versions
             or _sample(self.smallest) != self.sample,
@@ -161,7 +166,7 @@ class Snapshots:
         self._kept: set[str] = set()
 
     def watch(self, root: Root, called: nn.Module) -> None:
-        self._tap(called, root.label, "output", functools.partial(_Call, _Model(root)))
+        self._tap(called, root.label, "output", functools.partial(_Call, _Model(root, called)))
 
     def watch_loss(self, name: str, loss: nn.Module) -> None:
         self._tap(loss, name, "loss", _Targets)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from tevent.rules.rows import TRAIN, Rows
 
+_LONGEST_EVALUATION = 10_000
+
 
 class Loss(NamedTuple):
     name: str
@@ -41,7 +43,8 @@ class Losses:
         for name, mode, worker, *rest in columns:
             loss = Loss(names[name], mode, workers[worker], *rest)
             stretch = mode, loss.step - loss.mode_step  # which a step of another mode changes
-            if self._stretches.get(loss.worker) != stretch:
+            held = len(self._open.get(loss.worker, {}).get(loss.name, ()))
+            if self._stretches.get(loss.worker) != stretch or held >= _LONGEST_EVALUATION:
                 self._stretches[loss.worker] = stretch
                 for evaluation in self._open.pop(loss.worker, {}).values():
                     self._is_first = False

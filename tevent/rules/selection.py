@@ -20,8 +20,7 @@ _LOSS_WORD = re.compile(
 )
 
 
-def names_a_loss(name: str, kind: str) -> bool:
-    """For a tensor saved by hand."""
+def _is_hand_saved_loss(name: str, kind: str) -> bool:
     return kind in HAND_SAVED_KINDS and bool(_LOSS_WORD.search(name))
 
 
@@ -51,7 +50,7 @@ LOSSES = Role(
     'the collection "losses" is empty; register the loss, or call save_scalar("loss", value)',
     ("loss",),
     "losses",
-    names_a_loss,
+    _is_hand_saved_loss,
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -41,13 +42,14 @@ class Call(Action):
         super().__init__(getattr(function, "__qualname__", type(function).__name__))
         self._function = function
 
+    def reset(self) -> None:
+        self._stop = StopTraining(self.label)
+
     def run(self, firing: Firing, trial: Trial | None, notable: bool) -> None:
         try:
             self._function(firing)
         except exceptions.StopTraining as stop:
-            if trial is None:
-                raise
-            trial._request_stop(stop.reason)
+            self._stop.run(dataclasses.replace(firing, message=stop.reason), trial, notable)
 
 
 class StopTraining(Action):
