@@ -63,8 +63,12 @@ def _seed_mindspore(mindspore: Any, seed: int) -> _Restore:
     seeds = vars(importlib.import_module("mindspore.common.seed"))  # set_seed cannot unset it
     earlier = {"_GLOBAL_SEED": seeds["_GLOBAL_SEED"], "_KERNEL_SEED": dict(seeds["_KERNEL_SEED"])}
     dataset_seed, state = datasets.get_seed(), mindspore.get_rng_state()
+    # set_seed rewinds these two, which the block may have drawn from before it imported MindSpore.
+    others = [_SEEDERS[name](sys.modules[name], seed) for name in ("random", "numpy")]
     mindspore.set_seed(seed)
     mindspore.manual_seed(seed)
+    for restore_other in others:
+        restore_other()
 
     def restore() -> None:
         mindspore.set_rng_state(state)

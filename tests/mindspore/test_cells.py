@@ -112,6 +112,12 @@ def test_a_forward_pass_that_the_gradient_reuses_is_one_step(hook, rng):
     assert finished(hook).tensor("gradient/Net_fc1.bias").steps() == [0, 1]
 
 
+def test_a_registered_cell_that_differentiates_is_one_step(hook, rng):
+    hook.register_cell(wrapper := GradWrapper(Net(), get_by_list=True))
+    wrapper(batch(rng)[0])
+    assert finished(hook).steps() == [0]
+
+
 def test_the_sens_of_a_training_cell_is_divided_out(hook, rng):
     hook.register_cell(net := Net())
     optimizer = nn.SGD(net.trainable_params(), 1.0, loss_scale=128.0)

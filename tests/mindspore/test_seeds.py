@@ -3,6 +3,7 @@ import numpy as np
 from mindspore import nn, ops
 
 import tevent
+from tevent._seeds import _blocks
 
 
 def draws():
@@ -25,6 +26,13 @@ def test_every_source_follows_the_seed():
     first, other = seeded_draws(0), seeded_draws(2**32 - 1)
     assert seeded_draws(0) == first
     assert [name for name in first if first[name] == other[name]] == []
+
+
+def test_importing_it_inside_a_block_does_not_rewind_numpy():
+    with tevent.seeded(3):
+        before = np.random.random()
+        _blocks[-1].seed_library("mindspore")  # as its import does
+        assert [before, np.random.random()] == np.random.RandomState(3).random(2).tolist()
 
 
 def test_the_seeds_are_restored():

@@ -244,7 +244,7 @@ class Hook(tevent.hook.Hook):
     def _backward_ended(self, backward: BackwardPass) -> None:
         weights = leaves_of_type(backward.weights, Tensor)
         is_ours = any(id(weight) in self._parameters for weight in weights)
-        if is_ours and not self._called_since_backward:
+        if is_ours and not (self._running or self._called_since_backward):
             self._forward_began()  # it was compiled, and the weights are still those that it used
             self._has_seen_inside = False
         if is_ours and not (self._running or taps.is_differentiating()):
