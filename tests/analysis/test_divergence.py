@@ -141,8 +141,8 @@ def test_a_bad_tolerance_is_refused(pair, rtol):
 
 def test_equal_bytes_are_within_any_tolerance_however_they_were_summed(tmp_path, rng):
     values = rng.normal(size=100_000).astype(np.float32)
-    for name, keep in (("a", True), ("b", False)):
-        config = tevent.ReductionConfig(digest=True, save_raw_tensor=keep)
+    for name, digest in (("a", True), ("b", False)):
+        config = tevent.ReductionConfig(digest=digest)
         with tevent.Hook(tmp_path / name, reduction_config=config) as hook:
             hook.save_tensor("x", values)
     a, b = (tevent.create_trial(tmp_path / name) for name in "ab")

@@ -105,14 +105,14 @@ def differences(left: pa.Table, right: pa.Table, tolerance: Tolerance | None) ->
         "dtype": unequal("dtype") & exactly,
         **{column: unequal(column) for column in NONFINITE_COUNTS},
     }
-    # Equal bytes may be summed in different ways, so their statistics are not compared.
     undecided = unequal("digest") | ~has_digests(left, right)
-    relative, absolute = tolerance or (_SUMMING_ERROR, 0.0)
+    relative, absolute = tolerance or (0.0, 0.0)
     for column, scales in _SCALES.items():
         scale = np.maximum.reduce([floats(table, s) for table in (left, right) for s in scales])
         with np.errstate(over="ignore", invalid="ignore"):
             apart = np.abs(floats(left, column) - floats(right, column))
-            found[column] = undecided & (apart > absolute + relative * scale)
+            noise = 0.0 if column in _EXACT else _SUMMING_ERROR * scale
+            found[column] = undecided & (apart > np.maximum(absolute + relative * scale, noise))
     if tolerance is None:
         found.update({column: undecided & unequal(column) for column in (*_EXACT, "zero_count")})
     return {**found, "digest": unequal("digest") & exactly}
