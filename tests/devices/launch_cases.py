@@ -1,6 +1,7 @@
 """The launch path, through NVIDIA's bindings. test_stand_in.py gives these their own process."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.devices.stand_in import LEGACY, Array, CupyLike, JaxLike, installed
 from tests.runs import every_step
 from tevent._core.recorder import Request
 from tevent._devices import dlpack, fused, paths
+from tevent._devices.jobs import Mark
 from tevent.cli import main
 from tevent.exceptions import DataLossError, TeventWarning
 
@@ -31,6 +33,7 @@ def driver():
 def hook(out_dir, driver):
     """Its devices are past their first use."""
     assert [dlpack.choice_for(index).check for index in (0, 1)] == ["passed"] * 2
+    paths.launcher_of(0)._open.clear()  # whatever the tests before have left of a sheet
     driver.reset()
     hook = every_step(out_dir, flush_seconds=1e6, on_error="raise")
     hook.get_collection("reduced").reduction_config = tevent.ReductionConfig()
@@ -92,6 +95,31 @@ def test_a_steady_step_allocates_nothing_nor_does_the_next_hook(hook, driver, tm
     with every_step(tmp_path / "next") as hook:
         hook.save_tensor("b", array)
     assert not {"cuMemAlloc", "cuMemHostAlloc", "cuEventCreate"} & driver.calls.keys()
+
+
+def test_steps_that_wait_for_a_slow_store_take_no_device_memory(hook, driver):
+    array, store = CupyLike(np.ones(3)), threading.Event()
+    hook.save_tensor("x", array, "reduced")
+    hook._scheduler._collector.put(Mark(lambda: store.wait(60)))
+    driver.reset()
+    for step in range(50):
+        hook.begin_step()
+        hook.save_tensor("x", array.fill(step), "reduced")
+    store.set()
+    assert [row["max"] for row in closed(hook)] == [1, *range(50)]
+    assert not {"cuMemAlloc", "cuMemHostAlloc"} & driver.calls.keys()
+
+
+def test_each_step_is_one_copy_as_sheets_fill_up(hook, driver, monkeypatch):
+    monkeypatch.setattr(fused, "SHEET_PARTS", 8)
+    array, expected = CupyLike(np.ones(3)), []
+    for count in [1, 4, 3, 1, 4, 2, 3, 4]:
+        hook.begin_step()
+        for index in range(count):
+            expected.append(len(expected))
+            hook.save_tensor(f"x{index}", array.fill(expected[-1]), "reduced")
+    assert [row["max"] for row in closed(hook)] == expected
+    assert driver.calls["cuMemcpyDtoHAsync"] == 8
 
 
 def test_more_tensors_than_a_launch_or_a_sheet_holds(hook, driver, monkeypatch, rng):
@@ -156,6 +184,13 @@ def test_without_a_framework_the_fallback_is_the_host(out_dir, driver):
         hook.save_tensor("y", JaxLike(np.ones(3)))
     assert len(warned) == 1
     assert tevent.create_trial(out_dir).tensor("y").value(0).tolist() == [1, 1, 1]
+
+
+def test_a_driver_that_is_older_than_nvrtc_is_named(driver, monkeypatch):
+    monkeypatch.setattr(paths, "launcher_of", paths.launcher_of.__wrapped__)
+    driver.version = 11_080
+    with pytest.warns(TeventWarning, match="too new for a driver of CUDA 11.*nvrtc-cu11"):
+        assert dlpack.choice_for(0).path == paths.HOST
 
 
 @pytest.mark.parametrize("launches", [True, False])

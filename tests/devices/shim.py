@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.conftest import ROOT
-from tevent._core.scan import summarize_parts
+from tevent._core.scan import summarize_parts, supported_instruction_sets
 from tevent._devices import kernel
 from tevent._devices.device import PART_FIELDS
 
@@ -34,7 +34,9 @@ def built(source, *options, depends=b""):
 @functools.cache
 def library():
     assert SOURCE.read_bytes() == kernel.source()
-    path = built(HERE / "shim.cpp", "-O2", f"-I{SOURCE.parent}", depends=kernel.source())
+    # NVRTC fuses multiplications with additions, which rounds differently.
+    fused = ["-ffp-contract=fast", *(["-mfma"] if "avx2" in supported_instruction_sets() else [])]
+    path = built(HERE / "shim.cpp", "-O2", *fused, f"-I{SOURCE.parent}", depends=kernel.source())
     loaded = ctypes.PyDLL(path)  # holding the GIL keeps launches apart
     loaded.launch.restype, loaded.launch_bytes.restype = ctypes.c_char_p, ctypes.c_size_t
     return loaded

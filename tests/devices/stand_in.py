@@ -71,7 +71,7 @@ class Driver:
 
     def reset(self):
         self.violations, self.calls, self.failing, self.waiters = [], Counter(), {}, set()
-        self.launched_on, self.spoil = [], None
+        self.launched_on, self.version = [], 99_000
 
     def install(self):
         library = c.CDLL(shim.built(shim.HERE / "libcuda.cpp", "-Wl,-soname,libcuda.so.1"))
@@ -134,6 +134,10 @@ class Driver:
     @exported(UINT)
     def cuInit(self, flags):
         assert flags == 0
+
+    @exported(OUT_INT)
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
 
     @exported(OUT_INT)
     def cuDeviceGetCount(self, count):
@@ -243,14 +247,10 @@ class Driver:
                 snapshots.append(memory_at(address - address % 16, address % 16 + size).copy())
                 struct.pack_into("Q", parameter, offset, snapshots[-1].ctypes.data + address % 16)
         self.launched_on.append((self._device(), stream, counters))
-        spoil = self.spoil
-
-        def run():
-            shim.launch(x, threads, bytes(parameter), seed=len(snapshots))
-            if spoil:
-                spoil(memory_at(results, kernel.PART_BYTES).view(float))
-
-        self.stream(stream).enqueue(run)
+        # The closure keeps the snapshots alive.
+        self.stream(stream).enqueue(
+            lambda: shim.launch(x, threads, bytes(parameter), len(snapshots))
+        )
 
     @exported(OUT, UINT)
     def cuEventCreate(self, event, flags):

@@ -28,6 +28,16 @@ def nvrtc_version() -> str:
     return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
 
 
+def require_driver(cuda_version: int) -> None:
+    """The driver's own complaint would be of an invalid image."""
+    if _checked(nvrtc.nvrtcVersion())[0] > cuda_version:
+        raise SMDebugRuntimeError(
+            f"NVRTC {nvrtc_version()} is too new for a driver of CUDA {cuda_version}; update the "
+            f"driver, or replace the 'cuda' extra's packages with cuda-bindings {cuda_version} and "
+            f"nvidia-cuda-nvrtc-cu{cuda_version}"
+        )
+
+
 def cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(

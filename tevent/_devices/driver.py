@@ -37,6 +37,11 @@ def device_count() -> int:
     return int(call(cu.cuDeviceGetCount))
 
 
+def cuda_version() -> int:
+    """The newest major version whose machine code the driver loads."""
+    return int(call(cu.cuDriverGetVersion)) // 1000
+
+
 class Gpu:
     """One device's primary context, which the frameworks use too. It is never released.
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tevent._core.view import itemsize_of
 from tevent._devices import kernel
-from tevent._devices.compiler import image_for
+from tevent._devices.compiler import image_for, require_driver
 from tevent._devices.device import (
     PART_FIELDS,
     Bytes,
@@ -21,7 +21,7 @@ from tevent._devices.device import (
     Transfer,
     Wait,
 )
-from tevent._devices.driver import PER_THREAD_STREAM, Event, Gpu
+from tevent._devices.driver import PER_THREAD_STREAM, Event, Gpu, cuda_version
 from tevent._devices.kernel import PART_BYTES, Operand
 
 SHEET_PARTS = 4096
@@ -67,6 +67,7 @@ class Launcher:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
+        require_driver(cuda_version())
         image = image_for(gpu.architecture)
         with gpu.current():
             self._function = gpu.load(image, kernel.NAME)
@@ -120,11 +121,13 @@ class Launcher:
     def fetch(self, works: Sequence[list[_Span]]) -> Transfer:
         """On a stream of its own, since a producer's may be gone by now, or capturing a graph."""
         gpu, spans = self.gpu, list(itertools.chain.from_iterable(works))
-        self._open.clear()  # so that the next step fits one sheet, and one copy
         extents: dict[_Sheet, tuple[int, int]] = {}
         for span in spans:
             start, end = extents.get(span.sheet, (span.start, span.end))
             extents[span.sheet] = min(start, span.start), max(end, span.end)
+        # Small steps share a sheet, since thousands may be waiting for a slow store.
+        if any(2 * sheet.used > SHEET_PARTS for sheet in extents):
+            self._open.clear()  # so that the next step fits one sheet, and one copy
         with gpu.current():
             for span in spans:
                 span.done.hold_up(self.own_stream)

@@ -54,7 +54,10 @@ def _why_not_fused() -> str | None:
 
 
 def has_cuda_extra() -> bool:
-    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+    try:
+        return importlib.util.find_spec("cuda.bindings") is not None
+    except ImportError:  # there is no `cuda`, or it is a module of the script's own
+        return False
 
 
 @functools.cache

@@ -60,9 +60,8 @@ class PinnedBuffers:
 
     def take(self, size: int, device: Device) -> Bytes | None:
         """None if there is no room now. The buffer is in use while that very array lives."""
-        if not self._lock.acquire(
-            blocking=False
-        ):  # a signal handler may have interrupted its holder
+        # A signal handler may have interrupted the lock's holder.
+        if not self._lock.acquire(blocking=False):
             return None
         try:
             if self._staging:
