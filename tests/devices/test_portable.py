@@ -1,5 +1,7 @@
 """PyTorch's portable path, on CPU tensors."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,27 @@ def test_any_layout_is_read_and_left_as_it_was(portable, dtype):
         assert target.tobytes() == as_array(tensor).tobytes()
     assert torch.equal(base, before)
     assert [in_memory_order(t).data_ptr() for t in dense] == [t.data_ptr() for t in dense]
+
+
+def test_fetches_and_waits_select_their_own_device(portable, describe, monkeypatch):
+    selected, calls = [], []
+
+    @contextlib.contextmanager
+    def select(device):
+        selected.append(device)
+        yield
+        selected.pop()
+
+    def noted(name):
+        return lambda *_: calls.append((name, *selected)) or contextlib.nullcontext()
+
+    monkeypatch.setattr(torch.cpu, "device", select, raising=False)
+    monkeypatch.setattr(torch.cpu, "stream", noted("stream"))
+    monkeypatch.setattr(torch.cpu.Event, "synchronize", noted("wait"))
+    tensor = describe(np.ones(3))
+    paths.summaries(portable, [tensor])
+    portable.reader(tensor)(0, np.empty(24, np.uint8))()
+    assert calls == [("stream", CPU), ("wait", CPU), ("wait", CPU)]
 
 
 def test_autocast_and_the_default_device_change_nothing(portable, describe, rng):

@@ -29,4 +29,4 @@ def test_the_launch_path_and_the_gpu_tests_pass(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"\d\d+ passed, 4 skipped", result.stdout), result.stdout
+    assert re.search(r"\d\d+ passed, 8 skipped", result.stdout), result.stdout

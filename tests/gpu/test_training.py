@@ -1,5 +1,7 @@
 import copy
 import json
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -172,6 +174,25 @@ def test_the_step_that_went_non_finite_is_captured_late(out_dir, device, path, i
 
 
 @needs_hardware
+@pytest.mark.parametrize("reduction", [None, REDUCED])
+def test_training_runs_ahead_of_a_busy_device(out_dir, device, path, reduction):
+    """PyTorch's debug mode sees neither the driver's waits nor polling. The steps are few,
+    since a launch also waits once the driver's queue is full."""
+    tensor, busy = torch.ones(1000, device=device), torch.cuda.Event()
+    with hook_for(out_dir, reduction_config=reduction) as hook:
+        for is_warm in (False, True):
+            hook.flush()
+            torch.cuda._sleep(4_000_000_000)
+            busy.record()
+            for _ in range(3):
+                hook.begin_step()
+                hook.save_tensor("x", tensor)
+                hook.save_scalar("loss", tensor[0])
+            assert not (is_warm and busy.query())
+    assert len(rows_of(out_dir)) == 12
+
+
+@needs_hardware
 def test_streams_and_devices(out_dir, device, path):
     streams = [torch.cuda.Stream(i) for i in range(torch.cuda.device_count()) for _ in range(2)]
     with hook_for(out_dir, reduction_config=REDUCED) as hook:
@@ -237,8 +258,10 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_portable_path(
     assert [row["mean"] for row in rows_of(out_dir)] == [2, 2]
 
 
-def test_without_the_extra_the_portable_path_is_taken_in_silence(device, monkeypatch):
-    monkeypatch.setattr(paths, "has_cuda_extra", lambda: False)
+@pytest.mark.parametrize("module", [None, types.ModuleType("cuda")], ids=["absent", "unrelated"])
+def test_without_the_extra_the_portable_path_is_taken_in_silence(device, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, "cuda", module)
+    monkeypatch.delitem(sys.modules, "cuda.bindings", raising=False)
     assert devices.choice_for(device)[1:] == (
         "portable",
         "not run: the 'cuda' extra is not installed",

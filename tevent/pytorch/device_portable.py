@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -84,8 +85,18 @@ class TorchPortable(PortableDevice):
             event.record(self._runtime.current_stream(self._device))
         return event
 
+    def _selected(self) -> contextlib.AbstractContextManager[object]:
+        """A new thread starts on device 0, where a wait or a change of stream would make each rank
+        open a context of its own."""
+        select = getattr(self._runtime, "device", None)
+        return select(self._device) if select else contextlib.nullcontext()
+
+    def _wait(self, event: Any) -> None:
+        with self._selected():
+            event.synchronize()
+
     def _transfer(self, sums: list[torch.Tensor], marks: list[Any]) -> Callable[[], NDArray[Any]]:
-        with contextlib.ExitStack() as stack:
+        with self._selected(), contextlib.ExitStack() as stack:
             if self._stream is not None:
                 stack.enter_context(self._runtime.stream(self._stream))
                 for mark in marks:
@@ -97,7 +108,7 @@ class TorchPortable(PortableDevice):
             copied = self._mark()
 
         def wait() -> NDArray[Any]:
-            copied.synchronize()
+            self._wait(copied)
             return values
 
         return wait
@@ -113,7 +124,6 @@ class TorchPortable(PortableDevice):
         def read(first: int, target: Bytes) -> Wait:
             source = flat[first : first + target.size // flat.itemsize].view(torch.uint8)
             torch.from_numpy(target).copy_(source, non_blocking=True)
-            wait: Wait = self._mark().synchronize
-            return wait
+            return functools.partial(self._wait, self._mark())
 
         return read

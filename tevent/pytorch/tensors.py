@@ -49,9 +49,8 @@ def tensor_source(tensor: torch.Tensor) -> object:
     if not (tensor.is_cpu or tensor.is_meta):
         if is_capturing():
             raise GraphCapture
-        if not _is_dense(tensor):
-            tensor = _as_dense(tensor)
-        if _is_dense(tensor) and (device := choice_for(tensor.device).device):
+        is_dense = _is_dense(tensor) or _is_dense(tensor := _as_dense(tensor))
+        if is_dense and (device := choice_for(tensor.device).device):
             return described(device, tensor)
     return capsule_of(tensor)
 
