@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tevent._core.recorder import Request
+from tevent.config.naming import GRADIENT_KINDS, HAND_SAVED_KINDS, names_a_loss
 from tevent.store.format import CAPTURE
 
-_GRADIENTS = ("gradient", "activation_gradient")
-_SAVED_BY_HAND = ("custom", "scalar")
 _MAY_BE_MASKED = ("input", "output", "buffer", "custom")
 
 
@@ -53,10 +52,10 @@ class NonfiniteCapture:
 
     def _is_first_fault(self, request: Request, nans: int, posinfs: int) -> bool:
         kind = request.kind
-        by_hand = kind in _SAVED_BY_HAND and "loss" not in request.name.lower()
+        by_hand = kind in HAND_SAVED_KINDS and not names_a_loss(request.name)
         return not (
             self.captured_step is not None
-            or (self.scales_loss and (kind in _GRADIENTS or by_hand))
+            or (self.scales_loss and (kind in GRADIENT_KINDS or by_hand))
             # If such a -inf is no mask, it soon turns into something that counts.
             or (kind in _MAY_BE_MASKED and not (nans or posinfs))
         )

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tevent.analysis.names import Patterns, is_loss
+from tevent.analysis.names import Patterns
 from tevent.analysis.nonfinite import Examination, examine
 from tevent.analysis.refreshing import no_refresh
 from tevent.analysis.rows import rows_between, snapshot
+from tevent.config.naming import is_loss
 from tevent.store.reader import RunReader
 from tevent.store.records import FAILED, STALLED
 from tevent.store.signals import Firing

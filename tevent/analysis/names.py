@@ -6,19 +6,15 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
+from tevent.config.naming import HAND_SAVED_KINDS
 from tevent.config.patterns import checked_patterns
 
 Patterns = str | Iterable[str] | None
 
-GRADIENT_KINDS = ("gradient", "activation_gradient")
 LAYER_KINDS = ("input", "output", "loss")
-HAND_SAVED_KINDS = ("custom", "scalar")
 LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
 
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_GRADIENT = re.compile(r"grad(ient)?s?(norms?)?")
-_remembered = functools.lru_cache(1 << 16)  # each piece of a run asks of the same names
 
 
 def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
@@ -30,29 +26,6 @@ def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], 
             any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
         )
     )
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORDS.findall(name)]
-
-
-@_remembered
-def names_a_gradient(name: str) -> bool:
-    """For a tensor saved by hand: `grads.w` or `scalar/gradNorm`, but not `grad_penalty_loss`."""
-    return any(map(_GRADIENT.fullmatch, _words(name))) and not names_a_loss(name)
-
-
-@_remembered
-def names_a_loss(name: str) -> bool:
-    """For a tensor saved by hand: `val_loss`, but not `loss_fn.weight`."""
-    return _words(name)[-1:] in (["loss"], ["losses"])
-
-
-def is_loss(name: str, kind: str) -> bool:
-    if kind == "scalar":
-        letters = "".join(_words(name))
-        return "loss" in letters and "lossscal" not in letters
-    return kind == "loss" or (kind == "custom" and names_a_loss(name))
 
 
 def layer_of(name: str) -> str | None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tevent.analysis.names import GRADIENT_KINDS, LAYER_KINDS, is_loss
+from tevent.analysis.names import LAYER_KINDS
+from tevent.config.naming import GRADIENT_KINDS, is_loss
 
 Row = dict[str, Any]
 ORDER_COLUMNS = ("worker", "attempt", "seq", "time", "name")

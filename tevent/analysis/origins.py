@@ -10,6 +10,7 @@ from tevent.analysis import names
 from tevent.analysis.order import Row
 from tevent.analysis.rows import Labels, counts, floats
 from tevent.analysis.survey import BAD_GRADIENT, GRADIENT, Survey
+from tevent.config import naming
 from tevent.store.reader import RunReader
 
 HISTORY_STEPS = 10
@@ -88,7 +89,7 @@ class Surroundings:
             return self._of_input()
         if kind in ("output", "loss"):
             return self._of_output()
-        if kind in names.GRADIENT_KINDS:
+        if kind in naming.GRADIENT_KINDS:
             return self._of_gradient()
         if kind in ("parameter", "update", "optimizer_state"):
             return self._of_update()
@@ -135,7 +136,7 @@ class Surroundings:
         return "forward", notes
 
     def _of_gradient(self) -> _Origin:
-        if not any(names.is_loss(row["name"], row["kind"]) for row in self.before):
+        if not any(naming.is_loss(row["name"], row["kind"]) for row in self.before):
             return "unknown", [
                 "No loss was recorded at this step, so it may have begun in the forward pass."
             ]

@@ -15,6 +15,7 @@ from tevent.analysis.rows import (
     floats,
     with_names,
 )
+from tevent.config import naming
 from tevent.trials.index import Integers
 from tevent.trials.row_statistics import NONFINITE_COUNTS, Flags
 
@@ -42,12 +43,12 @@ class Signs:
         self.nonfinite: Flags = nans + highs + lows > 0
         self.infinite: Flags = highs + lows > 0
         self.outcome = kind.among("loss", "gradient")
-        self.gradient: Flags = kind.among(*names.GRADIENT_KINDS) | (
-            kind.among(*names.HAND_SAVED_KINDS) & self.name.where(names.names_a_gradient)
+        self.gradient: Flags = kind.among(*naming.GRADIENT_KINDS) | (
+            kind.among(*naming.HAND_SAVED_KINDS) & self.name.where(naming.names_a_gradient)
         )
         self.maybe_mask: Flags = (lows > 0) & (nans + highs == 0)
         if self.maybe_mask.any():
-            losses = kind.among("custom") & self.name.where(names.names_a_loss)
+            losses = kind.among("custom") & self.name.where(naming.names_a_loss)
             self.maybe_mask &= kind.among(*_MASK_KINDS) & ~self.gradient & ~losses
         self.additive_mask: Flags = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
         """Nothing but 0 and -inf."""

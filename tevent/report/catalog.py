@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tevent.analysis import names
 from tevent.analysis.order import rank_order
 from tevent.analysis.rows import Labels, counts, scan
+from tevent.config import naming
 from tevent.store.reader import RunReader
 from tevent.trials.index import Integers
 
@@ -73,9 +73,9 @@ class Catalog:
         return np.array(numbers), (np.cumsum(present) - 1)[keys]
 
     def _new(self, name: str, mode: str, kind: str) -> Series:
-        is_loss = names.is_loss(name, kind)
+        is_loss = naming.is_loss(name, kind)
         if kind == "custom":
-            kind = "loss" if is_loss else "gradient" if names.names_a_gradient(name) else kind
+            kind = "loss" if is_loss else "gradient" if naming.names_a_gradient(name) else kind
         return Series(name, mode, kind, is_loss, is_loss or self._is_chosen(name))
 
     def _add(self, table: pa.Table) -> tuple[list[Series], Integers]:

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tevent.analysis.names import (
-    GRADIENT_KINDS,
-    HAND_SAVED_KINDS,
     LOSS_SCALE,
     STEP_SKIPPED,
     layer_of,
 )
 from tevent.analysis.overflows import LONGEST_BACKOFF, PERSISTENT
+from tevent.config.naming import GRADIENT_KINDS, HAND_SAVED_KINDS
 from tevent.rules.built_in import Finding, Selective
 from tevent.rules.ledger import Verdict
 from tevent.rules.parameters import Flag

@@ -8,20 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.analysis.names import HAND_SAVED_KINDS, STEP_SKIPPED
+from tevent.analysis.names import STEP_SKIPPED
 from tevent.config.collection import Collection
+from tevent.config.naming import HAND_SAVED_KINDS, is_loss
 from tevent.config.spelling import did_you_mean
 from tevent.rules.rows import Mask, Rows
 from tevent.store.format import CAPTURE
 from tevent.trials import Trial
-
-_LOSS_WORD = re.compile(
-    r"(Loss|(?i:(?<![a-z])loss))(?i:es)?(?![a-z]|(?i:.?(scal|weight|coef|mask|input)))"
-)
-
-
-def _is_hand_saved_loss(name: str, kind: str) -> bool:
-    return kind in HAND_SAVED_KINDS and bool(_LOSS_WORD.search(name))
 
 
 @dataclass(frozen=True)
@@ -50,7 +43,7 @@ LOSSES = Role(
     'the collection "losses" is empty; register the loss, or call save_scalar("loss", value)',
     ("loss",),
     "losses",
-    _is_hand_saved_loss,
+    is_loss,
 )
 
 
