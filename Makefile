@@ -15,20 +15,22 @@ KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c parallel.
 NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
 
+# Only the modules that are used get compiled, and only once.
 INSTALL := install -q --no-compile
-OTHER_ENVIRONMENTS := --ignore tests/mxnet --ignore tests/mindspore
+unexport PYTHONDONTWRITEBYTECODE
+OTHER_TARGETS := --ignore tests/mxnet --ignore tests/mindspore --ignore tests/test_packaging.py
 # Two processes with two threads each would spend their time waiting for each other.
-PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_ENVIRONMENTS)
+PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_TARGETS)
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
-.PHONY: test-gpu test-neon torture programs clean
+.PHONY: test-packaging test-gpu test-neon torture programs clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/digits_cnn.py
 
 test:
 	$(MAKE) -j2 $(MAIN)/.ready $(MINIO) programs
-	$(MAKE) -j2 --output-sync lint test-sanitized test-mindspore test-mxnet
+	$(MAKE) -j2 --output-sync test-packaging test-sanitized lint test-mxnet test-mindspore
 	$(MAKE) test-main
 
 quick: $(MAIN)/.ready build/.core
@@ -46,6 +48,9 @@ lint: $(MAIN)/.ready
 
 test-main: $(MAIN)/.ready build/.core $(MINIO) programs
 	$(PYTEST)
+
+test-packaging: $(MAIN)/.ready
+	$(MAIN)/bin/pytest -q tests/test_packaging.py
 
 # make torture ARGS="--seed 7 --store s3"
 torture: $(MAIN)/.ready build/.core $(MINIO)

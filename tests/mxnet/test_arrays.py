@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import ml_dtypes
 import mxnet as mx
 import numpy as np
@@ -102,12 +104,13 @@ def test_sparse_arrays_are_recorded_dense(out_dir, stype, corner):
     np.testing.assert_array_equal(round_trip(out_dir, mx.nd.array(dense).tostype(stype)), dense)
 
 
-def test_a_gpu_array_is_copied(monkeypatch):
+def test_a_gpu_array_is_left_to_its_device(monkeypatch):
     array = rows()
-    monkeypatch.setattr(mx.nd.NDArray, "ctx", mx.gpu())
+    monkeypatch.setattr(mx.nd.NDArray, "ctx", mx.gpu(1))
+    monkeypatch.setattr(arrays, "choice_for", lambda *place: SimpleNamespace(device=place))
     source = arrays.source_of_array(array)
-    assert isinstance(source, np.ndarray)
-    np.testing.assert_array_equal(source, array.asnumpy())
+    assert (source.device, source.shape) == (("gpu", 1), array.shape)
+    assert source.handle is array
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -30,16 +31,13 @@ class _LastingExecutor(ThreadPoolExecutor):
             return future
 
 
-_inherited_sessions: list[object] = []
-
-
 def _close_unless_forked(close: Callable[..., None], owner: int, *session: object) -> None:
-    """A forked child would wait a second for its parent's event loop. It keeps the session, since
-    the sockets are the parent's too."""
+    """A forked child would wait a second for its parent's event loop. It never frees the session,
+    not even at exit, since the sockets are the parent's too."""
     if os.getpid() == owner:
         close(*session)
     else:
-        _inherited_sessions.append(session)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
 
 def is_s3(url: str) -> bool:
