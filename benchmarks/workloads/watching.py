@@ -32,7 +32,7 @@ def timed(owner: type, *methods: str) -> Iterator[list[float]]:
 
 
 def run(settings: Settings) -> Report:
-    training = Training(settings.size(30, 1), settings.size(128, 2), settings.local_out)
+    training = Training(settings.size(30, 12), settings.size(128, 2), settings.local_out)
     inside: dict[str, list[float]] = {"capture_on_nonfinite": [], "three rules": []}
 
     def stretch(name: str, timer: contextlib.AbstractContextManager, **arguments: object) -> float:

@@ -10,7 +10,6 @@ from typing import Any
 from tevent.config import literals
 from tevent.config.collection import Collection
 from tevent.config.edits import WatchedList
-from tevent.config.reductions import ReductionConfig
 from tevent.config.schedule import SaveConfig
 from tevent.config.spelling import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -59,12 +58,6 @@ def rule_specs(value: object) -> list[object]:
 
 def save_config(value: object, name: str) -> SaveConfig:
     return SaveConfig() if value is None else SaveConfig.coerce(value)
-
-
-def reduction_config(value: object, name: str) -> ReductionConfig | None:
-    if value is None or isinstance(value, ReductionConfig):
-        return value
-    raise SMDebugTypeError(f"{name} must be a ReductionConfig, not {value!r}")
 
 
 def collection_name(value: object) -> str:

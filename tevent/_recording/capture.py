@@ -19,7 +19,13 @@ from tevent._recording.steps import GLOBAL, advanced, counters_at, counters_befo
 from tevent._watching.nonfinite import NonfiniteCapture
 from tevent._watching.stops import Stop
 from tevent.config import literals
-from tevent.config.collection import LOSS_REGEX, OPT_IN_PATTERNS, CollectionKeys, CollectionManager
+from tevent.config.collection import (
+    LOSS_REGEX,
+    OPT_IN_PATTERNS,
+    CollectionKeys,
+    CollectionManager,
+    checked_reduction_config,
+)
 from tevent.config.edits import Setting, clock
 from tevent.exceptions import SMDebugValueError, StopTraining
 from tevent.store.folder import RunFolder
@@ -43,7 +49,7 @@ class Capture(Handover):
     _TENSOR_TYPES: ClassVar[type | tuple[type, ...]] = ()
 
     save_config = Setting(arguments.save_config)
-    reduction_config = Setting(arguments.reduction_config)
+    reduction_config = Setting(checked_reduction_config)
     include_collections = Setting(arguments.collection_names)
     save_all = Setting(literals.flag)
     collection_manager: CollectionManager
@@ -357,6 +363,7 @@ class Capture(Handover):
             self._attempt.close(FINISHED if error is None else FAILED, error)
             lifetime.release(self)
         self._detach()
+        self._planner.forget_plans()
         writer = self._attempt.writer
         recorded_nothing = writer and writer.is_empty and self._has_stepped and not self.dry_run
         if was_open and writer and recorded_nothing:
@@ -401,15 +408,8 @@ class Capture(Handover):
 
 
 _COPIED = {
-    *(
-        "out_dir",
-        "tensorboard_dir",
-        "dry_run",
-        "include_workers",
-        "save_all",
-        "include_collections",
-    ),
-    *("save_config", "reduction_config", "collection_manager", "_counters", "_mode_name"),
+    *("out_dir", "tensorboard_dir", "dry_run", "include_workers", "_counters", "_mode_name"),
+    *("save_all", "include_collections", "save_config", "reduction_config", "collection_manager"),
 }
 
 

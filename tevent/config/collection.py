@@ -103,7 +103,7 @@ def _tensor_names(value: object, name: str) -> set[str]:
     return WatchedSet([value] if isinstance(value, str) else literals.listed(value), _tensor_name)
 
 
-def _reduction_config(value: object, name: str) -> ReductionConfig | None:
+def checked_reduction_config(value: object, name: str) -> ReductionConfig | None:
     if value is None or isinstance(value, ReductionConfig):
         return value
     raise SMDebugTypeError(f"{name} must be a ReductionConfig, not {value!r}")
@@ -137,7 +137,7 @@ class Collection:
     name = Setting(_collection_name)
     include_regex = Setting(_patterns)
     tensor_names = Setting(_tensor_names)
-    reduction_config = Setting(_reduction_config)
+    reduction_config = Setting(checked_reduction_config)
     save_config = Setting(_save_config)
     save_histogram = Setting(literals.flag)
     layers = Setting(_layers)

@@ -140,7 +140,6 @@ class Hook(tevent.hook.Hook):
         for tap in self._taps.values():
             tap.remove()
         self._unwatch_parameters()
-        self._planner.forget_plans()
         self._attach_nothing()
 
     # Forward calls

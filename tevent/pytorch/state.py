@@ -63,7 +63,6 @@ class State(Stepping):
 
     def _detach(self) -> None:
         self._gradients.unwatch_all()
-        self._planner.forget_plans()
         super()._detach()
 
     def _models_changed(self) -> None:
