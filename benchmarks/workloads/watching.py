@@ -14,7 +14,8 @@ from benchmarks.workloads.training import Training
 from tevent._watching.runner import RuleRunner
 from tevent.pytorch.snapshots import Snapshots
 
-RULES = ["ExplodingTensor", "VanishingGradient", "GradientSpike"]
+# The targets are random, so some gradients do fall under the default threshold.
+RULES = ["ExplodingTensor", "VanishingGradient:threshold=1e-12", "GradientSpike"]
 
 
 @contextlib.contextmanager

@@ -106,6 +106,7 @@ def test_sparse_arrays_are_recorded_dense(out_dir, stype, corner):
 
 def test_a_gpu_array_is_left_to_its_device(monkeypatch):
     array = rows()
+    monkeypatch.setattr(arrays, "_HAS_CUDA", True)
     monkeypatch.setattr(mx.nd.NDArray, "ctx", mx.gpu(1))
     monkeypatch.setattr(arrays, "choice_for", lambda *place: SimpleNamespace(device=place))
     source = arrays.source_of_array(array)

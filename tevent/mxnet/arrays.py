@@ -13,6 +13,7 @@ from mxnet import autograd
 from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray, reshape, to_dlpack_for_read
 from mxnet.ndarray.sparse import BaseSparseNDArray
+from mxnet.runtime import Features
 
 from tevent.mxnet.devices import choice_for, described
 
@@ -39,11 +40,12 @@ def _layout_test() -> Callable[[NDArray], bool]:
 
 
 _may_be_blocked = _layout_test()
+_HAS_CUDA = Features().is_enabled("CUDA")  # asking each array for its context is slow
 
 
 def is_on_gpu(array: NDArray) -> bool:
     """Such an array is never waited for: the engine orders its reduction like any other use."""
-    return bool(array.ctx.device_type == "gpu")
+    return bool(_HAS_CUDA and array.ctx.device_type == "gpu")
 
 
 def wait_for_readers(array: NDArray) -> None:
