@@ -1,5 +1,6 @@
 """Small runs for tests to record and read."""
 
+import multiprocessing
 import time
 
 import numpy as np
@@ -34,6 +35,18 @@ def stored(out_dir, value, **arguments):
         hook.begin_step()
         hook.save_tensor("x", value)
     return tevent.create_trial(out_dir).tensor("x")
+
+
+def on_two_ranks(main):
+    """Calls `main(rank)` in two forked processes."""
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=main, args=[rank], daemon=True) for rank in (0, 1)]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + 110
+    for process in ranks:
+        process.join(max(deadline - time.monotonic(), 0))
+    assert [process.exitcode for process in ranks] == [0, 0]
 
 
 def eventually(condition, seconds=30):

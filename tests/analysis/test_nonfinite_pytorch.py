@@ -243,11 +243,11 @@ def test_steps_after_the_last_record_are_not_vouched_for(out_dir):
 
 
 TWO_RANKS = """
-    import multiprocessing, sys
+    import sys
     import torch, torch.distributed as dist
     import tevent.pytorch
     from tests.analysis.training import Net
-    from tests.runs import every_step
+    from tests.runs import every_step, on_two_ranks
 
     def main(rank):
         dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
@@ -262,13 +262,7 @@ TWO_RANKS = """
                     loss(model(torch.randn(6, 4)), torch.ones(6, 3)).backward()
         dist.destroy_process_group()
 
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=main, args=[r], daemon=True) for r in (0, 1)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(100)
-    assert [process.exitcode for process in ranks] == [0, 0]
+    on_two_ranks(main)
 """
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import multiprocessing
 import runpy
 import warnings
 from pathlib import Path
@@ -19,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import tevent.pytorch
-from tests.runs import every_step
+from tests.runs import every_step, on_two_ranks
 from tevent import modes
 from tevent.exceptions import SMDebugTypeError, TeventWarning
 
@@ -194,10 +193,4 @@ def main(rank):
 
 if __name__ == "__main__":
     importlib.import_module("torch._dynamo")  # once, rather than in each rank
-    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[r]) for r in (0, 1)]
-    for process in ranks:
-        process.daemon = True
-        process.start()
-    for process in ranks:
-        process.join(120)
-    assert [process.exitcode for process in ranks] == [0, 0]
+    on_two_ranks(main)

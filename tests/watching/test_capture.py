@@ -244,6 +244,20 @@ def test_a_fault_that_a_device_reports_late_gets_its_own_steps_parameters(out_di
     assert torch.equal(replay(trial, nn.Linear(2, 1)), outputs[1])
 
 
+@pytest.mark.parametrize(("masked_steps", "captured"), [((2,), True), ((0, 2), False)])
+def test_a_models_negative_infinity_counts_unless_it_was_there_at_first(
+    out_dir, masked_steps, captured
+):
+    rules = ["ExplodingTensor:action_str=stoptraining"]  # which must not stop it for a mask
+    with tevent.pytorch.Hook(out_dir, capture_on_nonfinite=True, rules=rules) as hook:
+        hook.register_module(model := nn.Identity())
+        for step in range(4):
+            model(torch.tensor([1.0, -torch.inf if step in masked_steps else 0.0]))
+            hook.save_scalar("step", step)
+    rows = tevent.create_trial(out_dir).events(regex="^capture/cause$")
+    assert rows["step"].to_pylist() == [2] * captured
+
+
 def test_any_hook_keeps_the_first_offender_and_only_that(out_dir):
     values = np.arange(5000.0)
     arguments = {"reduction_config": tevent.ReductionConfig(), "capture_on_nonfinite": True}

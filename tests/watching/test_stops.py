@@ -99,10 +99,10 @@ def test_a_rule_on_a_finished_run_leaves_no_request(out_dir):
 
 
 TWO_RANKS = """
-    import json, multiprocessing, sys
+    import json, sys
     import torch, torch.distributed as dist
     import tevent.pytorch
-    from tests.runs import every_step
+    from tests.runs import every_step, on_two_ranks
 
     def train(rank, case, bad_rank, **arguments):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
@@ -143,13 +143,7 @@ TWO_RANKS = """
         json.dump(results, open(f"{rank}.json", "w"))
         dist.destroy_process_group()
 
-    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[r]) for r in (0, 1)]
-    for process in ranks:
-        process.daemon = True
-        process.start()
-    for process in ranks:
-        process.join(50)
-    assert [process.exitcode for process in ranks] == [0, 0]
+    on_two_ranks(main)
 """
 
 

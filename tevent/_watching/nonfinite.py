@@ -35,7 +35,10 @@ class NonfiniteCapture:
         self.settled_step = -1
         """Nothing more will be learnt of this step or an earlier one."""
         self.captured_step: int | None = None
-        self._late: tuple[str, int] | None = None
+        self._late: tuple[Request, int, bool] | None = None
+        self.watched_since: dict[str, int] = {}
+        """The first step of each result that an adapter looks at in every step."""
+        self._masked: set[str] = set()
 
     def keep(self, name: str, value: Any) -> None:
         self._record(Request(f"{CAPTURE}/{name}", CAPTURE, keep=True), value)
@@ -50,33 +53,46 @@ class NonfiniteCapture:
         except Exception as error:
             self._skip(f"{CAPTURE}/{name}", error)
 
-    def _is_first_fault(self, request: Request, nans: int, posinfs: int) -> bool:
+    def _may_be_mask(self, name: str, step: int) -> bool:
+        """A model's result is masked from its first step on, or not at all. Elsewhere, a -inf that
+        is no mask soon spoils that result."""
+        if step <= self.watched_since.get(name, step):
+            self._masked.add(name)
+        return name in self._masked
+
+    def _is_first_fault(self, request: Request, step: int, nans: int, posinfs: int) -> bool:
         kind = request.kind
         by_hand = kind in HAND_SAVED_KINDS and not names_a_loss(request.name)
         return not (
             self.captured_step is not None
             or (self.scales_loss and (kind in GRADIENT_KINDS or by_hand))
-            # If such a -inf is no mask, it soon turns into something that counts.
-            or (kind in _MAY_BE_MASKED and not (nans or posinfs))
+            or (
+                kind in _MAY_BE_MASKED
+                and not (nans or posinfs)
+                and self._may_be_mask(request.name, step)
+            )
         )
 
     def seen(self, request: Request, value: Any, nans: int, posinfs: int, neginfs: int) -> None:
-        if self.step is not None and self._is_first_fault(request, nans, posinfs):
-            self._capture(request.name, self.step)
+        if self.step is not None and self._is_first_fault(request, self.step, nans, posinfs):
+            self._capture(request, self.step, not (nans or posinfs))
             self.keep("offender", value)
 
     def seen_late(self, request: Request, step: int, nans: int, posinfs: int) -> None:
         """From any thread, for a tensor that was reduced on a device. Its values are gone."""
-        if self._late is None and self._is_first_fault(request, nans, posinfs):
-            self._late = request.name, step
+        if self._late is None and self._is_first_fault(request, step, nans, posinfs):
+            self._late = request, step, not (nans or posinfs)
 
     def catch_up(self, settled_step: int) -> None:
         if self._late and self.captured_step is None:
             self._capture(*self._late)
         self.settled_step = settled_step
 
-    def _capture(self, name: str, step: int) -> None:
+    def _capture(self, request: Request, step: int, only_neginf: bool) -> None:
         self.captured_step = step
-        self.keep_document("cause", {"tensor": name, "step": step})
+        cause = {"tensor": request.name, "step": step}
+        if only_neginf and request.kind in _MAY_BE_MASKED:
+            cause["may_be_mask"] = True  # worth a capture, but no rule should stop a job for it
+        self.keep_document("cause", cause)
         with self.failures_reported("call"):
             self.keep_step(step)

@@ -206,10 +206,11 @@ class Snapshots:
 
     def _returned(self, label: str, kind: str, args: Any, output: Any) -> None:
         """Results are looked at even at a step that saves nothing, and before any update."""
-        if self._open_step() is None or self._capture.captured_step is not None:
+        if (step := self._open_step()) is None or self._capture.captured_step is not None:
             return
         for index, tensor in enumerate(leaves_of_type(output, torch.Tensor)):
             name = f"{label}_output_{index}"
+            self._capture.watched_since.setdefault(name, step)
             if tensor.is_floating_point() and is_plain(tensor):
                 summary: Any = summarize(capsule_of(tensor))
                 counts = summary["nan_count"], summary["posinf_count"], summary["neginf_count"]

@@ -105,7 +105,8 @@ class ExplodingTensor(Selective):
             document = causes.value(at)
             if step >= self._first_fault or document is None or (self.only_nan and not count):
                 continue
-            if layer_of(name := (cause := json.loads(document.item()))["tensor"]):
+            cause = json.loads(document.item())
+            if layer_of(name := cause["tensor"]) and not cause.get("may_be_mask"):
                 finding = count, 0, "was captured with NaN or Inf"
                 self._fire(cause["step"], name, causes.text("worker", at), finding)
 
