@@ -23,7 +23,6 @@ class Attempt:
     """The rank is looked up again by `settle`, since a process group may be made after the hook."""
 
     rank: Rank
-    folder: RunFolder | None = None
     _export: Follower | None = None
 
     def __init__(
@@ -34,9 +33,9 @@ class Attempt:
         resume: bool,
         tensorboard_dir: str | None,
     ) -> None:
-        self.folder, self.flush_seconds = folder, options.flush_seconds
+        self.flush_seconds = options.flush_seconds
         self._tensorboard_dir = tensorboard_dir
-        self._folder, self._options, self._all_workers = folder, options, all_workers
+        self.folder, self._options, self._all_workers = folder, options, all_workers
         self._reader = RunReader(folder, warns=False)
         self._roster = self._reader.roster
         self.writer: RunWriter | None = None
@@ -73,13 +72,13 @@ class Attempt:
         if self.continuation.attempt:
             self._reader.refresh()  # a killed writer's last file may say more than its head
             self.continuation = continuation(self._roster, self.rank.index)
-        self.writer = self.writer or RunWriter(self._folder, self._options)
+        self.writer = self.writer or RunWriter(self.folder, self._options)
 
     def restart(self) -> None:
         """The new writer's head comes first, so that the run never looks finished in between."""
         self.begun = False
         if earlier := self.writer:
-            self.writer = RunWriter(self._folder, self._options)
+            self.writer = RunWriter(self.folder, self._options)
             self._close(earlier, FINISHED, None)
             self.settle()
             earlier.raise_losses()
@@ -106,7 +105,7 @@ class Attempt:
         recorder = self.writer.begin(start)
         if self._tensorboard_dir:
             self._export = Follower(
-                self._folder, self.writer.id, self._tensorboard_dir, self.flush_seconds
+                self.folder, self.writer.id, self._tensorboard_dir, self.flush_seconds
             )
         return recorder
 

@@ -1,4 +1,4 @@
-"""The one collective that tevent ever runs: whether any rank wants to stop."""
+"""The all-reduce behind `sync_stop`: whether any rank wants to stop."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class Stop:
         self.close()
         self._own: str | None = None
         self._agreed: str | None = None
-        self._was_raised, self._listener, self._since = False, None, time.time()
+        self._listener, self._since = None, time.time()
         self._is_open = True
 
     def close(self) -> None:
@@ -52,13 +52,13 @@ class Stop:
         if self._synchronised and attempt.rank.world_size > 1:
             return self._agreed is not None
         # Only a rank that asks is made to list the run: there may be thousands.
-        if self._is_open and attempt.folder and not (attempt.writer or self._listener):
+        if self._is_open and not (attempt.writer or self._listener):
             self._listener = _Listener(attempt.folder, attempt.flush_seconds, self._since)
         return bool(self._wanted() or (self._listener and self._listener.reason))
 
     def at_boundary(self, all_ranks_are_here: bool) -> str | None:
         """The reason to raise for, once."""
-        if self._was_raised:
+        if self._agreed is not None:
             return None
         if self._attempt.rank.world_size == 1:
             self._agreed = self._wanted()
@@ -67,7 +67,6 @@ class Stop:
             wanted = self._wanted()
             if (rank := self._agreement.asking_rank(wanted is not None)) is not None:
                 self._agreed = wanted or f"worker_{rank} asked for it"
-        self._was_raised = self._agreed is not None
         return self._agreed
 
 
