@@ -84,8 +84,13 @@ class Attempt:
             earlier.raise_losses()
 
     def begin(
-        self, first_step: int, mode_steps: dict[str, int], collections: list[dict[str, Any]]
+        self,
+        first_step: int,
+        mode_steps: dict[str, int],
+        collections: list[dict[str, Any]],
+        was_told: bool,
     ) -> Recorder | None:
+        """`was_told` says that `first_step` comes from the script or from a checkpoint."""
         self.begun = True
         if self.writer is None:
             return None
@@ -101,6 +106,7 @@ class Attempt:
             time=time.time(),
             collections=collections,
             environment=describe_environment(),
+            seam=first_step > 0 and not was_told,
         )
         recorder = self.writer.begin(start)
         if self._tensorboard_dir:

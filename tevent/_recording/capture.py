@@ -206,7 +206,9 @@ class Capture(Handover):
                     "known, so they may skip some; load_state_dict() restores them",
                 )
         first_step = self._counters[GLOBAL] + 1
-        recorder = self._attempt.begin(first_step, self._counters, self._planner.documents())
+        was_told = self._counters_loaded or step is not None
+        collections = self._planner.documents()
+        recorder = self._attempt.begin(first_step, self._counters, collections, was_told)
         self._recorder = None if self.dry_run else recorder
         if self._recorder and self._nonfinite:
             self._recorder.on_nonfinite = self._nonfinite.seen

@@ -47,6 +47,7 @@ class RunReader:
         self._hidden_from: dict[str, float] = {}
         self._collections: dict[str, list[dict[str, Any]]] = {}
         self._warned: set[object] = set()
+        self._losses: dict[object, str] = {}
 
     def refresh(self) -> None:
         self.roster.refresh()
@@ -97,16 +98,26 @@ class RunReader:
             self._warned.add(key)
             warnings.warn(f"{self.folder.url}: {message}", TeventWarning, stacklevel=2)
 
+    def _note_loss(self, key: object, message: str) -> None:
+        self._losses[key] = message
+        self._warn_once(key, message)
+
+    @property
+    def losses(self) -> list[str]:
+        """A sentence for each thing that was dropped, is missing or could not be read. Damage
+        inside a file is known only once a scan has met it."""
+        return list(self._losses.values())
+
     def _warn_of_losses(self) -> None:
         for path, damage in self.roster.damage.items():
-            self._warn_once(path, damage)
+            self._note_loss(path, damage)
         identities: set[tuple[str, int]] = set()
         for id, writer in self.roster.writers.items():
             head, worker = writer.head, writer.start.worker
             if head.drop_cause:
-                self._warn_once(("dropped", id), f"{worker} {head.describe_losses()}")
+                self._note_loss(("dropped", id), f"{worker} {head.describe_losses()}")
             for first, last in gaps(self._catalog.files.get(id, []), head):
-                self._warn_once(
+                self._note_loss(
                     (id, first), f"no file holds rows {first} to {last} of {worker} (writer {id})"
                 )
             if (identity := (worker, writer.start.attempt)) in identities:
@@ -218,9 +229,9 @@ class RunReader:
                         self._relist(thorough=True)
                         self._warn_of_losses()
                         break
-                    self._warn_once(file, f"{file.path} is listed but cannot be opened")
+                    self._note_loss(file, f"{file.path} is listed but cannot be opened")
                 except DamagedRunError as error:
-                    self._warn_once(file, f"the rows of one file are left out: {error}")
+                    self._note_loss(file, f"the rows of one file are left out: {error}")
                 first_seq = file.last_seq + 1
             else:
                 return
@@ -246,7 +257,7 @@ class RunReader:
             try:
                 table = read(group, [*columns, *cuts])
             except DamagedRunError as error:
-                self._warn_once(file, f"some rows of one file are left out: {error}")
+                self._note_loss(file, f"some rows of one file are left out: {error}")
             else:
                 yield within(table, cuts).select(columns)
 

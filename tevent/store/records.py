@@ -29,6 +29,8 @@ class StartRecord:
     time: float
     collections: list[dict[str, Any]]
     environment: dict[str, Any]
+    seam: bool = False
+    """Whether it follows an earlier attempt, and nothing told it at which step it began."""
 
 
 @dataclass

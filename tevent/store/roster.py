@@ -141,6 +141,11 @@ class Roster:
     def newest_attempt(self) -> int:
         return next((writer.start.attempt for writer in reversed(self.writers.values())), 0)
 
+    def seams(self) -> list[int]:
+        """The first steps of the attempts that may not continue what came before them."""
+        shown = (w.start for w in self.writers.values() if w.start.first_step < w.hidden_from)
+        return sorted({start.first_step for start in shown if start.seam})
+
     def current(self) -> list[Writer | None]:
         return latest_by_rank(list(self.writers.values()))
 

@@ -153,6 +153,17 @@ class Trial:
         newest = next(filter(None, self._reader.roster.current()), None)
         return copy.deepcopy(newest.start.environment) if newest else {}
 
+    def seams(self) -> list[int]:
+        """The global steps at which a restart began without being told its step.
+
+        What follows such a step may not continue what precedes it, so no rule compares the two.
+
+        >>> create_trial("runs/interrupted-and-run-again").seams()
+        [30]
+        """
+        self._refresh()
+        return self._reader.roster.seams()
+
     # Rules
 
     def firings(self) -> list[Firing]:
