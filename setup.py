@@ -21,6 +21,8 @@ SOURCES = {
     ],
     "_core/staging": [],
     "_core/recorder": ["columns", "rows"],
+    "_recording/exit_status": [],
+    "_recording/sigactions": [],
     "store/pieces": [],
 }
 

@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import textwrap
@@ -62,6 +63,20 @@ def rng(seed):
 @pytest.fixture
 def out_dir(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def handle():
+    """`handle(number)` sets a handler for this test, and gives the list of what it receives."""
+    received, found = [], {}
+
+    def handle(number):
+        found[number] = signal.signal(number, lambda number, _: received.append(number))
+        return received
+
+    yield handle
+    for number, handler in found.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(autouse=True)

@@ -250,7 +250,7 @@ class Hook(Capture):
     def close(self) -> None:
         """Ends the open step and the run, then does as `flush`. Calling it again does nothing."""
         if not self._closed:
-            self._end(None)
+            self._end(lifetime.failure_under_way())
             if writer := self._attempt.writer:
                 writer.raise_losses()
 

@@ -17,6 +17,7 @@ from accelerate.state import GradientState
 from transformers import TrainerCallback
 
 from tevent._recording.nested import leaves_of_type
+from tevent._recording.trainers import resume_at
 from tevent.config.modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch import Hook
@@ -48,6 +49,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
                 "steps; start the job with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
             )
         hook._raises_stop = False
+        hook._stop.notice.trainer_began()
         if not any(root.module is unwrapped(model) for root in hook._roots):
             hook.register_module(model)
         if model is not self._model and not hook._closed:
@@ -57,10 +59,11 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
             hook._other_taps.append(taps)
         hook.register_optimizer(optimizer, getattr(optimizer, "scaler", None))
         hook._is_accumulating = lambda: not GradientState().sync_gradients
-        if state.global_step:
-            last = state.global_step - 1
-            unrecorded = {"step": last, "mode_steps": {ModeKeys.TRAIN.name: last}}
-            hook.load_state_dict(state.stateful_callbacks.get(_STATE_KEY, unrecorded))
+        # At step 0 the model may have been given a checkpoint's weights alone.
+        if state.global_step and _STATE_KEY in state.stateful_callbacks:
+            hook.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+        elif state.global_step:
+            resume_at(hook, state.global_step)
         # No event announces an evaluation, so every call outside a training step is taken for one.
         hook.set_mode(ModeKeys.EVAL)
 
@@ -77,6 +80,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """Before any `on_step_end`, in which another callback may draw samples from the model."""
         self.hook.set_mode(ModeKeys.EVAL)
+        self._remember(state)  # or save a checkpoint, as the Trainer's own does after SIGTERM
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._remember(state)
@@ -112,6 +116,8 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self.hook._is_accumulating = None
+        if state.global_step >= state.max_steps:
+            self.hook._stop.notice.trainer_reached_its_end()
 
     def _remember(self, state: Any) -> None:
         state.stateful_callbacks[_STATE_KEY] = self.hook.state_dict()

@@ -1,14 +1,17 @@
 """How a real process ends, and what its run then holds."""
 
+import contextlib
 import copy
 import pickle
 import signal
+import sys
 import textwrap
 
 import pytest
 
 import tevent
 from tests.runs import eventually, every_step, record_steps
+from tevent._recording import signals
 from tevent.exceptions import NoMoreData
 
 pytestmark = pytest.mark.slow
@@ -91,6 +94,156 @@ def test_a_handler_that_chains_to_the_one_it_found_is_not_killed_by_that(job, ou
     """
     job(script)
     assert_holds(out_dir, "finished", 5)
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code"),
+    [
+        ("sys.exit(3)", 3),
+        ("leave('out of data')", 1),
+        ("sys.exit('')", 1),
+        ("exit(1)", 1),
+        ("raise SystemExit(2)", 2),
+        ("raise type('GiveUp', (SystemExit,), {})(2)", 2),
+        ("sys.exit(0)", 0),
+        ("raise SystemExit", 0),
+        ("try: sys.exit(1)\nexcept SystemExit as error: assert error.code == 1", 0),
+        ("try: sys.exit(1)\nexcept SystemExit as error: error.code = 0; raise", 0),
+        ("threading.Thread(target=sys.exit, args=[1]).start()", 0),
+    ],
+)
+def test_the_exit_status_decides(job, out_dir, ending, exit_code):
+    start = "from sys import exit as leave\nrecord_steps(every_step(out_dir), 3)\n"
+    job(start + ending, exit_code)
+    assert_holds(out_dir, "failed" if exit_code else "finished", 3)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("set_first", [True, False])
+def test_a_handler_that_exits_with_0_has_not_finished(job, out_dir, name, set_first):
+    script = f"""
+        if {set_first}:
+            signal.signal(signal.{name}, lambda *_: sys.exit(0))
+        record_steps(every_step(out_dir), 3)
+        if not {set_first}:
+            signal.signal(signal.{name}, lambda *_: sys.exit(0))
+        send(signal.{name})
+        time.sleep(30)
+    """
+    job(script)
+    assert_holds(out_dir, "failed", 3)
+    record_steps(every_step(out_dir), 2).close()
+    assert_holds(out_dir, "finished", 5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
+@pytest.mark.parametrize(("more", "status"), [(0, "failed"), (4, "failed"), (10, "finished")])
+def test_a_loop_that_ends_soon_after_a_signal_has_not_finished(
+    out_dir, handle, number, more, status
+):
+    received = handle(number)
+    with every_step(out_dir) as hook:
+        record_steps(hook, 20)
+        signal.raise_signal(number)
+        record_steps(hook, more)
+    assert received == [number]
+    assert_holds(out_dir, status, 20 + more)
+    record_steps(every_step(out_dir, resume=True), 1).close()  # the signal is not held against it
+    assert_holds(out_dir, "finished", 21 + more)
+
+
+def test_a_signal_of_long_ago_is_not_why_a_job_ends(out_dir, handle, monkeypatch):
+    monkeypatch.setattr(signals, "_LONGEST_NOTICE_SECONDS", -1)
+    handle(signal.SIGUSR1)
+    with every_step(out_dir) as hook:
+        record_steps(hook, 20)
+        signal.raise_signal(signal.SIGUSR1)
+        record_steps(hook, 1)
+    assert_holds(out_dir, "finished", 21)
+
+
+@pytest.mark.parametrize(
+    ("block", "status"),
+    [
+        ("try: 1 / 0\nfinally: hook.close()", "failed"),
+        ("try: sys.exit(2)\nfinally:\n for each in [hook]: each.close()", "failed"),
+        ("try: 1 / 0\nfinally:\n try: hook.close()\n except OSError: pass", "failed"),
+        ("try: 1 / 0\nfinally: (lambda: hook.close())()", "failed"),
+        ("try: 1 / 0\nexcept Exception: hook.close(); raise", "failed"),
+        ("try: 1 / 0\nexcept Exception: hook.close(); sys.exit(1)", "failed"),
+        ("with contextlib.closing(hook): 1 / 0", "failed"),
+        ("with hook: sys.exit('')", "failed"),
+        ("try: sys.exit(0)\nfinally: hook.close()", "finished"),
+        ("try: sys.exit(1)\nexcept SystemExit: hook.close()", "finished"),
+        ("try: next(iter([]))\nexcept StopIteration as stop: hook.close()", "finished"),
+        ("try: next(iter([]))\nexcept StopIteration: hook.close(); sys.exit()", "finished"),
+        ("try: 1 / 0\nexcept Exception: hook.close(); assert hook", "finished"),
+        ("try: 1 / 0\nexcept Exception: pass\nfinally: hook.close()", "finished"),
+    ],
+)
+def test_closing_while_an_exception_is_handled(out_dir, block, status):
+    hook = record_steps(every_step(out_dir), 2)
+    with contextlib.suppress(ZeroDivisionError, SystemExit):
+        exec(block, {"hook": hook, "sys": sys, "contextlib": contextlib})
+    assert_holds(out_dir, status, 2)
+
+
+@pytest.mark.parametrize("steps_before", [None, 0, 2])
+def test_a_native_handler_works_while_the_hook_is_open_and_after(job, out_dir, steps_before):
+    script = f"""
+        import faulthandler
+
+        def register():
+            faulthandler.register(signal.SIGTERM, sys.stdout, all_threads=False)
+
+        if {steps_before is None}:
+            register()
+        hook = record_steps(every_step(out_dir), {steps_before or 0})
+        if {steps_before is not None}:
+            register()
+        record_steps(hook, {3 - (steps_before or 0)})
+        signal.raise_signal(signal.SIGTERM)
+        hook.close()
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert job(script).count("Stack") == 2
+    assert tevent.create_trial(out_dir).steps() == [0, 1, 2]
+    if not steps_before:
+        assert_holds(out_dir, "failed", 3)
+
+
+@pytest.mark.parametrize(("closes", "status"), [(True, "finished"), (False, "failed")])
+def test_a_native_handler_that_passes_the_signal_on_ends_the_process(job, out_dir, closes, status):
+    script = f"""
+        import faulthandler
+
+        hook = every_step(out_dir, flush_seconds=600)
+        faulthandler.register(signal.SIGTERM, sys.stdout, all_threads=False, chain=True)
+        record_steps(hook, 3)
+        if {closes}:
+            hook.close()
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
+    """
+    assert job(script, -signal.SIGTERM).count("Stack") == 1
+    assert_holds(out_dir, status, 3)
+
+
+def test_a_native_handler_that_calls_the_one_it_found_is_not_killed_by_that(job, out_dir):
+    script = """
+        import ctypes
+
+        Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
+        set_handler = ctypes.CDLL(None).signal
+        set_handler.restype = Handler
+        hook = every_step(out_dir)
+        found = set_handler(signal.SIGTERM, own := Handler(lambda number: found(number)))
+        record_steps(hook, 3)
+        signal.raise_signal(signal.SIGTERM)
+        record_steps(hook, 2).close()
+    """
+    job(script)
+    assert_holds(out_dir, "failed", 5)
 
 
 def test_sigterm_during_close_lets_it_finish(job, out_dir):
@@ -201,10 +354,11 @@ def test_a_childs_own_hook_is_closed_when_it_ends(job, out_dir, method):
     script = f"""
         def train(name):
             record_steps(every_step(out_dir + "/" + name), 3, size=5000)
-            assert name == "finished"
+            assert name != "failed"
+            sys.exit(name == "exited")
 
         if __name__ == "__main__":
-            for name in ("finished", "failed"):
+            for name in ("finished", "failed", "exited"):
                 child = multiprocessing.get_context("{method}").Process(target=train, args=[name])
                 child.start()
                 child.join()
@@ -212,6 +366,7 @@ def test_a_childs_own_hook_is_closed_when_it_ends(job, out_dir, method):
     job(script)
     for status in ("finished", "failed"):
         assert_holds(out_dir / status, status, 3)
+    assert_holds(out_dir / "exited", "failed", 3)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda hook: pickle.loads(pickle.dumps(hook))])

@@ -1,6 +1,7 @@
 """The callback under the real Trainer: on DistilGPT2, and on a tiny model of its kind."""
 
 import runpy
+import signal
 import sys
 
 import numpy as np
@@ -11,7 +12,7 @@ import tevent
 import tevent.pytorch
 from tests.conftest import ROOT
 from tests.pytorch.models import same
-from tests.runs import every_step
+from tests.runs import eventually, every_step
 from tevent import modes
 from tevent.exceptions import SMDebugTypeError
 from tevent.rules import ExplodingTensor
@@ -139,6 +140,46 @@ def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):
     assert trial.events(regex="weight", columns=columns) == first
     attempts = trial.events(regex=f"^{WEIGHT}")["attempt"].to_pylist()
     assert attempts == [0] * 4 + [1] * 8
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_optimizer_step"])
+def test_a_job_that_saved_itself_after_sigterm_goes_on(tmp_path, out_dir, handle, event):
+    from transformers import TrainerCallback
+
+    def preempt(self, args, state, control, **objects):
+        if state.global_step == 2:
+            signal.raise_signal(signal.SIGTERM)
+            eventually(lambda: manager.is_checkpoint_requested)
+
+    handle(signal.SIGTERM)  # only to put back what the Trainer replaces
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, enable_jit_checkpoint=True)
+        callbacks = trainer.callback_handler.callbacks
+        (manager,) = (each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
+        manager.kill_wait = 0
+        trainer.add_callback(type("Preempt", (TrainerCallback,), {event: preempt}))
+        trainer.train()
+    assert (tevent.create_trial(out_dir).status, trainer.state.global_step) == ("failed", 3)
+
+    with state_hook(out_dir) as hook:
+        trainer_of(hook, tmp_path).train(resume_from_checkpoint=True)
+    trial = tevent.create_trial(out_dir)
+    assert (trial.status, trial.steps(), trial.seams()) == ("finished", list(range(6)), [])
+
+
+def test_a_trainer_that_stops_early_by_itself_has_finished(tmp_path, out_dir):
+    from transformers import TrainerCallback
+
+    class Enough(TrainerCallback):
+        def on_step_end(self, args, state, control, **objects):
+            control.should_training_stop = True
+
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path)
+        trainer.add_callback(Enough)
+        trainer.train()
+    trial = tevent.create_trial(out_dir)
+    assert (trial.status, trial.steps()) == ("finished", [0])
 
 
 def test_a_checkpoint_made_without_the_callback_sets_the_step_too(tmp_path, out_dir):

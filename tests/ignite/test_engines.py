@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 import torch
@@ -227,7 +228,7 @@ class TestResuming:
         columns = ["step", "mode", "mode_step", "name", "digest"]
         assert resumed.events(columns=columns) == expected.events(columns=columns)
         assert set(resumed.events(columns=["attempt"])["attempt"].to_pylist()) == {0, 1}
-        assert first_divergence(resumed, expected) is None
+        assert first_divergence(resumed, expected) is None and resumed.seams() == []
 
     def test_going_back_past_an_evaluation_needs_the_hooks_state(self, out_dir):
         checkpoint = self.crashed(Job().evaluate_on(), out_dir, with_hook=False)
@@ -237,14 +238,35 @@ class TestResuming:
         with pytest.warns(TeventWarning, match="iteration 5, which is recorded as TRAIN step 10"):
             job.run(3)
         assert create_trial(out_dir).steps(modes.TRAIN) == list(range(18))
+        assert create_trial(out_dir).seams() == [14]
 
-    @pytest.mark.parametrize(("resume", "steps"), [(False, EPOCH), (True, 3 * EPOCH + 2)])
-    def test_a_new_trainer_starts_over_unless_it_is_to_add(self, out_dir, resume, steps):
+    def test_a_new_trainer_hides_nothing_and_leaves_a_seam(self, out_dir):
         self.crashed(Job(), out_dir, with_hook=False)
         job = Job()
-        job.hook(out_dir, resume=resume)
+        job.hook(out_dir)
         job.run(1)
-        assert create_trial(out_dir).steps(modes.TRAIN) == list(range(steps))
+        trial = create_trial(out_dir)
+        assert trial.steps(modes.TRAIN) == list(range(3 * EPOCH + 2))
+        assert trial.seams() == [2 * EPOCH + 2]
+
+    def test_a_trainer_that_a_signal_terminated_goes_on_without_a_seam(self, out_dir, handle):
+        received, first, second = handle(signal.SIGUSR1), Job().evaluate_on(), Job()
+        first.hook(out_dir)
+        on = first.trainer.add_event_handler
+        on(Events.ITERATION_COMPLETED(once=1), signal.raise_signal, signal.SIGUSR1)
+        on(Events.EPOCH_COMPLETED, lambda: received and first.trainer.terminate())
+        first.run(3)
+        assert create_trial(out_dir).status == "failed"
+
+        second.hook(out_dir)
+        second.trainer.load_state_dict(first.trainer.state_dict())
+        second.trainer.add_event_handler(
+            Events.EPOCH_COMPLETED, signal.raise_signal, signal.SIGUSR1
+        )
+        second.run(3)  # to its end, whatever signals come
+        trial = create_trial(out_dir)
+        assert (trial.status, trial.seams()) == ("finished", [])
+        assert trial.steps(modes.TRAIN) == list(range(3 * EPOCH))
 
     def test_a_kill_after_a_checkpoint_finds_its_step_stored(self, out_dir):
         job = Job()

@@ -1,3 +1,5 @@
+import signal
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -125,3 +127,35 @@ def test_the_example(out_dir):
 
 def test_the_manual():
     run_page("mindspore.md")
+
+
+class Signaller(ms.train.Callback):
+    """Gets a signal at each epoch's start, and obeys it at the end of the epoch `last`."""
+
+    def __init__(self, last):
+        self.last = last
+
+    def on_train_epoch_begin(self, run_context):
+        signal.raise_signal(signal.SIGUSR1)
+
+    def on_train_epoch_end(self, run_context):
+        if run_context.original_args().cur_epoch_num == self.last:
+            run_context.request_stop()
+
+
+@pytest.mark.parametrize(
+    ("initial_epoch", "steps", "seams"), [(2, 9, []), (1, 9, []), (0, 15, [6])]
+)
+def test_a_job_that_a_signal_stopped_goes_on(out_dir, data, handle, initial_epoch, steps, seams):
+    handle(signal.SIGUSR1)
+    model = model_of(Net())
+    with every_step(out_dir, Hook) as hook:
+        model.train(3, data, [TeventCallback(hook), Signaller(last=2)])
+    assert tevent.create_trial(out_dir).status == "failed"
+
+    with every_step(out_dir, Hook) as hook:
+        callbacks = [TeventCallback(hook), Signaller(last=None)]
+        model.train(3, data, callbacks, initial_epoch=initial_epoch)
+    trial = tevent.create_trial(out_dir)
+    assert (trial.status, trial.seams()) == ("finished", seams)
+    assert trial.steps(modes.TRAIN) == list(range(steps))

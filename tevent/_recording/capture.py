@@ -347,7 +347,7 @@ class Capture(Handover):
 
     def _end(self, error: str | None) -> None:
         """Never raises: it also runs at exit, and while another exception is on its way."""
-        was_open = not self._closed
+        was_open, error = not self._closed, error or self._stop.notice.cause()
         try:
             if was_open:  # else a signal may have cut the closing short, and it goes on below
                 try:

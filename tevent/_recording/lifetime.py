@@ -6,11 +6,12 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
-import signal
 import sys
-import threading
 from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol
+
+from tevent._recording import exit_status, signals
+from tevent._recording.unwinding import exception_on_its_way
 
 SIGTERM_FLUSH_SECONDS = 10.0  # the program's own handler needs the rest of the notice
 
@@ -36,85 +37,68 @@ def watch(hook: Closable) -> None:
     atexit.register(_close_at_exit)
     if multiprocessing.parent_process():  # such a child may leave without running atexit
         multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
+    exit_status.watch()
     catch_sigterm()
 
 
 def release(hook: Closable) -> None:
     _open_hooks.pop(hook, None)
     if not _open_hooks:
-        _restore_sigterm()
-
-
-class _OnSigterm:
-    """Saves what was recorded, then does what the signal would have done without tevent."""
-
-    received = False
-
-    def __init__(self, previous: Any) -> None:
-        self.previous = previous
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        _OnSigterm.received = bool(_open_hooks)
-        # A later handler that calls the one it found would have found none without tevent.
-        if callable(self.previous) or signal.getsignal(number) is not self:
-            # The program may go on, so its hooks stay open.
-            for hook in list(_open_hooks):
-                hook._flush_within(SIGTERM_FLUSH_SECONDS)
-            if callable(self.previous):
-                self.previous(number, frame)
-            return
-        signal.signal(number, signal.SIG_DFL)  # so that a second one ends the wait
-        try:
-            for hook in list(_open_hooks):
-                hook._end("SIGTERM")
-        finally:
-            signal.raise_signal(number)
-            os._exit(128 + number)  # a container's first process outlives its own signals
-
-
-def _may_set_handlers() -> bool:
-    return threading.current_thread() is threading.main_thread()
+        signals.release()
 
 
 def catch_sigterm() -> None:
-    current = signal.getsignal(signal.SIGTERM)
-    # None is a handler that was not set from Python, and so cannot be called from it.
-    if (
-        _may_set_handlers()
-        and not isinstance(current, _OnSigterm)
-        and current not in (None, signal.SIG_IGN)
-    ):
-        signal.signal(signal.SIGTERM, _OnSigterm(current))
+    signals.watch(_flush_all, _end_all)
 
 
-def _restore_sigterm() -> None:
-    _OnSigterm.received = False
-    current = signal.getsignal(signal.SIGTERM)
-    if _may_set_handlers() and isinstance(current, _OnSigterm):
-        signal.signal(signal.SIGTERM, current.previous)
+def _flush_all() -> None:
+    for hook in list(_open_hooks):
+        hook._flush_within(SIGTERM_FLUSH_SECONDS)
+
+
+def _end_all() -> None:
+    for hook in list(_open_hooks):
+        hook._end("SIGTERM")
 
 
 def describe(error: BaseException | None) -> str | None:
     """None for an ending that is no failure. Only the type: a message may hold a secret."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        # A job that leaves because it was told to has not finished, and may be started again.
-        return "SIGTERM" if _OnSigterm.received else None
-    return type(error).__name__
+    if isinstance(error, SystemExit):
+        code = error.code
+        if code is None or (isinstance(code, int) and code == 0):
+            return None
+    return None if error is None else type(error).__name__
+
+
+def failure_under_way() -> str | None:
+    """For a hook that the script closes, perhaps in a `finally` block."""
+    return describe(exception_on_its_way())
+
+
+def _forked_child_has_failed() -> bool:
+    """Newer Pythons run such a child's exit handlers once its exception has become a status."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_bootstrap":  # there the status is not yet known
+        if frame.f_globals.get("__package__") == "multiprocessing" and "code" in frame.f_locals:
+            return bool(frame.f_locals["code"])
+        frame = frame.f_back
+    return False
 
 
 def _close_at_exit() -> None:
     interactive = hasattr(sys, "ps1")
+    by_status = "SystemExit" if exit_status.is_failure() or _forked_child_has_failed() else None
     for hook, earlier in list(_open_hooks.items()):
         # multiprocessing runs its finalizers while the child's exception is still on its way.
         error = sys.exc_info()[1] or (None if _last_uncaught() is earlier else _last_uncaught())
-        hook._end(None if interactive else describe(error))
+        hook._end(by_status or (None if interactive else describe(error)))
 
 
 def _disown_all() -> None:
     for hook in _open_hooks:
         hook._disown()
     _open_hooks.clear()
-    _restore_sigterm()
+    signals.release()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -1,4 +1,4 @@
-"""What the adapters of training libraries share: their metrics, and ending their loops."""
+"""What the adapters of training libraries share: their metrics, their steps and their stops."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tevent._core.recorder import Request
 from tevent._recording.nested import named_leaves
+from tevent._recording.steps import GLOBAL
 from tevent.config.collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 
@@ -54,6 +55,17 @@ def record_metric(hook: Hook, name: str, value: Any) -> None:
         elif hook._plan_for_saving():
             hook._enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
             hook._record(Request(f"metrics/{path}", "custom", keep=True), leaf)
+
+
+def resume_at(hook: Hook, train_step: int) -> bool:
+    """Tells the hook the coming TRAIN step, if the global step follows from that. Going back, it
+    does so only in a run of nothing but training: the other steps in between are not known."""
+    counters = hook._counters
+    lead = train_step - (counters["TRAIN"] + 1)
+    if lead < 0 and counters[GLOBAL] != counters["TRAIN"]:
+        return False
+    hook._load_counters({**counters, **{name: counters[name] + lead for name in (GLOBAL, "TRAIN")}})
+    return True
 
 
 def all_ranks_stop(hook: Hook) -> bool:

@@ -7,6 +7,7 @@ import threading
 import time
 
 from tevent._recording.attempt import Attempt
+from tevent._recording.signals import Notice
 from tevent._watching.agreement import Agreement
 from tevent.exceptions import SMDebugError
 from tevent.store.folder import RunFolder
@@ -21,6 +22,7 @@ class Stop:
         self._attempt, self._synchronised = attempt, synchronised
         self._agreement: Agreement | None = None
         self._listener: _Listener | None = None
+        self.notice = Notice()
         self.forget()
 
     def forget(self) -> None:
@@ -56,13 +58,15 @@ class Stop:
             self._listener = _Listener(attempt.folder, attempt.flush_seconds, self._since)
         return bool(self._wanted() or (self._listener and self._listener.reason))
 
-    def at_boundary(self, all_ranks_are_here: bool) -> str | None:
-        """The reason to raise for, once."""
+    def at_boundary(self, is_training: bool) -> str | None:
+        """The reason to raise for, once. Only a training step is sure to have all ranks."""
+        if is_training:
+            self.notice.training_step_begins()
         if self._agreed is not None:
             return None
         if self._attempt.rank.world_size == 1:
             self._agreed = self._wanted()
-        elif self._synchronised and all_ranks_are_here:
+        elif self._synchronised and is_training:
             self._agreement = self._agreement or Agreement()
             wanted = self._wanted()
             if (rank := self._agreement.asking_rank(wanted is not None)) is not None:

@@ -75,6 +75,8 @@ class Attachment:
     def _started(self) -> None:
         self._metrics = {name: (value, -1) for name, value in self._engine.state.metrics.items()}
         self._order_handlers()
+        if self._mode is ModeKeys.TRAIN:
+            self._hook._stop.notice.trainer_began()
 
     def _iteration_starting(self) -> None:
         self._hook._prepare_step(self)
@@ -100,6 +102,8 @@ class Attachment:
     def _completed(self) -> None:
         self._in_iteration = False
         self._record_results()
+        if self._mode is ModeKeys.TRAIN and not self._engine.should_terminate:
+            self._hook._stop.notice.trainer_reached_its_end()
         if self._closes:
             self._hook._close_after_training()
 

@@ -11,8 +11,7 @@ import ignite.distributed as idist
 from ignite.engine import Engine, Events
 
 import tevent.pytorch
-from tevent._recording.steps import GLOBAL, counters_at
-from tevent._recording.trainers import all_ranks_stop
+from tevent._recording.trainers import all_ranks_stop, resume_at
 from tevent.config import literals
 from tevent.config.modes import ModeKeys, checked_mode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -39,11 +38,8 @@ class Hook(tevent.pytorch.Hook):
     `{timestamp}` in `out_dir` becomes the time on rank 0, so every rank must then build the hook.
     """
 
-    _adds_to_run = False
-
     def __init__(self, out_dir: Location | None = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(_with_timestamp(out_dir), *args, **kwargs)
-        self._adds_to_run = literals.flag(kwargs.get("resume", False), "resume")
 
     def _attach_nothing(self) -> None:
         super()._attach_nothing()
@@ -158,16 +154,12 @@ class Hook(tevent.pytorch.Hook):
         """Makes `iteration - 1` the coming TRAIN step, unless that would hide what must stay."""
         counters = self._counters
         lead = iteration - 1 + self._iteration_offset - (counters[_TRAIN] + 1)
-        if not lead:
+        # A trainer at its first iteration may have been given a checkpoint's weights alone.
+        is_settled = self._has_stepped or self._counters_loaded or self._iteration_offset
+        is_resumed = iteration > 1 and not is_settled
+        if (lead > 0 or is_resumed) and resume_at(self, iteration - 1 + self._iteration_offset):
             return
-        is_addition = iteration == 1 and self._adds_to_run
-        is_restart = not (self._has_stepped or self._counters_loaded or is_addition)
-        if is_restart and iteration == 1:
-            self._load_counters(counters_at(-1, {}))
-        elif lead > 0 or (is_restart and counters[GLOBAL] == counters[_TRAIN]):
-            moved = {name: counters[name] + lead for name in (GLOBAL, _TRAIN)}
-            self._load_counters({**counters, **moved})
-        else:
+        if lead:
             self._iteration_offset -= lead
             if iteration > 1 and not self._counters_loaded:
                 self._warn_once(

@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import Tensor, nn, train
 
 from tevent._recording.nested import leaves_of_type
-from tevent._recording.trainers import all_ranks_stop, record_metric
+from tevent._recording.trainers import all_ranks_stop, record_metric, resume_at
 from tevent.config.modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.mindspore.hook import Hook
@@ -43,6 +43,20 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
     def on_train_begin(self, run_context: Any) -> None:
         state = run_context.original_args()
         self._register(state.network, state.loss_fn)
+        self.hook._stop.notice.trainer_began()
+
+    def on_train_epoch_begin(self, run_context: Any) -> None:
+        """A first epoch with a later number comes from `initial_epoch`. One that is numbered 1 may
+        follow a checkpoint just as well, so it tells nothing."""
+        hook, state = self.hook, run_context.original_args()
+        is_untold = not (hook._has_stepped or hook._counters_loaded)
+        # With a data sink, a step is any number of batches.
+        if is_untold and state.cur_epoch_num > 1 and not state.dataset_sink_mode:
+            resume_at(hook, (state.cur_epoch_num - 1) * state.batch_num)
+
+    def on_train_end(self, run_context: Any) -> None:
+        if not run_context.get_stop_requested():
+            self.hook._stop.notice.trainer_reached_its_end()
 
     def on_train_step_begin(self, run_context: Any) -> None:
         self._begin_step(ModeKeys.TRAIN)
