@@ -1,3 +1,4 @@
+import shutil
 import zipfile
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
@@ -35,6 +36,41 @@ def test_a_steps_values_and_what_had_none(run):
 def test_the_step_and_the_path(run, tmp_path, arguments, path, count):
     assert len(json_of("export", run, *arguments)["tensors"]) == count
     assert [file.name for file in tmp_path.iterdir()] == [path]
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        (["export"], ["last-step-0.npz", "last-step-0-2.npz"]),
+        (["export", "-o", "."], ["./last-step-0.npz", "./last-step-0-2.npz"]),
+        (["export", "--tensorboard"], ["last-tensorboard", "last-tensorboard-2"]),
+        (["report"], ["report.html", "report-2.html"]),
+    ],
+)
+def test_a_default_name_is_used_again_only_by_the_same_run(command, names):
+    def content(name):
+        return [file.read_bytes() for file in [name, *sorted(name.rglob("*"))] if file.is_file()]
+
+    def written_for(run):
+        return Path(json_of(*command, run)["path"])
+
+    for number in (0, 1):
+        record_steps(every_step(f"{number}/last"), 1, offset=number).close()
+    first = written_for("0/last")
+    before = content(first)
+    assert [first, written_for("1/last")] == list(map(Path, names))
+    assert content(first) == before != content(Path(names[1]))
+    assert [written_for("1/last"), written_for("0/last")] == list(map(Path, names[::-1]))
+
+    shutil.rmtree("0/last")
+    record_steps(every_step("0/last"), 1).close()
+    assert written_for("0/last") == Path(names[1].replace("-2", "-3"))
+
+
+def test_a_default_name_spares_a_file_of_the_users(run):
+    Path("run-step-390.npz").write_text("mine")
+    assert json_of("export", run)["path"] == "run-step-390-2.npz"
+    assert Path("run-step-390.npz").read_text() == "mine"
 
 
 def test_every_dtype_loads_with_plain_numpy_and_keeps_its_values(odd_run, odd_values):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tevent._extras import require
 from tevent.cli import choosing
+from tevent.cli.default_names import default_board, default_file, stamp_of
 from tevent.cli.opening import open_snapshot
 from tevent.cli.output import (
     CannotRun,
@@ -65,8 +68,8 @@ def command(
 ) -> None:
     """Write the values kept at one step as a .npz file, or the whole run for TensorBoard.
 
-    OUT is by default named after the run, in the current folder. With --mode, steps are counted
-    as that mode counts them.
+    OUT is by default named after the run, in the current folder, with a number if that name is
+    another run's. With --mode, steps are counted as that mode counts them.
     """
     if out is not None and output is not None:
         raise click.UsageError("give OUT or --output, not both")
@@ -112,23 +115,25 @@ def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
     return last[False] if last[False] >= 0 else last[True]
 
 
-def _npz_path(out: str | None, default_name: str) -> str:
+@contextlib.contextmanager
+def _npz_path(out: str | None, default_stem: str, stamp: bytes) -> Iterator[str]:
     from tevent.store.folder import RunFolder
     from tevent.store.surroundings import enclosing_run
 
-    if out is None:
-        out = default_name
-    elif "://" in out:
+    if out and "://" in out:
         raise CannotRun("a .npz file is written to a local path, not to a URL")
-    elif os.path.isdir(out := os.path.expanduser(out)):
-        out = os.path.join(out, default_name)
-    if not os.path.isdir(folder := os.path.dirname(out) or "."):
-        raise CannotRun(f"cannot write {out}: there is no folder {folder}")
-    if os.path.exists(out) and not os.path.isfile(out):
-        raise CannotRun(f"cannot write {out}: it is not a regular file")
-    if run := enclosing_run(RunFolder(out)):
-        raise CannotRun(f"cannot write {out}: that folder holds only the files of the run {run}")
-    return out
+    out = os.path.expanduser(out or "")
+    is_named = bool(out) and not os.path.isdir(out)
+    stem = os.path.join(out, default_stem)
+    path = out if is_named else f"{stem}.npz"
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise CannotRun(f"cannot write {path}: there is no folder {folder}")
+    if is_named and os.path.exists(path) and not os.path.isfile(path):
+        raise CannotRun(f"cannot write {path}: it is not a regular file")
+    if run := enclosing_run(RunFolder(path)):
+        raise CannotRun(f"cannot write {path}: that folder holds only the files of the run {run}")
+    with contextlib.nullcontext(path) if is_named else default_file(stem, ".npz", stamp) as path:
+        yield path
 
 
 def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
@@ -137,7 +142,7 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
 
     mode = subset.mode
     prefix = "" if mode is ModeKeys.GLOBAL else f"{mode.name.lower()}-"
-    path = _npz_path(out, f"{_file_stem(trial)}-{prefix}step-{step}.npz")
+    stem, stamp = f"{_file_stem(trial)}-{prefix}step-{step}", stamp_of([trial])
     at = trial.global_step(mode, step)
     assert at is not None
     trial._reader.steps = at, at  # or each tensor would index its whole history
@@ -147,7 +152,11 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
         raise CannotRun(f"none of those tensors was saved at step {step}")
 
     written, without_values, partial = [], [], []
-    with progress("Exporting", len(names)) as advance, new_archive(path) as add:
+    with (
+        _npz_path(out, stem, stamp) as path,
+        progress("Exporting", len(names)) as advance,
+        new_archive(path, stamp) as add,
+    ):
         for name in names:
             try:
                 value = trial.tensor(name).value(step, mode, subset.worker)
@@ -197,7 +206,7 @@ def _for_tensorboard(trial: Trial, out: str | None, statistics: tuple[str, ...])
     from tevent.store.folder import RunFolder
     from tevent.trials.wording import counted, some
 
-    out = out or f"{_file_stem(trial)}-tensorboard"
+    out = out or default_board(f"{_file_stem(trial)}-tensorboard", trial)
     folder, reader, tally = destination(trial.path, True, out), trial._reader, Tally()
     assert folder is not None
     if trial.status == "running":

@@ -38,7 +38,7 @@ def in_numpy_dtype(value: NDArray[Any]) -> NDArray[Any]:
 
 
 @contextlib.contextmanager
-def new_archive(path: str) -> Iterator[Callable[[str, NDArray[Any]], None]]:
+def new_archive(path: str, comment: bytes) -> Iterator[Callable[[str, NDArray[Any]], None]]:
     """Gives `add(name, value)`. The file appears whole, unless the block raises."""
     path = os.path.realpath(path)
     staged = os.path.join(os.path.dirname(path), f".tevent-{secrets.token_hex(4)}.tmp")
@@ -53,6 +53,7 @@ def new_archive(path: str) -> Iterator[Callable[[str, NDArray[Any]], None]]:
 
     try:
         with zipfile.ZipFile(staged, "x") as archive:
+            archive.comment = comment
             yield add
         os.replace(staged, path)
     finally:

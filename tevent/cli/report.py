@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import click
 
 from tevent.cli import choosing
+from tevent.cli.default_names import default_file, stamp_of
 from tevent.cli.output import json_option, print_json, print_lines, progress
 
 
 @click.command("report")
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
-@click.option("-o", "--output", "--out", default="report.html", show_default=True, metavar="FILE")
+@click.option(
+    "-o",
+    "--output",
+    "--out",
+    metavar="FILE",
+    help="By default report.html, if no other run has it.",
+)
 @choosing.regex_option
 @click.option("--from-step", type=click.IntRange(0), metavar="N", help="The first global step.")
 @click.option("--to-step", type=click.IntRange(0), metavar="N", help="The last global step.")
 @json_option
 def command(
     runs: tuple[str, ...],
-    output: str,
+    output: str | None,
     regex: tuple[str, ...],
     from_step: int | None,
     to_step: int | None,
@@ -34,8 +43,9 @@ def command(
         raise click.UsageError("--from-step is after --to-step")
     steps = from_step, None if to_step is None else to_step + 1
     trials = [create_trial(run, range_steps=steps, timeout=0) for run in runs]
-    with progress("Reading"):
-        path = write_report(trials, output, regex=list(regex) or None)
+    unnamed = default_file("report", ".html", stamp_of(trials))
+    with contextlib.nullcontext(output) if output else unnamed as name, progress("Reading"):
+        path = write_report(trials, name, regex=list(regex) or None)
     size = path.stat().st_size
     if as_json:
         print_json({"path": str(path), "bytes": size})
