@@ -111,10 +111,10 @@ def test_diff(tmp_path, other, digest, options, code, said):
 
 def test_diff_as_json_has_the_values_and_what_else_differed(tmp_path, monkeypatch):
     for name, value in (("a", FINE), ("b", [1, 4])):
-        monkeypatch.setattr("sys.argv", ["train.py", name])
+        monkeypatch.setattr("sys.argv", ["train.py", f"--{name}"])
         write(tmp_path / name, steps(value))
     code, output = run("diff", tmp_path / "a", tmp_path / "b", "--json")
     document = json.loads(output)
     assert (code, document["exact"]) == (1, False)
     assert [document["divergence"][key] for key in ("column", "a", "b")] == ["mean", 1.5, 2.5]
-    assert document["environment"] == {"command": ["train.py a", "train.py b"]}
+    assert document["environment"] == {"command": ["train.py --a", "train.py --b"]}

@@ -3,10 +3,12 @@ import json
 import logging
 import sys
 import threading
+import traceback
 
 import pytest
 
 import tevent
+from tests.cli.running import error_of
 from tests.rules.verdicts import record, recorded
 from tests.runs import eventually, every_step
 from tests.s3.server import environment_for
@@ -36,7 +38,7 @@ def webhook(monkeypatch):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             server.posts.append((self.path, json.loads(body)))
-            self.send_response(int(self.path[1:4]))
+            self.send_response(int(self.path[1:4]), f"You asked for {self.path}")
             self.send_header("Location", "/200")
             self.end_headers()
 
@@ -103,6 +105,95 @@ def test_a_failing_action_is_reported_once_and_the_others_run(trial, webhook, st
 def test_a_bad_action_is_an_error_at_construction(actions, message):
     with pytest.raises(SMDebugError, match=message):
         ExplodingTensor(action_str=actions)
+
+
+def all_that_is_said_by(call):
+    """With the exceptions behind it, shown or not."""
+    with pytest.raises((SMDebugError, ValueError)) as caught:
+        call()
+    error, said = caught.value, ""
+    while error:
+        said += f"{traceback.format_exception_only(error)} {error!r} {vars(error)}"
+        error = error.__context__
+    return said
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "htps://127.0.0.1/T0KEN",
+        "127.0.0.1/hooks/T0KEN",
+        "127.0.0.1?key=T0KEN",
+        "http:/127.0.0.1/T0KEN",
+        "<http://127.0.0.1/T0KEN>",
+        "http://127.0.0.1:T0KEN",
+        "http://127.0.0.1:99999/T0KEN",
+        "http://127.0.0.1\\T0KEN",
+        "http://[T0KEN]/",
+        "http://127.0.0.1\u2100T0KEN",
+        "http://127.0.0.1/a T0KEN",
+        "http://127.0.0.1/\xe9T0KEN",
+        "http://me:T0KEN@127.0.0.1/",
+        "me:T0KEN@127.0.0.1",
+    ],
+)
+def test_a_malformed_url_is_refused_at_once_and_not_repeated(url, trial, out_dir):
+    said = error_of("check", out_dir, "--action", url)
+    said += error_of("check", out_dir, "--rule", f"ExplodingTensor:actions={url}")
+    for action in url, {"name": "webhook", "url": url}, json.dumps([url]):
+        said += all_that_is_said_by(lambda action=action: Actions(action))
+    assert "t0ken" not in said.lower()
+
+
+URL = "http://127.0.0.1/hooks/T0KEN"
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        URL,
+        f"{URL}?a=b",
+        f"Overfit:{URL}",
+        f"Overfit,actions={URL}",
+        f"Overfit:actions={URL},actions={URL}",
+        f"Overfit:patience=1;actions={URL}",
+        f"Overfit:tensor_regex=loss actions={URL}",
+        f"Overfit:patience={URL}",
+        f'Overfit:actions=["{URL}"',
+        [{"name": "Overfit", "actions": URL}],
+        {"name": f"{URL}.x"},
+        {"name": "Overfit", URL: None},
+        *(
+            {"name": "Overfit", "actions": action}
+            for action in (
+                URL.encode(),
+                {"name": URL},
+                {"name": "webhook", URL: None},
+                {"name": "webhook", "url": [URL]},
+                {"name": "email", "endpoint": URL},
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_a_url_in_the_wrong_place_is_not_repeated(rule, out_dir):
+    assert "t0ken" not in all_that_is_said_by(lambda: tevent.Hook(out_dir, rules=[rule])).lower()
+
+
+@pytest.mark.parametrize(
+    "content", [f"- actions: {URL}", f"{URL}: 1", f"collections: [{URL}]", f"rules: [{URL}"]
+)
+def test_nor_is_one_in_a_bad_file(content, tmp_path):
+    (path := tmp_path / "hook.yaml").write_text(content)
+    assert "t0ken" not in all_that_is_said_by(lambda: tevent.Hook.from_config(path)).lower()
+
+
+def test_a_webhook_that_fails_leaves_no_address_behind(trial, out_dir, webhook):
+    with pytest.warns(TeventWarning, match="answered 404 Not Found") as warned:
+        rule = run(trial, f"{webhook.url}/404/T0KEN")
+    assert "T0KEN" not in f"{warned[0].message} {rule!r} {rule.report}"
+    assert trial.firings()
+    assert not [p for p in out_dir.rglob("*") if p.is_file() and b"T0KEN" in p.read_bytes()]
 
 
 def test_bad_json_and_a_missing_boto3_are_named(monkeypatch):

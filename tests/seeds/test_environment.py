@@ -8,9 +8,7 @@ import pytest
 
 import tevent
 from tests.runs import every_step, record_steps
-from tevent._recording.command_line import masked_arguments
-
-HEX = "0123456789abcdef" * 2 + "01234567"
+from tevent.config.command_line import without_values
 
 
 def environment_of(out_dir):
@@ -28,9 +26,9 @@ def test_the_stored_seed_is_the_one_that_repeats_the_block(tmp_path):
 
 
 def test_versions_and_the_command_are_stored_and_no_secret_is(out_dir, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py", "--lr=0.1", "--api-key", "hunter2", "caf\udce9"])
+    monkeypatch.setattr(sys, "argv", ["caf\udce9.py", "--lr=0.1", "-p", "hunter2", "\udce9"])
     environment = environment_of(out_dir)
-    assert environment["command"] == ["train.py", "--lr=0.1", "--api-key", "***", "caf\\udce9"]
+    assert environment["command"] == ["caf\\udce9.py", "--lr=***", "-p", "***", "***"]
     assert environment["libraries"]["numpy"] == np.__version__
     assert not [p for p in out_dir.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
 
@@ -38,44 +36,20 @@ def test_versions_and_the_command_are_stored_and_no_secret_is(out_dir, monkeypat
 @pytest.mark.parametrize(
     ("given", "stored"),
     [
-        ("--password hunter2 --lr 3", "--password *** --lr 3"),
-        ("--hf_token=abc -secret -abc", "--hf_token=*** -secret ***"),
-        ("--use-auth-token --lr 3", "--use-auth-token --lr 3"),
-        ("--wandbApiKey abc --DBPASSWORD abc", "--wandbApiKey *** --DBPASSWORD ***"),
-        ("+logger.api_key=abc 'AWS_SECRET=a b'", "+logger.api_key=*** AWS_SECRET=***"),
-        ("--set=db.pass=abc", "--set=db.pass=***"),
-        ("""'{"lr": 1, "secret": "a,b"}'""", """'{"lr": 1, "secret": ***'"""),
-        ("-H 'Authorization: Bearer abc'", "-H 'Authorization: ***'"),
-        ("--then 'upload --token abc'", "--then 'upload --token ***'"),
-        ("--db postgres://ann:p@s/s@db/runs", "--db postgres://***@db/runs"),
-        ("https://abc@example.org/a ann:abc@db", "https://***@example.org/a ***@db"),
-        ("https://example.org/a?v=1&sig=abc", "https://example.org/a?v=1&sig=***"),
-        (f"hf_{'aB' * 17} x=sk-proj-{'a1' * 10} {HEX}", "*** x=*** ***"),
-        (f"AKIA{'A' * 16} {'aB1/' * 10}", "*** ***"),
-        ("--login from-the-shell", "--login ***"),
-        ("--opts DB.PASSWORD abc SOLVER.LR 3", "--opts DB.PASSWORD *** SOLVER.LR 3"),
-        ("--env API_KEY abc --password= abc", "--env API_KEY *** --password=*** ***"),
-        ("--api-keys abc def --lr 3", "--api-keys *** *** --lr 3"),
-        ("--wandbkey a --secretaccesskey b", "--wandbkey *** --secretaccesskey ***"),
-        ("--dbpass a --passwords b --jwt c", "--dbpass *** --passwords *** --jwt ***"),
-        ("--slack-webhook https://example.org/abc", "--slack-webhook ***"),
-        ("cfg[password]=abc", "cfg[password]=***"),
-        ("-H 'Bearer abc' 'upload -token abc'", "-H 'Bearer ***' 'upload -token ***'"),
+        ("", ""),
+        ("-c abc", "-c ***"),
+        ("a.py abc --fp16 --amp --lr 3 4", "a.py *** --fp16 --amp --lr *** ***"),
+        ("a.py -pabc x -p=abc -v -p abc", "a.py -p*** *** -p*** -v -p ***"),
+        ("a.py --url=https://a/b?c=d --empty= https://a/b?c=d", "a.py --url=*** --empty= ***"),
+        ("a.py +db.pass=abc 'x=a b' YWJj= YQ== a/b=c", "a.py +db.pass=*** x=*** *** *** ***"),
+        ("a.py --a -abc --b --Zq7 1 --c -5 --d ab=cd", "a.py --a *** --b *** *** --c *** --d ***"),
+        ("a.py '--key abc' --key:abc - ''", "a.py *** *** *** ***"),
+        ("a.py --lr=1 -- --abc -d e=f", "a.py --lr=*** -- *** *** ***"),
     ],
 )
-def test_secrets_are_masked(given, stored, monkeypatch):
-    monkeypatch.setenv("SERVICE_TOKEN", "from-the-shell")
-    assert masked_arguments(shlex.split(given)) == shlex.split(stored)
-
-
-def test_ordinary_arguments_are_not():
-    arguments = shlex.split(
-        "train.py --tokenizer gpt2 --max_new_tokens 512 --passes=3 --keyframes 4 --author ann"
-        " --out s3://bucket/runs/20260131-093000 --device cuda:0 --model org/Model-7B@main"
-        " --data /data/hf_datasets_cache_for_training/sk-learn optimizer.lr=1e-3 --seed 12345"
-        " --bypass cache --data /data/token_cache 4 --shards key.json b.json"
-    )
-    assert masked_arguments(arguments) == arguments
+def test_only_the_script_and_the_names_of_its_options_are_kept(given, stored):
+    assert without_values(shlex.split(given)) == shlex.split(stored)
+    assert without_values(shlex.split(stored)) == shlex.split(stored)
 
 
 class TestCommit:

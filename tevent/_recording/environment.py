@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tevent._core.scan import instruction_set
-from tevent._recording.command_line import masked_arguments
 from tevent._seeds import current_seed
+from tevent.config.command_line import without_values
 
 _LIBRARIES = (
     *("tevent", "numpy", "pyarrow", "torch", "ignite", "transformers", "accelerate"),
@@ -31,7 +31,7 @@ def describe_environment() -> dict[str, Any]:
         "host": platform.node(),
         "instruction_set": instruction_set(),
         "seed": current_seed(),
-        "command": masked_arguments(sys.argv),
+        "command": without_values(sys.argv),
         "git_commit": _git_commit(),
     }
 

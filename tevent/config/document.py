@@ -14,7 +14,7 @@ from tevent.config.modes import ModeKeys
 from tevent.config.parameters import DOCUMENT_KEYS, HOOK_KEYS, HOOK_OPTIONS
 from tevent.config.reductions import REDUCTION_FLAGS, ReductionConfig
 from tevent.config.schedule import SCHEDULE_FIELDS, SaveConfig, SaveConfigMode
-from tevent.config.spelling import did_you_mean
+from tevent.config.spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 __all__ = ["ConfigSource", "read_config"]
@@ -38,7 +38,7 @@ def _unknown_key(key: object, valid: Iterable[str]) -> SMDebugValueError:
         hint = "; it belongs at the top level"
     else:
         hint = did_you_mean(key, valid)
-    return SMDebugValueError(f"unknown key {key!r}{hint}")
+    return SMDebugValueError(f"unknown key {quoted(key)}{hint}")
 
 
 def _read(section: object, name: str, readers: Mapping[str, _Reader]) -> dict[str, Any]:
@@ -155,7 +155,7 @@ _HOOK_READERS: dict[str, _Reader] = {
 def _overridden(section: object, path: list[str], value: object, key: str) -> dict[str, Any]:
     """A copy of `section` with `value` at `path`."""
     if not isinstance(section, Mapping | None):
-        raise SMDebugValueError(f"cannot override {key}: {section!r} has no keys")
+        raise SMDebugValueError(f"cannot override {key}: {quoted(section)} has no keys")
     copy = dict(section or {})
     first, *rest = path
     copy[first] = _overridden(copy.get(first), rest, value, key) if rest else value
@@ -166,7 +166,7 @@ def _document(source: ConfigSource) -> tuple[Mapping[str, Any], str]:
     if isinstance(source, Mapping):
         return source, "the configuration"
     if not isinstance(source, str | os.PathLike):
-        raise SMDebugTypeError(f"a configuration is a file's path or a dict, not {source!r}")
+        raise SMDebugTypeError(f"a configuration is a file's path or a dict, not {quoted(source)}")
     path = os.path.expanduser(source)
     if path.lower().endswith(".json"):
         return read_json_document(path), path

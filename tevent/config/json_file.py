@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tevent.config.hook_settings import DEFAULT_SAGEMAKER_OUTDIR, HookSettings, parse_hook_settings
+from tevent.config.spelling import quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 __all__ = [
@@ -64,14 +65,16 @@ def read_json_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:  # a number or a nesting beyond Python's limits
         raise SMDebugValueError(f"{source}: cannot be read as JSON: {error}") from None
     if not isinstance(document, dict):
-        raise SMDebugValueError(f"{source}: must hold a JSON object, not {document!r:.60}")
+        raise SMDebugValueError(f"{source}: must hold a JSON object, not {quoted(document):.60}")
     return document
 
 
 def _object(source: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
-            message = f"{source}: key {key!r} appears {count} times in one object; the last is used"
+            message = (
+                f"{source}: key {quoted(key)} appears {count} times in one object; the last is used"
+            )
             warnings.warn(message, TeventWarning, stacklevel=1)
     return dict(pairs)
 

@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tevent.config.spelling import did_you_mean
+from tevent.config.spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 __all__ = ["choice", "flag", "listed", "mapping", "positive_number", "text", "whole_number"]
@@ -38,14 +38,16 @@ def _finite_number(value: object) -> int | float | None:
 def whole_number(value: object, name: str, least: int = 0) -> int:
     number = _finite_number(value)
     if number is None or number != int(number) or number < least:
-        raise SMDebugValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        raise SMDebugValueError(
+            f"{name} must be a whole number, {least} or more, not {quoted(value)}"
+        )
     return int(number)
 
 
 def positive_number(value: object, name: str) -> float:
     number = _finite_number(value)
     if number is None or number <= 0:
-        raise SMDebugValueError(f"{name} must be a number above 0, not {value!r}")
+        raise SMDebugValueError(f"{name} must be a number above 0, not {quoted(value)}")
     return number
 
 
@@ -53,7 +55,7 @@ def flag(value: object, name: str) -> bool:
     spelling = str(value).strip().lower()
     if spelling not in _FLAG_SPELLINGS:
         hint = did_you_mean(value, ["true", "false"])
-        raise SMDebugValueError(f"{name} cannot be {value!r}{hint}")
+        raise SMDebugValueError(f"{name} cannot be {quoted(value)}{hint}")
     return _FLAG_SPELLINGS[spelling]
 
 
@@ -61,13 +63,13 @@ def choice(value: object, name: str, valid: Sequence[str]) -> str:
     """One of the lower-case words in `valid`."""
     if isinstance(value, str) and (word := value.strip().lower()) in valid:
         return word
-    raise SMDebugValueError(f"{name} cannot be {value!r}{did_you_mean(value, valid)}")
+    raise SMDebugValueError(f"{name} cannot be {quoted(value)}{did_you_mean(value, valid)}")
 
 
 def text(value: object, name: str) -> str:
     """A string that is not blank, without the space around it."""
     if not isinstance(value, str) or not value.strip():
-        raise SMDebugValueError(f"{name} must be a string that is not blank, not {value!r}")
+        raise SMDebugValueError(f"{name} must be a string that is not blank, not {quoted(value)}")
     return value.strip()
 
 
@@ -84,5 +86,5 @@ def listed(value: object) -> list[Any]:
 
 def mapping(value: object, name: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
-        raise SMDebugTypeError(f"{name} must be a dict (a JSON object), not {value!r}")
+        raise SMDebugTypeError(f"{name} must be a dict (a JSON object), not {quoted(value)}")
     return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from tevent.config.spelling import did_you_mean
+from tevent.config.spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugValueError
 
 __all__ = ["ALLOWED_MODES", "ALLOWED_MODE_NAMES", "ModeKeys", "checked_mode", "str_to_mode_keys"]
@@ -27,7 +27,7 @@ def str_to_mode_keys(s: str) -> ModeKeys:
     """The mode with this name, in any letter case."""
     mode = ModeKeys.__members__.get(str(s).strip().upper())
     if mode is None:
-        raise SMDebugValueError(f"{s!r} is not a mode{did_you_mean(s, ALLOWED_MODE_NAMES)}")
+        raise SMDebugValueError(f"{quoted(s)} is not a mode{did_you_mean(s, ALLOWED_MODE_NAMES)}")
     return mode
 
 

@@ -12,7 +12,7 @@ from tevent.config.modes import ModeKeys
 from tevent.config.patterns import checked_patterns, split_patterns
 from tevent.config.reductions import REDUCTION_FLAGS, ReductionConfig
 from tevent.config.schedule import SCHEDULE_FIELDS, SaveConfigMode
-from tevent.config.spelling import did_you_mean
+from tevent.config.spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 __all__ = [
@@ -65,7 +65,7 @@ def _entries(value: object, key: str) -> list[Any]:
     if isinstance(value, Mapping):  # some tools write a list of one as its item
         return [value] if value else []
     if not isinstance(value, list):
-        raise SMDebugTypeError(f"{key} must be a list, not {value!r}")
+        raise SMDebugTypeError(f"{key} must be a list, not {quoted(value)}")
     return value
 
 
@@ -107,14 +107,14 @@ DOCUMENT_KEYS: dict[str, _Reader] = {
 def read_section(section: object, readers: Mapping[str, _Reader], where: str) -> dict[str, Any]:
     """The checked values of one JSON object. A null counts as absent; an unknown key warns."""
     if not isinstance(section, Mapping):
-        raise SMDebugValueError(f"{where} must be a JSON object, not {section!r}")
+        raise SMDebugValueError(f"{where} must be a JSON object, not {quoted(section)}")
     values = {}
     for key, value in section.items():
         if key in readers:
             if value is not None:
                 values[key] = _read_value(readers[key], value, key, where)
         elif not (readers is DOCUMENT_KEYS and key in _SAGEMAKER_KEYS):
-            message = f"{where}: unknown key {key!r} is ignored{_key_hint(key, readers)}"
+            message = f"{where}: unknown key {quoted(key)} is ignored{_key_hint(key, readers)}"
             warnings.warn(message, TeventWarning, stacklevel=1)
     return values
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from tevent.config.spelling import quoted
 from tevent.exceptions import SMDebugValueError
 
 __all__ = ["read_yaml_document"]
@@ -33,7 +34,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key.value, Hashable):
                 if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice"
+                    problem = f"the key {quoted(key.value)} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
@@ -67,7 +68,7 @@ def read_yaml_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:  # a number or a nesting beyond Python's limits
         raise SMDebugValueError(f"{source}: cannot be read as YAML: {error}") from None
     if not isinstance(document, dict):
-        found = "nothing" if document is None else f"{document!r:.60}"
+        found = "nothing" if document is None else f"{quoted(document):.60}"
         raise SMDebugValueError(f"{source}: must hold lines like `key: value`, but holds {found}")
     return document
 

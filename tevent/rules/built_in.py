@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tevent.analysis.refreshing import no_refresh
+from tevent.config.spelling import quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules.following import Cursor
 from tevent.rules.ledger import MOST_PER_STEP, Verdict
@@ -37,7 +38,9 @@ def _readers(kind: type) -> dict[str, Callable[[Any, str], Any]]:
 def _spelt(value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(_spelt, value))
-    return str(value.path if isinstance(value, Trial) else getattr(value, "name", value))
+    return str(
+        value._reader.folder.url if isinstance(value, Trial) else getattr(value, "name", value)
+    )
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -56,7 +59,8 @@ class BuiltIn(Rule):
         name, spelt = type(self).__name__, []
         if not isinstance(self.base_trial, Trial | None):
             raise SMDebugTypeError(
-                f"{name} takes a trial first, not {self.base_trial!r}; give parameters by keyword"
+                f"{name} takes a trial first, not {quoted(self.base_trial)}; "
+                "give parameters by keyword"
             )
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         for key, read in _readers(type(self)).items():

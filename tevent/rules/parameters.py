@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from tevent.config import literals
 from tevent.config.modes import ModeKeys, str_to_mode_keys
 from tevent.config.patterns import checked_patterns, split_patterns
+from tevent.config.spelling import quoted
 from tevent.exceptions import SMDebugValueError
 
 
@@ -25,7 +26,7 @@ def number(value: object, name: str, least: float = -math.inf, most: float = mat
     if not least <= read <= most:
         bounds = f" from {least:g} to {most:g}" if most < math.inf else f", {least:g} or more"
         raise SMDebugValueError(
-            f"{name} must be a number{bounds if least > -math.inf else ''}, not {value!r}"
+            f"{name} must be a number{bounds if least > -math.inf else ''}, not {quoted(value)}"
         )
     return read
 

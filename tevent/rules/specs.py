@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tevent.rules
-from tevent.config.spelling import did_you_mean
+from tevent.config.spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules.built_in import BuiltIn
 from tevent.rules.rule import Rule
@@ -26,6 +26,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
 
 _SPEC = re.compile(r"(?P<name>[^=]*?\.py:\w+|[^:]*)(?::(?P<parameters>.*))?", re.DOTALL)
 _NEXT_KEY = re.compile(r",(?=\s*\w+\s*=)")  # any other comma is a part of a value
+_ACTION_KEY = re.compile(r"(?<![?&\w])action(s|_str)?\s*=")
 
 
 def _split(spec: str) -> tuple[str, dict[str, Any]]:
@@ -34,9 +35,11 @@ def _split(spec: str) -> tuple[str, dict[str, Any]]:
     parameters: dict[str, Any] = {}
     for pair in filter(str.strip, _NEXT_KEY.split(match["parameters"] or "")):
         key, equals, value = (part.strip() for part in pair.partition("="))
-        if not equals or key in parameters:
-            problem = f"gives {key} twice" if equals else "must read NAME:key=value,key=value"
-            raise SMDebugValueError(f"the rule {spec!r} {problem}")
+        # Without its comma, an action would be shown and stored as a part of another value.
+        is_pair = equals and key.isidentifier() and not _ACTION_KEY.search(value)
+        if not is_pair or key in parameters:
+            problem = f"gives {key} twice" if is_pair else "must read NAME:key=value,key=value"
+            raise SMDebugValueError(f"the rule {quoted(spec)} {problem}")
         parameters[key] = value
     return match["name"].strip(), parameters
 
@@ -59,18 +62,20 @@ def _module_from(path: Path) -> Any:
 
 def _class_named(name: object) -> type[Rule]:
     if not isinstance(name, str):
-        raise SMDebugValueError(f'a rule needs a "name", which is a string, not {name!r}')
+        raise SMDebugValueError(f'a rule needs a "name", which is a string, not {quoted(name)}')
     if name in BUILT_IN:
         return BUILT_IN[name]
     home, separator, attribute = name.rpartition(":" if ".py:" in name else ".")
-    if not home:
-        raise SMDebugValueError(f"there is no rule {name!r}{did_you_mean(name, BUILT_IN)}")
+    if not home or (separator == "." and "/" in name and attribute != "py") or "://" in name:
+        raise SMDebugValueError(f"there is no rule {quoted(name)}{did_you_mean(name, BUILT_IN)}")
     if attribute == "py":
         raise SMDebugValueError(f"name a class in that file, as in {name}:MyRule")
     module = _module_from(Path(home)) if separator == ":" else importlib.import_module(home)
     rules = {n: k for n, k in vars(module).items() if isinstance(k, type) and issubclass(k, Rule)}
     if attribute not in rules:
-        raise SMDebugValueError(f"{home} has no rule {attribute!r}{did_you_mean(attribute, rules)}")
+        raise SMDebugValueError(
+            f"{home} has no rule {quoted(attribute)}{did_you_mean(attribute, rules)}"
+        )
     return rules[attribute]
 
 
@@ -86,7 +91,9 @@ def _resolved(spec: object) -> tuple[type[Rule], dict[str, Any]]:
         given = dict(spec)
         kind = _class_named(given.pop("name", None))
     else:
-        raise SMDebugTypeError(f"a rule is a Rule, its class, its name or a dict, not {spec!r}")
+        raise SMDebugTypeError(
+            f"a rule is a Rule, its class, its name or a dict, not {quoted(spec)}"
+        )
     if inspect.isabstract(kind):
         raise SMDebugTypeError(f"{kind.__name__} does not implement invoke_at_step")
 
@@ -99,7 +106,7 @@ def _resolved(spec: object) -> tuple[type[Rule], dict[str, Any]]:
     for key in given if taken[-1].kind is not taken[-1].VAR_KEYWORD else ():
         if key not in keys:
             raise SMDebugValueError(
-                f"{kind.__name__} has no parameter {key!r}{did_you_mean(key, keys)}"
+                f"{kind.__name__} has no parameter {quoted(key)}{did_you_mean(key, keys)}"
             )
     for needed in (p.name for p in taken if p.name in keys and p.default is p.empty):
         if needed == "action_str":

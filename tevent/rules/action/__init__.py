@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tevent.config import literals
-from tevent.config.spelling import did_you_mean
+from tevent.config.spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.rules.action.local import Action, Call, Log, StopTraining
 from tevent.rules.action.messages import SnsMessage, Webhook
@@ -37,7 +37,7 @@ def _from_mapping(spec: Mapping[str, Any]) -> Action:
     for key in options:
         if key not in keys:
             raise SMDebugValueError(
-                f"the action {name} has no key {key!r}{did_you_mean(key, keys)}"
+                f"the action {name} has no key {quoted(key)}{did_you_mean(key, keys)}"
             )
     return kind(name, **options)
 
@@ -58,7 +58,7 @@ def _parsed(spec: object) -> list[Action]:
         return [Call(spec)]
     if spec is None:
         return []
-    raise SMDebugTypeError(f"an action is a name, a URL, a dict or a callable, not {spec!r}")
+    raise SMDebugTypeError(f"an action is a name, a URL, a dict or a callable, not {quoted(spec)}")
 
 
 class Actions:
@@ -77,6 +77,7 @@ class Actions:
             self._actions += _parsed(spec)
         except json.JSONDecodeError as error:
             error.args = (f"the actions of {self._rule_name} are not valid JSON: {error}",)
+            error.doc = ""  # which may hold a webhook's address
             raise
         # A stop does not wait for a slow message.
         self._actions.sort(key=lambda action: not isinstance(action, StopTraining))

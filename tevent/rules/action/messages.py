@@ -6,8 +6,8 @@ import dataclasses
 import json
 import math
 import os
+import re
 import time
-import urllib.parse
 from abc import abstractmethod
 from typing import Any
 
@@ -22,6 +22,10 @@ from tevent.trials import Trial
 _TIMEOUT_SECONDS = 5
 _RETRY_SECONDS = 30
 _TOPIC = "SMDebugRules"
+_URL = re.compile(
+    r"https?://(?P<place>(?:[\w.-]+|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?)(?:[/?#][!-~]*)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 class _Message(Action):
@@ -53,14 +57,20 @@ class _Message(Action):
 class Webhook(_Message):
     def __init__(self, label: str, endpoint: object = None, min_interval: object = 600) -> None:
         super().__init__(label, endpoint, min_interval)
-        parts = urllib.parse.urlsplit(self._endpoint)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise SMDebugValueError("a webhook's endpoint must be an http:// or https:// URL")
-        if parts.username is not None:
+        # The path is often a secret, and urllib's errors would quote it. So no URL reaches urllib
+        # that it could refuse.
+        match = _URL.fullmatch(self._endpoint)
+        if re.match(r"\w+://[^/]*@", self._endpoint):
             raise SMDebugValueError("a webhook's endpoint cannot hold a user name or password")
-        self.label = f"webhook to {parts.netloc}"  # the path is often a secret
+        if not match or int(match["port"] or 0) > 0xFFFF:
+            raise SMDebugValueError(
+                "a webhook's endpoint must be an http:// or https:// URL with a host, a port that "
+                "is a number if it has one, and only ASCII characters other than spaces"
+            )
+        self.label = f"webhook to {match['place']}"
 
     def _send(self, firing: Firing, run: str | None, text: str) -> None:
+        import http.client
         import urllib.request
 
         document = {
@@ -81,7 +91,9 @@ class Webhook(_Message):
         opener.add_handler(urllib.request.HTTPSHandler())
         with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
             if not 200 <= response.status < 300:
-                raise SMDebugRuntimeError(f"it answered {response.status} {response.reason}")
+                # Not the server's own words, which may repeat the path.
+                reason = http.client.responses.get(response.status, "")
+                raise SMDebugRuntimeError(f"it answered {response.status} {reason}")
 
 
 class SnsMessage(_Message):
@@ -89,6 +101,8 @@ class SnsMessage(_Message):
 
     def __init__(self, label: str, endpoint: object = None, min_interval: object = 600) -> None:
         super().__init__(label, endpoint, min_interval)
+        if "/" in self._endpoint:
+            raise SMDebugValueError(f"the action {label} takes no URL; the action webhook does")
         require("boto3", "sns")
         self._protocol, self.label = label, f"{label} to {self._endpoint}"
         self._attribute = "phone_num" if label == "sms" else "email"
