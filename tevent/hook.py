@@ -161,7 +161,8 @@ class Hook(Capture):
         tensor_value: Any,
         collections_to_write: str | Iterable[str] = CollectionKeys.DEFAULT,
     ) -> None:
-        """Records the value as it is now, if one of its collections is due at this step."""
+        """Records the value as it is now, if one of its collections is due at this step, or if it
+        is a loss and non-finite for the first time."""
         name = arguments.tensor_name(tensor_name)
         if type(collections_to_write) is str:
             collections: tuple[str, ...] = (collections_to_write,)

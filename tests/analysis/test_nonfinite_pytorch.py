@@ -100,7 +100,9 @@ def test_a_nan_born_in_the_optimizer(out_dir):
 
 
 def test_a_sparse_schedule_says_what_it_could_not_see(out_dir):
-    found = first_nonfinite(Job(out_dir, interval=3).train({4: NAN_IN_MIDDLE}))
+    trial = Job(out_dir, interval=3).train({4: NAN_IN_MIDDLE})
+    assert place(first_nonfinite(trial)) == (4, "CrossEntropyLoss_output_0", "unknown")
+    found = first_nonfinite(trial, ignore="Loss")
     assert (found.step, found.kind, found.origin) == (6, "parameter", "unknown")
     assert "last recorded at step 3" in str(found)
 
@@ -238,7 +240,7 @@ def test_a_scaler_that_never_recovers_is_told_of_though_no_gradient_was_saved(ou
 def test_steps_after_the_last_record_are_not_vouched_for(out_dir):
     job = Job(out_dir, 500)
     job.hook.register_optimizer(job.optimizer)  # whose learning rate is a row at every step
-    (remark,) = findings_of(job.train({3: NAN_IN_MIDDLE})).remarks()
+    (remark,) = findings_of(job.train({})).remarks()
     assert "No loss or tensor is recorded at the job's last step, 7" in remark
 
 

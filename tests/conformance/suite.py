@@ -218,6 +218,27 @@ class Conformance:
         found = {name: trial.tensor(name).steps() for name in names}
         assert found == {job.stored_name(name): steps for name, steps in expected.items()}
 
+    @pytest.mark.parametrize("fault", [np.nan, np.inf])
+    def test_the_first_nonfinite_loss_of_each_mode_is_stored_unasked(
+        self, job, problem, out_dir, fault
+    ):
+        # The first evaluation spoils no weights, so training goes wrong later and by itself.
+        for step in (4, 5):
+            problem.batches[step][1][0, 0] = fault
+        with job.hook_class(out_dir, on_error="raise") as hook, np.errstate(all="ignore"):
+            job.attach(hook)
+            problem.run(job)
+        trial = tevent.create_trial(out_dir)
+        rows = [row for row in trial.events().to_pylist() if row["name"] == job.stored_name(LOSS)]
+        assert [(row["step"], row["mode"], row["mean"] is None) for row in rows] == [
+            (0, "TRAIN", False),
+            (3, "EVAL", False),
+            (4, "EVAL", True),
+            (5, "TRAIN", True),
+        ]
+        assert len({row["kind"] for row in rows}) == 1
+        np.testing.assert_equal(trial.tensor(job.stored_name(LOSS)).value(5).item(), fault)
+
     def test_training_is_unchanged(self, make_job, problem, job, record):
         record(save_all=True)
         for path, expected in problem.run(make_job(problem.weights)).weights().items():

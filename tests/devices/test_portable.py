@@ -1,6 +1,7 @@
 """PyTorch's portable path, on CPU tensors."""
 
 import contextlib
+import types
 
 import numpy as np
 import pytest
@@ -90,3 +91,16 @@ def test_autocast_and_the_default_device_change_nothing(portable, describe, rng)
     with torch.autocast("cpu", torch.bfloat16), torch.device("meta"), torch.inference_mode():
         (summary,) = paths.summaries(portable, [tensor])
     assert_within_bound(summary, values)
+
+
+def test_a_wait_is_relaxed_so_that_it_voids_no_graph_capture(monkeypatch):
+    thread = {"mode": 0}
+
+    def exchange(pointer):
+        pointer._obj.value, thread["mode"] = thread["mode"], pointer._obj.value
+
+    monkeypatch.setattr("tevent.pytorch.device_portable._capture_mode_exchange", lambda _: exchange)
+    seen = []
+    event = types.SimpleNamespace(synchronize=lambda: seen.append(thread["mode"]))
+    TorchPortable(torch.device("cpu"))._wait(event)
+    assert (seen, thread["mode"]) == ([2], 0)

@@ -385,8 +385,8 @@ def test_the_first_non_finite_step_is_captured_though_a_later_one_is_known_soone
     with make_hook(capture_on_nonfinite=True) as hook:
         for step in range(2):
             hook.begin_step()
-            hand_over = hook._examine if examined else hook._record
-            hand_over(Request("late", "output"), device.array([np.nan if step == 1 else 0.0]))
+            late = device.array([np.nan if step == 1 else 0.0])
+            offer(hook, "late", late, "output", due=not examined)
             offer(hook, "at once", np.array([np.nan if step >= 1 else 0.0]))
         device.running.set()
     cause = tevent.create_trial(out_dir).events(regex="^capture/cause").to_pylist()
@@ -435,3 +435,44 @@ def test_the_end_of_the_process_drains_the_device(run_python, out_dir, ending):
     result = run_python(script, out_dir, ending, check=False)
     assert (result.returncode, result.stderr) == (-signal.SIGTERM if ending == "sigterm" else 0, "")
     assert rows_of(out_dir, "step", "max") == [(0, 0), (1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize(("size", "keeps_values"), [(1, True), (3000, True), (100_000, False)])
+def test_a_first_nonfinite_loss_comes_back_within_its_step_and_holds_up_nothing(
+    out_dir, device, size, keeps_values
+):
+    hook = SimulatedHook(out_dir, flush_seconds=NEVER, on_error="raise")
+    device.running.clear()
+    for step in range(12):
+        hook.set_mode(tevent.modes.EVAL if step in (3, 4, 5) else tevent.modes.TRAIN)
+        hook.begin_step()
+        loss = device.array(np.ones(size, np.float32))
+        if step in (4, 5) or step >= 7:
+            loss.values[-1] = np.nan
+        hook.save_tensor("loss", loss, "losses")
+        hook.save_tensor("host_loss", np.inf if step >= 5 else 1.0)
+        loss.fill(0)
+    assert hook._attempt.writer.ended[0] == -1
+    device.running.set()
+    hook.close()
+    rows = rows_of(out_dir, "step", "name", "mean")
+    assert [row[:2] for row in rows if row[2] is None] == [
+        (4, "loss"),
+        (5, "host_loss"),
+        (6, "host_loss"),
+        (7, "loss"),
+    ]
+    assert {row[0] for row in rows if row[2] is not None} == {0, 3}
+    (row,) = (row for row in rows_of(out_dir) if row["step"] == 7)
+    assert (row["nan_count"], bool(row["data"] or row["blob"])) == (1, keeps_values)
+    assert device.waiters == {"tevent-devices"} and tevent.verify(out_dir).ok
+
+
+def test_a_rule_stops_the_job_for_a_loss_that_was_not_due(out_dir, device):
+    hook = SimulatedHook(out_dir, rules=[ExplodingTensor(action_str="stoptraining")])
+    with pytest.raises(StopTraining), hook:
+        for step in range(20):
+            hook.begin_step()
+            hook.save_tensor("loss", device.array([np.nan if step >= 3 else 1.0]))
+            hook.flush()
+    assert [firing.step for firing in tevent.create_trial(out_dir).firings()] == [3]

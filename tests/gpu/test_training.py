@@ -58,6 +58,18 @@ def test_neither_an_update_nor_a_reuse_of_the_memory_changes_a_row(
     assert found == [(s, name, s, s) for s in range(20) for name in ("x", "scalar/loss")]
 
 
+def test_the_first_nonfinite_loss_is_stored_without_a_wait(out_dir, device, path):
+    net, criterion = nn.Identity(), nn.L1Loss()
+    batches = [torch.full((4,), value, device=device) for value in [1.0] * 5 + [torch.nan] * 3]
+    with tevent.pytorch.Hook(out_dir, on_error="raise") as hook, no_synchronisation():
+        hook.register_module(net)
+        hook.register_loss(criterion)
+        for batch in batches:
+            fall_behind()
+            criterion(net(batch), torch.zeros_like(batch))
+    assert [(row["step"], row["nan_count"]) for row in rows_of(out_dir)] == [(0, 0), (5, 1)]
+
+
 @pytest.mark.parametrize("reduction", [None, REDUCED])
 def test_every_layout_and_dtype(out_dir, device, path, reduction):
     base = torch.randn(2, 6, 5, 40, device=device)

@@ -24,6 +24,7 @@ from tevent.exceptions import (
     TeventWarning,
 )
 from tevent.store.folder import RunFolder
+from tevent.store.imported import ImportedWorker
 
 FIXTURES = ROOT / "tests/fixtures/smdebug"
 EVENTS = "events/000000000002/000000000002_worker_0.tfevents"
@@ -303,3 +304,16 @@ print(weight.shape, steps.tolist(), norms[0])
 """
     norm = imported["pytorch"].tensor(GRADIENT).reduction_value(0, "l2")
     assert run_python(script).stdout.splitlines()[-1] == f"(4, 3) [0, 2, 5] {norm}"
+
+
+def test_an_imported_loss_that_holds_nan_has_no_mean(tmp_path, monkeypatch):
+    add_value = ImportedWorker.add_value
+
+    def spoilt(worker, name, kind, value, *rest):
+        add_value(worker, name, kind, np.array([1.0, np.nan]), *rest)
+
+    monkeypatch.setattr(ImportedWorker, "add_value", spoilt)
+    convert(FIXTURES / "pytorch", tmp_path / "run")
+    rows = tevent.create_trial(tmp_path / "run").events().to_pylist()
+    means = {(row["kind"], row["mean"]) for row in rows if row["nan_count"]}
+    assert {("loss", None), ("scalar", 1)} <= means and ("loss", 1) not in means

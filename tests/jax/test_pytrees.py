@@ -1,4 +1,6 @@
 import dataclasses
+import threading
+import types
 from typing import NamedTuple
 
 import jax
@@ -84,3 +86,22 @@ def test_the_example(out_dir, seed):
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page("jax.md")
+
+
+def test_training_does_not_wait_for_a_loss_on_an_accelerator(out_dir, monkeypatch):
+    """Real arrays, which claim to lie on a TPU."""
+    kind, readers = type(jnp.ones(1)), set()
+    read = np.ascontiguousarray
+    monkeypatch.setattr(kind, "devices", lambda _: [types.SimpleNamespace(platform="tpu")])
+    monkeypatch.setattr(
+        np, "ascontiguousarray", lambda a: readers.add(threading.current_thread().name) or read(a)
+    )
+    with tevent.Hook(out_dir, on_error="raise") as hook:
+        for step in range(6):
+            hook.begin_step()
+            loss = jnp.asarray(np.nan if step >= 3 else 0.5, jnp.bfloat16)
+            hook.save_tensor("loss", loss)
+            loss.delete()
+    steps, means = tevent.create_trial(out_dir).tensor("loss").series()
+    np.testing.assert_equal([steps, means], [[0, 3], [0.5, np.nan]])
+    assert readers == {"tevent-devices"}

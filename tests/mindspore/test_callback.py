@@ -159,3 +159,11 @@ def test_a_job_that_a_signal_stopped_goes_on(out_dir, data, handle, initial_epoc
     trial = tevent.create_trial(out_dir)
     assert (trial.status, trial.seams()) == ("finished", seams)
     assert trial.steps(modes.TRAIN) == list(range(steps))
+
+
+def test_graph_mode_stores_the_first_nonfinite_loss_unasked(graph_mode, out_dir, rng):
+    batches = [list(map(copied, batch(rng))) for _ in range(4)]
+    batches[2][1][0, 0] = np.nan
+    with Hook(out_dir) as hook:
+        model_of(Net()).train(1, dataset(batches), [TeventCallback(hook)])
+    assert tevent.create_trial(out_dir).tensor("MSELoss_output_0").steps() == [0, 2]

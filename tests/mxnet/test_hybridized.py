@@ -6,6 +6,7 @@ import pytest
 from mxnet import autograd, gluon
 from mxnet.gluon import nn
 
+import tevent.mxnet
 from tests.mxnet.models import (
     HYBRID_FLAGS,
     assert_recorded,
@@ -251,3 +252,27 @@ def test_resnet18(tmp_path, flags):
     for name in trial.tensor_names():
         value, expected = (each.tensor(name).value(0) for each in (trial, reference))
         np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("returns_it", [True, False])
+def test_a_loss_inside_the_graph_is_examined_at_every_step(out_dir, returns_it, monkeypatch):
+    class WithLoss(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__(prefix="net_")
+            self.loss = gluon.loss.L1Loss(prefix="l1loss0_")
+
+        def hybrid_forward(self, F, x):
+            losses = self.loss(x, F.zeros_like(x))
+            return x * 2, losses if returns_it else F.sum(losses)
+
+    if returns_it:
+        monkeypatch.setattr("tevent.mxnet.twins.Twin.run", None)
+    net = WithLoss()
+    net.hybridize()
+    with tevent.mxnet.Hook(out_dir, on_error="raise") as hook:
+        hook.register_block(net)
+        for step in range(7):
+            net(mx.nd.array([[-3], [np.nan if step >= 4 else 1]]))
+    loss = tevent.create_trial(out_dir).tensor("l1loss0_output_0")
+    assert loss.steps() == [0, 4]
+    np.testing.assert_equal([loss.value(0), loss.value(4)], [[3, 1], [3, np.nan]])

@@ -279,3 +279,15 @@ def test_a_closed_hook_and_an_export_leave_nothing_in_a_graph(hook, graphs):
     graphs.clear()
     compiled(torch.ones(3))
     assert (hook.step, len(graphs), graphs.callbacks()) == (0, 1, 0)
+
+
+def test_a_loss_in_the_graph_is_examined_at_every_step_by_one_graph(out_dir, graphs):
+    hook, net, criterion = tevent.pytorch.Hook(out_dir), mlp(), nn.MSELoss()
+    hook.register_module(net)
+    hook.register_loss(criterion)
+    step = torch.compile(lambda x: criterion(net(x), torch.ones(1)), backend=graphs, fullgraph=True)
+    for value in [1.0] * 4 + [torch.nan] * 3:
+        step(torch.full((3,), value)).backward()
+    hook.close()
+    assert tevent.create_trial(out_dir).tensor("MSELoss_output_0").steps() == [0, 4]
+    assert (len(graphs), graphs.callbacks()) == (1, 2)

@@ -327,3 +327,14 @@ def test_a_run_on_s3_is_exported_beside_itself_even_at_exit(run_python, tmp_path
         server.fs.get(f"{url}/tensorboard/GLOBAL", str(tmp_path / "copy"), recursive=True)
     assert scalars(tmp_path / "copy") == counted(3)
     assert_describes(histograms(tmp_path / "copy")["default/x"][0][1], np.arange(5000))
+
+
+def test_a_loss_without_a_mean_is_still_exported(out_dir):
+    with every_step(out_dir, export_tensorboard=True) as hook:
+        hook.begin_step()
+        hook.save_tensor("objective", [1.0, 2.0, np.inf], "losses")
+        hook.save_tensor("sample_loss", [1.0, 2.0, np.inf])
+    folder = out_dir / "tensorboard/GLOBAL"
+    assert scalars(folder)["objective"] == [(0, np.inf)]
+    (((_, histogram),),) = histograms(folder).values()
+    assert_describes(histogram, [1, 2])

@@ -21,7 +21,7 @@ SPLITS = {
 def ranks(out_dir, monkeypatch):
     """Makes a function for each rank, which saves its part of a matrix as the next step."""
 
-    def build(boxes, **arguments):
+    def build(boxes, name="x", **arguments):
         monkeypatch.setenv("WORLD_SIZE", str(len(boxes)))
 
         def saver(rank, box):
@@ -32,7 +32,7 @@ def ranks(out_dir, monkeypatch):
                 monkeypatch.setenv("RANK", str(rank))
                 hook.begin_step()
                 if hook._step_plan:
-                    request = hook._step_plan.request("x", "custom", ("default",))
+                    request = hook._step_plan.request(name, "custom", ("default",))
                     place = whole.shape, [axis.start for axis in box]
                     hook._record(request.changed(shard=place), whole[box])
 
@@ -44,13 +44,13 @@ def ranks(out_dir, monkeypatch):
     return build
 
 
-def recorded(savers, matrices):
+def recorded(savers, matrices, name="x"):
     for save in savers:
         for matrix in matrices:
             save(matrix)
     for save in savers:
         save.hook.close()
-    return tevent.create_trial(savers[0].hook.out_dir).tensor("x")
+    return tevent.create_trial(savers[0].hook.out_dir).tensor(name)
 
 
 @pytest.fixture
@@ -121,3 +121,12 @@ def test_a_step_waits_for_the_rank_that_is_behind(out_dir, ranks, matrices):
         behind(matrices[0])
         behind.hook.flush()
         assert np.array_equal(tensor.value(step), matrices[0])
+
+
+def test_a_loss_with_one_infinite_shard(ranks):
+    matrices = np.ones((2, 5, 4))
+    matrices[1, 4, 0] = np.inf
+    loss = recorded(ranks(SPLITS["uneven"], name="loss"), matrices, "loss")
+    assert loss.series()[1].tolist() == loss.series("max")[1].tolist() == [1, np.inf]
+    assert [loss.reduction_value(1, name) for name in ("mean", "min")] == [np.inf, 1]
+    assert loss.reduction_value(1, "mean", worker="worker_0") == 1

@@ -110,6 +110,7 @@ cdef extern from "rows.h" nogil:
         const int64_t *digest
         const int64_t *shard
         int shard_ndim
+        bint is_loss
 
     ctypedef struct te_rows:
         size_t bytes

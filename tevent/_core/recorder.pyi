@@ -15,6 +15,8 @@ class Request:
     digest: bool
     histogram: bool
     replaces: bool
+    loss: bool
+    due: bool
     needs_values: bool
     shard: tuple[tuple[int, ...], tuple[int, ...]] | None
     def __init__(
@@ -28,6 +30,8 @@ class Request:
         histogram: bool = False,
         replaces: bool = False,
         shard: tuple[Sequence[int], Sequence[int]] | None = None,
+        loss: bool = False,
+        due: bool = True,
     ) -> None: ...
     def changed(self, **changes: Any) -> Request: ...
 

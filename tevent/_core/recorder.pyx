@@ -36,12 +36,16 @@ cdef te_text text_of(str text) except *:
 cdef class Request:
     """What to record of the tensor of one name. With `replaces`, a later row of the same name and
     step supersedes this one, if it has not been stored yet. `shard` is the global shape and the
-    offsets of a slice of a distributed tensor."""
+    offsets of a slice of a distributed tensor.
+
+    A `loss` that holds NaN or Inf has no mean. A tensor that is not `due` is only examined: it gets
+    a row if it is the first non-finite loss of its name and mode.
+    """
 
     cdef readonly str name, kind
     cdef readonly tuple reductions, shard
     cdef int64_t[::1] shard_numbers
-    cdef readonly bint keep, digest, histogram, replaces
+    cdef readonly bint keep, digest, histogram, replaces, loss, due
     cdef readonly bint needs_values  # rather than the one-pass statistics alone
     cdef list extras
     cdef te_row row
@@ -51,11 +55,14 @@ cdef class Request:
     def __init__(
         self, str name not None, str kind not None, *,
         keep=False, tuple reductions=(), digest=False, histogram=False, replaces=False, shard=None,
+        loss=False, due=True,
     ):
         if len(reductions) > MOST_REDUCTIONS:
             raise SMDebugValueError(f"more than {MOST_REDUCTIONS} reductions: {reductions}")
         self.name, self.kind, self.reductions = name, kind, reductions
         self.keep, self.digest, self.histogram, self.replaces = keep, digest, histogram, replaces
+        self.loss, self.due = loss or kind == "loss", due
+        self.row.is_loss = self.loss
         self.extras = [reduction for reduction in reductions if reduction in EXTRA_REDUCTIONS]
         self.needs_values = self.keep or self.digest or self.histogram or bool(self.extras)
         try:
@@ -79,7 +86,7 @@ cdef class Request:
 
     def changed(self, **changes):
         """A copy in which these arguments differ."""
-        names = "name", "kind", "keep", "reductions", "digest", "histogram", "replaces", "shard"
+        names = "name kind keep reductions digest histogram replaces shard loss due".split()
         return Request(**{name: getattr(self, name) for name in names} | changes)
 
 
@@ -125,6 +132,10 @@ cdef Row detached(Request request, const te_row *row, dict extras, Blob blob):
     if row.digest:
         copy.digest, copy.row.digest = row.digest[0], &copy.digest
     return copy
+
+
+cdef inline bint is_nonfinite(const te_statistics *statistics) noexcept:
+    return statistics and (statistics.counts[0] or statistics.counts[1] or statistics.counts[2])
 
 
 cdef inline int begin_row(te_row *row, Request request, Scan scan) except -1:
@@ -194,8 +205,8 @@ cdef class Recorder:
     """Safe to share between threads: a row is appended, and a batch taken, under the GIL alone.
 
     `on_full` is called once `full_bytes` are waiting to be taken, and at each further sixteenth.
-    `on_nonfinite(request, view, nans, posinfs, neginfs)`, if set, is called after the row of a tensor
-    that holds any, while its memory is still valid.
+    `on_nonfinite(request, view, nans, posinfs, neginfs)`, if set, is called for a tensor that holds
+    any, after its row if it gets one, and while its memory is still valid.
     """
 
     cdef te_rows rows
@@ -209,6 +220,7 @@ cdef class Recorder:
     cdef int64_t captured, taken
     cdef dict replaceable, replaceable_since
     cdef list superseded
+    cdef set nonfinite_losses  # the name and mode of each that has a row
     cdef Recorder mirror
     cdef Scan spare_scan  # clearing a new one takes a tenth of a small tensor's time
     cdef public object on_nonfinite
@@ -225,6 +237,7 @@ cdef class Recorder:
         self.staging, self.full_bytes, self.on_full = staging, full_bytes, on_full
         self.next_full_bytes = full_bytes
         self.replaceable, self.replaceable_since, self.superseded = {}, {}, []
+        self.nonfinite_losses = set()
 
     def __dealloc__(self):
         te_rows_free(&self.rows)
@@ -254,13 +267,15 @@ cdef class Recorder:
     def diverted(self, sink not None):
         """A recorder on the same staging that keeps no rows, but hands each to `sink` as a `Row`."""
         cdef Recorder other = Recorder(self.worker, 0, self.writer, self.staging, 0, None)
-        other.pool, other.sink = self.pool, sink
+        other.pool, other.sink, other.nonfinite_losses = self.pool, sink, self.nonfinite_losses
+        other.move_to(self.position.step, self.mode, self.position.mode_step)
         return other
 
     def add(self, Row row not None):
         """At this recorder's position, and without a call of `on_nonfinite`."""
-        self.append(row.request, &row.row, row.extras, row.blob)
-        self.report_if_full()
+        if self.admits(row.request, row.row.statistics):
+            self.append(row.request, &row.row, row.extras, row.blob)
+            self.report_if_full()
 
     def use_threads(self, size_t gomp_parallel, int threads):
         """Lets large tensors be reduced by the OpenMP runtime that has this function's address."""
@@ -318,6 +333,8 @@ cdef class Recorder:
         """Strings have no statistics to stand in for them, so they are always kept."""
         cdef int64_t lengths[TE_MAX_DIMS]
         cdef te_row row
+        if not request.due:
+            return
         if len(shape) > TE_MAX_DIMS:
             raise SMDebugValueError(f"a tensor has at most {TE_MAX_DIMS} dimensions")
         request = Request(request.name, request.kind, keep=True, replaces=request.replaces)
@@ -334,6 +351,17 @@ cdef class Recorder:
         cdef int64_t digest, start, size = scan.view.native.numel * scan.view.native.dtype.size
         cdef Blob blob = None
         cdef dict extras = None
+
+        if not request.due:  # a first pass that copies nothing, since it is nearly always the last
+            if scan.read_piece is None:
+                scan.reduce(self.pool)
+            else:
+                scan.reduce_and_hash()
+            row.statistics = scan.finish()
+            if not is_nonfinite(row.statistics):
+                return 0
+            if not self.is_first_nonfinite_loss(request):
+                return self.deliver(request, scan, row, None, None)
 
         if request.extras:
             values = scan.view if scan.read_piece is None else scan.widened()
@@ -363,17 +391,29 @@ cdef class Recorder:
             row.digest = &digest
         if string_shape is None:
             row.statistics = scan.finish()
+        return self.deliver(request, scan, row, extras, blob)
 
+    cdef int deliver(self, Request request, Scan scan, te_row *row, dict extras, Blob blob) except -1:
+        cdef const int64_t *counts = scan.statistics.counts
         if self.sink is not None:
             self.sink(detached(request, row, extras, blob))
             return 0
-        self.append(request, row, extras, blob)
-        self.report_if_full()
-        if self.on_nonfinite is not None and string_shape is None:
-            nans, posinfs = scan.statistics.counts[0], scan.statistics.counts[1]
-            if nans or posinfs or scan.statistics.counts[2]:
-                self.on_nonfinite(request, scan.view, nans, posinfs, scan.statistics.counts[2])
+        if self.admits(request, row.statistics):
+            self.append(request, row, extras, blob)
+            self.report_if_full()
+        if self.on_nonfinite is not None and is_nonfinite(row.statistics):
+            self.on_nonfinite(request, scan.view, counts[0], counts[1], counts[2])
         return 0
+
+    cdef int is_first_nonfinite_loss(self, Request request) except -1:
+        return request.loss and (request.name, self.mode) not in self.nonfinite_losses
+
+    cdef inline int admits(self, Request request, const te_statistics *statistics) except -1:
+        """Whether the row is to be appended, which the caller then does."""
+        if request.loss and is_nonfinite(statistics) and self.is_first_nonfinite_loss(request):
+            self.nonfinite_losses.add((request.name, self.mode))
+            return True
+        return request.due
 
     cdef inline int report_if_full(self) except -1:
         if self.rows.bytes >= self.next_full_bytes:

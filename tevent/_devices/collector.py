@@ -184,9 +184,8 @@ class Collector:
                 self._lose(rows_of(job), failure)
             if isinstance(job, Mark):
                 job.call()
-            deliver = (isinstance(job, Reduction) and job.examine) or self._add
             for row in rows:
-                deliver(row)
+                self._add(row)
             del job  # frees its buffer before anyone can see that it is done
             jobs.popleft()
         return True

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tevent.exceptions import SMDebugRuntimeError
 
 PART_FIELDS = 13
+MOST_ELEMENTS_COPIED_FREELY = 1 << 16
+"""So few can travel to the host at every step."""
 
 Bytes = NDArray[np.uint8]
 Parts = NDArray[np.float64]

@@ -14,6 +14,11 @@ def now_microseconds() -> int:
     return time.time_ns() // 1000
 
 
+def _may_be_stored(request: Request) -> bool:
+    """If so, a failure to read the tensor counts as a dropped row."""
+    return request.due or request.loss
+
+
 class Mark(NamedTuple):
     """A call that must come after the rows before it, and before those after it."""
 
@@ -40,20 +45,13 @@ class _Fetch:
 
 
 class Reduction:
-    """Tensors of one device whose statistics are computed there. It keeps none of them alive.
-
-    With `examine`, the rows go there and are not recorded.
-    """
+    """Tensors of one device whose statistics are computed there. It keeps none of them alive."""
 
     def __init__(
-        self,
-        requests: Sequence[Request],
-        tensors: Sequence[DeviceTensor],
-        at: int,
-        examine: Callable[[Row], object] | None = None,
+        self, requests: Sequence[Request], tensors: Sequence[DeviceTensor], at: int
     ) -> None:
         self.device, self.queued = tensors[0].device, time.monotonic()
-        self.examine, self.rows = examine, 0 if examine else len(tensors)
+        self.rows = sum(map(_may_be_stored, requests))
         self._work = self.device.reduce(tensors)
         self._labels = [(r, t.dtype, t.shape) for r, t in zip(requests, tensors, strict=True)]
         self._microseconds = at
@@ -79,12 +77,11 @@ class Reduction:
 class Copy:
     """A tensor on its way to the host, where the CPU kernel reads it."""
 
-    rows = 1
-
     def __init__(
         self, recorder: Recorder, request: Request, tensor: DeviceTensor, buffer: Bytes, at: int
     ) -> None:
         self._recorder, self._buffer, self._microseconds = recorder, buffer, at
+        self.rows = int(_may_be_stored(request))
         self._label = request, tensor.dtype, tensor.shape
         self._wait: Wait = tensor.device.reader(tensor)(0, buffer)
 

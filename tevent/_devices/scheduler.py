@@ -10,7 +10,7 @@ import numpy as np
 from tevent._core.recorder import Recorder, Request, Row
 from tevent._core.view import itemsize_of
 from tevent._devices.collector import Collector
-from tevent._devices.device import Bytes, Device, DeviceTensor
+from tevent._devices.device import MOST_ELEMENTS_COPIED_FREELY, Bytes, Device, DeviceTensor
 from tevent._devices.jobs import Copy, Mark, Reduction, now_microseconds
 from tevent._devices.pinned import PinnedBuffers
 from tevent.store.spool import number_from_environment
@@ -49,6 +49,11 @@ class Scheduler:
             return
         self._collector.require_working()
         at = now_microseconds() if microseconds is None else microseconds
+        if not request.due and source.numel > MOST_ELEMENTS_COPIED_FREELY:
+            # Its statistics must do.
+            request = Request(
+                request.name, request.kind, shard=request.shard, loss=request.loss, due=False
+            )
         if reducing_device(request, source):
             self._put(Reduction([request], [source], at))
         elif source.numel:
@@ -61,11 +66,6 @@ class Scheduler:
         """In one launch, for tensors that have the same `reducing_device`."""
         self._collector.require_working()
         self._put(Reduction(requests, tensors, now_microseconds()))
-
-    def examine(self, request: Request, tensor: DeviceTensor) -> None:
-        """For `on_nonfinite` alone: no row is made."""
-        self._collector.require_working()
-        self._put(Reduction([request], [tensor], 0, self._report_nonfinite))
 
     def _put(self, job: Row | Reduction | Copy) -> None:
         collector = self._collector
@@ -113,9 +113,6 @@ class Scheduler:
 
     def _add(self, row: Row) -> None:
         self._recorder.add(row)
-        self._report_nonfinite(row)
-
-    def _report_nonfinite(self, row: Row) -> None:
         if self._on_nonfinite and any(counts := row.nonfinite_counts):
             self._on_nonfinite(row.request, self._step, counts[0], counts[1])
 
@@ -124,6 +121,7 @@ class Scheduler:
             self._step = step
             self._recorder.move_to(step, mode, mode_step)
 
+        self._host.move_to(step, mode, mode_step)
         self._collector.put(Mark(move))
 
     def settle(self) -> None:

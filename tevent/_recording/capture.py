@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tevent._core.recorder import Request
@@ -43,7 +45,8 @@ _MOST_STEPS_BEHIND = 2
 
 class Capture(Handover):
     """An adapter overrides the methods under "Adapters provide", and calls those under "Adapters
-    call", as well as `Handover`'s. It has nothing to do while `_plan` is None."""
+    call", as well as `Handover`'s. While `_plan` is None, it has only losses to offer: see
+    `_record_outputs`."""
 
     _LOSS_REGEX: ClassVar[str] = LOSS_REGEX
     _TENSOR_TYPES: ClassVar[type | tuple[type, ...]] = ()
@@ -73,7 +76,6 @@ class Capture(Handover):
         wanted_path()  # a wrong setting raises now, and not at each tensor
         if capture_on_nonfinite:
             self._nonfinite = NonfiniteCapture(self._record, self._skip)
-            self._nonfinite.examine = self._examine
         self._reset(strict)
         self._rule_specs = rules
         exported_to = None if self.dry_run else self.tensorboard_dir
@@ -90,6 +92,8 @@ class Capture(Handover):
         self._raises = strict
         self._planner = Planner(self._layer_names)
         self._planned_at = -1
+        self._gives_loss: Callable[[str], bool] = lambda prefix: False
+        """Whether a layer's outputs, `<prefix>_<k>`, may be losses."""
         self._names_added = self._has_own_patterns = False
         self._recorder = None
         self._step_plan: Plan | None = None
@@ -143,6 +147,12 @@ class Capture(Handover):
             if request := plan.request(f"{prefix}_{index}", kind):
                 self._record(request, tensor)
 
+    def _record_outputs(self, prefix: str, nested: Any) -> None:
+        """For any step, since a loss is examined whether or not anything is due."""
+        plan = self._plan or (self._in_step and self._gives_loss(prefix) and self._step_plan)
+        if plan:
+            self._record_layer(plan, prefix, "output", nested)
+
     def _may_want_layer(self, name: str) -> bool:
         """Whether any step may want an input or output of the layer. May err towards yes."""
         selection = self._planner.selection
@@ -162,6 +172,7 @@ class Capture(Handover):
             collections, active, self.save_all, self.save_config, self.reduction_config
         )
         selection = self._planner.selection
+        self._gives_loss = functools.cache(selection.gives_loss)
         stock = CollectionManager(loss_regex=self._LOSS_REGEX).collections.values()
         stock_patterns = {pattern for collection in stock for pattern in collection.include_regex}
         stock_patterns.update(OPT_IN_PATTERNS.values())

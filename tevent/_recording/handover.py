@@ -85,13 +85,6 @@ class Handover:
             for request in requests:
                 self._skip(request.name, error)
 
-    def _examine(self, request: Request, value: Any) -> None:
-        """Has a device look for NaN and Inf in a tensor, which is not recorded."""
-        if recorder := self._recorder:
-            source = self._source(value)
-            if type(source) is DeviceTensor and reducing_device(request, source):
-                self._scheduled(recorder).examine(request, source)
-
     def _scheduled(self, recorder: Recorder | Scheduler) -> Scheduler:
         """From the first tensor on a device, every row of the attempt goes through a scheduler."""
         if isinstance(recorder, Scheduler):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
 from tevent.config.collection import CollectionKeys
+from tevent.config.naming import HAND_SAVED_KINDS, is_loss
 from tevent.config.selection import Selection
 
 _T = TypeVar("_T")
@@ -22,8 +23,9 @@ class Plan:
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
 
     def request(self, name: str, kind: str, collections: tuple[str, ...] = ()) -> Request | None:
-        """None if the tensor is not due. It belongs to `collections` whether they are active or
-        not, except that `default` only takes in what no other collection holds."""
+        """None if the tensor is not due, unless it is a loss, which is examined at every step. It
+        belongs to `collections` whether they are active or not, except that `default` only takes
+        in what no other collection holds."""
         key = name, kind, collections
         try:
             return self._requests[key]
@@ -49,9 +51,12 @@ class Plan:
             holding |= selection.bits_of(collections)
         holders = {collection.name for collection in selection.named_by(holding)}
         self._matched.update(holders)
-        if not holding & self.due:
-            return None
-        if kind == "output" and CollectionKeys.LOSSES in holders:
+        loss = CollectionKeys.LOSSES in holders or is_loss(name, kind)
+        if loss and kind == "output":
             kind = "loss"
-        wanted = selection.wanted(holding & self.due)
-        return Request(name, kind, **vars(wanted), replaces=kind == "gradient")
+        due = holding & self.due
+        # The pattern of `losses` may also take in a parameter, which is not worth a look each step.
+        if not (due or (loss and kind in ("loss", *HAND_SAVED_KINDS))):
+            return None
+        wanted = vars(selection.wanted(due or holding))
+        return Request(name, kind, **wanted, replaces=kind == "gradient", loss=loss, due=bool(due))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tevent._core.view import view_of
 from tevent._devices import dlpack
+from tevent._devices.awaited import awaited_tensor
 from tevent.exceptions import SMDebugTypeError
 
 
@@ -44,10 +45,13 @@ def source_of(value: Any) -> object:
         from tevent.pytorch.tensors import tensor_source
 
         return tensor_source(value)
-    elif not isinstance(value, np.ndarray) and (index := dlpack.cuda_index(value)) is not None:
-        if tensor := dlpack.device_tensor(value, index):
+    elif not isinstance(value, np.ndarray):
+        index = dlpack.cuda_index(value)
+        tensor = None if index is None else dlpack.device_tensor(value, index)
+        if tensor := tensor or awaited_tensor(value):
             return tensor
-        value = value.get() if hasattr(value, "get") else np.asarray(value)  # CuPy insists on get
+        if index is not None:  # CuPy insists on get
+            value = value.get() if hasattr(value, "get") else np.asarray(value)
 
     if not isinstance(value, np.ndarray):
         try:

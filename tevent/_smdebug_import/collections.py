@@ -7,6 +7,7 @@ import operator
 import re
 
 from tevent.config.collection import Collection
+from tevent.config.naming import is_loss
 from tevent.exceptions import SMDebugError
 
 _KIND_BY_NAME = {
@@ -60,6 +61,9 @@ class Collections:
         return (
             "parameter" if self._holds("weights", name) or self._holds("biases", name) else "custom"
         )
+
+    def holds_loss(self, name: str) -> bool:
+        return self._holds("losses", name) or is_loss(name, self.kind_of(name))
 
     def _holds(self, collection: str, name: str) -> bool:
         return collection in self.by_name and self.by_name[collection].matches(name)

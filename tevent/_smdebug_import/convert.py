@@ -77,6 +77,7 @@ class _Conversion:
     ) -> list[str]:
         problems: list[str] = []
         kind_of, seconds = functools.cache(collections.kind_of), time.time()
+        holds_loss = functools.cache(collections.holds_loss)
         last_step = max(all_files.steps, default=None)
         for files, contents in self._layout.fetch(all_files):
             step = Step(files, contents)
@@ -94,7 +95,8 @@ class _Conversion:
                     if capture.value is None:
                         worker.add_summary(name, kind, capture.shape, capture.reductions, micros)
                     else:
-                        worker.add_value(name, kind, capture.value, [*capture.reductions], micros)
+                        reductions, loss = [*capture.reductions], holds_loss(name)
+                        worker.add_value(name, kind, capture.value, reductions, micros, loss)
                         self._outcome.rows_with_values += 1
                 self._outcome.rows += len(step.captures)
                 if not was_killed:

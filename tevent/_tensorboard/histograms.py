@@ -26,7 +26,7 @@ def _histogram(
         min=row["min"],
         max=row["max"],
         num=number,
-        sum=row["mean"] * number,
+        sum=math.nan if row["mean"] is None else row["mean"] * number,  # a non-finite loss has none
         sum_squares=row["l2"] * row["l2"],
         bucket_limit=right_edges,
         bucket=counts,

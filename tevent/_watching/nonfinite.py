@@ -22,8 +22,6 @@ class NonfiniteCapture:
     ) -> None:
         self._record, self._skip = record, skip
         self.keep_step: Callable[[int], None] = lambda step: None
-        self.examine: Callable[[Request, Any], None] = lambda request, value: None
-        """Has a device look at a tensor, and report to `seen_late`."""
         self.scales_loss = False
         """If so, gradients overflow now and then by design, and so does a norm saved by hand."""
         self.rearm()
@@ -39,6 +37,10 @@ class NonfiniteCapture:
         self.watched_since: dict[str, int] = {}
         """The first step of each result that an adapter looks at in every step."""
         self._masked: set[str] = set()
+
+    def examine(self, name: str, kind: str, value: Any) -> None:
+        """Makes no row, but leads to `seen` or `seen_late` if the tensor holds NaN or Inf."""
+        self._record(Request(name, kind, due=False), value)
 
     def keep(self, name: str, value: Any) -> None:
         self._record(Request(f"{CAPTURE}/{name}", CAPTURE, keep=True), value)

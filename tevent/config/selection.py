@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection as Names
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -67,6 +68,8 @@ class Selection:
             for selector in (*collection.include_regex, *collection.tensor_names)
         ]
         """The patterns and names of the active collections."""
+        endings = (text.partition("put")[2] for text in self.selectors)
+        self._indices = {0, *(int(n) for ending in endings for n in re.findall(r"\d+", ending))}
         self.opted_in = {
             name
             for name, prefix in OPT_IN_PREFIXES.items()
@@ -107,6 +110,16 @@ class Selection:
             matching = (c.name for c in self.named_by(self.active) if c.matches(tensor_name))
             self._members[tensor_name] = self.bits_of(matching)
         return self._members[tensor_name]
+
+    def holding_any(self, prefix: str) -> int:
+        """Those that any of a layer's tensors, `<prefix>_<k>`, belongs to."""
+        bits = 0
+        for index in self._indices:
+            bits |= self.holding(f"{prefix}_{index}")
+        return bits
+
+    def gives_loss(self, prefix: str) -> bool:
+        return bool(self.holding_any(prefix) & self._bits[CollectionKeys.LOSSES])
 
     def wanted(self, bits: int) -> Wanted:
         """The union of what these collections ask for."""

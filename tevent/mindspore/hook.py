@@ -230,8 +230,8 @@ class Hook(tevent.hook.Hook):
             self._record_layer(plan, prefix, "input", inputs)
 
     def _cell_returned(self, cell: Any, output: Any) -> None:
-        if (plan := self._plan) and (entry := self._layers.get(id(cell))):
-            self._record_layer(plan, f"{entry[0]}_output", "output", output)
+        if entry := self._layers.get(id(cell)):
+            self._record_outputs(f"{entry[0]}_output", output)
 
     def _cell_left(self, cell: Any) -> None:
         if cell is self._training_cell:

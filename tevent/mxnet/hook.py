@@ -71,6 +71,8 @@ class Hook(tevent.hook.Hook):
         self._calls = _Calls()
         self._taps: dict[tuple[Block, str], Tap] = {}
         self._prefixes: dict[Block, tuple[str, str]] = {}  # of the layers that a step may want
+        self._losses: set[Block] = set()  # the layers whose outputs are examined at every step
+        self._holding_losses: set[Block] = set()
         self._twins: dict[HybridBlock, Twin] = {}
         self._initialization_taps: list[Tap] = []
         self._gradients: GradientWatch | None = None
@@ -125,6 +127,10 @@ class Hook(tevent.hook.Hook):
             for block, name in models.names.items()
             if self._may_want_layer(name)
         }
+        self._losses = {b for b, name in models.names.items() if self._gives_loss(f"{name}_output")}
+        self._holding_losses = {
+            b for b in models.names if not self._losses.isdisjoint(descendants(b))
+        }
         wanted = self._prefixes.keys()
         for block in (*models.roots, *models.losses, *wanted):
             self._tap(block, "forward", self._block_called)
@@ -155,18 +161,18 @@ class Hook(tevent.hook.Hook):
                 return self._record_call(block, forward, args)
             finally:
                 self._calls.inside_root = False
-        elif self._plan:
+        elif self._plan or block in self._losses:
             return self._record_call(block, forward, args)
         return forward(*args)
 
     def _record_call(self, block: Block, forward: _Method, args: tuple[Any, ...]) -> Any:
-        if not (self._plan and block in self._prefixes):
+        if block not in self._prefixes:
             return forward(*args)
         inputs, outputs = self._prefixes[block]
-        self._record_layer(self._plan, inputs, "input", args)
+        if self._plan:
+            self._record_layer(self._plan, inputs, "input", args)
         result = forward(*args)
-        if plan := self._plan:
-            self._record_layer(plan, outputs, "output", result)
+        self._record_outputs(outputs, result)
         return result
 
     def _check_tracer(self, block: Block) -> None:
@@ -179,8 +185,8 @@ class Hook(tevent.hook.Hook):
             )
 
     def _hybridized_block_called(self, block: HybridBlock, call: _Method, *args: Any) -> Any:
-        plan = self._plan
-        if not plan:
+        plan = self._step_plan
+        if not (plan and (self._plan or (self._in_step and block in self._holding_losses))):
             return call(*args)
         twin = self._twins[block] = twin_of(block, args)
         awaited = self._requests_within(twin, plan)
@@ -193,7 +199,12 @@ class Hook(tevent.hook.Hook):
                 for request in requests:
                     self._record(request, array)
 
-        if block._callback:
+        if awaited.keys() <= twin.outputs.keys():  # as a loss often is, which spares the twin
+            result, obstacle = call(*args), ""
+            arrays = leaves_of_type(result, NDArray)
+            for entry, index in twin.outputs.items():
+                report(entry, arrays[index])
+        elif block._callback:
             result, obstacle = call(*args), "it has an op hook of its own"
         else:
             result, obstacle = twin.run(block, call, args, report), twin.obstacle
@@ -205,7 +216,7 @@ class Hook(tevent.hook.Hook):
     def _requests_within(self, twin: Twin, plan: Plan) -> dict[Entry | None, list[Request]]:
         requests: dict[Entry | None, list[Request]] = {}
         for layer, side, entry in twin.tensors:
-            if name := self._models.names.get(layer):
+            if (self._plan or layer in self._losses) and (name := self._models.names.get(layer)):
                 prefix = f"{name}_{side}"
                 index = self._layer_counts.get(prefix, 0)
                 self._layer_counts[prefix] = index + 1

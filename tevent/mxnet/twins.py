@@ -46,6 +46,8 @@ class Twin:
 
     def __init__(self, block: HybridBlock, args: Sequence[Any]) -> None:
         self.obstacle = ""
+        self.outputs: dict[Entry, int] = {}
+        """The tensors that the block's own operator returns, with their places in its result."""
         self._operator: CachedOp | None = None
         self._entries: dict[bytes, bytes] = {}
         try:
@@ -75,6 +77,7 @@ class Twin:
         symbols = [graph, *(sighting.symbol for sighting in sightings)]
         own = copy.deepcopy(Group(symbols, type(graph)))
         document = json.loads(own.tojson())
+        returned = [head[:2] for head in document["heads"][:output_count]]
         self.tensors = []
         for position, (layer, side, _) in enumerate(sightings, output_count):
             number, output, _ = document["heads"][position]
@@ -83,6 +86,8 @@ class Twin:
                 node["name"] if node["op"] == "null" else self._label(own[position], number, output)
             )
             self.tensors.append(LayerTensor(layer, side, entry))
+            if [number, output] in returned:
+                self.outputs[entry] = returned.index([number, output])
 
         self._variables = dict(zip(graph.list_inputs(), block._cached_op_args, strict=True))
         is_data = [flag for flag, _ in block._cached_op_args]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tevent._devices.device import Bytes, DeviceTensor, Reader, Wait
 from tevent._devices.portable import SCALES, PortableDevice
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "uint32", "int64", "uint64")
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def is_capturing() -> bool:
@@ -37,10 +39,19 @@ def _has_float64(device: torch.device) -> bool:
     return device.type in ("cuda", "cpu")
 
 
+def _capture_mode_exchange(device: torch.device) -> Callable[[Any], object]:
+    """The driver's own function, which PyTorch does not offer."""
+    if device.type == "cuda" and torch.version.hip is None:
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    return lambda mode: None
+
+
 class TorchPortable(PortableDevice):
     def __init__(self, device: torch.device, precision: str | None = None) -> None:
         self._device, self._runtime = device, torch.get_device_module(device)
         self._precision = precision or ("float64" if _has_float64(device) else "float32")
+        self._exchange_capture_mode = _capture_mode_exchange(device)
         self._pins = device.type in ("cuda", "xpu")
         self._stream = self._runtime.Stream(device) if hasattr(self._runtime, "Stream") else None
 
@@ -85,11 +96,18 @@ class TorchPortable(PortableDevice):
             event.record(self._runtime.current_stream(self._device))
         return event
 
-    def _selected(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def _selected(self) -> Iterator[None]:
         """A new thread starts on device 0, where a wait or a change of stream would make each rank
-        open a context of its own."""
-        select = getattr(self._runtime, "device", None)
-        return select(self._device) if select else contextlib.nullcontext()
+        open a context of its own. It is relaxed, or its wait would void a graph that the script is
+        capturing meanwhile."""
+        select, mode = getattr(self._runtime, "device", None), ctypes.c_int(_RELAXED)
+        self._exchange_capture_mode(ctypes.byref(mode))
+        try:
+            with select(self._device) if select else contextlib.nullcontext():
+                yield
+        finally:
+            self._exchange_capture_mode(ctypes.byref(mode))
 
     def _wait(self, event: Any) -> None:
         with self._selected():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
 import torch
@@ -55,10 +54,13 @@ class Layers(State):
         stop_guarding_module_hooks(self)
         super()._detach()
 
+    def _end_step(self) -> None:
+        super()._end_step()
+        self._called.clear()
+
     def _step_ending(self, plan: Plan) -> None:
         super()._step_ending(plan)
         self._remove_output_hooks()
-        self._called.clear()
         for root in self._roots:
             if (root, plan.due) not in self._heard:
                 self._report_silence(root, plan)
@@ -86,10 +88,8 @@ class Layers(State):
         return [name for name, module in self._named_layers() if module is layer]
 
     def _may_want_layer(self, name: str) -> bool:
-        return super()._may_want_layer(name) or self._selects(f"{_GRADIENT_OF}{name}_output", {0})
-
-    def _selects(self, prefix: str, indices: set[int]) -> bool:
-        return any(self._planner.selection.holding(f"{prefix}_{index}") for index in indices)
+        gradient = f"{_GRADIENT_OF}{name}_output_0"
+        return super()._may_want_layer(name) or bool(self._planner.selection.holding(gradient))
 
     def _replanned(self) -> None:
         selection = self._planner.selection
@@ -119,11 +119,11 @@ class Layers(State):
         """A tensor that a graph hands over cannot be fused away, so only selected ones are."""
         if self._roots:
             guard_module_hooks(self)
-        endings = (text.partition("put")[2] for text in self._planner.selection.selectors)
-        indices = {0, *(int(n) for ending in endings for n in re.findall(r"\d+", ending))}
 
         def in_graph(*prefixes: str) -> InGraph:
-            return "tensors" if any(self._selects(p, indices) for p in prefixes) else "nothing"
+            return (
+                "tensors" if any(map(self._planner.selection.holding_any, prefixes)) else "nothing"
+            )
 
         for (name, _), taps in self._layer_taps.items():
             outputs = f"{name}_output", f"{_GRADIENT_OF}{name}_output"
@@ -138,11 +138,11 @@ class Layers(State):
         self._model_called()
         if plan := self._plan:
             self._due_model_called(plan, root)
-            if self._optimizers and self._mode_name not in MODES_WITHOUT_UPDATES:
-                if root in self._called:  # each micro-batch repeats the names
-                    self._called.clear()
-                    self._layer_counts.clear()
-                self._called.add(root)
+        if self._optimizers and self._mode_name not in MODES_WITHOUT_UPDATES:
+            if root in self._called:  # each micro-batch repeats the names
+                self._called.clear()
+                self._layer_counts.clear()
+            self._called.add(root)
 
     def _root_returned(self, args: Any, output: Any) -> None:
         self._model_returned()
@@ -156,11 +156,10 @@ class Layers(State):
     def _layer_returned(self, prefix: str, args: Any, output: Any) -> None:
         if self._calls_missed and current_backward_pass() == -1:
             self._work_began()
-        if plan := self._plan:
-            if self._wants_output_gradients:
-                self._hook_outputs(plan, prefix, output)
-            if current_backward_pass() == -1:
-                self._record_layer(plan, prefix, "output", output)
+        if (plan := self._plan) and self._wants_output_gradients:
+            self._hook_outputs(plan, prefix, output)
+        if (plan or self._gives_loss(prefix)) and current_backward_pass() == -1:
+            self._record_outputs(prefix, output)
 
     def _report_silence(self, root: Root, plan: Plan) -> None:
         keys = ((name, id(module)) for name, module in root.layers.items())

@@ -10,15 +10,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tevent._core.recorder import Request
-from tevent._core.scan import summarize
 from tevent._recording.nested import leaves_of_type
 from tevent._watching.nonfinite import NonfiniteCapture
 from tevent.pytorch import batches
 from tevent.pytorch.generators import GeneratorStates
 from tevent.pytorch.roots import Root
 from tevent.pytorch.taps import Taps
-from tevent.pytorch.tensors import capsule_of, is_plain
+from tevent.pytorch.tensors import is_plain
 
 # A device's rows come late. Each step that waits for them holds a copy of the parameters.
 MOST_STEPS_HELD = 3
@@ -166,14 +164,15 @@ class Snapshots:
         self._kept: set[str] = set()
 
     def watch(self, root: Root, called: nn.Module) -> None:
-        self._tap(called, root.label, "output", functools.partial(_Call, _Model(root, called)))
+        remember = functools.partial(_Call, _Model(root, called))
+        self._tap(called, root.label, remember, functools.partial(self._returned, root.label))
 
     def watch_loss(self, name: str, loss: nn.Module) -> None:
-        self._tap(loss, name, "loss", _Targets)
+        """The hook examines a loss's result anyway."""
+        self._tap(loss, name, _Targets, lambda args, output: None)
 
-    def _tap(self, module: nn.Module, label: str, kind: str, remember: Any) -> None:
+    def _tap(self, module: nn.Module, label: str, remember: Any, returned: Any) -> None:
         called = functools.partial(self._called, label, remember)
-        returned = functools.partial(self._returned, label, kind)
         self._taps.append(Taps(module, called, returned, first=True))
 
     def remove(self) -> None:
@@ -204,21 +203,15 @@ class Snapshots:
             if capture.captured_step is not None:  # the fault was seen earlier in this step
                 self._keep_step(step)
 
-    def _returned(self, label: str, kind: str, args: Any, output: Any) -> None:
+    def _returned(self, label: str, args: Any, output: Any) -> None:
         """Results are looked at even at a step that saves nothing, and before any update."""
         if (step := self._open_step()) is None or self._capture.captured_step is not None:
             return
         for index, tensor in enumerate(leaves_of_type(output, torch.Tensor)):
             name = f"{label}_output_{index}"
             self._capture.watched_since.setdefault(name, step)
-            if tensor.is_floating_point() and is_plain(tensor):
-                summary: Any = summarize(capsule_of(tensor))
-                counts = summary["nan_count"], summary["posinf_count"], summary["neginf_count"]
-                if any(counts):
-                    self._capture.seen(Request(name, kind), tensor, *counts)
-            elif tensor.is_floating_point() and reports_late(tensor.device):
-                with self._capture.failures_reported(label):
-                    self._capture.examine(Request(name, kind), tensor)
+            if tensor.is_floating_point() and (is_plain(tensor) or reports_late(tensor.device)):
+                self._capture.examine(name, "output", tensor)
 
     def _keep_step(self, step: int) -> None:
         for label, call in self._calls.get(step, {}).items():

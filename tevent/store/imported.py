@@ -103,9 +103,15 @@ class ImportedWorker:
         self.head.mode_steps = {**self.head.mode_steps, mode: mode_step, "GLOBAL": step}
 
     def add_value(
-        self, name: str, kind: str, value: NDArray[Any], reductions: Sequence[str], micros: int
+        self,
+        name: str,
+        kind: str,
+        value: NDArray[Any],
+        reductions: Sequence[str],
+        micros: int,
+        loss: bool,
     ) -> None:
-        request = Request(name, kind, keep=True, reductions=tuple(reductions))
+        request = Request(name, kind, keep=True, reductions=tuple(reductions), loss=loss)
         if value.dtype.hasobject:
             self._recorder.record_strings(request, value.ravel().tolist(), value.shape)
         else:

@@ -154,8 +154,13 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
 
     for (int i = 0; statistics && i <= ZERO_COUNT - NAN_COUNT; i++)
         put_i64(reached(rows, NAN_COUNT + i), statistics->counts[i]);
-    for (int i = 0; statistics && statistics->has_finite && i <= L2 - MIN; i++)
-        te_put(reached(rows, MIN + i), statistics->statistics + i, sizeof(double));
+    if (statistics && statistics->has_finite) {
+        const int64_t *counts = statistics->counts;
+        int has_mean = !(row->is_loss && (counts[0] || counts[1] || counts[2]));
+        for (int id = MIN; id <= L2; id++)
+            if (id != MEAN || has_mean)
+                te_put(reached(rows, id), statistics->statistics + (id - MIN), sizeof(double));
+    }
 
     int64_t start = (int64_t)c[REDUCTION].values.size;
     te_buffer_append(&c[REDUCTION].values, row->reductions.data, row->reductions.size);

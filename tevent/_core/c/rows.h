@@ -25,6 +25,7 @@ typedef struct {
     const int64_t *histogram, *digest;
     const int64_t *shard; /* the global shape, then the offsets: `shard_ndim` numbers each */
     int shard_ndim;
+    int is_loss; /* if so, one NaN or Inf makes its mean null */
 } te_row;
 
 typedef struct {
