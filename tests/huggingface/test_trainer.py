@@ -12,6 +12,7 @@ import tevent
 import tevent.pytorch
 from tests.conftest import ROOT
 from tests.pytorch.models import same
+from tests.rules.verdicts import firings
 from tests.runs import eventually, every_step
 from tevent import modes
 from tevent.exceptions import SMDebugTypeError
@@ -196,6 +197,25 @@ def test_a_rule_ends_the_loop_in_the_trainers_own_way(tmp_path, out_dir):
     trial = tevent.create_trial(out_dir)
     assert trial.firings()[0].step == 1
     assert trial.steps() == list(range(trainer.state.global_step)) and len(trial.steps()) < 200
+
+
+@pytest.mark.parametrize("save_interval", [1, 500])
+def test_rules_tell_a_dict_of_data_sets_apart(tmp_path, out_dir, save_interval):
+    def rows_of(token, count):
+        return [dict.fromkeys(("input_ids", "labels"), torch.full([8], token))] * count
+
+    with tevent.pytorch.Hook(
+        out_dir, save_config=tevent.SaveConfig(save_interval=save_interval)
+    ) as hook:
+        options = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 2}
+        trainer = trainer_of(hook, tmp_path, gradient_accumulation_steps=1, **options)
+        trainer.train_dataset = rows_of(1, 4)
+        trainer.eval_dataset = {"seen": rows_of(1, 80), "unseen": rows_of(2, 16)}
+        trainer.train()
+    trial = tevent.create_trial(out_dir)
+    found = firings("Overfit", trial)
+    assert "scalar/eval_unseen_loss" in {firing.tensor for firing in found}
+    assert {firing.step for firing in found} <= set(trial.tensor("scalar/eval_unseen_loss").steps())
 
 
 def test_the_callback_needs_a_pytorch_hook(out_dir):

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, create_supervised_evaluator
 from ignite.handlers import (
     Checkpoint,
     DiskSaver,
@@ -12,11 +12,12 @@ from ignite.handlers import (
     TerminateOnNan,
     TimeLimit,
 )
-from ignite.metrics import ConfusionMatrix, RunningAverage
+from ignite.metrics import ConfusionMatrix, Loss, RunningAverage
 
 import tevent
 import tevent.ignite
 from tests.ignite.jobs import EPOCH, Job, series
+from tests.rules.verdicts import firings
 from tests.runs import every_step
 from tevent import create_trial, modes
 from tevent.analysis import first_divergence
@@ -87,6 +88,22 @@ class TestResults:
             "metrics/test/confusion": [1],
         }
         assert trial.tensor("metrics/test/confusion").value(1).tolist() == [[2, 2], [0, 2]]
+
+    @pytest.mark.parametrize("is_shared", [True, False])
+    def test_rules_tell_two_data_sets_apart(self, out_dir, is_shared):
+        job = Job(learning_rate=0)
+        hook, other = job.hook(out_dir), job.evaluator
+        if not is_shared:
+            other = create_supervised_evaluator(job.model, {"loss": Loss(job.loss)})
+            hook.attach(other, tag="shifted")
+        shifted = [(x, y + 10) for x, y in job.data[:2]]
+        job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: job.evaluator.run(job.data))
+        job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: other.run(shifted))
+        job.run(2)
+        trial = create_trial(out_dir)
+        (firing,) = firings("Overfit", trial)
+        training = trial.tensor("MSELoss_output_0").series(mode=modes.TRAIN)[1].mean()
+        assert firing.value == pytest.approx(other.state.metrics["loss"] / training - 1)
 
     def test_an_unreadable_result_is_skipped(self, out_dir):
         engine = Engine(lambda engine, batch: (torch.empty((), device="meta"), 1.5))

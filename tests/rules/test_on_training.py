@@ -30,7 +30,7 @@ QUIET = [
     "LossNotDecreasing",
     "LossSpike",
     "Overfit",
-    "Overtraining",
+    "Overtraining:patience_validation=2",
     "PoorWeightInitialization",
     "SaturatedActivation",
     "StalledTrainingRule",

@@ -62,7 +62,7 @@ class LossNotDecreasing(Selective):
         self._courses: dict[Hashable, _Course] = defaultdict(_Course)
 
     def _judge(self, rows: Rows) -> None:
-        self._judge_losses(self._losses.of(self._chosen(rows)))
+        self._judge_losses(self._losses.of(rows, self._chosen))
 
     def _finish(self) -> None:
         self._judge_losses(self._losses.at_end(apart=not self._judged))

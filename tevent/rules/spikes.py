@@ -95,7 +95,7 @@ class LossSpike(_Spike):
         self._chosen, self._losses = self._select(LOSSES), Losses()
 
     def _judge(self, rows: Rows) -> None:
-        self._judge_losses(self._losses.of(self._chosen(rows)))
+        self._judge_losses(self._losses.of(rows, self._chosen))
 
     def _finish(self) -> None:
         self._judge_losses(self._losses.at_end(apart=not self._judged))
