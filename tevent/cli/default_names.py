@@ -60,11 +60,17 @@ def default_file(stem: str, suffix: str, stamp: bytes) -> Iterator[str]:
         raise
 
 
-def default_board(stem: str, trial: Trial) -> str:
+@contextlib.contextmanager
+def default_board(stem: str, trial: Trial) -> Iterator[str]:
     """Likewise for a folder of TensorBoard's files, whose names hold their writers' ids."""
 
     def is_own(folder: Path) -> bool:
         writers = {file.name.split(".")[-2] for file in folder.rglob("events.out.tfevents.*")}
         return bool(writers) and writers <= trial._reader.roster.writers.keys()
 
-    return str(_first_available(stem, "", Path.mkdir, is_own)[0])
+    folder, _ = _first_available(stem, "", Path.mkdir, is_own)
+    try:
+        yield str(folder)
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # if it is empty, which would look like another run's

@@ -76,7 +76,10 @@ def command(
     if tensorboard:
         if step is not None or regex or collection or worker or mode is not ModeKeys.GLOBAL:
             raise click.UsageError("--tensorboard converts every step, tensor, mode and worker")
-        document, lines = _for_tensorboard(open_snapshot(run), out or output, statistics)
+        trial, out = open_snapshot(run), out or output
+        unnamed = default_board(f"{_file_stem(trial)}-tensorboard", trial)
+        with contextlib.nullcontext(out) if out else unnamed as folder:
+            document, lines = _for_tensorboard(trial, folder, statistics)
     else:
         if statistics:
             raise click.UsageError("--statistic needs --tensorboard")
@@ -199,14 +202,13 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
     return {"path": path, "step": step, "tensors": written, **left_out}, lines
 
 
-def _for_tensorboard(trial: Trial, out: str | None, statistics: tuple[str, ...]) -> Result:
+def _for_tensorboard(trial: Trial, out: str, statistics: tuple[str, ...]) -> Result:
     require("tensorboard", extra="tensorboard")
     from tevent._tensorboard import destination
     from tevent._tensorboard.conversion import Conversion, Tally
     from tevent.store.folder import RunFolder
     from tevent.trials.wording import counted, some
 
-    out = out or default_board(f"{_file_stem(trial)}-tensorboard", trial)
     folder, reader, tally = destination(trial.path, True, out), trial._reader, Tally()
     assert folder is not None
     if trial.status == "running":
