@@ -29,7 +29,7 @@ def test_explain_finds_nothing_in_a_healthy_run(out_dir):
     code, output = run("explain", out_dir)
     assert (code, output.splitlines()[0]) == (
         0,
-        "run: finished; 2 recorded steps, 0 to 1; 1 worker",
+        "run: healthy (finished, 2 saved steps of 2, 2 of 9 rules judged)",
     )
     document = json.loads(run("explain", out_dir, "--json")[1])
     assert (document["healthy"], document["first_nonfinite"]) == (True, None)

@@ -9,8 +9,8 @@ import tevent
 from tests.analysis.training import Job, in_middle, with_gradient
 from tevent.analysis import first_nonfinite
 from tevent.analysis.captures import Capture
-from tevent.analysis.findings import findings_of
 from tevent.analysis.nonfinite import examine
+from tevent.rules.judgement import explain
 
 COLUMN = torch.arange(8) == 3
 NAN_IN_MIDDLE = in_middle(lambda x: x.masked_fill(COLUMN, math.nan))
@@ -215,7 +215,7 @@ def test_the_step_that_a_crash_cut_short_is_examined(out_dir):
 
 def test_a_capture_is_found_and_is_not_itself_blamed(out_dir):
     trial = Job(out_dir, save_all=True, capture_on_nonfinite=True).train({3: NAN_IN_MIDDLE})
-    found = findings_of(trial)
+    found = explain(trial)
     assert place(found.examination.first) == (3, "middle_output_0", "forward")
     assert found.examination.captures == (Capture(3, "worker_0", "middle_output_0", True),)
 
@@ -234,13 +234,13 @@ def test_a_scaler_that_never_recovers_is_told_of_though_no_gradient_was_saved(ou
     trial = job.train(dict.fromkeys(range(4, 8), OVERFLOW))
     with pytest.warns(tevent.exceptions.TeventWarning, match="last 4 updates.* at step 4"):
         assert first_nonfinite(trial) is None
-    assert not findings_of(trial).is_healthy
+    assert explain(trial).verdict == "fired"
 
 
 def test_steps_after_the_last_record_are_not_vouched_for(out_dir):
     job = Job(out_dir, 500)
     job.hook.register_optimizer(job.optimizer)  # whose learning rate is a row at every step
-    (remark,) = findings_of(job.train({})).remarks()
+    (remark,) = explain(job.train({})).remarks()
     assert "No loss or tensor is recorded at the job's last step, 7" in remark
 
 

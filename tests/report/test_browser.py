@@ -109,6 +109,7 @@ class TestTwoRuns:
     def test_the_findings_come_first(self, page):
         assert page.texts("h2")[0] == "Findings"
         good, bad = page.texts("#findings .run")
+        assert "healthy (finished, 40 saved steps of 40" in good
         assert "No recorded tensor is to blame" in good
         assert "a_output_0 held 1 NaN among 2 values at step 30" in bad
         assert "SpikeStep 20: a_output_0 is large1 more firing, up to step 25" in bad
@@ -199,6 +200,22 @@ class TestMoreCellsThanPixels:
             assert found.mean(axis=0) / pixels.shape[:2] * (400, 700) == pytest.approx(
                 place, abs=12
             )
+
+
+class TestASeam:
+    @staticmethod
+    def record(folder):
+        for _ in range(2):
+            with tevent.Hook(folder / "run", resume=True) as hook:
+                for _ in range(5):
+                    hook.begin_step()
+                    hook.save_scalar("loss", 1.0)
+        return tevent.create_trial(folder / "run")
+
+    def test_it_is_told_and_drawn(self, page):
+        assert "No rule judges across the seam at step 5" in page.texts("#findings")[0]
+        lines = "return document.querySelector('#loss .plot').layout.shapes.map(s => s.x0)"
+        assert page.run(lines) == [4.5]
 
 
 class TestAnEmptyRun:

@@ -31,10 +31,10 @@ def among_the_runs(runs, monkeypatch):
 
 def test_a_healthy_run_lists_what_was_not_checked():
     first, *rest = lines_of("check", "good")
-    assert first == "good: healthy (finished, 12 saved steps)"
+    assert first == "good: healthy (finished, 12 saved steps of 12, 4 of 9 rules judged)"
     assert len(rest) == len(DEFAULT_RULES)
     assert rest[0].split() == ["healthy", "ExplodingTensor"]
-    assert rest[2].startswith("  not checked  GradientSpike: no gradient has been saved; add")
+    assert rest[3].startswith("  not checked  GradientSpike: no gradient has been saved; add")
 
 
 def test_a_firing_is_told_and_the_run_is_left_as_it_was(runs):
@@ -113,7 +113,7 @@ def test_a_custom_rule_may_print_or_fail(tmp_path):
 
 def test_a_live_run_is_checked_as_far_as_it_has_come(out_dir):
     record(every_step(out_dir), losses([1, 1, 1]))
-    assert "healthy (running, 2 saved steps)" in lines_of("check", out_dir)[0]
+    assert "healthy (running, 2 saved steps of 3, " in lines_of("check", out_dir)[0]
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -139,7 +139,7 @@ def test_a_follower_in_another_process_stops_the_job(location):
             eventually(lambda: hook.should_stop)
             hook.close()
             assert follower.wait(60) == 1
-            assert b"FIRED (finished, 3 saved steps)" in follower.stdout.read()
+            assert b"FIRED (finished, 3 saved steps of 3, " in follower.stdout.read()
         finally:
             follower.kill()
     assert [firing.step for firing in tevent.create_trial(location).firings()] == [1, 1, 2, 2]
@@ -159,7 +159,7 @@ os._exit(0)
     with start(python=("-c", job)) as process:
         process.stdout.readline()
         lines = lines_of("check", out_dir, "--follow", code=1)
-    assert "(stalled, 1 saved steps)" in lines[0] and "died without closing" in lines[2]
+    assert "(stalled, 1 saved step of 1, " in lines[0] and "died without closing" in lines[2]
 
 
 def test_a_rule_that_could_not_settle_the_suspect_steps_is_not_healthy(out_dir):

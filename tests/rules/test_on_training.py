@@ -25,6 +25,7 @@ QUIET = [
     "CheckInputImages:regex=Net_input_0",
     "ClassImbalance",
     "DeadRelu",
+    "DivergingLoss",
     "ExplodingTensor",
     "GradientSpike",
     "LossNotDecreasing",
@@ -54,10 +55,10 @@ def default_firings(trial):
     return found
 
 
-def test_all_twenty_rules_are_tried_on_healthy_training():
+def test_all_rules_are_tried_on_healthy_training():
     apart = {"Confusion", "ReplicaMismatch", "SimilarAcrossRuns"}
     assert {spec.partition(":")[0] for spec in QUIET} | apart == set(BUILT_IN)
-    assert len(BUILT_IN) == 20
+    assert len(BUILT_IN) == 21
 
 
 @pytest.mark.parametrize("spec", QUIET)
@@ -90,6 +91,19 @@ def test_vanishing_gradient_in_a_deep_sigmoid_net(out_dir):
 def test_loss_not_decreasing_without_a_learning_rate(out_dir):
     trial = Job(out_dir, lr=0, **LOSSES).train(150).trial()
     assert firings("LossNotDecreasing", trial)[0].tensor == "CrossEntropyLoss_output_0"
+
+
+def test_the_default_set_fires_on_a_loss_that_climbs_without_a_spike(out_dir):
+    job = Job(out_dir, lr=0.003, **LOSSES)
+    job.optimizer.param_groups[0]["maximize"] = True
+    assert {firing.rule for firing in default_firings(job.train(350).trial())} == {"DivergingLoss"}
+
+
+def test_the_default_set_is_quiet_on_warm_restarts(out_dir):
+    def restart(job):
+        job.optimizer.param_groups[0]["lr"] = 0.3 * (1 + math.cos(math.pi * (job.step % 60) / 60))
+
+    assert default_firings(Job(out_dir, restart, **LOSSES).train(200).trial()) == []
 
 
 @pytest.mark.parametrize("kept", [{}, STATISTICS], ids=["values", "statistics"])
@@ -376,7 +390,7 @@ def test_the_default_set_is_quiet_on_masked_attention(out_dir):
         ("LossSpike", "more than 10 saved steps"),
         ("LossNotDecreasing:mode=eval", "two steps of mode EVAL"),
         ("Overfit", "modes.EVAL"),
-        ("ReplicaMismatch", 'include_workers="all"'),
+        ("ReplicaMismatch", "the job had one worker"),
         ("Confusion", "cannot settle labels"),
         ("ClassImbalance", "cannot settle labels"),
     ],

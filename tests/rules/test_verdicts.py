@@ -136,7 +136,7 @@ def test_what_statistics_cannot_settle_is_said(out_dir):
     steps = [{"a_relu_output": [1, 1, 0, 1.0], "b_relu_output": [1, 0, 0, 0.0]}]
     rule = rule_from("DeadRelu", recorded(out_dir, steps, **STATISTICS))
     assert rule._check_steps([0]) == rule._conclude() == []
-    assert "cannot settle b_relu_output; keep the values" in rule._caveat()
+    assert "cannot settle b_relu_output; keep the values" in rule._note()
 
 
 def test_dead_relu_goes_by_channel_and_gathers_small_batches(out_dir):

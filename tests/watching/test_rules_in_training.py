@@ -238,10 +238,15 @@ def test_a_callable_may_raise_the_stop(out_dir):
         with_nan_at(hook, 5, bad=[1])
 
 
-def test_a_spike_just_after_a_restart_has_a_baseline(out_dir):
+@pytest.mark.parametrize(("is_told", "later"), [(True, [13, 25]), (False, [25])])
+def test_a_spike_just_after_a_restart_has_a_baseline_unless_there_is_a_seam(
+    out_dir, is_told, later
+):
     with every_step(out_dir, rules=["LossSpike"]) as hook:
-        record(hook, losses([1] * 12 + [9]))
+        state = record(hook, losses([1] * 12 + [9])).state_dict()
     with every_step(out_dir, resume=True, rules=[rule := LossSpike()]) as hook:
-        record(hook, losses([9, 1]))
-    assert [firing.step for firing in tevent.create_trial(out_dir).firings()] == [12, 13]
-    assert rule.report["RuleTriggered"] == 1
+        if is_told:
+            hook.load_state_dict(state)
+        record(hook, losses([9] + [1] * 11 + [90]))
+    assert [firing.step for firing in tevent.create_trial(out_dir).firings()] == [12, *later]
+    assert rule.report["RuleTriggered"] == len(later)

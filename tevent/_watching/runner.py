@@ -66,9 +66,11 @@ class RuleRunner:
                     warn_safely(f"rule {rule.rule_name} has checked nothing so far: {lack}")
 
     def _recall(self) -> None:
-        """The last steps before a restart are what the first ones after it are held against."""
+        """The last steps before a restart are what the first ones after it are held against,
+        unless a seam parts them."""
         rules, self._yet_to_recall = self._yet_to_recall, []
-        if not (rules and (first_step := self._writer.start.first_step)):
+        first_step = self._writer.start.first_step
+        if not (rules and first_step) or self._writer.start.seam:
             return
         try:
             for steps in deque(Cursor(self._trial, 0, first_step).arrived(), maxlen=2):
@@ -128,7 +130,7 @@ class RuleRunner:
         for rule in (*self._inside, *self._outside) if self._boundaries > 1 else ():
             try:
                 rule._conclude()
-                if caveat := rule._caveat():
+                if caveat := rule._note():
                     get_logger().warning("rule %s: %s", rule.rule_name, caveat)
             except InsufficientInformationForRuleInvocation as error:
                 if id(rule) not in self._doubted:

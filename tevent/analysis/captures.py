@@ -65,7 +65,8 @@ class Captures:
                 self.uncounted.append(capture)
         self.made.sort(key=lambda capture: (capture.step, capture.worker))
 
-    def unsaved_rows(self, columns: Sequence[str]) -> list[pa.Table]:
+    def unsaved_rows(self, columns: Sequence[str], steps: tuple[float, float]) -> list[pa.Table]:
         """Each offender that has no row of its own, under its own name and kind."""
         schema = pa.schema(map(EVENTS_SCHEMA.field, columns))
-        return [row.select(columns).cast(schema) for row in self._offenders]
+        within = (row for row in self._offenders if steps[0] <= row["step"][0].as_py() <= steps[1])
+        return [row.select(columns).cast(schema) for row in within]

@@ -15,12 +15,13 @@ from tevent.analysis.order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis.pairs import COMPARED_COLUMNS, Tolerance, differences, has_digests, paired
 from tevent.analysis.rows import (
     counts,
+    lost_rows,
     rows_between,
     snapshot,
     step_windows,
     with_names,
 )
-from tevent.exceptions import SMDebugValueError, TeventWarning
+from tevent.exceptions import DamagedRunError, SMDebugValueError, TeventWarning
 from tevent.trials import Trial
 from tevent.trials.row_statistics import NONFINITE_COUNTS, Flags
 
@@ -64,6 +65,8 @@ class Comparison:
     names_only_in_a: list[str] = field(default_factory=list)
     """Those of which no row could be compared."""
     names_only_in_b: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    """A sentence for each thing that either run dropped, or that is missing or unreadable."""
 
 
 def first_divergence(
@@ -79,8 +82,11 @@ def first_divergence(
 
     Without a tolerance, digests are compared, and statistics where there are none; if those show
     no difference, a warning says that this proves no equality. With one, only statistics are.
+    Raises `DamagedRunError` if it finds no difference and either run has lost rows.
     """
     found = compare_runs(a, b, rtol=rtol, atol=atol, regex=regex, ignore=ignore)
+    if found.divergence is None and found.lost:
+        raise DamagedRunError(f"the runs may differ in rows that are lost: {found.lost[0]}")
     if found.divergence is None and found.by_statistics and rtol is None and atol is None:
         warnings.warn(without_digests(found), TeventWarning, stacklevel=2)
     return found.divergence
@@ -137,6 +143,9 @@ def compare_runs(
             found.divergence = _first(pairs[0].filter(at_last), pairs[1].filter(at_last), columns)
             break
 
+    for trial, reader in zip((a, b), readers, strict=True):
+        losses = reader.losses if found.divergence else lost_rows(reader)
+        found.lost += [f"{trial.name}: {loss}" for loss in losses]
     if not found.by_digest + found.by_statistics:
         chosen = " chosen" if regex is not None or ignore else ""
         raise SMDebugValueError(

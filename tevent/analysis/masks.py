@@ -26,7 +26,9 @@ def is_mask(reader: RunReader, survey: Survey, name: str, end: float) -> bool:
     from_start = survey.first_masked.get(name) == survey.first_seen[name] < end
     if from_start and not survey.was_plain(name, end):
         return True
-    table = reader.table(["step", "kind", *SIGN_COLUMNS], [name], (0, end - 1))
+    table = reader.table(
+        ["step", "kind", *SIGN_COLUMNS], [name], (survey.start, min(end - 1, survey.last))
+    )
     if {"parameter", "buffer"}.intersection(table["kind"].unique().to_pylist()):
         return False  # these do not depend on the batch
     steps = counts(table, "step")

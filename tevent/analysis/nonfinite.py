@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ from tevent.analysis.rows import (
     rows_between,
     scan,
     snapshot,
+    stretches,
     with_names,
 )
 from tevent.analysis.survey import SIGN_COLUMNS, SKIPPED, SURVEYED_COLUMNS, Signs, Survey
@@ -100,25 +102,47 @@ def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | Non
 
 
 def examine(trial: Trial, ignore: Patterns = None) -> Examination:
+    """Each stretch between seams is examined by itself, up to the first with a tensor to blame."""
     reader, is_chosen = snapshot(trial), chooser(ignore=ignore)
     captures, found = Captures(reader), Examination()
-    tables = reader.scan(NONFINITE_COUNTS)
-    if any(t["nan_count"].null_count or are_nonfinite(t).any() for t in tables):
-        unsaved = captures.unsaved_rows(["kind", *SURVEYED_COLUMNS])
-        survey = Survey(itertools.chain(scan(reader, SURVEYED_COLUMNS), unsaved), is_chosen)
-        found = _judged(reader, survey, captures)
+    for stretch in stretches(reader):
+        part = _examine_stretch(reader, captures, is_chosen, stretch)
+        found = Examination(
+            part.first,
+            tuple(sorted({*found.masks, *part.masks})),
+            found.overflow_steps + part.overflow_steps,
+            found.uncounted_rows + part.uncounted_rows,
+            found.unrecorded + part.unrecorded,
+        )
+        if found.first:
+            break
+    return replace(found, captures=tuple(captures.made))
 
-    end = found.first.step if found.first else math.inf
+
+def _examine_stretch(
+    reader: RunReader,
+    captures: Captures,
+    is_chosen: Callable[[str], bool],
+    stretch: tuple[float, float],
+) -> Examination:
+    found, (start, last) = Examination(), stretch
+    tables = reader.scan(NONFINITE_COUNTS, steps=stretch)
+    if any(t["nan_count"].null_count or are_nonfinite(t).any() for t in tables):
+        unsaved = captures.unsaved_rows(["kind", *SURVEYED_COLUMNS], stretch)
+        rows = itertools.chain(scan(reader, SURVEYED_COLUMNS, stretch), unsaved)
+        found = _judged(reader, Survey(rows, is_chosen, stretch), captures)
+
+    end = found.first.step if found.first else last + 1
     unrecorded = [
         f"{capture.tensor} held NaN or Inf at step {capture.step}, at which it was not recorded."
         for capture in captures.uncounted
-        if capture.step < end and is_chosen(capture.tensor or "")
+        if start <= capture.step < end and is_chosen(capture.tensor or "")
     ]
-    skips = last_skips(reader) if is_chosen(STEP_SKIPPED) else []
+    skips = last_skips(reader, stretch) if is_chosen(STEP_SKIPPED) else []
     if len(skips) >= PERSISTENT and skips[0] < end:
         began = f"That began at step {skips[0]}, whose non-finite gradients were not recorded."
         unrecorded.append(f"{STUCK.format(len(skips))} {began}")
-    return replace(found, unrecorded=tuple(unrecorded), captures=tuple(captures.made))
+    return replace(found, unrecorded=tuple(unrecorded))
 
 
 def _judged(reader: RunReader, survey: Survey, captures: Captures) -> Examination:
@@ -163,9 +187,7 @@ def _judged_rows(
     """The rows of one step by worker, each with its signs and whether it is `blamed`."""
     columns = dict.fromkeys(["step", "mode", "mode_step", *ORDER_COLUMNS, *SIGN_COLUMNS])
     table = rows_between(reader, list(columns), (step, step))
-    unsaved = [
-        row for row in captures.unsaved_rows(table.column_names) if row["step"][0].as_py() == step
-    ]
+    unsaved = captures.unsaved_rows(table.column_names, (step, step))
     table = with_names(pa.concat_tables([table, *unsaved]), survey.is_chosen)
     signs = Signs(table)
     for sign in _SIGNS:

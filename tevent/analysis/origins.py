@@ -60,7 +60,7 @@ class Surroundings:
     def _history(self) -> tuple[tuple[int, float], ...]:
         row = self._row
         columns = ["step", "worker", "mode", "abs_max"]
-        table = self._reader.table(columns, [row["name"]], (0, row["step"] - 1))
+        table = self._reader.table(columns, [row["name"]], (self._survey.start, row["step"] - 1))
         steps, sizes = counts(table, "step"), floats(table, "abs_max")
         own = Labels(table["worker"]).among(row["worker"])
         self._last_seen = int(steps[own].max()) if own.any() else None
@@ -168,7 +168,8 @@ class Surroundings:
         if self._row["kind"] != "parameter":
             return "unknown", ["No gradient was recorded at this step, and one may have caused it."]
         if self._last_seen is None:
-            return "unknown", ["This is its first record: check how it was initialised or loaded."]
+            record = "its first record" + (" since the seam" if self._survey.start else "")
+            return "unknown", [f"This is {record}: check how it was initialised or loaded."]
         gradients = self._survey.steps.get(step - 1, 0) & (GRADIENT | BAD_GRADIENT)
         if self._last_seen == step - 1 and gradients == GRADIENT:
             return "optimizer", [

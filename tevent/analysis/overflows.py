@@ -37,9 +37,9 @@ class Verdict:
         return self
 
 
-def last_skips(reader: RunReader) -> list[int]:
+def last_skips(reader: RunReader, stretch: tuple[float, float]) -> list[int]:
     """The steps whose updates a registered scaler has skipped since it last let one through."""
-    table = reader.table(["step", "max"], [STEP_SKIPPED])
+    table = reader.table(["step", "max"], [STEP_SKIPPED], stretch)
     steps, skipped = counts(table, "step"), floats(table, "max") > 0
     return sorted(set(steps[steps > steps[~skipped].max(initial=-1)].tolist()))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent.exceptions import SMDebugTypeError
-from tevent.store.format import CAPTURE
+from tevent.store.format import CAPTURE, EVENTS_SCHEMA
 from tevent.store.reader import ALL_STEPS, RunReader
 from tevent.trials import Trial
 from tevent.trials.index import Integers
@@ -65,9 +67,11 @@ def with_names(table: pa.Table, is_chosen: Callable[[str], bool]) -> pa.Table:
     return table if chosen.all() else table.filter(chosen)
 
 
-def scan(reader: RunReader, columns: Sequence[str]) -> Iterator[pa.Table]:
+def scan(
+    reader: RunReader, columns: Sequence[str], steps: tuple[float, float] = ALL_STEPS
+) -> Iterator[pa.Table]:
     """In no set order, with `kind`, without captures, and never empty."""
-    for table in map(without_captures, reader.scan(["kind", *columns])):
+    for table in map(without_captures, reader.scan(["kind", *columns], steps=steps)):
         if table.num_rows:
             yield table
 
@@ -77,6 +81,20 @@ def rows_between(
 ) -> pa.Table:
     """With `kind`, and without captures. Both ends of `steps` are included."""
     return without_captures(reader.table(["kind", *columns], steps=steps))
+
+
+def stretches(reader: RunReader) -> list[tuple[float, float]]:
+    """The ranges of steps between the seams, with both ends included."""
+    edges = [0, *reader.roster.seams(), math.inf]
+    return [(first, end - 1) for first, end in itertools.pairwise(edges)]
+
+
+def lost_rows(reader: RunReader) -> list[str]:
+    """A sentence for each thing that was dropped, is missing or cannot be read. It reads every
+    column, since damage shows only when it is met."""
+    for _ in reader.scan(EVENTS_SCHEMA.names):
+        pass
+    return reader.losses
 
 
 def step_windows(readers: Iterable[RunReader]) -> Iterator[tuple[int, int]]:

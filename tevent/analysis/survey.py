@@ -59,8 +59,16 @@ class Signs:
 
 
 class Survey:
-    def __init__(self, tables: Iterable[pa.Table], is_chosen: Callable[[str], bool]) -> None:
+    """Of one stretch between seams, from the step `start` to the step `last`."""
+
+    def __init__(
+        self,
+        tables: Iterable[pa.Table],
+        is_chosen: Callable[[str], bool],
+        stretch: tuple[float, float],
+    ) -> None:
         self.is_chosen = is_chosen
+        self.start, self.last = stretch
         self.steps: dict[int, int] = defaultdict(int)
         """The flags above."""
         self.scales: dict[int, float] = {}

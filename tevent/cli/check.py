@@ -24,9 +24,9 @@ from tevent.exceptions import SMDebugError
 
 if TYPE_CHECKING:
     from tevent.rules import Firing
-    from tevent.rules.checking import Outcome, RunCheck
+    from tevent.rules.checking import Outcome
+    from tevent.rules.judgement import Judgement
 
-_EXIT_CODES = {"healthy": 0, "fired": 1, "unchecked": 2}
 _SECONDS_TO_START = 60
 _LISTED = 3
 
@@ -60,13 +60,14 @@ def command(
 ) -> None:
     """Check runs against rules.
 
-    Exits with 1 if a rule fired; else with 2 if a run, or a rule asked for by name, could not be
-    checked; else with 0.
+    Exits with 1 if a rule fired or, with the default set, the job failed; else with 2 if rows are
+    lost, or a run or a rule asked for by name could not be checked; else with 0.
     """
     from tevent.rules import Actions
     from tevent.rules.action.local import headline
     from tevent.rules.checking import DEFAULT_RULES, RunCheck
     from tevent.rules.following import keep_polling
+    from tevent.rules.judgement import EXIT_CODES, Judgement, judge
     from tevent.rules.specs import check_spec
 
     named = [spec for spec in specs if spec != "default"]
@@ -94,15 +95,17 @@ def command(
                 checks.append(RunCheck(trial, [*named, *defaults], actions, follow, store, found))
     with contextlib.redirect_stdout(sys.stderr), progress("Following" if follow else "Checking"):
         keep_polling([check.poll for check in checks if isinstance(check, RunCheck)])
+        judgements = [
+            judge(check, len(named)) if isinstance(check, RunCheck) else Judgement(error=check)
+            for check in checks
+        ]
 
-    results = [_result(run, check, len(named)) for run, check in zip(runs, checks, strict=True)]
-    verdicts = {result["verdict"] for result in results}
-    verdict = next(word for word in ("fired", "unchecked", "healthy") if word in verdicts)
+    verdict = min((found.verdict for found in judgements), key=list(EXIT_CODES).index)
     if as_json:
-        print_json({"verdict": verdict, "runs": results})
+        print_json({"verdict": verdict, "runs": list(map(_document, runs, judgements))})
     else:
-        print_lines(line for result in results for line in _lines(result))
-    raise SystemExit(_EXIT_CODES[verdict])
+        print_lines(line for lines in map(_lines, runs, judgements) for line in lines)
+    raise SystemExit(EXIT_CODES[verdict])
 
 
 @contextlib.contextmanager
@@ -119,59 +122,44 @@ def _custom_code() -> Iterator[None]:
         raise CannotRun(f"a rule could not be built: {type(error).__name__}: {error}") from None
 
 
-def _rule_result(outcome: Outcome) -> dict[str, Any]:
+def _rule_document(outcome: Outcome) -> dict[str, Any]:
     rule, ledger = outcome.rule, outcome.rule._ledger
-    reason = outcome.error or outcome.lack
     return {
         "rule": rule.rule_name,
         "parameters": str(rule.report.get("RuleParameters", "")),
-        "verdict": "fired" if ledger.firing_steps else "unchecked" if reason else "healthy",
-        "note": reason or rule._caveat(),
+        "verdict": outcome.verdict,
+        "note": outcome.note,
         "firing_steps": ledger.firing_steps,
         "last_firing_step": ledger.last_firing_step,
         "firings": list(map(dataclasses.asdict, outcome.firings)),
     }
 
 
-def _result(run: str, check: RunCheck | str, named: int) -> dict[str, Any]:
-    """The first `named` rules were asked for by name."""
-    error: str | None
-    if isinstance(check, str):
-        status, steps, error, outcomes = None, 0, check, []
-    else:
-        status, steps, error, outcomes = (
-            check.trial.status,
-            check.steps,
-            check.error,
-            check.outcomes,
-        )
-    rules = list(map(_rule_result, outcomes))
-    verdicts = [rule["verdict"] for rule in rules]
-    # That the job keeps writing says nothing of what it wrote.
-    judged = [r["verdict"] for r in rules[named:] if r["rule"] != "StalledTrainingRule"]
-    failed = error or any(outcome.error for outcome in outcomes) or "unchecked" in verdicts[:named]
-    is_checked = not failed and "healthy" in verdicts[:named] + judged
-    verdict = "fired" if "fired" in verdicts else "healthy" if is_checked else "unchecked"
+def _document(run: str, found: Judgement) -> dict[str, Any]:
     return {
         "run": run,
-        "verdict": verdict,
-        "status": status,
-        "steps": steps,
-        "error": error,
-        "rules": rules,
+        "verdict": found.verdict,
+        "status": found.facts.get("status"),
+        "steps": found.checked_steps,
+        "steps_taken": found.facts.get("steps_taken"),
+        "seams": found.facts.get("seams", []),
+        "error": found.error,
+        "faults": found.other_faults(),
+        "gaps": found.gaps(),
+        "rules": list(map(_rule_document, found.outcomes)),
     }
 
 
-def _lines(result: dict[str, Any]) -> Iterator[str]:
-    words = {"healthy": "healthy", "fired": "FIRED", "unchecked": "not checked"}
-    about = f" ({result['status']}, {result['steps']} saved steps)" if result["status"] else ""
-    error = f": {result['error']}" if result["error"] else ""
-    yield f"{result['run']}: {words[result['verdict']]}{about}{error}"
-    rules = result["rules"]
+def _lines(run: str, found: Judgement) -> Iterator[str]:
+    from tevent.rules.judgement import WORDS
+
+    yield f"{run}: {found.headline()}"
+    yield from (f"  {line}" for line in [*found.other_faults(), *found.limits(with_rules=False)])
+    rules = list(map(_rule_document, found.outcomes))
     names = [rule["rule"] for rule in rules]
     for rule in sorted(rules, key=lambda rule: rule["verdict"] != "fired"):
         label = rule["rule"] + (f":{rule['parameters']}" if names.count(rule["rule"]) > 1 else "")
-        line, firings = f"  {words[rule['verdict']]:<11}  {label}", rule["firings"]
+        line, firings = f"  {WORDS[rule['verdict']]:<11}  {label}", rule["firings"]
         if (count := rule["firing_steps"]) > 1:
             line += f" at {count} steps, from {firings[0]['step']} to {rule['last_firing_step']}"
         yield line + (f": {rule['note']}" if rule["note"] else "")

@@ -35,7 +35,7 @@ def command(
     """Find the first step and tensor at which the runs A and B differ.
 
     Without a tolerance, digests are compared where both runs have them. Exits with 0 if no
-    difference was found, 1 if one was, and 2 if the runs could not be compared.
+    difference was found, 1 if one was, and 2 if the runs could not be compared or have lost rows.
     """
     from tevent.analysis import compare_runs
 
@@ -49,11 +49,17 @@ def command(
         if setups[0].get(key) != setups[1].get(key)
     }
     if as_json:
-        print_json({**asdict(found), "exact": not found.by_statistics, "environment": changes})
+        print_json(
+            {
+                **asdict(found),
+                "exact": not (found.by_statistics or found.lost),
+                "environment": changes,
+            }
+        )
     else:
         print_lines(_lines(found, rtol is not None or atol is not None))
         print_lines(f"{key}: {one} against {other}" for key, (one, other) in changes.items())
-    raise SystemExit(1 if found.divergence else 0)
+    raise SystemExit(1 if found.divergence else 2 if found.lost else 0)
 
 
 def _flat(environment: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,12 +79,15 @@ def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
         yield divergence.headline
         yield from (f"  {note}" for note in divergence.notes)
         yield f"Compared {rows}, up to that step."
+    elif found.lost:
+        yield f"Not settled: the {rows} compared show no difference, but other rows are lost."
     elif tolerant:
         yield f"The runs agree within the tolerance in the {rows} compared."
     elif found.by_statistics:
         yield f"No difference was found in the {rows} compared."
     else:
         yield f"The runs are equal, bit for bit, in the {rows} compared."
+    yield from (f"Lost in {loss}" for loss in found.lost)
     if found.by_statistics and not tolerant:
         yield without_digests(found)
     for side, number, names in (

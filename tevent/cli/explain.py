@@ -12,7 +12,7 @@ from tevent.cli.opening import open_snapshot
 from tevent.cli.output import CannotRun, json_option, print_json, print_lines, progress
 
 if TYPE_CHECKING:
-    from tevent.analysis.findings import Findings
+    from tevent.rules.judgement import Judgement
 
 
 @click.command("explain")
@@ -20,40 +20,40 @@ if TYPE_CHECKING:
 @click.option("--ignore", multiple=True, help="Do not blame the tensors that match. Repeatable.")
 @json_option
 def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
-    """Say where a run went wrong: how it ended, its first NaN or Inf, and its stored firings.
+    """Say where a run went wrong: how it ended, its first NaN or Inf, and which rules fire.
 
     Exits with 0 if none of these shows a fault, 1 if one does, and 2 if it could not tell.
     """
-    from tevent.analysis.findings import findings_of
+    from tevent.rules.judgement import EXIT_CODES, explain
 
     with progress("Reading"):
-        found = findings_of(open_snapshot(run), ignore)
-    if found.is_healthy and not found.facts["steps"]:
+        found = explain(open_snapshot(run), ignore)
+    if found.verdict == "unchecked" and not (found.facts["steps"] or found.lost):
         raise CannotRun(f"{found.facts['path']} holds no rows to explain")
     examination = asdict(found.examination)
     if as_json:
         print_json(
             {
                 **found.facts,
-                "healthy": found.is_healthy,
+                "verdict": found.verdict,
+                "healthy": found.verdict == "healthy",
                 "first_nonfinite": examination.pop("first"),
                 **examination,
                 "firings": list(map(asdict, found.firings)),
-                "dropped": found.dropped,
+                "dropped": found.lost,
+                "gaps": found.gaps(),
             }
         )
     else:
         print_lines(_lines(found))
-    if not found.is_healthy:
-        raise SystemExit(1)
-    if not found.is_complete:
-        raise CannotRun("some rows could not be examined")
+    raise SystemExit(EXIT_CODES[found.verdict])
 
 
-def _lines(found: Findings) -> Iterator[str]:
+def _lines(found: Judgement) -> Iterator[str]:
     from tevent.trials.wording import counted
 
-    yield f"{found.facts['name']}: {found.status()}"
+    yield f"{found.facts['name']}: {found.headline()}"
+    yield from (f"  {line}" for line in found.limits())
     yield ""
     if first := found.examination.first:
         yield f"First non-finite tensor: {first.headline}"
@@ -71,7 +71,7 @@ def _lines(found: Findings) -> Iterator[str]:
         later = later if len(firings) > 1 else ""
         yield f"{firings[0].rule} fired at step {firings[0].step}{later}: {firings[0].message}"
     if not found.firings:
-        yield "No firings are stored; `tevent check --store` evaluates rules."
+        yield "No rule fired; `tevent check` lists those that could judge the run."
     yield from map(str, found.examination.captures)
     if first and not found.examination.captures:
         yield "There is no capture to replay; capture_on_nonfinite=True keeps one."

@@ -8,7 +8,7 @@ import click
 
 from tevent.cli import choosing
 from tevent.cli.default_names import default_file, stamp_of
-from tevent.cli.output import json_option, print_json, print_lines, progress
+from tevent.cli.output import CannotRun, json_option, print_json, print_lines, progress
 
 
 @click.command("report")
@@ -34,7 +34,8 @@ def command(
 ) -> None:
     """Write one HTML file that works offline: findings, loss, heat maps and every tensor.
 
-    Several runs are overlaid. Fewer tensors or steps leave room for more detail.
+    Several runs are overlaid. Fewer tensors or steps leave room for more detail. Exits with 2,
+    once the file is written, if a run has lost rows; its other findings are in the file.
     """
     from tevent.report import write_report
     from tevent.trials import create_trial
@@ -51,3 +52,6 @@ def command(
         print_json({"path": str(path), "bytes": size})
     else:
         print_lines([f"Wrote {path} ({size / 1e6:.1f} MB)"])
+    for run, trial in zip(runs, trials, strict=True):
+        if lost := trial._reader.losses:
+            raise CannotRun(f"the report lacks rows of {run}: {lost[0]}")

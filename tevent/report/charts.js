@@ -31,6 +31,7 @@ function findingLines(shownRuns) {
     type: "line", x0: step, x1: step, y0: 0, y1: 1, yref: "paper", line: { color: themed(colour), width: 1, dash: "dot" },
   });
   return shownRuns.flatMap((run) => [
+    ...run.seams.map((step) => line(step - 0.5, "faint")),
     ...run.rules.map((rule) => line(rule.firings[0].step, "warn")),
     ...(run.nonfinite ? [line(run.nonfinite.step, "bad")] : []),
   ]);

@@ -24,13 +24,14 @@ function ruleFinding({ rule, count, lastStep, firings }) {
 function runFindings(run) {
   const first = run.nonfinite, swatch = runs.length > 1 && element("i", { className: "swatch" });
   if (swatch) swatch.style.background = run.colour;
-  return element("div", { className: `card run ${run.healthy ? run.tone : "bad"}` },
+  return element("div", { className: `card run ${{ healthy: "good", unchecked: "" }[run.verdict] ?? "bad"}` },
     element("div", { className: "bar" }, swatch, element("h3", {}, run.name), element("span", { className: "hint" }, run.summary)),
+    run.limits.length && finding("Limits", run.verdict === "unchecked" ? "warn" : "", ...run.limits.map((limit) => element("p", {}, limit))),
     first
       ? finding("First NaN or Inf", "bad", element("p", {}, element("b", {}, ...sentence(first.headline, first.name))),
         element("p", {}, first.notes.join(" ")), ...run.remarks.map(hint))
       : finding("NaN and Inf", run.tone, element("p", {}, "No recorded tensor is to blame for one."), ...run.remarks.map(hint)),
     ...run.rules.map(ruleFinding),
     run.unlistedRules && hint(`${counted(run.unlistedRules, "more rule")} fired; tevent explain lists them.`),
-    !run.rules.length && finding("Rules", "", hint("No firings are stored; tevent check --store evaluates rules.")));
+    !run.rules.length && finding("Rules", "", hint("No rule fired; tevent check lists those that could judge the run.")));
 }

@@ -103,7 +103,7 @@ document.title = `${byId("title").textContent} - tevent report`;
 byId("findings").append(...runs.map(runFindings));
 byId("thinning").textContent = thinningNote();
 byId("heat-run").append(...runs.map((run) => element("option", {}, run.name)));
-byId("heat-run").selectedIndex = Math.max(0, runs.findIndex((run) => !run.healthy));
+byId("heat-run").selectedIndex = Math.max(0, runs.findIndex((run) => run.verdict !== "healthy"));
 byId("heat-run").hidden = runs.length === 1;
 byId("heat-run").onchange = byId("relative").onchange = keepingHeight(drawHeatMaps);
 byId("layer-filter").oninput = afterPause(keepingHeight(drawHeatMaps));

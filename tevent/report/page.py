@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from tevent._extras import require
-from tevent.analysis.findings import Findings, findings_of
 from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.refreshing import no_refresh
 from tevent.analysis.rows import snapshot
 from tevent.exceptions import SMDebugValueError
 from tevent.report.catalog import Catalog
 from tevent.report.thinning import Cells, spans_within
+from tevent.rules.judgement import Judgement, explain
 from tevent.trials import Trial
 
 PAGE_BYTES = 14_500_000
@@ -50,7 +50,7 @@ def write_report(
     if regex is not None and not any(map(is_chosen, names)):
         raise SMDebugValueError(f"no tensor matches {regex!r}")
     with no_refresh(trials):
-        findings = list(map(findings_of, trials))
+        findings = list(map(explain, trials))
     runs = [_described(found, findings) for found in findings]
 
     scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
@@ -73,20 +73,22 @@ def _checked_target(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _described(found: Findings, everyone: list[Findings]) -> dict[str, Any]:
+def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
     facts, first = found.facts, found.examination.first
     namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
     rules = found.by_rule()
     return {
         "name": facts["name" if len(namesakes) == 1 else "path"],
         "status": facts["status"],
-        "summary": found.status(),
-        "healthy": found.is_healthy,
+        "summary": found.headline(),
+        "verdict": found.verdict,
+        "limits": found.limits(),
+        "seams": facts["seams"],
         "firstStep": facts["first_step"],
         "lastStep": facts["last_step"],
         "nonfinite": first and {"headline": first.headline, **vars(first)},
         "remarks": [*found.remarks(), *map(str, found.examination.captures)],
-        "tone": "bad" if found.examination.unrecorded else "good" if found.is_complete else "",
+        "tone": "bad" if found.examination.unrecorded else "" if found.gaps() else "good",
         "masks": found.examination.masks,
         "unlistedRules": len(rules[_RULES:]),
         "rules": [

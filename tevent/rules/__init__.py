@@ -14,6 +14,7 @@ from tevent.rules.magnitudes import AllZero, TensorVariance, VanishingGradient
 from tevent.rules.nonfinite import ExplodingTensor
 from tevent.rules.progress import LossNotDecreasing
 from tevent.rules.req_tensors import RequiredTensors, RequiredTensorsForTrial
+from tevent.rules.rises import DivergingLoss
 from tevent.rules.rule import Rule
 from tevent.rules.rule_invoker import invoke_rule
 from tevent.rules.spikes import GradientSpike, LossSpike
@@ -27,6 +28,7 @@ __all__ = [
     "ClassImbalance",
     "Confusion",
     "DeadRelu",
+    "DivergingLoss",
     "ExplodingTensor",
     "Firing",
     "GradientSpike",

@@ -39,6 +39,7 @@ class DeadRelu(BuiltIn):
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()
+        rows = rows.take(rows["nan_count"] == 0)  # a NaN is neither active nor dead
         active = 100 - 100 * rows["zero_count"] / rows["numel"]
         # The share of zeros bounds that of dead units from both sides.
         most = 100 * (100 - active) / (100 - self.threshold_inactivity)
@@ -68,13 +69,16 @@ class DeadRelu(BuiltIn):
                 self._fire_at(rows, at, (dead, self.threshold_layer, words))
 
     def _shortfall(self) -> str:
-        return f"its layers were saved for under {_LEAST_SAMPLES} samples; lower save_interval"
+        advice = self._chosen.more_steps()
+        return f"its layers were saved for under {_LEAST_SAMPLES} samples without NaN; {advice}"
 
 
 @dataclass(eq=False, repr=False)
 class SaturatedActivation(BuiltIn):
     """Fires when over `threshold_layer` percent of a layer's units get over `threshold_inactivity`
     percent of their inputs from beyond the limits: sigmoid's if the name says so, else tanh's."""
+
+    _NEEDS = ("min", "max")
 
     collection_names: Names = None
     tensor_regex: Patterns = ".*tanh_input|.*sigmoid_input"
@@ -99,13 +103,18 @@ class SaturatedActivation(BuiltIn):
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()
+        rows = rows.take(rows["nan_count"] == 0)
         sigmoid = [c for c in np.unique(rows["name"]) if "sigmoid" in rows.source.names[c].lower()]
         limits = np.array(list(self._limits.values()))[np.isin(rows["name"], sigmoid).astype(int)]
         within = (limits[:, 0] <= rows["min"]) & (rows["max"] <= limits[:, 1])
+        within &= rows.nonfinite() == 0  # the extremes are those of the finite elements
         self._judged += int(within.sum())
         for at in np.flatnonzero(~within).tolist():
             if finding := self._saturation(rows, at, *limits[at]):
                 self._fire_at(rows, at, finding)
+
+    def _shortfall(self) -> str:
+        return "all of its inputs hold NaN"
 
     def _saturation(self, rows: Rows, at: int, low: float, high: float) -> Finding | None:
         if (value := rows.value(at)) is not None:

@@ -22,6 +22,7 @@ from tevent.rules.rule import Rule
 from tevent.rules.selection import Role, Selection
 from tevent.store.signals import Firing
 from tevent.trials import Trial
+from tevent.trials.wording import some
 
 KEEP_VALUES = "keep the values with ReductionConfig(save_raw_tensor=True)"
 
@@ -50,6 +51,12 @@ class BuiltIn(Rule):
 
     _RECALLS: ClassVar[bool] = False
     """Whether its history is cheap and long enough to be read again when a job restarts."""
+    _NEEDS: ClassVar[tuple[str, ...]] = ()
+    """The reductions that let it judge a tensor that was imported without its values."""
+    _JUDGES_NONFINITE: ClassVar[bool] = False
+    """Whether a tensor that holds NaN or Inf still gets a verdict from it."""
+    _COVERS_THE_RUN: ClassVar[bool] = True
+    """False for a rule that needs no tensors of the later steps."""
 
     base_trial: Trial = None  # type: ignore[assignment]
     action_str: object = dataclasses.field(default="", kw_only=True)
@@ -107,7 +114,7 @@ class BuiltIn(Rule):
 
     def _shortfall(self) -> str:
         """What is missing, given that tensors were selected and none could be judged."""
-        return "too few steps have been saved; lower save_interval"
+        return f"too few steps have been saved; {self._chosen.more_steps()}"
 
     def _bind_trial(self, trial: Trial | None) -> None:
         super()._bind_trial(trial)
@@ -117,6 +124,8 @@ class BuiltIn(Rule):
         self._chosen: Selection
         self._found: dict[int, Verdict] = {}
         self._judged = 0
+        self._seam: tuple[int, int] | None = None
+        """The last seam that it has crossed, and what `_judged` was then."""
         self._seen: tuple[int, int] | None = None
         """The first and the last step that the running state covers."""
         self._valueless: dict[str, None] = {}
@@ -130,7 +139,7 @@ class BuiltIn(Rule):
         patterns: Sequence[str] | None = None,
     ) -> Selection:
         role = None if collections or patterns else default
-        return Selection(self.base_trial, role, collections, patterns)
+        return Selection(self.base_trial, role, collections, patterns, self._NEEDS)
 
     def _fire(self, step: int, tensor: str | None, worker: str | None, finding: Finding) -> None:
         verdict = self._found.setdefault(step, Verdict([], 0))
@@ -159,14 +168,34 @@ class BuiltIn(Rule):
     def _verdicts(self, steps: list[int]) -> list[Verdict]:
         source = Source.of(self._bound_trial()._reader)
         with no_refresh(self.trials), np.errstate(all="ignore"):
-            if steps:
-                first, last = self._seen or (steps[0], -1)
-                if steps[0] <= last:  # a restart, or a caller who goes back
-                    self._start_over()
-                    for earlier in Cursor(self.base_trial, first, steps[0]).arrived():
-                        self._judge(source.rows(earlier))
-                self._seen = min(first, steps[0]), steps[-1]
-            return self._collect(lambda: self._judge(source.rows(steps)))
+            if steps and self._seen and steps[0] <= self._seen[1]:  # a restart, or a step back
+                first = self._seen[0]
+                self._start_over()
+                for earlier in Cursor(self.base_trial, first, steps[0]).arrived():
+                    self._judge_by_stretch(source, earlier)
+            return self._collect(lambda: self._judge_by_stretch(source, steps))
+
+    def _judge_by_stretch(self, source: Source, steps: list[int]) -> None:
+        """At each seam the rule settles what it holds, as at the end of a run, and begins anew."""
+        rows = source.rows(steps)
+        if steps:
+            first, last = self._seen or (steps[0], steps[0])
+            self._seen = first, steps[-1]
+            for seam in self.base_trial._reader.roster.seams():
+                if last < seam <= steps[-1]:
+                    if (before := rows["step"] < seam).any():
+                        self._judge(rows.take(before))
+                    self._cross_seam(seam)
+                    rows = rows.take(~before)
+        self._judge(rows)
+
+    def _cross_seam(self, seam: int) -> None:
+        self._finish()
+        # A selection holds no history, and remembers what it has matched.
+        selections = {key: s for key, s in vars(self).items() if isinstance(s, Selection)}
+        self._begin()
+        vars(self).update(selections)
+        self._seam = seam, self._judged
 
     def _collect(self, judge: Callable[[], None]) -> list[Verdict]:
         before, self._found = self._judged, {}
@@ -197,16 +226,20 @@ class BuiltIn(Rule):
             return self._chosen.advice()
         return self._without_values() or self._shortfall()
 
-    def _caveat(self) -> str | None:
-        if self._chosen.lacks_statistics:
-            return "tensors that were imported without their values are left out"
+    def _doubt(self) -> str | None:
+        if self._chosen.left_out:
+            return self._chosen.imported_lack()
+        if self._seam and self._seam[1] == self._judged and not self._ledger.firing_steps:
+            return f"it could judge nothing since the seam at step {self._seam[0]}"
         return self._without_values()
+
+    def _caveat(self) -> str | None:
+        return None
 
     def _without_values(self) -> str | None:
         if not self._valueless:
             return None
-        more = len(self._valueless) - 1
-        names = next(iter(self._valueless)) + (f" and {more} more" if more else "")
+        names = some(list(self._valueless), 1)
         return f"statistics alone cannot settle {names}; {KEEP_VALUES} in that collection"
 
     def _conclude(self) -> list[Firing]:

@@ -14,7 +14,8 @@ from tevent.rules.built_in import KEEP_VALUES, BuiltIn, Finding, Selective
 from tevent.rules.closeness import COMPARED, Tolerance, value_at
 from tevent.rules.parameters import Flag, Magnitude, OptionalCount, Several
 from tevent.rules.rows import TRAIN, Column, Rows
-from tevent.rules.selection import UPDATES, WEIGHTS, skipped_steps
+from tevent.rules.selection import UPDATES, WEIGHTS, is_included, skipped_steps
+from tevent.trials.wording import some
 
 
 @dataclass(eq=False, repr=False)
@@ -34,11 +35,17 @@ class WeightUpdateRatio(BuiltIn):
         self._chosen, self._updates = self._selection(WEIGHTS), self._selection(UPDATES)
         self._earlier: dict[Hashable, tuple[int, Column]] = {}
 
+    def _start_over(self) -> None:
+        super()._start_over()
+        self._updated: set[str] = set()
+        """The weights that have a row in `updates` at some step."""
+
     def _judge(self, rows: Rows) -> None:
         rows = rows.training()
         weights = self._chosen(rows).latest()
         # A step that a scaler skipped changes nothing, and is no start for a comparison either.
         weights = weights.take(~np.isin(weights["step"], skipped_steps(rows)))
+        weights = weights.take(weights.nonfinite() == 0)
         changes = self._recorded_changes(weights, rows)
         norms = weights["l2"].copy()
         without = np.isnan(changes) & (weights["digest"] == 0)
@@ -56,6 +63,8 @@ class WeightUpdateRatio(BuiltIn):
             side, bound = (
                 ("over", self.large_threshold) if large else ("under", self.small_threshold)
             )
+            if not ratios[at]:
+                return 0, bound, "did not change: it is frozen, or no update reaches it"
             return ratios[at], bound, f"changed by {ratios[at]:.3g} of its norm, {side} {bound:g}"
 
         fires = (ratios > self.large_threshold) | (ratios < self.small_threshold)
@@ -67,6 +76,8 @@ class WeightUpdateRatio(BuiltIn):
         if (self.num_steps or 1) > 1 or not len(updates):
             return np.full(len(weights), np.nan)
         names = rows.source.names
+        self._updated.update(names[code].partition("/")[2] for code in np.unique(updates["name"]))
+        updates = updates.replacing({"l2": np.where(updates.nonfinite(), np.inf, updates["l2"])})
         norms = {
             (step, worker, names[name].partition("/")[2]): norm
             for step, worker, name, norm in updates.tuples("step", "worker", "name", "l2")
@@ -89,14 +100,34 @@ class WeightUpdateRatio(BuiltIn):
         return float(np.linalg.norm(value - before)), float(np.linalg.norm(before))
 
     def _without_values(self) -> str | None:
+        if self._updated:  # the optimizer's steps were seen, so what has none got no update
+            return None
         words = super()._without_values()
-        return words and words.replace(KEEP_VALUES, f'save "updates" too, or {KEEP_VALUES}')
+        if not words or (self.num_steps or 1) > 1:
+            return words
+        wanted = 'save "updates" too'
+        if is_included(self.base_trial, "updates"):
+            wanted = "register the optimizer, so that its updates are seen"
+        return words.replace(KEEP_VALUES, f"{wanted}, or {KEEP_VALUES}")
+
+    def _shortfall(self) -> str:
+        if self._updated:
+            return "no finite weight but zeros was saved at a step that has its update"
+        return super()._shortfall()
+
+    def _caveat(self) -> str | None:
+        frozen = [name for name in self._valueless if name not in self._updated]
+        if not (frozen and self._updated):
+            return None
+        return f"passed over as frozen, or in no registered optimizer: {some(frozen, 3)}"
 
 
 @dataclass(eq=False, repr=False)
 class UnchangedTensor(Selective):
     """Fires when `numpy.allclose` holds between neighbours in a tensor's last `num_steps` saved
     steps."""
+
+    _JUDGES_NONFINITE = True
 
     num_steps: Several = 3
     rtol: Magnitude = 1e-5
@@ -111,6 +142,7 @@ class UnchangedTensor(Selective):
         self._chosen = self._select()
         self._carried: dict[str, Column] = {}
         self._streaks: dict[Hashable, tuple[int, int]] = defaultdict(lambda: (-1, 1))
+        self._compared_steps = 0
 
     def _judge(self, rows: Rows) -> None:
         chosen = self._chosen(rows)
@@ -118,6 +150,7 @@ class UnchangedTensor(Selective):
         trains = (chosen["mode"] <= TRAIN) & ~np.isin(chosen["step"], skipped_steps(rows))
         rows = chosen.take(trains | chosen.of_kind("input", "output", "loss", "scalar")).latest()
         rows, previous = self._with_previous(rows)
+        self._compared_steps += sum(1 for _ in rows.by_step())
         same, apart, gaps = self._tolerance.settle(rows, previous)
         self._judged += int(apart.sum())
         series = rows.series() if not apart.all() else []
@@ -132,6 +165,11 @@ class UnchangedTensor(Selective):
                 if length >= self.num_steps:
                     words = f"has not changed over its last {length} saved steps"
                     self._fire_at(rows, at, (np.nan_to_num(gap), self.atol, words))
+
+    def _doubt(self) -> str | None:
+        if (doubt := super()._doubt()) or self._compared_steps + 1 >= self.num_steps:
+            return doubt
+        return f"it takes {self.num_steps} saved steps; {self._chosen.more_steps()}"
 
     def _with_previous(self, rows: Rows) -> tuple[Rows, dict[str, Column]]:
         """The rows that have a forerunner in their series, and the columns of those."""

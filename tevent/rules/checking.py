@@ -6,18 +6,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
 
+import numpy as np
+
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules.built_in import BuiltIn
+from tevent.rules.coverage import Coverage, are_telling, unwatched
 from tevent.rules.following import Cursor
+from tevent.rules.rows import Source
 from tevent.rules.rule import Rule
 from tevent.rules.specs import rule_from
 from tevent.store.records import RUNNING
 from tevent.store.signals import Firing
 from tevent.trials import Trial
 
+HEALTHY, FIRED, UNCHECKED = "healthy", "fired", "unchecked"
+
 DEFAULT_RULES = (
     "ExplodingTensor:allow_overflow=true",
     "LossSpike",
+    "DivergingLoss",
     "GradientSpike",
     "VanishingGradient:relative_threshold=1e-5",
     r"DeadRelu:tensor_regex=(?i)relu\d*_output,threshold_layer=95",
@@ -35,16 +42,33 @@ class Outcome:
     lack: str | None = None
     error: str | None = None
 
+    def __post_init__(self) -> None:
+        rule, self._coverage = self.rule, None
+        if isinstance(rule, BuiltIn) and rule._COVERS_THE_RUN:
+            self._coverage = Coverage(rule._JUDGES_NONFINITE, rule._chosen.takes_all)
+
+    @property
+    def verdict(self) -> str:
+        if self.rule._ledger.firing_steps:
+            return FIRED
+        return UNCHECKED if self.error or self.lack else HEALTHY
+
+    @property
+    def note(self) -> str | None:
+        if self.error or self.verdict == UNCHECKED:
+            return self.error or self.lack
+        return self.rule._note()
+
     @property
     def firings(self) -> list[Firing]:
         return self.rule._ledger.kept
 
-    def attempt(self, work: Callable[[Rule], object]) -> list[Firing]:
+    def attempt(self, work: Callable[[Outcome], object]) -> list[Firing]:
         """Returns the firings that it added. A rule that has failed is left alone."""
         before = len(self.firings)
         try:
             if not self.error:
-                work(self.rule)
+                work(self)
         except InsufficientInformationForRuleInvocation as lack:
             self.lack = lack.message
         except SMDebugError as error:
@@ -52,6 +76,24 @@ class Outcome:
         except Exception as error:  # a custom rule's own
             self.error = f"{type(error).__name__}: {error}"
         return self.firings[before:]
+
+    def check(self, steps: list[int], wait: bool) -> None:
+        rule = self.rule
+        rule._check_steps(steps, wait)
+        if self._coverage and steps and isinstance(rule, BuiltIn):
+            self._coverage.add(rule._chosen(Source.of(rule.base_trial._reader).rows(steps)))
+
+    def conclude(self) -> None:
+        """A rule that has judged something may still have seen too little to say "healthy"."""
+        rule = self.rule
+        rule._conclude()
+        self.lack = rule._doubt()
+        if self.lack:
+            return
+        if self._coverage:
+            self.lack = self._coverage.doubt(rule.base_trial)
+        elif rule._ledger.looked_at:
+            self.lack = unwatched(rule.base_trial, *rule._ledger.looked_at)
 
 
 class RunCheck:
@@ -71,6 +113,8 @@ class RunCheck:
         self.trial, self._follows, self._found = trial, follows, found
         self._cursor = Cursor(trial)
         self.steps = 0
+        self.telling_steps: set[int] = set()
+        """Those that hold a loss or a tensor."""
         self.error: str | None = None
         """What kept the run from being read to its end."""
         self.outcomes = [Outcome(rule_from(spec, trial)) for spec in specs]
@@ -83,19 +127,19 @@ class RunCheck:
         """For `keep_polling`."""
         before = self.steps
         try:
-            for steps in self._cursor.poll():
+            for steps in self._cursor.poll() if self._follows else self._cursor.arrived():
                 self.steps += len(steps)
-                self._with_each_rule(methodcaller("_check_steps", steps, self._follows))
+                self._with_each_rule(methodcaller("check", steps, self._follows))
+                if steps:
+                    rows = Source.of(self.trial._reader).rows(steps)
+                    self.telling_steps.update(np.unique(rows["step"][are_telling(rows)]).tolist())
         except (SMDebugError, OSError) as error:
             self.error = str(error)
         if self._follows and not (self._cursor.done or self.error):
             return self.steps > before
-        self._with_each_rule(methodcaller("_conclude"))
-        for outcome in self.outcomes:
-            if isinstance(outcome.rule, BuiltIn):  # what statistics leave open is the suspect part
-                outcome.lack = outcome.lack or outcome.rule._without_values()
+        self._with_each_rule(methodcaller("conclude"))
         return None
 
-    def _with_each_rule(self, work: Callable[[Rule], object]) -> None:
+    def _with_each_rule(self, work: Callable[[Outcome], object]) -> None:
         if firings := [firing for outcome in self.outcomes for firing in outcome.attempt(work)]:
             self._found(sorted(firings, key=lambda firing: firing.step))

@@ -162,10 +162,10 @@ class ClassImbalance(_OnClasses):
                     self._fire(batch.step, name, batch.worker, (wrong, limit, words))
 
     def _shortfall(self) -> str:
-        return f"under {self.samples} labels were saved; lower save_interval or samples"
+        return f"under samples={self.samples} labels were saved; {self._chosen.more_steps()}"
 
     def _caveat(self) -> str | None:
-        return super()._caveat() if self._predictions.matched else self._predictions.advice()
+        return None if self._predictions.matched else self._predictions.advice()
 
 
 @dataclass(eq=False, repr=False)

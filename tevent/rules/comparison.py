@@ -33,6 +33,8 @@ def _trials(value: object, name: str) -> list[Trial]:
 class SimilarAcrossRuns(BuiltIn):
     """Fires when a tensor is not close to that of the same name, step and worker in another run."""
 
+    _JUDGES_NONFINITE = True
+
     other_trials: Annotated[Any, _trials] = None
     collection_names: Names = None
     tensor_regex: Patterns = None
@@ -46,6 +48,9 @@ class SimilarAcrossRuns(BuiltIn):
 
     def _begin(self) -> None:
         self._chosen = self._selection(EVERYTHING, self.collection_names, self.tensor_regex)
+
+    def _start_over(self) -> None:
+        super()._start_over()
         self._unmatched = 0
 
     def _judge(self, rows: Rows) -> None:
@@ -71,7 +76,7 @@ class SimilarAcrossRuns(BuiltIn):
 
     def _paired(self, rows: Rows, other: Trial) -> tuple[Rows, Rows]:
         theirs = Source.of(other._reader).rows(np.unique(rows["step"]).tolist())
-        theirs = theirs.take(theirs["nan_count"] >= 0)
+        theirs = theirs.take(theirs["counted"])
         places = {key: at for at, key in enumerate(_identities(theirs))}
         found = np.array([places.get(key, -1) for key in _identities(rows)], np.int64)
         self._unmatched += int((found < 0).sum())
@@ -79,6 +84,11 @@ class SimilarAcrossRuns(BuiltIn):
 
     def _shortfall(self) -> str:
         return "the runs share no tensor at any step; save the same collections at the same steps"
+
+    def _doubt(self) -> str | None:
+        if self._unmatched > self._judged:
+            return f"only {self._judged} of {self._judged + self._unmatched} rows could be compared"
+        return super()._doubt()
 
     def _caveat(self) -> str | None:
         return f"{self._unmatched} rows have no counterpart to compare" if self._unmatched else None
@@ -96,6 +106,7 @@ class ReplicaMismatch(Selective):
     workers that differ from the majority."""
 
     _FROM_OUTSIDE = True
+    _JUDGES_NONFINITE = True
 
     def _begin(self) -> None:
         self._chosen = self._select(PARAMETERS)
@@ -131,4 +142,10 @@ class ReplicaMismatch(Selective):
         return words and words.replace(KEEP_VALUES, "use ReductionConfig(digest=True)")
 
     def _shortfall(self) -> str:
-        return 'no parameter was saved whole by two workers; pass include_workers="all"'
+        starts = [writer.start for writer in self.base_trial._reader.roster.writers.values()]
+        if all(start.world_size == 1 for start in starts):
+            return "the job had one worker"
+        lack = "no parameter, or shard of one, was saved by two workers"
+        if any(start.writing_workers > 1 for start in starts):
+            return lack
+        return f'{lack}; pass include_workers="all"'

@@ -24,6 +24,8 @@ class PoorWeightInitialization(BuiltIn):
     `threshold`-fold between two layers, if the median layer's gradient is too narrow, or if the
     loss stays flat for `patience` steps."""
 
+    _COVERS_THE_RUN = False
+
     activation_inputs_regex: Patterns = ".*relu_input"
     threshold: Magnitude = 10.0
     distribution_range: Magnitude = 0.001
@@ -48,6 +50,7 @@ class PoorWeightInitialization(BuiltIn):
         self._judge_losses(self._losses(rows).averaged())
 
     def _judge_variances(self, layers: Rows) -> None:
+        layers = layers.take(layers.nonfinite() == 0)
         variances = layers["std"] ** 2
         for before, at in itertools.pairwise(range(len(layers))):
             self._judged += 1
@@ -90,6 +93,10 @@ class PoorWeightInitialization(BuiltIn):
         if self._judged or self._ledger.firing_steps:
             return None
         return self._caveat() or "it takes two layers or a finite gradient"
+
+    def _doubt(self) -> str | None:
+        lacking = (s for s in (self._chosen, self._gradients, self._losses) if s.left_out)
+        return next((selection.imported_lack() for selection in lacking), None)
 
     def _caveat(self) -> str | None:
         parts = [s.advice() for s in (self._chosen, self._gradients, self._losses) if not s.matched]

@@ -18,6 +18,8 @@ class CheckInputImages(BuiltIn):
     """Fires when, over `threshold_samples` images, a channel's mean is further than
     `threshold_mean` from 0. Without values it takes the mean of all channels."""
 
+    _JUDGES_NONFINITE = True
+
     threshold_mean: Magnitude = 0.2
     threshold_samples: Count = 500
     regex: Patterns = ".*hybridsequential0_input_0"
@@ -29,9 +31,10 @@ class CheckInputImages(BuiltIn):
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows)
+        overall = np.where(rows.nonfinite() > 0, np.nan, rows["mean"])
         for at, series in enumerate(rows.series()):
             stored = rows.stored(at)
-            shape, means = stored["shape"] or [1], rows["mean"][at : at + 1]
+            shape, means = stored["shape"] or [1], overall[at : at + 1]
             if len(shape) > 2 and (value := rows.source.value(stored)) is not None:
                 if self.channel >= len(shape):
                     name = rows.text("name", at)
@@ -53,7 +56,5 @@ class CheckInputImages(BuiltIn):
                 self._fire_at(rows, at, (mean, self.threshold_mean, words))
 
     def _shortfall(self) -> str:
-        return (
-            f"under {self.threshold_samples} samples were saved; lower save_interval or "
-            "threshold_samples"
-        )
+        advice = self._chosen.more_steps()
+        return f"under threshold_samples={self.threshold_samples} samples were saved; {advice}"

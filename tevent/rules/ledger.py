@@ -41,6 +41,8 @@ class Ledger:
     kept: list[Firing] = field(default_factory=list)
     ended: bool = False
     checked_steps: int = 0
+    looked_at: tuple[int, int] | None = None
+    """The first and the last step at which a custom rule had what it requires."""
     invocations: int = 0
     """Calls of `Rule.invoke` itself, which a subclass's own `invoke` may not make."""
     skipped_steps: int = 0

@@ -22,6 +22,8 @@ class VanishingGradient(BuiltIn):
     step's largest. That spares a converged model, and layers behind one that begins at zero.
     """
 
+    _NEEDS = ("abs_mean",)
+
     threshold: Magnitude = 1e-7
     collection_names: Names = None
     tensor_regex: Patterns = None
@@ -33,8 +35,9 @@ class VanishingGradient(BuiltIn):
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).whole()
+        rows = rows.take(rows.nonfinite() == 0)
         sizes = rows["abs_mean"]
-        fires = (sizes < self.threshold) & (rows.nonfinite() == 0)
+        fires = sizes < self.threshold
         if self.relative_threshold is not None and fires.any():
             for span in rows.by_step():
                 own = sizes[span.start : span.stop]
@@ -47,10 +50,15 @@ class VanishingGradient(BuiltIn):
 
         self._fire_where(rows, fires, finding)
 
+    def _shortfall(self) -> str:
+        return "no gradient was finite"
+
 
 @dataclass(eq=False, repr=False)
 class AllZero(Selective):
     """Fires when `threshold` percent of a tensor's elements, or more, are zero."""
+
+    _JUDGES_NONFINITE = True
 
     threshold: Percent = 100
 
@@ -74,6 +82,9 @@ class AllZero(Selective):
 @dataclass(eq=False, repr=False)
 class TensorVariance(Selective):
     """Fires when the variance of a tensor's finite elements leaves the band."""
+
+    _NEEDS = ("std",)
+    _JUDGES_NONFINITE = True
 
     max_threshold: OptionalMagnitude = None
     min_threshold: OptionalMagnitude = None

@@ -58,6 +58,9 @@ class ExplodingTensor(Selective):
     With `allow_overflow`, infinite gradients fire only once it is clear that they do not recover.
     """
 
+    _NEEDS = ("finiteness",)
+    _JUDGES_NONFINITE = True
+
     only_nan: Flag = False
     allow_overflow: Flag = False
 
@@ -85,6 +88,8 @@ class ExplodingTensor(Selective):
             fires &= ~excused | self._losses.mask(chosen)
 
         def finding(at: int) -> Finding:
+            if not chosen["counted"][at]:
+                return None, 0, "holds NaN or Inf, going by the reductions that smdebug saved"
             held = (f"{chosen[c][at]} {word}" for c, word in _SPELLINGS.items() if chosen[c][at])
             return counts[at], 0, f"holds {' and '.join(held)} in {chosen['numel'][at]} elements"
 

@@ -45,7 +45,8 @@ class _Course:
 class LossNotDecreasing(Selective):
     """Compares a loss's mean over each `num_steps` steps with the best such mean so far."""
 
-    _RECALLS = True
+    _RECALLS = _JUDGES_NONFINITE = True
+    _NEEDS = ("mean",)
 
     use_losses_collection: Flag = True
     num_steps: Count = 10

@@ -31,9 +31,11 @@ class RequiredTensorsForTrial:
         self.trial = trial
         self._steps: dict[str, list[int]] = {}
         self._tensors: dict[str, Tensor] = {}
+        self._was_asked = False
 
     def add(self, name: str, steps: int | Iterable[int], should_match_regex: bool = False) -> None:
         listed = list(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
+        self._was_asked = True
         for match in self.trial.tensor_names(regex=[name]) if should_match_regex else [name]:
             self._tensors[match] = self.trial.tensor(match)
             self._steps.setdefault(match, []).extend(listed)
@@ -50,6 +52,11 @@ class RequiredTensorsForTrial:
     def clear(self) -> None:
         self._steps.clear()
         self._tensors.clear()
+        self._was_asked = False
+
+    def matches_nothing(self) -> bool:
+        """Whether patterns were added, and no name fits any."""
+        return self._was_asked and not self._steps
 
     def fetch(self, wait: bool = True) -> None:
         """Raises unless each tensor has a row at each of its steps. Statistics are enough."""

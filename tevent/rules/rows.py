@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tevent._core.scan import STATISTICS
 from tevent.config.modes import ModeKeys
 from tevent.store.reader import RunReader
 from tevent.store.values import VALUE_COLUMNS, has_value
 from tevent.trials import shards
 from tevent.trials.index import MODES
+from tevent.trials.row_statistics import imported_signs, statistic_of
 
 Column = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -23,7 +25,7 @@ Mask = NDArray[np.bool_]
 GLOBAL, TRAIN, EVAL = (MODES.index(ModeKeys[name]) for name in ("GLOBAL", "TRAIN", "EVAL"))
 _COLUMNS = (
     *("step", "mode", "mode_step", "worker", "writer", "seq", "time", "name", "kind"),
-    *("digest", "shard", *shards.MERGED_COLUMNS),
+    *("digest", "shard", "extra", *shards.MERGED_COLUMNS),
 )
 
 
@@ -93,6 +95,10 @@ class Source:
         return rows.take(np.isin(rows["step"], steps))
 
     def _column(self, table: pa.Table, name: str) -> Column:
+        if name == "counted":
+            return np.asarray(table["nan_count"].is_valid().to_numpy())
+        if name.startswith("has "):
+            return _imported_has(table, name.removeprefix("has "))
         column = table["shard" if name == "part" else name]
         if name == "part":
             if column.null_count == len(column):
@@ -104,14 +110,33 @@ class Source:
         if name == "time":
             return np.asarray(column.cast(pa.int64()).to_numpy() / 1e6)
         if column.null_count and pa.types.is_integer(column.type):
-            column = column.fill_null(0 if name == "digest" else -1)
-        return np.asarray(column.to_numpy())
+            column = column.fill_null(0)
+        values = np.asarray(column.to_numpy())
+        if table["nan_count"].null_count:
+            return np.where(self._column(table, "counted"), values, _imported(table, name, values))
+        return values
 
     def stored(self, writer: str, seq: int, name: str) -> dict[str, Any]:
         return dict(self._reader.row(writer, seq, name, VALUE_COLUMNS))
 
     def value(self, stored: dict[str, Any]) -> Column | None:
         return as_real(self._reader.value(stored)) if has_value(stored) else None
+
+
+def _imported(table: pa.Table, name: str, values: Column) -> Column:
+    """A column as far as smdebug's reductions give it. A count is then 1 for "some"."""
+    if name in ("nan_count", "posinf_count"):
+        return imported_signs(table)[name]
+    if name == "numel":
+        return np.abs(values)  # an unknown shape counts as one element
+    return statistic_of(table, name)[0] if name in STATISTICS else values
+
+
+def _imported_has(table: pa.Table, need: str) -> Mask:
+    """`need` is a statistic, or "finiteness"."""
+    if need == "finiteness":
+        return np.asarray(np.any(list(imported_signs(table).values()), axis=0))
+    return statistic_of(table, need)[1]
 
 
 def as_real(value: Column) -> Column:
@@ -123,7 +148,11 @@ def as_real(value: Column) -> Column:
 
 
 class Rows:
-    """Columns are made on first use. A null is NaN, or -1 in a count, or 0 in `digest`."""
+    """Columns are made on first use. A null is NaN, or 0 in a column of integers.
+
+    Strings, and tensors that were imported without their values, are not `counted`. Of the latter,
+    a column such as "has mean" says which reductions smdebug saved.
+    """
 
     def __init__(self, source: Source, length: int, make: Callable[[str], Column]) -> None:
         self.source, self._length, self._make = source, length, make

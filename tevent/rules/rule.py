@@ -23,6 +23,7 @@ from tevent.rules.ledger import Ledger, Verdict
 from tevent.rules.req_tensors import RequiredTensors, await_step
 from tevent.store.signals import Firing
 from tevent.trials import Trial
+from tevent.trials.tensor import GLOBAL
 
 __all__ = ["Rule"]
 
@@ -93,16 +94,30 @@ class Rule(ABC):
             with self._ledger.custom_code(self):
                 self.req_tensors.clear()
                 self.set_required_tensors(step)
+                self._refuse_seams(step)
                 self.req_tensors.fetch(wait)
                 answer, last = self.invoke_at_step(step), False
         except RuleEvaluationConditionMet as met:
             answer, last = True, met.end_of_rule
         return self._verdicts_from(answer, step, last)
 
+    def _refuse_seams(self, step: int) -> None:
+        """A step is skipped if it requires one on the other side of a seam."""
+        required = self.req_tensors
+        for seam in self.base_trial._reader.roster.seams():
+            for name in required.get_names():
+                for other in required.get_tensor_steps(name):
+                    if (other < seam) != (step < seam):
+                        absence = StepUnavailable(other, GLOBAL)
+                        absence.args = (f"step {other} lies across the seam at step {seam}",)
+                        raise absence
+
     def _verdicts_from(
         self, answer: Any, step: int, last: bool, acted: bool = False
     ) -> list[Verdict]:
         self._ledger.checked_steps += 1
+        if not self.req_tensors._of(None).matches_nothing():
+            self._ledger.looked_at = (self._ledger.looked_at or (step,))[0], step
         self._ledger.count(self, "Datapoints", 1)
         if not answer:
             return []
@@ -159,6 +174,16 @@ class Rule(ABC):
         if self._ledger.checked_steps:
             return None
         return self._ledger.skip_cause or "no step was saved"
+
+    def _doubt(self) -> str | None:
+        """Why the run cannot be called healthy, though the rule has judged something."""
+        if self._ledger.looked_at:
+            return None
+        return "no saved tensor matches the patterns that it requires"
+
+    def _note(self) -> str | None:
+        """For the log, once it has judged something."""
+        return self._doubt() or self._caveat()
 
     def _caveat(self) -> str | None:
         """What it had to leave out, if it has judged the rest."""

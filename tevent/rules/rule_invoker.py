@@ -63,7 +63,7 @@ def _check_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None
             raise
         warnings.warn(str(lack), TeventWarning, stacklevel=3)  # smdebug's callers expect no error
     else:
-        if caveat := rule._caveat():
+        if caveat := rule._note():
             rule.logger.warning("%s: %s", rule.rule_name, caveat)
         if firings and raises:
             raise RuleEvaluationConditionMet(rule.rule_name, firings[0].step)

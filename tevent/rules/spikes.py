@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,9 +16,12 @@ from tevent.rules.losses import Loss, Losses
 from tevent.rules.parameters import Magnitude, Several
 from tevent.rules.rows import Rows
 from tevent.rules.selection import GRADIENTS, LOSSES
+from tevent.trials.wording import some
 
 _MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
 _ROUGHEST = 10.0
+
+_Series = tuple[Any, ...]
 
 
 class _Baseline:
@@ -26,11 +29,13 @@ class _Baseline:
         self.values: deque[float] = deque(maxlen=window)
         self._changes: deque[float] = deque(maxlen=window)
         self.median = self.peak = 0.0
+        self.added = 0
 
     def add(self, value: float, is_spike: bool) -> None:
         if self.values:
             self._changes.append(abs(value - self.values[-1]))
         self.values.append(value)
+        self.added += 1
         self.median = sorted(self.values)[(len(self.values) - 1) // 2]
         self.peak = max(self.peak, abs(self.median if is_spike else value))
 
@@ -63,9 +68,9 @@ class _Spike(Selective):
             raise SMDebugValueError(f"{type(self).__name__}'s warmup cannot exceed its window")
 
     def _begin(self) -> None:
-        self._baselines: dict[Hashable, _Baseline] = defaultdict(lambda: _Baseline(self.window))
+        self._baselines: dict[_Series, _Baseline] = defaultdict(lambda: _Baseline(self.window))
 
-    def _crossed(self, series: Hashable, value: float) -> tuple[float, str] | None:
+    def _crossed(self, series: _Series, value: float) -> tuple[float, str] | None:
         """Adds the value to its series. If it is a spike, returns the limit and words on it."""
         baseline, crossed = self._baselines[series], None
         if value and not baseline.peak:  # a term that was switched off has set no scale
@@ -81,7 +86,7 @@ class _Spike(Selective):
         return crossed
 
     def _shortfall(self) -> str:
-        return f"it takes more than {self.warmup} saved steps; lower save_interval"
+        return f"it takes more than {self.warmup} saved steps; {self._chosen.more_steps()}"
 
 
 @dataclass(eq=False, repr=False)
@@ -89,6 +94,8 @@ class LossSpike(_Spike):
     """Fires when a loss is `threshold` deviations above the median of its last `window` values."""
 
     _LEAST_DEVIATION = 0.05
+    _NEEDS = ("mean",)
+    _JUDGES_NONFINITE = True
 
     def _begin(self) -> None:
         super()._begin()
@@ -99,6 +106,13 @@ class LossSpike(_Spike):
 
     def _finish(self) -> None:
         self._judge_losses(self._losses.at_end(apart=not self._judged))
+
+    def _caveat(self) -> str | None:
+        longest: dict[str, int] = defaultdict(int)
+        for (name, *_), baseline in self._baselines.items():
+            longest[name] = max(longest[name], baseline.added)
+        short = [name for name, added in longest.items() if added <= self.warmup]
+        return f"too few values of {some(short, 1)} were saved to judge" if short else None
 
     def _judge_losses(self, losses: Iterable[Loss]) -> None:
         for loss in losses:
@@ -114,6 +128,7 @@ class GradientSpike(_Spike):
     """As `LossSpike`, for the norm of all of a worker's gradients. It names the largest of them."""
 
     _LEAST_DEVIATION = 0.5
+    _NEEDS = ("l2",)
 
     def _begin(self) -> None:
         super()._begin()

@@ -23,6 +23,7 @@ class StalledTrainingRule(BuiltIn):
     writer is found dead. `training_job_name_prefix` is smdebug's, and has no effect."""
 
     _FROM_OUTSIDE = True
+    _COVERS_THE_RUN = False
 
     threshold: Magnitude = 1800
     stop_training_on_fire: Flag = False
@@ -87,7 +88,10 @@ class StalledTrainingRule(BuiltIn):
     def _finish(self) -> None:
         self._judge_present()
 
-    def _caveat(self) -> str | None:
+    def _cross_seam(self, seam: int) -> None:
+        """It measures no pause between two attempts as it is."""
+
+    def _doubt(self) -> str | None:
         return None
 
     def _lack(self) -> str | None:

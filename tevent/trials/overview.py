@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from tevent.config.modes import ModeKeys
 from tevent.store.format import FOLDERS
-from tevent.store.reader import ALL_STEPS
+from tevent.store.reader import ALL_STEPS, RunReader
 from tevent.trials.index import Integers
 from tevent.trials.row_statistics import (
     DESCRIBED_COLUMNS,
@@ -76,6 +76,18 @@ def saved_steps(trial: Trial, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
     return trial._steps.update().of_mode(mode)[1]
 
 
+def last_step(reader: RunReader) -> int:
+    """The last global step that the job is known to have ended, saved or not, or -1."""
+    ended = max((w.last_ended_step for w in reader.roster.current() if w), default=-1)
+    return int(min(ended, reader.steps[1]))
+
+
+def _steps_taken(reader: RunReader, last_saved: int) -> int:
+    """Saved or not. A job may begin at a step other than 0."""
+    began = min((w.start.first_step for w in reader.roster.writers.values()), default=0)
+    return max(0, max(last_step(reader), last_saved) + 1 - int(max(began, reader.steps[0])))
+
+
 def run_error(trial: Trial) -> str | None:
     """What ended a failed run."""
     return next((w.head.error for w in trial._reader.roster.current() if w and w.head.error), None)
@@ -84,6 +96,7 @@ def run_error(trial: Trial) -> str | None:
 def run_facts(trial: Trial) -> dict[str, Any]:
     status, steps = trial.status, saved_steps(trial)
     folder, roster = trial._reader.folder, trial._reader.roster
+    first, last = trial._reader.steps
     return {
         "name": trial.name,
         "path": folder.url,
@@ -92,6 +105,8 @@ def run_facts(trial: Trial) -> dict[str, Any]:
         "workers": trial.workers(),
         "attempts": len({writer.start.attempt for writer in roster.writers.values()}),
         "steps": len(steps),
+        "steps_taken": _steps_taken(trial._reader, int(steps.max(initial=-1))),
+        "seams": [seam for seam in roster.seams() if first < seam <= last],
         "first_step": int(steps[0]) if len(steps) else None,
         "last_step": int(steps[-1]) if len(steps) else None,
         "modes": {mode.name: len(saved_steps(trial, mode)) for mode in trial.modes()},

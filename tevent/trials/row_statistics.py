@@ -72,6 +72,19 @@ def are_nonfinite(rows: pa.Table) -> Flags:
     return found
 
 
+def imported_signs(rows: pa.Table) -> dict[str, Flags]:
+    """What the reductions of rows from smdebug prove: a NaN (`nan_count`), a +Inf (`posinf_count`),
+    or that there is neither NaN nor Inf (`finite`). They cannot tell a -Inf from a mask's."""
+    signs = {name: np.zeros(rows.num_rows, bool) for name in ("nan_count", "finite")}
+    for operation in (*_EXTREMES, *_SUMS):
+        for name in (operation, f"abs_{operation}"):
+            values, is_saved = _from_extra(rows, name)
+            signs["nan_count"] |= is_saved & np.isnan(values)
+            if operation in _SUMS:  # some frameworks' extremes pass over a NaN
+                signs["finite"] |= np.isfinite(values)
+    return {**signs, "posinf_count": _from_extra(rows, "max")[0] == np.inf}
+
+
 def with_shards_joined(rows: pa.Table) -> pa.Table:
     """Shards that make up a whole tensor become one row, and others stay. `rows` has the
     `DESCRIBED_COLUMNS`, and is sorted by name, step, worker and `seq`."""

@@ -81,6 +81,11 @@ def firing(found: Row) -> str:
     return f"{found['rule']} fired at step {found['step']}: {found['message']}"
 
 
+def seams(steps: Sequence[int]) -> str:
+    where = f"{'step' if len(steps) == 1 else 'steps'} {some(list(map(str, steps)))}"
+    return f"at {where}, where a restart was not told its step"
+
+
 def run_lines(facts: Row) -> dict[str, str]:
     """From `run_facts`."""
     status = facts["status"] + (f" ({facts['error']})" if facts["error"] else "")
@@ -88,7 +93,10 @@ def run_lines(facts: Row) -> dict[str, str]:
         status += f", {facts['attempts']} attempts"
     steps = "none saved"
     if facts["steps"]:
-        steps = f"{facts['steps']:,} saved, from {facts['first_step']} to {facts['last_step']}"
+        steps = f"{facts['steps']:,} saved"
+        if facts["steps_taken"] > facts["steps"]:
+            steps += f" of {facts['steps_taken']:,}"
+        steps += f", from {facts['first_step']} to {facts['last_step']}"
     if facts["modes"]:
         steps += f" ({', '.join(f'{mode} {n:,}' for mode, n in facts['modes'].items())})"
     lines = {
@@ -98,6 +106,8 @@ def run_lines(facts: Row) -> dict[str, str]:
         "steps": steps,
         "size": size(facts["bytes"]),
     }
+    if facts["seams"]:
+        lines["seams"] = seams(facts["seams"])
     if firings := facts["firings"]:
         later = f" (and {len(firings) - 1:,} more)" if len(firings) > 1 else ""
         lines["rules"] = firing(firings[0]) + later
