@@ -15,7 +15,7 @@ from tevent._recording import arguments, lifetime
 from tevent._recording.capture import Capture
 from tevent._recording.nested import named_leaves
 from tevent._recording.singleton import set_hook
-from tevent._recording.sources import Strings
+from tevent._recording.sources import Strings, is_tensor_of_one
 from tevent._recording.steps import GLOBAL, counters_of_state, whole_number
 from tevent._tensorboard import destination, sagemaker_arguments
 from tevent.config import literals
@@ -203,8 +203,10 @@ class Hook(Capture):
         try:
             if type(value) is not float:
                 value = self._scalar_source(name, value)
-        except GraphCapture as error:
-            self._skip(request.name, error)
+        except Exception as error:
+            if not (isinstance(error, GraphCapture) or is_tensor_of_one(value)):
+                raise
+            self._skip(request.name, error)  # it was one number, but cannot be read
             return
         if (self._in_step or self._plan_for_saving()) and (recorder := self._recorder):
             microseconds = None if timestamp is None else round(timestamp * 1e6)

@@ -105,3 +105,13 @@ def test_training_does_not_wait_for_a_loss_on_an_accelerator(out_dir, monkeypatc
     steps, means = tevent.create_trial(out_dir).tensor("loss").series()
     np.testing.assert_equal([steps, means], [[0, 3], [0.5, np.nan]])
     assert readers == {"tevent-devices"}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("donated", [False, True])
+def test_an_array_that_is_gone_is_skipped(out_dir, dtype, donated):
+    array = jnp.ones(1 << 20, dtype) * 2
+    jax.jit(lambda x: x + 1, donate_argnums=0)(array) if donated else array.delete()
+    with pytest.warns(TeventWarning, match="is not recorded: .*deleted") as caught:
+        tevent.Hook(out_dir).save_tensors({"alone": array})
+    assert len(caught) == 1 and tevent.create_trial(out_dir).tensor_names() == []

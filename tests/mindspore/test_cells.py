@@ -325,3 +325,22 @@ class TestCompiled:
         with pytest.warns(TeventWarning, match="^the inputs and outputs of inner cells are not"):
             trial = finished(hook)
         assert (trial.tensor("Net_output_0").value(0) == copied(output)).all()
+
+
+@pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.mindspore.Hook])
+@pytest.mark.parametrize("size", [0, 16])
+def test_a_resized_storage_is_not_taken_for_zeros(out_dir, hook_class, size):
+    tensor = ms.Tensor(np.ones(1000, np.float32)) * 2
+    assert tensor.asnumpy().all()
+    tensor.untyped_storage().resize_(size)
+    with pytest.warns(TeventWarning, match="'x' is not recorded: its storage"):
+        hook_class(out_dir).save_tensor("x", tensor)
+    assert tensor.untyped_storage().nbytes() == size
+
+
+def test_a_parameter_is_not_initialised_by_being_recorded(hook):
+    with nn.utils.no_init_parameters():
+        layer = nn.Dense(3, 3)
+    with pytest.warns(TeventWarning, match="has yet to be initialised"):
+        hook.save_tensor("weight", layer.weight)
+    assert layer.weight.has_init

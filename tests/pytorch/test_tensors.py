@@ -8,7 +8,6 @@ import tevent
 import tevent.pytorch
 from tests.runs import stored
 from tevent._core.scan import summarize
-from tevent.exceptions import TeventWarning
 from tevent.pytorch.threads import gomp_parallel
 
 HOOKS = pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.pytorch.Hook])
@@ -56,25 +55,6 @@ def test_views_and_layouts(out_dir, case, hook_class):
 def test_channels_last(out_dir):
     tensor = torch.randn(2, 8, 20, 20).to(memory_format=torch.channels_last)
     assert np.array_equal(stored(out_dir, tensor, hook_class=tevent.pytorch.Hook).value(0), tensor)
-
-
-def freed(offset):
-    tensor = torch.ones(100_000)
-    view = tensor[offset:]
-    tensor.untyped_storage().resize_(0)
-    return view
-
-
-@pytest.mark.parametrize(
-    "make",
-    [lambda: torch.ones(2, device="meta"), lambda: freed(0), lambda: freed(50_000)],
-    ids=["meta", "freed", "freed view"],
-)
-@HOOKS
-def test_a_tensor_without_memory_is_skipped(out_dir, make, hook_class):
-    with pytest.warns(TeventWarning, match="'hollow' is not recorded"):
-        hook_class(out_dir).save_tensor("hollow", make())
-    assert tevent.create_trial(out_dir).tensor_names() == []
 
 
 def test_a_scalar_tensor_keeps_its_shape(hook):

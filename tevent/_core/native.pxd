@@ -140,3 +140,7 @@ cdef extern from "dlpack.h" nogil:
     ctypedef struct te_dl_exchange:
         uint32_t major
         int (*describe)(void *object, te_dl_tensor *) except -1
+
+
+cdef extern from "readable.h" nogil:
+    bint te_is_readable(size_t start, size_t end)

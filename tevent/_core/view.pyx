@@ -14,14 +14,14 @@ import numpy
 
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
-cdef enum:  # DLPack's type codes and host device types
+cdef enum:  # DLPack's type codes and device types
     INT = 0, UINT = 1, FLOAT = 2, BFLOAT = 4, COMPLEX = 5, BOOL = 6, FIRST_FLOAT8 = 7
-    CPU = 1, CUDA_HOST = 3, ROCM_HOST = 11
+    CPU = 1, CUDA = 2, CUDA_HOST = 3, ROCM_HOST = 11, CUDA_MANAGED = 13
 
 # In the order of DLPack's codes.
 FLOAT8_FORMATS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
-cdef object NUMPY_SCALAR = numpy.generic
+cdef object NUMPY_SCALAR = numpy.generic, NUMPY_ARRAY = numpy.ndarray
 cdef dict by_code = {}
 cdef dict by_name = {}
 
@@ -278,10 +278,13 @@ def itemsize_of(str dtype):
     return view_without_memory(dtype, ()).native.dtype.size
 
 
-def locate(capsule):
+def locate(capsule, bint on_cuda=False):
     """The address, dtype and shape of a DLPack tensor on any device, and whether it is in C order."""
     cdef View view = View.__new__(View)
-    view.from_description(description_in(capsule))
+    cdef const te_dl_tensor *tensor = description_in(capsule)
+    if on_cuda and tensor.device_type not in (CUDA, CUDA_MANAGED):
+        raise SMDebugTypeError(f"it is on DLPack device type {tensor.device_type}, not a CUDA device")
+    view.from_description(tensor)
     cdef View ordered = view_without_memory(view.dtype.name, view.shape())
     in_order = all([
         view.native.strides[axis] == ordered.native.strides[axis] for axis in range(view.native.ndim)
@@ -308,4 +311,45 @@ cpdef View view_of(source):
         view.from_capsule(capsule)
     else:
         raise SMDebugTypeError(f"a {type(source).__name__} is neither a buffer nor a DLPack tensor")
+    return view
+
+
+cdef object array_that_owns(source):
+    """The NumPy array that allocated `source`'s memory, or None."""
+    while isinstance(source, <type>NUMPY_ARRAY) or type(source).__name__ == "DummyArray":  # as_strided's
+        if source.base is None:
+            return source if isinstance(source, <type>NUMPY_ARRAY) and source.flags.owndata else None
+        source = source.base
+    return None
+
+
+cpdef View checked_view_of(source):
+    """`view_of`, for a source whose description of itself may be false. Its elements must lie within
+    the array that owns them or, where none is known, within memory that the process can read."""
+    cdef View view = view_of(source)
+    cdef size_t start = <size_t>view.native.data, end = start + view.native.dtype.size
+    cdef size_t distance, steps
+    cdef int64_t stride
+    cdef bint fits = True
+    cdef Py_buffer whole
+    cdef int axis
+    if not view.native.numel or (owner := array_that_owns(source)) is source:
+        return view
+    for axis in range(view.native.ndim):
+        stride, steps = view.native.strides[axis], view.native.shape[axis] - 1
+        distance = <size_t>0 - <size_t>stride if stride < 0 else <size_t>stride
+        if steps and distance > (start if stride < 0 else <size_t>-1 - end) // steps:
+            fits = False
+        elif stride < 0:
+            start -= distance * steps
+        else:
+            end += distance * steps
+    if fits and owner is not None:
+        PyObject_GetBuffer(owner, &whole, PyBUF_STRIDES)
+        fits = <size_t>whole.buf <= start < end <= <size_t>whole.buf + <size_t>whole.len
+        PyBuffer_Release(&whole)
+    elif fits:
+        fits = start < end and te_is_readable(start, end)
+    if not fits:
+        raise SMDebugValueError("its pointer and strides reach outside its memory")
     return view

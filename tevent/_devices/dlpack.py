@@ -95,10 +95,10 @@ def _described(device: Device, launcher: Launcher, value: Any) -> DeviceTensor:
         value, stream = value.copy(), launcher.own_stream
     stream = stream or LEGACY_STREAM  # which is what DLPack assumes of a producer
     capsule = _exported(value, stream)
-    address, dtype, shape, in_order = locate(capsule)
+    address, dtype, shape, in_order = locate(capsule, on_cuda=True)
     if can_copy and (not in_order or address % itemsize_of(dtype)):
         capsule = _exported(value.copy(), stream)
-        address, dtype, shape, in_order = locate(capsule)
+        address, dtype, shape, in_order = locate(capsule, on_cuda=True)
     if not in_order or address % itemsize_of(dtype):
         raise SMDebugTypeError(
             "its elements are not aligned and in C order; save a contiguous copy"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tevent._core.view import view_of
+from tevent._core.view import checked_view_of
 from tevent._devices import dlpack
 from tevent._devices.awaited import awaited_tensor
 from tevent.exceptions import SMDebugTypeError
@@ -23,13 +25,52 @@ def _is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_tensor_of_one(value: Any) -> bool:
+    """Whether a framework's tensor has one element, be that readable or not."""
+    is_tensor = hasattr(value, "shape") and not isinstance(value, np.ndarray | np.generic)
+    return is_tensor and math.prod(value.shape) == 1
+
+
+def bytes_reached(tensor: Any) -> int:
+    """How much of its storage a strided tensor of PyTorch or MindSpore needs."""
+    shape, strides = tensor.shape, tensor.stride()
+    last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
+    return int((last + 1) * tensor.itemsize) if all(shape) else 0
+
+
+def refuse_storage(size: int, needed: int) -> NoReturn:
+    state = f"holds {size} of the {needed} bytes that it needs" if size else "has been freed"
+    raise SMDebugTypeError(f"its storage {state}")
+
+
+def asnumpy(tensor: Any) -> Any:
+    """For MXNet and MindSpore. The latter would make up zeros for a storage that was resized."""
+    if hasattr(tensor, "untyped_storage"):
+        if getattr(tensor, "has_init", False) and type(tensor).__name__ == "Parameter":
+            raise SMDebugTypeError("it has yet to be initialised, which reading it would do")
+        try:
+            size = tensor.untyped_storage().nbytes()
+        except RuntimeError:  # it is on no device yet
+            pass
+        else:
+            if size < (needed := bytes_reached(tensor)):
+                refuse_storage(size, needed)
+    return tensor.asnumpy()
+
+
 def _detached(value: Any) -> Any:
     """Lists of a framework's tensors, in a form that NumPy can stack."""
     if isinstance(value, list | tuple):
         return value if set(map(type, value)) <= {int, float} else list(map(_detached, value))
     if _is_torch_tensor(value):
-        return value.numpy(force=True)
-    return value.asnumpy() if hasattr(value, "asnumpy") else value
+        from tevent.pytorch.tensors import on_host
+
+        return on_host(value).numpy(force=True)
+    if hasattr(value, "asnumpy"):
+        return asnumpy(value)
+    if hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype.kind in "biufc":
+        checked_view_of(array)  # before NumPy copies it
+    return value
 
 
 def source_of(value: Any) -> object:
@@ -55,10 +96,10 @@ def source_of(value: Any) -> object:
 
     if not isinstance(value, np.ndarray):
         try:
-            return view_of(value)
+            return checked_view_of(value)
         except (SMDebugTypeError, BufferError):
             if hasattr(value, "asnumpy"):
-                value = value.asnumpy()
+                value = asnumpy(value)
             elif hasattr(value, "__array__"):
                 value = np.asarray(value)
             else:
@@ -67,4 +108,4 @@ def source_of(value: Any) -> object:
         value = np.char.decode(value, "utf-8")
     if value.dtype.kind in "UT":
         return Strings(value.ravel().tolist(), value.shape)
-    return view_of(value)
+    return checked_view_of(value)

@@ -13,6 +13,7 @@ import tevent.hook
 from tevent._recording import arguments
 from tevent._recording.nested import leaves_of_type
 from tevent._recording.plan import Plan
+from tevent._recording.sources import asnumpy
 from tevent.config.collection import CollectionKeys
 from tevent.config.modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -35,7 +36,7 @@ def _checked_cell(cell: object) -> Any:
 
 def _array_of(tensor: Any) -> Any:
     """Shares a CPU tensor's memory. MindSpore has a bfloat16 dtype of its own."""
-    array = tensor.asnumpy()
+    array = asnumpy(tensor)
     return array.view(ml_dtypes.bfloat16) if tensor.dtype == mindspore.bfloat16 else array
 
 

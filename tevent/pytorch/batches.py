@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from tevent.exceptions import SMDebugValueError
+from tevent.pytorch.memory import copy_of
 
 
 def encode(value: Any, tensors: list[Any]) -> Any:
     """Appends a copy of each tensor to `tensors`, since the call may change it in place."""
     if isinstance(value, torch.Tensor):
-        tensors.append(copy := value.detach().clone())
+        tensors.append(copy := copy_of(value))
         is_dense = copy.layout is torch.strided and not copy.is_nested
         return {
             "tensor": len(tensors) - 1,

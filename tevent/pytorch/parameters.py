@@ -21,7 +21,7 @@ class DueParameters:
         self.differentiated: list[torch.Tensor] = []
         self.names: dict[int, str] = {}
         """Of all parameters, by id."""
-        self._plain_at: list[int] | None = None
+        self._plain_at: tuple[list[int], list[int]] | None = None
         for root in roots:
             for name, parameter in root.parameters.items():
                 self.names.setdefault(id(parameter), name)
@@ -34,14 +34,17 @@ class DueParameters:
 
     def can_be_read_directly(self) -> bool:
         """Whether the core may take the parameters as they are. Checking each costs more than
-        reducing a small one, so that is repeated only when one of them has moved in memory."""
-        if self._plain_at is None or self._addresses() != self._plain_at:
+        reducing a small one, so that is repeated only when one of them has moved in memory,
+        or its storage has been resized."""
+        if self._plain_at is None or self._places() != self._plain_at:
             plain = _HAS_EXCHANGE_API and all(map(is_plain, self.parameters))
-            self._plain_at = self._addresses() if plain else None
+            self._plain_at = self._places() if plain else None
         return self._plain_at is not None
 
-    def _addresses(self) -> list[int] | None:
+    def _places(self) -> tuple[list[int], list[int]] | None:
         try:
-            return list(map(torch.Tensor.data_ptr, self.parameters))
+            storages = map(torch.Tensor.untyped_storage, self.parameters)
+            sizes = list(map(torch.UntypedStorage.nbytes, storages))
+            return list(map(torch.Tensor.data_ptr, self.parameters)), sizes
         except RuntimeError:
             return None

@@ -11,6 +11,7 @@ import tevent.hook
 from tevent._core.recorder import Request
 from tevent._devices.device import GraphCapture
 from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch.memory import require_memory
 from tevent.pytorch.shards import is_distributed, local_part, place_of
 from tevent.pytorch.tensors import is_capturing, tensor_source
 
@@ -70,8 +71,18 @@ class Recording(tevent.hook.Hook):
         if local := self._localised(offers):
             self._record_many([request for request, _ in local], [tensor for _, tensor in local])
 
+    def _has_memory(self, request: Request, tensor: torch.Tensor) -> bool:
+        try:
+            require_memory(tensor)
+        except Exception as error:
+            self._skip(request.name, error)
+            return False
+        return True
+
     def _computed(self, offers: list[Offer], compute: Compute) -> list[Offer]:
         """A tensor operation of the hook's own may fail, as for want of memory."""
+        if not (offers := [offer for offer in offers if self._has_memory(*offer)]):
+            return []
         try:
             if is_capturing():
                 raise GraphCapture

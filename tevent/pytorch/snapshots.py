@@ -14,6 +14,7 @@ from tevent._recording.nested import leaves_of_type
 from tevent._watching.nonfinite import NonfiniteCapture
 from tevent.pytorch import batches
 from tevent.pytorch.generators import GeneratorStates
+from tevent.pytorch.memory import copy_of
 from tevent.pytorch.roots import Root
 from tevent.pytorch.taps import Taps
 from tevent.pytorch.tensors import is_plain
@@ -73,7 +74,7 @@ class _Model:
             version = buffer.numel() > _ALWAYS_COPIED and _versions([buffer])
             known = self._copies.get(path)
             if not (version and known and known[0] is buffer and known[1] == version):
-                self._copies[path] = buffer, version, buffer.detach().clone()
+                self._copies[path] = buffer, version, copy_of(buffer)
         return {path: copy for path, (_, _, copy) in self._copies.items()}
 
 
@@ -106,7 +107,7 @@ class _Call:
         self.called, self.smallest = model.called, model.smallest
         if reports_late(device):
             self.smallest = None
-            self.parameters = {path: p.detach().clone() for path, p in self.parameters.items()}
+            self.parameters = {path: copy_of(p) for path, p in self.parameters.items()}
         self.versions = _versions(self.parameters.values())
         self.sample = _sample(self.smallest)
         self.training = list(map(_training, self.modules.values()))
@@ -148,7 +149,7 @@ class _Targets:
 
     def __init__(self, args: Any, kwargs: Any) -> None:
         tensors = enumerate(leaves_of_type((args, kwargs), torch.Tensor))
-        self._targets = {k: tensor.clone() for k, tensor in tensors if not tensor.requires_grad}
+        self._targets = {k: copy_of(tensor) for k, tensor in tensors if not tensor.requires_grad}
 
     def keep(self, capture: NonfiniteCapture, label: str) -> None:
         for index, tensor in self._targets.items():

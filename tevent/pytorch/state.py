@@ -265,7 +265,7 @@ class State(Stepping):
                 if (parameter.requires_grad or parameter.grad is not None)
                 and (request := plan.request(f"update/{name}", "update"))
             )
-            self._before_update[watch.number] = self._computed(offers, copies) if offers else []
+            self._before_update[watch.number] = self._computed(offers, copies)
 
     def _update_ended(self, watch: OptimizerWatch) -> None:
         self._stop_waiting_for_idle_optimizers()
@@ -275,9 +275,9 @@ class State(Stepping):
         self._report_lack_of_gradients(plan, watch)
         if before := self._before_update.get(watch.number):
             parameters = self._named_parameters(plan, watch)
-            for batch in in_batches(before):
-                names = (request.name.removeprefix("update/") for request, _ in batch)
-                now = [local_part(parameters[name]) for name in names]
+            after = {r: local_part(parameters[r.name.removeprefix("update/")]) for r, _ in before}
+            for batch in in_batches(o for o in before if self._has_memory(o[0], after[o[0]])):
+                now = [after[request] for request, _ in batch]
                 self._record_all(self._computed(batch, functools.partial(torch._foreach_sub, now)))
         if CollectionKeys.OPTIMIZER_STATE in self._planner.selection.opted_in:
             state = watch.optimizer.state

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+from typing import Any
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -11,73 +11,88 @@ from tevent._devices.device import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch.device_portable import is_capturing
 from tevent.pytorch.devices import choice_for, described
+from tevent.pytorch.memory import has_own_memory, is_wrapper, require_memory
+from tevent.pytorch.shards import is_distributed
 
-__all__ = ["capsule_of", "is_capturing", "is_plain", "tensor_source"]
+__all__ = ["is_capturing", "is_plain", "on_host", "tensor_source"]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_STRIDED = torch.strided
+_functorch: Any = torch._C._functorch
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether DLPack describes the tensor truly."""
-    try:
-        return (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.is_cpu
-            # It would pass on the bytes without these two pending operations.
-            and not (tensor.is_conj() or tensor.is_neg())
-            # And a view of freed storage as a NULL pointer plus the view's offset.
-            and not (
-                (start := tensor.storage_offset()) and tensor.data_ptr() == start * tensor.itemsize
-            )
-            and tensor.layout is _STRIDED
-            and not (tensor.is_nested or tensor.is_quantized)
-        )
-    except RuntimeError:
-        return False
+    """Whether DLPack describes the tensor truly, and the core may read it."""
+    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _is_dense(tensor)
 
 
-def capsule_of(tensor: torch.Tensor) -> object:
-    """No copy is made of a dense CPU tensor."""
-    return to_dlpack(tensor if is_plain(tensor) else _as_dense(tensor).cpu())
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """DLPack would pass on the bytes without a pending conjugation or negation."""
+    return not (
+        tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized
+    ) and has_own_memory(tensor)
 
 
 def tensor_source(tensor: torch.Tensor) -> object:
-    """A `DeviceTensor` on an accelerator, and else a capsule."""
+    """A `DeviceTensor` on an accelerator, and else a capsule. A dense tensor is not copied."""
     if is_plain(tensor):
         return to_dlpack(tensor)
     if not (tensor.is_cpu or tensor.is_meta):
         if is_capturing():
             raise GraphCapture
-        is_dense = _is_dense(tensor) or _is_dense(tensor := _as_dense(tensor))
-        if is_dense and (device := choice_for(tensor.device).device):
+        if is_wrapper(tensor) or not _is_dense(tensor):
+            tensor = _as_dense(tensor)
+        if (device := choice_for(tensor.device).device) and _is_dense(tensor):
             return described(device, tensor)
-    return capsule_of(tensor)
+    return to_dlpack(on_host(tensor))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """As `is_plain`, on any device. A kernel that read freed storage would end the training."""
-    return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and tensor.layout is _STRIDED
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized)
-        and (not tensor.numel() or tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize)
-    )
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The values, in CPU memory that is known to exist."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    with torch._C._DisableFuncTorch():  # or a transform would wrap each result again
+        tensor = _as_dense(tensor).cpu()
+    if is_wrapper(tensor) or not _is_dense(tensor):
+        raise SMDebugTypeError("it has no memory of its own, as under vmap or while being traced")
+    return tensor
 
 
 def _as_dense(tensor: torch.Tensor) -> torch.Tensor:
-    distributed = sys.modules.get("torch.distributed.tensor")
-    if distributed and isinstance(tensor, distributed.DTensor):
+    if is_distributed(tensor):
         raise SMDebugTypeError("it is a DTensor; save its to_local() part instead")
-    if tensor.is_meta:
-        raise SMDebugTypeError("it is on the meta device, which holds no values")
-    tensor = tensor.detach()
+    if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+        raise SMDebugTypeError("it is a meta or fake tensor, which holds no values")
+    require_memory(tensor)
     if tensor.is_nested:
-        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
+        return torch.cat([_as_dense(part).reshape(-1) for part in tensor.detach().unbind()])
+    if is_wrapper(tensor):
+        return _unwrapped(tensor)
+    tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    elif tensor.layout is not _STRIDED:
+    elif tensor.layout is not torch.strided:
+        if tensor.is_sparse and tensor.is_cpu:  # to_dense() writes wherever an index points
+            torch._validate_sparse_coo_tensor_args(
+                tensor._indices(), tensor._values(), tensor.shape
+            )
         tensor = tensor.to_dense()
-    elif tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise SMDebugTypeError("its storage has been freed")
+    elif tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
+
+
+def _unwrapped(wrapper: torch.Tensor) -> torch.Tensor:
+    """Has the subclass copy its values into ordinary tensors. One that only pretends to would
+    leave two different fillings as they were."""
+    shape, dtype, device = wrapper.shape, wrapper.dtype, wrapper.device
+    copies = [torch.full(shape, filling, dtype=dtype, device=device) for filling in (0, 1)]
+    refusal = f"a {type(wrapper).__name__} does not give up its values"
+    try:
+        with torch.no_grad():
+            for copy in copies:
+                copy.copy_(wrapper)
+    except Exception as error:
+        raise SMDebugTypeError(f"{refusal}: {error}") from error
+    if not torch.equal(*(copy.view(-1).view(torch.uint8) for copy in copies)):
+        raise SMDebugTypeError(refusal)
+    return copies[0]
