@@ -311,6 +311,12 @@ def test_the_attempt_before_a_seam_does_not_speak_for_the_one_after(out_dir):
     assert "since the seam at step 30" in named(out_dir, "LossSpike", 2)["note"]
 
 
+@pytest.mark.parametrize("saved", [0, 1])
+def test_a_rerun_that_saved_next_to_nothing_is_not_checked(out_dir, saved):
+    attempts(out_dir, losses([1] * 30), [*losses([1] * saved), *[{}] * 9])
+    assert agreed(out_dir, 2).startswith("not checked")
+
+
 def test_seams_are_shown(out_dir):
     attempts(out_dir, losses([1] * 3), losses([1] * 3))
     for command in ("check", "explain", "ls"):

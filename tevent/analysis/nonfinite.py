@@ -82,8 +82,6 @@ class Examination:
         if steps := list(map(str, self.overflow_steps)):
             where = f"{'step' if len(steps) == 1 else 'steps'} {wording.some(steps)}"
             remarks.append(f"Not blamed: gradients that overflowed and did no harm, at {where}.")
-        if self.uncounted_rows:
-            remarks.append(_UNCOUNTED.format(self.uncounted_rows))
         return remarks
 
 

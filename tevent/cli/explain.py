@@ -62,7 +62,7 @@ def _lines(found: Judgement) -> Iterator[str]:
             yield "  Largest magnitude before:"
             yield from (f"    step {step:<8} {size:.4g}" for step, size in first.history)
     else:
-        yield "No recorded tensor is to blame for a NaN or Inf."
+        yield found.nothing_to_blame()
     yield from (f"  {remark}" for remark in found.remarks())
 
     yield ""

@@ -30,7 +30,7 @@ function runFindings(run) {
     first
       ? finding("First NaN or Inf", "bad", element("p", {}, element("b", {}, ...sentence(first.headline, first.name))),
         element("p", {}, first.notes.join(" ")), ...run.remarks.map(hint))
-      : finding("NaN and Inf", run.tone, element("p", {}, "No recorded tensor is to blame for one."), ...run.remarks.map(hint)),
+      : finding("NaN and Inf", run.tone, element("p", {}, run.nothingToBlame), ...run.remarks.map(hint)),
     ...run.rules.map(ruleFinding),
     run.unlistedRules && hint(`${counted(run.unlistedRules, "more rule")} fired; tevent explain lists them.`),
     !run.rules.length && finding("Rules", "", hint("No rule fired; tevent check lists those that could judge the run.")));

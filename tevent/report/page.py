@@ -76,7 +76,7 @@ def _checked_target(path: str | os.PathLike[str]) -> Path:
 def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
     facts, first = found.facts, found.examination.first
     namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
-    rules = found.by_rule()
+    rules, is_open = found.by_rule(), found.gaps() or found.examination.uncounted_rows
     return {
         "name": facts["name" if len(namesakes) == 1 else "path"],
         "status": facts["status"],
@@ -87,8 +87,9 @@ def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
         "firstStep": facts["first_step"],
         "lastStep": facts["last_step"],
         "nonfinite": first and {"headline": first.headline, **vars(first)},
+        "nothingToBlame": found.nothing_to_blame(),
         "remarks": [*found.remarks(), *map(str, found.examination.captures)],
-        "tone": "bad" if found.examination.unrecorded else "" if found.gaps() else "good",
+        "tone": "bad" if found.examination.unrecorded else "" if is_open else "good",
         "masks": found.examination.masks,
         "unlistedRules": len(rules[_RULES:]),
         "rules": [

@@ -113,8 +113,8 @@ class RunCheck:
         self.trial, self._follows, self._found = trial, follows, found
         self._cursor = Cursor(trial)
         self.steps = 0
-        self.telling_steps: set[int] = set()
-        """Those that hold a loss or a tensor."""
+        self.telling_steps, self.last_telling_step = 0, -1
+        """Of the steps that hold a loss or a tensor."""
         self.error: str | None = None
         """What kept the run from being read to its end."""
         self.outcomes = [Outcome(rule_from(spec, trial)) for spec in specs]
@@ -130,9 +130,10 @@ class RunCheck:
             for steps in self._cursor.poll() if self._follows else self._cursor.arrived():
                 self.steps += len(steps)
                 self._with_each_rule(methodcaller("check", steps, self._follows))
-                if steps:
-                    rows = Source.of(self.trial._reader).rows(steps)
-                    self.telling_steps.update(np.unique(rows["step"][are_telling(rows)]).tolist())
+                rows = Source.of(self.trial._reader).rows(steps)
+                if len(telling := np.unique(rows["step"][are_telling(rows)])):
+                    self.telling_steps += len(telling)
+                    self.last_telling_step = int(telling[-1])
         except (SMDebugError, OSError) as error:
             self.error = str(error)
         if self._follows and not (self._cursor.done or self.error):

@@ -27,12 +27,13 @@ def are_telling(rows: Rows) -> Mask:
 
 
 def unwatched(trial: Trial, first: int, last: int) -> str | None:
-    """Given the first and last step that a rule looked at, says so if the job's last stretch has
-    none of them, or if more steps came after them than they span."""
+    """Given the first and last step that a rule looked at, says so if more steps came after them
+    than they span. Only the steps since the last seam count."""
     reader = trial._reader
     end = last_step(reader)
-    if seams := [seam for seam in reader.roster.seams() if last < seam <= end]:
-        return f"none of its tensors was saved since the seam at step {seams[-1]}"
+    first = max([first, *(seam for seam in reader.roster.seams() if seam <= end)])
+    if last < first:
+        return f"none of its tensors was saved since the seam at step {first}"
     after = end - last
     mode, mode_step = trial.mode_modestep(last)
     if mode not in (None, GLOBAL):  # a long evaluation at the end has no gradients to miss

@@ -114,9 +114,19 @@ class Judgement:
             limits.append(f"No rule judges across the seam {wording.seams(seams)}.")
         return limits
 
+    def nothing_to_blame(self) -> str:
+        """What to say if the examination found no first tensor."""
+        which = "with counts of NaN and Inf " if self.examination.uncounted_rows else ""
+        return f"No recorded tensor {which}is to blame for {'one' if which else 'a NaN or Inf'}."
+
     def remarks(self) -> list[str]:
         """On the search for NaN and Inf."""
         remarks = self.examination.remarks()
+        if rows := self.examination.uncounted_rows:
+            remarks.append(
+                f"ExplodingTensor goes by the reductions of {counted(rows, 'imported row')}, "
+                "for want of counts of NaN and Inf."
+            )
         if self.unwatched_step is not None and not self.examination.first:
             remarks.append(
                 f"No loss or tensor is recorded at the job's last step, {self.unwatched_step}, "
@@ -158,7 +168,7 @@ def judge(check: RunCheck, named: int = 0, ignore: Patterns = None) -> Judgement
     """Of a check that has ended, whose first `named` rules were asked for by name."""
     trial, reader = check.trial, check.trial._reader
     found = Judgement(outcomes=check.outcomes, named=named, error=check.error)
-    found.checked_steps, found.telling_steps = check.steps, len(check.telling_steps)
+    found.checked_steps, found.telling_steps = check.steps, check.telling_steps
     found.found = [firing for outcome in check.outcomes for firing in outcome.firings]
     try:
         found.facts = run_facts(trial)
@@ -170,7 +180,7 @@ def judge(check: RunCheck, named: int = 0, ignore: Patterns = None) -> Judgement
             found.lost += [f"in {other.name}, {loss}" for loss in lost_rows(other._reader)]
     except (SMDebugError, OSError) as error:
         found.error = found.error or str(error)
-    if check.steps and (last := last_step(reader)) > max(check.telling_steps, default=-1):
+    if check.steps and (last := last_step(reader)) > check.last_telling_step:
         found.unwatched_step = last
     return found
 

@@ -112,7 +112,9 @@ class LossSpike(_Spike):
         for (name, *_), baseline in self._baselines.items():
             longest[name] = max(longest[name], baseline.added)
         short = [name for name, added in longest.items() if added <= self.warmup]
-        return f"too few values of {some(short, 1)} were saved to judge" if short else None
+        if not short or self._ledger.firing_steps:
+            return None
+        return f"too few values of {some(short, 1)} were saved to judge"
 
     def _judge_losses(self, losses: Iterable[Loss]) -> None:
         for loss in losses:
