@@ -80,6 +80,13 @@ def handle():
 
 
 @pytest.fixture(autouse=True)
+def spool(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "spools" / secrets.token_hex(4)
+    monkeypatch.setenv("TEVENT_SPOOL_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
 def no_hook_outlives_its_test():
     yield
     for hook in list(lifetime._open_hooks):

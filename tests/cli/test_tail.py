@@ -1,3 +1,4 @@
+import shutil
 import threading
 
 import numpy as np
@@ -90,7 +91,7 @@ def test_it_ends_when_the_run_is_deleted(out_dir):
     record_steps(every_step(out_dir), 1)
     news = follow(open_snapshot(out_dir), [], None, 1)
     next(news)
-    out_dir.rename(out_dir.with_name("elsewhere"))
+    shutil.rmtree(out_dir)
     with pytest.raises(RunNotFound, match="deleted"):
         next(news)
 

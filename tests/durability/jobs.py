@@ -4,8 +4,12 @@ import dataclasses
 import os
 from unittest import mock
 
-from tests.runs import every_step
+import pyarrow.parquet as pq
+
+from tests.runs import eventually, every_step
 from tevent.store import records
+from tevent.store.format import head_path
+from tevent.store.heads import head_numbers
 from tevent.store.records import Head
 
 ANOTHER_MACHINE = {"table": "elsewhere", "pid": 1, "start_ticks": 1}
@@ -33,7 +37,9 @@ def advance(hook, last_step, offset=0):
 
 
 def head_file(out_dir, hook):
-    return out_dir / "meta" / "heads" / f"{hook._attempt.writer.id}.json"
+    """The newest."""
+    id = hook._attempt.writer.id
+    return out_dir / head_path(id, head_numbers(os.listdir(out_dir / "meta/heads"))[id][0])
 
 
 def edit_head(file, **changes):
@@ -54,6 +60,7 @@ def snapshot(out_dir):
 def kill(out_dir, hook, heartbeat=0.0):
     """Leaves the hook's files as a kill on another machine would, just after a flush."""
     hook.flush()
+    eventually(lambda: not hook._attempt.writer._publisher._merger._has_predecessors)
     id, before = hook._attempt.writer.id, snapshot(out_dir)
     hook._end("killed")
     for path in snapshot(out_dir):
@@ -63,3 +70,12 @@ def kill(out_dir, hook, heartbeat=0.0):
         if id in path:
             (out_dir / path).write_bytes(content)
     edit_head(head_file(out_dir, hook), process=ANOTHER_MACHINE, heartbeat=heartbeat)
+
+
+def plain_rows(out_dir, folder="events"):
+    """As an engine without tevent sees them."""
+    return pq.read_table(out_dir / folder)
+
+
+def identities(rows):
+    return sorted(zip(rows["writer"].to_pylist(), rows["seq"].to_pylist(), strict=True))

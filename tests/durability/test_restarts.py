@@ -8,7 +8,16 @@ import time
 import pytest
 
 import tevent
-from tests.durability.jobs import advance, as_rank, edit_head, head_file, kill, snapshot, worker
+from tests.durability.jobs import (
+    advance,
+    as_rank,
+    edit_head,
+    head_file,
+    identities,
+    kill,
+    plain_rows,
+    worker,
+)
 from tests.runs import every_step, record_steps
 from tevent.exceptions import SMDebugRuntimeError, TeventWarning
 
@@ -18,27 +27,53 @@ def series(out_dir, rank=0):
     return tensor.series(worker=f"worker_{rank}")[1].tolist()
 
 
-def test_abandoned_steps_stay_hidden_and_no_file_is_changed(out_dir):
+def test_abandoned_steps_are_hidden_and_kept_apart(out_dir):
     hook = record_steps(every_step(out_dir), 100)
     checkpoint = hook.state_dict()
     kill(out_dir, record_steps(hook, 51, size=2000))
-    first = snapshot(out_dir)
     hook = every_step(out_dir)
     hook.load_state_dict(checkpoint)
     kill(out_dir, record_steps(hook, 22, offset=1000))
-    second = snapshot(out_dir)
     assert tevent.create_trial(out_dir).steps() == list(range(121))
     record_steps(every_step(out_dir), 2, offset=2000).close()
     trial = tevent.create_trial(out_dir)
-    assert (trial.status, trial.steps()) == ("finished", list(range(123)))
-    assert trial.events()["mean"].to_pylist() == [*range(100), *range(1100, 1121), 2121, 2122]
-    assert first.items() <= second.items() <= snapshot(out_dir).items()
+    assert (trial.status, trial.steps()) == ("finished", [*range(121), 122, 123])
+    means = [*range(100), *range(1100, 1122), 2122, 2123]
+    assert trial.events()["mean"].to_pylist() == means
+    assert sorted(plain_rows(out_dir)["mean"].to_pylist()) == means
+    assert sorted(plain_rows(out_dir, "abandoned")["mean"].to_pylist()) == list(range(100, 151))
+    assert trial.seams() == [122]
+    assert vars(tevent.verify(out_dir)).items() >= {"problems": [], "notes": []}.items()
 
 
 def test_a_kill_between_a_file_and_its_head_loses_no_step(out_dir):
     kill(out_dir, hook := record_steps(every_step(out_dir), 5))
     edit_head(head_file(out_dir, hook), last_seq=-1, last_ended_step=-1, mode_steps={})
-    assert every_step(out_dir).step == 3
+    assert tevent.create_trial(out_dir).steps() == [0, 1, 2, 3]
+    assert every_step(out_dir).step == 4
+
+
+def test_a_restart_that_is_not_told_its_step_repeats_no_step_of_any_mode(out_dir):
+    hook = every_step(out_dir)
+    for mode, count in ((tevent.modes.TRAIN, 3), (tevent.modes.EVAL, 2)):
+        hook.set_mode(mode)
+        record_steps(hook, count)
+    kill(out_dir, hook)
+    with every_step(out_dir) as hook:
+        hook.set_mode(tevent.modes.EVAL)
+        record_steps(hook, 1)
+    rows = tevent.create_trial(out_dir).events()
+    assert rows["step"].to_pylist() == [0, 1, 2, 3, 4, 5]
+    assert rows["mode_step"].to_pylist() == [0, 1, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize(("step", "seams"), [(None, [3]), (3, []), (2, []), (0, [])])
+def test_only_an_untold_step_is_a_seam(out_dir, step, seams):
+    record_steps(every_step(out_dir), 3)._end("KeyboardInterrupt")
+    with every_step(out_dir) as hook:
+        hook.begin_step(step)
+        hook.save_scalar("x", 1.0)
+    assert tevent.create_trial(out_dir).seams() == seams
 
 
 def test_a_worker_on_another_machine_is_refused_only_while_its_heartbeat_moves(out_dir):
@@ -58,7 +93,7 @@ def test_a_worker_on_another_machine_is_refused_only_while_its_heartbeat_moves(o
         stop.set()
         thread.join()
     edit_head(file, heartbeat=time.time(), heartbeat_seconds=0.05)
-    assert every_step(out_dir).step == 1
+    assert every_step(out_dir).step == 2
 
 
 @pytest.mark.slow
@@ -69,23 +104,25 @@ def test_a_worker_of_another_process_on_this_machine_is_refused(run_python, out_
 
 
 @pytest.mark.parametrize("ranks", [[0], [0, 1], [1, 0], [0, 1, 2], [2, 1, 0]])
-def test_all_ranks_of_any_world_go_on_after_the_last_step_that_all_ended(out_dir, ranks):
+def test_all_ranks_of_any_world_go_on_after_the_last_step_that_any_began(out_dir, ranks):
     for hook in [advance(worker(out_dir, rank, 2), last) for rank, last in enumerate([6, 3])]:
         kill(out_dir, hook)
     for rank in ranks:
-        advance(hook := worker(out_dir, rank, len(ranks)), 4, offset=100).flush()
+        advance(hook := worker(out_dir, rank, len(ranks)), 8, offset=100).flush()
         assert tevent.create_trial(out_dir).steps()[:3] == [0, 1, 2]
         hook.close()
     trial = tevent.create_trial(out_dir)
-    assert (trial.status, trial.steps()) == ("finished", [0, 1, 2, 3, 4])
-    assert series(out_dir) == [0, 1, 2, 103, 104]
-    assert trial.tensor("scalar/x").workers(3) == [f"worker_{rank}" for rank in sorted(ranks)]
+    assert (trial.status, trial.steps()) == ("finished", [0, 1, 2, 7, 8])
+    assert trial.events(steps=range(7)).num_rows == 7 + 4
+    assert series(out_dir)[-2:] == [107, 108]
+    assert identities(plain_rows(out_dir)) == identities(trial.events())
+    assert trial.tensor("scalar/x").workers(7) == [f"worker_{rank}" for rank in sorted(ranks)]
 
 
 @pytest.mark.parametrize("ranks", [[0, 1], [1, 0]])
 def test_ranks_agree_on_the_step_after_one_of_them_never_began(out_dir, ranks):
     kill(out_dir, advance(worker(out_dir, 0, 2), 5))
-    for first_step in (0, 2, 4):
+    for first_step in (6, 9, 12):
         hooks = [worker(out_dir, rank, 2) for rank in ranks]
         assert [hook.step for hook in hooks] == [first_step] * 2
         for hook in hooks:

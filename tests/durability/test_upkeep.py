@@ -3,12 +3,11 @@
 import json
 import shutil
 
-import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
 import tevent
-from tests.durability.jobs import snapshot
+from tests.durability.jobs import identities, plain_rows, snapshot
 from tests.runs import every_step, record_steps
 from tevent.cli import main
 from tevent.store.folder import RunFolder
@@ -21,10 +20,11 @@ def command(*arguments):
 
 def assert_repaired(run, events):
     assert not list(run.glob("live/*"))
-    assert sorted(pq.read_table(run / "events")["seq"].to_pylist()) == sorted(
-        2 * [*range(21), *range(7)]
-    )
     assert tevent.create_trial(run).events() == events
+    assert identities(plain_rows(run)) == identities(events)
+    assert sorted(
+        plain_rows(run)["seq"].to_pylist() + plain_rows(run, "abandoned")["seq"].to_pylist()
+    ) == sorted(2 * [*range(21), *range(7)])
     assert tevent.verify(run).ok
 
 

@@ -103,7 +103,7 @@ def test_256_writers_cost_a_few_listings_and_one_read_of_each_file(tmp_path, out
         return spent
 
     trial = tevent.create_trial(out_dir)
-    assert cost() == {"list": 3, "read": 2 * 256}
+    assert cost() == {"list": 5, "read": 2 * 256}  # heads, starts, and three folders of rows
     assert trial.status == "running"
     assert cost() == {"list": 1}
     edit_head(heads[7], heartbeat=12345.0)

@@ -30,11 +30,5 @@ def url(proxy):
 
 
 @pytest.fixture(autouse=True)
-def spool(tmp_path, monkeypatch):
-    monkeypatch.setenv("TEVENT_SPOOL_DIR", str(tmp_path / "spool"))
-    return tmp_path / "spool"
-
-
-@pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_DELAY", 0.001)

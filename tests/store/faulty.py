@@ -1,5 +1,7 @@
 """A local disk, at `faulty://`, whose writes a test can fail or hold up."""
 
+import errno
+
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
@@ -22,6 +24,17 @@ class FaultyFileSystem(LocalFileSystem):
 
 
 fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)
+
+
+class FullDisk:
+    """A `before_write` that refuses the files of the folders in `full`."""
+
+    def __init__(self):
+        self.full = ()
+
+    def __call__(self, path):
+        if path.split("/")[-2] in self.full:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def faulty(out_dir, before_write):

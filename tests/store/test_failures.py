@@ -1,6 +1,5 @@
 """A slow or failing store holds up training only at the cap, and never loses data in silence."""
 
-import errno
 import threading
 import time
 
@@ -9,7 +8,7 @@ import pytest
 
 import tevent
 from tests.runs import eventually, every_step, record_steps
-from tests.store.faulty import faulty
+from tests.store.faulty import FullDisk, faulty
 from tevent.exceptions import DataLossError, TensorUnavailableForStep, TeventWarning
 from tevent.store import outbox, retries
 
@@ -19,15 +18,9 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_DELAY", 0.0001)
 
 
-class FullDisk:
-    """Refuses the files of the folders in `full`."""
-
-    def __init__(self):
-        self.full = ()
-
-    def __call__(self, path):
-        if path.split("/")[-2] in self.full:
-            raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.fixture
+def no_spool(monkeypatch):
+    monkeypatch.setenv("TEVENT_SPOOL_BYTES", "0")
 
 
 @pytest.mark.parametrize(("size", "most_steps"), [(25_000, 11), (3, 1100)], ids=["values", "rows"])
@@ -83,7 +76,7 @@ def test_a_passing_fault_is_retried(out_dir):
     assert not list(out_dir.glob("meta/staging/*"))
 
 
-def test_dropped_rows_are_counted_raised_and_told_to_readers(out_dir):
+def test_dropped_rows_are_counted_raised_and_told_to_readers(out_dir, no_spool):
     disk = FullDisk()
     hook = record_steps(every_step(**faulty(out_dir, disk)), 2)
     hook.flush()
@@ -101,7 +94,7 @@ def test_dropped_rows_are_counted_raised_and_told_to_readers(out_dir):
     assert len(caught) == 1
 
 
-def test_a_dropped_blob_is_never_pointed_at_and_its_statistics_stay(out_dir):
+def test_a_dropped_blob_is_never_pointed_at_and_its_statistics_stay(out_dir, no_spool):
     disk, frozen = FullDisk(), np.arange(5000.0)
     hook = every_step(**faulty(out_dir, disk))
     with pytest.warns(TeventWarning, match="No space left"):
@@ -118,7 +111,7 @@ def test_a_dropped_blob_is_never_pointed_at_and_its_statistics_stay(out_dir):
         tensor.value(0)
 
 
-def test_on_error_raise_raises_at_the_next_step(out_dir):
+def test_on_error_raise_raises_at_the_next_step(out_dir, no_spool):
     disk = FullDisk()
     hook = every_step(**faulty(out_dir, disk), on_error="raise", flush_seconds=0.01)
     disk.full = ("live",)
@@ -132,7 +125,7 @@ def test_rows_that_cannot_be_merged_stay_readable(out_dir):
     hook = record_steps(every_step(**faulty(out_dir, disk)), 2)
     hook.flush()
     disk.full = ("events",)
-    with pytest.warns(TeventWarning, match="stay in live/"):
+    with pytest.warns(TeventWarning, match="is not the whole run"):
         record_steps(hook, 1).close()
     trial = tevent.create_trial(out_dir)
     assert (trial.status, trial.steps()) == ("finished", [0, 1, 2])

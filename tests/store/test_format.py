@@ -30,13 +30,15 @@ def edit_json(path, **changes):
 def test_layout_of_a_running_and_of_a_finished_run(out_dir):
     def files():
         found = (str(path.relative_to(out_dir)) for path in out_dir.rglob("*") if path.is_file())
-        return sorted(re.sub("[0-9a-f]{16}", "W", name) for name in found)
+        names = (re.sub("[0-9a-f]{16}", "W", name) for name in found)
+        return sorted({re.sub(r"(?<=heads/W-)\d+", "N", name) for name in names})
 
     hook = every_step(out_dir)
     record_steps(hook, 2, size=5000).flush()
     record_steps(hook, 1).flush()
     constant = [
         "meta/collections/W-1.json",
+        "meta/heads/W-N.json",
         "meta/heads/W.json",
         "meta/starts/W.json",
         "tensors/W-00000000.parquet",
@@ -51,10 +53,10 @@ def test_layout_of_a_running_and_of_a_finished_run(out_dir):
 
     record_steps(hook, 1).close()
     assert files() == ["events/W-000000000000-000000000003.parquet", *constant]
-    head = json.loads(only(out_dir.glob("meta/heads/*")).read_text())
+    head = json.loads(only(out_dir.glob("meta/heads/*-*")).read_text())
     assert (head["status"], head["last_seq"], head["last_ended_step"]) == ("finished", 3, 3)
     start = json.loads(only(out_dir.glob("meta/starts/*")).read_text())
-    assert (start["format_version"], start["worker"], start["first_step"]) == (1, "worker_0", 0)
+    assert (start["format_version"], start["worker"], start["first_step"]) == (2, "worker_0", 0)
     assert start["environment"]["libraries"]["tevent"] == tevent.__version__
 
 
@@ -144,15 +146,15 @@ def test_damaged_values_are_never_returned(out_dir):
 
 def test_a_newer_format_is_refused_by_name(out_dir):
     stored(out_dir, 1)
-    edit_json(only(out_dir.glob("meta/starts/*")), format_version=2)
+    edit_json(only(out_dir.glob("meta/starts/*")), format_version=3)
     for open_run in (tevent.create_trial, tevent.Hook):
-        with pytest.raises(UnsupportedFormatVersion, match="format version 2"):
+        with pytest.raises(UnsupportedFormatVersion, match="format version 3"):
             open_run(out_dir)
 
 
 def test_unknown_columns_keys_and_files_are_ignored(out_dir):
     stored(out_dir, 7)
-    edit_json(only(out_dir.glob("meta/heads/*")), later_key=1)
+    edit_json(only(out_dir.glob("meta/heads/*-*")), later_key=1)
     file = only(out_dir.glob("events/*"))
     table = pq.read_table(file).add_column(0, "later_column", pa.array([1]))
     pq.write_table(table.replace_schema_metadata(pq.read_metadata(file).metadata), file)

@@ -108,11 +108,11 @@ def test_a_reader_sees_each_row_once_while_files_are_merged_under_it(out_dir, mo
 def test_a_trial_says_when_its_run_is_deleted(out_dir):
     hook = record_steps(every_step(out_dir), 1)
     trial = tevent.create_trial(out_dir)
-    shutil.rmtree(out_dir)
+    with pytest.warns(TeventWarning, match="deleted"):
+        shutil.rmtree(out_dir)
+        hook.close()
     with pytest.raises(RunNotFound, match="deleted"):
         trial.steps()
-    with pytest.warns(TeventWarning, match="deleted"):
-        hook.close()
 
 
 @pytest.mark.slow

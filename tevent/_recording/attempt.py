@@ -9,13 +9,15 @@ from tevent._core.recorder import Recorder
 from tevent._recording.environment import describe_environment
 from tevent._recording.ranks import Rank, current_rank
 from tevent._tensorboard import Follower
+from tevent.exceptions import StoreUnavailable
 from tevent.store.attempts import Continuation, continuation, refuse_duplicate, refuse_finished
 from tevent.store.folder import RunFolder
-from tevent.store.notices import warn_safely
+from tevent.store.liveness import is_gone
 from tevent.store.options import StoreOptions
 from tevent.store.reader import RunReader
-from tevent.store.records import FINISHED, StartRecord
-from tevent.store.spool import spool_folder, spooled_files
+from tevent.store.records import FAILED, FINISHED, RUNNING, StartRecord
+from tevent.store.roster import status_of
+from tevent.store.spool import has_ended_in_spool, send_spooled, spooled_files
 from tevent.store.writer import RunWriter
 
 
@@ -23,6 +25,7 @@ class Attempt:
     """The rank is looked up again by `settle`, since a process group may be made after the hook."""
 
     rank: Rank
+    continuation: Continuation
     _export: Follower | None = None
 
     def __init__(
@@ -41,13 +44,7 @@ class Attempt:
         self.writer: RunWriter | None = None
         """None on a rank that does not write."""
         self.begun = False
-        self.settle(refuse_if_finished=not resume)
-        for id, writer in self._roster.writers.items():
-            if writer.start.rank == self.rank.index and spooled_files(id):
-                warn_safely(
-                    f"an earlier attempt left files for {folder.url} in {spool_folder(id)}; "
-                    "`tevent repair` sends them once this job has ended"
-                )
+        self._find_place(refuse_if_finished=not resume)
 
     @classmethod
     def absent(cls) -> Attempt:
@@ -56,30 +53,59 @@ class Attempt:
         attempt.writer, attempt.begun, attempt.rank = None, True, current_rank()
         return attempt
 
-    def settle(self, refuse_if_finished: bool = False) -> None:
+    def settle(self) -> None:
+        """A store that fails now must not end the training: what was seen of it before will do."""
+        try:
+            self._find_place()
+        except StoreUnavailable:
+            if self.writer is None:
+                raise
+
+    def _find_place(self, refuse_if_finished: bool = False) -> None:
         self.rank = current_rank()
-        self.continuation = Continuation(0, -1, {})
         if self.rank.index and not self._all_workers:
             if self.writer:
                 self.writer.withdraw()
-            self.writer = None
+            self.writer, self.continuation = None, Continuation(0, -1, {})
             return
         self._roster.refresh()
+        if self.writer and self.writer.id not in self._roster.heads:
+            raise StoreUnavailable(f"{self.folder.url} is missing")
+        if self.writer is None:
+            self._send_earlier_spools()
         if refuse_if_finished:
             refuse_finished(self._roster)
         refuse_duplicate(self._roster, self.rank.index)
-        self.continuation = continuation(self._roster, self.rank.index)
-        if self.continuation.attempt:
-            self._reader.refresh()  # a killed writer's last file may say more than its head
-            self.continuation = continuation(self._roster, self.rank.index)
-        self.writer = self.writer or RunWriter(self.folder, self._options)
+        self.continuation = continuation(self._reader, self.rank.index)
+        if self.writer is None:
+            self.folder.create()
+            self.writer = RunWriter(self.folder, self._options)
+
+    def _send_earlier_spools(self) -> None:
+        """What this worker's earlier attempts left on this machine during an outage."""
+        for id, head in list(self._roster.heads.items()):
+            writer = self._roster.writers.get(id)
+            is_own = writer.start.rank == self.rank.index if writer else not self.rank.index
+            if (
+                is_own
+                and spooled_files(id)
+                and (status_of(head) != RUNNING or has_ended_in_spool(id))
+            ):
+                send_spooled(self.folder, id, is_gone(head))
+                self._roster.refresh()
 
     def restart(self) -> None:
         """The new writer's head comes first, so that the run never looks finished in between."""
         self.begun = False
-        if earlier := self.writer:
+        if (earlier := self.writer) and not earlier.run_was_deleted:
+            self._roster.refresh()
+            if earlier.id not in self._roster.heads:  # a new writer might make it again
+                self._close(earlier, FAILED, "RunNotFound")
+                earlier.raise_losses()
+                return
             self.writer = RunWriter(self.folder, self._options)
             self._close(earlier, FINISHED, None)
+            self.continuation = Continuation(earlier.start.attempt + 1, *earlier.ended)
             self.settle()
             earlier.raise_losses()
 

@@ -199,15 +199,18 @@ class Capture(Handover):
 
     # Steps
 
-    def _continue_earlier_attempt(self) -> None:
+    def _continue_earlier_attempt(self, step: int | None = None) -> None:
+        """Unless it is told a step, it goes on after all that is stored, and so hides nothing."""
         if not self._counters_loaded:
             earlier = self._attempt.continuation
-            self._counters = counters_at(earlier.last_step, earlier.mode_steps)
+            self._counters = counters_at(earlier.reached.get(GLOBAL, -1), earlier.reached)
+            if step is not None and step <= self._counters[GLOBAL]:
+                self._counters = counters_at(earlier.last_step, earlier.mode_steps)
 
     def _begin_attempt(self, step: int | None) -> None:
         self._attempt.settle()
         lifetime.catch_sigterm()  # the script may have set a handler of its own by now
-        self._continue_earlier_attempt()
+        self._continue_earlier_attempt(step)
         if step is not None:
             self._counters, exact = counters_before(step, self._counters)
             if not exact:

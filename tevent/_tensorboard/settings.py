@@ -8,6 +8,7 @@ from tevent._extras import require
 from tevent.config import literals
 from tevent.config.json_file import read_json_document
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.store.filesystems import local_path
 from tevent.store.format import FOLDERS
 
 SAGEMAKER_CONFIG_PATH = "/opt/ml/input/config/tensorboardoutputconfig.json"
@@ -36,7 +37,7 @@ def destination(
 
 
 def _absolute(location: str) -> str:
-    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+    return location if "://" in location else local_path(location)
 
 
 def sagemaker_arguments() -> dict[str, str]:

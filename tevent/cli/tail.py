@@ -64,7 +64,8 @@ def _line(news: Mapping[str, Any], with_worker: bool) -> str:
     if news["event"] == "firing":
         return wording.firing(news)
     if news["event"] == "restart":
-        return f"attempt {news['attempt']} goes on from step {news['step']}"
+        seam = ", but may not continue what came before" if news["seam"] else ""
+        return f"attempt {news['attempt']} goes on from step {news['step']}{seam}"
     if news["event"] == "end":
         return f"the run has {news['status']}" + (f": {news['error']}" if news["error"] else "")
     parts = [f"step {news['step']}"]

@@ -25,5 +25,6 @@ def command(run: str, as_json: bool) -> None:
     else:
         verdict = "sound" if found.ok else f"{len(found.problems)} problems"
         counts = f"{found.files} files, {found.rows} rows, {found.blobs} blobs"
-        print_lines([*found.problems, f"{found.status} run, {counts}: {verdict}"])
+        notes = (f"note: {note}" for note in found.notes)
+        print_lines([*found.problems, *notes, f"{found.status} run, {counts}: {verdict}"])
     raise SystemExit(0 if found.ok else 1)

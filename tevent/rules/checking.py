@@ -111,7 +111,7 @@ class RunCheck:
     ) -> None:
         trial.dynamic_refresh = False
         self.trial, self._follows, self._found = trial, follows, found
-        self._cursor = Cursor(trial)
+        self._cursor = Cursor(trial, follows=follows)
         self.steps = 0
         self.telling_steps, self.last_telling_step = 0, -1
         """Of the steps that hold a loss or a tensor."""

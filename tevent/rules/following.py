@@ -18,7 +18,10 @@ _CHUNK_ROWS = 1 << 18
 class Cursor:
     """Covers the global steps from `start` up to, but not including, `end`."""
 
-    def __init__(self, trial: Trial, start: int = 0, end: float = math.inf) -> None:
+    def __init__(
+        self, trial: Trial, start: int = 0, end: float = math.inf, follows: bool = True
+    ) -> None:
+        self._follows = follows
         self.trial, self._start, self._next, self._end = trial, start, start, end
         self._writers = set(trial._reader.roster.writers)
         self._generation = trial._reader.generation
@@ -51,8 +54,11 @@ class Cursor:
             yield chunk
 
     def poll(self) -> Iterator[list[int]]:
-        self.trial._refresh(force=True)
-        return self.arrived()
+        """While a follower works on what it was given, its reads sit out the store's outages."""
+        reader = self.trial._reader
+        with reader.folder.patience(None if self._follows and reader.status == RUNNING else 0):
+            self.trial._refresh(force=True)
+            yield from self.arrived()
 
 
 def keep_polling(polls: Sequence[Callable[[], bool | None]]) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tevent.exceptions import SMDebugRuntimeError
+from tevent.store.columns import within
 from tevent.store.liveness import STALL_SECONDS, process_runs
+from tevent.store.reader import RunReader
 from tevent.store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent.store.roster import Roster, Writer, latest_by_rank, status_of
 from tevent.store.writer import is_open_here
@@ -19,6 +22,8 @@ class Continuation:
     last_step: int
     """The last step that all the earlier workers ended, or -1."""
     mode_steps: dict[str, int]
+    reached: dict[str, int] = field(default_factory=dict)
+    """The last step of each mode that any of them began, if only in part."""
 
 
 def refuse_finished(roster: Roster) -> None:
@@ -71,8 +76,25 @@ def _next_attempt(writers: list[Writer], rank: int) -> int:
     return newest + is_over
 
 
-def continuation(roster: Roster, rank: int) -> Continuation:
-    """Gives every rank of a restarted job the same step, in whatever order they ask."""
+def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
+    """A writer that was killed may have rows of steps that it did not end."""
+    steps = [item for writer in writers for item in writer.mode_steps.items()]
+    steps += [("GLOBAL", writer.last_ended_step) for writer in writers]
+    for writer in writers:
+        if writer.head.status != FINISHED:
+            for rows in reader.last_rows(writer.start.writer, ["step", "mode", "mode_step"]):
+                rows = within(rows, {"step": (writer.last_ended_step + 1, math.inf)})
+                for step, mode, mode_step in zip(*rows.to_pydict().values(), strict=True):
+                    steps += ("GLOBAL", step), (mode, mode_step)
+    return dict(sorted(steps))
+
+
+def continuation(reader: RunReader, rank: int) -> Continuation:
+    """Gives every rank of a restarted job the same step, in whatever order they ask. The reader's
+    roster must be fresh."""
+    roster = reader.roster
+    if _next_attempt(list(roster.writers.values()), rank):
+        reader.refresh()  # a killed writer's last file may say more than its head
     writers = list(roster.writers.values())
     attempt = _next_attempt(writers, rank)
     before = [writer for writer in writers if writer.start.attempt < attempt]
@@ -80,10 +102,12 @@ def continuation(roster: Roster, rank: int) -> Continuation:
         return Continuation(attempt, -1, {})
     latest = latest_by_rank(before)
     earlier = [writer for writer in latest if writer]
+    reached = _reached(reader, earlier)
     if len(earlier) < len(latest):  # a worker that never began has ended no step
-        return Continuation(attempt, before[-1].start.first_step - 1, before[-1].start.mode_steps)
+        start = before[-1].start
+        return Continuation(attempt, start.first_step - 1, start.mode_steps, reached)
     if unfinished := [writer for writer in earlier if writer.head.status != FINISHED]:
         last = min(unfinished, key=lambda writer: writer.last_ended_step)
     else:
         last = max(earlier, key=lambda writer: writer.last_ended_step)
-    return Continuation(attempt, last.last_ended_step, last.mode_steps)
+    return Continuation(attempt, last.last_ended_step, last.mode_steps, reached)

@@ -2,59 +2,140 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
+from tevent.exceptions import DamagedRunError
 from tevent.store.folder import RunFolder
-from tevent.store.format import EVENTS, LIVE, EventFile
-from tevent.store.records import Head
+from tevent.store.footers import damage_named
+from tevent.store.format import ABANDONED, EVENTS, LIVE, ROW_FOLDERS, EventFile
+from tevent.store.records import RUNNING, Head
+from tevent.store.seals import open_sealed
+
+_FEWEST_LISTINGS, _MOST_LISTINGS = 3, 20
+
+Span = tuple[int, int]
+"""A range of `seq`, with both ends included."""
 
 
-def list_event_files(folder: RunFolder, table: str) -> dict[EventFile, int]:
-    """The files of live/ or events/, with their sizes."""
-    files = ((EventFile.parse(table, name), entry) for name, entry in folder.list(table).items())
-    return {file: entry.size for file, entry in files if file}
+def list_event_files(
+    folder: RunFolder, tables: Sequence[str] = ROW_FOLDERS
+) -> dict[EventFile, int]:
+    """With their sizes. Rows that move on meanwhile are met twice, and not missed."""
+    return {
+        file: entry.size
+        for table in tables
+        for name, entry in folder.list(table).items()
+        if (file := EventFile.parse(table, name))
+    }
 
 
-def cover(files: list[EventFile]) -> dict[str, list[EventFile]]:
-    """By writer and in order, without the files whose rows another one holds."""
-    chosen: dict[str, list[EventFile]] = defaultdict(list)
-    for file in sorted(files, key=lambda f: (f.first_seq, -f.last_seq, f.folder != EVENTS)):
-        earlier = chosen[file.writer]
-        if not earlier or file.last_seq > earlier[-1].last_seq:
-            earlier.append(file)
-    return dict(chosen)
+def in_order(files: Iterable[EventFile]) -> list[EventFile]:
+    """By `seq`. Of those that begin together, the one to prefer comes first."""
+    return sorted(
+        files,
+        key=lambda f: (f.first_seq, -f.last_seq, -ROW_FOLDERS.index(f.folder), -f.rewritten_as),
+    )
 
 
-def gaps(files: list[EventFile], head: Head) -> list[tuple[int, int]]:
-    """The `seq` ranges that the head calls published, and that no file holds."""
-    spans = [(file.first_seq, file.last_seq) for file in files]
-    spans += [(first, last) for first, last in head.dropped_ranges]
-    missing, expected = [], 0
-    for first, last in [*sorted(spans), (head.last_seq + 1, head.last_seq)]:
-        if first > expected:
-            missing.append((expected, first - 1))
+def by_writer(files: Iterable[EventFile]) -> dict[str, list[EventFile]]:
+    grouped: dict[str, list[EventFile]] = defaultdict(list)
+    for file in in_order(files):
+        grouped[file.writer].append(file)
+    return dict(grouped)
+
+
+def cover(files: Iterable[EventFile]) -> list[EventFile]:
+    """One writer's files in order, without those whose rows another one holds."""
+    chosen: list[EventFile] = []
+    for file in in_order(files):
+        if not chosen or file.last_seq > chosen[-1].last_seq:
+            chosen.append(file)
+    return chosen
+
+
+def uncovered(wanted: Span, spans: Iterable[Span]) -> list[Span]:
+    missing, expected = [], wanted[0]
+    for first, last in [*sorted(spans), (wanted[1] + 1, wanted[1])]:
+        if expected <= (end := min(first - 1, wanted[1])):
+            missing.append((expected, end))
         expected = max(expected, last + 1)
     return missing
+
+
+def gaps(files: Sequence[EventFile], head: Head) -> list[Span]:
+    """The ranges that were published, by the head or by a later file, and that no file holds."""
+    spans = [(file.first_seq, file.last_seq) for file in files]
+    last_seq = max([head.last_seq, *(last for _, last in spans)])
+    return uncovered((0, last_seq), [*spans, *((a, b) for a, b in head.dropped_ranges)])
+
+
+def is_unconfirmed(file: EventFile, files: Sequence[EventFile], head: Head) -> bool:
+    """Whether it is the writer's last, and may have been cut short while it was written."""
+    is_last = all(other.last_seq <= file.last_seq for other in files)
+    return (
+        head.status == RUNNING and bool(head.process) and file.last_seq > head.last_seq and is_last
+    )
 
 
 class Catalog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._merged: dict[EventFile, int] = {}
+        self._settled: dict[EventFile, int] = {}
+        self._whole: dict[EventFile, int] = {}
         self.sizes: dict[EventFile, int] = {}
         self.files: dict[str, list[EventFile]] = {}
 
     def relist(self, heads: list[Head], thorough: bool) -> None:
-        """live/ comes first, since rows move from there. Unless `thorough`, events/ is listed only
-        if rows are missing without it."""
-        for attempt in range(3):
-            live = list_event_files(self._folder, LIVE)
-            if thorough or attempt:
-                self._merged = list_event_files(self._folder, EVENTS)
-            self.sizes = live | self._merged
-            self.files = cover(list(self.sizes))
+        """Unless `thorough`, only live/ is listed, as long as no rows are missing then."""
+        by_id = {head.writer: head for head in heads}
+        for listing in range(1, _MOST_LISTINGS + 1):
+            before, live = self.sizes, list_event_files(self._folder, [LIVE])
+            if thorough or listing > 1:
+                self._settled = list_event_files(self._folder, [EVENTS, ABANDONED])
+            self.sizes = live | self._settled
+            self.files = {
+                writer: cover(self._finished(files, by_id.get(writer)))
+                for writer, files in by_writer(self.sizes).items()
+            }
             if not any(gaps(self.files.get(head.writer, []), head) for head in heads):
-                return
+                break
+            is_lasting = listing >= _FEWEST_LISTINGS and self.sizes == before
+            if is_lasting and not self._folder.await_return():
+                break
+        self._whole = dict(self._whole.items() & self.sizes.items())
+
+    def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:
+        """Without those that are half written, as they can be where a rename is not atomic. Such a
+        file is either the newest, or a copy of rows whose source was there when it was begun."""
+        if self._folder.is_object_store:
+            return files
+        copies = {file for file in files if file.folder == LIVE and file.rewritten_as}
+        last = files[0]
+        for file in files[1:]:
+            if last.overlaps(file):
+                copies.update(f for f in (last, file) if f.folder != LIVE)
+            last = max(last, file, key=lambda f: f.last_seq)
+        if head and is_unconfirmed(last, files, head):
+            copies.add(last)
+        return [file for file in files if file not in copies or self._is_whole(file)]
+
+    def _is_whole(self, file: EventFile) -> bool:
+        size = self.sizes[file]
+
+        def check() -> None:
+            with damage_named(file.path), self._folder.open(file.path, size) as source:
+                open_sealed(source)
+                self._whole[file] = source.size()
+
+        if self._whole.get(file) != size:
+            try:
+                with contextlib.suppress(DamagedRunError):
+                    self._folder.reading(check)
+            except FileNotFoundError:  # it has moved on, and whoever reads it will list again
+                return True
+        return self._whole.get(file) == size
 
     def last_seq(self, writer: str) -> int:
         files = self.files.get(writer)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable
 
 import pyarrow as pa
 
 from tevent.store.pieces import write_pieces
-from tevent.store.seals import seal_file, sealed
+from tevent.store.seals import write_sealed
 
 Content = bytes | list[bytes | memoryview] | Callable[[pa.NativeFile], None]
-"""The bytes, whole or in pieces, or a function that writes Parquet, to be sealed. It may be
+"""The bytes, whole or in pieces, or a function that writes Parquet with a blank seal. It may be
 called again."""
+
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV)
+"""How mounts say that they lack an operation."""
 
 
 def as_bytes(content: Content) -> bytes:
@@ -20,30 +24,33 @@ def as_bytes(content: Content) -> bytes:
         return content
     if isinstance(content, list):
         return b"".join(content)
-    sink = pa.BufferOutputStream()
-    content(sink)
-    return sealed(sink.getvalue())
+    pieces: list[bytes] = []
+    write_sealed(content, pieces.append)
+    return b"".join(pieces)
 
 
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def sync(path: str) -> None:
+    """Makes a file's bytes, or the names in a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync(descriptor)
     finally:
         os.close(descriptor)
 
 
-def write_then_rename(staged: str, target: str, content: Content, fsync: bool) -> None:
-    if callable(content):
-        # Arrow's own file, because writing through a Python one would take the GIL for every page.
-        with pa.output_stream(pa.OSFile(os.fsencode(staged), "wb"), buffer_size=1 << 16) as sink:
-            content(sink)
-        seal_file(staged)
-    else:
-        with open(staged, "wb", buffering=0) as file:
+def write_file(path: str, content: Content, fsync: bool) -> None:
+    with open(path, "wb", buffering=0) as file:
+        if callable(content):
+            write_sealed(content, lambda piece: write_pieces(file.fileno(), [piece]))
+        else:
             write_pieces(file.fileno(), [content] if isinstance(content, bytes) else content)
-    if fsync:
-        _sync(staged)
-    os.replace(staged, target)
-    if fsync:
-        _sync(os.path.dirname(target))
+        if fsync:
+            _sync(file.fileno())

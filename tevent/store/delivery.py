@@ -2,113 +2,177 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import math
 import threading
 import time
 
+from tevent.exceptions import DamagedRunError
+from tevent.store import presence, records
 from tevent.store.content import Content
-from tevent.store.folder import RunFolder
+from tevent.store.event_files import SourceGone
+from tevent.store.folder import MOMENT_SECONDS, RunFolder
 from tevent.store.format import TENSORS, head_path
+from tevent.store.heads import HeadFiles
 from tevent.store.liveness import HEARTBEAT_SECONDS
 from tevent.store.notices import warn_safely
+from tevent.store.options import StoreOptions
+from tevent.store.presence import Absence
+from tevent.store.records import Head
 from tevent.store.retries import jittered, retried
-from tevent.store.spool import Spool, path_in_run
+from tevent.store.spool import Spool
 
 WRITE_TRIES = 6
+OVERTAKE_SECONDS = 15.0
+"""For how long rows wait for values that the store refuses while it takes heads."""
 
 
 class RunDeleted(Exception):
-    """The writer's head is gone, so the run was deleted, and must not be recreated."""
+    """It must not be made again."""
+
+
+class RunMissing(OSError):
+    """The writer's first head is not there, and the run may have been deleted."""
 
 
 class SpoolLost(BaseException):
     """Ends the writer: it is not an `Exception`, so that nothing takes it for one dropped file."""
 
 
-class Delivery:
-    """Files that went to the spool arrive in the order in which they were sent."""
+_NO_FAULT_OF_THE_STORE = (RunDeleted, SourceGone, DamagedRunError)
 
-    def __init__(self, folder: RunFolder, writer: str, fsync: bool) -> None:
-        self._folder, self._fsync = folder, fsync
-        self._head = head_path(writer)
-        self._last_head: bytes | None = None
-        self._head_sent_at = self.progress_at = time.monotonic()
+
+class Delivery:
+    """Files that went to the spool arrive in the order in which they were sent, except that rows
+    overtake values for which a nearly full disk has no room."""
+
+    def __init__(self, folder: RunFolder, head: Head, options: StoreOptions) -> None:
+        """`head` has been stored as the writer's first."""
+        self._folder, self._fsync = folder, options.fsync
+        self._head, self._last_head = head_path(head.writer), records.encode(head)
+        self._heads = HeadFiles(folder, head.writer, options.fsync)
+        self._head_lock = threading.Lock()
+        self._head_sent_at = time.time()
+        self.was_silent = False
+        """Whether others may have taken the writer for dead, and moved its files."""
+        self.progress_at = time.monotonic()
         """When a file last arrived."""
         self._failing = self._stopped = self._warned = False
+        self._cause = ""
+        """Of the last failure."""
+        self._missing_since = self._beating_since = math.inf
         self._fatal: BaseException | None = None
-        self._spool = Spool(writer) if folder.is_remote else None
+        self._spool = Spool(head.writer, options.spool_memory_bytes, options.fsync)
+        self._presence = folder.presence()
         self._changed = threading.Condition()
         self._rounds_wanted = self._rounds_failed = 0
-        if self._spool is not None:
-            threading.Thread(target=self._drain_for_good, name="tevent-spool", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="tevent-spool", daemon=True)
+        self._thread.start()
 
     @property
     def backlog(self) -> str | None:
         """Says what waits in the spool, if anything does."""
         if not self._spool:
             return None
-        return f"{len(self._spool)} files for {self._folder.url} wait in {self._spool.folder}"
+        return f"{len(self._spool)} files for {self._folder.url} wait in {self._spool.place}"
+
+    @property
+    def holds_rows(self) -> bool:
+        """Whether the spool does."""
+        return self._spool.holds_rows
 
     @property
     def is_failing(self) -> bool:
         return self._failing
 
-    def send(self, path: str, content: Content, may_spool: bool = True) -> None:
+    def send(self, path: str, content: Content, fsync: bool = False) -> None:
         """Stores or spools the file, or raises. While a store keeps failing each file gets one try
         or none, so that it does not hold up training."""
         if self._fatal:
             raise self._fatal
         # Values may overtake the spool; rows and heads depend on what is in it.
-        must_queue = self._spool and (self._failing or not path.startswith(TENSORS))
-        if must_queue and not may_spool:
-            raise OSError(self.backlog)
-        if not must_queue:
+        if not self._spool or (path.startswith(TENSORS) and not self._failing):
             try:
-                self._send_now(path, content, 1 if self._failing else WRITE_TRIES)
+                tries = 1 if self._failing or self._spool else WRITE_TRIES
+                self._send_now(path, content, tries, fsync)
                 return
-            except Exception as error:
-                if isinstance(error, RunDeleted) or self._spool is None or not may_spool:
-                    raise
-                if not self._warned:
-                    self._warned = True
-                    warn_safely(
-                        f"cannot write to {self._folder.url}, so files wait in "
-                        f"{self._spool.folder}: {self._folder.describe(error)}"
-                    )
-        assert self._spool is not None
-        self._spool.add(path, content, self._fsync)
+            except RunDeleted:
+                raise
+            except Exception:
+                pass
+        try:
+            self._spool.add(path, content)
+        except OSError as error:
+            raise OSError(f"{self._cause}; {error}") from None
         with self._changed:
             self._changed.notify_all()
+        if not self._warned:
+            self._warned = True
+            warn_safely(
+                f"cannot write to {self._folder.url}, so files wait in {self._spool.place}: "
+                f"{self._cause}"
+            )
+
+    def send_replacement(self, path: str, content: Content) -> None:
+        """For a file whose sources are then removed: it is durable on return, or this raises."""
+        if self._fatal:
+            raise self._fatal
+        if self.holds_rows:
+            raise OSError(self.backlog)
+        self._send_now(path, content, 1 if self._failing else WRITE_TRIES, fsync=True)
 
     def check_run_remains(self) -> None:
-        """Raises `RunDeleted`, and nothing else."""
-        try:
-            remains = self._failing or self._folder.exists(self._head)
-        except Exception:
+        """Raises `RunDeleted` or `SpoolLost`. It costs no request."""
+        if self._fatal:
+            raise self._fatal
+        if self._presence.absence() is Absence.DELETED:
+            raise self._deleted()
+
+    def _deleted(self) -> RunDeleted:
+        self._fatal = deleted = RunDeleted()
+        self._spool.clear()
+        return deleted
+
+    def _find_run(self) -> None:
+        if self._folder.exists(self._head):
+            self._missing_since = math.inf
             return
-        if not remains:
-            raise RunDeleted
+        self._missing_since = min(self._missing_since, time.monotonic())
+        if self._presence.absence() is Absence.DELETED or (
+            self._folder.is_object_store and self._has_been_missing(presence.MISSING_SECONDS)
+        ):
+            raise self._deleted()
+        raise RunMissing("it was deleted, or is out of sight")
 
-    def _send_now(self, path: str, content: Content, tries: int) -> None:
-        def send() -> None:
-            if not self._folder.exists(self._head):
-                raise RunDeleted
-            self._folder.publish(path, content, self._fsync)
+    def _has_been_missing(self, seconds: float) -> bool:
+        return time.monotonic() - self._missing_since >= seconds
 
+    def _put(self, path: str, content: Content, fsync: bool = False) -> None:
+        self._find_run()
+        if path != self._head:
+            self._folder.publish(path, content, fsync or self._fsync)
+            return
+        assert isinstance(content, bytes)
+        with self._head_lock:
+            self._heads.put(content)
+            self.was_silent |= time.time() - self._head_sent_at > 2.5 * HEARTBEAT_SECONDS
+            self._last_head, self._head_sent_at = content, time.time()
+
+    def _send_now(self, path: str, content: Content, tries: int, fsync: bool = False) -> None:
         try:
-            retried(send, tries, final=(RunDeleted,))
-        except Exception as error:
-            self._failing = not isinstance(error, RunDeleted)
+            retried(lambda: self._put(path, content, fsync), tries, final=_NO_FAULT_OF_THE_STORE)
+        except _NO_FAULT_OF_THE_STORE:
             raise
-        self.progress_at = time.monotonic()
-        if path == self._head and isinstance(content, bytes):
-            self._last_head, self._head_sent_at = content, self.progress_at
-        if path != self._head or self._spool is not None:  # a disk may have room for a head alone
-            self._failing = False
+        except Exception as error:
+            self._failing, self._cause = True, self._folder.describe(error)
+            raise
+        self._failing = False
+        if path != self._head:
+            self.progress_at = time.monotonic()
 
     def await_spool(self, patience: float = 0.0, since: float = 0.0) -> None:
         """Until the spool is empty; or a new try has failed, and no file has arrived for `patience`
-        seconds since the moment `since`."""
+        seconds since the moment `since`. A run that seems deleted is not waited for so long."""
         with self._changed:
             while self._spool and not (self._fatal or self._stopped):
                 self._rounds_wanted += 1
@@ -116,15 +180,59 @@ class Delivery:
                 self._changed.notify_all()
                 while self._spool and self._rounds_failed < wanted and not self._fatal:
                     self._changed.wait()
-                if time.monotonic() - max(since, self.progress_at) >= patience:
+                if self._seems_deleted() or (
+                    time.monotonic() - max(since, self.progress_at) >= patience
+                ):
                     return
+                self._changed.wait(0.1 if self._spool else 0)
 
-    def stop(self) -> None:
+    def _seems_deleted(self) -> bool:
+        is_unexplained = self._presence.absence() is Absence.UNKNOWN
+        return is_unexplained and self._has_been_missing(MOMENT_SECONDS)
+
+    def give_up(self) -> list[str]:
+        """Ends the wait for the store. Returns the paths that neither it nor the spool's disk would
+        take, or raises `RunDeleted`."""
+        self.check_run_remains()
+        if not self._spool:
+            return []
+        self._stop_draining()
+        self._thread.join()
+        if self._seems_deleted():
+            if self._folder.is_object_store:  # which does not lose sight of a file
+                raise self._deleted()
+            self._spool.empty_memory()
+            raise RunDeleted
+        lost = []
+        for waiting in self._spool.empty_memory():
+            try:
+                if waiting.path == self._head:  # which has to tell of the others
+                    lost.append(waiting.path)
+                else:
+                    self._put(waiting.path, waiting.held or b"")
+            except Exception:
+                lost.append(waiting.path)
+        return lost
+
+    def send_last_head(self, content: bytes) -> None:
+        """After `give_up`. It goes behind what a repair will send, or else gets one try."""
+        with contextlib.suppress(Exception):
+            if self._spool:
+                self._spool.add(self._head, content)
+                self._spool.empty_memory()
+            else:
+                self._put(self._head, content)
+
+    def _stop_draining(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
 
-    def _drain_for_good(self) -> None:
+    def stop(self) -> None:
+        self._stop_draining()
+        self._presence.close()
+
+    def _work(self) -> None:
         pause = 0.0
         while not (self._stopped or self._fatal):
             with self._changed:
@@ -142,29 +250,39 @@ class Delivery:
 
     def _drain(self) -> bool:
         """False if the store failed."""
-        assert self._spool is not None
-        while not self._stopped:
+        with_values = True
+        while not (self._stopped or self._fatal):
             try:
-                oldest = self._spool.oldest()
+                oldest = self._spool.oldest(with_values)
             except OSError as error:  # what follows in the spool may depend on this file
                 self._fatal = SpoolLost(f"the spool cannot be read: {error}")
-                return False
+                break
             if oldest is None:
                 break
+            waiting, content = oldest
             try:
-                self._send_now(path_in_run(oldest[0]), oldest[1], WRITE_TRIES - 2)
-                self._spool.remove(oldest[0])
-                self._keep_beating()
-            except RunDeleted as deleted:
-                self._fatal = deleted
-                self._spool.clear()
+                if content:  # else a repair has sent it
+                    self._send_now(waiting.path, content, WRITE_TRIES - 2, fsync=True)
             except Exception:
-                return False
-        return True
+                self._keep_beating()
+                has_waited = time.monotonic() - self._beating_since >= OVERTAKE_SECONDS
+                if not (waiting.is_values and has_waited):
+                    return False
+                with_values = False
+            else:
+                self._spool.remove(waiting)
+                self._keep_beating()
+                if waiting.is_values or not self._spool:
+                    self._beating_since = math.inf
+        return with_values and not self._fatal
 
     def _keep_beating(self) -> None:
         """The newest head is last in the spool, and readers must not take the wait for a stall."""
-        overdue = time.monotonic() - self._head_sent_at > 2 * HEARTBEAT_SECONDS
-        if self._spool and self._last_head and overdue:
-            head = {**json.loads(self._last_head), "heartbeat": time.time()}
-            self._send_now(self._head, json.dumps(head).encode(), 1)
+        if self._spool and time.time() - self._head_sent_at > HEARTBEAT_SECONDS:
+            head = records.decode(Head, self._last_head, self._head)
+            head.heartbeat = time.time()
+            try:
+                self._put(self._head, records.encode(head))
+                self._beating_since = min(self._beating_since, time.monotonic())
+            except Exception:
+                self._beating_since = math.inf

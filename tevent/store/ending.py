@@ -11,8 +11,9 @@ from tevent.store import records
 from tevent.store.folder import Location, RunFolder
 from tevent.store.format import end_marker_path, head_path, start_path
 from tevent.store.records import FAILED, FINISHED, RUNNING, Head, StartRecord
-from tevent.store.roster import Roster
-from tevent.store.writer import flush_writers_of
+from tevent.store.roster import Roster, status_of
+from tevent.store.settling import Settling
+from tevent.store.writer import flush_writers_of, is_open_here
 
 
 def has_training_ended(
@@ -35,12 +36,15 @@ def training_has_ended(
     flush_writers_of(folder)
     roster = Roster(folder)
     roster.refresh()
-    folder.create()  # also since a copy of a run may lack its empty folders
+    # A writer that runs in another process merges its own rows when it closes.
+    idle = {id for id, h in roster.heads.items() if status_of(h) != RUNNING or is_open_here(id)}
+    Settling(roster, folder.add).settle(lambda writer: writer.start.writer in idle)
     for id, head in roster.heads.items():
         if head.status == RUNNING:
-            folder.publish(end_marker_path(id), b"")
+            folder.add(end_marker_path(id), b"")
     if not roster.writers:
+        folder.create()
         id, now = secrets.token_hex(8), time.time()
         start = StartRecord(id, "worker_0", 0, 0, 1, 1, 0, {}, now, [], {})
-        folder.publish(start_path(id), records.encode(start))
-        folder.publish(head_path(id), records.encode(Head(id, {}, 0, now, FINISHED, started=True)))
+        folder.add(start_path(id), records.encode(start))
+        folder.add(head_path(id), records.encode(Head(id, {}, 0, now, FINISHED, started=True)))

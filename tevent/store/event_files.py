@@ -1,4 +1,4 @@
-"""Writes the Parquet of live/ and events/."""
+"""Writes and reads the Parquet of event rows."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tevent._core.scan import COUNTS, STATISTICS
+from tevent.exceptions import SMDebugRuntimeError
 from tevent.store import records
 from tevent.store.folder import RunFolder
-from tevent.store.footers import check_sizes, damage_named
+from tevent.store.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
 from tevent.store.seals import open_sealed
@@ -45,15 +46,15 @@ def write_events(
 ) -> None:
     """Rows are sorted by name within windows, so that one name's rows fill few row groups. With
     `hurry`, a second thread prepares each window while the last is written."""
-    with pq.ParquetWriter(
+    with parquet_writer(
         sink,
         EVENTS_SCHEMA,
         compression=compression or "none",
         use_dictionary=_REPETITIVE,
         column_encoding=dict.fromkeys(_COUNTERS, "DELTA_BINARY_PACKED"),
         write_statistics=[*_COUNTERS, *_LABELS, *COUNTS, *STATISTICS],
+        write_batch_size=1024,
         write_page_checksum=True,
-        store_schema=False,
     ) as writer:
         for window in _one_ahead(_windows(tables)) if hurry else _windows(tables):
             writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
@@ -104,8 +105,21 @@ def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
     content = folder.read(file.path)
     with damage_named(f"{folder.url}/{file.path}"):
         parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
+        check_schema(parquet, EVENTS_SCHEMA)
         for group in range(parquet.num_row_groups):
             yield read_group(parquet, file, len(content), group, EVENTS_SCHEMA.names)
+
+
+class SourceGone(SMDebugRuntimeError):
+    """A file that was being copied has been moved by someone else. The store is not at fault."""
+
+
+def read_source(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
+    """`read_whole`, for a file that is being copied."""
+    try:
+        yield from read_whole(folder, file)
+    except FileNotFoundError:
+        raise SourceGone(f"{folder.url}/{file.path} is missing") from None
 
 
 def read_group(

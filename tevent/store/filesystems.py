@@ -10,9 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from tevent._extras import require
+from tevent.exceptions import SMDebugValueError
+
+_CACHES = ("simplecache", "filecache", "blockcache", "cached")
+_OBJECT_STORES = ("s3fs", "gcsfs", "adlfs", "fsspec.implementations.memory")
 
 
 class _LastingExecutor(ThreadPoolExecutor):
@@ -44,6 +49,36 @@ def is_s3(url: str) -> bool:
     return url.startswith(("s3://", "s3a://"))
 
 
+def is_object_store(fs: Any) -> bool:
+    return any(kind.__module__.startswith(_OBJECT_STORES) for kind in type(fs).__mro__)
+
+
+def local_path(path: str) -> str:
+    """Made absolute. It refuses a URL that pathlib has made into a path, by dropping a slash."""
+    absolute, parts = os.path.abspath(os.path.expanduser(path)), path.split("/")
+    for at, part in enumerate(parts[:-1]):
+        is_scheme = part.endswith(":") and part[:-1].split("::")[-1] in fsspec.available_protocols()
+        # `./s3:/bucket` and `/data/s3:/bucket` still reach a folder that exists.
+        if is_scheme and not (at and os.path.isdir("/".join(parts[: at + 1]))):
+            raise SMDebugValueError(
+                f"a local folder named {part!r} is probably meant as {part}//..., from which "
+                "pathlib drops a slash; give the URL as a str"
+            )
+    return absolute
+
+
+def without_caches(url: str, storage_options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A cache would keep the first copy of each head for good, so the store behind it is used."""
+    *layers, last = url.split("::")
+    kept = [layer for layer in layers if layer.removesuffix("://") not in _CACHES]
+    options = dict(storage_options)
+    if kept != layers and ("://" in last or "/" in last):
+        url = "::".join([*kept, last])
+        if not kept:  # in a chain, each protocol's options lie under its name
+            options = dict(options.get(fsspec.core.split_protocol(last)[0] or "file", {}))
+    return url, options
+
+
 def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     """The filesystem, and the URL's path on it."""
     if "://" not in url:
@@ -57,12 +92,15 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
         options.setdefault("max_concurrency", 1)  # or each read begins by asking for the size
         options.update(config_kwargs=config, skip_instance_cache=True)
     fs, root = fsspec.core.url_to_fs(url, **options)
+    if isinstance(fs, CachingFileSystem):
+        raise SMDebugValueError(
+            "a run changes, so it cannot lie in a cache; give the store's own URL"
+        )
     if is_s3(url):
         fs.retries = 1
         if close := getattr(fs, "close_session", None):
             fs.close_session = functools.partial(_close_unless_forked, close, os.getpid())
-    if fs.async_impl and not isinstance(
-        getattr(fs.loop, "_default_executor", None), _LastingExecutor
-    ):
-        fs.loop.set_default_executor(_LastingExecutor())
+    loop = fs.loop if fs.async_impl else None
+    if loop and not isinstance(getattr(loop, "_default_executor", None), _LastingExecutor):
+        loop.set_default_executor(_LastingExecutor())
     return fs, root

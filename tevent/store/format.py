@@ -1,4 +1,4 @@
-"""The names and schemas of format version 1, which docs/format.md defines."""
+"""The names and schemas of format version 2, which docs/format.md defines."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tevent._core.recorder import Recorder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 HEADS = "meta/heads"
 STARTS = "meta/starts"
@@ -19,8 +19,13 @@ STOPS = "meta/stops"
 STAGING = "meta/staging"
 LIVE = "live"
 EVENTS = "events"
+ABANDONED = "abandoned"
 TENSORS = "tensors"
-FOLDERS = (HEADS, STARTS, COLLECTIONS, FIRINGS, STOPS, STAGING, LIVE, EVENTS, TENSORS)
+ROW_FOLDERS = (LIVE, EVENTS, ABANDONED)
+"""In the order in which rows move through them."""
+FOLDERS = (HEADS, STARTS, COLLECTIONS, FIRINGS, STOPS, STAGING, *ROW_FOLDERS, TENSORS)
+NO_EVENTS = f"{EVENTS}/empty.parquet"
+"""Gives other engines the columns of a run that has no rows."""
 
 CAPTURE = "capture"
 """The kind of the rows that `capture_on_nonfinite` keeps, and the first part of their names."""
@@ -37,12 +42,12 @@ TENSORS_SCHEMA = pa.schema(
 )
 
 WRITER_ID = "[0-9a-f]{16}"
-_EVENT_FILE_NAME = re.compile(rf"({WRITER_ID})-(\d+)-(\d+)\.parquet")
+_EVENT_FILE_NAME = re.compile(rf"({WRITER_ID})-(\d+)-(\d+)(?:-v([1-9]\d*))?\.parquet")
 TENSOR_FILE_PATH = re.compile(rf"{TENSORS}/{WRITER_ID}-\d+\.parquet")
 
 
-def head_path(writer: str) -> str:
-    return f"{HEADS}/{writer}.json"
+def head_path(writer: str, number: int = 0) -> str:
+    return f"{HEADS}/{writer}-{number}.json" if number else f"{HEADS}/{writer}.json"
 
 
 def end_marker_path(writer: str) -> str:
@@ -63,18 +68,26 @@ def tensor_file_path(writer: str, number: int) -> str:
 
 @dataclass(frozen=True)
 class EventFile:
-    """A file of live/ or events/. Both ends of its `seq` range are included."""
+    """A file of one of the `ROW_FOLDERS`. Both ends of its `seq` range are included."""
 
     folder: str
     writer: str
     first_seq: int
     last_seq: int
+    rewritten_as: int = 0
+    """The format version of a file that was made in settling. 0 for the writer's own files."""
 
     @property
     def path(self) -> str:
-        return f"{self.folder}/{self.writer}-{self.first_seq:012d}-{self.last_seq:012d}.parquet"
+        version = f"-v{self.rewritten_as}" if self.rewritten_as else ""
+        seqs = f"{self.first_seq:012d}-{self.last_seq:012d}"
+        return f"{self.folder}/{self.writer}-{seqs}{version}.parquet"
+
+    def overlaps(self, other: EventFile) -> bool:
+        return self.first_seq <= other.last_seq and other.first_seq <= self.last_seq
 
     @classmethod
     def parse(cls, folder: str, name: str) -> EventFile | None:
         match = _EVENT_FILE_NAME.fullmatch(name)
-        return cls(folder, match[1], int(match[2]), int(match[3])) if match else None
+        file = match and cls(folder, match[1], int(match[2]), int(match[3]), int(match[4] or 0))
+        return file if file and file.path == f"{folder}/{name}" else None

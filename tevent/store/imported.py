@@ -7,22 +7,20 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from tevent._core.recorder import Recorder, Request
-from tevent.exceptions import SMDebugValueError, StoreUnavailable
+from tevent.exceptions import SMDebugValueError
 from tevent.store import records
 from tevent.store.content import Content
-from tevent.store.delivery import WRITE_TRIES
 from tevent.store.event_files import write_events
 from tevent.store.folder import RunFolder
 from tevent.store.format import EVENTS, EVENTS_SCHEMA, FOLDERS, EventFile, head_path, start_path
 from tevent.store.records import FileRecord, Head, StartRecord
-from tevent.store.retries import retried
 from tevent.store.uploads import Uploads
 
 UNKNOWN_DTYPE = "unknown"
@@ -45,7 +43,7 @@ class ImportedRun:
         folder = self.folder
         if any(folder.list(name) for name in ("", *FOLDERS)):
             raise SMDebugValueError(f"{folder.url} is not empty; import into a new folder")
-        self._writing(folder.create)
+        folder.create()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -62,16 +60,7 @@ class ImportedRun:
 
     def send(self, path: str, content: Content) -> None:
         self._written.append(path)
-        self._writing(functools.partial(self.folder.publish, path, content))
-
-    def _writing(self, operation: Callable[[], None]) -> None:
-        try:
-            tries = WRITE_TRIES if self.folder.is_remote else 1
-            retried(operation, tries, final=(FileNotFoundError, PermissionError))
-        except Exception as error:
-            # Unchained, since the cause's own message may hold a credential.
-            cause = self.folder.describe(error)
-            raise StoreUnavailable(f"cannot write to {self.folder.url}: {cause}") from None
+        self.folder.add(path, content, fsync=False)
 
 
 class ImportedWorker:

@@ -13,9 +13,11 @@ from tevent.exceptions import DamagedRunError
 from tevent.store.catalog import Catalog
 from tevent.store.event_files import read_whole
 from tevent.store.folder import RunFolder
-from tevent.store.format import LIVE, EventFile
+from tevent.store.format import EventFile
 from tevent.store.records import RUNNING
 from tevent.store.roster import Roster, status_of
+from tevent.store.row_groups import RowGroups
+from tevent.store.settling import misplaced_files
 
 _SPAN_BYTES = 32 << 20
 _LISTINGS = 3  # a listing that overlaps a merge may miss a file in both folders
@@ -36,7 +38,7 @@ class Inventory:
     """Each row is in one file or in one span."""
 
     files: list[EventFile] = field(default_factory=list)
-    """To be read whole. Only a repair removes any of them."""
+    """To be read whole. Only a repair or a later restart removes any of them."""
     spans: list[Span] = field(default_factory=list)
     """Rows that a merge may move at any moment, or that fill only a part of a file."""
     hidden_from: dict[str, int | None] = field(default_factory=dict)
@@ -54,15 +56,22 @@ class Inventory:
 def take_inventory(roster: Roster) -> Inventory:
     inventory, catalog = Inventory(), Catalog(roster.folder)
     # Judged before the listing, so that a writer found dead has moved its last file.
-    running = {id for id, writer in roster.writers.items() if status_of(writer.head) == RUNNING}
+    running = any(status_of(head) == RUNNING for head in roster.heads.values())
     catalog.relist([writer.head for writer in roster.writers.values()], thorough=True)
+    groups = RowGroups(roster.folder)
+    groups.relist(catalog.sizes)
     for id, writer in roster.writers.items():
+        files = catalog.files.get(id, [])
+        try:
+            moving = set(misplaced_files(roster, writer, files, groups) if running else ())
+        except FileNotFoundError:
+            moving = set(files)
         inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
         next_seq = 0
-        for file in catalog.files.get(id, []):
+        for file in files:
             if not (size := catalog.sizes[file]):  # which Spark would pass over
                 raise DamagedRunError(f"{roster.folder.url}/{file.path} is damaged: it is empty")
-            if file.first_seq < next_seq or (file.folder == LIVE and id in running):
+            if file.first_seq < next_seq or file in moving:
                 inventory._add_span(Span(id, max(file.first_seq, next_seq), file.last_seq, size))
             else:
                 inventory.files.append(file)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tevent.store.records import Head
+from tevent.store.records import RUNNING, Head
 
 HEARTBEAT_SECONDS = 5.0
 STALL_SECONDS = 60.0
@@ -62,4 +62,14 @@ def heartbeat_is_fresh(head: Head) -> bool:
 
 
 def seems_alive(head: Head) -> bool:
-    return heartbeat_is_fresh(head) and process_runs(head) is not False
+    """A writer that provably exists is alive however silent: it is paused, or cannot write."""
+    runs = process_runs(head)
+    if heartbeat_is_fresh(head):
+        return runs is not False
+    pid, thread = head.process.get("pid"), head.process.get("thread", "")
+    return bool(runs) and os.path.exists(f"/proc/{pid}/task/{thread}")
+
+
+def is_gone(head: Head) -> bool:
+    """Whether it provably writes no more. Of one on another machine, silence is no proof."""
+    return head.status != RUNNING or (process_runs(head) is not None and not seems_alive(head))

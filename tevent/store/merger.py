@@ -1,21 +1,27 @@
-"""Publishes a writer's live/ files as one file of events/."""
+"""Publishes a writer's live/ files as one file of events/, and settles earlier attempts."""
 
 from __future__ import annotations
 
 import functools
+import math
+import operator
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from tevent.exceptions import DamagedRunError
 from tevent.store.delivery import Delivery, SpoolLost
-from tevent.store.event_files import read_whole, write_events
+from tevent.store.event_files import SourceGone, read_source, write_events
 from tevent.store.folder import RunFolder
 from tevent.store.format import EVENTS, EventFile
-from tevent.store.records import FileRecord
+from tevent.store.liveness import is_gone
+from tevent.store.records import RUNNING, FileRecord
+from tevent.store.roster import Roster, Writer
+from tevent.store.settling import Settling
 
 MERGE_SECONDS = 300.0
 MERGE_ROWS = 1_000_000
@@ -44,13 +50,29 @@ class _Group:
         )
 
 
+def _precedes(writer: Writer, own: Writer) -> bool:
+    """Rank 0 also takes on the ranks that no longer write."""
+    earlier, later = writer.start, own.start
+    is_left_over = not later.rank and earlier.rank >= later.writing_workers
+    return earlier.attempt < later.attempt and (earlier.rank == later.rank or is_left_over)
+
+
+def _has_died(writer: Writer) -> bool:
+    return writer.head.status == RUNNING and is_gone(writer.head)
+
+
 class Merger:
     """Merges on its own thread, so that new rows do not wait. A failed merge loses nothing."""
 
-    def __init__(self, folder: RunFolder, delivery: Delivery, compression: str | None) -> None:
+    def __init__(
+        self, folder: RunFolder, writer: str, delivery: Delivery, compression: str | None
+    ) -> None:
         self._folder, self._delivery, self._compression = folder, delivery, compression
+        self._writer = writer
+        self._has_predecessors = False
+        """That are yet to be settled."""
         self._open: _Group | None = None
-        self._due: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
+        self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
         self._closing = False
         self.error: BaseException | None = None
@@ -66,8 +88,13 @@ class Merger:
 
     def merge_if_due(self) -> None:
         if self._open and self._open.is_due():
-            self._due.put(self._open)
+            self._due.put([self._open])
             self._open = None
+
+    def settle_predecessors(self) -> None:
+        """Once the writer's start record has been sent."""
+        self._has_predecessors = True
+        self._due.put([])
 
     def stop(self) -> None:
         self._due.put(None)
@@ -85,16 +112,42 @@ class Merger:
         self._open = None
         return True
 
+    def settle_at_end(self, is_in_doubt: bool) -> None:
+        """After `finish`. `is_in_doubt` says that others may have moved this writer's files, or
+        died without moving their own."""
+        if is_in_doubt or self._has_predecessors or self.error:
+            self.error = None
+            self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
+
+    def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
+        """`is_chosen` is given each writer, and this one."""
+        roster = Roster(self._folder)
+        settling = Settling(roster, self._delivery.send_replacement, self._compression)
+        try:
+            roster.refresh()
+            if self._writer not in roster.writers:
+                raise OSError("its start record has not arrived")
+            settling.settle(lambda writer: is_chosen(writer, roster.writers[self._writer]), last)
+        except (Exception, SpoolLost) as error:
+            self.error = error
+            return False
+        for damage in settling.damage.values():
+            self.error = DamagedRunError(damage)
+        return True
+
     def _work(self) -> None:
         while True:
             try:
-                group = self._due.get(timeout=RETRY_SECONDS if self._unmerged else None)
-                if group is None:
+                has_work = self._unmerged or self._has_predecessors
+                groups = self._due.get(timeout=RETRY_SECONDS if has_work else None)
+                if groups is None:
                     return
-                self._unmerged.append(group)
+                self._unmerged += groups
             except queue.Empty:
                 pass
             self._merge_unmerged()
+            if self._has_predecessors and self._settle(_precedes):
+                self._has_predecessors = False
             pa.default_memory_pool().release_unused()  # the next merge is minutes away
 
     def _merge_unmerged(self) -> None:
@@ -106,9 +159,13 @@ class Merger:
         stored = group.files if group.unstored is None else group.files[:-1]
         merged = EventFile(EVENTS, first.writer, first.first_seq, last.last_seq)
         try:
-            self._delivery.send(
-                merged.path, functools.partial(self._write, group, stored), may_spool=False
-            )
+            content = functools.partial(self._write, group, stored)
+            self._delivery.send_replacement(merged.path, content)
+        except SourceGone:  # a repair or a restart took this writer for dead
+            is_settled = self._settle(operator.is_, stored[-1].last_seq)
+            if is_settled:
+                group.files[: len(stored)] = []
+            return is_settled and (group.unstored is None or self._merge(group))
         except (Exception, SpoolLost) as error:
             self.error = error
             return False
@@ -121,7 +178,7 @@ class Merger:
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
         def tables() -> Iterator[pa.Table]:
             for file in stored:
-                yield from read_whole(self._folder, file)
+                yield from read_source(self._folder, file)
             if group.unstored is not None:
                 yield group.unstored
 

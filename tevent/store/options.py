@@ -24,6 +24,11 @@ class StoreOptions:
         return self._cap - 2 * self.row_bytes
 
     @property
+    def spool_memory_bytes(self) -> int:
+        """For files that neither the store nor the spool's disk takes. It is beyond the cap."""
+        return self._cap // 2
+
+    @property
     def row_bytes(self) -> int:
         """For the rows not yet taken. As much again may be on its way to a file."""
         return min(self._cap // 8, 32 << 20)

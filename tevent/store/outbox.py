@@ -8,18 +8,9 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from tevent._core.recorder import Batch
-from tevent.store.format import EVENTS_SCHEMA
-
-
-def _integers(values: NDArray[np.int64]) -> pa.Array:
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
-
-
-def _replace(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
-    return table.set_column(EVENTS_SCHEMA.get_field_index(name), EVENTS_SCHEMA.field(name), column)
+from tevent.store.columns import from_integers, with_column
 
 
 class Outbox:
@@ -50,13 +41,13 @@ class Outbox:
         if self._superseded:
             captures = np.arange(first, first + count)
             kept = np.flatnonzero(~np.isin(captures, list(self._superseded)))
-            rows = rows.take(_integers(kept))
+            rows = rows.take(from_integers(kept))
             self._superseded = {capture for capture in self._superseded if capture >= first + count}
         if not rows.num_rows:
             return None
         seq = np.arange(self.next_seq, self.next_seq + rows.num_rows)
         self.next_seq += rows.num_rows
-        return _replace(rows, "seq", _integers(seq))
+        return with_column(rows, "seq", from_integers(seq))
 
 
 def without_lost_blobs(rows: pa.Table, lost_files: Collection[str]) -> tuple[pa.Table, int]:
@@ -68,5 +59,5 @@ def without_lost_blobs(rows: pa.Table, lost_files: Collection[str]) -> tuple[pa.
     if lost:
         indices = pa.array([None if row in lost else row for row in range(len(parts))], pa.int64())
         for name in ("blob", "blob_parts"):
-            rows = _replace(rows, name, rows[name].take(indices))
+            rows = with_column(rows, name, rows[name].take(indices))
     return rows, len(lost)

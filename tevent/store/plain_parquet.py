@@ -13,7 +13,7 @@ import struct
 from collections.abc import Sequence
 
 from tevent._core.staging import Segment
-from tevent.store.seals import MAGIC, sealed_ending
+from tevent.store.seals import BLANK_SEAL, ENDING, MAGIC, SEAL_KEY, seal
 
 CHUNK_RANGES_KEY = b"tevent.chunks"
 
@@ -127,14 +127,17 @@ def lay_out(segment: Segment) -> list[bytes | memoryview]:
         ranges.append(group_ranges)
 
     index = json.dumps(ranges, separators=(",", ":")).encode()
+    keys = {CHUNK_RANGES_KEY: index, SEAL_KEY: BLANK_SEAL}
     _, footer = _struct(
         {
             1: _i32(1),
             2: _schema(),
             3: _i64(count),
             4: _list(groups),
-            5: _list([_struct({1: _binary(CHUNK_RANGES_KEY), 2: _binary(index)})]),
-            6: _binary(b"tevent version 1"),
+            5: _list([_struct({1: _binary(key), 2: _binary(text)}) for key, text in keys.items()]),
+            6: _binary(b"tevent version 2"),
         }
     )
-    return [*pieces, footer + sealed_ending(footer, len(footer))]
+    tail = bytearray(footer + ENDING.pack(len(footer), MAGIC))
+    seal(tail, position + len(tail))
+    return [*pieces, bytes(tail)]

@@ -11,13 +11,23 @@ from typing import Any
 import pyarrow as pa
 
 from tevent._core.recorder import Recorder
-from tevent.exceptions import StoreUnavailable
+from tevent.exceptions import DamagedRunError, StoreUnavailable
 from tevent.store import records
 from tevent.store.content import Content
 from tevent.store.delivery import Delivery, RunDeleted
 from tevent.store.event_files import write_events
 from tevent.store.folder import RunFolder
-from tevent.store.format import LIVE, EventFile, collections_path, head_path, start_path
+from tevent.store.format import (
+    EVENTS,
+    HEADS,
+    LIVE,
+    NO_EVENTS,
+    EventFile,
+    collections_path,
+    head_path,
+    start_path,
+)
+from tevent.store.heads import head_numbers
 from tevent.store.liveness import HEARTBEAT_SECONDS, this_process
 from tevent.store.merger import Merger
 from tevent.store.notices import warn_safely
@@ -33,6 +43,18 @@ LOCAL_UPLOAD_THREADS = 2
 REMOTE_UPLOAD_THREADS = 8
 
 
+def _announce(folder: RunFolder, head: Head) -> None:
+    """Stores the writer's first head, and refuses a store that does not give it back."""
+    path, content = head_path(head.writer), records.encode(head)
+    folder.add(path, content)
+
+    def check() -> None:
+        if head.writer not in head_numbers(folder.list(HEADS)) or folder.read(path) != content:
+            raise OSError("it does not give back a file that was written to it")
+
+    folder.writing(check)
+
+
 class Publisher:
     """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
     `collections`, `ended` and `own_stop`, each by one assignment, and append to the deques."""
@@ -42,7 +64,7 @@ class Publisher:
         self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
         self.patience = number_from_environment("TEVENT_CLOSE_SECONDS", CLOSE_SECONDS)
         """How long closing waits for a store that takes nothing."""
-        folder.add(head_path(writer), records.encode(self.head), options.fsync)
+        _announce(folder, self.head)
 
         self.start: StartRecord | None = None
         self.recorder: Recorder | None = None
@@ -57,12 +79,12 @@ class Publisher:
         self.requested_stop: str | None = None
         """The reason of a request that was found in the run."""
 
-        self.delivery = Delivery(folder, writer, options.fsync)
+        self.delivery = Delivery(folder, self.head, options)
         threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
         # Anywhere but on a local disk, an upload holds a second copy of its segment.
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
-        self._merger = Merger(folder, self.delivery, options.compression)
+        self._merger = Merger(folder, writer, self.delivery, options.compression)
         self._outbox = Outbox()
         self._stored_collections: list[dict[str, Any]] | None = None
         self._stored_head = records.encode(self.head)
@@ -85,17 +107,45 @@ class Publisher:
             self._store_head(record)
             self.delivery.await_spool(self.patience, began)
             self._merger.finish(record)
+        if self.start and self.head.started and not self.delivery.holds_rows:
+            has_peers = self.start.writing_workers > 1
+            self._merger.settle_at_end(self.delivery.was_silent or (has_peers and status == FAILED))
+            if self.head.last_seq < 0 and not self.start.rank:
+                self._store_no_events(record)
         self.head.status, self.head.error = status, error
-        if not self._store_head(record):
-            warn_safely(f"could not record that {url} has ended")
+        is_stored = self._store_head(record)
         self.delivery.await_spool(self.patience, began)
+        self._give_up()
+        if not is_stored:
+            warn_safely(f"could not record that {url} has ended")
         if self.delivery.backlog:
             warn_safely(f"{self.delivery.backlog}; `tevent repair` sends them")
         elif self._merger.error:
             warn_safely(
-                f"some rows of {url} stay in live/, where other engines than tevent do not look, "
-                f"until `tevent repair` moves them: {self._folder.describe(self._merger.error)}"
+                f"{url}/events, which other engines than tevent read, is not the whole run until "
+                f"`tevent repair` has mended it: {self._folder.describe(self._merger.error)}"
             )
+
+    def _store_no_events(self, record: FileRecord) -> None:
+        with contextlib.suppress(OSError, DamagedRunError):
+            if not self._folder.list(EVENTS):
+                content = functools.partial(
+                    write_events, tables=[], record=record, compression=None
+                )
+                self.delivery.send_replacement(NO_EVENTS, content)
+
+    def _give_up(self) -> None:
+        """Counts the files that were only in memory, and tells readers if the store lets it."""
+        lost, head = self.delivery.give_up(), self.head
+        for path in lost:
+            cause = OSError(f"{path} could not be stored, and neither could the spool hold it")
+            folder, _, name = path.rpartition("/")
+            if file := EventFile.parse(folder, name):
+                self._drop(file, cause)
+            elif path != head_path(head.writer):
+                self._note_loss(cause)
+        if lost:
+            self.delivery.send_last_head(records.encode(head))
 
     def beat(self) -> None:
         self._store_head(FileRecord(self.head.last_ended_step, self.head.mode_steps))
@@ -107,6 +157,7 @@ class Publisher:
 
     def record_breakdown(self, cause: str) -> None:
         self.head.status, self.head.error, self.head.drop_cause = FAILED, cause, cause
+        self._merger.finish(FileRecord(self.head.last_ended_step, self.head.mode_steps))
         self.beat()
 
     def stop(self) -> None:
@@ -147,7 +198,8 @@ class Publisher:
 
     def _try_to_send(self, path: str, content: Content) -> Exception | None:
         try:
-            self.delivery.send(path, content)
+            is_record = not path.startswith(LIVE)  # rare, small, and needed by all that follows
+            self.delivery.send(path, content, fsync=is_record)
         except RunDeleted:
             raise
         except Exception as error:
@@ -162,6 +214,8 @@ class Publisher:
             head.started, self._stored_collections = True, start.collections
             # A reader must know the writer before it can meet the writer's rows.
             self._try_to_send(head_path(head.writer), records.encode(head))
+            if start.attempt:
+                self._merger.settle_predecessors()
         if head.started and collections and collections != self._stored_collections:
             path = collections_path(head.writer, head.collections_revision + 1)
             if error := self._try_to_send(path, records.encode(CollectionsRecord(collections))):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 from tevent.exceptions import DamagedRunError, TeventWarning
 from tevent.store import records
 from tevent.store.catalog import Catalog, gaps
+from tevent.store.columns import from_integers, to_integers, within
 from tevent.store.folder import RunFolder
-from tevent.store.format import EVENTS_SCHEMA, LIVE, EventFile, collections_path
+from tevent.store.format import EVENTS_SCHEMA, EventFile, collections_path
+from tevent.store.liveness import STALL_SECONDS, is_gone
 from tevent.store.records import FINISHED, RUNNING, CollectionsRecord
 from tevent.store.roster import Roster, Writer, status_of
 from tevent.store.row_groups import RowGroups
+from tevent.store.spool import spool_folder, spooled_files
 from tevent.store.values import read_value
 
 ALL_STEPS = (0, math.inf)
@@ -53,6 +56,9 @@ class RunReader:
         self.roster.refresh()
         if self.status != FINISHED and self.roster.status() == FINISHED:
             self.roster.refresh()  # a successor's head may have come just after the listing
+        while self._is_yet_to_hear_from_writers():
+            time.sleep(0.5)
+            self.roster.refresh()
         writers = self.roster.writers
         # Judged before the listing, so that the last files of a writer found dead are in it.
         self.status = self.roster.status()
@@ -73,11 +79,17 @@ class RunReader:
             self.generation += 1
         self._hidden_from = hidden_from
 
+    def _is_yet_to_hear_from_writers(self) -> bool:
+        """An outage that a follower has sat out has silenced the job too."""
+        return (
+            time.monotonic() - self.folder.last_outage < STALL_SECONDS
+            and self.roster.status() != RUNNING
+            and any(w and not is_gone(w.head) for w in self.roster.current())
+        )
+
     def _relist(self, thorough: bool) -> None:
         self._catalog.relist([writer.head for writer in self.roster.writers.values()], thorough)
-        for file in self._groups.sizes.keys() - self._catalog.sizes.keys():
-            self._groups.forget(file)
-        self._groups.sizes.update(self._catalog.sizes)
+        self._groups.relist(self._catalog.sizes)
 
     def _catch_head_up(self, writer: Writer) -> None:
         """The writer is, or died, between its last file and its head."""
@@ -116,6 +128,9 @@ class RunReader:
             head, worker = writer.head, writer.start.worker
             if head.drop_cause:
                 self._note_loss(("dropped", id), f"{worker} {head.describe_losses()}")
+            if status_of(head) != RUNNING and (spooled := spooled_files(id)):
+                waiting = f"{len(spooled)} files of {worker} wait in {spool_folder(id)}"
+                self._note_loss(("spooled", id), f"{waiting}; `tevent repair` sends them")
             for first, last in gaps(self._catalog.files.get(id, []), head):
                 self._note_loss(
                     (id, first), f"no file holds rows {first} to {last} of {worker} (writer {id})"
@@ -180,6 +195,11 @@ class RunReader:
         pieces = list(self.scan(columns, names, steps, after))
         return pa.concat_tables(pieces) if pieces else EVENTS_SCHEMA.empty_table().select(columns)
 
+    def last_rows(self, writer: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Those of the writer's last file."""
+        for file in self._catalog.files.get(writer, [])[-1:]:
+            yield from self._tables(writer, columns, None, ALL_STEPS, file.first_seq, file.last_seq)
+
     def holds(self, name: str) -> bool:
         """Reads no further than the first row of that name."""
         return any(
@@ -215,16 +235,25 @@ class RunReader:
     ) -> Iterator[pa.Table]:
         """One writer's rows within both ranges; `names` only rules out row groups."""
         vanished: set[EventFile] = set()
+        given: list[pa.ChunkedArray] = []  # the `seq` of the rows that came from the present file
+        repeats = np.empty(0, np.int64)  # and of those from files that vanished half read
         while first_seq <= last_seq and steps[0] <= steps[1]:
             for file in self._catalog.files.get(writer, []):
                 if file.last_seq < first_seq or file.first_seq > last_seq:
                     continue
+                given.clear()
                 try:
-                    tables = self._file_tables(file, columns, names, steps, (first_seq, last_seq))
-                    # A live file may vanish half read, and its rows must not come twice.
-                    yield from list(tables) if file.folder == LIVE else tables
+                    seqs, may_repeat = (first_seq, last_seq), bool(len(repeats))
+                    for table in self._file_tables(file, columns, names, steps, seqs, may_repeat):
+                        if may_repeat:
+                            is_new = ~np.isin(to_integers(table["seq"]), repeats)
+                            table = table.take(from_integers(np.flatnonzero(is_new)))
+                        if "seq" in table.schema.names:
+                            given.append(table["seq"])
+                        yield table.select(columns)
                 except FileNotFoundError:
-                    if file not in vanished:  # merged since it was listed
+                    repeats = np.concatenate([repeats, *map(to_integers, given)])
+                    if file not in vanished:  # its rows have moved since it was listed
                         vanished.add(file)
                         self._relist(thorough=True)
                         self._warn_of_losses()
@@ -243,34 +272,27 @@ class RunReader:
         names: Sequence[str] | None,
         steps: tuple[float, float],
         seqs: tuple[int, int],
+        needs_seq: bool,
     ) -> Iterator[pa.Table]:
-        read = None
-        for group, zone in enumerate(self._groups.zones(file)):
-            if not zone.may_hold(names, steps, seqs):
-                continue
-            read = read or self._groups.reading(file, cache=names is not None)
+        """With further columns. `seq` is one of them if the file may vanish between two tables."""
+        zones = enumerate(self._groups.zones(file))
+        chosen = [(group, zone) for group, zone in zones if zone.may_hold(names, steps, seqs)]
+        if not chosen:
+            return
+        read = self._groups.reading(file, cache=names is not None)
+        wanted = [*columns, "seq"] if needs_seq or len(chosen) > 1 else columns
+        for group, zone in chosen:
             cuts = {
-                column: wanted
-                for column, held, wanted in (("step", zone.step, steps), ("seq", zone.seq, seqs))
-                if held is None or held[0] < wanted[0] or held[1] > wanted[1]
+                column: bounds
+                for column, held, bounds in (("step", zone.step, steps), ("seq", zone.seq, seqs))
+                if held is None or held[0] < bounds[0] or held[1] > bounds[1]
             }
             try:
-                table = read(group, [*columns, *cuts])
+                table = read(group, [*wanted, *cuts])
             except DamagedRunError as error:
                 self._note_loss(file, f"some rows of one file are left out: {error}")
             else:
-                yield within(table, cuts).select(columns)
-
-
-def within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:
-    if not ranges:
-        return table
-    values = {column: table[column].to_numpy() for column in ranges}
-    masks = [(values[c] >= low) & (values[c] <= high) for c, (low, high) in ranges.items()]
-    kept = np.flatnonzero(functools.reduce(np.logical_and, masks))
-    if len(kept) and kept[-1] - kept[0] + 1 == len(kept):
-        return table.slice(kept[0], len(kept))
-    return table.take(kept)
+                yield within(table, cuts)
 
 
 def _only(table: pa.Table, names: Sequence[str] | None, columns: Sequence[str]) -> pa.Table:

@@ -13,9 +13,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tevent._core.recorder import Batch
+from tevent.store.columns import within
 from tevent.store.folder import RunFolder
 from tevent.store.liveness import HEARTBEAT_SECONDS
-from tevent.store.reader import RunReader, within
+from tevent.store.reader import RunReader
 from tevent.store.records import Head
 from tevent.store.roster import Writer
 from tevent.store.tensor_files import Part, read_blob

@@ -31,6 +31,7 @@ class StartRecord:
     environment: dict[str, Any]
     seam: bool = False
     """Whether it follows an earlier attempt, and nothing told it at which step it began."""
+    format_version: int = FORMAT_VERSION
 
 
 @dataclass
@@ -68,7 +69,7 @@ class CollectionsRecord:
 
 @dataclass(frozen=True)
 class FileRecord:
-    """In the footer of each file of live/ and events/, under the key `tevent`."""
+    """In the footer of each event file, under the key `tevent`."""
 
     last_ended_step: int
     mode_steps: dict[str, int]

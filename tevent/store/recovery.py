@@ -8,15 +8,12 @@ from tevent.exceptions import DamagedRunError
 from tevent.store.catalog import list_event_files
 from tevent.store.event_files import read_whole
 from tevent.store.folder import RunFolder
-from tevent.store.format import EVENTS, LIVE
 from tevent.store.records import StartRecord
 
 
 def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
     """Its collections and the number of workers cannot be known. None if it has no rows."""
-    files = [
-        f for table in (LIVE, EVENTS) for f in list_event_files(folder, table) if f.writer == writer
-    ]
+    files = [file for file in list_event_files(folder) if file.writer == writer]
     for file in sorted(files, key=lambda file: file.first_seq):
         with contextlib.suppress(DamagedRunError, FileNotFoundError):
             groups = (
@@ -37,5 +34,6 @@ def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
                 0,
                 [],
                 {},
+                format_version=1,  # at worst, its files are rewritten needlessly
             )
     return None

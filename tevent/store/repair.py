@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import shutil
-from collections.abc import Iterator, Mapping
+import math
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent.exceptions import DamagedRunError, SMDebugRuntimeError
 from tevent.store.catalog import Catalog, gaps
-from tevent.store.content import Content
-from tevent.store.event_files import read_whole, write_events
+from tevent.store.event_files import read_whole
 from tevent.store.folder import Location, RunFolder
-from tevent.store.format import (
-    EVENTS,
-    LIVE,
-    STAGING,
-    TENSOR_FILE_PATH,
-    TENSORS,
-    EventFile,
-    head_path,
-)
-from tevent.store.records import RUNNING, FileRecord, Head, decode
+from tevent.store.format import STAGING, TENSOR_FILE_PATH, TENSORS, EventFile
+from tevent.store.liveness import is_gone
+from tevent.store.records import RUNNING
 from tevent.store.roster import Roster, status_of
-from tevent.store.row_groups import RowGroups
-from tevent.store.spool import path_in_run, spool_folder, spooled_files
+from tevent.store.settling import Settling
+from tevent.store.spool import has_ended_in_spool, path_in_run, send_spooled, spooled_files
 from tevent.store.verify import roster_of
+
+_LONGEST_PAUSE_SECONDS = 30 * 86400
 
 
 @dataclass
@@ -48,11 +40,12 @@ class Repair:
 def repair(
     path: Location, dry_run: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> Repair:
-    """Sends what dead writers left in a spool, publishes their live/ rows, and removes files that
-    nothing refers to. It can be interrupted and repeated. `dry_run` only says what it would do."""
+    """Sends what dead writers left in a spool, moves their rows to events/ or abandoned/, and
+    removes files that nothing refers to. It can be interrupted and repeated. `dry_run` only says
+    what it would do."""
     roster = roster_of(path, storage_options)
     for head in roster.heads.values():
-        if status_of(head) == RUNNING and not _has_ended_in_its_spool(head.writer):
+        if status_of(head) == RUNNING and not has_ended_in_spool(head.writer):
             raise SMDebugRuntimeError(
                 f"{roster.folder.url} is still being written, by writer {head.writer}; "
                 "repair it once the job has ended or stalled"
@@ -60,102 +53,67 @@ def repair(
     return _Repairer(roster, dry_run).run()
 
 
-def _has_ended_in_its_spool(writer: str) -> bool:
-    """It closed during an outage, so the store still has it as running."""
-    heads = [file for file in spooled_files(writer) if path_in_run(file) == head_path(writer)]
-    return bool(heads) and decode(Head, heads[-1].read_bytes(), str(heads[-1])).status != RUNNING
-
-
 class _Repairer:
+    """A silent writer of another machine may only be paused, so nothing that it needs is removed.
+    Writers that begin meanwhile are left alone."""
+
     def __init__(self, roster: Roster, dry_run: bool) -> None:
         self._roster, self._dry_run = roster, dry_run
         self._folder: RunFolder = roster.folder
         self._result = Repair()
-        self._catalog, self._groups = Catalog(self._folder), RowGroups(self._folder)
 
     def run(self) -> Repair:
-        unsent = {writer for writer in self._roster.heads if self._send_spool(writer)}
-        self._roster.refresh()
-        self._catalog.relist([w.head for w in self._roster.writers.values()], thorough=True)
-        self._groups.sizes.update(self._catalog.sizes)
-        tensor_files = [f"{TENSORS}/{name}" for name in self._folder.list(TENSORS)]
-        for writer in self._roster.heads:
-            own = [p for p in tensor_files if writer in p and TENSOR_FILE_PATH.fullmatch(p)]
-            self._tidy(writer, own, all_rows_are_here=not (self._dry_run and writer in unsent))
-        self._remove([f"{STAGING}/{name}" for name in self._folder.list(STAGING)])
-        return self._result
+        roster, result = self._roster, self._result
+        known = set(roster.heads)
+        for writer, head in roster.heads.items():
+            result.sent += map(path_in_run, spooled_files(writer))
+            if not self._dry_run:
+                send_spooled(self._folder, writer, is_gone(head))
 
-    def _publish(self, path: str, content: Content) -> None:
-        if not self._dry_run:
-            self._folder.add(path, content, fsync=True)
+        settling = Settling(roster, self._folder.add, dry_run=self._dry_run)
+        settling.settle(lambda writer: writer.start.writer in known)
+        result.published, result.removed = settling.published, settling.removed
+        result.left += settling.damage.values()
+
+        # Before the listings, so that what they show of these writers is final.
+        gone = {id for id in roster.heads if self._is_given_up(id) and not spooled_files(id)}
+        catalog = Catalog(self._folder)
+        catalog.relist([writer.head for writer in roster.writers.values()], thorough=True)
+        tensor_files = {f"{TENSORS}/{name}" for name in self._folder.list(TENSORS)}
+        for writer in sorted(known & roster.heads.keys()):
+            referred = self._referred_to(writer, catalog.files.get(writer, []))
+            if referred is not None and writer in gone:
+                own = (p for p in tensor_files if writer in p and TENSOR_FILE_PATH.fullmatch(p))
+                self._remove(sorted(set(own) - referred))
+        staged = (f"{STAGING}/{name}" for name in self._folder.list(STAGING))
+        self._remove([p for p in staged if not any(id in p for id in roster.heads.keys() - gone)])
+        result.left = list(dict.fromkeys(result.left))
+        return result
+
+    def _is_given_up(self, id: str) -> bool:
+        head, writer = self._roster.heads[id], self._roster.writers.get(id)
+        is_replaced = writer is not None and writer.hidden_from < math.inf
+        is_forgotten = time.time() - head.heartbeat > _LONGEST_PAUSE_SECONDS
+        return is_gone(head) or (status_of(head) != RUNNING and (is_replaced or is_forgotten))
 
     def _remove(self, paths: list[str]) -> None:
         self._result.removed += paths
         if not self._dry_run:
             self._folder.remove(paths)
 
-    def _send_spool(self, writer: str) -> bool:
-        files, listing = spooled_files(writer), functools.cache(self._folder.list)
-        for file in files:
-            path = path_in_run(file)
-            folder, _, name = path.rpartition("/")
-            if path == head_path(writer) or name not in listing(folder):
-                self._publish(path, file.read_bytes())
-                self._result.sent.append(path)
-        if not self._dry_run:
-            shutil.rmtree(spool_folder(writer), ignore_errors=True)
-        return bool(files)
-
-    def _tidy(self, writer: str, tensor_files: list[str], all_rows_are_here: bool) -> None:
-        files, head = self._catalog.files.get(writer, []), self._roster.heads[writer]
+    def _referred_to(self, writer: str, files: list[EventFile]) -> set[str] | None:
+        """None if some rows are missing or unreadable: they may yet turn up, and need any file."""
         referred: set[str] = set()
-        sound = [file for file in files if self._read_references(file, referred)]
-
-        covered = [
-            live.path
-            for live in self._catalog.sizes
-            if live.writer == writer and live.folder == LIVE and live not in files
-            if any(f.first_seq <= live.first_seq and live.last_seq <= f.last_seq for f in sound)
-        ]
-        self._remove(covered)
-        for stretch in _stretches([file for file in sound if file.folder == LIVE]):
-            merged = EventFile(EVENTS, writer, stretch[0].first_seq, stretch[-1].last_seq)
-            record = self._groups.record(stretch[-1])
-            self._publish(merged.path, functools.partial(self._merge, stretch, record))
-            self._result.published.append(merged.path)
-            self._remove([file.path for file in stretch])
-
-        missing = gaps(files, head)
-        self._result.left += [
-            f"no file holds rows {a} to {b} of writer {writer}" for a, b in missing
-        ]
-        # Rows that are not here, or not readable, may yet turn up and need any of these.
-        if all_rows_are_here and sound == files and not missing:
-            self._remove([path for path in tensor_files if path not in referred])
-
-    def _read_references(self, file: EventFile, referred: set[str]) -> bool:
-        try:
-            self._groups.record(file)
-            for rows in read_whole(self._folder, file):
-                parts = pc.list_flatten(rows["blob_parts"])
-                referred.update(pc.struct_field(parts, "file").unique().to_pylist())
-        except DamagedRunError as error:
-            self._result.left.append(str(error))
-            return False
-        return True
-
-    def _merge(self, files: list[EventFile], record: FileRecord, sink: pa.NativeFile) -> None:
-        tables = itertools.chain.from_iterable(read_whole(self._folder, file) for file in files)
-        write_events(sink, tables, record, None)
-
-
-def _stretches(files: list[EventFile]) -> Iterator[list[EventFile]]:
-    """A merged file's name must not claim rows that are missing."""
-    stretch: list[EventFile] = []
-    for file in files:
-        if stretch and file.first_seq != stretch[-1].last_seq + 1:
-            yield stretch
-            stretch = []
-        stretch.append(file)
-    if stretch:
-        yield stretch
+        missing = gaps(files, self._roster.heads[writer])
+        problems = [f"no file holds rows {a} to {b} of writer {writer}" for a, b in missing]
+        for file in files:
+            try:
+                for rows in read_whole(self._folder, file):
+                    parts = pc.list_flatten(rows["blob_parts"])
+                    referred.update(pc.struct_field(parts, "file").unique().to_pylist())
+            except DamagedRunError as error:
+                problems.append(str(error))
+            except FileNotFoundError:  # a restart has moved it
+                return None
+        self._result.left += problems
+        return None if problems else referred

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from tevent.exceptions import DamagedRunError
 from tevent.store import records
 from tevent.store.folder import RunFolder
-from tevent.store.format import HEADS, WRITER_ID, head_path, start_path
+from tevent.store.format import head_path, start_path
+from tevent.store.head_reader import HeadReader
 from tevent.store.liveness import heartbeat_is_fresh, seems_alive
 from tevent.store.records import FAILED, FINISHED, RUNNING, STALLED, Head, StartRecord
 from tevent.store.recovery import start_from_rows
-
-_LARGEST_HEAD_BYTES = 16 << 20
-_HEAD_NAME = re.compile(rf"({WRITER_ID})\.json")
 
 
 @dataclass
@@ -63,53 +60,28 @@ class Roster:
         """By id, oldest attempt first."""
         self.damage: dict[str, str] = {}
         """What is wrong with each record that had to be guessed, by its path."""
-        self._versions: dict[str, object] = {}
+        self._head_reader = HeadReader(folder)
 
     def refresh(self) -> None:
-        """One listing, and a read of each head that changed."""
-        entries = self.folder.list(HEADS)
-        present = {m[1]: entries[m[0]] for m in map(_HEAD_NAME.fullmatch, entries) if m}
-        changed = [
-            id
-            for id, entry in present.items()
-            if entry.version is None or entry.version != self._versions.get(id)
-        ]
+        """One listing, and a read of each head that changed. If it raises, nothing has changed."""
+        found = self._head_reader.read(self.writers.keys())
         known = set(self.writers)
-        contents = self.folder.read_many(
-            [head_path(id) for id in changed if present[id].size <= _LARGEST_HEAD_BYTES]
-        )
-        heads = {
-            id: self._head(id, contents.get(head_path(id), b""))
-            for id in changed
-            if head_path(id) in contents or present[id].size > _LARGEST_HEAD_BYTES
-        }
-        new = [id for id, head in heads.items() if head.started and id not in known]
+        new = [id for id, each in found.items() if each.head.started and id not in known]
         contents = self.folder.read_many(list(map(start_path, new)))
         starts = {id: self._start(id, contents.get(start_path(id))) for id in new}
 
-        # Nothing below can fail, so a refresh that does leaves the roster as it was.
-        for id in self.heads.keys() - (present.keys() - (set(changed) - heads.keys())):
-            for table in (self.heads, self.writers, self._versions):
-                table.pop(id, None)
-        for id, head in heads.items():
-            self.heads[id], self._versions[id] = head, present[id].version
+        self.heads = {id: each.head for id, each in found.items()}
+        self.writers = {id: writer for id, writer in self.writers.items() if id in found}
+        for id, each in found.items():
+            self.damage.pop(head_path(id), None)
+            if each.damage:
+                self.damage[head_path(id)] = each.damage
             if start := starts.get(id):
-                self.writers[id] = Writer(start, head)
+                self.writers[id] = Writer(start, each.head)
             elif id in self.writers:
-                self.writers[id].head = head
-        for id, head in self.heads.items():
-            if f"{id}.ended" in entries and head.status == RUNNING:
-                head.status = FINISHED
+                self.writers[id].head = each.head
         if known != set(self.writers):
             self._order_attempts()
-
-    def _head(self, id: str, content: bytes) -> Head:
-        path = head_path(id)
-        try:
-            return records.decode(Head, content, f"{self.folder.url}/{path}")
-        except DamagedRunError as error:
-            self.damage[path] = str(error)
-            return Head(id, {}, 0, started=True)  # stalled; its files say how far it came
 
     def _start(self, id: str, content: bytes | None) -> StartRecord | None:
         path = start_path(id)
@@ -175,6 +147,6 @@ class Roster:
         return [(frontier + 1, math.inf)] + [
             (writer.last_ended_step + 1, writer.hidden_from)
             for writer in self.writers.values()
-            if writer.head.status == RUNNING
+            if writer.head.status != FINISHED
             and writer.last_ended_step + 1 < writer.hidden_from < math.inf
         ]

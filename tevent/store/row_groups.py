@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +19,8 @@ from tevent.store.footers import check_schema, damage_named
 from tevent.store.format import EVENTS_SCHEMA, EventFile
 from tevent.store.records import FileRecord
 from tevent.store.seals import open_sealed
+
+_T = TypeVar("_T")
 
 CACHE_BYTES = 128 << 20
 WHOLE_FILE_BYTES = 1 << 20  # a file up to this size is fetched in one read
@@ -59,10 +59,11 @@ class RowGroups:
         self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._cached_bytes = 0
 
-    def forget(self, file: EventFile) -> None:
-        self.sizes.pop(file, None)
-        self._zones.pop(file, None)
-        self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
+    def relist(self, sizes: dict[EventFile, int]) -> None:
+        for file, _ in self.sizes.items() - sizes.items():
+            self._zones.pop(file, None)
+            self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
+        self.sizes = sizes
 
     def _recall(self, key: Hashable) -> Any:
         if key not in self._cache:
@@ -89,16 +90,29 @@ class RowGroups:
             if file.path in contents and file not in self._cache:
                 self._remember(file, contents[file.path], self.sizes[file])
 
-    def _damage_named(self, file: EventFile) -> AbstractContextManager[None]:
-        return damage_named(f"{self._folder.url}/{file.path}")
+    def _size(self, file: EventFile) -> int:
+        if file not in self.sizes:
+            raise FileNotFoundError(f"{file.path} is no longer listed")
+        return self.sizes[file]
+
+    def _parsing(self, file: EventFile, work: Callable[[], _T]) -> _T:
+        """Tells damage from a read that failed, which is tried again."""
+
+        def named() -> _T:
+            with damage_named(f"{self._folder.url}/{file.path}"):
+                return work()
+
+        return self._folder.reading(named)
 
     def _open(self, file: EventFile) -> pq.ParquetFile:
         """Small files stay open in memory. Large ones keep their footer, but no descriptor."""
-        cached, size = self._recall(file), self.sizes[file]
+        cached, size = self._recall(file), self._size(file)
         if isinstance(cached, pq.ParquetFile):
             return cached
         if size <= WHOLE_FILE_BYTES:
             content = self._folder.read(file.path) if cached is None else cached
+            if len(content) != size:
+                raise FileNotFoundError(f"{file.path} is no longer the file that was listed")
             parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
             check_schema(parquet, EVENTS_SCHEMA)
             self._remember(file, parquet, size + _footer_bytes(parquet))
@@ -113,48 +127,47 @@ class RowGroups:
         return parquet
 
     def record(self, file: EventFile) -> FileRecord:
-        with self._damage_named(file):
-            content = self._open(file).metadata.metadata[b"tevent"]
+        content = self._parsing(file, lambda: self._open(file).metadata.metadata[b"tevent"])
         return records.decode(FileRecord, content, f"{self._folder.url}/{file.path}")
 
     def zones(self, file: EventFile) -> list[Zone]:
         if file not in self._zones:
             self.record(file)  # refuses a newer format
-            with self._damage_named(file):
-                parquet = self._open(file)
-                columns = [parquet.reader.column_paths.index([name]) for name in _ZONE_COLUMNS]
-                groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-                if sum(group.num_rows for group in groups) != parquet.metadata.num_rows:
-                    raise ValueError("its row groups do not add up")
-                self._zones[file] = [
-                    Zone(*(_bounds(group.column(i).statistics) for i in columns))
-                    for group in groups
-                ]
+            self._zones[file] = self._parsing(file, lambda: _zones_of(self._open(file)))
         return self._zones[file]
 
     def reading(self, file: EventFile, cache: bool) -> Callable[[int, Sequence[str]], pa.Table]:
         """Reads columns of a row group. It opens the file once, if the cache falls short."""
-        return functools.partial(self._read, file, functools.cache(lambda: self._open(file)), cache)
+        size = self._size(file)
+        opened: list[pq.ParquetFile] = []
 
-    def _read(
-        self,
-        file: EventFile,
-        opened: Callable[[], pq.ParquetFile],
-        cache: bool,
-        group: int,
-        columns: Sequence[str],
-    ) -> pa.Table:
-        found = {name: self._recall((file, group, name)) for name in columns}
-        if missing := [name for name, column in found.items() if column is None]:
-            with self._damage_named(file):
-                table = read_group(opened(), file, self.sizes[file], group, missing)
-            for name in missing:
-                found[name] = column = table[name]
-                if cache:
-                    size = column.get_total_buffer_size() + 512
-                    self._remember((file, group, name), column, size)
-        schema = pa.schema([EVENTS_SCHEMA.field(name) for name in found])
-        return pa.Table.from_arrays(list(found.values()), schema=schema)
+        def read_missing(group: int, columns: Sequence[str]) -> pa.Table:
+            parquet = opened.pop() if opened else self._open(file)
+            table = read_group(parquet, file, size, group, columns)
+            opened.append(parquet)  # not after a failure, which may have left its handle stale
+            return table
+
+        def read(group: int, columns: Sequence[str]) -> pa.Table:
+            found = {name: self._recall((file, size, group, name)) for name in columns}
+            if missing := [name for name, column in found.items() if column is None]:
+                table = self._parsing(file, lambda: read_missing(group, missing))
+                for name in missing:
+                    found[name] = column = table[name]
+                    if cache:
+                        cost = column.get_total_buffer_size() + 512
+                        self._remember((file, size, group, name), column, cost)
+            schema = pa.schema([EVENTS_SCHEMA.field(name) for name in found])
+            return pa.Table.from_arrays(list(found.values()), schema=schema)
+
+        return read
+
+
+def _zones_of(parquet: pq.ParquetFile) -> list[Zone]:
+    columns = [parquet.reader.column_paths.index([name]) for name in _ZONE_COLUMNS]
+    groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+    if sum(group.num_rows for group in groups) != parquet.metadata.num_rows:
+        raise ValueError("its row groups do not add up")
+    return [Zone(*(_bounds(group.column(i).statistics) for i in columns)) for group in groups]
 
 
 def _footer_bytes(parquet: pq.ParquetFile) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import secrets
 import time
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ from tevent.store.format import FIRINGS, STOPS
 from tevent.store.notices import warn_safely
 from tevent.store.records import FiringsRecord, StopRecord
 from tevent.store.roster import Roster
+
+_NAME = re.compile(r"\d+-[0-9a-f]+\.json")
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def stop_file(attempt: int, reason: str) -> tuple[str, bytes]:
 def requested_stop(folder: RunFolder, attempt: int, since: float = -math.inf) -> str | None:
     """The reason of a request for this attempt, if there is one. Costs one listing."""
     for name in sorted(folder.list(STOPS)):
-        if name.startswith(f"{attempt}-") and name.endswith(".json"):
+        if name.startswith(f"{attempt}-") and _NAME.fullmatch(name):
             path = f"{STOPS}/{name}"
             try:
                 request = records.decode(StopRecord, folder.read(path), path)
@@ -94,7 +97,7 @@ def read_firings(folder: RunFolder, path: str, content: bytes) -> tuple[int, lis
 
 
 def firing_paths(folder: RunFolder) -> list[str]:
-    return sorted(f"{FIRINGS}/{name}" for name in folder.list(FIRINGS) if name.endswith(".json"))
+    return sorted(f"{FIRINGS}/{name}" for name in folder.list(FIRINGS) if _NAME.fullmatch(name))
 
 
 class StoredFirings:

@@ -1,18 +1,22 @@
-"""A local folder in which one writer's files wait, in order, while a remote store is away."""
+"""Where one writer's files wait while its store is away: a local folder, or else memory."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shutil
 import threading
-from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 
 from tevent.exceptions import SMDebugValueError
-from tevent.store.content import Content, as_bytes, write_then_rename
-from tevent.store.format import FOLDERS, TENSORS, head_path
+from tevent.store.content import Content, as_bytes, write_file
+from tevent.store.folder import RunFolder
+from tevent.store.format import FOLDERS, HEADS, LIVE, TENSORS, head_path
+from tevent.store.heads import HeadFiles, head_numbers
+from tevent.store.records import RUNNING, Head, decode
 
 DEFAULT_BYTES = 4 << 30
 _SHARE_FOR_VALUES = 0.9  # the rest is kept for rows, which say more for their size
@@ -39,64 +43,144 @@ def path_in_run(file: Path) -> str:
 
 def spooled_files(writer: str) -> list[Path]:
     """What a writer on this machine left behind, in the order to send it."""
-    return sorted(file for file in spool_folder(writer).glob("*") if _NAME.fullmatch(file.name))
+    with contextlib.suppress(OSError):
+        files = spool_folder(writer).iterdir()
+        return sorted(file for file in files if _NAME.fullmatch(file.name) and file.stat().st_size)
+    return []
+
+
+def has_ended_in_spool(writer: str) -> bool:
+    """Whether it closed during an outage, so that the store still has it as running."""
+    heads = [file for file in spooled_files(writer) if path_in_run(file) == head_path(writer)]
+    return bool(heads) and decode(Head, heads[-1].read_bytes(), str(heads[-1])).status != RUNNING
+
+
+def send_spooled(folder: RunFolder, writer: str, is_gone: bool) -> None:
+    """Unless the writer provably `is_gone`, each file is left empty, which tells it so."""
+    is_gone = is_gone or has_ended_in_spool(writer)
+    for file in spooled_files(writer):
+        path, content = path_in_run(file), file.read_bytes()
+        if path == head_path(writer):
+            heads = HeadFiles(
+                folder, writer, True, head_numbers(folder.list(HEADS)).get(writer, [])
+            )
+            folder.writing(functools.partial(heads.put, content))
+        else:
+            folder.add(path, content)
+        file.write_bytes(b"")
+    if is_gone:
+        shutil.rmtree(spool_folder(writer), ignore_errors=True)
+
+
+@dataclass(eq=False)
+class Waiting:
+    path: str
+    """In the run."""
+    file: Path
+    size: int
+    held: bytes | None = None
+    """The content, if the spool's disk would not take it."""
+
+    @property
+    def is_values(self) -> bool:
+        return self.path.startswith(TENSORS)
 
 
 class Spool:
     """Safe to share between threads. Only the newest head is kept."""
 
-    def __init__(self, writer: str) -> None:
+    def __init__(self, writer: str, memory_bytes: int, fsync: bool) -> None:
         self.folder = spool_folder(writer)
-        self._head = head_path(writer)
+        self._head, self._fsync = head_path(writer), fsync
         self._most_bytes = number_from_environment("TEVENT_SPOOL_BYTES", DEFAULT_BYTES)
+        self._most_held_bytes = memory_bytes
         self._lock = threading.Lock()
-        self._sizes: dict[Path, int] = {}
-        self._order: deque[Path] = deque()
-        self._last_head: Path | None = None
-        self._bytes = self._added = 0
+        self._waiting: dict[str, Waiting] = {}
+        """By path, oldest first."""
+        self._bytes = self._held_bytes = self._added = 0
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._waiting)
 
-    def add(self, path: str, content: Content, fsync: bool) -> None:
-        pieces = content if isinstance(content, list) else [as_bytes(content)]
-        size = sum(map(len, pieces))
-        room = self._most_bytes * (_SHARE_FOR_VALUES if path.startswith(TENSORS) else 1)
+    @property
+    def place(self) -> str:
+        if not self._held_bytes:
+            return str(self.folder)
+        return "memory" if self._held_bytes == self._bytes else f"memory and {self.folder}"
+
+    @property
+    def holds_rows(self) -> bool:
         with self._lock:
-            if self._bytes + size > room and path != self._head:
-                raise OSError(f"the spool at {self.folder} is full (TEVENT_SPOOL_BYTES)")
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            file, staged = f"{self._added:010d}+{path.replace('/', '+')}", self.folder / "staged"
-            try:
-                write_then_rename(str(staged), str(self.folder / file), list(pieces), fsync)
-            finally:
-                staged.unlink(missing_ok=True)
-            self._added += 1
-            self._bytes += size
-            self._sizes[self.folder / file] = size
-            self._order.append(self.folder / file)
-            if path == self._head:
-                self._remove(self._last_head)
-                self._last_head = self.folder / file
+            return any(path.startswith(LIVE) for path in self._waiting)
 
-    def oldest(self) -> tuple[Path, bytes] | None:
+    def add(self, path: str, content: Content) -> None:
+        pieces = content if isinstance(content, list) else [as_bytes(content)]
+        with self._lock:
+            file = self.folder / f"{self._added:010d}+{path.replace('/', '+')}"
+            waiting = Waiting(path, file, sum(map(len, pieces)))
+            share, is_head = _SHARE_FOR_VALUES if waiting.is_values else 1, path == self._head
+            if self._bytes + waiting.size > share * self._most_bytes and not is_head:
+                raise OSError(f"the spool at {self.folder} is full (TEVENT_SPOOL_BYTES)")
+            try:
+                self._write(file, list(pieces))
+            except OSError:
+                if self._held_bytes + waiting.size > share * self._most_held_bytes and not is_head:
+                    raise
+                waiting.held = b"".join(pieces)
+                self._held_bytes += waiting.size
+            self._remove(self._waiting.get(path))
+            self._waiting[path] = waiting
+            self._added += 1
+            self._bytes += waiting.size
+
+    def _write(self, file: Path, content: Content) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        staged = self.folder / "staged"
+        try:
+            write_file(str(staged), content, self._fsync)
+            staged.replace(file)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def oldest(self, with_values: bool) -> tuple[Waiting, bytes] | None:
         """It stays in the spool until it is removed."""
         with self._lock:
-            while self._order and self._order[0] not in self._sizes:
-                self._order.popleft()
-            return (self._order[0], self._order[0].read_bytes()) if self._order else None
+            for waiting in self._waiting.values():
+                if with_values or not waiting.is_values:
+                    held = waiting.held
+                    return waiting, waiting.file.read_bytes() if held is None else held
+            return None
 
-    def remove(self, file: Path) -> None:
+    def empty_memory(self) -> list[Waiting]:
+        """Gives the disk another try. Returns what that still refuses, which leaves the spool."""
         with self._lock:
-            self._remove(file)
-            if not self._sizes:
+            refused = []
+            for waiting in list(self._waiting.values()):
+                if waiting.held is not None:
+                    try:
+                        self._write(waiting.file, waiting.held)
+                        waiting.held = None
+                        self._held_bytes -= waiting.size
+                    except OSError:
+                        refused.append(waiting)
+                        self._remove(waiting)
+            return refused
+
+    def remove(self, *sent: Waiting) -> None:
+        with self._lock:
+            for waiting in sent:
+                self._remove(waiting)
+            if not self._waiting:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _remove(self, file: Path | None) -> None:
-        if file in self._sizes:
-            file.unlink(missing_ok=True)
-            self._bytes -= self._sizes.pop(file)
+    def _remove(self, waiting: Waiting | None) -> None:
+        if waiting and self._waiting.get(waiting.path) is waiting:
+            del self._waiting[waiting.path]
+            self._bytes -= waiting.size
+            if waiting.held is not None:
+                self._held_bytes -= waiting.size
+            with contextlib.suppress(OSError):
+                waiting.file.unlink()
 
     def clear(self) -> None:
-        for file in list(self._sizes):
-            self.remove(file)
+        self.remove(*list(self._waiting.values()))

@@ -29,7 +29,7 @@ def enclosing_run(folder: RunFolder) -> str | None:
     inner = folder.root
     for _ in range(3):
         outer, name = posixpath.split(inner)
-        if name in ("meta", "live", "events", "tensors") and _is_run(folder, outer):
+        if name in ("meta", "live", "events", "abandoned", "tensors") and _is_run(folder, outer):
             return str(outer)
         inner = outer
     return None

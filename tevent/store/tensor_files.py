@@ -17,7 +17,7 @@ from tevent._core.staging import Segment
 from tevent.exceptions import DamagedRunError
 from tevent.store.content import Content
 from tevent.store.folder import RunFolder
-from tevent.store.footers import check_schema, check_sizes, damage_named
+from tevent.store.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent.store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
 from tevent.store.plain_parquet import CHUNK_RANGES_KEY, lay_out
 from tevent.store.seals import open_sealed
@@ -57,14 +57,14 @@ def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -
         _wrap(pa.binary(), chunks, np.array(segment.bounds, np.int32), segment.memory),
     ]
     table = pa.Table.from_arrays(columns, schema=TENSORS_SCHEMA)
-    with pq.ParquetWriter(
+    with parquet_writer(
         sink,
         TENSORS_SCHEMA,
         compression={"data": compression},
         use_dictionary=False,
         write_statistics=["blob"],
         write_batch_size=1,  # a page for each chunk, not one page that is grown again and again
-        store_schema=False,
+        write_page_checksum=False,  # each row has the digest of its values
     ) as writer:
         for start, end in itertools.pairwise([*segment.group_starts, chunks]):
             writer.write_table(table.slice(start, end - start))

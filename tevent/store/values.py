@@ -53,13 +53,19 @@ def read_value(
             f"{what} claims the shape {row['shape']}, which its bytes cannot have"
         )
 
-    raw, hasher, filled = np.empty(size, np.uint8), xxhash.xxh3_64(), 0
+    raw = np.empty(size, np.uint8)
     if inline is not None:
         raw[:] = np.frombuffer(inline, np.uint8, size)
-    for stretch in [raw.data] if inline is not None else read(folder, parts, raw.data):
-        hasher.update(stretch)
-        filled += len(stretch)
-    if (filled != size and not is_text) or hasher.intdigest() != row["digest"] % 2**64:
+
+    def fill() -> tuple[int, int]:
+        hasher, filled = xxhash.xxh3_64(), 0
+        for stretch in [raw.data] if inline is not None else read(folder, parts, raw.data):
+            hasher.update(stretch)
+            filled += len(stretch)
+        return filled, hasher.intdigest()
+
+    filled, digest = folder.reading(fill)
+    if (filled != size and not is_text) or digest != row["digest"] % 2**64:
         files = "".join(sorted({f", in {part['file']}," for part in parts or ()}))
         raise DamagedRunError(f"the bytes of {what}{files} are not those that were recorded")
     if is_text:

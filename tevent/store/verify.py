@@ -10,12 +10,24 @@ import pyarrow.compute as pc
 
 from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
 from tevent.store import records
-from tevent.store.catalog import Catalog, gaps
+from tevent.store.catalog import Catalog, by_writer, gaps, list_event_files
 from tevent.store.event_files import read_whole
 from tevent.store.folder import Location, RunFolder
-from tevent.store.format import HEADS, LIVE, TENSORS, EventFile, collections_path
+from tevent.store.format import (
+    EVENTS,
+    HEADS,
+    LIVE,
+    NO_EVENTS,
+    TENSOR_FILE_PATH,
+    TENSORS,
+    EventFile,
+    collections_path,
+)
+from tevent.store.heads import head_numbers
+from tevent.store.records import FAILED, FINISHED, RUNNING
 from tevent.store.roster import Roster
 from tevent.store.row_groups import RowGroups
+from tevent.store.settling import misplaced_files
 from tevent.store.signals import firing_paths, read_firings
 from tevent.store.spool import spool_folder, spooled_files
 from tevent.store.tensor_files import check_whole
@@ -30,6 +42,8 @@ class Verification:
     rows: int = 0
     blobs: int = 0
     problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What other engines than tevent would get wrong, though the run is sound."""
 
     @property
     def ok(self) -> bool:
@@ -57,7 +71,7 @@ def verify(path: Location, storage_options: Mapping[str, Any] | None = None) -> 
 
 
 class _Merged(Exception):
-    """A live file was merged while the run was being read."""
+    """A file was moved while the run was being read."""
 
 
 class _Verifier:
@@ -77,7 +91,7 @@ class _Verifier:
                 result.problems.append(str(error))
         result.problems += self._accounts(catalog)
         groups = RowGroups(self._folder)
-        groups.sizes.update(catalog.sizes)
+        groups.relist(catalog.sizes)
         files = [file for files in catalog.files.values() for file in files]
         # Live files first, since they are the ones that vanish.
         for file in sorted(files, key=lambda file: file.folder != LIVE):
@@ -87,11 +101,15 @@ class _Verifier:
             except DamagedRunError as error:
                 result.problems.append(str(error))
             except FileNotFoundError:
-                if file.path.rpartition("/")[2] not in self._folder.list(file.folder):
+                if list_event_files(self._folder, [file.folder]).get(file) != catalog.sizes[file]:
                     raise _Merged from None
                 result.problems.append(f"{self._folder.url}/{file.path} cannot be opened")
+        try:
+            self._judge_plain_reading(catalog, groups)
+        except FileNotFoundError:
+            raise _Merged from None
         for name in self._folder.list(TENSORS):
-            if name.endswith(".parquet"):
+            if TENSOR_FILE_PATH.fullmatch(f"{TENSORS}/{name}"):
                 result.files += 1
                 try:
                     check_whole(self._folder, f"{TENSORS}/{name}")
@@ -101,8 +119,40 @@ class _Verifier:
         result.blobs = len(self._blobs)
         return result
 
+    def _judge_plain_reading(self, catalog: Catalog, groups: RowGroups) -> None:
+        """That events/ is the run is promised once that has ended, and from format 2 on."""
+        roster, result, listed = self._roster, self._result, by_writer(catalog.sizes)
+        formats = {writer.start.format_version for writer in roster.writers.values()}
+        is_promised = result.status in (FINISHED, FAILED) and max(formats, default=1) > 1
+        marked = self._folder.list(HEADS)
+        current = [writer for writer in roster.current() if writer]
+        for id, writer in roster.writers.items():
+            who = f"{writer.start.worker} (writer {id})"
+            misplaced = misplaced_files(roster, writer, listed.get(id, []), groups)
+            faults = []
+            if missed := [f for f in catalog.files.get(id, []) if f.folder == LIVE]:
+                rows = sum(file.last_seq - file.first_seq + 1 for file in missed)
+                faults.append(f"{rows} rows of {who} are in live/, where plain readers miss them")
+            if any(file.folder == EVENTS for file in misplaced):
+                faults.append(
+                    f"events/ holds rows of {who} that are abandoned, doubled or outdated"
+                )
+            if result.status != RUNNING:
+                faults = [f"{fault}; `tevent repair` mends that" for fault in faults]
+            # Nobody has closed what a worker left when it was killed in the last attempt.
+            is_closed = f"{id}.ended" not in marked and (
+                writer.head.status != RUNNING or writer not in current
+            )
+            (result.problems if is_promised and is_closed else result.notes).extend(faults)
+        for name in self._folder.list(EVENTS):
+            is_ours = EventFile.parse(EVENTS, name) or f"{EVENTS}/{name}" == NO_EVENTS
+            if not is_ours and not name.startswith((".", "_")):
+                result.notes.append(
+                    f"events/{name} is no part of the run, but plain readers open it"
+                )
+
     def _accounts(self, catalog: Catalog) -> Iterator[str]:
-        heads = {name.partition(".")[0] for name in self._folder.list(HEADS)}
+        heads = head_numbers(self._folder.list(HEADS)).keys() | self._roster.heads.keys()
         for orphan in catalog.files.keys() - heads:
             yield f"writer {orphan} has rows and no head, so readers do not see them"
         for id, writer in self._roster.writers.items():

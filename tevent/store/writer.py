@@ -17,7 +17,8 @@ from tevent._core.staging import Staging
 from tevent.exceptions import DataLossError
 from tevent.store.delivery import RunDeleted, SpoolLost
 from tevent.store.folder import RunFolder
-from tevent.store.format import head_path
+from tevent.store.format import HEADS, head_path
+from tevent.store.heads import head_numbers
 from tevent.store.liveness import HEARTBEAT_SECONDS
 from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
@@ -52,13 +53,14 @@ class _Request:
 
 
 class RunWriter:
-    """Announces itself in the run when built, and takes rows after `begin`."""
+    """Announces itself in the run, whose folder must exist, and takes rows after `begin`."""
 
     def __init__(self, folder: RunFolder, options: StoreOptions) -> None:
         self.folder = folder
         self.id = secrets.token_hex(8)
         self.stopped = False
         """Once true, nothing more is stored."""
+        self.run_was_deleted = False
         self.flush_seconds = options.flush_seconds
         self.before_flush: Callable[[float], object] | None = None
         """Waits, for at most so many seconds, for the rows that are still on a device."""
@@ -142,7 +144,8 @@ class RunWriter:
         """Leaves no trace of a writer that never began."""
         self.close(FINISHED)
         with contextlib.suppress(OSError):
-            self.folder.remove([head_path(self.id)])
+            numbers = head_numbers(self.folder.list(HEADS)).get(self.id, [])
+            self.folder.remove(head_path(self.id, number) for number in reversed(numbers))
 
     def disown(self) -> None:
         """For a forked child, which has the object but not the threads."""
@@ -165,9 +168,13 @@ class RunWriter:
         head = self._publisher.head
         if self._breakdown is not None:
             raise DataLossError(self._breakdown_message())
-        if head.rows_dropped or head.values_dropped:
+        if head.drop_cause:
             raise DataLossError(f"the writer of {self.folder.url} {head.describe_losses()}")
-        if self.stopped and (backlog := self._publisher.delivery.backlog):
+        if (
+            self.stopped
+            and not self.run_was_deleted
+            and (backlog := self._publisher.delivery.backlog)
+        ):
             raise DataLossError(f"{backlog}; `tevent repair` sends them")
 
     def _break_down(self, cause: str) -> None:
@@ -208,9 +215,13 @@ class RunWriter:
 
     def _work(self) -> None:
         request = None
+        # Readers can then tell a paused writer from a process that has given up on its run.
+        head = self._publisher.head
+        head.process = {**head.process, "thread": threading.get_native_id()}
         try:
             request = self._flush_until_closed()
         except RunDeleted:
+            self.run_was_deleted = True
             warn_safely(f"{self.folder.url} was deleted, so nothing more is recorded into it")
         except BaseException as error:
             self._break_down(self.folder.describe(error))

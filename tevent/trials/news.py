@@ -43,6 +43,13 @@ def follow(
     trial: Trial, regex: Sequence[str], statistic: str | None, backlog: int
 ) -> Iterator[News]:
     """Ends with the run. Rows are told as they are stored, so a step may come in two parts."""
+    with trial._reader.folder.patience():
+        yield from _news(trial, regex, statistic, backlog)
+
+
+def _news(
+    trial: Trial, regex: Sequence[str], statistic: str | None, backlog: int
+) -> Iterator[News]:
     reader, patterns = trial._reader, [re.compile(p) for p in checked_patterns(regex)]
     columns = list({*_PLACE, *_ORDER, "name", "kind", *tracked_columns(statistic)})
     seen, attempts, firings = reader.visible, _attempts(trial), trial.firings()
@@ -63,7 +70,8 @@ def follow(
         earlier, attempts = attempts, _attempts(trial)
         for attempt, step in attempts.items():
             if attempt and attempt not in earlier:
-                yield {"event": "restart", "attempt": attempt, "step": step}
+                is_seam = step in reader.roster.seams()
+                yield {"event": "restart", "attempt": attempt, "step": step, "seam": is_seam}
         if reader.visible != seen:
             yield from _steps(trial, reader.table(columns, after=seen), patterns, statistic)
             seen, patience = reader.visible, Patience(None)

@@ -87,7 +87,8 @@ class Trial:
         self._options = {"range_steps": range_steps, "storage_options": storage_options}
         begin, end = range_steps or (None, None)
         reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
-        wait_for_run(reader, timeout)
+        with folder.patience(timeout):
+            wait_for_run(reader, timeout)
         self._read_through(reader)
 
     def _name_after(self, folder: RunFolder, name: str | None, path: Location) -> None:
@@ -389,8 +390,12 @@ class Trial:
     ) -> None:
         """Raises `StepUnavailable` for a step that was skipped, `NoMoreData` for one that a run
         which has ended or stalled never reached, and `WaitTimeout` after `timeout` seconds."""
+        with self._reader.folder.patience(timeout if self._reader.status == RUNNING else 0):
+            self._wait_for(step_list(required_steps), mode, timeout)
+
+    def _wait_for(self, steps: list[int], mode: ModeKeys, timeout: float | None) -> None:
         patience = Patience(timeout)
-        for step in step_list(required_steps):
+        for step in steps:
             state = self.has_passed_step(step, mode)
             while state is StepState.NOT_YET_AVAILABLE:
                 if not patience.pause():

@@ -1,0 +1,58 @@
+"""Gets a file to its name on a store with folders: by a rename, or else by writing it in place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+from tevent.store.content import UNSUPPORTED, Content, as_bytes, sync, write_file
+
+
+class Placement:
+    """Learns from the first file whether the store can rename. No rename has to replace a file,
+    though a target may exist, whole or in part, from an earlier try."""
+
+    def __init__(self) -> None:
+        self._renames: bool | None = None
+
+    def on_disk(self, staged: str, target: str, content: Content, fsync: bool) -> None:
+        if self._renames is not False:
+            write_file(staged, content, fsync)
+            try:
+                os.replace(staged, target)
+                self._renames = True
+            except OSError as error:
+                if not isinstance(error, FileExistsError):
+                    if self._renames or error.errno not in UNSUPPORTED:
+                        raise
+                    self._renames = False
+                with contextlib.suppress(OSError):
+                    os.remove(staged)
+        if self._renames is False:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(target)
+            write_file(target, content, fsync)
+        if fsync:
+            sync(os.path.dirname(target))
+
+    def elsewhere(self, fs: Any, staged: str, target: str, content: Content) -> None:
+        data = as_bytes(content)
+        with contextlib.suppress(FileNotFoundError):
+            if fs.info(target)["size"] == len(data):
+                return
+            fs.rm_file(target)
+        if self._renames is not False:
+            fs.pipe_file(staged, data)
+            try:
+                fs.mv(staged, target)
+                fs.info(target)  # some stores answer a rename that failed with success
+                self._renames = True
+                return
+            except Exception:
+                if self._renames:
+                    raise
+            with contextlib.suppress(Exception):
+                fs.rm_file(staged)
+        fs.pipe_file(target, data)
+        self._renames = False
