@@ -10,7 +10,9 @@ import sys
 import time
 
 import duckdb
-import pandas as pd
+import fastparquet
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -28,6 +30,7 @@ from tests.durability.jobs import (
 from tests.runs import every_step, record_steps
 from tevent.exceptions import SMDebugRuntimeError
 from tevent.store import event_files, liveness, merger
+from tevent.store.ending import training_has_ended
 from tevent.store.folder import RunFolder
 from tevent.store.format import EVENTS_SCHEMA
 from tevent.store.settling import Settling
@@ -41,18 +44,24 @@ def assert_is_the_run(out_dir):
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_every_footer_is_one_struct_that_other_readers_decode_rightly(out_dir, compression):
-    record_steps(every_step(out_dir, compression=compression), 300, size=2000).close()
+    steps = [n**4 for n in range(300)]
+    with every_step(out_dir, compression=compression) as hook:
+        for step in steps:
+            hook.begin_step(step)
+            hook.save_scalar("x", 1.0, timestamp=step / 1000)
+        hook.save_tensor("values", np.ones(2000))
     for file in out_dir.rglob("*.parquet"):
         content = file.read_bytes()
         assert content[-9] == 0  # Thrift's end of a struct
         assert pq.read_metadata(file).serialized_size == struct.unpack("<I", content[-8:-4])[0]
     [file] = out_dir.glob("events/*")
-    columns = ["seq", "step", "mode_step", "time", "name", "mean"]
-    theirs, ours = (
-        pd.read_parquet(file, engine=engine, columns=columns).to_dict("list")
-        for engine in ("fastparquet", "pyarrow")
-    )
-    assert theirs == ours and ours["step"] == list(range(300))
+    with file.open("rb") as stream:
+        theirs = fastparquet.ParquetFile(stream).to_pandas()
+    ours = pq.read_table(file).to_pandas()
+    ours["time"] = ours["time"].dt.tz_localize(None)
+    for column in ("seq", "step", "mode_step", "time", "name", "mean"):
+        assert theirs[column].tolist() == ours[column].tolist()
+    assert theirs["step"].tolist()[:300] == steps
 
 
 def test_a_run_without_rows_has_its_columns(out_dir):
@@ -144,7 +153,7 @@ def test_verify_fails_an_ended_run_that_plain_readers_would_get_wrong(unsettled,
 
 
 def test_declaring_a_run_ended_settles_it(unsettled):
-    tevent.training_has_ended(unsettled)
+    training_has_ended(unsettled)
     assert_is_the_run(unsettled)
 
 
@@ -206,7 +215,7 @@ def test_late_rows_of_an_earlier_step_stay_in_events(out_dir):
     rows = pq.read_table(file).to_pylist()
     rows[1]["step"], rows[2]["step"] = 2, 1
     record = event_files.FileRecord(3, {})
-    table = type(plain_rows(out_dir)).from_pylist(rows, EVENTS_SCHEMA)
+    table = pa.Table.from_pylist(rows, EVENTS_SCHEMA)
     RunFolder(out_dir).add(
         f"events/{file.name}", lambda sink: event_files.write_events(sink, [table], record, None)
     )
@@ -224,7 +233,8 @@ def test_settling_at_exit_needs_no_pandas(run, run_python):
         import tevent
         from tevent.store.merger import Merger
         Merger.settle_predecessors = lambda self: setattr(self, "_has_predecessors", True)
-        tevent.Hook(sys.argv[1], resume=True).begin_step(1)
+        tevent.Hook(sys.argv[1], resume=True).load_state_dict({"step": 0, "mode_steps": {}})
+        tevent.get_hook().begin_step()
     """
     result = run_python(script, run)
     assert (result.stdout, result.stderr) == ("False\n", "")

@@ -27,6 +27,8 @@ _COUNTERS = ["seq", "step", "mode_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
 _REPETITIVE = [
     *_LABELS,
+    "step",
+    "mode_step",
     "shape.list.element",
     "numel",
     *COUNTS,
@@ -51,7 +53,8 @@ def write_events(
         EVENTS_SCHEMA,
         compression=compression or "none",
         use_dictionary=_REPETITIVE,
-        column_encoding=dict.fromkeys(_COUNTERS, "DELTA_BINARY_PACKED"),
+        # fastparquet misreads differences of 28 bits or more, which times and steps can have.
+        column_encoding={"seq": "DELTA_BINARY_PACKED"},
         write_statistics=[*_COUNTERS, *_LABELS, *COUNTS, *STATISTICS],
         write_batch_size=1024,
         write_page_checksum=True,
