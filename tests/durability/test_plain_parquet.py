@@ -233,8 +233,9 @@ def test_settling_at_exit_needs_no_pandas(run, run_python):
         import tevent
         from tevent.store.merger import Merger
         Merger.settle_predecessors = lambda self: setattr(self, "_has_predecessors", True)
-        tevent.Hook(sys.argv[1], resume=True).load_state_dict({"step": 0, "mode_steps": {}})
-        tevent.get_hook().begin_step()
+        hook = tevent.Hook(sys.argv[1], resume=True)
+        hook.load_state_dict({"step": 0, "mode_steps": {}})
+        hook.begin_step()
     """
     result = run_python(script, run)
     assert (result.stdout, result.stderr) == ("False\n", "")

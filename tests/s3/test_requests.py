@@ -75,7 +75,7 @@ def test_256_writers_cost_a_few_requests_each(url, proxy, server, out_dir, monke
     monkeypatch.setenv("WORLD_SIZE", "256")
     monkeypatch.setenv("RANK", "0")
     record_steps(every_step(out_dir, include_workers="all"), 2).close()
-    [start], [head] = (list(out_dir.glob(f"meta/{kind}/*")) for kind in ("starts", "heads"))
+    [start], [head] = out_dir.glob("meta/starts/*"), out_dir.glob("meta/heads/*-*")
     [rows] = out_dir.glob("events/*")
     files = {}
     for rank in range(256):

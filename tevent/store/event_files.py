@@ -25,18 +25,16 @@ _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
 _COUNTERS = ["seq", "step", "mode_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
-_REPETITIVE = [
-    *_LABELS,
-    "step",
-    "mode_step",
+# Their dictionaries can be empty, and fastparquet cannot read an empty page unless it is compressed.
+_MAY_BE_ALL_NULL = [
     "shape.list.element",
-    "numel",
     *COUNTS,
     "reductions.list.element",
     "extra.key_value.key",
     "histogram.key_value.key",
     "blob_parts.list.element.file",
 ]
+_REPETITIVE = [*_LABELS, "step", "mode_step", "numel", *_MAY_BE_ALL_NULL]
 
 
 def write_events(
@@ -51,7 +49,7 @@ def write_events(
     with parquet_writer(
         sink,
         EVENTS_SCHEMA,
-        compression=compression or "none",
+        compression=compression or dict.fromkeys(_MAY_BE_ALL_NULL, "snappy"),
         use_dictionary=_REPETITIVE,
         # fastparquet misreads differences of 28 bits or more, which times and steps can have.
         column_encoding={"seq": "DELTA_BINARY_PACKED"},
