@@ -1,0 +1,111 @@
+"""Reads a run all the while it is written, through one trial and as plain Parquet."""
+
+import contextlib
+import math
+import random
+import threading
+
+import numpy as np
+
+import tevent
+from tests.torture.rows import (
+    COLUMNS,
+    checked_rows,
+    content,
+    gaps,
+    plain_table,
+    some,
+    warnings_heard,
+)
+from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugError, StoreUnavailable
+
+
+class Follower:
+    def __init__(self, url, store, is_harmed, seed, tally):
+        self._url, self._store, self._is_harmed = url, store, is_harmed
+        self._rng, self._tally = random.Random(seed), tally
+        self._trial, self._error, self._was_warned = None, None, False
+        self._restarts, self._restarts_begun = [], 0
+        self._moves = 0
+        """Odd while the folder is away."""
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def expect_restart(self, step):
+        """From that step on, rows may go between two queries."""
+        self._restarts.append(step)
+
+    def note_restart_is_over(self):
+        self._restarts_begun = len(self._restarts)
+
+    @contextlib.contextmanager
+    def outage(self):
+        self._moves += 1
+        yield
+        self._moves += 1
+
+    def stop(self):
+        self._stop.set()
+        self._thread.join()
+        if self._error:
+            raise AssertionError(f"the live reader: {self._error}") from self._error
+
+    def _follow(self):
+        try:
+            while not self._stop.wait(self._store.reading_pause):
+                self._read_trial()
+                self._read_plainly()
+        except BaseException as error:
+            self._error = error
+
+    def _read_trial(self):
+        moves, begun = self._moves, self._restarts_begun
+
+        def met_outage():
+            return moves % 2 or moves != self._moves
+
+        def is_settled(step):
+            return step < min(self._restarts[begun:], default=math.inf)
+
+        with warnings_heard() as heard:
+            try:
+                self._look(is_settled, heard)
+            except (RunNotFound, StoreUnavailable, DamagedRunError):
+                if not met_outage():
+                    raise
+        assert self._is_harmed or met_outage() or not heard, f"false warnings: {heard}"
+
+    def _look(self, is_settled, heard):
+        trial = self._trial = self._trial or tevent.create_trial(
+            self._url, storage_options=self._store.for_readers
+        )
+        trial.dynamic_refresh = True
+        steps = trial.steps()
+        trial.dynamic_refresh = False
+        rows = checked_rows([trial.events(columns=COLUMNS)], "the trial")
+        self._was_warned |= self._is_harmed and bool(heard)
+        lacking = [row for row in gaps(rows, steps) if is_settled(row.step)]
+        assert heard or self._was_warned or not lacking, f"silent gaps: {some(lacking)}"
+        ordered = sorted(rows)
+        for row in [*ordered[-1:], *self._rng.sample(ordered, min(len(rows), 1))]:
+            try:
+                value = trial.tensor(row.name).value(row.step)
+            except SMDebugError as error:
+                if is_settled(row.step) and not (
+                    self._is_harmed and isinstance(error, DamagedRunError)
+                ):
+                    raise
+            else:
+                is_right = np.array_equal(value, content(row))
+                assert is_right or not is_settled(row.step), f"a wrong value for {row}"
+        self._tally["live reads"] += 1
+        if trial.status == "finished":  # such a trial looks no more, but the run may be resumed
+            self._trial, self._was_warned = None, False
+
+    def _read_plainly(self):
+        fs = self._store.fs
+        with contextlib.suppress(FileNotFoundError):  # which no engine passes over in silence
+            paths = fs.ls(f"{self._url}/events", detail=False)
+            checked_rows([plain_table(fs, path) for path in paths], "events/")
+            self._tally["live plain reads"] += 1
