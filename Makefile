@@ -52,7 +52,7 @@ test-main: $(MAIN)/.ready build/.core $(MINIO) programs
 test-packaging: $(MAIN)/.ready
 	$(MAIN)/bin/pytest -q tests/test_packaging.py
 
-# make torture ARGS="--seed 7 --store s3"
+# make torture ARGS="--kills 1000 --store disk --seed 7 --faults power_cut"
 torture: $(MAIN)/.ready build/.core $(MINIO)
 	$(MAIN)/bin/python -m tests.torture --kills 200 $(ARGS)
 

@@ -88,11 +88,3 @@ record_steps(hook, 1, size=2000)
     assert result.stderr == ""
     trial = tevent.create_trial(url)
     assert (trial.status, trial.tensor_names(), trial.steps()) == ("finished", ["x"], [0, 1, 2, 3])
-
-
-def test_a_short_torture(run_python, seed):
-    script = """
-        import subprocess, sys
-        sys.exit(subprocess.call([sys.executable, "-m", "tests.torture", *sys.argv[1:]]))
-    """
-    assert run_python(script, "--kills", 6, "--seed", seed).stdout.count("passed") == 2

@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 import threading
+import time
 
 import numpy as np
 
@@ -53,9 +54,11 @@ class Follower:
 
     def _follow(self):
         try:
-            while not self._stop.wait(self._store.reading_pause):
+            while not self._stop.is_set():
+                began = time.monotonic()
                 self._read_trial()
                 self._read_plainly()
+                self._stop.wait(time.monotonic() - began)  # or it would starve the jobs
         except BaseException as error:
             self._error = error
 

@@ -4,6 +4,8 @@ They are forked from a server that has imported this module, so that one starts 
 """
 
 import contextlib
+import functools
+import gc
 import itertools
 import os
 import random
@@ -15,17 +17,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import botocore.session
 import pandas  # noqa: F401 (pyarrow would import it in each process)
 import s3fs
 
 import tevent
 import tevent.hook
 from tests.runs import every_step
+from tests.s3.server import KEY, SECRET
 from tests.torture import power
 from tests.torture.journal import Journal
 from tests.torture.rows import NAMES, content, nth_row
 from tevent.exceptions import SMDebugRuntimeError, TeventWarning
 from tevent.store import liveness, merger, retries
+
+
+def _load_once():
+    """What each S3 session would load for itself, in a third of a second. It sends nothing."""
+    botocore.session.create_loader = functools.cache(botocore.session.create_loader)
+    botocore.session.Session().create_client(
+        "s3",
+        "us-east-1",
+        endpoint_url="http://127.0.0.1",
+        aws_access_key_id=KEY,
+        aws_secret_access_key=SECRET,
+    )
+    gc.freeze()
+
+
+_load_once()
 
 
 @dataclass

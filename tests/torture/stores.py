@@ -18,7 +18,6 @@ class Disk:
     faults = (*_REPAIRS, "power_cut", "power_cut", "vanishing_folder", "empty_folders_removed")
     flush_seconds = 0.02
     """About how long a job takes from one flush to the next."""
-    reading_pause = 0.05
     direct = for_writers = for_readers = None
     """Storage options."""
 
@@ -32,7 +31,6 @@ class Disk:
 class Bucket:
     faults = (*_REPAIRS, "outage", "outage")
     flush_seconds = 0.1
-    reading_pause = 0.3
 
     def __init__(self, server, writers, readers, seed, tally):
         self.root, self.fs = f"s3://{BUCKET}", server.fs
