@@ -14,6 +14,7 @@ from tests.torture.rows import (
     checked_rows,
     content,
     gaps,
+    of_losses,
     plain_table,
     some,
     warnings_heard,
@@ -77,6 +78,7 @@ class Follower:
             except (RunNotFound, StoreUnavailable, DamagedRunError):
                 if not met_outage():
                     raise
+        heard = of_losses(heard)
         assert self._is_harmed or met_outage() or not heard, f"false warnings: {heard}"
 
     def _look(self, is_settled, heard):
@@ -87,9 +89,9 @@ class Follower:
         steps = trial.steps()
         trial.dynamic_refresh = False
         rows = checked_rows([trial.events(columns=COLUMNS)], "the trial")
-        self._was_warned |= self._is_harmed and bool(heard)
+        self._was_warned |= self._is_harmed and bool(of_losses(heard))
         lacking = [row for row in gaps(rows, steps) if is_settled(row.step)]
-        assert heard or self._was_warned or not lacking, f"silent gaps: {some(lacking)}"
+        assert of_losses(heard) or self._was_warned or not lacking, f"silent gaps: {some(lacking)}"
         ordered = sorted(rows)
         for row in [*ordered[-1:], *self._rng.sample(ordered, min(len(rows), 1))]:
             try:

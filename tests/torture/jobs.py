@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -189,6 +190,8 @@ class _Job:
                     if plan.ending and self.is_asked_to_end():
                         break
                     hook.begin_step()
+                if not multiprocessing.parent_process().is_alive():
+                    _die(journal, "alone")
                 # Ever slower, so that a run stays small while the test is busy.
                 time.sleep(rng.random() * count / 20_000)
             journal.add("closing", count)

@@ -14,6 +14,7 @@ from tests.torture.rows import (
     content,
     gaps,
     nth_row,
+    of_losses,
     plain_table,
     some,
     warnings_heard,
@@ -70,8 +71,9 @@ class Ledger:
             self.shown = checked_rows([table], "the trial")
             self._settle_whether_it_began(before)
             lacking = gaps(self.shown, self.steps)
-            assert heard or not lacking, f"silent gaps: {some(lacking)}"
+            assert of_losses(heard) or not lacking, f"silent gaps: {some(lacking)}"
             lost_values = self._check_values(trial, every_new_one=was_cut)
+        heard = of_losses(heard) if has_spool else heard
         folders = self._read_folders(may_be_damaged=was_cut or self.is_harmed)
         self._check_rows(folders)
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import os
 import threading
 import warnings
 from typing import NamedTuple
@@ -91,6 +92,11 @@ def hear_warnings_by_thread():
 
     warnings.simplefilter("always", TeventWarning)
     warnings.showwarning = tell
+
+
+def of_losses(messages):
+    """Without those that only say that files wait in the spool."""
+    return [message for message in messages if os.environ["TEVENT_SPOOL_DIR"] not in message]
 
 
 @contextlib.contextmanager
