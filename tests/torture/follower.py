@@ -79,6 +79,7 @@ class Follower:
                 if not met_outage():
                     raise
         heard = of_losses(heard)
+        self._was_warned |= self._is_harmed and bool(heard and self._trial)  # it warns only once
         assert self._is_harmed or met_outage() or not heard, f"false warnings: {heard}"
 
     def _look(self, is_settled, heard):
@@ -89,7 +90,6 @@ class Follower:
         steps = trial.steps()
         trial.dynamic_refresh = False
         rows = checked_rows([trial.events(columns=COLUMNS)], "the trial")
-        self._was_warned |= self._is_harmed and bool(of_losses(heard))
         lacking = [row for row in gaps(rows, steps) if is_settled(row.step)]
         assert of_losses(heard) or self._was_warned or not lacking, f"silent gaps: {some(lacking)}"
         ordered = sorted(rows)
