@@ -1,9 +1,11 @@
+import functools
 import secrets
 import signal
 import subprocess
 import sys
 from dataclasses import dataclass, field
 
+import botocore.session
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -31,6 +33,9 @@ CACHES = ("simplecache", "filecache", "blockcache")
 QUICK_STORES = ("disk", "memory", "no rename")
 STORES = ["disk", "memory", "s3", *STAND_INS, *MOUNTS]
 STORES += [*(f"{cache}::disk" for cache in CACHES), "simplecache::s3"]
+
+# Or each S3 session would parse the description of the API anew, for a third of a second.
+_shared_loader = functools.cache(botocore.session.create_loader)
 
 KILLED_JOB = """
 import os, signal, sys
@@ -110,6 +115,7 @@ def run(request, out_dir, through_stand_in, monkeypatch):
     if kind == "memory":
         location = f"memory://{secrets.token_hex(4)}/run"
     if kind == "s3":
+        monkeypatch.setattr(botocore.session, "create_loader", _shared_loader)
         location = request.getfixturevalue("url")
         run = Run(location, request.getfixturevalue("server").fs, location.removeprefix("s3://"))
     else:
