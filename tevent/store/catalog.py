@@ -71,12 +71,9 @@ def gaps(files: Sequence[EventFile], head: Head) -> list[Span]:
     return uncovered((0, last_seq), [*spans, *((a, b) for a, b in head.dropped_ranges)])
 
 
-def is_unconfirmed(file: EventFile, files: Sequence[EventFile], head: Head) -> bool:
-    """Whether it is the writer's last, and may have been cut short while it was written."""
-    is_last = all(other.last_seq <= file.last_seq for other in files)
-    return (
-        head.status == RUNNING and bool(head.process) and file.last_seq > head.last_seq and is_last
-    )
+def is_unconfirmed(file: EventFile, head: Head) -> bool:
+    """Whether it is newer than the head, so that a kill or a power cut may have cut it short."""
+    return head.status == RUNNING and bool(head.process) and file.last_seq > head.last_seq
 
 
 class Catalog:
@@ -108,7 +105,7 @@ class Catalog:
 
     def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:
         """Without those that are half written, as they can be where a rename is not atomic. Such a
-        file is either the newest, or a copy of rows whose source was there when it was begun."""
+        file is either among the newest, or a copy of rows whose source was there when it was begun."""
         if self._folder.is_object_store:
             return files
         copies = {file for file in files if file.folder == LIVE and file.rewritten_as}
@@ -117,9 +114,12 @@ class Catalog:
             if last.overlaps(file):
                 copies.update(f for f in (last, file) if f.folder != LIVE)
             last = max(last, file, key=lambda f: f.last_seq)
-        if head and is_unconfirmed(last, files, head):
-            copies.add(last)
-        return [file for file in files if file not in copies or self._is_whole(file)]
+        finished = [file for file in files if file not in copies or self._is_whole(file)]
+        for file in sorted(finished, key=lambda file: -file.last_seq):
+            if not (head and is_unconfirmed(file, head)) or self._is_whole(file):
+                break
+            finished.remove(file)
+        return finished
 
     def _is_whole(self, file: EventFile) -> bool:
         size = self.sizes[file]

@@ -63,7 +63,7 @@ def take_inventory(roster: Roster) -> Inventory:
     for id, writer in roster.writers.items():
         files = catalog.files.get(id, [])
         try:
-            moving = set(misplaced_files(roster, writer, files, groups) if running else ())
+            moving = set(misplaced_files(writer, files, groups) if running else ())
         except FileNotFoundError:
             moving = set(files)
         inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None

@@ -170,10 +170,16 @@ class Merger:
             self.error = error
             return False
         try:
+            if self._was_overtaken(stored):
+                return self._settle(operator.is_, last.last_seq)
             self._folder.remove(file.path for file in stored)
         except Exception as error:  # readers prefer the merged file, so what is left is harmless
             self.error = error
         return True
+
+    def _was_overtaken(self, stored: list[EventFile]) -> bool:
+        """Whether, during a pause of this process, someone else has published the same rows."""
+        return bool(stored) and not self._folder.exists(stored[0].path)
 
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
         def tables() -> Iterator[pa.Table]:
@@ -183,3 +189,5 @@ class Merger:
                 yield group.unstored
 
         write_events(sink, tables(), group.record, self._compression, hurry=self._closing)
+        if self._was_overtaken(stored):
+            raise SourceGone

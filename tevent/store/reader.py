@@ -95,15 +95,18 @@ class RunReader:
         """The writer is, or died, between its last file and its head."""
         head = writer.head
         files = self._catalog.files.get(head.writer, [])
-        file = next((f for f in reversed(files) if f.last_seq <= self.visible[head.writer]), None)
-        if file is None:
-            return
-        try:
-            record = self._groups.record(file)
-        except (FileNotFoundError, DamagedRunError):
-            return  # the scan that needs the file will say so
-        if record.last_ended_step > head.last_ended_step:
-            head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
+        for file in reversed(files):
+            if head.last_seq < file.last_seq <= self.visible[head.writer]:
+                try:
+                    record = self._groups.record(file)
+                except (FileNotFoundError, DamagedRunError):
+                    continue  # the scan that needs the file will say so
+                if record.last_ended_step > head.last_ended_step:
+                    head.last_ended_step, head.mode_steps = (
+                        record.last_ended_step,
+                        record.mode_steps,
+                    )
+                return
 
     def _warn_once(self, key: object, message: str) -> None:
         if key not in self._warned and self._warns:
@@ -195,10 +198,13 @@ class RunReader:
         pieces = list(self.scan(columns, names, steps, after))
         return pa.concat_tables(pieces) if pieces else EVENTS_SCHEMA.empty_table().select(columns)
 
-    def last_rows(self, writer: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """Those of the writer's last file."""
-        for file in self._catalog.files.get(writer, [])[-1:]:
-            yield from self._tables(writer, columns, None, ALL_STEPS, file.first_seq, file.last_seq)
+    def last_rows(self, writer: str, columns: Sequence[str]) -> list[pa.Table]:
+        """Those of the writer's last file that can be read."""
+        for file in reversed(self._catalog.files.get(writer, [])):
+            seqs = file.first_seq, file.last_seq
+            if tables := list(self._tables(writer, columns, None, ALL_STEPS, *seqs)):
+                return tables
+        return []
 
     def holds(self, name: str) -> bool:
         """Reads no further than the first row of that name."""

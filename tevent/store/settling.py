@@ -33,14 +33,14 @@ _MOST_BYTES = 512 << 20
 
 
 def misplaced_files(
-    roster: Roster, writer: Writer, files: Sequence[EventFile], groups: RowGroups
+    writer: Writer, files: Sequence[EventFile], groups: RowGroups
 ) -> list[EventFile]:
     """Those of one writer's files whose rows are yet to be moved, with those of live/ last."""
-    newest = next(reversed(roster.writers.values())).start.format_version
     misplaced = {
         file
         for file in files
-        if file.folder == EVENTS and max(writer.start.format_version, file.rewritten_as) < newest
+        if file.folder == EVENTS
+        and max(writer.start.format_version, file.rewritten_as) < FORMAT_VERSION
     }
     for file in sorted(files, key=lambda file: -file.last_seq):
         if file.folder == EVENTS and writer.hidden_from < math.inf:
@@ -80,13 +80,16 @@ class Settling:
         """Of the files that had to stay as they are."""
 
     def settle(self, is_chosen: Callable[[Writer], bool], last_seq: float = math.inf) -> None:
-        """Leaves alone the files that begin after `last_seq`."""
+        """Leaves alone the files that begin after `last_seq`, and those that a writer adds."""
+        ends: dict[str, float] = {}
         for _ in range(_MOST_ROUNDS):
             self._groups = RowGroups(self._folder)
             self._groups.relist(list_event_files(self._folder))
             # After the listing, so that whatever made a detour necessary is known by now.
             self._roster.refresh()
-            files = by_writer(file for file in self._groups.sizes if file.first_seq <= last_seq)
+            for id, own in by_writer(self._groups.sizes).items():
+                ends.setdefault(id, min(last_seq, max(file.last_seq for file in own)))
+            files = by_writer(f for f in self._groups.sizes if f.first_seq <= ends[f.writer])
             changes = len(self.published) + len(self.removed)
             try:
                 for id, writer in self._roster.writers.items():
@@ -99,13 +102,13 @@ class Settling:
         raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
 
     def _settle(self, writer: Writer, files: list[EventFile]) -> None:
-        misplaced = misplaced_files(self._roster, writer, files, self._groups)
+        misplaced = misplaced_files(writer, files, self._groups)
         self._writer, self._files = writer, files
         self._placed = list(set(files) - set(misplaced))
         self._steps: dict[EventFile, pa.Table] = {}
         last = max(self._placed, key=lambda file: file.last_seq, default=None)
         suspects = [f for f in self._placed if any(map(f.overlaps, misplaced))]
-        if last and last not in suspects and is_unconfirmed(last, files, writer.head):
+        if last and last not in suspects and is_unconfirmed(last, writer.head):
             suspects.append(last)
         for file in suspects:
             self._make_sure_of(file)
@@ -129,7 +132,7 @@ class Settling:
                 parts = [rows.select(["seq", "step"]) for rows in read_whole(self._folder, file)]
                 self._steps[file] = pa.concat_tables(parts)
             except DamagedRunError as error:
-                if file.folder != LIVE or not is_unconfirmed(file, self._files, self._writer.head):
+                if file.folder != LIVE or not is_unconfirmed(file, self._writer.head):
                     self.damage[file] = str(error)
         return file in self._steps
 
@@ -139,7 +142,7 @@ class Settling:
             self._folder.sync(file.path)
             return
         head, last_seq = self._writer.head, file.last_seq
-        if is_unconfirmed(file, self._files, head):
+        if is_unconfirmed(file, head) and all(f.last_seq <= last_seq for f in self._files):
             last_seq = head.last_seq
         others = [f for f in self._files if f.overlaps(file) and self._is_sound(f)]
         spans = [(f.first_seq, f.last_seq) for f in others] + [

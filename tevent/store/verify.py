@@ -128,14 +128,14 @@ class _Verifier:
         current = [writer for writer in roster.current() if writer]
         for id, writer in roster.writers.items():
             who = f"{writer.start.worker} (writer {id})"
-            misplaced = misplaced_files(roster, writer, listed.get(id, []), groups)
+            misplaced = misplaced_files(writer, listed.get(id, []), groups)
             faults = []
             if missed := [f for f in catalog.files.get(id, []) if f.folder == LIVE]:
                 rows = sum(file.last_seq - file.first_seq + 1 for file in missed)
                 faults.append(f"{rows} rows of {who} are in live/, where plain readers miss them")
             if any(file.folder == EVENTS for file in misplaced):
                 faults.append(
-                    f"events/ holds rows of {who} that are abandoned, doubled or outdated"
+                    f"events/ holds rows of {who} that are abandoned, doubled or in format 1"
                 )
             if result.status != RUNNING:
                 faults = [f"{fault}; `tevent repair` mends that" for fault in faults]

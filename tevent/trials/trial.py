@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent.config.collection import Collection, checked_patterns
+from tevent.config.command_line import without_values
 from tevent.config.modes import ModeKeys, checked_mode
 from tevent.config.spelling import did_you_mean
 from tevent.exceptions import (
@@ -152,7 +153,10 @@ class Trial:
         """The seed, versions, command line and so on of the newest attempt's first worker."""
         self._refresh()
         newest = next(filter(None, self._reader.roster.current()), None)
-        return copy.deepcopy(newest.start.environment) if newest else {}
+        environment = copy.deepcopy(newest.start.environment) if newest else {}
+        if isinstance(command := environment.get("command"), list):  # format 1 stored the values
+            environment["command"] = without_values(command)
+        return environment
 
     def seams(self) -> list[int]:
         """The global steps at which a restart began without being told its step.
