@@ -41,10 +41,10 @@ def in_order(rows):
     return sorted(rows, key=lambda row: (row["writer"], row["seq"]))
 
 
-def assert_plain_readers_agree(folder, abandoned, readers=(by_pyarrow, by_duckdb, by_fastparquet)):
+def assert_plain_readers_agree(folder, abandoned):
     table = tevent.create_trial(folder).events()
     expected = in_order(table.select(COLUMNS).to_pylist())
-    for read in readers:
+    for read in (by_pyarrow, by_duckdb, by_fastparquet):
         assert in_order(read(folder / "events")) == expected, read.__name__
     schemas = [pq.read_schema(file) for file in (folder / "events").iterdir()]
     assert all(schema.equals(schemas[0]) for schema in schemas)
@@ -64,8 +64,7 @@ def test_verify_notes_the_rows_that_plain_readers_miss(run):  # noqa: F811
 def test_repair_makes_it_plain(run):  # noqa: F811
     assert tevent.repair(run).left == []
     assert_holds_the_released_rows(tevent.create_trial(run))
-    # It stays a run of format 1, whose own pages fastparquet decodes wrongly.
-    assert_plain_readers_agree(run, abandoned=20, readers=(by_pyarrow, by_duckdb))
+    assert_plain_readers_agree(run, abandoned=20)
 
 
 @pytest.mark.parametrize(("first_step", "abandoned"), [(12, 20), (9, 36)])

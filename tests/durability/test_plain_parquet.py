@@ -96,7 +96,7 @@ def test_a_file_and_its_name_are_synced_before_its_sources_go(out_dir, monkeypat
 def unsettled(out_dir, monkeypatch):
     """Steps 0 to 5 in events/ and 6 to 9 in live/, and a killed restart from step 4."""
     monkeypatch.setattr(merger.Merger, "settle_predecessors", lambda self: None)
-    monkeypatch.setattr(merger.Merger, "settle_at_end", lambda self, is_in_doubt: None)
+    monkeypatch.setattr(merger.Merger, "settle_at_end", lambda self, peers_may_have_died: None)
     hook = record_steps(every_step(out_dir), 4)
     state = hook.state_dict()
     record_steps(hook, 2)._end("failure")

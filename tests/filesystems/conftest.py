@@ -15,7 +15,7 @@ import tevent
 from tests.conftest import ROOT
 from tests.filesystems import stand_ins
 from tests.runs import every_step
-from tests.s3.conftest import proxy, quick_retries, server, spool, url  # noqa: F401
+from tests.s3.conftest import proxy, quick_retries, server, url  # noqa: F401
 
 STAND_INS = {
     "arrow": stand_ins.Arrow,

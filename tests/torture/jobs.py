@@ -29,7 +29,7 @@ from tests.s3.server import KEY, SECRET
 from tests.torture import power
 from tests.torture.journal import Journal
 from tests.torture.rows import NAMES, content, nth_row
-from tevent.exceptions import SMDebugRuntimeError, StoreUnavailable, TeventWarning
+from tevent.exceptions import SMDebugRuntimeError, TeventWarning
 from tevent.store import liveness, merger, retries
 
 
@@ -228,6 +228,3 @@ def repair(place, seconds_later=0, is_elsewhere=False, changes_to_live=None):
         if "still being written" not in str(error):
             raise
         journal.add("refused")
-    except StoreUnavailable as error:
-        if not (is_elsewhere and "keep changing" in str(error)):  # the job has woken
-            raise

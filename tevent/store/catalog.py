@@ -105,7 +105,7 @@ class Catalog:
 
     def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:
         """Without those that are half written, as they can be where a rename is not atomic. Such a
-        file is either among the newest, or a copy of rows whose source was there when it was begun."""
+        file is among the newest, or is a copy whose source was there when it was begun."""
         if self._folder.is_object_store:
             return files
         copies = {file for file in files if file.folder == LIVE and file.rewritten_as}

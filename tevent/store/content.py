@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import pyarrow as pa
 
+from tevent.exceptions import SMDebugRuntimeError
 from tevent.store.pieces import write_pieces
 from tevent.store.seals import write_sealed
 
@@ -17,6 +19,28 @@ called again."""
 
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV)
 """How mounts say that they lack an operation."""
+
+
+class Overtaken(SMDebugRuntimeError):
+    """Someone else is moving the rows that were being copied. The store is not at fault."""
+
+
+@dataclass
+class Copy:
+    """The content of a file whose rows another process may be moving too. `check` raises
+    `Overtaken`, and is called at the last moment: where there is a rename, the file is staged by
+    then, so a rival can still stop it by removing that."""
+
+    write: Callable[[pa.NativeFile], None]
+    check: Callable[[], None]
+
+    def __call__(self, sink: pa.NativeFile) -> None:
+        self.write(sink)
+
+
+def confirm(content: Content) -> None:
+    if isinstance(content, Copy):
+        content.check()
 
 
 def as_bytes(content: Content) -> bytes:

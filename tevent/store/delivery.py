@@ -9,8 +9,7 @@ import time
 
 from tevent.exceptions import DamagedRunError
 from tevent.store import presence, records
-from tevent.store.content import Content
-from tevent.store.event_files import SourceGone
+from tevent.store.content import Content, Overtaken
 from tevent.store.folder import MOMENT_SECONDS, RunFolder
 from tevent.store.format import TENSORS, head_path
 from tevent.store.heads import HeadFiles
@@ -39,7 +38,7 @@ class SpoolLost(BaseException):
     """Ends the writer: it is not an `Exception`, so that nothing takes it for one dropped file."""
 
 
-_NO_FAULT_OF_THE_STORE = (RunDeleted, SourceGone, DamagedRunError)
+_NO_FAULT_OF_THE_STORE = (RunDeleted, Overtaken, DamagedRunError)
 
 
 class Delivery:
@@ -53,8 +52,6 @@ class Delivery:
         self._heads = HeadFiles(folder, head.writer, options.fsync)
         self._head_lock = threading.Lock()
         self._head_sent_at = time.time()
-        self.was_silent = False
-        """Whether others may have taken the writer for dead, and moved its files."""
         self.progress_at = time.monotonic()
         """When a file last arrived."""
         self._failing = self._stopped = self._warned = False
@@ -155,7 +152,6 @@ class Delivery:
         assert isinstance(content, bytes)
         with self._head_lock:
             self._heads.put(content)
-            self.was_silent |= time.time() - self._head_sent_at > 2.5 * HEARTBEAT_SECONDS
             self._last_head, self._head_sent_at = content, time.time()
 
     def _send_now(self, path: str, content: Content, tries: int, fsync: bool = False) -> None:

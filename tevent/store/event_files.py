@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tevent._core.scan import COUNTS, STATISTICS
-from tevent.exceptions import SMDebugRuntimeError
 from tevent.store import records
+from tevent.store.content import Overtaken
 from tevent.store.folder import RunFolder
 from tevent.store.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent.store.format import EVENTS_SCHEMA, EventFile
@@ -25,7 +25,7 @@ _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
 _COUNTERS = ["seq", "step", "mode_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
-# Their dictionaries can be empty, and fastparquet cannot read an empty page unless it is compressed.
+# Their dictionaries can be empty, and fastparquet reads an empty page only if it is compressed.
 _MAY_BE_ALL_NULL = [
     "shape.list.element",
     *COUNTS,
@@ -111,16 +111,12 @@ def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
             yield read_group(parquet, file, len(content), group, EVENTS_SCHEMA.names)
 
 
-class SourceGone(SMDebugRuntimeError):
-    """A file that was being copied has been moved by someone else. The store is not at fault."""
-
-
 def read_source(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
     """`read_whole`, for a file that is being copied."""
     try:
         yield from read_whole(folder, file)
     except FileNotFoundError:
-        raise SourceGone(f"{folder.url}/{file.path} is missing") from None
+        raise Overtaken(f"{folder.url}/{file.path} is missing") from None
 
 
 def read_group(

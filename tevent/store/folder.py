@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from tevent.exceptions import SMDebugError, SMDebugTypeError, SMDebugValueError, StoreUnavailable
 from tevent.store import presence
-from tevent.store.content import Content, as_bytes, sync
+from tevent.store.content import Content, Copy, Overtaken, as_bytes, confirm, sync
 from tevent.store.filesystems import connect, is_object_store, is_s3, local_path, without_caches
 from tevent.store.format import FOLDERS, HEADS, STAGING
 from tevent.store.notices import warn_safely
@@ -260,7 +260,9 @@ class RunFolder:
         if self.is_object_store:
             # One PUT, since an upload in parts would leave them behind if the process died.
             options = {"chunksize": _LARGEST_PUT} if is_s3(self.url) else {}
-            self.fs.pipe_file(self._full(path), as_bytes(content), **options)
+            data = as_bytes(content)
+            confirm(content)
+            self.fs.pipe_file(self._full(path), data, **options)
             return
         staged = self._full(f"{STAGING}/{posixpath.basename(path)}.{secrets.token_hex(4)}.tmp")
 
@@ -277,9 +279,11 @@ class RunFolder:
                 if not any([self._restore(STAGING), self._restore(posixpath.dirname(path))]):
                     raise
                 place()
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(Exception):
                 self.fs.rm_file(staged)
+            if isinstance(content, Copy) and isinstance(error, FileNotFoundError):
+                raise Overtaken(f"the staged copy of {path} was removed") from None
             raise
 
     def _restore(self, folder: str) -> bool:

@@ -54,6 +54,10 @@ def end_marker_path(writer: str) -> str:
     return f"{HEADS}/{writer}.ended"
 
 
+def taken_marker_path(writer: str) -> str:
+    return f"{HEADS}/{writer}.taken"
+
+
 def start_path(writer: str) -> str:
     return f"{STARTS}/{writer}.json"
 

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from tevent.exceptions import DamagedRunError
+from tevent.store.content import Copy, Overtaken
 from tevent.store.delivery import Delivery, SpoolLost
-from tevent.store.event_files import SourceGone, read_source, write_events
+from tevent.store.event_files import read_source, write_events
 from tevent.store.folder import RunFolder
-from tevent.store.format import EVENTS, EventFile
+from tevent.store.format import EVENTS, EventFile, taken_marker_path
 from tevent.store.liveness import is_gone
 from tevent.store.records import RUNNING, FileRecord
 from tevent.store.roster import Roster, Writer
@@ -112,17 +113,27 @@ class Merger:
         self._open = None
         return True
 
-    def settle_at_end(self, is_in_doubt: bool) -> None:
-        """After `finish`. `is_in_doubt` says that others may have moved this writer's files, or
-        died without moving their own."""
-        if is_in_doubt or self._has_predecessors or self.error:
+    def settle_at_end(self, peers_may_have_died: bool) -> None:
+        """After `finish`."""
+        try:
+            self._check_not_taken()
+        except Exception as error:
+            self.error = error
+        if peers_may_have_died or self._has_predecessors or self.error:
             self.error = None
             self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
+
+    def _check_not_taken(self) -> None:
+        """A repair or a restart that takes this writer for dead says so before it moves a file."""
+        if self._folder.exists(taken_marker_path(self._writer)):
+            raise Overtaken("another process has moved rows of this writer")
 
     def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
         """`is_chosen` is given each writer, and this one."""
         roster = Roster(self._folder)
-        settling = Settling(roster, self._delivery.send_replacement, self._compression)
+        settling = Settling(
+            roster, self._delivery.send_replacement, self._compression, self._writer
+        )
         try:
             roster.refresh()
             if self._writer not in roster.writers:
@@ -158,28 +169,23 @@ class Merger:
         first, last = group.files[0], group.files[-1]
         stored = group.files if group.unstored is None else group.files[:-1]
         merged = EventFile(EVENTS, first.writer, first.first_seq, last.last_seq)
+        content = Copy(functools.partial(self._write, group, stored), self._check_not_taken)
         try:
-            content = functools.partial(self._write, group, stored)
             self._delivery.send_replacement(merged.path, content)
-        except SourceGone:  # a repair or a restart took this writer for dead
-            is_settled = self._settle(operator.is_, stored[-1].last_seq)
-            if is_settled:
-                group.files[: len(stored)] = []
-            return is_settled and (group.unstored is None or self._merge(group))
+        except Overtaken:
+            # Rows that are in no file yet go to live/, and the next call settles them.
+            return group.unstored is None and self._settle(operator.is_, last.last_seq)
         except (Exception, SpoolLost) as error:
             self.error = error
             return False
         try:
-            if self._was_overtaken(stored):
-                return self._settle(operator.is_, last.last_seq)
+            self._check_not_taken()  # a PUT that was on its way could not be stopped
             self._folder.remove(file.path for file in stored)
+        except Overtaken:
+            self._settle(operator.is_, last.last_seq)
         except Exception as error:  # readers prefer the merged file, so what is left is harmless
             self.error = error
         return True
-
-    def _was_overtaken(self, stored: list[EventFile]) -> bool:
-        """Whether, during a pause of this process, someone else has published the same rows."""
-        return bool(stored) and not self._folder.exists(stored[0].path)
 
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
         def tables() -> Iterator[pa.Table]:
@@ -189,5 +195,3 @@ class Merger:
                 yield group.unstored
 
         write_events(sink, tables(), group.record, self._compression, hurry=self._closing)
-        if self._was_overtaken(stored):
-            raise SourceGone

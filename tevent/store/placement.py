@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any
 
-from tevent.store.content import UNSUPPORTED, Content, as_bytes, sync, write_file
+from tevent.store.content import UNSUPPORTED, Content, as_bytes, confirm, sync, write_file
 
 
 class Placement:
@@ -19,6 +19,7 @@ class Placement:
     def on_disk(self, staged: str, target: str, content: Content, fsync: bool) -> None:
         if self._renames is not False:
             write_file(staged, content, fsync)
+            confirm(content)
             try:
                 os.replace(staged, target)
                 self._renames = True
@@ -30,6 +31,7 @@ class Placement:
                 with contextlib.suppress(OSError):
                     os.remove(staged)
         if self._renames is False:
+            confirm(content)
             with contextlib.suppress(FileNotFoundError):
                 os.remove(target)
             write_file(target, content, fsync)
@@ -44,6 +46,7 @@ class Placement:
             fs.rm_file(target)
         if self._renames is not False:
             fs.pipe_file(staged, data)
+            confirm(content)
             try:
                 fs.mv(staged, target)
                 fs.info(target)  # some stores answer a rename that failed with success
@@ -54,5 +57,6 @@ class Placement:
                     raise
             with contextlib.suppress(Exception):
                 fs.rm_file(staged)
+        confirm(content)
         fs.pipe_file(target, data)
         self._renames = False

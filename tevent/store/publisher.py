@@ -109,7 +109,7 @@ class Publisher:
             self._merger.finish(record)
         if self.start and self.head.started and not self.delivery.holds_rows:
             has_peers = self.start.writing_workers > 1
-            self._merger.settle_at_end(self.delivery.was_silent or (has_peers and status == FAILED))
+            self._merger.settle_at_end(peers_may_have_died=has_peers and status == FAILED)
             if self.head.last_seq < 0 and not self.start.rank:
                 self._store_no_events(record)
         self.head.status, self.head.error = status, error

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -20,10 +21,20 @@ import pyarrow.compute as pc
 from tevent.exceptions import DamagedRunError, StoreUnavailable
 from tevent.store.catalog import by_writer, in_order, is_unconfirmed, list_event_files, uncovered
 from tevent.store.columns import to_integers, with_column, within
-from tevent.store.content import Content
-from tevent.store.event_files import SourceGone, read_source, read_whole, write_events
-from tevent.store.format import ABANDONED, EVENTS, FORMAT_VERSION, LIVE, EventFile
+from tevent.store.content import Content, Copy, Overtaken
+from tevent.store.event_files import read_source, read_whole, write_events
+from tevent.store.format import (
+    ABANDONED,
+    EVENTS,
+    FORMAT_VERSION,
+    LIVE,
+    STAGING,
+    EventFile,
+    taken_marker_path,
+)
+from tevent.store.liveness import is_gone
 from tevent.store.records import FileRecord
+from tevent.store.retries import jittered
 from tevent.store.roster import Roster, Writer
 from tevent.store.row_groups import RowGroups
 
@@ -62,18 +73,20 @@ def misplaced_files(
 
 
 class Settling:
-    """`send` stores a file durably. With `dry_run` nothing is changed, and the lists say what
-    would be."""
+    """`send` stores a file durably, and `own_id` is the writer that settles, if one does. With
+    `dry_run` nothing is changed, and the lists say what would be."""
 
     def __init__(
         self,
         roster: Roster,
         send: Callable[[str, Content], None],
         compression: str | None = None,
+        own_id: str | None = None,
         dry_run: bool = False,
     ) -> None:
         self._roster, self._folder = roster, roster.folder
         self._send, self._compression, self._dry_run = send, compression, dry_run
+        self._told = {own_id}
         self.published: list[str] = []
         self.removed: list[str] = []
         self.damage: dict[EventFile, str] = {}
@@ -82,7 +95,7 @@ class Settling:
     def settle(self, is_chosen: Callable[[Writer], bool], last_seq: float = math.inf) -> None:
         """Leaves alone the files that begin after `last_seq`, and those that a writer adds."""
         ends: dict[str, float] = {}
-        for _ in range(_MOST_ROUNDS):
+        for round_number in range(_MOST_ROUNDS):
             self._groups = RowGroups(self._folder)
             self._groups.relist(list_event_files(self._folder))
             # After the listing, so that whatever made a detour necessary is known by now.
@@ -93,17 +106,42 @@ class Settling:
             changes = len(self.published) + len(self.removed)
             try:
                 for id, writer in self._roster.writers.items():
-                    if id in files and is_chosen(writer):
-                        self._settle(writer, files[id])
-            except (FileNotFoundError, SourceGone):  # someone else is moving them
+                    if is_chosen(writer):
+                        self._tell(writer)
+                        self._settle(writer, files.get(id, []))
+            except (FileNotFoundError, Overtaken):
+                time.sleep(jittered(0.01 * round_number))
                 continue
             if self._dry_run or changes == len(self.published) + len(self.removed):
                 return
         raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
 
+    def _tell(self, writer: Writer) -> None:
+        """One that is only paused must not merge the same rows when it wakes."""
+        id = writer.start.writer
+        if not (id in self._told or is_gone(writer.head) or self._dry_run):
+            if not self._folder.reading(lambda: self._folder.exists(taken_marker_path(id))):
+                self._send(taken_marker_path(id), b"")
+            self._told.add(id)
+
+    def _check_no_rival(self, target: EventFile) -> None:
+        """Stops the copies of the same rows that are staged, and looks for those that arrived."""
+        for name in self._folder.list(STAGING):
+            rival = EventFile.parse(target.folder, name.rsplit(".", 2)[0])
+            if (
+                rival
+                and rival != target
+                and rival.writer == target.writer
+                and rival.overlaps(target)
+            ):
+                self._folder.remove([f"{STAGING}/{name}"])
+        for file in list_event_files(self._folder, [EVENTS, ABANDONED]).keys() - self._files:
+            if file != target and file.writer == target.writer and file.overlaps(target):
+                raise Overtaken(f"{file.path} has appeared")
+
     def _settle(self, writer: Writer, files: list[EventFile]) -> None:
         misplaced = misplaced_files(writer, files, self._groups)
-        self._writer, self._files = writer, files
+        self._writer, self._files = writer, set(files)
         self._placed = list(set(files) - set(misplaced))
         self._steps: dict[EventFile, pa.Table] = {}
         last = max(self._placed, key=lambda file: file.last_seq, default=None)
@@ -206,7 +244,8 @@ class Settling:
 
     def _copy(self, sources: list[EventFile], target: EventFile, record: FileRecord) -> None:
         if not self._dry_run:
-            self._send(target.path, functools.partial(self._write, sources, target, record))
+            write = functools.partial(self._write, sources, target, record)
+            self._send(target.path, Copy(write, lambda: self._check_no_rival(target)))
 
     def _write(
         self, sources: list[EventFile], target: EventFile, record: FileRecord, sink: pa.NativeFile
@@ -222,6 +261,7 @@ class Settling:
 
     def _remove(self, files: list[EventFile]) -> None:
         self.removed += [file.path for file in files]
+        self._files -= set(files)
         if not self._dry_run:
             self._folder.remove([file.path for file in files])
 
