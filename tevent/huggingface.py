@@ -69,7 +69,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
 
     def _model_returned(self, args: Any, output: Any) -> None:
         """A model that was given labels puts its loss first."""
-        if self.hook._plan and current_backward_pass() == -1:
+        if self.hook._in_step and current_backward_pass() == -1:
             tensors = leaves_of_type(output, torch.Tensor)
             if tensors and tensors[0].ndim == 0:
                 self.hook.record_tensor_value("loss", tensors[0])

@@ -242,3 +242,17 @@ def test_accelerates_wrapper_of_an_optimizer_and_its_scaler(out_dir):
     trial = tevent.create_trial(out_dir)
     assert trial.tensor("gradient/Linear_weight").series()[1].tolist() == [2, np.inf, 3]
     assert trial.tensor("scalar/step_skipped").series()[1].tolist() == [0, 1, 0]
+
+
+def test_the_models_first_nonfinite_loss_is_stored_unasked(tmp_path, out_dir):
+    """The Trainer's own logs put an average in its place."""
+    with tevent.pytorch.Hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path)
+
+        def spoil(layer, args, output):
+            return output * torch.nan if trainer.state.global_step >= 3 else output
+
+        trainer.model.lm_head.register_forward_hook(spoil)
+        trainer.train()
+    steps, losses = tevent.create_trial(out_dir).tensor("loss_output_0").series()
+    assert (steps.tolist(), np.isnan(losses).tolist()) == ([0, 3], [False, True])

@@ -10,6 +10,7 @@ from tevent._core.recorder import Request
 from tevent._recording.nested import named_leaves
 from tevent._recording.steps import GLOBAL
 from tevent.config.collection import CollectionKeys
+from tevent.config.naming import names_a_loss
 from tevent.exceptions import SMDebugTypeError
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def record_metric(hook: Hook, name: str, value: Any) -> None:
             record_number(hook, path, leaf)
         elif hook._plan_for_saving():
             hook._enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
-            hook._record(Request(f"metrics/{path}", "custom", keep=True), leaf)
+            request = Request(f"metrics/{path}", "custom", keep=True, loss=names_a_loss(path))
+            hook._record(request, leaf)
 
 
 def resume_at(hook: Hook, train_step: int) -> bool:

@@ -117,7 +117,7 @@ class Attachment:
             for name, value in numeric_leaves(f"{self._tag}/output", state.output):
                 if is_number(value):
                     record_number(hook, name, value)
-                elif (plan := hook._plan) and (request := plan.request(name, "output")):
+                elif (plan := hook._step_plan) and (request := plan.request(name, "output")):
                     hook._record(request, value)
         for name, value in state.metrics.items():
             last, step = self._metrics.get(name, (None, -1))
