@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 
 import tevent
 from tests.fixtures import make_format_1
 from tests.runs import every_step, record_steps, stored
+from tevent.cli import main
 from tevent.exceptions import DamagedRunError
 from tevent.store import records
 from tevent.store.event_files import write_events
@@ -164,3 +166,19 @@ def test_an_absurd_size_in_a_footer_is_refused(out_dir):
     row = {"blob": "b", "dtype": "float64", "offset": 0, "data": bytes(20 << 20)}
     pq.write_table(pa.Table.from_pylist([row], TENSORS_SCHEMA), file, compression="zstd")
     assert refused_without_allocating(lambda: tensor.value(0))
+
+
+@pytest.mark.filterwarnings("ignore::tevent.exceptions.TeventWarning")
+@pytest.mark.parametrize("lost", ["firings", "records"])
+def test_a_run_is_not_healthy_without_its_firings_or_a_writers_records(out_dir, lost):
+    with record_steps(first := every_step(out_dir, rules="AllZero:tensor_regex=x"), 3):
+        pass
+    record_steps(every_step(out_dir, resume=True), 30).close()
+    for file in out_dir.glob("meta/firings/*"):
+        file.write_bytes(b"{") if lost == "firings" else file.unlink()
+    for file in out_dir.glob(f"meta/*/{first._attempt.writer.id}*") if lost == "records" else ():
+        file.unlink()
+    result = CliRunner().invoke(main, ["check", str(out_dir)])
+    assert (
+        result.exit_code == 2 and ("firings" if lost == "firings" else "no head") in result.output
+    )

@@ -235,7 +235,7 @@ def test_settling_at_exit_needs_no_pandas(run, run_python):
         Merger.settle_predecessors = lambda self: setattr(self, "_has_predecessors", True)
         hook = tevent.Hook(sys.argv[1], resume=True)
         hook.load_state_dict({"step": 0, "mode_steps": {}})
-        hook.begin_step()
+        hook.save_scalar("x", 1.0)
     """
     result = run_python(script, run)
     assert (result.stdout, result.stderr) == ("False\n", "")

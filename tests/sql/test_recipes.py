@@ -20,13 +20,14 @@ def page(tmp_path_factory):
     """The variables that the page's blocks leave, and the Trial of its run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("sql"))
-        with every_step("runs/other") as hook:
+        runs = "name=resnet/step=100/runs/"  # as a sweep names its folders
+        with every_step(f"{runs}other") as hook:
             for loss in (3.0, 0.01, 2.0):
                 hook.begin_step()
                 hook.save_scalar("loss", loss)
         variables = {}
-        exec(examples("docs/sql.md"), variables)
-        return {**variables, "trial": tevent.create_trial("runs/sql")}
+        exec(examples("docs/sql.md").replace("runs/", runs), variables)
+        return {**variables, "trial": tevent.create_trial(f"{runs}sql")}
 
 
 def by_name(trial, column):

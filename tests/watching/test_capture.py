@@ -322,5 +322,5 @@ def test_a_capture_fires_exploding_tensor_once_even_at_an_unsaved_step(out_dir, 
     with pytest.raises(StopTraining, match="after step 4"), hook:
         train(hook, network())
     names = [firing.tensor for firing in tevent.create_trial(out_dir).firings()]
-    assert names[0] == ("4_output_0" if saved else "CrossEntropyLoss_output_0")
-    assert len(set(names)) == len(names) and (len(names) > 1) == saved
+    assert names[0] == ("4_output_0" if saved else "Sequential_output_0")
+    assert len(set(names)) == len(names) and (len(names) > 2) == saved

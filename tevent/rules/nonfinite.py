@@ -96,7 +96,9 @@ class ExplodingTensor(Selective):
         self._fire_where(chosen, fires, finding)
         if self.allow_overflow and (self._found or self._in_doubt):
             self._await_recovery(chosen, fires)
-        self._first_fault = min([self._first_fault, *self._found])
+        # A loss is stored at an unsaved step too, and then only a capture can name the layer.
+        beyond_losses = set(chosen["step"][fires & ~self._losses.mask(chosen)].tolist())
+        self._first_fault = min([self._first_fault, *(beyond_losses & self._found.keys())])
         if takes_all and f"{CAPTURE}/cause" in rows.source.names:
             self._judge_captures(rows)
 
@@ -112,8 +114,11 @@ class ExplodingTensor(Selective):
                 continue
             cause = json.loads(document.item())
             if layer_of(name := cause["tensor"]) and not cause.get("may_be_mask"):
-                finding = count, 0, "was captured with NaN or Inf"
-                self._fire(cause["step"], name, causes.text("worker", at), finding)
+                verdict = self._found.setdefault(cause["step"], Verdict([], 0))
+                if all(firing.tensor != name for firing in verdict.firings):
+                    finding = count, 0, "was captured with NaN or Inf"
+                    self._fire(cause["step"], name, causes.text("worker", at), finding)
+                    verdict.firings.sort(key=lambda firing: firing.tensor != name)
 
     def _note_new_names(self, rows: Rows) -> None:
         if len(self._began_masked) < len(rows.source.names):

@@ -18,11 +18,13 @@ from tevent.store import records
 from tevent.store.catalog import Catalog, gaps
 from tevent.store.columns import from_integers, to_integers, within
 from tevent.store.folder import RunFolder
-from tevent.store.format import EVENTS_SCHEMA, EventFile, collections_path
+from tevent.store.format import EVENTS_SCHEMA, HEADS, EventFile, collections_path
+from tevent.store.heads import head_numbers
 from tevent.store.liveness import STALL_SECONDS, is_gone
 from tevent.store.records import FINISHED, RUNNING, CollectionsRecord
 from tevent.store.roster import Roster, Writer, status_of
 from tevent.store.row_groups import RowGroups
+from tevent.store.signals import StoredFirings
 from tevent.store.spool import spool_folder, spooled_files
 from tevent.store.values import read_value
 
@@ -38,6 +40,7 @@ class RunReader:
     ) -> None:
         self.folder, self._warns = folder, warns
         self.roster = Roster(folder)
+        self.firings = StoredFirings(self.roster)
         self.status = RUNNING
         self.visible: dict[str, int] = {}
         """Each writer's last `seq` in the snapshot. A new dict whenever it changes."""
@@ -121,7 +124,11 @@ class RunReader:
     def losses(self) -> list[str]:
         """A sentence for each thing that was dropped, is missing or could not be read. Damage
         inside a file is known only once a scan has met it."""
-        return list(self._losses.values())
+        headless = self._catalog.files.keys() - self.roster.heads.keys()
+        if headless:  # unless it began after the roster was read
+            headless -= head_numbers(self.folder.list(HEADS)).keys()
+        unseen = (f"writer {id} has rows and no head, so they are not shown" for id in headless)
+        return [*self._losses.values(), *self.firings.damage, *sorted(unseen)]
 
     def _warn_of_losses(self) -> None:
         for path, damage in self.roster.damage.items():

@@ -11,7 +11,9 @@ _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_stri
 _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^@\s]*)@")
 # What a server may quote of credentials that came from a profile or a role, which are unknown here.
-_QUOTED = re.compile(r"(?:(?<=Credential=)|(?<=Signature=)|(?<=Token=))[^\s,&]+|\bA[KS]IA\w{16}\b")
+_QUOTED = re.compile(
+    r"(?:(?<=Credential=)|(?<=Signature=)|(?<=Token=)|(?<=[?&]sig=))[^\s,&]+|\bA[KS]IA\w{16}\b"
+)
 _SHORTEST_SECRET = 6  # masking a shorter one, such as "test", would garble the message
 
 

@@ -106,6 +106,7 @@ class StoredFirings:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._folder = roster, roster.folder
         self._files: dict[str, tuple[int, list[Firing]]] = {}
+        self.damage: list[str] = []
 
     def visible(self) -> list[Firing]:
         """Without repeats, and without those at steps that a later attempt has replaced."""
@@ -116,7 +117,8 @@ class StoredFirings:
                 self._files[path] = read_firings(self._folder, path, content)
             except DamagedRunError as error:
                 self._files[path] = 0, []
-                warn_safely(f"some firings are left out: {error}")
+                self.damage.append(f"some firings are left out: {error}")
+                warn_safely(self.damage[-1])
         starts = [writer.start for writer in self._roster.writers.values()]
         distinct = {}
         for attempt, firings in (self._files[path] for path in paths if path in self._files):

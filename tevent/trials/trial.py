@@ -36,7 +36,7 @@ from tevent.store.folder import Location, RunFolder
 from tevent.store.format import EVENTS_SCHEMA, HEADS
 from tevent.store.reader import ALL_STEPS, RunReader
 from tevent.store.records import FAILED, FINISHED, RUNNING
-from tevent.store.signals import Firing, StoredFirings, firings_file, stop_file
+from tevent.store.signals import Firing, firings_file, stop_file
 from tevent.trials.index import Integers, NameIndex, StepIndex
 from tevent.trials.opening import OPEN_TIMEOUT, wait_for_run
 from tevent.trials.polling import Patience
@@ -99,7 +99,6 @@ class Trial:
     def _read_through(self, reader: RunReader) -> None:
         self.dynamic_refresh = True
         self._reader = reader
-        self._firings = StoredFirings(reader.roster)
         self._names = NameIndex(self._reader)
         self._steps = StepIndex(self._reader)
         self._tensors: dict[str, Tensor] = {}
@@ -176,7 +175,9 @@ class Trial:
         self._refresh()
         first, last = self._reader.steps
         return [
-            firing for firing in self._firings.visible() if first <= max(firing.step, 0) <= last
+            firing
+            for firing in self._reader.firings.visible()
+            if first <= max(firing.step, 0) <= last
         ]
 
     def _store_firings(self, firings: Sequence[Firing]) -> None:
