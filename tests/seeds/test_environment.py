@@ -39,6 +39,7 @@ def test_versions_and_the_command_are_stored_and_no_secret_is(out_dir, monkeypat
         ("", ""),
         ("-c abc", "-c ***"),
         ("a.py abc --fp16 --amp --lr 3 4", "a.py *** --fp16 --amp --lr *** ***"),
+        ("a.py --amp --fp16 --netG=a --beta1 2", "a.py --amp --fp16 --netG=*** --beta1 ***"),
         ("a.py -pabc x -p=abc -v -p abc", "a.py -p*** *** -p*** -v -p ***"),
         ("a.py --url=https://a/b?c=d --empty= https://a/b?c=d", "a.py --url=*** --empty= ***"),
         ("a.py +db.pass=abc 'x=a b' YWJj= YQ== a/b=c", "a.py +db.pass=*** x=*** *** *** ***"),

@@ -14,8 +14,9 @@ _NAME = re.compile(
       | [+~]*[A-Za-z_][\w.-]*=(?=[^=])      # name=value, but not the padding of Base64""",
     re.VERBOSE | re.ASCII,
 )
-# What follows an option may be its value, even with a dash. There, only words pass for a name.
-_NAME_AFTER_OPTION = re.compile(r"--[a-z][a-z_.-]*(?:=|\Z)|-[A-Za-z]\Z")
+# What follows an option may be its value, even with a dash. There, a name may have capitals or
+# digits, but not both, as a random token has.
+_NAME_AFTER_OPTION = re.compile(r"--(?:[a-z][a-z0-9_.-]*|[A-Za-z][A-Za-z_.-]*)(?:=|\Z)|-[A-Za-z]\Z")
 
 
 def without_values(command: Sequence[object]) -> list[str]:
