@@ -69,6 +69,12 @@ def test_the_fewer_the_values_the_greater_the_rise_must_be(out_dir, values, fire
     assert bool(firings("DivergingLoss", far_apart(out_dir, values))) is fires
 
 
+@pytest.mark.parametrize(("last", "fires"), [(4, False), (40, True)])
+def test_a_lucky_first_value_does_not_set_the_size_of_a_noisy_loss(out_dir, last, fires):
+    values = [0.05, 1.2, 0.06, 0.9, 1.4, 0.04, last]
+    assert bool(firings("DivergingLoss", far_apart(out_dir, values))) is fires
+
+
 def test_two_values_show_no_health(out_dir):
     with pytest.raises(InsufficientInformationForRuleInvocation, match="3 finite values"):
         firings("DivergingLoss", far_apart(out_dir, [1, 2]))

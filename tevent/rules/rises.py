@@ -197,7 +197,8 @@ class DivergingLoss(Selective):
         margin = np.maximum(share, given_up) + 3 * noise
         size = max(abs(start), abs(curve.lowest))
         if at_end:  # the fewer values show the rise, the greater it must be
-            far = np.maximum(best + margin, start + _FAR * size)
+            usual = max(size, float(np.mean(np.abs(curve.levels[:-1]))))  # the first may be lucky
+            far = np.maximum(best + margin, start + _FAR * usual)
             limits = np.where(values > 1, best + margin * np.maximum(1, _LEAST / values), far)
             # Otherwise it is a spike that the end has cut short.
             stays = curve.last_step - np.array(curve.ends[:-1]) >= min(20, max(2, curve.age / 3))
