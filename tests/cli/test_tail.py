@@ -79,6 +79,16 @@ def test_a_failed_run_exits_with_1(out_dir):
     ]
 
 
+@pytest.mark.filterwarnings("ignore::tevent.exceptions.TeventWarning")
+def test_a_finished_run_that_lost_rows_exits_with_2(out_dir):
+    record_steps(every_step(out_dir), 3).close()
+    (earlier,) = (out_dir / "events").iterdir()
+    record_steps(every_step(out_dir, resume=True), 3).close()
+    invoke("tail", out_dir, code=0)
+    earlier.unlink()
+    assert "rows are lost" in invoke("tail", out_dir, code=2).stderr
+
+
 def test_it_waits_for_a_job_if_asked(out_dir):
     job = threading.Timer(0.1, lambda: record_steps(every_step(out_dir), 1).close())
     job.start()

@@ -116,6 +116,13 @@ def test_two_full_runs_fill_the_page_and_do_not_pass_15_mb(tmp_path):
     assert cells_of(embedded(path)[1], "layer3_output_0")["maxHigh"].max() == 1e6
 
 
+def test_the_default_name_spares_another_runs_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (write(tmp_path / name, [[("x", "custom", 1)]]) for name in "ab")
+    names = [write_report(trial).name for trial in (first, second, first)]
+    assert names == ["report.html", "report-2.html", "report.html"]
+
+
 def test_mistakes_are_named_and_nothing_is_written(out_dir, tmp_path, monkeypatch):
     trial, path = write(out_dir, [[("x", "custom", 1)]]), tmp_path / "report.html"
     for arguments, options, message in [

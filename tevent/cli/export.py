@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tevent._default_names import default_board, default_file, stamp_of
 from tevent._extras import require
 from tevent.cli import choosing
-from tevent.cli.default_names import default_board, default_file, stamp_of
 from tevent.cli.opening import open_snapshot
 from tevent.cli.output import (
     CannotRun,

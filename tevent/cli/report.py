@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import click
 
 from tevent.cli import choosing
-from tevent.cli.default_names import default_file, stamp_of
 from tevent.cli.output import CannotRun, json_option, print_json, print_lines, progress
 
 
@@ -44,9 +41,8 @@ def command(
         raise click.UsageError("--from-step is after --to-step")
     steps = from_step, None if to_step is None else to_step + 1
     trials = [create_trial(run, range_steps=steps, timeout=0) for run in runs]
-    unnamed = default_file("report", ".html", stamp_of(trials))
-    with contextlib.nullcontext(output) if output else unnamed as name, progress("Reading"):
-        path = write_report(trials, name, regex=list(regex) or None)
+    with progress("Reading"):
+        path = write_report(trials, output or None, regex=list(regex) or None)
     size = path.stat().st_size
     if as_json:
         print_json({"path": str(path), "bytes": size})

@@ -10,7 +10,7 @@ import click
 
 from tevent.cli import choosing
 from tevent.cli.opening import open_snapshot
-from tevent.cli.output import print_json, print_lines
+from tevent.cli.output import CannotRun, print_json, print_lines
 
 
 @click.command("tail")
@@ -45,7 +45,7 @@ def command(
     """Follow a job: its losses and scalars, non-finite tensors, rule firings and restarts.
 
     A tensor of several elements is shown by its abs_mean, and a loss by its mean. Exits with 0
-    when the run has finished, and with 1 if it failed or stalled.
+    when the run has finished, with 1 if it failed or stalled, and else with 2 if it lost rows.
     """
     from tevent.trials.news import follow
 
@@ -55,7 +55,10 @@ def command(
             print_json(news)
         else:
             print_lines([_line(news, with_worker=trial.num_workers > 1)])
-    raise SystemExit(0 if trial.status == "finished" else 1)
+    if trial.status != "finished":
+        raise SystemExit(1)
+    if lost := trial._reader.losses:
+        raise CannotRun(f"{run} has finished, but rows are lost: {lost[0]}")
 
 
 def _line(news: Mapping[str, Any], with_worker: bool) -> str:

@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from tevent._default_names import default_file, stamp_of
 from tevent._extras import require
 from tevent.analysis.names import Patterns, chooser
 from tevent.analysis.refreshing import no_refresh
@@ -29,11 +30,12 @@ _SCRIPTS = ("data.js", "charts.js", "heatmap.js", "findings.js", "page.js")
 
 def write_report(
     trials: Trial | Iterable[Trial],
-    path: str | os.PathLike[str] = "report.html",
+    path: str | os.PathLike[str] | None = None,
     *,
     regex: Patterns = None,
 ) -> Path:
-    """Replaces the file at `path`. `regex` chooses the tensors that are drawn beside the losses."""
+    """Replaces the file at `path`. Without one it writes report.html, or report-2.html and so on
+    if that is another run's. `regex` chooses the tensors that are drawn beside the losses."""
     require("plotly", "report")
     from plotly.offline import get_plotlyjs
 
@@ -43,6 +45,9 @@ def write_report(
     readers, is_chosen = list(map(snapshot, trials)), chooser(regex)
     if not trials:
         raise SMDebugValueError("a report needs at least one run")
+    if path is None:
+        with default_file("report", ".html", stamp_of(trials)) as name:
+            return write_report(trials, name, regex=regex)
     target = _checked_target(path)
 
     catalogs = [Catalog(reader, is_chosen) for reader in readers]
