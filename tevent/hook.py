@@ -253,7 +253,7 @@ class Hook(Capture):
     def close(self) -> None:
         """Ends the open step and the run, then does as `flush`. Calling it again does nothing."""
         if not self._closed:
-            self._end(lifetime.failure_under_way())
+            self._end(lifetime.failure_under_way(self))
             if writer := self._attempt.writer:
                 writer.raise_losses()
 

@@ -106,6 +106,9 @@ def test_a_handler_that_chains_to_the_one_it_found_is_not_killed_by_that(job, ou
         ("raise SystemExit(2)", 2),
         ("raise type('GiveUp', (SystemExit,), {})(2)", 2),
         ("sys.exit(0)", 0),
+        ("import atexit; atexit.register(hook.close); sys.exit(3)", 3),
+        ("import atexit; atexit.register(hook.close); 1 / 0", 1),
+        ("import atexit; atexit.register(hook.close)", 0),
         ("raise SystemExit", 0),
         ("try: sys.exit(1)\nexcept SystemExit as error: assert error.code == 1", 0),
         ("try: sys.exit(1)\nexcept SystemExit as error: error.code = 0; raise", 0),
@@ -113,7 +116,7 @@ def test_a_handler_that_chains_to_the_one_it_found_is_not_killed_by_that(job, ou
     ],
 )
 def test_the_exit_status_decides(job, out_dir, ending, exit_code):
-    start = "from sys import exit as leave\nrecord_steps(every_step(out_dir), 3)\n"
+    start = "from sys import exit as leave\nhook = record_steps(every_step(out_dir), 3)\n"
     job(start + ending, exit_code)
     assert_holds(out_dir, "failed" if exit_code else "finished", 3)
 

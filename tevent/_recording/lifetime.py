@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 from types import FrameType
 from typing import Protocol
 
@@ -70,8 +71,11 @@ def describe(error: BaseException | None) -> str | None:
     return None if error is None else type(error).__name__
 
 
-def failure_under_way() -> str | None:
-    """For a hook that the script closes, perhaps in a `finally` block."""
+def failure_under_way(hook: Closable) -> str | None:
+    """For a hook that the script closes, perhaps in a `finally` block or an exit handler."""
+    main = threading.main_thread()
+    if main.ident == threading.get_ident() and not main.is_alive():
+        return _failure_at_exit(hook)
     return describe(exception_on_its_way())
 
 
@@ -85,13 +89,18 @@ def _forked_child_has_failed() -> bool:
     return False
 
 
+def _failure_at_exit(hook: Closable) -> str | None:
+    if exit_status.is_failure() or _forked_child_has_failed():
+        return "SystemExit"
+    uncaught = None if _last_uncaught() is _open_hooks.get(hook) else _last_uncaught()
+    # multiprocessing runs its finalizers while the child's exception is still on its way.
+    error = sys.exc_info()[1] or uncaught
+    return None if hasattr(sys, "ps1") else describe(error)  # a prompt outlives its errors
+
+
 def _close_at_exit() -> None:
-    interactive = hasattr(sys, "ps1")
-    by_status = "SystemExit" if exit_status.is_failure() or _forked_child_has_failed() else None
-    for hook, earlier in list(_open_hooks.items()):
-        # multiprocessing runs its finalizers while the child's exception is still on its way.
-        error = sys.exc_info()[1] or (None if _last_uncaught() is earlier else _last_uncaught())
-        hook._end(by_status or (None if interactive else describe(error)))
+    for hook in list(_open_hooks):
+        hook._end(_failure_at_exit(hook))
 
 
 def _disown_all() -> None:
