@@ -68,3 +68,21 @@ def test_the_commands_find_it(out_dir, command):
             net(batch(step >= 17))
     said = " ".join(lines_of(command, out_dir, code=1))
     assert "step 17" in said and "loss_fn_output_0" in said
+
+
+@pytest.mark.parametrize("command", ["check", "explain"])
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_without_a_loss_the_parameters_show_a_nan_after_the_last_save(out_dir, command, spoilt):
+    net = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    schedule = tevent.SaveConfig(save_interval=10)
+    with tevent.pytorch.Hook(out_dir, save_config=schedule, save_all=True) as hook:
+        hook.register_module(net)
+        for step in range(28):
+            optimizer.zero_grad()
+            net(batch(spoilt and step == 24)).square().mean().backward()
+            optimizer.step()
+    trial = tevent.create_trial(out_dir)
+    assert trial.steps() == [0, 10, 20, 27][: 3 + spoilt]
+    said = " ".join(lines_of(command, out_dir, code=int(spoilt)))
+    assert ("final/Linear_weight" in said) is spoilt and "initialised" not in said

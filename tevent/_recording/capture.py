@@ -29,6 +29,7 @@ from tevent.config.collection import (
     checked_reduction_config,
 )
 from tevent.config.edits import Setting, clock
+from tevent.config.naming import names_a_loss
 from tevent.exceptions import SMDebugValueError, StopTraining
 from tevent.store.folder import RunFolder
 from tevent.store.notices import warn_safely
@@ -128,6 +129,9 @@ class Capture(Handover):
 
     def _step_ending(self, plan: Plan) -> None:
         """The last moment to record into such a step."""
+
+    def _look_last(self) -> None:
+        """In the last step of a job that has not failed, if nothing else would show a NaN."""
 
     def _detach(self) -> None:
         """Takes the hook off the framework's objects."""
@@ -365,6 +369,8 @@ class Capture(Handover):
         try:
             if was_open:  # else a signal may have cut the closing short, and it goes on below
                 try:
+                    if error is None and self._in_step and not self._would_show_nan():
+                        self._look_last()
                     self._end_last_step()
                 finally:
                     self._finish_watching(failed=error is not None)
@@ -387,6 +393,12 @@ class Capture(Handover):
                 f"{writer.folder.url} is empty: in {self._counters[GLOBAL] + 1} steps, no tensor "
                 f"was due in the collections {list(self.include_collections)}"
             )
+
+    def _would_show_nan(self) -> bool:
+        """Whether this step is saved, or a loss or a capture speaks for those that are not."""
+        if self._plan or self._nonfinite or self._planner.has_matched(CollectionKeys.LOSSES):
+            return True
+        return any(names_a_loss(request.name) for request in self._scalar_requests.values())
 
     def _end_last_step(self) -> None:
         if self._planned_at != clock.count or self._names_added:

@@ -110,6 +110,9 @@ class Planner:
             self._plans[due] = Plan(self.selection, due, self._matched)
         return self._plans[due]
 
+    def has_matched(self, collection: str) -> bool:
+        return collection in self._matched
+
     def forget_plans(self) -> None:
         """What an adapter has derived from them may hold a model's parameters."""
         self._plans = {}

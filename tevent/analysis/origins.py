@@ -163,6 +163,10 @@ class Surroundings:
 
     def _of_update(self) -> _Origin:
         step = self._row["step"]
+        if self._row["name"].startswith(naming.FINAL):
+            return "unknown", [
+                "That is how the job left it. No loss was recorded, which would show when it began."
+            ]
         if any(row["kind"] == "gradient" for row in self.before):
             return "optimizer", ["The gradients were finite, so it arose in the optimizer."]
         if self._row["kind"] != "parameter":

@@ -7,6 +7,7 @@ import re
 
 GRADIENT_KINDS = ("gradient", "activation_gradient")
 HAND_SAVED_KINDS = ("custom", "scalar")
+FINAL = "final/"  # before the name of a parameter as the job left it
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _GRADIENT = re.compile(r"\bgrad(ient)?s?(norms?)?\b")

@@ -13,8 +13,10 @@ from torch.nn.parameter import is_lazy
 from tevent._core.recorder import Request
 from tevent._recording.plan import Plan
 from tevent.config.collection import CollectionKeys
+from tevent.config.naming import FINAL
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch.gradients import GradientWatch
+from tevent.pytorch.memory import require_memory
 from tevent.pytorch.optimizers import UNKNOWN_SCALE, OptimizerWatch
 from tevent.pytorch.parameters import DueParameters
 from tevent.pytorch.recording import (
@@ -39,6 +41,15 @@ _PATIENCE = 4
 @functools.cache
 def _scalar_request(name: str) -> Request:
     return Request(f"scalar/{name}", "scalar", keep=True)
+
+
+def _holds_nan(parameter: torch.Tensor) -> bool:
+    """It waits for the device. A parameter that cannot be read is passed over in silence."""
+    try:
+        require_memory(part := local_part(parameter))
+        return bool(part.isnan().any())
+    except Exception:
+        return False
 
 
 class State(Stepping):
@@ -124,6 +135,14 @@ class State(Stepping):
         for offer in offers:
             (self._lazy if is_lazy(offer[1]) else ready).append(offer)
         self._record_all(ready)
+
+    def _look_last(self) -> None:
+        """With no loss to show a NaN since the last saved step, the parameters must."""
+        for root in self._roots if self._recorder and not is_capturing() else ():
+            for name, parameter in root.parameters.items():
+                if parameter.requires_grad and _holds_nan(parameter):
+                    self._record(Request(FINAL + name, "parameter"), parameter)
+                    return
 
     def _due_model_called(self, plan: Plan, root: Root) -> None:
         if wrapper := DistributedDataParallel._get_active_ddp_module():  # type: ignore[no-untyped-call]
