@@ -64,7 +64,10 @@ def test_explain_counts_a_failed_job_as_a_fault(out_dir):
 
 
 @pytest.mark.filterwarnings("ignore::tevent.exceptions.TeventWarning")
-def test_explain_does_not_pass_a_run_that_dropped_rows(out_dir):
+def test_explain_does_not_pass_a_run_that_dropped_rows(out_dir, monkeypatch):
+    monkeypatch.setenv("TEVENT_SPOOL_BYTES", "0")
+    monkeypatch.setenv("TEVENT_CLOSE_SECONDS", "0")
+
     def write_unless_full(path):
         if full and "/live/" in path:
             raise OSError(errno.ENOSPC, "No space left")

@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 import tevent
+from tests.durability.jobs import head_file
 from tests.runs import eventually, every_step, record_steps, with_nan_at
 from tevent.exceptions import SMDebugRuntimeError, StopTraining
 from tevent.rules import ExplodingTensor
@@ -22,7 +23,7 @@ def test_a_stop_is_raised_once_at_the_next_boundary_with_all_stored(out_dir):
     hook = every_step(out_dir, rules=[STOPPING], flush_seconds=1000)
     with pytest.raises(StopTraining, match="after step 3.*ExplodingTensor") as stopped:
         with_nan_at(hook, 10, bad=[3])
-    (head,) = out_dir.glob("meta/heads/*.json")  # read as is, since a trial would flush
+    head = head_file(out_dir, hook)  # read as is, since a trial would flush
     assert json.loads(head.read_text())["last_ended_step"] == 3
     assert len([*out_dir.glob("meta/firings/*"), *out_dir.glob("meta/stops/*")]) == 2
     assert hook.should_stop and hook.step == pickle.loads(pickle.dumps(stopped.value)).step == 3
