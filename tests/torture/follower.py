@@ -23,8 +23,9 @@ from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugError, StoreU
 
 
 class Follower:
-    def __init__(self, url, store, is_harmed, seed, tally):
-        self._url, self._store, self._is_harmed = url, store, is_harmed
+    def __init__(self, url, store, ledger, seed, tally):
+        self._url, self._store, self._is_harmed = url, store, ledger.is_harmed
+        self._ledger = ledger
         self._rng, self._tally = random.Random(seed), tally
         self._trial, self._error, self._was_warned = None, None, False
         self._restarts, self._restarts_begun = [], 0
@@ -109,8 +110,10 @@ class Follower:
             self._trial, self._was_warned = None, False
 
     def _read_plainly(self):
-        fs = self._store.fs
+        fs, ledger = self._store.fs, self._ledger
+        was_raced = ledger.was_raced
         with contextlib.suppress(FileNotFoundError):  # which no engine passes over in silence
             paths = fs.ls(f"{self._url}/events", detail=False)
-            checked_rows([plain_table(fs, path) for path in paths], "events/")
+            tables = [plain_table(fs, path) for path in paths]
+            ledger.check_for_doubles(tables, was_raced or ledger.was_raced)
             self._tally["live plain reads"] += 1

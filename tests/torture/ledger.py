@@ -53,6 +53,9 @@ class Ledger:
         self.lives = []
         self.is_harmed = False
         """Whether a power cut has left damage, which readers then report."""
+        self.was_raced = False
+        """Whether two processes have moved rows at once, on a store where neither can stop the
+        other's PUT. events/ may then show rows twice, until the run has ended or is repaired."""
         self.status, self.steps, self.seams, self.shown = None, [], [], set()
         """As last seen."""
         self._plain = {}
@@ -89,6 +92,7 @@ class Ledger:
         assert self.is_harmed or not (heard or problems), f"losses: {heard + problems}"
         if is_whole:
             self._check_plain_parquet(table, folders)
+            self.was_raced = False
             self._tally[f"plain reads of {'repaired' if was_repaired else 'ended'} runs"] += 1
 
     def _settle_whether_it_began(self, shown_before):
@@ -132,8 +136,16 @@ class Ledger:
                 folders[folder].append(self._plain[key])
         return folders
 
+    def check_for_doubles(self, tables, was_raced):
+        if not was_raced:
+            checked_rows(tables, "events/")
+            return
+        apart = [checked_rows([table], "events/") for table in tables]
+        is_doubled = sum(map(len, apart)) > len(set().union(*apart))
+        self._tally["plain reads with doubles after a race"] += is_doubled
+
     def _check_rows(self, folders):
-        checked_rows(folders["events"], "events/")
+        self.check_for_doubles(folders["events"], self.was_raced)
         stored = set()
         for folder, tables in folders.items():
             stored.update(*(checked_rows([table], f"{folder}/") for table in tables))

@@ -17,6 +17,7 @@ DEATHS = ("timed", "timed", "timed", "starting", "tidying", "tidying", "merging"
 EARLY_DEATHS = ("starting", "tidying")
 # These go with an early death. The others strike a job that has made progress.
 EARLY_FAULTS = ("none", "power_cut", "racing_repair")
+RACES = ("repair_from_elsewhere", "waking_in_repair", "racing_repair")
 PATIENCE_SECONDS = 120
 
 _processes = multiprocessing.get_context("forkserver")
@@ -80,7 +81,7 @@ class Run:
 
     def _follow(self):
         self._follower = self._follower or Follower(
-            self.url, self.store, self.ledger.is_harmed, self.rng.random(), self.tally
+            self.url, self.store, self.ledger, self.rng.random(), self.tally
         )
 
     def _start(self, function, *arguments, spool=None, **options):
@@ -167,6 +168,7 @@ class Run:
         )
 
     def _run_job(self, plan, fault):
+        self.ledger.was_raced |= fault in RACES and not self.store.renames
         racer = self._start(jobs.repair) if fault == "racing_repair" and plan.life else None
         if racer:
             time.sleep(self.rng.uniform(0, 0.03))

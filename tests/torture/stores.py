@@ -18,6 +18,7 @@ class Disk:
     faults = (*_REPAIRS, "power_cut", "power_cut", "vanishing_folder", "empty_folders_removed")
     flush_seconds = 0.02
     """About how long a job takes from one flush to the next."""
+    renames = True
     direct = for_writers = for_readers = None
     """Storage options."""
 
@@ -31,6 +32,7 @@ class Disk:
 class Bucket:
     faults = (*_REPAIRS, "outage", "outage")
     flush_seconds = 0.1
+    renames = False
 
     def __init__(self, server, writers, readers, seed, tally):
         self.root, self.fs = f"s3://{BUCKET}", server.fs
