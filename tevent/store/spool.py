@@ -49,25 +49,35 @@ def spooled_files(writer: str) -> list[Path]:
     return []
 
 
+def _unsent(file: Path) -> bytes:
+    """Nothing if a repair or a restart has sent it meanwhile."""
+    try:
+        return file.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
 def has_ended_in_spool(writer: str) -> bool:
     """Whether it closed during an outage, so that the store still has it as running."""
     heads = [file for file in spooled_files(writer) if path_in_run(file) == head_path(writer)]
-    return bool(heads) and decode(Head, heads[-1].read_bytes(), str(heads[-1])).status != RUNNING
+    content = _unsent(heads[-1]) if heads else b""
+    return bool(content) and decode(Head, content, str(heads[-1])).status != RUNNING
 
 
 def send_spooled(folder: RunFolder, writer: str, is_gone: bool) -> None:
     """Unless the writer provably `is_gone`, each file is left empty, which tells it so."""
     is_gone = is_gone or has_ended_in_spool(writer)
     for file in spooled_files(writer):
-        path, content = path_in_run(file), file.read_bytes()
-        if path == head_path(writer):
-            heads = HeadFiles(
-                folder, writer, True, head_numbers(folder.list(HEADS)).get(writer, [])
-            )
-            folder.writing(functools.partial(heads.put, content))
+        if not (content := _unsent(file)):
+            continue
+        if (path := path_in_run(file)) == head_path(writer):
+            numbers = head_numbers(folder.list(HEADS)).get(writer, [])
+            folder.writing(functools.partial(HeadFiles(folder, writer, True, numbers).put, content))
         else:
             folder.add(path, content)
-        file.write_bytes(b"")
+        with contextlib.suppress(FileNotFoundError):  # at one stroke, for whoever else reads it
+            (empty := file.with_name(f"sent-{os.getpid()}")).touch()
+            empty.replace(file)
     if is_gone:
         shutil.rmtree(spool_folder(writer), ignore_errors=True)
 
