@@ -75,7 +75,7 @@ class Merger:
         self._open: _Group | None = None
         self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
-        self._closing = False
+        self._closing = self._has_leftovers = False
         self.error: BaseException | None = None
         """Why the last merge failed, if it did."""
         self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
@@ -119,7 +119,7 @@ class Merger:
             self._check_not_taken()
         except Exception as error:
             self.error = error
-        if peers_may_have_died or self._has_predecessors or self.error:
+        if peers_may_have_died or self._has_predecessors or self._has_leftovers or self.error:
             self.error = None
             self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
 
@@ -183,8 +183,8 @@ class Merger:
             self._folder.remove(file.path for file in stored)
         except Overtaken:
             self._settle(operator.is_, last.last_seq)
-        except Exception as error:  # readers prefer the merged file, so what is left is harmless
-            self.error = error
+        except Exception:  # readers prefer the merged file, so what is left is harmless for now
+            self._has_leftovers = True
         return True
 
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
