@@ -255,7 +255,7 @@ class Hook(Capture):
         if not self._closed:
             self._end(lifetime.failure_under_way(self))
             if writer := self._attempt.writer:
-                writer.raise_losses()
+                writer.raise_losses(self._raises)
 
     def remove(self) -> None:
         """`close` by the name that frameworks use: it leaves no trace on their objects."""

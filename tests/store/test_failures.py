@@ -120,7 +120,8 @@ def test_on_error_raise_raises_at_the_next_step(out_dir, no_spool):
     disk.full = ()
 
 
-def test_rows_that_cannot_be_merged_stay_readable(out_dir):
+def test_rows_that_cannot_be_merged_stay_readable(out_dir, monkeypatch):
+    monkeypatch.setenv("TEVENT_CLOSE_SECONDS", "0")
     disk = FullDisk()
     hook = record_steps(every_step(**faulty(out_dir, disk)), 2)
     hook.flush()

@@ -274,3 +274,80 @@ def test_a_file_that_vanishes_half_read_gives_no_row_twice(out_dir, monkeypatch)
         eventually(lambda: list(out_dir.glob("abandoned/*")))
     steps += [step for piece in pieces for step in piece["step"].to_pylist()]
     assert sorted(steps) == list(range(20))
+
+
+@pytest.mark.parametrize("outage", ["full disk", "missing folder"])
+def test_going_back_to_a_checkpoint_outlasts_an_outage(out_dir, outage):
+    hook = record_steps(every_step(**faulty(out_dir, disk := FullDisk())), 2, size=5000)
+    state = hook.state_dict()
+    record_steps(hook, 1, offset=100).flush()
+    away = out_dir.with_name("away")
+    with pytest.warns(TeventWarning, match="files wait in"):
+        disk.full = EVERYWHERE if outage == "full disk" else ()
+        if not disk.full:
+            out_dir.rename(away)
+        record_steps(hook, 1, offset=100)
+        hook.load_state_dict(state)
+        record_steps(hook, 3, size=5000).flush()
+    if not disk.full:
+        away.rename(out_dir)
+    disk.full = ()
+    hook.close()
+    assert_whole(out_dir, 5)
+
+
+def test_a_job_that_goes_back_and_then_fails_has_failed(out_dir):
+    with pytest.raises(MemoryError), every_step(out_dir) as hook:
+        state = record_steps(hook, 2).state_dict()
+        record_steps(hook, 2).load_state_dict(state)
+        raise MemoryError
+    assert tevent.create_trial(out_dir).status == "failed"
+
+
+def test_one_failed_read_of_the_spool_loses_nothing(out_dir, monkeypatch):
+    hook = record_steps(every_step(**faulty(out_dir, disk := FullDisk())), 2)
+    disk.full = EVERYWHERE
+    left = failing(monkeypatch, Path, "read_bytes", 1, OSError(errno.ESTALE, "stale"))
+    with pytest.warns(TeventWarning, match="files wait in"):
+        record_steps(hook, 2).flush()
+    disk.full = ()
+    hook.close()
+    assert left[0] <= 0
+    assert_whole(out_dir, 4)
+
+
+def test_close_waits_for_room_to_merge(out_dir):
+    hook = record_steps(every_step(**faulty(out_dir, disk := FullDisk())), 3)
+    disk.full = ("events",)
+    threading.Timer(1, setattr, [disk, "full", ()]).start()
+    hook.close()
+    assert_whole(out_dir, 3)
+
+
+def test_a_follower_waits_for_a_listing_that_is_out_of_date(out_dir, monkeypatch):
+    hook = record_steps(every_step(out_dir), 2)
+    trial = tevent.create_trial(out_dir)
+    stale, ls = LocalFileSystem().ls(f"{out_dir}/live", detail=True), LocalFileSystem.ls
+    record_steps(hook, 2).flush()
+    answers = [stale] * 5
+    monkeypatch.setattr(
+        LocalFileSystem,
+        "ls",
+        lambda fs, path, **how: (
+            answers.pop() if answers and path.endswith("/live") else ls(fs, path, **how)
+        ),
+    )
+    trial.wait_for_steps(2)
+    assert not answers and trial._reader.losses == []
+
+
+def test_a_torn_file_whose_steps_were_all_run_again_is_no_loss(out_dir):
+    hook = record_steps(every_step(out_dir), 3)
+    hook.flush()
+    kill(out_dir, record_steps(hook, 3))
+    max(out_dir.glob("live/*")).write_bytes(b"")
+    with pytest.warns(TeventWarning, match="damaged"), every_step(out_dir) as hook:
+        hook.load_state_dict({"step": 1, "mode_steps": {}})
+        record_steps(hook, 5)
+    trial = tevent.create_trial(out_dir)
+    assert (trial.events()["step"].to_pylist(), trial._reader.losses) == (list(range(7)), [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from tevent._core.recorder import Recorder
@@ -15,7 +16,7 @@ from tevent.store.folder import RunFolder
 from tevent.store.liveness import is_gone
 from tevent.store.options import StoreOptions
 from tevent.store.reader import RunReader
-from tevent.store.records import FAILED, FINISHED, RUNNING, StartRecord
+from tevent.store.records import RUNNING, StartRecord
 from tevent.store.roster import status_of
 from tevent.store.spool import has_ended_in_spool, send_spooled, spooled_files
 from tevent.store.writer import RunWriter
@@ -27,6 +28,7 @@ class Attempt:
     rank: Rank
     continuation: Continuation
     _export: Follower | None = None
+    _goes_back = False
 
     def __init__(
         self,
@@ -55,6 +57,9 @@ class Attempt:
 
     def settle(self) -> None:
         """A store that fails now must not end the training: what was seen of it before will do."""
+        if self._goes_back:
+            self._replace_writer()
+            return
         try:
             self._find_place()
         except StoreUnavailable:
@@ -71,43 +76,40 @@ class Attempt:
         self._roster.refresh()
         if self.writer and self.writer.id not in self._roster.heads:
             raise StoreUnavailable(f"{self.folder.url} is missing")
-        if self.writer is None:
-            self._send_earlier_spools()
         if refuse_if_finished:
             refuse_finished(self._roster)
         refuse_duplicate(self._roster, self.rank.index)
+        if self.writer is None:
+            self._send_earlier_spools()
         self.continuation = continuation(self._reader, self.rank.index)
         if self.writer is None:
             self.folder.create()
             self.writer = RunWriter(self.folder, self._options)
 
     def _send_earlier_spools(self) -> None:
-        """What this worker's earlier attempts left on this machine during an outage."""
+        """What this worker's earlier attempts, none of which is writing, left on this machine."""
         for id, head in list(self._roster.heads.items()):
-            writer = self._roster.writers.get(id)
-            is_own = writer.start.rank == self.rank.index if writer else not self.rank.index
-            if (
-                is_own
-                and spooled_files(id)
-                and (status_of(head) != RUNNING or has_ended_in_spool(id))
-            ):
+            if writer := self._roster.writers.get(id):
+                is_own = writer.start.rank == self.rank.index
+            else:  # even its start record is in the spool
+                is_own = not self.rank.index and (
+                    status_of(head) != RUNNING or has_ended_in_spool(id)
+                )
+            if is_own and spooled_files(id):
                 send_spooled(self.folder, id, is_gone(head))
                 self._roster.refresh()
 
     def restart(self) -> None:
-        """The new writer's head comes first, so that the run never looks finished in between."""
-        self.begun = False
-        if (earlier := self.writer) and not earlier.run_was_deleted:
-            self._roster.refresh()
-            if earlier.id not in self._roster.heads:  # a new writer might make it again
-                self._close(earlier, FAILED, "RunNotFound")
-                earlier.raise_losses()
-                return
-            self.writer = RunWriter(self.folder, self._options)
-            self._close(earlier, FINISHED, None)
-            self.continuation = Continuation(earlier.start.attempt + 1, *earlier.ended)
-            self.settle()
-            earlier.raise_losses()
+        """The writer stays until the next step, so a job that ends before that is its ending."""
+        self.begun, self._goes_back = False, True
+        self.continuation = replace(self.continuation, attempt=self.continuation.attempt + 1)
+
+    def _replace_writer(self) -> None:
+        """It asks nothing of the store, which may be away."""
+        self._goes_back = False
+        if self.writer:
+            self.writer = self.writer.successor()
+            self._close_export()
 
     def begin(
         self,
@@ -149,10 +151,10 @@ class Attempt:
 
     def close(self, status: str, error: str | None) -> None:
         if self.writer:
-            self._close(self.writer, status, error)
+            self.writer.close(status, error)
+            self._close_export()
 
-    def _close(self, writer: RunWriter, status: str, error: str | None) -> None:
-        writer.close(status, error)
+    def _close_export(self) -> None:
         if export := self._export:
             self._export = None
             export.close()

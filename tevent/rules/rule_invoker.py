@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import warnings
@@ -16,6 +17,8 @@ from tevent.exceptions import (
 from tevent.rules.built_in import BuiltIn
 from tevent.rules.following import Cursor, keep_polling
 from tevent.rules.rule import ABSENCES, Rule
+from tevent.store.records import RUNNING
+from tevent.trials import Trial
 from tevent.trials.tensor import GLOBAL
 
 __all__ = ["invoke_rule"]
@@ -35,7 +38,10 @@ def invoke_rule(
     start, end = start_step or 0, math.inf if end_step is None else end_step
     try:
         run = _invoke_at_every_step if rule_obj._has_own_invoke() else _check_saved_steps
-        run(rule_obj, start, end, raise_eval_cond)
+        reader = rule_obj.base_trial._reader if isinstance(rule_obj.base_trial, Trial) else None
+        follows = reader is not None and reader.status == RUNNING
+        with reader.folder.patience() if reader and follows else contextlib.nullcontext():
+            run(rule_obj, start, end, raise_eval_cond)
     except NoMoreProfilerData:
         return
 

@@ -13,6 +13,7 @@ from tevent.store.liveness import STALL_SECONDS, process_runs
 from tevent.store.reader import RunReader
 from tevent.store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent.store.roster import Roster, Writer, latest_by_rank, status_of
+from tevent.store.spool import has_ended_in_spool
 from tevent.store.writer import is_open_here
 
 
@@ -49,7 +50,7 @@ def _is_provably_writing(roster: Roster, writer: Writer) -> bool:
     """Of a process on another machine, only a new heartbeat is proof: a job that was killed a
     moment ago has a recent one too."""
     head = writer.head
-    if head.status != RUNNING:
+    if head.status != RUNNING or has_ended_in_spool(head.writer):
         return False
     if (runs := process_runs(head)) is not None:
         return runs and (head.process["pid"] != os.getpid() or is_open_here(head.writer))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tevent.exceptions import DamagedRunError
+from tevent.store import presence
 from tevent.store.folder import RunFolder
 from tevent.store.footers import damage_named
 from tevent.store.format import ABANDONED, EVENTS, LIVE, ROW_FOLDERS, EventFile
@@ -81,13 +84,15 @@ class Catalog:
         self._folder = folder
         self._settled: dict[EventFile, int] = {}
         self._whole: dict[EventFile, int] = {}
+        self._missing: set[tuple[str, Span]] = set()
         self.sizes: dict[EventFile, int] = {}
         self.files: dict[str, list[EventFile]] = {}
 
     def relist(self, heads: list[Head], thorough: bool) -> None:
         """Unless `thorough`, only live/ is listed, as long as no rows are missing then."""
         by_id = {head.writer: head for head in heads}
-        for listing in range(1, _MOST_LISTINGS + 1):
+        began = time.monotonic()
+        for listing in itertools.count(1):
             before, live = self.sizes, list_event_files(self._folder, [LIVE])
             if thorough or listing > 1:
                 self._settled = list_event_files(self._folder, [EVENTS, ABANDONED])
@@ -96,11 +101,20 @@ class Catalog:
                 writer: cover(self._finished(files, by_id.get(writer)))
                 for writer, files in by_writer(self.sizes).items()
             }
-            if not any(gaps(self.files.get(head.writer, []), head) for head in heads):
+            missing = {
+                (h.writer, gap) for h in heads for gap in gaps(self.files.get(h.writer, []), h)
+            }
+            if not missing:
                 break
-            is_lasting = listing >= _FEWEST_LISTINGS and self.sizes == before
-            if is_lasting and not self._folder.await_return():
+            if listing < (_FEWEST_LISTINGS if self.sizes == before else _MOST_LISTINGS):
+                continue
+            # A follower would pass over these rows for good, and a network mount caches listings.
+            may_be_stale = self._folder.is_followed and not missing <= self._missing
+            if may_be_stale and time.monotonic() - began < presence.MISSING_SECONDS:
+                time.sleep(0.5)
+            elif not self._folder.await_return():
                 break
+        self._missing = missing
         self._whole = dict(self._whole.items() & self.sizes.items())
 
     def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:

@@ -45,19 +45,20 @@ class Delivery:
     """Files that went to the spool arrive in the order in which they were sent, except that rows
     overtake values for which a nearly full disk has no room."""
 
-    def __init__(self, folder: RunFolder, head: Head, options: StoreOptions) -> None:
-        """`head` has been stored as the writer's first."""
+    def __init__(self, folder: RunFolder, head: Head, options: StoreOptions, first_id: str) -> None:
+        """The run is there while the first head of writer `first_id` is, or this one's newest."""
+        self._first_head = head_path(first_id)
         self._folder, self._fsync = folder, options.fsync
         self._head, self._last_head = head_path(head.writer), records.encode(head)
         self._heads = HeadFiles(folder, head.writer, options.fsync)
-        self._head_lock = threading.Lock()
+        self._head_lock = threading.RLock()
         self._head_sent_at = time.time()
         self.progress_at = time.monotonic()
         """When a file last arrived."""
         self._failing = self._stopped = self._warned = False
         self._cause = ""
         """Of the last failure."""
-        self._missing_since = self._beating_since = math.inf
+        self._missing_since = self._beating_since = self._unreadable_since = math.inf
         self._fatal: BaseException | None = None
         self._spool = Spool(head.writer, options.spool_memory_bytes, options.fsync)
         self._presence = folder.presence()
@@ -116,6 +117,7 @@ class Delivery:
             raise self._fatal
         if self.holds_rows:
             raise OSError(self.backlog)
+        self._keep_beating(2 * HEARTBEAT_SECONDS)  # closing may have many files to move
         self._send_now(path, content, 1 if self._failing else WRITE_TRIES, fsync=True)
 
     def check_run_remains(self) -> None:
@@ -131,12 +133,12 @@ class Delivery:
         return deleted
 
     def _find_run(self) -> None:
-        if self._folder.exists(self._head):
+        if self._folder.exists(self._first_head) or self._folder.exists(self._heads.newest):
             self._missing_since = math.inf
             return
         self._missing_since = min(self._missing_since, time.monotonic())
         if self._presence.absence() is Absence.DELETED or (
-            self._folder.is_object_store and self._has_been_missing(presence.MISSING_SECONDS)
+            self._folder.is_remote and self._has_been_missing(presence.MISSING_SECONDS)
         ):
             raise self._deleted()
         raise RunMissing("it was deleted, or is out of sight")
@@ -195,9 +197,7 @@ class Delivery:
         self._stop_draining()
         self._thread.join()
         if self._seems_deleted():
-            if self._folder.is_object_store:  # which does not lose sight of a file
-                raise self._deleted()
-            self._spool.empty_memory()
+            self._spool.empty_memory()  # the spool stays, in case it is only out of sight
             raise RunDeleted
         lost = []
         for waiting in self._spool.empty_memory():
@@ -251,8 +251,11 @@ class Delivery:
             try:
                 oldest = self._spool.oldest(with_values)
             except OSError as error:  # what follows in the spool may depend on this file
-                self._fatal = SpoolLost(f"the spool cannot be read: {error}")
-                break
+                self._unreadable_since = min(self._unreadable_since, time.monotonic())
+                if time.monotonic() - self._unreadable_since >= presence.MISSING_SECONDS:
+                    self._fatal = SpoolLost(f"the spool cannot be read: {error}")
+                return False
+            self._unreadable_since = math.inf
             if oldest is None:
                 break
             waiting, content = oldest
@@ -260,25 +263,30 @@ class Delivery:
                 if content:  # else a repair has sent it
                     self._send_now(waiting.path, content, WRITE_TRIES - 2, fsync=True)
             except Exception:
-                self._keep_beating()
+                if (has_arrived := self._keep_beating(HEARTBEAT_SECONDS)) is not None:
+                    since = min(self._beating_since, time.monotonic())
+                    self._beating_since = since if has_arrived else math.inf
                 has_waited = time.monotonic() - self._beating_since >= OVERTAKE_SECONDS
                 if not (waiting.is_values and has_waited):
                     return False
                 with_values = False
             else:
                 self._spool.remove(waiting)
-                self._keep_beating()
+                self._keep_beating(2 * HEARTBEAT_SECONDS)
                 if waiting.is_values or not self._spool:
                     self._beating_since = math.inf
         return with_values and not self._fatal
 
-    def _keep_beating(self) -> None:
-        """The newest head is last in the spool, and readers must not take the wait for a stall."""
-        if self._spool and time.time() - self._head_sent_at > HEARTBEAT_SECONDS:
+    def _keep_beating(self, after_seconds: float) -> bool | None:
+        """While newer heads have to wait, readers must not take the silence for a stall. Returns
+        whether the store took the head, or None if none was due."""
+        with self._head_lock:
+            if time.time() - self._head_sent_at <= after_seconds:
+                return None
             head = records.decode(Head, self._last_head, self._head)
             head.heartbeat = time.time()
             try:
                 self._put(self._head, records.encode(head))
-                self._beating_since = min(self._beating_since, time.monotonic())
             except Exception:
-                self._beating_since = math.inf
+                return False
+            return True

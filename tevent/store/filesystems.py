@@ -53,6 +53,11 @@ def is_object_store(fs: Any) -> bool:
     return any(kind.__module__.startswith(_OBJECT_STORES) for kind in type(fs).__mro__)
 
 
+def has_one_connection(fs: Any) -> bool:
+    """Then each thread needs a filesystem object of its own."""
+    return type(fs).__module__ in ("fsspec.implementations.ftp", "fsspec.implementations.sftp")
+
+
 def local_path(path: str) -> str:
     """Made absolute. It refuses a URL that pathlib has made into a path, by dropping a slash."""
     absolute, parts = os.path.abspath(os.path.expanduser(path)), path.split("/")

@@ -8,6 +8,7 @@ import math
 import os
 import posixpath
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,14 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tevent.exceptions import SMDebugError, SMDebugTypeError, SMDebugValueError, StoreUnavailable
 from tevent.store import presence
 from tevent.store.content import Content, Copy, Overtaken, as_bytes, confirm, sync
-from tevent.store.filesystems import connect, is_object_store, is_s3, local_path, without_caches
+from tevent.store.filesystems import (
+    connect,
+    has_one_connection,
+    is_object_store,
+    is_s3,
+    local_path,
+    without_caches,
+)
 from tevent.store.format import FOLDERS, HEADS, STAGING
 from tevent.store.notices import warn_safely
 from tevent.store.placement import Placement
@@ -79,7 +87,7 @@ class RunFolder:
         # A path is made absolute now, in case the program changes its directory later.
         self.address = url if "://" in url else local_path(url), options
         self._fs, root = connect(*self.address)
-        self._process = os.getpid()
+        self._process, self._own = os.getpid(), threading.local()
         self.root = root.rstrip("/")
         self.is_local = type(self._fs) is LocalFileSystem
         self.is_remote = not isinstance(self._fs, LocalFileSystem | MemoryFileSystem)
@@ -96,6 +104,10 @@ class RunFolder:
     def fs(self) -> Any:
         if self._process != os.getpid():  # a connection does not survive a fork
             self._fs, self._process = connect(*self.address)[0], os.getpid()
+            self._own = threading.local()
+        if has_one_connection(self._fs):
+            self._own.fs = getattr(self._own, "fs", None) or connect(*self.address)[0]
+            return self._own.fs
         return self._fs
 
     @property
@@ -128,9 +140,13 @@ class RunFolder:
         finally:
             self._patient_until = before
 
+    @property
+    def is_followed(self) -> bool:
+        return self._patient_until == math.inf
+
     def _sit_out(self, cause: str) -> None:
         is_new = time.monotonic() - self.last_outage > presence.MISSING_SECONDS
-        if is_new and self._patient_until == math.inf:
+        if is_new and self.is_followed:
             warn_safely(f"waiting for {self.url}: {cause}")
         time.sleep(jittered(0.5))
         self.last_outage = time.monotonic()
@@ -162,8 +178,10 @@ class RunFolder:
                 raise FileNotFoundError(self.describe(error)) from None
             except Exception as error:
                 cause = self.describe(error)
-                # A server's refusal may pass, as when credentials are renewed.
-                may_pass = self.is_remote and self._patient_until == math.inf and self._held_a_run
+                # A refusal may pass, as when credentials are renewed.
+                may_pass = (
+                    isinstance(error, PermissionError) and self._held_a_run and self.is_followed
+                )
                 if time.monotonic() > self._patient_until or (is_lasting(error) and not may_pass):
                     # Unchained, since the cause's own message may hold a credential.
                     raise StoreUnavailable(f"cannot read {self.url}: {cause}") from None

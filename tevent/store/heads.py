@@ -29,7 +29,7 @@ def head_numbers(names: Iterable[str]) -> dict[str, list[int]]:
 
 
 class HeadFiles:
-    """Stores the heads that follow a writer's first, which is number 0 and is never removed."""
+    """Stores a writer's numbered heads. Number 0, which announces a hook, is never removed."""
 
     def __init__(
         self, folder: RunFolder, writer: str, fsync: bool, existing: Iterable[int] = ()
@@ -38,6 +38,10 @@ class HeadFiles:
         self._numbers = set(existing) - {0}
         self._previous = self._synced = 0
         self._synced_facts: Head | None = None
+
+    @property
+    def newest(self) -> str:
+        return head_path(self._writer, self._previous)
 
     def put(self, content: bytes) -> None:
         """Tried once, like `RunFolder.publish`."""

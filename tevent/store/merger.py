@@ -97,6 +97,10 @@ class Merger:
         self._has_predecessors = True
         self._due.put([])
 
+    @property
+    def is_busy(self) -> bool:
+        return self._has_predecessors or bool(self._unmerged)
+
     def stop(self) -> None:
         self._due.put(None)
 
@@ -119,9 +123,12 @@ class Merger:
             self._check_not_taken()
         except Exception as error:
             self.error = error
-        if peers_may_have_died or self._has_predecessors or self._has_leftovers or self.error:
+        if peers_may_have_died or self._has_predecessors or self.error:
             self.error = None
             self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
+        elif self._has_leftovers:
+            self._settle(operator.is_)
+            self.error = None  # events/ is whole without that
 
     def _check_not_taken(self) -> None:
         """A repair or a restart that takes this writer for dead says so before it moves a file."""

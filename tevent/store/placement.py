@@ -15,28 +15,30 @@ class Placement:
 
     def __init__(self) -> None:
         self._renames: bool | None = None
+        self._written_in_place: set[str] = set()
+        """Local folders, of which one may be a link to another disk."""
 
     def on_disk(self, staged: str, target: str, content: Content, fsync: bool) -> None:
-        if self._renames is not False:
+        folder = os.path.dirname(target)
+        if folder not in self._written_in_place:
             write_file(staged, content, fsync)
             confirm(content)
             try:
                 os.replace(staged, target)
-                self._renames = True
             except OSError as error:
                 if not isinstance(error, FileExistsError):
-                    if self._renames or error.errno not in UNSUPPORTED:
+                    if error.errno not in UNSUPPORTED:
                         raise
-                    self._renames = False
+                    self._written_in_place.add(folder)
                 with contextlib.suppress(OSError):
                     os.remove(staged)
-        if self._renames is False:
+        if folder in self._written_in_place:
             confirm(content)
             with contextlib.suppress(FileNotFoundError):
                 os.remove(target)
             write_file(target, content, fsync)
         if fsync:
-            sync(os.path.dirname(target))
+            sync(folder)
 
     def elsewhere(self, fs: Any, staged: str, target: str, content: Content) -> None:
         data = as_bytes(content)

@@ -59,12 +59,15 @@ class Publisher:
     """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
     `collections`, `ended` and `own_stop`, each by one assignment, and append to the deques."""
 
-    def __init__(self, folder: RunFolder, writer: str, options: StoreOptions) -> None:
+    def __init__(
+        self, folder: RunFolder, writer: str, options: StoreOptions, first_id: str | None
+    ) -> None:
         self._folder, self._options = folder, options
         self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
         self.patience = number_from_environment("TEVENT_CLOSE_SECONDS", CLOSE_SECONDS)
         """How long closing waits for a store that takes nothing."""
-        _announce(folder, self.head)
+        if first_id is None:
+            _announce(folder, self.head)
 
         self.start: StartRecord | None = None
         self.recorder: Recorder | None = None
@@ -79,7 +82,7 @@ class Publisher:
         self.requested_stop: str | None = None
         """The reason of a request that was found in the run."""
 
-        self.delivery = Delivery(folder, self.head, options)
+        self.delivery = Delivery(folder, self.head, options, first_id or writer)
         threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
         # Anywhere but on a local disk, an upload holds a second copy of its segment.
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
@@ -87,7 +90,7 @@ class Publisher:
         self._merger = Merger(folder, writer, self.delivery, options.compression)
         self._outbox = Outbox()
         self._stored_collections: list[dict[str, Any]] | None = None
-        self._stored_head = records.encode(self.head)
+        self._stored_head = b"" if first_id else records.encode(self.head)
 
     def flush(self, hold_seconds: float = 0.0) -> None:
         """Raises only `RunDeleted`. What cannot be stored is counted in the head."""
@@ -99,6 +102,8 @@ class Publisher:
 
     def finish(self, status: str, error: str | None) -> None:
         began, url = time.monotonic(), self._folder.url
+        if self._merger.is_busy:  # which may take longer than a pre-empted job has left
+            self.flush()
         last, record = self._collect(0.0)
         if self.delivery.backlog or not self._merger.finish(record, last):
             # Everything is made safe first, in case the process is killed while it waits.
@@ -110,6 +115,13 @@ class Publisher:
         if self.start and self.head.started and not self.delivery.holds_rows:
             has_peers = self.start.writing_workers > 1
             self._merger.settle_at_end(peers_may_have_died=has_peers and status == FAILED)
+            while (
+                self._merger.error
+                and self.delivery.is_failing
+                and time.monotonic() - began < self.patience
+            ):
+                time.sleep(0.5)
+                self._merger.settle_at_end(peers_may_have_died=False)
             if self.head.last_seq < 0 and not self.start.rank:
                 self._store_no_events(record)
         self.head.status, self.head.error = status, error

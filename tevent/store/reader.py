@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 import warnings
@@ -54,6 +55,7 @@ class RunReader:
         self._collections: dict[str, list[dict[str, Any]]] = {}
         self._warned: set[object] = set()
         self._losses: dict[object, str] = {}
+        self._gaps: list[str] = []
 
     def refresh(self) -> None:
         self.roster.refresh()
@@ -128,9 +130,21 @@ class RunReader:
         if headless:  # unless it began after the roster was read
             headless -= head_numbers(self.folder.list(HEADS)).keys()
         unseen = (f"writer {id} has rows and no head, so they are not shown" for id in headless)
-        return [*self._losses.values(), *self.firings.damage, *sorted(unseen)]
+        return [*self._losses.values(), *self._gaps, *self.firings.damage, *sorted(unseen)]
+
+    def _is_replaced_from(self, id: str, seq: int) -> bool:
+        """Whether a restart has run all the steps again that the writer had not ended by then."""
+        writer = self.roster.writers[id]
+        if writer.hidden_from == math.inf:
+            return False
+        ended = writer.start.first_step - 1
+        for file in [f for f in self._catalog.files.get(id, []) if f.last_seq < seq][-1:]:
+            with contextlib.suppress(FileNotFoundError, DamagedRunError):
+                ended = max(ended, self._groups.record(file).last_ended_step)
+        return ended + 1 >= writer.hidden_from
 
     def _warn_of_losses(self) -> None:
+        self._gaps = []
         for path, damage in self.roster.damage.items():
             self._note_loss(path, damage)
         identities: set[tuple[str, int]] = set()
@@ -142,9 +156,10 @@ class RunReader:
                 waiting = f"{len(spooled)} files of {worker} wait in {spool_folder(id)}"
                 self._note_loss(("spooled", id), f"{waiting}; `tevent repair` sends them")
             for first, last in gaps(self._catalog.files.get(id, []), head):
-                self._note_loss(
-                    (id, first), f"no file holds rows {first} to {last} of {worker} (writer {id})"
-                )
+                if not self._is_replaced_from(id, first):
+                    message = f"no file holds rows {first} to {last} of {worker} (writer {id})"
+                    self._gaps.append(message)
+                    self._warn_once((id, first), message)
             if (identity := (worker, writer.start.attempt)) in identities:
                 self._warn_once(identity, f"several processes wrote as {worker}; set RANK for each")
             identities.add(identity)
@@ -273,7 +288,8 @@ class RunReader:
                         break
                     self._note_loss(file, f"{file.path} is listed but cannot be opened")
                 except DamagedRunError as error:
-                    self._note_loss(file, f"the rows of one file are left out: {error}")
+                    if not self._is_replaced_from(writer, file.first_seq):
+                        self._note_loss(file, f"the rows of one file are left out: {error}")
                 first_seq = file.last_seq + 1
             else:
                 return

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tevent.exceptions import DamagedRunError
+from tevent.exceptions import DamagedRunError, StoreUnavailable
 from tevent.store import records
 from tevent.store.folder import RunFolder
 from tevent.store.format import head_path, start_path
@@ -15,6 +16,7 @@ from tevent.store.head_reader import HeadReader
 from tevent.store.liveness import heartbeat_is_fresh, seems_alive
 from tevent.store.records import FAILED, FINISHED, RUNNING, STALLED, Head, StartRecord
 from tevent.store.recovery import start_from_rows
+from tevent.store.retries import retried
 
 
 @dataclass
@@ -85,6 +87,9 @@ class Roster:
 
     def _start(self, id: str, content: bytes | None) -> StartRecord | None:
         path = start_path(id)
+        if content is None:  # it was stored before the head, so the read may have been stale
+            with contextlib.suppress(FileNotFoundError):
+                content = retried(lambda: self.folder.read(path), 6, final=(StoreUnavailable,))
         try:
             return records.decode(StartRecord, content or b"", f"{self.folder.url}/{path}")
         except DamagedRunError as error:

@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent.exceptions import DamagedRunError, StoreUnavailable
+from tevent.store import records
 from tevent.store.catalog import by_writer, in_order, is_unconfirmed, list_event_files, uncovered
 from tevent.store.columns import to_integers, with_column, within
 from tevent.store.content import Content, Copy, Overtaken
@@ -30,10 +31,11 @@ from tevent.store.format import (
     LIVE,
     STAGING,
     EventFile,
+    head_path,
     taken_marker_path,
 )
 from tevent.store.liveness import is_gone
-from tevent.store.records import FileRecord
+from tevent.store.records import FINISHED, FileRecord, Head
 from tevent.store.retries import jittered
 from tevent.store.roster import Roster, Writer
 from tevent.store.row_groups import RowGroups
@@ -41,6 +43,7 @@ from tevent.store.row_groups import RowGroups
 _MOST_ROUNDS = 20
 _MOST_ROWS = 1_000_000  # of one new file
 _MOST_BYTES = 512 << 20
+_VERSION_ID = f"{FORMAT_VERSION:016x}"
 
 
 def misplaced_files(
@@ -219,7 +222,16 @@ class Settling:
                     folder = ABANDONED if is_hidden[at] else EVENTS
                     yield EventFile(folder, sources[0].writer, begin, end - 1, FORMAT_VERSION)
 
+    def _raise_version(self) -> None:
+        """Older releases would miss the new files. A head of today's format makes them refuse."""
+        versions = (writer.start.format_version for writer in self._roster.writers.values())
+        if not (self._dry_run or max(versions) == FORMAT_VERSION or _VERSION_ID in self._told):
+            head = Head(_VERSION_ID, {}, 0, status=FINISHED)
+            self._send(head_path(_VERSION_ID), records.encode(head))
+            self._told.add(_VERSION_ID)
+
     def _move(self, sources: list[EventFile]) -> None:
+        self._raise_version()
         targets = list(self._targets(sources))
         detours = {
             target: dataclasses.replace(target, folder=LIVE)

@@ -112,13 +112,15 @@ class StoredFirings:
         """Without repeats, and without those at steps that a later attempt has replaced."""
         paths = firing_paths(self._folder)
         new = self._folder.read_many([path for path in paths if path not in self._files])
+        damage = []  # read again each time, since a file may be half written
         for path, content in new.items():
             try:
                 self._files[path] = read_firings(self._folder, path, content)
             except DamagedRunError as error:
-                self._files[path] = 0, []
-                self.damage.append(f"some firings are left out: {error}")
-                warn_safely(self.damage[-1])
+                damage.append(f"some firings are left out: {error}")
+                if damage[-1] not in self.damage:
+                    warn_safely(damage[-1])
+        self.damage = damage
         starts = [writer.start for writer in self._roster.writers.values()]
         distinct = {}
         for attempt, firings in (self._files[path] for path in paths if path in self._files):

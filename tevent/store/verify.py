@@ -79,6 +79,7 @@ class _Verifier:
         self._roster, self._folder = roster, roster.folder
         self._result = Verification(roster.status())
         self._blobs: set[str] = set()
+        self._tensor_files: set[str] = set()
 
     def run(self) -> Verification:
         catalog, result = Catalog(self._folder), self._result
@@ -114,7 +115,10 @@ class _Verifier:
                 try:
                     check_whole(self._folder, f"{TENSORS}/{name}")
                 except DamagedRunError as error:
-                    result.problems.append(str(error))
+                    if f"{TENSORS}/{name}" in self._tensor_files:
+                        result.problems.append(str(error))
+                    else:  # a kill has cut it short, on a store without a rename
+                        result.notes.append(f"no row needs it, but {error}")
         result.problems = list(dict.fromkeys(result.problems))
         result.blobs = len(self._blobs)
         return result
@@ -185,6 +189,7 @@ class _Verifier:
             for row in kept.select([*VALUE_COLUMNS, "blob"]).to_pylist():
                 if row["blob"] not in self._blobs:
                     self._blobs.update([row["blob"]] if row["blob"] else [])
+                    self._tensor_files.update(part["file"] for part in row["blob_parts"] or ())
                     try:
                         read_value(self._folder, row)
                     except (DamagedRunError, SMDebugTypeError) as error:

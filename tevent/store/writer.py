@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import queue
 import secrets
 import threading
@@ -23,13 +24,16 @@ from tevent.store.liveness import HEARTBEAT_SECONDS
 from tevent.store.notices import warn_safely
 from tevent.store.options import StoreOptions
 from tevent.store.publisher import Publisher
-from tevent.store.records import FINISHED, StartRecord
+from tevent.store.records import FAILED, FINISHED, StartRecord
 from tevent.store.signals import Firing
 
 EARLY_FLUSH_BYTES = 8 << 20
 HANG_SECONDS = 90.0
 
+_WENT_BACK = "went back to an earlier step"
+
 _open_writers: set[RunWriter] = set()
+os.register_at_fork(after_in_child=_open_writers.clear)
 
 
 def is_open_here(writer_id: str) -> bool:
@@ -55,7 +59,10 @@ class _Request:
 class RunWriter:
     """Announces itself in the run, whose folder must exist, and takes rows after `begin`."""
 
-    def __init__(self, folder: RunFolder, options: StoreOptions) -> None:
+    def __init__(
+        self, folder: RunFolder, options: StoreOptions, first_id: str | None = None
+    ) -> None:
+        """`first_id` is that of the hook's first writer, if this is a later one."""
         self.folder = folder
         self.id = secrets.token_hex(8)
         self.stopped = False
@@ -65,7 +72,10 @@ class RunWriter:
         self.before_flush: Callable[[float], object] | None = None
         """Waits, for at most so many seconds, for the rows that are still on a device."""
         self._options = options
-        self._publisher = Publisher(folder, self.id, options)
+        self._publisher = Publisher(folder, self.id, options, first_id)
+        self._first_id = first_id or self.id
+        self._earlier: list[RunWriter] = []
+        """The hook's earlier writers that have files waiting, or have lost some."""
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._early_flush: _Request | None = None
         self._breakdown: str | None = None
@@ -84,6 +94,19 @@ class RunWriter:
         publisher.recorder = recorder
         self.flush()  # another writer can now see that this worker is taken
         return recorder
+
+    def successor(self) -> RunWriter:
+        """The writer of the next attempt. This one is closed now, or with that if it has to wait
+        for the store."""
+        self.flush()
+        if self.run_was_deleted:
+            return self
+        following = RunWriter(self.folder, self._options, self._first_id)
+        following.flush()  # its head, so that the run never looks ended in between
+        if not self._publisher.delivery.backlog:
+            self._await_close(FAILED, _WENT_BACK)
+        following._earlier = [w for w in (*self._earlier, self) if w.loss_count or not w.stopped]
+        return following
 
     def set_collections(self, collections: list[dict[str, Any]]) -> None:
         self._publisher.collections = collections
@@ -131,6 +154,11 @@ class RunWriter:
         self._await(self._ask(_Request(everything=True)), seconds)
 
     def close(self, status: str, error: str | None = None) -> None:
+        for earlier in self._earlier:
+            earlier._await_close(FAILED, _WENT_BACK)
+        self._await_close(status, error)
+
+    def _await_close(self, status: str, error: str | None) -> None:
         """Gives up on a store that neither answers nor fails, so that the process can exit."""
         began, publisher = time.monotonic(), self._publisher
         request = self._ask(_Request(ending=(status, error)))
@@ -164,7 +192,10 @@ class RunWriter:
         head = self._publisher.head
         return head.rows_dropped + head.values_dropped + (self._breakdown is not None)
 
-    def raise_losses(self) -> None:
+    def raise_losses(self, strict: bool = False) -> None:
+        """A run that seems deleted counts as a loss only if `strict`, and if it may come back."""
+        for earlier in self._earlier:
+            earlier.raise_losses(strict)
         head = self._publisher.head
         if self._breakdown is not None:
             raise DataLossError(self._breakdown_message())
@@ -172,7 +203,7 @@ class RunWriter:
             raise DataLossError(f"the writer of {self.folder.url} {head.describe_losses()}")
         if (
             self.stopped
-            and not self.run_was_deleted
+            and (strict or not self.run_was_deleted)
             and (backlog := self._publisher.delivery.backlog)
         ):
             raise DataLossError(f"{backlog}; `tevent repair` sends them")
@@ -222,7 +253,11 @@ class RunWriter:
             request = self._flush_until_closed()
         except RunDeleted:
             self.run_was_deleted = True
-            warn_safely(f"{self.folder.url} was deleted, so nothing more is recorded into it")
+            backlog = self._publisher.delivery.backlog
+            doubt = f"; if it comes back, {backlog} for `tevent repair`" if backlog else ""
+            warn_safely(
+                f"{self.folder.url} was deleted, so nothing more is recorded into it{doubt}"
+            )
         except BaseException as error:
             self._break_down(self.folder.describe(error))
             with contextlib.suppress(Exception, SpoolLost):
