@@ -104,7 +104,7 @@ def test_damaged_values_raise(out_dir, rng, compression, damage):
 def test_after_any_flipped_bit_each_answer_is_right_or_reported(out_dir, rng):
     make_format_1.main(run := out_dir)
     rows, values, _ = read_all(run)
-    files = sorted(path for path in run.rglob("*") if path.is_file())
+    files = sorted(path for path in run.rglob("*") if path.is_file() and path.stat().st_size)
     for _ in range(120):
         file = files[rng.integers(len(files))]
         content = file.read_bytes()

@@ -346,7 +346,7 @@ def test_a_torn_file_whose_steps_were_all_run_again_is_no_loss(out_dir):
     hook.flush()
     kill(out_dir, record_steps(hook, 3))
     max(out_dir.glob("live/*")).write_bytes(b"")
-    with pytest.warns(TeventWarning, match="damaged"), every_step(out_dir) as hook:
+    with every_step(out_dir) as hook:
         hook.load_state_dict({"step": 1, "mode_steps": {}})
         record_steps(hook, 5)
     trial = tevent.create_trial(out_dir)

@@ -149,8 +149,9 @@ class Merger:
         except (Exception, SpoolLost) as error:
             self.error = error
             return False
-        for damage in settling.damage.values():
-            self.error = DamagedRunError(damage)
+        for file, damage in settling.damage.items():
+            if file.writer == self._writer:  # of the others', readers tell
+                self.error = DamagedRunError(damage)
         return True
 
     def _work(self) -> None:
