@@ -319,9 +319,9 @@ class RunFolder:
             sync(self._full(path))
             sync(os.path.dirname(self._full(path)))
 
-    def writing(self, operation: Callable[[], None]) -> None:
+    def writing(self, operation: Callable[[], _T]) -> _T:
         try:
-            retried(operation, READ_TRIES, final=(FileNotFoundError, SMDebugError))
+            return retried(operation, READ_TRIES, final=(FileNotFoundError, SMDebugError))
         except SMDebugError:
             raise
         except Exception as error:
@@ -331,10 +331,14 @@ class RunFolder:
         """`publish` for those without a spool: retried, and else `StoreUnavailable`."""
         self.writing(lambda: self.publish(path, content, fsync))
 
-    def remove_once(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+    def remove_once(self, path: str) -> bool:
+        try:
             self.fs.rm_file(self._full(path))
+        except FileNotFoundError:
+            return False
+        return True
 
-    def remove(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            self.writing(functools.partial(self.remove_once, path))
+    def remove(self, paths: Iterable[str]) -> bool:
+        """Returns whether all were found."""
+        found = [self.writing(functools.partial(self.remove_once, path)) for path in paths]
+        return all(found)

@@ -76,6 +76,8 @@ class Merger:
         self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
         self._closing = self._has_leftovers = False
+        self._has_settled = False
+        """Then it does so again at the end: a folder that was out of sight looked settled."""
         self.error: BaseException | None = None
         """Why the last merge failed, if it did."""
         self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
@@ -123,7 +125,7 @@ class Merger:
             self._check_not_taken()
         except Exception as error:
             self.error = error
-        if peers_may_have_died or self._has_predecessors or self.error:
+        if peers_may_have_died or self._has_predecessors or self._has_settled or self.error:
             self.error = None
             self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
         elif self._has_leftovers:
@@ -137,7 +139,7 @@ class Merger:
 
     def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
         """`is_chosen` is given each writer, and this one."""
-        roster = Roster(self._folder)
+        roster, self._has_settled = Roster(self._folder), True
         settling = Settling(
             roster, self._delivery.send_replacement, self._compression, self._writer
         )
@@ -188,7 +190,7 @@ class Merger:
             return False
         try:
             self._check_not_taken()  # a PUT that was on its way could not be stopped
-            self._folder.remove(file.path for file in stored)
+            self._has_leftovers |= not self._folder.remove(file.path for file in stored)
         except Overtaken:
             self._settle(operator.is_, last.last_seq)
         except Exception:  # readers prefer the merged file, so what is left is harmless for now
