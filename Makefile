@@ -8,7 +8,7 @@ DEMO := .venvs/demo
 SMDEBUG := .venvs/smdebug
 # Without micromamba, the tests' S3 server is moto's.
 MINIO := $(if $(shell command -v micromamba),.venvs/minio/bin/minio)
-CORE_SOURCES := setup.py $(wildcard tevent/*/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
+CORE_SOURCES := setup.py $(wildcard tevent/*/*.pyx tevent/*/*/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
 SANITIZED := build/sanitized
 HAS_MXNET := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c parallel.c kernel.c kernel_baseline.c)
@@ -138,4 +138,4 @@ $(DEMO)/.ready: pyproject.toml $(CORE_SOURCES)
 	touch $@
 
 clean:
-	rm -rf .venvs build dist *.egg-info tevent/*/*.so
+	rm -rf .venvs build dist *.egg-info tevent/*/*.so tevent/*/*/*.so

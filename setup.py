@@ -21,9 +21,9 @@ SOURCES = {
     ],
     "_core/staging": [],
     "_core/recorder": ["columns", "rows"],
-    "_recording/exit_status": [],
-    "_recording/sigactions": [],
-    "store/pieces": [],
+    "_session/exit_status": [],
+    "_session/sigactions": [],
+    "_store/files/pieces": [],
 }
 
 compile_flags = ["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import output
 from benchmarks.harness import Settings
-from tevent.config.spelling import did_you_mean
+from tevent.config._spelling import did_you_mean
 
 WORKLOADS = (
     "kernel",

@@ -19,7 +19,7 @@ from benchmarks.recorders import build_hook
 from benchmarks.results import Report, verify
 from tevent._devices import paths
 from tevent._devices.device import Device
-from tevent.pytorch.devices import choice_for, described
+from tevent.pytorch._devices import choice_for, described
 
 
 def finished(device: torch.device, work: Callable[[], object], repeats: int) -> float:

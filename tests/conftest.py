@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import tevent
-from tevent._recording import lifetime, singleton
 from tevent._seeds import seeded
+from tevent._session import lifetime, singleton
 
 ROOT = Path(__file__).parent.parent
 SEED = pytest.StashKey[int]()

@@ -8,14 +8,14 @@ from tevent import compat, exceptions
 if TYPE_CHECKING:
     from tevent._core.scan import instruction_set
     from tevent._seeds import seeded
-    from tevent.config.collection import Collection, CollectionKeys
-    from tevent.config.modes import ModeKeys as modes
-    from tevent.config.reductions import ReductionConfig
-    from tevent.config.schedule import SaveConfig, SaveConfigMode
+    from tevent._store.maintenance.repair import repair
+    from tevent._store.maintenance.verify import verify
+    from tevent._store.write.ending import has_training_ended
+    from tevent.config._collection import Collection, CollectionKeys
+    from tevent.config._modes import ModeKeys as modes
+    from tevent.config._reductions import ReductionConfig
+    from tevent.config._schedule import SaveConfig, SaveConfigMode
     from tevent.hook import Hook
-    from tevent.store.ending import has_training_ended
-    from tevent.store.repair import repair
-    from tevent.store.verify import verify
     from tevent.trials import create_trial
 
 __version__ = "0.1.0"
@@ -40,19 +40,19 @@ __all__ = [
 
 # Each is loaded on first use, so that `tevent --help` waits for neither NumPy nor pyarrow.
 _HOMES = {
-    "Collection": "config.collection",
-    "CollectionKeys": "config.collection",
+    "Collection": "config._collection",
+    "CollectionKeys": "config._collection",
     "Hook": "hook",
-    "ReductionConfig": "config.reductions",
-    "SaveConfig": "config.schedule",
-    "SaveConfigMode": "config.schedule",
+    "ReductionConfig": "config._reductions",
+    "SaveConfig": "config._schedule",
+    "SaveConfigMode": "config._schedule",
     "create_trial": "trials",
-    "has_training_ended": "store.ending",
+    "has_training_ended": "_store.write.ending",
     "instruction_set": "_core.scan",
-    "modes": "config.modes",
-    "repair": "store.repair",
+    "modes": "config._modes",
+    "repair": "_store.maintenance.repair",
     "seeded": "_seeds",
-    "verify": "store.verify",
+    "verify": "_store.maintenance.verify",
 }
 _PACKAGES = ("analysis", "rules", "spark", "trials")
 

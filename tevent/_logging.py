@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 
-from tevent.config.spelling import did_you_mean
+from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugValueError
 
 _LEVELS = {

@@ -19,18 +19,18 @@ SHIM_PATH = os.path.join(os.path.dirname(__file__), "_shim")
 """A folder that, on `PYTHONPATH`, makes `import smdebug` give tevent in every process."""
 
 _CONFIG_CONSTANTS = {
-    "config.json_file": "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH "
+    "config._json_file": "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH "
     "DEFAULT_SAGEMAKER_OUTDIR DEFAULT_WORKER_NAME CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR"
 }
-_ENDING = {"store.ending": "has_training_ended training_has_ended check_dir_exists"}
-_COLLECTIONS = {"config.collection": "Collection CollectionKeys CollectionManager"}
+_ENDING = {"_store.write.ending": "has_training_ended training_has_ended check_dir_exists"}
+_COLLECTIONS = {"config._collection": "Collection CollectionKeys CollectionManager"}
 _SINGLETON = "get_hook set_hook del_hook"
 
 # The paths that are no module of tevent's: where their names live, and the names.
 _PATHS: dict[str, dict[str, str]] = {
     "analysis.utils": {
-        "analysis.refreshing": "no_refresh refresh",
-        "analysis.parameters": "parse_bool parse_list_from_str",
+        "analysis._refreshing": "no_refresh refresh",
+        "analysis._parameters": "parse_bool parse_list_from_str",
     },
     "core": {},
     "core.access_layer": _ENDING,
@@ -40,15 +40,15 @@ _PATHS: dict[str, dict[str, str]] = {
     "core.config_constants": _CONFIG_CONSTANTS,
     "core.json_config": {**_CONFIG_CONSTANTS, "hook": "create_hook_from_json_config"},
     "core.logger": {"_logging": "get_logger"},
-    "core.modes": {"config.modes": "ModeKeys ALLOWED_MODES ALLOWED_MODE_NAMES str_to_mode_keys"},
+    "core.modes": {"config._modes": "ModeKeys ALLOWED_MODES ALLOWED_MODE_NAMES str_to_mode_keys"},
     "core.reduction_config": {
-        "config.reductions": "ReductionConfig ALLOWED_REDUCTIONS ALLOWED_NORMS"
+        "config._reductions": "ReductionConfig ALLOWED_REDUCTIONS ALLOWED_NORMS"
     },
     "core.reductions": {
-        "config.reductions": "get_reduction_tensor_name",
-        "trials.reductions": "get_numpy_reduction",
+        "config._reductions": "get_reduction_tensor_name",
+        "trials._reductions": "get_numpy_reduction",
     },
-    "core.save_config": {"config.schedule": "SaveConfig SaveConfigMode"},
+    "core.save_config": {"config._schedule": "SaveConfig SaveConfigMode"},
     "core.tensor": {"trials": "Tensor StepState"},
     "mxnet.collection": _COLLECTIONS,
     "mxnet.singleton_utils": {"mxnet": _SINGLETON},

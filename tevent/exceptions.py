@@ -60,7 +60,7 @@ def _at(step: int, mode: Enum) -> str:
 
 
 def _or_global(mode: Enum | None) -> Enum:
-    from tevent.config.modes import ModeKeys  # config imports this module
+    from tevent.config._modes import ModeKeys  # config imports this module
 
     return ModeKeys.GLOBAL if mode is None else mode
 

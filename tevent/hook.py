@@ -11,26 +11,26 @@ from typing import Any, TypeVar
 from tevent._core.recorder import Request
 from tevent._core.view import View, view_of
 from tevent._devices.device import DeviceTensor, GraphCapture
-from tevent._recording import arguments, lifetime
-from tevent._recording.capture import Capture
-from tevent._recording.nested import named_leaves
-from tevent._recording.singleton import set_hook
-from tevent._recording.sources import Strings, is_tensor_of_one
-from tevent._recording.steps import GLOBAL, counters_of_state, whole_number
+from tevent._session import arguments, lifetime
+from tevent._session.nested import named_leaves
+from tevent._session.session import Capture
+from tevent._session.singleton import set_hook
+from tevent._session.sources import Strings, is_tensor_of_one
+from tevent._session.steps import GLOBAL, counters_of_state, whole_number
+from tevent._store.files.folder import Location, RunFolder
 from tevent._tensorboard import destination, sagemaker_arguments
-from tevent.config import literals
-from tevent.config.collection import Collection, CollectionKeys, CollectionManager
-from tevent.config.document import ConfigSource, read_config
-from tevent.config.hook_settings import HookSettings
-from tevent.config.json_file import read_hook_settings
-from tevent.config.modes import ModeKeys, checked_mode
-from tevent.config.reductions import ReductionConfig
+from tevent.config import _literals
+from tevent.config._collection import Collection, CollectionKeys, CollectionManager
+from tevent.config._document import ConfigSource, read_config
+from tevent.config._hook_settings import HookSettings
+from tevent.config._json_file import read_hook_settings
+from tevent.config._modes import ModeKeys, checked_mode
+from tevent.config._reductions import ReductionConfig
 from tevent.exceptions import (
     SMDebugRuntimeError,
     SMDebugTypeError,
     SMDebugValueError,
 )
-from tevent.store.folder import Location, RunFolder
 
 __all__ = ["Hook"]
 
@@ -71,7 +71,7 @@ class Hook(Capture):
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
         folder = RunFolder(out_dir, storage_options)
         self.out_dir = os.path.expanduser(os.fspath(out_dir))
-        self.dry_run = literals.flag(dry_run, "dry_run")
+        self.dry_run = _literals.flag(dry_run, "dry_run")
         self.save_config = save_config
         self.reduction_config = reduction_config
         self.save_all = save_all
@@ -91,11 +91,11 @@ class Hook(Capture):
             folder,
             arguments.store_options(flush_seconds, max_buffer_bytes, compression, fsync),
             all_workers=self.include_workers == "all",
-            resume=literals.flag(resume, "resume"),
+            resume=_literals.flag(resume, "resume"),
             strict=arguments.choice(on_error, "on_error", ("warn", "raise")) == "raise",
             rules=arguments.rule_specs(rules),
-            sync_stop=literals.flag(sync_stop, "sync_stop"),
-            capture_on_nonfinite=literals.flag(capture_on_nonfinite, "capture_on_nonfinite"),
+            sync_stop=_literals.flag(sync_stop, "sync_stop"),
+            capture_on_nonfinite=_literals.flag(capture_on_nonfinite, "capture_on_nonfinite"),
         )
         set_hook(self)
 

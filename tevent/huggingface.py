@@ -16,14 +16,14 @@ import torch
 from accelerate.state import GradientState
 from transformers import TrainerCallback
 
-from tevent._recording.nested import leaves_of_type
-from tevent._recording.trainers import resume_at
-from tevent.config.modes import ModeKeys
+from tevent._session.nested import leaves_of_type
+from tevent._session.trainers import resume_at
+from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch import Hook
-from tevent.pytorch.roots import unwrapped
-from tevent.pytorch.stepping import current_backward_pass
-from tevent.pytorch.taps import Taps
+from tevent.pytorch._roots import unwrapped
+from tevent.pytorch._stepping import current_backward_pass
+from tevent.pytorch._taps import Taps
 
 __all__ = ["TeventCallback"]
 

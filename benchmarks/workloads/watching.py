@@ -12,7 +12,7 @@ from benchmarks.harness import Settings, in_turn, seconds
 from benchmarks.results import Report, verify
 from benchmarks.workloads.training import Training
 from tevent._watching.runner import RuleRunner
-from tevent.pytorch.snapshots import Snapshots
+from tevent.pytorch._snapshots import Snapshots
 
 # The targets are random, so some gradients do fall under the default threshold.
 RULES = ["ExplodingTensor", "VanishingGradient:threshold=1e-12", "GradientSpike"]

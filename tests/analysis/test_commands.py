@@ -10,9 +10,9 @@ import tevent
 from tests.analysis.runs import FINE, NAN, write
 from tests.runs import every_step, record_steps
 from tests.store.faulty import faulty
+from tevent._store.firings import Firing
 from tevent.cli import main
 from tevent.exceptions import DataLossError
-from tevent.store.signals import Firing
 
 
 def run(*arguments):

@@ -10,8 +10,8 @@ from tests.analysis.runs import FINE, INF, NAN, write, write_workers
 from tests.runs import every_step
 from tevent._core.recorder import Request
 from tevent.analysis import first_nonfinite
-from tevent.analysis.names import module_of
-from tevent.analysis.nonfinite import examine
+from tevent.analysis._names import module_of
+from tevent.analysis._nonfinite import examine
 
 MASKED = [1.0, -np.inf]
 

@@ -9,7 +9,7 @@ import pytest
 import tevent
 from tests.cli.running import error_of, invoke, json_of, lines_of
 from tests.runs import every_step, record_steps
-from tevent.trials.index import Positions
+from tevent.trials._index import Positions
 
 
 def test_a_steps_values_and_what_had_none(run):

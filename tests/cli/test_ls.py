@@ -5,10 +5,10 @@ import pytest
 import tevent
 from tests.cli.running import json_of, lines_of
 from tests.runs import every_step, record_steps
-from tevent.store import reader
-from tevent.store.signals import Firing
-from tevent.trials.overview import Subset, survey
-from tevent.trials.trends import Trends
+from tevent._store.firings import Firing
+from tevent._store.read import reader
+from tevent.trials._overview import Subset, survey
+from tevent.trials._trends import Trends
 
 STATISTICS = ("min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "l2")
 

@@ -153,12 +153,12 @@ def _read_until(terminal, ending):
 def test_progress_shows_on_a_terminal_and_nowhere_else():
     script = """if True:
         import sys
-        from tevent.cli import output
-        output._PROGRESS_DELAY_SECONDS = 0
-        with output.progress("Reading", 4) as advance:
+        from tevent.cli import _output
+        _output._PROGRESS_DELAY_SECONDS = 0
+        with _output.progress("Reading", 4) as advance:
             advance(1)
             sys.stdin.read()
-        output.print_notice("done")
+        _output.print_notice("done")
     """
     terminal, device = pty.openpty()
     with start(python=("-c", script), stdin=subprocess.PIPE, stderr=device) as process:

@@ -11,8 +11,8 @@ from tests.conftest import ROOT
 from tests.runs import every_step
 from tests.tensorboard_export.test_tensorboard import scalars
 from tevent._core.recorder import Request
-from tevent.store.folder import RunFolder
-from tevent.store.imported import ImportedRun, ImportedWorker
+from tevent._store.files.folder import RunFolder
+from tevent._store.write.imported import ImportedRun, ImportedWorker
 
 WHOLE = np.arange(12.0).reshape(6, 2) ** 2
 

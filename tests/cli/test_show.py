@@ -7,8 +7,8 @@ from tests.runs import every_step, record_steps
 
 
 def test_statistics_by_step_are_the_tensors_series(run, monkeypatch):
-    monkeypatch.setattr("tevent.cli.show._PAGE_ROWS", 7)
-    monkeypatch.setattr("tevent.trials.overview._DESCRIBED_AT_ONCE", 9)
+    monkeypatch.setattr("tevent.cli._commands.show._PAGE_ROWS", 7)
+    monkeypatch.setattr("tevent.trials._overview._DESCRIBED_AT_ONCE", 9)
     tensor = tevent.create_trial(run).tensor("fc2.weight")
     rows = json_of("show", run, "fc2.weight")["rows"]
     for statistic in ("mean", "std", "min", "abs_max", "l2", "posinf_count"):
@@ -79,7 +79,7 @@ def test_every_call_of_a_step_is_listed_and_the_last_is_its_value(out_dir):
 @pytest.mark.parametrize("elements", [5, 100])
 def test_a_large_value_is_printed_as_json_piece_by_piece(run, monkeypatch, elements):
     whole = json_of("show", run, "fc2.weight", "--step", -1)
-    monkeypatch.setattr("tevent.cli.show._PAGE_ELEMENTS", elements)
+    monkeypatch.setattr("tevent.cli._commands.show._PAGE_ELEMENTS", elements)
     lines = lines_of("show", run, "fc2.weight", "--step", -1, "--json")
     assert strict_json("".join(lines)) == whole
     assert max(line.count(",") for line in lines[1:]) < elements

@@ -8,10 +8,10 @@ import tevent
 from tests.cli.running import invoke, lines_of, strict_json
 from tests.runs import every_step, record_steps
 from tevent._core.recorder import Request
-from tevent.cli.opening import open_snapshot
+from tevent._store.firings import Firing
+from tevent.cli._opening import open_snapshot
 from tevent.exceptions import RunNotFound, TeventWarning
-from tevent.store.signals import Firing
-from tevent.trials.news import follow
+from tevent.trials._live_feed import follow
 
 
 def test_a_finished_run_gives_its_last_lines(run):

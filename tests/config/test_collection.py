@@ -5,16 +5,16 @@ import threading
 
 import pytest
 
-from tevent.config.collection import (
+from tevent.config._collection import (
     BUILT_IN_COLLECTIONS,
     LOSS_REGEX,
     MXNET_LOSS_REGEX,
     Collection,
     CollectionManager,
 )
-from tevent.config.modes import ModeKeys
-from tevent.config.reductions import ReductionConfig
-from tevent.config.schedule import SaveConfig, SaveConfigMode
+from tevent.config._modes import ModeKeys
+from tevent.config._reductions import ReductionConfig
+from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 

@@ -9,7 +9,7 @@ import tevent
 from tests.conftest import ROOT
 from tests.in_process import run_page
 from tevent import Collection, Hook, ReductionConfig, SaveConfig, SaveConfigMode, modes
-from tevent.config.document import read_config
+from tevent.config._document import read_config
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 DOCUMENT = {

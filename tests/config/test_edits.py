@@ -3,11 +3,11 @@ import pickle
 
 import pytest
 
-from tevent.config.collection import Collection, CollectionManager
-from tevent.config.edits import WatchedList, clock
-from tevent.config.modes import ModeKeys
-from tevent.config.reductions import ReductionConfig
-from tevent.config.schedule import SaveConfig, SaveConfigMode
+from tevent.config._collection import Collection, CollectionManager
+from tevent.config._edits import WatchedList, clock
+from tevent.config._modes import ModeKeys
+from tevent.config._reductions import ReductionConfig
+from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugError
 
 

@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from tevent.config.collection import CollectionManager
-from tevent.config.hook_settings import parse_hook_settings
-from tevent.config.modes import ModeKeys
-from tevent.config.reductions import ReductionConfig
-from tevent.config.schedule import SaveConfig, SaveConfigMode
+from tevent.config._collection import CollectionManager
+from tevent.config._hook_settings import parse_hook_settings
+from tevent.config._modes import ModeKeys
+from tevent.config._reductions import ReductionConfig
+from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugValueError, TeventWarning
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tevent.config.json_file import (
+from tevent.config._json_file import (
     DEFAULT_CONFIG_FILE_PATH,
     config_file_path,
     read_hook_settings,

@@ -1,6 +1,6 @@
 import pytest
 
-from tevent.config.modes import ALLOWED_MODE_NAMES, ModeKeys, checked_mode, str_to_mode_keys
+from tevent.config._modes import ALLOWED_MODE_NAMES, ModeKeys, checked_mode, str_to_mode_keys
 from tevent.exceptions import SMDebugValueError
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tevent.config.naming import is_loss, names_a_gradient
+from tevent.config._naming import is_loss, names_a_gradient
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tevent.config.patterns import checked_patterns, split_patterns
+from tevent.config._patterns import checked_patterns, split_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tevent.config.reductions import (
+from tevent.config._reductions import (
     ALLOWED_NORMS,
     ALLOWED_REDUCTIONS,
     ReductionConfig,

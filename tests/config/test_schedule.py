@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tevent.config.modes import ModeKeys
-from tevent.config.schedule import SaveConfig, SaveConfigMode
+from tevent.config._modes import ModeKeys
+from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 TRAIN, EVAL, PREDICT, GLOBAL = ModeKeys

@@ -1,6 +1,6 @@
 import pytest
 
-from tevent.config.spelling import did_you_mean
+from tevent.config._spelling import did_you_mean
 
 
 @pytest.mark.parametrize(

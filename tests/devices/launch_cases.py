@@ -195,7 +195,7 @@ def test_a_driver_that_is_older_than_nvrtc_is_named(driver, monkeypatch):
 
 @pytest.mark.parametrize("launches", [True, False])
 def test_doctor_checks_each_device(driver, monkeypatch, launches):
-    monkeypatch.setattr("tevent.cli.doctor.FRAMEWORKS", {})
+    monkeypatch.setattr("tevent.cli._commands.doctor.FRAMEWORKS", {})
     driver.failing["cuLaunchKernel"] = 0 if launches else 209
     result = CliRunner().invoke(main, ["doctor", "--json"])
     devices = json.loads(result.stdout)["devices"]

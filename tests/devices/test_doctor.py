@@ -31,7 +31,7 @@ def test_a_framework_that_cannot_be_loaded_is_named(monkeypatch):
     def broken():
         raise OSError("libcudnn is missing")
 
-    monkeypatch.setattr("tevent.cli.doctor.FRAMEWORKS", {"torch": broken})
+    monkeypatch.setattr("tevent.cli._commands.doctor.FRAMEWORKS", {"torch": broken})
     assert "torch: no device: libcudnn is missing" in doctor().stdout
 
 

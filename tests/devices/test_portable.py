@@ -11,8 +11,8 @@ from tests.core.reference import assert_within_bound
 from tests.devices.portable_properties import PortableProperties
 from tests.devices.tensors import as_array, as_tensor
 from tevent._devices import kernel, paths
-from tevent.pytorch.device_portable import TorchPortable, in_memory_order
-from tevent.pytorch.devices import described
+from tevent.pytorch._device_portable import TorchPortable, in_memory_order
+from tevent.pytorch._devices import described
 
 CPU = torch.device("cpu")
 
@@ -99,7 +99,9 @@ def test_a_wait_is_relaxed_so_that_it_voids_no_graph_capture(monkeypatch):
     def exchange(pointer):
         pointer._obj.value, thread["mode"] = thread["mode"], pointer._obj.value
 
-    monkeypatch.setattr("tevent.pytorch.device_portable._capture_mode_exchange", lambda _: exchange)
+    monkeypatch.setattr(
+        "tevent.pytorch._device_portable._capture_mode_exchange", lambda _: exchange
+    )
     seen = []
     event = types.SimpleNamespace(synchronize=lambda: seen.append(thread["mode"]))
     TorchPortable(torch.device("cpu"))._wait(event)

@@ -7,10 +7,10 @@ from unittest import mock
 import pyarrow.parquet as pq
 
 from tests.runs import eventually, every_step
-from tevent.store import records
-from tevent.store.format import head_path
-from tevent.store.heads import head_numbers
-from tevent.store.records import Head
+from tevent._store import records
+from tevent._store.format import head_path
+from tevent._store.heads import head_numbers
+from tevent._store.records import Head
 
 ANOTHER_MACHINE = {"table": "elsewhere", "pid": 1, "start_ticks": 1}
 

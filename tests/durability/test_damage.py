@@ -13,11 +13,11 @@ from click.testing import CliRunner
 import tevent
 from tests.fixtures import make_format_1
 from tests.runs import every_step, record_steps, stored
+from tevent._store import records
+from tevent._store.format import EVENTS_SCHEMA, TENSORS_SCHEMA
+from tevent._store.parquet.event_files import write_events
 from tevent.cli import main
 from tevent.exceptions import DamagedRunError
-from tevent.store import records
-from tevent.store.event_files import write_events
-from tevent.store.format import EVENTS_SCHEMA, TENSORS_SCHEMA
 
 KEPT = ("frozen", "large", "half", "words")
 

@@ -11,7 +11,7 @@ import pytest
 
 import tevent
 from tests.runs import eventually, every_step, record_steps
-from tevent._recording import signals
+from tevent._session import signals
 from tevent.exceptions import NoMoreData
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,8 @@ import torch
 import tevent
 import tevent.pytorch
 from tests.conftest import ROOT
-from tevent.store.folder import RunFolder
-from tevent.store.signals import requested_stop
+from tevent._store.files.folder import RunFolder
+from tevent._store.firings import requested_stop
 
 RUN = ROOT / "tests/fixtures/format-1-stopped"
 

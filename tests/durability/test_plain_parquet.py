@@ -28,12 +28,14 @@ from tests.durability.jobs import (
     worker,
 )
 from tests.runs import every_step, record_steps
+from tevent._store import liveness
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import EVENTS_SCHEMA
+from tevent._store.parquet import event_files
+from tevent._store.write import merger
+from tevent._store.write.ending import training_has_ended
+from tevent._store.write.settling import Settling
 from tevent.exceptions import SMDebugRuntimeError
-from tevent.store import event_files, liveness, merger
-from tevent.store.ending import training_has_ended
-from tevent.store.folder import RunFolder
-from tevent.store.format import EVENTS_SCHEMA
-from tevent.store.settling import Settling
 
 
 def assert_is_the_run(out_dir):
@@ -185,7 +187,7 @@ def test_a_writer_that_repair_took_for_dead_goes_on_unharmed(out_dir, rows_after
     hook._attempt.writer._publisher.uploads.staging.seal()  # values whose rows are yet to come
     edit_head(head_file(out_dir, hook), process=ANOTHER_MACHINE, heartbeat=time.time() - 100)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tevent.store.verify.flush_writers_of", lambda folder: None)
+        patch.setattr("tevent._store.maintenance.verify.flush_writers_of", lambda folder: None)
         assert tevent.repair(out_dir).published
     hook.close()
     assert tevent.create_trial(out_dir).steps() == list(range(3 + rows_after))
@@ -231,7 +233,7 @@ def test_settling_at_exit_needs_no_pandas(run, run_python):
         import atexit, sys
         atexit.register(lambda: print("pandas" in sys.modules))
         import tevent
-        from tevent.store.merger import Merger
+        from tevent._store.write.merger import Merger
         Merger.settle_predecessors = lambda self: setattr(self, "_has_predecessors", True)
         hook = tevent.Hook(sys.argv[1], resume=True)
         hook.load_state_dict({"step": 0, "mode_steps": {}})

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 import tevent
 from tests.durability.jobs import identities, plain_rows, snapshot
 from tests.runs import every_step, record_steps
+from tevent._store.files.folder import RunFolder
 from tevent.cli import main
-from tevent.store.folder import RunFolder
 
 
 def command(*arguments):

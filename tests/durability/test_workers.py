@@ -8,8 +8,8 @@ import pytest
 import tevent
 from tests.durability.jobs import advance, as_rank, edit_head, head_file, kill, worker
 from tests.runs import every_step, record_steps
+from tevent._store.files.folder import RunFolder
 from tevent.exceptions import SMDebugValueError, TeventWarning
-from tevent.store.folder import RunFolder
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,8 @@ def test_256_writers_cost_a_few_listings_and_one_read_of_each_file(tmp_path, out
         kill(own, hook)
         shutil.copytree(own, out_dir, dirs_exist_ok=True)
         heads.append(head_file(out_dir, hook))
-    monkeypatch.setattr("tevent.store.liveness.STALL_SECONDS", float("inf"))
-    monkeypatch.setattr("tevent.store.folder._COARSEST_MTIME_SECONDS", -1.0)
+    monkeypatch.setattr("tevent._store.liveness.STALL_SECONDS", float("inf"))
+    monkeypatch.setattr("tevent._store.files.folder._COARSEST_MTIME_SECONDS", -1.0)
     calls = collections.Counter()
 
     def counted(name, method):

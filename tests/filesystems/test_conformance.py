@@ -7,6 +7,7 @@ import pytest
 
 from tests.filesystems import stand_ins
 from tests.runs import eventually, record_steps, with_nan_at
+from tevent._store.write import merger
 from tevent.exceptions import (
     DamagedRunError,
     SMDebugRuntimeError,
@@ -15,7 +16,6 @@ from tevent.exceptions import (
     TeventWarning,
 )
 from tevent.rules import ExplodingTensor, invoke_rule
-from tevent.store import merger
 
 
 def rows(steps, offset=0):

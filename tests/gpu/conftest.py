@@ -9,12 +9,12 @@ import torch
 
 from tests.gpu.waiting import STAND_IN
 from tevent._devices import dlpack, paths
-from tevent.pytorch import devices
+from tevent.pytorch import _devices
 
 
 @pytest.fixture
 def device(monkeypatch):
-    devices.choice_for.cache_clear()
+    _devices.choice_for.cache_clear()
     dlpack.choice_for.cache_clear()
     if not STAND_IN:
         if not torch.cuda.is_available():
@@ -30,8 +30,8 @@ def device(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=0)
     )
-    monkeypatch.setattr(devices, "_is_nvidia", lambda device: True)
-    monkeypatch.setattr("tevent.pytorch.snapshots.reports_late", lambda device: True)
+    monkeypatch.setattr(_devices, "_is_nvidia", lambda device: True)
+    monkeypatch.setattr("tevent.pytorch._snapshots.reports_late", lambda device: True)
     yield torch.device("cpu")
     assert driver.violations == []
 
@@ -40,6 +40,6 @@ def device(monkeypatch):
 def path(request, device, monkeypatch):
     """The path in use, already past its check."""
     monkeypatch.setenv("TEVENT_DEVICE_PATH", request.param)
-    choice = devices.choice_for(device)
+    choice = _devices.choice_for(device)
     assert choice.path == request.param, choice.check
     return choice.device

@@ -19,7 +19,7 @@ from tests.runs import every_step
 from tevent._devices import kernel, paths
 from tevent.cli import main
 from tevent.exceptions import TeventWarning
-from tevent.pytorch import devices
+from tevent.pytorch import _devices
 
 pytestmark = pytest.mark.gpu
 needs_hardware = pytest.mark.skipif(STAND_IN, reason="CPU tensors have no streams or graphs")
@@ -247,7 +247,7 @@ def test_graph_capture_is_noticed_before_a_devices_first_use(out_dir, device, mo
         hook.register_module(model)
         hook.save_scalar("host", 1.0)
         model(batch).sum().backward()
-    assert (len(warned), devices.choice_for.cache_info().currsize) == (1, 0)
+    assert (len(warned), _devices.choice_for.cache_info().currsize) == (1, 0)
     assert [row["name"] for row in rows_of(out_dir)] == ["scalar/host"]
 
 
@@ -274,7 +274,7 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_portable_path(
 def test_without_the_extra_the_portable_path_is_taken_in_silence(device, monkeypatch, module):
     monkeypatch.setitem(sys.modules, "cuda", module)
     monkeypatch.delitem(sys.modules, "cuda.bindings", raising=False)
-    assert devices.choice_for(device)[1:] == (
+    assert _devices.choice_for(device)[1:] == (
         "portable",
         "not run: the 'cuda' extra is not installed",
     )

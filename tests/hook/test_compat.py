@@ -7,7 +7,7 @@ import pytest
 
 import tevent
 from tevent import exceptions
-from tevent.config.modes import ModeKeys
+from tevent.config._modes import ModeKeys
 
 CONSTANTS = (
     "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH DEFAULT_SAGEMAKER_OUTDIR DEFAULT_WORKER_NAME"
@@ -135,4 +135,4 @@ def test_spawned_children_get_smdebug_too(run_python, by_path):
             process.join()
     """
     variables = {"PYTHONPATH": tevent.compat.SHIM_PATH} if by_path else {}
-    assert run_python(script, env=variables).stdout == "tevent.config.modes\n"
+    assert run_python(script, env=variables).stdout == "tevent.config._modes\n"

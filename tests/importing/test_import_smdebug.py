@@ -16,6 +16,8 @@ from tests.test_docs import examples
 from tevent._smdebug_import.convert import convert
 from tevent._smdebug_import.layout import StepFiles
 from tevent._smdebug_import.steps import Step
+from tevent._store.files.folder import RunFolder
+from tevent._store.write.imported import ImportedWorker
 from tevent.cli import main
 from tevent.exceptions import (
     RunNotFound,
@@ -23,8 +25,6 @@ from tevent.exceptions import (
     TensorUnavailableForStep,
     TeventWarning,
 )
-from tevent.store.folder import RunFolder
-from tevent.store.imported import ImportedWorker
 
 FIXTURES = ROOT / "tests/fixtures/smdebug"
 EVENTS = "events/000000000002/000000000002_worker_0.tfevents"
@@ -164,7 +164,7 @@ def test_create_trial_names_a_command_that_works(source, out_dir, imported):
 
 
 def test_urls_and_many_files(source, imported, monkeypatch):
-    monkeypatch.setattr("tevent.store.imported.FILE_ROWS", 10)
+    monkeypatch.setattr("tevent._store.write.imported.FILE_ROWS", 10)
     monkeypatch.setattr("tevent._smdebug_import.layout._STEPS_AT_ONCE", 3)
     memory, root = fsspec.filesystem("memory"), f"memory://{source.parent.name}"
     for path, content in snapshot(source).items():

@@ -11,7 +11,7 @@ import tevent.mxnet as tmx
 from tests.mxnet.models import batches, finished, hooked, mlp, rows
 from tevent._core.recorder import Request
 from tevent.exceptions import SMDebugTypeError
-from tevent.mxnet import arrays
+from tevent.mxnet import _arrays
 
 
 def round_trip(out_dir, value):
@@ -59,7 +59,7 @@ def test_recording_a_dense_model_copies_no_array(out_dir, monkeypatch):
     net(x)
     hook = hooked(out_dir, net)
     monkeypatch.delattr(mx.nd.NDArray, "asnumpy")
-    monkeypatch.delattr(arrays, "_plain_copy")
+    monkeypatch.delattr(_arrays, "_plain_copy")
     with autograd.record():
         y = net(x)
     y.backward()
@@ -78,7 +78,7 @@ def test_dtypes_round_trip(out_dir, dtype):
 
 def test_bfloat16_round_trips(out_dir):
     array = mx.nd.amp_cast(mx.nd.array([1.5, -2.0]), dtype="bfloat16")
-    for value in round_trip(out_dir, array), arrays.numpy_copy(array):
+    for value in round_trip(out_dir, array), _arrays.numpy_copy(array):
         assert (value.dtype, value.tolist()) == (ml_dtypes.bfloat16, [1.5, -2.0])
 
 
@@ -106,10 +106,10 @@ def test_sparse_arrays_are_recorded_dense(out_dir, stype, corner):
 
 def test_a_gpu_array_is_left_to_its_device(monkeypatch):
     array = rows()
-    monkeypatch.setattr(arrays, "_HAS_CUDA", True)
+    monkeypatch.setattr(_arrays, "_HAS_CUDA", True)
     monkeypatch.setattr(mx.nd.NDArray, "ctx", mx.gpu(1))
-    monkeypatch.setattr(arrays, "choice_for", lambda *place: SimpleNamespace(device=place))
-    source = arrays.source_of_array(array)
+    monkeypatch.setattr(_arrays, "choice_for", lambda *place: SimpleNamespace(device=place))
+    source = _arrays.source_of_array(array)
     assert (source.device, source.shape) == (("gpu", 1), array.shape)
     assert source.handle is array
 
@@ -149,7 +149,7 @@ def test_a_weight_is_read_right_while_inference_reorders_it(out_dir, convolution
 
 def test_another_mxnet_version_gets_copies(out_dir, convolution, images, monkeypatch):
     monkeypatch.setattr(mx, "__version__", "1.8.0")
-    monkeypatch.setattr(arrays, "_may_be_blocked", arrays._layout_test())
+    monkeypatch.setattr(_arrays, "_may_be_blocked", _arrays._layout_test())
     output = convolution(images)
     np.testing.assert_array_equal(round_trip(out_dir, output), output.asnumpy())
 

@@ -266,7 +266,7 @@ def test_a_loss_inside_the_graph_is_examined_at_every_step(out_dir, returns_it, 
             return x * 2, losses if returns_it else F.sum(losses)
 
     if returns_it:
-        monkeypatch.setattr("tevent.mxnet.twins.Twin.run", None)
+        monkeypatch.setattr("tevent.mxnet._hybridized.Twin.run", None)
     net = WithLoss()
     net.hybridize()
     with tevent.mxnet.Hook(out_dir, on_error="raise") as hook:

@@ -12,8 +12,8 @@ from tests.devices.portable_properties import PortableProperties
 from tests.devices.shim import HostKernel
 from tests.runs import every_step
 from tevent._devices import paths
-from tevent.mxnet import arrays, devices
-from tevent.mxnet.device_portable import MXNetPortable
+from tevent.mxnet import _devices
+from tevent.mxnet._device_portable import MXNetPortable
 
 
 class TestPortable(PortableProperties):
@@ -29,7 +29,7 @@ class TestPortable(PortableProperties):
 
     @pytest.fixture
     def describe(self, portable):
-        return lambda values: devices.described(portable, mx.nd.array(values, dtype=values.dtype))
+        return lambda values: _devices.described(portable, mx.nd.array(values, dtype=values.dtype))
 
 
 def train(out_dir, **arguments):
@@ -66,13 +66,13 @@ def pretend(request, monkeypatch):
     """Makes every array count as a GPU's, and gives the path that it takes."""
 
     def pretend():
-        devices.choice_for.cache_clear()
-        for module in (arrays, tevent.mxnet.hook):
+        _devices.choice_for.cache_clear()
+        for module in (_arrays, tevent.mxnet.hook):
             monkeypatch.setattr(module, "is_on_gpu", lambda array: True)
         monkeypatch.setattr(paths, "has_cuda_extra", lambda: True)
         monkeypatch.setattr(paths, "launcher_of", lambda index: ShimLauncher())
         monkeypatch.setenv("TEVENT_DEVICE_PATH", request.param)
-        choice = devices.choice_for("cpu", 0)
+        choice = _devices.choice_for("cpu", 0)
         assert choice.path == request.param
         return choice.device
 

@@ -16,8 +16,8 @@ from tests.pytorch.models import mlp, same
 from tests.runs import every_step
 from tevent import modes
 from tevent.exceptions import SMDebugTypeError, TeventWarning
-from tevent.pytorch.optimizers import MOST_UPDATES_IN_A_STEP
-from tevent.pytorch.stepping import MOST_CALLS_IN_A_STEP
+from tevent.pytorch._optimizers import MOST_UPDATES_IN_A_STEP
+from tevent.pytorch._stepping import MOST_CALLS_IN_A_STEP
 
 WEIGHT, GRADIENT = "Sequential_0.weight", "gradient/Sequential_0.weight"
 

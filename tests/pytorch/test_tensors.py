@@ -8,7 +8,7 @@ import tevent
 import tevent.pytorch
 from tests.runs import stored
 from tevent._core.scan import summarize
-from tevent.pytorch.threads import gomp_parallel
+from tevent.pytorch._threads import gomp_parallel
 
 HOOKS = pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.pytorch.Hook])
 

@@ -13,8 +13,8 @@ from benchmarks import browser
 from tests.analysis.runs import write
 from tests.runs import eventually
 from tevent._core.recorder import Request
+from tevent._store.firings import Firing
 from tevent.report import write_report
-from tevent.store.signals import Firing
 
 pytestmark = [
     pytest.mark.slow,

@@ -14,7 +14,7 @@ from benchmarks.workloads.report import record
 from tests.analysis.runs import write, write_workers
 from tests.runs import every_step
 from tevent.cli import main
-from tevent.report import thinning, write_report
+from tevent.report import _thinning, write_report
 
 
 def embedded(path):
@@ -40,8 +40,8 @@ def document(tmp_path):
 
 
 def test_each_cell_holds_the_extremes_of_its_steps(out_dir, rng, document, monkeypatch):
-    monkeypatch.setattr(thinning, "_MOST_SPANS", 7)
-    monkeypatch.setattr("tevent.store.reader._PIECE_ROWS", 1)
+    monkeypatch.setattr(_thinning, "_MOST_SPANS", 7)
+    monkeypatch.setattr("tevent._store.read.reader._PIECE_ROWS", 1)
     values = rng.normal(size=(200, 3)) * 10 ** rng.uniform(-300, 300, (200, 1))
     with every_step(out_dir) as hook:
         for step, value in enumerate(values):
@@ -63,7 +63,7 @@ def test_each_cell_holds_the_extremes_of_its_steps(out_dir, rng, document, monke
 
 
 def test_a_spike_or_nan_on_one_worker_or_in_one_repeat_survives(out_dir, document, monkeypatch):
-    monkeypatch.setattr(thinning, "_MOST_SPANS", 2)
+    monkeypatch.setattr(_thinning, "_MOST_SPANS", 2)
     quiet = [[("x", "output", [1, 1])] for _ in range(20)]
     loud = [list(rows) for rows in quiet]
     loud[3].insert(0, ("x", "output", [1, 500]))
@@ -101,7 +101,7 @@ def test_a_run_without_rows_is_not_shown_as_sound(tmp_path, document):
 
 
 def test_many_small_runs_keep_all_their_steps(out_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr("tevent.report.page.PAGE_BYTES", 5_500_000)  # as if there were many more
+    monkeypatch.setattr("tevent.report._page.PAGE_BYTES", 5_500_000)  # as if there were many more
     trial = write(out_dir, [[("x", "custom", step)] for step in range(5)])
     runs = embedded(write_report([trial] * 10, tmp_path / "r.html"))
     assert cells_of(runs[-1], "x")["step"].tolist() == list(range(5))

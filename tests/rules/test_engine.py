@@ -30,7 +30,7 @@ from tevent.rules import (
     VanishingGradient,
     invoke_rule,
 )
-from tevent.rules.specs import BUILT_IN, check_spec, rule_from
+from tevent.rules._specs import BUILT_IN, check_spec, rule_from
 
 NAN = float("nan")
 

@@ -12,12 +12,12 @@ from tests.cli.running import invoke, lines_of, strict_json
 from tests.rules.verdicts import firings, losses, record, recorded
 from tests.runs import every_step
 from tevent._core.recorder import Request
+from tevent._store.files.folder import RunFolder
+from tevent._store.firings import Firing
+from tevent._store.write.imported import ImportedRun, ImportedWorker
 from tevent.analysis import first_divergence, first_nonfinite
 from tevent.exceptions import DamagedRunError
-from tevent.rules.judgement import explain
-from tevent.store.folder import RunFolder
-from tevent.store.imported import ImportedRun, ImportedWorker
-from tevent.store.signals import Firing
+from tevent.rules._judgement import explain
 
 NAN, INF = math.nan, math.inf
 TRAIN, EVAL = tevent.modes.TRAIN, tevent.modes.EVAL

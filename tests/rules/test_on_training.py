@@ -12,8 +12,8 @@ from tests.rules.training import CLASSES, Job, at_step  # noqa: E402
 from tests.rules.verdicts import firings, steps_of  # noqa: E402
 from tevent.exceptions import InsufficientInformationForRuleInvocation  # noqa: E402
 from tevent.rules import SimilarAcrossRuns  # noqa: E402
-from tevent.rules.checking import DEFAULT_RULES, RunCheck  # noqa: E402
-from tevent.rules.specs import BUILT_IN  # noqa: E402
+from tevent.rules._checking import DEFAULT_RULES, RunCheck  # noqa: E402
+from tevent.rules._specs import BUILT_IN  # noqa: E402
 
 STATISTICS = {"reduction_config": tevent.ReductionConfig()}
 WEIGHTS = {"save_all": False, "include_collections": ["weights"]}
@@ -414,7 +414,7 @@ def test_inside_training_the_verdicts_are_those_on_the_stored_run(out_dir):
             job.model.head.bias[0] = math.inf
 
     specs = [spec for spec in QUIET if spec != "StalledTrainingRule"]
-    rules = [tevent.rules.specs.rule_from(spec, None) for spec in specs]
+    rules = [tevent.rules._specs.rule_from(spec, None) for spec in specs]
     trial = Job(out_dir, fault, rules=rules).epochs(3).trial()
     stored = [firing for spec in specs for firing in firings(spec, trial)]
     assert len({firing.rule for firing in stored}) >= 8

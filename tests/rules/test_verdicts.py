@@ -11,7 +11,7 @@ from tests.rules.verdicts import firings, losses, record, recorded, steps_of
 from tests.runs import every_step
 from tevent._core.recorder import Request
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugValueError
-from tevent.rules.specs import BUILT_IN, rule_from
+from tevent.rules._specs import BUILT_IN, rule_from
 
 TRAIN, EVAL = tevent.modes.TRAIN, tevent.modes.EVAL
 INF, NAN = math.inf, math.nan

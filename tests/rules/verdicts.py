@@ -4,7 +4,7 @@ import numpy as np
 
 import tevent
 from tests.runs import every_step
-from tevent.rules.specs import rule_from
+from tevent.rules._specs import rule_from
 
 
 def _in_chunks(spec, trial, size):

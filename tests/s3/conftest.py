@@ -4,7 +4,7 @@ import pytest
 
 from tests.s3.proxy import Proxy
 from tests.s3.server import BUCKET, environment_for, s3_server
-from tevent.store import retries
+from tevent._store.files import retries
 
 
 @pytest.fixture(scope="session")

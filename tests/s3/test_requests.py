@@ -9,8 +9,8 @@ import pytest
 
 import tevent
 from tests.runs import every_step, record_steps
-from tevent.store import publisher, writer
-from tevent.store.format import EVENTS, EventFile, tensor_file_path
+from tevent._store.format import EVENTS, EventFile, tensor_file_path
+from tevent._store.write import publisher, writer
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 
 import tevent
 from tests.runs import every_step, record_steps
-from tevent.config.command_line import without_values
+from tevent.config._command_line import without_values
 
 
 def environment_of(out_dir):

@@ -18,8 +18,8 @@ from tests.durability.jobs import advance, as_rank, kill, worker
 from tests.runs import every_step, record_steps
 from tests.test_docs import examples
 from tevent._core.recorder import Request
+from tevent._store.read.tensor_slices import WHOLE_BYTES
 from tevent.exceptions import DamagedRunError, RunNotFound, TeventWarning
-from tevent.store.stretches import WHOLE_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:PySpark does not yet fully")]
 

@@ -9,8 +9,9 @@ import pytest
 import tevent
 from tests.runs import eventually, every_step, record_steps
 from tests.store.faulty import FullDisk, faulty
+from tevent._store.files import retries
+from tevent._store.write import outbox
 from tevent.exceptions import DataLossError, TensorUnavailableForStep, TeventWarning
-from tevent.store import outbox, retries
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,10 @@ import xxhash
 
 import tevent
 from tests.runs import eventually, every_step, record_steps, stored
+from tevent._store.format import EVENTS_SCHEMA, TENSORS_SCHEMA
+from tevent._store.parquet import event_files
+from tevent._store.write import merger
 from tevent.exceptions import DamagedRunError, TeventWarning, UnsupportedFormatVersion
-from tevent.store import event_files, merger
-from tevent.store.format import EVENTS_SCHEMA, TENSORS_SCHEMA
 
 
 def only(paths):

@@ -13,6 +13,10 @@ import tevent
 from tests.durability.jobs import ANOTHER_MACHINE, edit_head, head_file, kill, plain_rows
 from tests.runs import eventually, every_step, record_steps
 from tests.store.faulty import FullDisk, faulty
+from tevent._store.files import folder, presence, retries
+from tevent._store.parquet import event_files
+from tevent._store.read import row_groups
+from tevent._store.write import delivery
 from tevent.exceptions import (
     DamagedRunError,
     DataLossError,
@@ -20,8 +24,7 @@ from tevent.exceptions import (
     SMDebugValueError,
     TeventWarning,
 )
-from tevent.store import delivery, event_files, folder, presence, retries, row_groups
-from tevent.trials.news import follow
+from tevent.trials._live_feed import follow
 
 EVERYWHERE = ("heads", "collections", "live", "events", "tensors")
 
@@ -260,7 +263,7 @@ def test_a_run_that_went_to_such_a_folder_can_still_be_opened(tmp_path, monkeypa
 def test_a_file_that_vanishes_half_read_gives_no_row_twice(out_dir, monkeypatch):
     monkeypatch.setattr(event_files, "ROW_GROUP_ROWS", 4)
     monkeypatch.setattr(row_groups, "WHOLE_FILE_BYTES", 0)
-    monkeypatch.setattr("tevent.store.reader._PIECE_ROWS", 1)
+    monkeypatch.setattr("tevent._store.read.reader._PIECE_ROWS", 1)
     hook = record_steps(every_step(out_dir), 10)
     state = hook.state_dict()
     record_steps(hook, 10).close()

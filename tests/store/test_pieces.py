@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tevent.store.pieces import write_pieces
+from tevent._store.files.pieces import write_pieces
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ import tevent
 from tests.torture.lives import DEATHS, EARLY_DEATHS, EARLY_FAULTS, Run
 from tests.torture.rows import hear_warnings_by_thread
 from tests.torture.stores import Bucket, Disk, opened
-from tevent.store import retries
+from tevent._store.files import retries
 
 MOST_LIVES_OF_A_RUN = 7
 SPARE_KILLS = 60

@@ -29,8 +29,10 @@ from tests.s3.server import KEY, SECRET
 from tests.torture import power
 from tests.torture.journal import Journal
 from tests.torture.rows import NAMES, content, nth_row
+from tevent._store import liveness
+from tevent._store.files import retries
+from tevent._store.write import merger
 from tevent.exceptions import SMDebugRuntimeError, TeventWarning
-from tevent.store import liveness, merger, retries
 
 
 def _load_once():

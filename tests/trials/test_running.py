@@ -7,9 +7,9 @@ import pytest
 
 import tevent
 from tests.runs import eventually, every_step, record_steps
+from tevent._store.write import merger
 from tevent.analysis.utils import no_refresh, refresh
 from tevent.exceptions import RunNotFound, StepNotYetAvailable, TeventWarning, WaitTimeout
-from tevent.store import merger
 from tevent.trials import StepState
 
 

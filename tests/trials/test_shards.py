@@ -6,7 +6,7 @@ import pytest
 import tevent
 from tests.runs import every_step
 from tevent.exceptions import ShardsMissing, StepNotYetAvailable, TensorUnavailableForStep
-from tevent.trials.reductions import COUNT_COLUMNS, REDUCTIONS
+from tevent.trials._reductions import COUNT_COLUMNS, REDUCTIONS
 
 # Each rank's rows and columns of a 5 x 4 matrix.
 SPLITS = {

@@ -14,7 +14,7 @@ from tests.conftest import ROOT
 from tests.runs import every_step
 from tevent._core.recorder import Request
 from tevent.exceptions import SMDebugValueError, StopTraining, TeventWarning
-from tevent.pytorch import replay, snapshots
+from tevent.pytorch import _snapshots, replay
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -228,7 +228,7 @@ def test_masks_and_a_scalers_overflows_do_not_use_the_capture_up(out_dir):
 
 
 def test_a_fault_that_a_device_reports_late_gets_its_own_steps_parameters(out_dir, monkeypatch):
-    monkeypatch.setattr(snapshots, "reports_late", lambda device: True)
+    monkeypatch.setattr(_snapshots, "reports_late", lambda device: True)
     model, outputs = nn.Linear(2, 1), []
     with capturing(out_dir) as hook:
         hook.register_module(model)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tevent._core.scan import summarize_parts
 from tevent._devices.device import Device, DeviceTensor
 from tevent._devices.kernel import BLOCK_BYTES
-from tevent.config.spelling import did_you_mean
+from tevent._warnings import warn_safely
+from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugRuntimeError, SMDebugValueError
-from tevent.store.notices import warn_safely
 
 if TYPE_CHECKING:
     from tevent._devices.fused import Launcher

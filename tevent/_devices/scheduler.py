@@ -13,8 +13,8 @@ from tevent._devices.collector import Collector
 from tevent._devices.device import MOST_ELEMENTS_COPIED_FREELY, Bytes, Device, DeviceTensor
 from tevent._devices.jobs import Copy, Mark, Reduction, now_microseconds
 from tevent._devices.pinned import PinnedBuffers
-from tevent.store.spool import number_from_environment
-from tevent.store.writer import RunWriter
+from tevent._store.write.spool import number_from_environment
+from tevent._store.write.writer import RunWriter
 
 PIECE_BYTES = 16 << 20
 JOB_BYTES = 1024

@@ -6,8 +6,8 @@ import json
 import operator
 import re
 
-from tevent.config.collection import Collection
-from tevent.config.naming import is_loss
+from tevent.config._collection import Collection
+from tevent.config._naming import is_loss
 from tevent.exceptions import SMDebugError
 
 _KIND_BY_NAME = {

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from tevent._smdebug_import.collections import Collections
 from tevent._smdebug_import.layout import Layout, WorkerFiles
 from tevent._smdebug_import.steps import Step
+from tevent._store.files.folder import Location, RunFolder
+from tevent._store.records import FAILED
+from tevent._store.write.imported import ImportedRun, ImportedWorker
 from tevent.exceptions import SMDebugValueError
-from tevent.store.folder import Location, RunFolder
-from tevent.store.imported import ImportedRun, ImportedWorker
-from tevent.store.records import FAILED
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tevent.config.modes import ModeKeys
+from tevent.config._modes import ModeKeys
 
 # Field numbers, by message.
 _WALL_TIME, _STEP, _SUMMARY = 1, 2, 5  # Event

@@ -14,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import HEADS
 from tevent.exceptions import RunNotFound, StoreUnavailable
-from tevent.store.folder import RunFolder
-from tevent.store.format import HEADS
 
 END_MARKER = "training_job_end.ts"
 _COLLECTIONS = re.compile(r"collections/\d+/([^/]+)_collections\.json")

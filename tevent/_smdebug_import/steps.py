@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tevent._smdebug_import.events import Event, decode_event
 from tevent._smdebug_import.layout import StepFiles
 from tevent._smdebug_import.records import record_at
-from tevent.config.modes import ModeKeys
-from tevent.trials.reductions import REDUCTIONS
+from tevent.config._modes import ModeKeys
+from tevent.trials._reductions import REDUCTIONS
 
 _REDUCTION = re.compile(rf"smdebug/reductions/({'|'.join(REDUCTIONS)})/(.+)", re.DOTALL)
 

@@ -12,18 +12,18 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
 from tevent._core.scan import COUNTS, STATISTICS
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import CAPTURE
+from tevent._store.read.reader import RunReader
+from tevent._store.read.values import VALUE_COLUMNS, has_value
+from tevent._store.records import RUNNING
 from tevent._tensorboard import histograms
 from tevent._tensorboard.event_files import EventFiles
 from tevent._tensorboard.tags import Roles
-from tevent.config.modes import str_to_mode_keys
+from tevent._warnings import warn_safely
+from tevent.config._modes import str_to_mode_keys
 from tevent.exceptions import DamagedRunError, StoreUnavailable
-from tevent.store.folder import RunFolder
-from tevent.store.format import CAPTURE
-from tevent.store.notices import warn_safely
-from tevent.store.reader import RunReader
-from tevent.store.records import RUNNING
-from tevent.store.values import VALUE_COLUMNS, has_value
-from tevent.trials.reductions import from_columns, is_imported
+from tevent.trials._reductions import from_columns, is_imported
 
 _COLUMNS = (
     *(*VALUE_COLUMNS, *COUNTS, *STATISTICS),

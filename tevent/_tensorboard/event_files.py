@@ -8,9 +8,9 @@ import os
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tevent.store.folder import RunFolder
-from tevent.store.records import StartRecord
-from tevent.store.retries import retried
+from tevent._store.files.folder import RunFolder
+from tevent._store.files.retries import retried
+from tevent._store.records import StartRecord
 
 # An object cannot be appended to, so it is replaced as it grows, until it has this size.
 LARGEST_OBJECT_BYTES = 1 << 20

@@ -8,9 +8,9 @@ import os
 import queue
 import threading
 
-from tevent.store.folder import RunFolder
-from tevent.store.notices import warn_safely
-from tevent.store.reader import RunReader
+from tevent._store.files.folder import RunFolder
+from tevent._store.read.reader import RunReader
+from tevent._warnings import warn_safely
 
 _SHORTEST_PAUSE = 0.1
 _SHORTEST_REMOTE_PAUSE = 10.0  # each round reads the head of every worker

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 
 from tevent._extras import require
-from tevent.config import literals
-from tevent.config.json_file import read_json_document
+from tevent._store.files.filesystems import local_path
+from tevent._store.format import FOLDERS
+from tevent.config import _literals
+from tevent.config._json_file import read_json_document
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.store.filesystems import local_path
-from tevent.store.format import FOLDERS
 
 SAGEMAKER_CONFIG_PATH = "/opt/ml/input/config/tensorboardoutputconfig.json"
 
@@ -18,7 +18,7 @@ def destination(
     out_dir: str | os.PathLike[str], export_tensorboard: object, tensorboard_dir: object
 ) -> str | None:
     """An absolute path or a URL; None if nothing is exported. A folder alone turns export on."""
-    wanted = literals.flag(export_tensorboard, "export_tensorboard")
+    wanted = _literals.flag(export_tensorboard, "export_tensorboard")
     if not isinstance(tensorboard_dir, str | os.PathLike | None):
         raise SMDebugTypeError(f"tensorboard_dir is a path or a URL, not {tensorboard_dir!r}")
     folder = os.fspath(tensorboard_dir or "")

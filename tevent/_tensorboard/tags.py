@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tevent.config.collection import BUILT_IN_COLLECTIONS, Collection, CollectionKeys
+from tevent.config._collection import BUILT_IN_COLLECTIONS, Collection, CollectionKeys
 
 _SCALAR_COLLECTIONS = {
     CollectionKeys.LOSSES,

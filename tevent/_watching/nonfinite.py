@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tevent._core.recorder import Request
-from tevent.config.naming import GRADIENT_KINDS, HAND_SAVED_KINDS, names_a_loss
-from tevent.store.format import CAPTURE
+from tevent._store.format import CAPTURE
+from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS, names_a_loss
 
 _MAY_BE_MASKED = ("input", "output", "buffer", "custom")
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from tevent.config.modes import ModeKeys
-from tevent.store.reader import RunReader
-from tevent.store.recent import RecentReader
-from tevent.store.signals import Firing
-from tevent.store.writer import RunWriter
+from tevent._store.firings import Firing
+from tevent._store.read.reader import RunReader
+from tevent._store.read.recent import RecentReader
+from tevent._store.write.writer import RunWriter
+from tevent.config._modes import ModeKeys
 from tevent.trials import Trial
 
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 from tevent._core.recorder import Recorder
 from tevent._logging import get_logger
+from tevent._store.liveness import HEARTBEAT_SECONDS
+from tevent._store.write.writer import RunWriter
+from tevent._warnings import warn_safely
 from tevent._watching.own_trial import OwnTrial
 from tevent.exceptions import InsufficientInformationForRuleInvocation, StopTraining
 from tevent.rules import Rule
-from tevent.rules.built_in import BuiltIn
-from tevent.rules.following import Cursor
-from tevent.rules.specs import rule_from
-from tevent.store.liveness import HEARTBEAT_SECONDS
-from tevent.store.notices import warn_safely
-from tevent.store.writer import RunWriter
+from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._specs import rule_from
+from tevent.rules._step_feed import Cursor
 from tevent.trials import Trial
 
 STEPS_BEFORE_DOUBT = 1000

@@ -6,15 +6,15 @@ import contextlib
 import threading
 import time
 
-from tevent._recording.attempt import Attempt
-from tevent._recording.signals import Notice
-from tevent._watching.agreement import Agreement
+from tevent._session.attempt import Attempt
+from tevent._session.signals import Notice
+from tevent._store.files.folder import RunFolder
+from tevent._store.firings import requested_stop
+from tevent._store.format import STOPS
+from tevent._store.liveness import HEARTBEAT_SECONDS
+from tevent._store.read.roster import Roster
+from tevent._watching.stop_vote import Agreement
 from tevent.exceptions import SMDebugError
-from tevent.store.folder import RunFolder
-from tevent.store.format import STOPS
-from tevent.store.liveness import HEARTBEAT_SECONDS
-from tevent.store.roster import Roster
-from tevent.store.signals import requested_stop
 
 
 class Stop:

@@ -1,8 +1,8 @@
 """Questions asked of a run."""
 
-from tevent.analysis.divergence import Comparison, Divergence, compare_runs, first_divergence
-from tevent.analysis.histograms import Estimate, Histogram, histogram
-from tevent.analysis.nonfinite import NonFinite, first_nonfinite
+from tevent.analysis._divergence import Comparison, Divergence, compare_runs, first_divergence
+from tevent.analysis._histograms import Estimate, Histogram, histogram
+from tevent.analysis._nonfinite import NonFinite, first_nonfinite
 
 __all__ = [
     "Comparison",

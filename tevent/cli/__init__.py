@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import click
 
 import tevent
-from tevent.cli.output import one_line_errors, one_line_warnings, print_notice
-from tevent.config.spelling import did_you_mean
+from tevent.cli._output import one_line_errors, one_line_warnings, print_notice
+from tevent.config._spelling import did_you_mean
 
 __all__ = ["main"]
 
@@ -45,7 +45,7 @@ class _Commands(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"there is no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
-        module = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
+        module = importlib.import_module(f"{__name__}._commands.{cmd_name.replace('-', '_')}")
         command: click.Command = module.command
         return command
 

@@ -4,7 +4,7 @@ from tevent._extras import require
 
 require("mindspore", extra="mindspore")
 
-from tevent.mindspore.callback import TeventCallback
+from tevent.mindspore._callback import TeventCallback
 from tevent.mindspore.hook import Hook
 
 __all__ = ["Hook", "TeventCallback"]

@@ -10,17 +10,17 @@ import numpy as np
 from mindspore import Tensor, amp, nn
 
 import tevent.hook
-from tevent._recording import arguments
-from tevent._recording.nested import leaves_of_type
-from tevent._recording.plan import Plan
-from tevent._recording.sources import asnumpy
-from tevent.config.collection import CollectionKeys
-from tevent.config.modes import ModeKeys
+from tevent._session import arguments
+from tevent._session.nested import leaves_of_type
+from tevent._session.plan import Plan
+from tevent._session.sources import asnumpy
+from tevent._warnings import warn_safely
+from tevent.config._collection import CollectionKeys
+from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.mindspore import taps
-from tevent.mindspore.gradients import BackwardPass, paired
-from tevent.mindspore.roots import Root
-from tevent.store.notices import warn_safely
+from tevent.mindspore import _taps
+from tevent.mindspore._gradients import BackwardPass, paired
+from tevent.mindspore._roots import Root
 
 __all__ = ["Hook"]
 
@@ -131,7 +131,7 @@ class Hook(tevent.hook.Hook):
         self._layers = {id(cell): (name, cell) for name, cell in reversed(layers)}
         self._layers.update({id(loss): (type(loss).__name__, loss) for loss in self._losses})
         if self._layers.keys() != earlier:
-            taps.listen(self)
+            _taps.listen(self)
             self._replan()
 
     def _layer_names(self, layer: Any) -> list[str]:
@@ -139,7 +139,7 @@ class Hook(tevent.hook.Hook):
         return [entry[0]] if entry else []
 
     def _detach(self) -> None:
-        taps.stop_listening(self)
+        _taps.stop_listening(self)
         never_trained = self._was_set_to_train and self._counters["TRAIN"] < 0
         if (
             self._roots
@@ -218,7 +218,7 @@ class Hook(tevent.hook.Hook):
             if not self._running:
                 self._forward_began()
             self._running.append(cell)
-            self._called_since_backward |= cell.requires_grad or taps.is_differentiating()
+            self._called_since_backward |= cell.requires_grad or _taps.is_differentiating()
         if plan := self._plan:
             prefix, inputs = f"{entry[0]}_input", (args, kwargs)
             if self._is_inner(cell):
@@ -248,7 +248,7 @@ class Hook(tevent.hook.Hook):
         if is_ours and not (self._running or self._called_since_backward):
             self._forward_began()  # it was compiled, and the weights are still those that it used
             self._has_seen_inside = False
-        if is_ours and not (self._running or taps.is_differentiating()):
+        if is_ours and not (self._running or _taps.is_differentiating()):
             self._called_since_backward = False
         plan = self._plan
         if not plan or not (is_ours or self._inputs):

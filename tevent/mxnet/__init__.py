@@ -17,7 +17,7 @@ from tevent import (
     create_trial,
     modes,
 )
-from tevent._recording.singleton import current_hook, del_hook, set_hook
+from tevent._session.singleton import current_hook, del_hook, set_hook
 from tevent.hook import Hook as _AnyHook
 from tevent.mxnet.hook import Hook
 

@@ -16,16 +16,16 @@ from mxnet.symbol import Symbol
 
 import tevent.hook
 from tevent._core.recorder import Request
-from tevent._recording.nested import leaves_of_type
-from tevent._recording.plan import Plan
-from tevent.config.collection import MXNET_LOSS_REGEX, CollectionKeys
+from tevent._session.nested import leaves_of_type
+from tevent._session.plan import Plan
+from tevent.config._collection import MXNET_LOSS_REGEX, CollectionKeys
 from tevent.exceptions import SMDebugTypeError
-from tevent.mxnet.arrays import in_plain_layout, is_on_gpu, source_of_array, wait_for_readers
-from tevent.mxnet.gradients import GradientWatch
-from tevent.mxnet.models import Models, descendants
-from tevent.mxnet.parameters import gradient_of, is_initialized, value_of
-from tevent.mxnet.taps import Tap
-from tevent.mxnet.twins import Entry, Twin, twin_of
+from tevent.mxnet._arrays import in_plain_layout, is_on_gpu, source_of_array, wait_for_readers
+from tevent.mxnet._gradients import GradientWatch
+from tevent.mxnet._hybridized import Entry, Twin, twin_of
+from tevent.mxnet._models import Models, descendants
+from tevent.mxnet._parameters import gradient_of, is_initialized, value_of
+from tevent.mxnet._taps import Tap
 
 __all__ = ["Hook"]
 

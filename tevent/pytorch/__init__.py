@@ -17,10 +17,10 @@ from tevent import (
     create_trial,
     modes,
 )
-from tevent._recording.singleton import current_hook, del_hook, set_hook
+from tevent._session.singleton import current_hook, del_hook, set_hook
 from tevent.hook import Hook as _AnyHook
+from tevent.pytorch._replaying import replay
 from tevent.pytorch.hook import Hook
-from tevent.pytorch.replaying import replay
 
 __all__ = [
     "Collection",

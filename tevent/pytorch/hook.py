@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 import tevent.hook
-from tevent._recording import arguments
-from tevent.config.collection import CollectionKeys
+from tevent._session import arguments
+from tevent.config._collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch.compiling import guard_module_hooks, never_compiled
-from tevent.pytorch.layers import Layers
-from tevent.pytorch.optimizers import checked_optimizer, checked_scaler
-from tevent.pytorch.parameters import DueParameters
-from tevent.pytorch.roots import Root, checked_module, class_name, unwrapped
-from tevent.pytorch.shards import refuse_flattened
-from tevent.pytorch.snapshots import Snapshots
+from tevent.pytorch._compiling import guard_module_hooks, never_compiled
+from tevent.pytorch._layers import Layers
+from tevent.pytorch._optimizers import checked_optimizer, checked_scaler
+from tevent.pytorch._parameters import DueParameters
+from tevent.pytorch._roots import Root, checked_module, class_name, unwrapped
+from tevent.pytorch._shards import refuse_flattened
+from tevent.pytorch._snapshots import Snapshots
 
 __all__ = ["Hook"]
 

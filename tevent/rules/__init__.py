@@ -1,25 +1,25 @@
 """Rules judge a run step by step: inside training, from another process, or afterwards."""
 
-from tevent.analysis.refreshing import no_refresh
+from tevent._store.firings import Firing
+from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import RuleEvaluationConditionMet
+from tevent.rules._builtin.activations import DeadRelu, SaturatedActivation
+from tevent.rules._builtin.changes import UnchangedTensor, WeightUpdateRatio
+from tevent.rules._builtin.classification import ClassImbalance, Confusion
+from tevent.rules._builtin.comparison import ReplicaMismatch, SimilarAcrossRuns
+from tevent.rules._builtin.generalization import Overfit, Overtraining
+from tevent.rules._builtin.initialization import PoorWeightInitialization
+from tevent.rules._builtin.inputs import CheckInputImages
+from tevent.rules._builtin.magnitudes import AllZero, TensorVariance, VanishingGradient
+from tevent.rules._builtin.nonfinite import ExplodingTensor
+from tevent.rules._builtin.progress import LossNotDecreasing
+from tevent.rules._builtin.rises import DivergingLoss
+from tevent.rules._builtin.spikes import GradientSpike, LossSpike
+from tevent.rules._builtin.stalls import StalledTrainingRule
 from tevent.rules.action import Actions
-from tevent.rules.activations import DeadRelu, SaturatedActivation
-from tevent.rules.changes import UnchangedTensor, WeightUpdateRatio
-from tevent.rules.classes import ClassImbalance, Confusion
-from tevent.rules.comparison import ReplicaMismatch, SimilarAcrossRuns
-from tevent.rules.generalization import Overfit, Overtraining
-from tevent.rules.initialization import PoorWeightInitialization
-from tevent.rules.inputs import CheckInputImages
-from tevent.rules.magnitudes import AllZero, TensorVariance, VanishingGradient
-from tevent.rules.nonfinite import ExplodingTensor
-from tevent.rules.progress import LossNotDecreasing
 from tevent.rules.req_tensors import RequiredTensors, RequiredTensorsForTrial
-from tevent.rules.rises import DivergingLoss
 from tevent.rules.rule import Rule
 from tevent.rules.rule_invoker import invoke_rule
-from tevent.rules.spikes import GradientSpike, LossSpike
-from tevent.rules.stalls import StalledTrainingRule
-from tevent.store.signals import Firing
 
 __all__ = [
     "Actions",

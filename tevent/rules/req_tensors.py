@@ -12,7 +12,7 @@ from tevent.exceptions import (
     StepUnavailable,
 )
 from tevent.trials import StepState, Tensor, Trial
-from tevent.trials.tensor import GLOBAL
+from tevent.trials._tensor import GLOBAL
 
 __all__ = ["RequiredTensors", "RequiredTensorsForTrial"]
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, cast
 
 from tevent._logging import get_logger
-from tevent.analysis.refreshing import no_refresh
+from tevent._store.firings import Firing
+from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
@@ -18,12 +19,11 @@ from tevent.exceptions import (
     TensorUnavailable,
     TensorUnavailableForStep,
 )
+from tevent.rules._ledger import Ledger, Verdict
 from tevent.rules.action import Actions
-from tevent.rules.ledger import Ledger, Verdict
 from tevent.rules.req_tensors import RequiredTensors, await_step
-from tevent.store.signals import Firing
 from tevent.trials import Trial
-from tevent.trials.tensor import GLOBAL
+from tevent.trials._tensor import GLOBAL
 
 __all__ = ["Rule"]
 

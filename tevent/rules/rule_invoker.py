@@ -7,6 +7,7 @@ import itertools
 import math
 import warnings
 
+from tevent._store.records import RUNNING
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
@@ -14,12 +15,11 @@ from tevent.exceptions import (
     RuleEvaluationConditionMet,
     TeventWarning,
 )
-from tevent.rules.built_in import BuiltIn
-from tevent.rules.following import Cursor, keep_polling
+from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._step_feed import Cursor, keep_polling
 from tevent.rules.rule import ABSENCES, Rule
-from tevent.store.records import RUNNING
 from tevent.trials import Trial
-from tevent.trials.tensor import GLOBAL
+from tevent.trials._tensor import GLOBAL
 
 __all__ = ["invoke_rule"]
 

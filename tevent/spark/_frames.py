@@ -15,14 +15,14 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import DataType, StructField, StructType
 
-from tevent.config.patterns import checked_patterns
+from tevent._store.format import EVENTS_SCHEMA
+from tevent._store.read.inventory import Inventory, Span, take_inventory
+from tevent._store.read.reader import RunReader
+from tevent.config._patterns import checked_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.spark import _tasks
 from tevent.spark._runs import Run, Runs, StorageOptions, named_runs
-from tevent.store.format import EVENTS_SCHEMA
-from tevent.store.inventory import Inventory, Span, take_inventory
-from tevent.store.reader import RunReader
-from tevent.trials.opening import wait_for_run
+from tevent.trials._opening import wait_for_run
 from tevent.trials.trial import step_list
 
 Patterns = str | Iterable[str] | None

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tevent._store.files.folder import Location, RunFolder
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.store.folder import Location, RunFolder
 
 Runs = Location | Iterable[Location] | Mapping[str, Location]
 StorageOptions = Mapping[str, Any] | None

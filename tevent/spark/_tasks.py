@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tevent._store.files.folder import RunFolder
+from tevent._store.read.inventory import Span, read_span
+from tevent._store.read.tensor_slices import read_stretches
+from tevent._store.read.values import VALUE_COLUMNS, read_value
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
 from tevent.spark._runs import Run
-from tevent.store.folder import RunFolder
-from tevent.store.inventory import Span, read_span
-from tevent.store.stretches import read_stretches
-from tevent.store.values import VALUE_COLUMNS, read_value
 
 Batches = Iterable[pa.RecordBatch]
 Row = dict[str, Any]

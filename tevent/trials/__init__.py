@@ -1,6 +1,6 @@
 """Reads runs back, finished or running."""
 
-from tevent.trials.tensor import StepState, Tensor
+from tevent.trials._tensor import StepState, Tensor
 from tevent.trials.trial import Trial, create_trial
 
 LocalTrial = S3Trial = Trial

@@ -17,10 +17,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tevent.config.collection import Collection, checked_patterns
-from tevent.config.command_line import without_values
-from tevent.config.modes import ModeKeys, checked_mode
-from tevent.config.spelling import did_you_mean
+from tevent._store.files.folder import Location, RunFolder
+from tevent._store.firings import Firing, firings_file, stop_file
+from tevent._store.format import EVENTS_SCHEMA, HEADS
+from tevent._store.read.reader import ALL_STEPS, RunReader
+from tevent._store.records import FAILED, FINISHED, RUNNING
+from tevent.config._collection import Collection, checked_patterns
+from tevent.config._command_line import without_values
+from tevent.config._modes import ModeKeys, checked_mode
+from tevent.config._spelling import did_you_mean
 from tevent.exceptions import (
     NoMoreData,
     RunNotFound,
@@ -32,15 +37,10 @@ from tevent.exceptions import (
     TeventWarning,
     WaitTimeout,
 )
-from tevent.store.folder import Location, RunFolder
-from tevent.store.format import EVENTS_SCHEMA, HEADS
-from tevent.store.reader import ALL_STEPS, RunReader
-from tevent.store.records import FAILED, FINISHED, RUNNING
-from tevent.store.signals import Firing, firings_file, stop_file
-from tevent.trials.index import Integers, NameIndex, StepIndex
-from tevent.trials.opening import OPEN_TIMEOUT, wait_for_run
-from tevent.trials.polling import Patience
-from tevent.trials.tensor import GLOBAL, StepState, Tensor
+from tevent.trials._index import Integers, NameIndex, StepIndex
+from tevent.trials._opening import OPEN_TIMEOUT, wait_for_run
+from tevent.trials._polling import Patience
+from tevent.trials._tensor import GLOBAL, StepState, Tensor
 
 _EVENT_ORDER = ("step", "worker", "attempt", "writer", "seq")
 
@@ -108,7 +108,7 @@ class Trial:
         return f"<Trial {self.name!r} at {self._reader.folder.url!r}: {self._reader.status}>"
 
     def _repr_html_(self) -> str:
-        from tevent.trials.summaries import trial_html
+        from tevent.trials._summaries import trial_html
 
         return trial_html(self)
 

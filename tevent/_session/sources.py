@@ -1,0 +1,111 @@
+"""Turns what a user hands to a hook into something that the core reads."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tevent._core.view import checked_view_of
+from tevent._devices import dlpack
+from tevent._devices.awaited import awaited_tensor
+from tevent.exceptions import SMDebugTypeError
+
+
+class Strings(NamedTuple):
+    items: list[str]
+    shape: tuple[int, ...]
+
+
+def _is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_tensor_of_one(value: Any) -> bool:
+    """Whether a framework's tensor has one element, be that readable or not."""
+    is_tensor = hasattr(value, "shape") and not isinstance(value, np.ndarray | np.generic)
+    return is_tensor and math.prod(value.shape) == 1
+
+
+def bytes_reached(tensor: Any) -> int:
+    """How much of its storage a strided tensor of PyTorch or MindSpore needs."""
+    shape, strides = tensor.shape, tensor.stride()
+    last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
+    return int((last + 1) * tensor.itemsize) if all(shape) else 0
+
+
+def refuse_storage(size: int, needed: int) -> NoReturn:
+    state = f"holds {size} of the {needed} bytes that it needs" if size else "has been freed"
+    raise SMDebugTypeError(f"its storage {state}")
+
+
+def asnumpy(tensor: Any) -> Any:
+    """For MXNet and MindSpore. The latter would make up zeros for a storage that was resized."""
+    if hasattr(tensor, "untyped_storage"):
+        if getattr(tensor, "has_init", False) and type(tensor).__name__ == "Parameter":
+            raise SMDebugTypeError("it has yet to be initialised, which reading it would do")
+        try:
+            size = tensor.untyped_storage().nbytes()
+        except RuntimeError:  # it is on no device yet
+            pass
+        else:
+            if size < (needed := bytes_reached(tensor)):
+                refuse_storage(size, needed)
+    return tensor.asnumpy()
+
+
+def _detached(value: Any) -> Any:
+    """Lists of a framework's tensors, in a form that NumPy can stack."""
+    if isinstance(value, list | tuple):
+        return value if set(map(type, value)) <= {int, float} else list(map(_detached, value))
+    if _is_torch_tensor(value):
+        from tevent.pytorch._tensors import on_host
+
+        return on_host(value).numpy(force=True)
+    if hasattr(value, "asnumpy"):
+        return asnumpy(value)
+    if hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype.kind in "biufc":
+        checked_view_of(array)  # before NumPy copies it
+    return value
+
+
+def source_of(value: Any) -> object:
+    """`Strings`, a `DeviceTensor`, or what `view_of` takes. A lone value has shape (1,)."""
+    if isinstance(value, str):
+        return Strings([str(value)], (1,))
+    if isinstance(value, int | float | complex | np.generic):
+        value = np.array([value])
+    elif isinstance(value, list | tuple | range):
+        value = np.array(_detached(value))
+    elif _is_torch_tensor(value):
+        # Whatever the hook: such a tensor's own DLPack export may leave out a pending negation.
+        from tevent.pytorch._tensors import tensor_source
+
+        return tensor_source(value)
+    elif not isinstance(value, np.ndarray):
+        index = dlpack.cuda_index(value)
+        tensor = None if index is None else dlpack.device_tensor(value, index)
+        if tensor := tensor or awaited_tensor(value):
+            return tensor
+        if index is not None:  # CuPy insists on get
+            value = value.get() if hasattr(value, "get") else np.asarray(value)
+
+    if not isinstance(value, np.ndarray):
+        try:
+            return checked_view_of(value)
+        except (SMDebugTypeError, BufferError):
+            if hasattr(value, "asnumpy"):
+                value = asnumpy(value)
+            elif hasattr(value, "__array__"):
+                value = np.asarray(value)
+            else:
+                raise
+    if value.dtype.kind == "S":
+        value = np.char.decode(value, "utf-8")
+    if value.dtype.kind in "UT":
+        return Strings(value.ravel().tolist(), value.shape)
+    return checked_view_of(value)

@@ -1,0 +1,344 @@
+"""A run's folder on any fsspec filesystem. Paths are relative to the run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import posixpath
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from tevent._store.files import presence
+from tevent._store.files.content import Content, Copy, Overtaken, as_bytes, confirm, sync
+from tevent._store.files.filesystems import (
+    connect,
+    has_one_connection,
+    is_object_store,
+    is_s3,
+    local_path,
+    without_caches,
+)
+from tevent._store.files.placement import Placement
+from tevent._store.files.presence import Absence, Presence
+from tevent._store.files.ranges import RangeReader, read_range
+from tevent._store.files.redaction import has_user_info, redacted
+from tevent._store.files.retries import is_lasting, jittered, retried
+from tevent._store.format import FOLDERS, HEADS, STAGING
+from tevent._warnings import warn_safely
+from tevent.exceptions import SMDebugError, SMDebugTypeError, SMDebugValueError, StoreUnavailable
+
+_T = TypeVar("_T")
+Location = str | os.PathLike[str]
+
+READ_TRIES = 8
+MOMENT_SECONDS = 2.0  # for which a missing run is waited for by those who must not wait long
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_LARGEST_PUT = 5 << 30
+# A file replaced twice within the clock's resolution would look unchanged.
+_COARSEST_MTIME_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    version: object
+    """Changes when the file does. None where the listing cannot tell."""
+
+
+def _version(info: Mapping[str, Any]) -> object:
+    if tag := info.get("ETag") or info.get("etag"):
+        return tag
+    modified = info.get("mtime")
+    if isinstance(modified, float) and time.time() - modified > _COARSEST_MTIME_SECONDS:
+        return modified, info["size"]
+    return None
+
+
+class RunFolder:
+    """Reads are retried, and raise `FileNotFoundError` or `StoreUnavailable`. Writes are tried
+    once, and raise whatever the filesystem does: pass that through `describe`."""
+
+    def __init__(
+        self, location: Location, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        url = os.fspath(location) if isinstance(location, os.PathLike) else location
+        if not isinstance(url, str):
+            raise SMDebugTypeError(f"a run's location is a path or a URL, not {location!r}")
+        if not url.strip():
+            raise SMDebugValueError(f"a run's location must not be blank, but it is {url!r}")
+        if not isinstance(storage_options, Mapping | None):
+            kind = type(storage_options).__name__
+            raise SMDebugTypeError(f"storage_options must be a dict, not a {kind}")
+        url, options = without_caches(url, storage_options or {})
+        if is_s3(url) and has_user_info(url):
+            raise SMDebugValueError("an S3 URL cannot hold credentials; use storage_options")
+        self.url = redacted(url, url, {}) if "://" in url else url
+        """For messages: without any user name and password."""
+        # A path is made absolute now, in case the program changes its directory later.
+        self.address = url if "://" in url else local_path(url), options
+        self._fs, root = connect(*self.address)
+        self._process, self._own = os.getpid(), threading.local()
+        self.root = root.rstrip("/")
+        self.is_local = type(self._fs) is LocalFileSystem
+        self.is_remote = not isinstance(self._fs, LocalFileSystem | MemoryFileSystem)
+        self.is_object_store = is_object_store(self._fs)
+        """Whether it has no folders, and puts or replaces a file at one stroke."""
+        self._placement = Placement()
+        self._held_a_run = False
+        self._patient_until = -math.inf
+        self._presence: Presence | None = None
+        self.last_outage = -math.inf
+        """When a follower last had to wait, by the monotonic clock."""
+
+    @property
+    def fs(self) -> Any:
+        if self._process != os.getpid():  # a connection does not survive a fork
+            self._fs, self._process = connect(*self.address)[0], os.getpid()
+            self._own = threading.local()
+        if has_one_connection(self._fs):
+            self._own.fs = getattr(self._own, "fs", None) or connect(*self.address)[0]
+            return self._own.fs
+        return self._fs
+
+    @property
+    def identity(self) -> tuple[object, str]:
+        """Equal for two spellings of one place."""
+        return type(self._fs), os.path.realpath(self.root) if self.is_local else self.root
+
+    def describe(self, error: BaseException) -> str:
+        return redacted(f"{type(error).__name__}: {error}", *self.address)
+
+    def _full(self, path: str) -> str:
+        return f"{self.root}/{path}"
+
+    # Outages
+
+    def presence(self) -> Presence:
+        return Presence(self._full(HEADS) if isinstance(self._fs, LocalFileSystem) else None)
+
+    @contextlib.contextmanager
+    def patience(self, seconds: float | None = None) -> Iterator[None]:
+        """Within it, reads wait so long for a store that fails. Followers give None, and wait for
+        good, as the job that they follow does."""
+        before = self._patient_until
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        self._patient_until = max(before, deadline)
+        if seconds is None:
+            self._presence = self._presence or self.presence()
+        try:
+            yield
+        finally:
+            self._patient_until = before
+
+    @property
+    def is_followed(self) -> bool:
+        return self._patient_until == math.inf
+
+    def _sit_out(self, cause: str) -> None:
+        is_new = time.monotonic() - self.last_outage > presence.MISSING_SECONDS
+        if is_new and self.is_followed:
+            warn_safely(f"waiting for {self.url}: {cause}")
+        time.sleep(jittered(0.5))
+        self.last_outage = time.monotonic()
+
+    def await_return(self) -> bool:
+        """For when something is not found. Whether the whole run was missing, and is back."""
+        began, was_missing = time.monotonic(), False
+        while self._held_a_run and not self.list(HEADS):
+            absence = self._presence.absence() if self._presence else Absence.UNKNOWN
+            waited, was_missing = time.monotonic() - began, True
+            most = math.inf if absence is Absence.UNMOUNTED else presence.MISSING_SECONDS
+            most = max(min(most, self._patient_until - began), MOMENT_SECONDS)
+            if absence is Absence.DELETED or waited > most:
+                self._held_a_run = False
+                return False
+            if waited > MOMENT_SECONDS:
+                self._sit_out("it is missing")
+            else:
+                time.sleep(0.05)
+        return was_missing
+
+    def _retried(self, operation: Callable[[], _T]) -> _T:
+        while True:
+            try:
+                return retried(operation, READ_TRIES, final=(*_ABSENT, SMDebugError))
+            except SMDebugError:
+                raise
+            except _ABSENT as error:
+                raise FileNotFoundError(self.describe(error)) from None
+            except Exception as error:
+                cause = self.describe(error)
+                # A refusal may pass, as when credentials are renewed.
+                may_pass = (
+                    isinstance(error, PermissionError) and self._held_a_run and self.is_followed
+                )
+                if time.monotonic() > self._patient_until or (is_lasting(error) and not may_pass):
+                    # Unchained, since the cause's own message may hold a credential.
+                    raise StoreUnavailable(f"cannot read {self.url}: {cause}") from None
+            self._sit_out(cause)
+
+    def reading(self, operation: Callable[[], _T]) -> _T:
+        """Repeats the operation through passing faults, and while the run is out of sight."""
+        while True:
+            try:
+                return self._retried(operation)
+            except FileNotFoundError:
+                if not self.await_return():
+                    raise
+
+    # Reading
+
+    def list(self, folder: str) -> dict[str, Entry]:
+        """The files by name, with symbolic links followed; none for a missing folder."""
+        for _ in range(1 if self.is_object_store else 3):  # a file that vanishes fails a listing
+            with contextlib.suppress(FileNotFoundError):
+                listing = self._retried(lambda: self.fs.ls(self._full(folder), detail=True))
+                files = {
+                    info["name"].rpartition("/")[2]: Entry(target["size"], _version(target))
+                    for info in listing
+                    if (target := self._followed(info))["type"] == "file"
+                }
+                self._held_a_run |= folder == HEADS and bool(files)
+                return files
+        return {}
+
+    def _followed(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
+        if info["type"] not in ("file", "directory"):
+            with contextlib.suppress(FileNotFoundError, StoreUnavailable):
+                return dict(self._retried(lambda: self.fs.info(info["name"])))
+        return info
+
+    def exists(self, path: str) -> bool:
+        """For writers: tried once, and raises if the store cannot be asked."""
+        try:
+            self.fs.info(self._full(path))
+        except _ABSENT:
+            return False
+        return True
+
+    def read(self, path: str) -> bytes:
+        return bytes(self.reading(lambda: self.fs.cat_file(self._full(path))))
+
+    def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
+        """All at once where the filesystem can. Leaves out those that do not exist."""
+        found: dict[str, Any] = {}
+        if self.fs.async_impl and len(paths) > 1:
+            whole, full = [None] * len(paths), list(map(self._full, paths))
+            with contextlib.suppress(Exception):  # each is then read alone, with retries
+                results = zip(
+                    paths, self.fs.cat_ranges(full, whole, whole, batch_size=32), strict=True
+                )
+                found = {path: result for path, result in results if isinstance(result, bytes)}
+        for path in paths:
+            if path not in found:
+                with contextlib.suppress(FileNotFoundError):
+                    found[path] = self.read(path)
+        return found
+
+    def open(self, path: str, size: int | None = None) -> pa.NativeFile:
+        """A file that reads only the ranges asked for. A local one does not retry them."""
+        full = self._full(path)
+        if self.is_local:
+            return self.reading(lambda: pa.OSFile(os.fsencode(full)))
+        length = self.reading(lambda: self.fs.size(full)) if size is None else size
+
+        def fetch(start: int, end: int) -> bytes:
+            return self.reading(lambda: read_range(self.fs, full, length, start, end))
+
+        return pa.PythonFile(RangeReader(fetch, length), "r")
+
+    # Writing
+
+    def create(self) -> None:
+        """Only for one who begins a run or an attempt: a deleted run must stay deleted."""
+
+        def make() -> None:
+            for folder in FOLDERS:
+                self.fs.makedirs(self._full(folder), exist_ok=True)
+            for folder in ("meta", "", "..") if self.is_local else ():
+                with contextlib.suppress(PermissionError):  # the parent need not be readable
+                    sync(self._full(folder))
+
+        if not self.is_object_store:
+            self.writing(make)
+
+    def publish(self, path: str, content: Content, fsync: bool = False) -> None:
+        """Makes the file appear whole or not at all, on a store that can. A name is only ever
+        used for one content, except on an object store."""
+        if self.is_object_store:
+            # One PUT, since an upload in parts would leave them behind if the process died.
+            options = {"chunksize": _LARGEST_PUT} if is_s3(self.url) else {}
+            data = as_bytes(content)
+            confirm(content)
+            self.fs.pipe_file(self._full(path), data, **options)
+            return
+        staged = self._full(f"{STAGING}/{posixpath.basename(path)}.{secrets.token_hex(4)}.tmp")
+
+        def place() -> None:
+            if self.is_local:
+                self._placement.on_disk(staged, self._full(path), content, fsync)
+            else:
+                self._placement.elsewhere(self.fs, staged, self._full(path), content)
+
+        try:
+            try:
+                place()
+            except OSError:
+                if not any([self._restore(STAGING), self._restore(posixpath.dirname(path))]):
+                    raise
+                place()
+        except BaseException as error:
+            with contextlib.suppress(Exception):
+                self.fs.rm_file(staged)
+            if isinstance(content, Copy) and isinstance(error, FileNotFoundError):
+                raise Overtaken(f"the staged copy of {path} was removed") from None
+            raise
+
+    def _restore(self, folder: str) -> bool:
+        """Makes a folder that was removed for being empty, or that an older format lacks."""
+        with contextlib.suppress(Exception):
+            if not self.exists(folder) and self.exists(HEADS):
+                self.fs.mkdir(self._full(folder), create_parents=False)
+                self.sync(folder)
+                return True
+        return False
+
+    def sync(self, path: str) -> None:
+        """For what may have been written without. Other stores are durable once they answer."""
+        if self.is_local:
+            sync(self._full(path))
+            sync(os.path.dirname(self._full(path)))
+
+    def writing(self, operation: Callable[[], _T]) -> _T:
+        try:
+            return retried(operation, READ_TRIES, final=(FileNotFoundError, SMDebugError))
+        except SMDebugError:
+            raise
+        except Exception as error:
+            raise StoreUnavailable(f"cannot write to {self.url}: {self.describe(error)}") from None
+
+    def add(self, path: str, content: Content, fsync: bool = True) -> None:
+        """`publish` for those without a spool: retried, and else `StoreUnavailable`."""
+        self.writing(lambda: self.publish(path, content, fsync))
+
+    def remove_once(self, path: str) -> bool:
+        try:
+            self.fs.rm_file(self._full(path))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def remove(self, paths: Iterable[str]) -> bool:
+        """Returns whether all were found."""
+        found = [self.writing(functools.partial(self.remove_once, path)) for path in paths]
+        return all(found)

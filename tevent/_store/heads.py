@@ -1,0 +1,66 @@
+"""The files of a writer's head.
+
+An object store replaces a file at one stroke, so there the head is one file. Elsewhere a rename may
+refuse to replace, or leave a gap, so each new head is a new file with a higher number.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tevent._store import records
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import WRITER_ID, head_path
+from tevent._store.records import RUNNING, Head
+
+_NAME = re.compile(rf"({WRITER_ID})(?:-([1-9]\d*))?\.json")
+
+
+def head_numbers(names: Iterable[str]) -> dict[str, list[int]]:
+    """Of each writer in a listing of meta/heads/, the newest first."""
+    numbers = defaultdict(list)
+    for match in filter(None, map(_NAME.fullmatch, names)):
+        numbers[match[1]].append(int(match[2] or 0))
+    return {writer: sorted(found, reverse=True) for writer, found in numbers.items()}
+
+
+class HeadFiles:
+    """Stores a writer's numbered heads. Number 0, which announces a hook, is never removed."""
+
+    def __init__(
+        self, folder: RunFolder, writer: str, fsync: bool, existing: Iterable[int] = ()
+    ) -> None:
+        self._folder, self._writer, self._fsync = folder, writer, fsync
+        self._numbers = set(existing) - {0}
+        self._previous = self._synced = 0
+        self._synced_facts: Head | None = None
+
+    @property
+    def newest(self) -> str:
+        return head_path(self._writer, self._previous)
+
+    def put(self, content: bytes) -> None:
+        """Tried once, like `RunFolder.publish`."""
+        if self._folder.is_object_store:
+            self._folder.publish(head_path(self._writer), content)
+            return
+        # Progress can be told from the event files, so a head that adds no more is not synced.
+        head = records.decode(Head, content, self._writer)
+        facts = dataclasses.replace(head, heartbeat=0, last_seq=0, last_ended_step=0, mode_steps={})
+        syncs = self._fsync or facts != self._synced_facts
+        number = max(self._numbers, default=0) + 1
+        self._numbers.add(number)  # now, since a try that fails may leave a part of the file
+        self._folder.publish(head_path(self._writer, number), content, syncs)
+        if syncs:
+            self._synced, self._synced_facts = number, facts
+
+        # The previous one stays for a reader that has just listed it.
+        kept = {number, self._previous, self._synced} if head.status == RUNNING else {number}
+        for old in self._numbers - kept:
+            with contextlib.suppress(Exception):  # readers pass over what is left
+                self._folder.remove_once(head_path(self._writer, old))
+        self._numbers, self._previous = self._numbers & kept, number

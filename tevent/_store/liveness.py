@@ -1,0 +1,75 @@
+"""Whether the process behind a writer's head still runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from tevent._store.records import RUNNING, Head
+
+HEARTBEAT_SECONDS = 5.0
+STALL_SECONDS = 60.0
+
+
+@functools.cache
+def _process_table() -> str | None:
+    """Names the set of process ids that this process sees. None off Linux."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return None
+
+
+os.register_at_fork(after_in_child=_process_table.cache_clear)
+
+
+def _start_ticks(pid: int) -> int | None:
+    """Tells a process from a later one with its id. None if it has exited."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] in (b"Z", b"X") else int(fields[19])
+
+
+def this_process() -> dict[str, Any]:
+    pid = os.getpid()
+    return {"table": _process_table(), "pid": pid, "start_ticks": _start_ticks(pid)}
+
+
+def process_runs(head: Head) -> bool | None:
+    """None where this machine cannot tell."""
+    table, pid = head.process.get("table"), head.process.get("pid")
+    if table is None or table != _process_table() or not isinstance(pid, int):
+        return None
+    ticks = _start_ticks(pid)
+    if ticks is None:
+        try:
+            os.kill(pid, 0)  # /proc may hide other users' processes
+        except PermissionError:
+            return None
+        except OSError:
+            pass
+    return ticks is not None and ticks == head.process.get("start_ticks")
+
+
+def heartbeat_is_fresh(head: Head) -> bool:
+    return time.time() - head.heartbeat < max(STALL_SECONDS, 4 * head.heartbeat_seconds)
+
+
+def seems_alive(head: Head) -> bool:
+    """A writer that provably exists is alive however silent: it is paused, or cannot write."""
+    runs = process_runs(head)
+    if heartbeat_is_fresh(head):
+        return runs is not False
+    pid, thread = head.process.get("pid"), head.process.get("thread", "")
+    return bool(runs) and os.path.exists(f"/proc/{pid}/task/{thread}")
+
+
+def is_gone(head: Head) -> bool:
+    """Whether it provably writes no more. Of one on another machine, silence is no proof."""
+    return head.status != RUNNING or (process_runs(head) is not None and not seems_alive(head))

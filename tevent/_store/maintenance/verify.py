@@ -1,0 +1,207 @@
+"""Reads all of a run, to find what is missing or damaged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow.compute as pc
+
+from tevent._store import records
+from tevent._store.files.folder import Location, RunFolder
+from tevent._store.firings import firing_paths, read_firings
+from tevent._store.format import (
+    EVENTS,
+    HEADS,
+    LIVE,
+    NO_EVENTS,
+    TENSOR_FILE_PATH,
+    TENSORS,
+    EventFile,
+    collections_path,
+)
+from tevent._store.heads import head_numbers
+from tevent._store.parquet.event_files import read_whole
+from tevent._store.parquet.tensor_files import check_whole
+from tevent._store.read.catalog import Catalog, by_writer, gaps, list_event_files
+from tevent._store.read.roster import Roster
+from tevent._store.read.row_groups import RowGroups
+from tevent._store.read.values import VALUE_COLUMNS, read_value
+from tevent._store.records import FAILED, FINISHED, RUNNING
+from tevent._store.write.settling import misplaced_files
+from tevent._store.write.spool import spool_folder, spooled_files
+from tevent._store.write.writer import flush_writers_of
+from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
+
+
+@dataclass
+class Verification:
+    status: str
+    files: int = 0
+    rows: int = 0
+    blobs: int = 0
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What other engines than tevent would get wrong, though the run is sound."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def roster_of(path: Location, storage_options: Mapping[str, Any] | None) -> Roster:
+    roster = Roster(RunFolder(path, storage_options))
+    flush_writers_of(roster.folder)
+    roster.refresh()
+    if not roster.heads:
+        raise RunNotFound(f"there is no tevent run at {roster.folder.url}")
+    return roster
+
+
+def verify(path: Location, storage_options: Mapping[str, Any] | None = None) -> Verification:
+    """Checks that every file opens, no row is missing, and all kept values match their digests.
+    It covers abandoned attempts too, and changes nothing."""
+    roster = roster_of(path, storage_options)
+    while True:
+        try:
+            return _Verifier(roster).run()
+        except _Merged:
+            roster.refresh()
+
+
+class _Merged(Exception):
+    """A file was moved while the run was being read."""
+
+
+class _Verifier:
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._folder = roster, roster.folder
+        self._result = Verification(roster.status())
+        self._blobs: set[str] = set()
+        self._tensor_files: set[str] = set()
+
+    def run(self) -> Verification:
+        catalog, result = Catalog(self._folder), self._result
+        catalog.relist([writer.head for writer in self._roster.writers.values()], thorough=True)
+        result.problems += self._roster.damage.values()
+        for path, content in self._folder.read_many(firing_paths(self._folder)).items():
+            try:
+                read_firings(self._folder, path, content)
+            except DamagedRunError as error:
+                result.problems.append(str(error))
+        result.problems += self._accounts(catalog)
+        groups = RowGroups(self._folder)
+        groups.relist(catalog.sizes)
+        files = [file for files in catalog.files.values() for file in files]
+        # Live files first, since they are the ones that vanish.
+        for file in sorted(files, key=lambda file: file.folder != LIVE):
+            result.files += 1
+            try:
+                result.problems += self._event_file(file, groups)
+            except DamagedRunError as error:
+                result.problems.append(str(error))
+            except FileNotFoundError:
+                if list_event_files(self._folder, [file.folder]).get(file) != catalog.sizes[file]:
+                    raise _Merged from None
+                result.problems.append(f"{self._folder.url}/{file.path} cannot be opened")
+        try:
+            self._judge_plain_reading(catalog, groups)
+        except FileNotFoundError:
+            raise _Merged from None
+        for name in self._folder.list(TENSORS):
+            if TENSOR_FILE_PATH.fullmatch(f"{TENSORS}/{name}"):
+                result.files += 1
+                try:
+                    check_whole(self._folder, f"{TENSORS}/{name}")
+                except DamagedRunError as error:
+                    if f"{TENSORS}/{name}" in self._tensor_files:
+                        result.problems.append(str(error))
+                    else:  # a kill has cut it short, on a store without a rename
+                        result.notes.append(f"no row needs it, but {error}")
+        result.problems = list(dict.fromkeys(result.problems))
+        result.blobs = len(self._blobs)
+        return result
+
+    def _judge_plain_reading(self, catalog: Catalog, groups: RowGroups) -> None:
+        """That events/ is the run is promised once that has ended, and from format 2 on."""
+        roster, result, listed = self._roster, self._result, by_writer(catalog.sizes)
+        formats = {writer.start.format_version for writer in roster.writers.values()}
+        is_promised = result.status in (FINISHED, FAILED) and max(formats, default=1) > 1
+        marked = self._folder.list(HEADS)
+        current = [writer for writer in roster.current() if writer]
+        for id, writer in roster.writers.items():
+            who = f"{writer.start.worker} (writer {id})"
+            misplaced = misplaced_files(writer, listed.get(id, []), groups)
+            faults = []
+            if missed := [f for f in catalog.files.get(id, []) if f.folder == LIVE]:
+                rows = sum(file.last_seq - file.first_seq + 1 for file in missed)
+                faults.append(f"{rows} rows of {who} are in live/, where plain readers miss them")
+            if any(file.folder == EVENTS for file in misplaced):
+                faults.append(
+                    f"events/ holds rows of {who} that are abandoned, doubled or in format 1"
+                )
+            if result.status != RUNNING:
+                faults = [f"{fault}; `tevent repair` mends that" for fault in faults]
+            # Nobody has closed what a worker left when it was killed in the last attempt.
+            is_closed = f"{id}.ended" not in marked and (
+                writer.head.status != RUNNING or writer not in current
+            )
+            (result.problems if is_promised and is_closed else result.notes).extend(faults)
+        for name in self._folder.list(EVENTS):
+            is_ours = EventFile.parse(EVENTS, name) or f"{EVENTS}/{name}" == NO_EVENTS
+            if not is_ours and not name.startswith((".", "_")):
+                result.notes.append(
+                    f"events/{name} is no part of the run, but plain readers open it"
+                )
+
+    def _accounts(self, catalog: Catalog) -> Iterator[str]:
+        heads = head_numbers(self._folder.list(HEADS)).keys() | self._roster.heads.keys()
+        for orphan in catalog.files.keys() - heads:
+            yield f"writer {orphan} has rows and no head, so readers do not see them"
+        for id, writer in self._roster.writers.items():
+            head, who = writer.head, f"{writer.start.worker} (writer {id})"
+            for first, last in gaps(catalog.files.get(id, []), head):
+                yield f"no file holds rows {first} to {last} of {who}"
+            if revision := head.collections_revision:
+                path = collections_path(id, revision)
+                where = f"{self._folder.url}/{path}"
+                try:
+                    records.decode(records.CollectionsRecord, self._folder.read(path), where)
+                except FileNotFoundError:
+                    yield f"{where} is missing"
+                except DamagedRunError as error:
+                    yield str(error)
+            if head.drop_cause:
+                yield f"{who} {head.describe_losses()}"
+            if spooled := spooled_files(id):
+                yield f"{len(spooled)} files of {who} wait in {spool_folder(id)}"
+
+    def _event_file(self, file: EventFile, groups: RowGroups) -> Iterator[str]:
+        where, seqs = f"{self._folder.url}/{file.path}", []
+        for zone, rows in zip(groups.zones(file), read_whole(self._folder, file), strict=True):
+            seqs += rows["seq"].to_pylist()
+            for column, bounds in vars(zone).items():
+                extremes = pc.min_max(rows[column]).as_py()
+                if bounds and not bounds[0] <= extremes["min"] <= extremes["max"] <= bounds[1]:
+                    yield f"{where} is damaged: its footer misstates the range of {column}"
+            kept = rows.filter(pc.or_(rows["data"].is_valid(), rows["blob"].is_valid()))
+            for row in kept.select([*VALUE_COLUMNS, "blob"]).to_pylist():
+                if row["blob"] not in self._blobs:
+                    self._blobs.update([row["blob"]] if row["blob"] else [])
+                    self._tensor_files.update(part["file"] for part in row["blob_parts"] or ())
+                    try:
+                        read_value(self._folder, row)
+                    except (DamagedRunError, SMDebugTypeError) as error:
+                        yield str(error)
+
+        self._result.rows += len(seqs)
+        head = self._roster.heads.get(file.writer)
+        expected = set(range(file.first_seq, file.last_seq + 1))
+        dropped = (range(first, last + 1) for first, last in (head.dropped_ranges if head else []))
+        if (
+            len(set(seqs)) != len(seqs)
+            or set(seqs) - expected
+            or expected.difference(seqs, *dropped)
+        ):
+            yield f"{where} does not hold the rows that its name says, once each"

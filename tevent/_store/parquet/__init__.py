@@ -1,0 +1,1 @@
+"""The Parquet of a run: how its files are laid out, sealed and opened."""

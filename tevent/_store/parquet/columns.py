@@ -1,0 +1,43 @@
+"""Operations on event rows. They avoid `pa.array`, which imports pandas: that is slow, and fails
+while the interpreter exits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tevent._store.format import EVENTS_SCHEMA
+
+
+def from_integers(values: NDArray[np.int64]) -> pa.Array:
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
+
+
+def to_integers(column: pa.ChunkedArray) -> NDArray[np.int64]:
+    """For a column of int64 without nulls."""
+    chunks = [
+        np.frombuffer(chunk.buffers()[1], np.int64, len(chunk), 8 * chunk.offset)
+        for chunk in column.chunks
+        if len(chunk)
+    ]
+    return np.concatenate([np.empty(0, np.int64), *chunks])
+
+
+def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    return table.set_column(EVENTS_SCHEMA.get_field_index(name), EVENTS_SCHEMA.field(name), column)
+
+
+def within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:
+    """The rows in which each of these columns lies in its range, both ends included."""
+    if not ranges:
+        return table
+    values = {column: to_integers(table[column]) for column in ranges}
+    masks = [(values[c] >= low) & (values[c] <= high) for c, (low, high) in ranges.items()]
+    kept = np.flatnonzero(functools.reduce(np.logical_and, masks))
+    if len(kept) and kept[-1] - kept[0] + 1 == len(kept):
+        return table.slice(kept[0], len(kept))
+    return table.take(from_integers(kept))

@@ -1,0 +1,135 @@
+"""Writes and reads the Parquet of event rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tevent._core.scan import COUNTS, STATISTICS
+from tevent._store import records
+from tevent._store.files.content import Overtaken
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import EVENTS_SCHEMA, EventFile
+from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
+from tevent._store.parquet.seals import open_sealed
+from tevent._store.records import FileRecord
+
+ROW_GROUP_ROWS = 8192
+SORT_WINDOW_BYTES = 16 << 20
+_LARGEST_COLUMN = 1 << 30  # bytes in one row group
+
+_COUNTERS = ["seq", "step", "mode_step", "time"]
+_LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
+# Their dictionaries can be empty, and fastparquet reads an empty page only if it is compressed.
+_MAY_BE_ALL_NULL = [
+    "shape.list.element",
+    *COUNTS,
+    "reductions.list.element",
+    "extra.key_value.key",
+    "histogram.key_value.key",
+    "blob_parts.list.element.file",
+]
+_REPETITIVE = [*_LABELS, "step", "mode_step", "numel", *_MAY_BE_ALL_NULL]
+
+
+def write_events(
+    sink: pa.NativeFile,
+    tables: Iterable[pa.Table],
+    record: FileRecord,
+    compression: str | None,
+    hurry: bool = False,
+) -> None:
+    """Rows are sorted by name within windows, so that one name's rows fill few row groups. With
+    `hurry`, a second thread prepares each window while the last is written."""
+    with parquet_writer(
+        sink,
+        EVENTS_SCHEMA,
+        compression=compression or dict.fromkeys(_MAY_BE_ALL_NULL, "snappy"),
+        use_dictionary=_REPETITIVE,
+        # fastparquet misreads differences of 28 bits or more, which times and steps can have.
+        column_encoding={"seq": "DELTA_BINARY_PACKED"},
+        write_statistics=[*_COUNTERS, *_LABELS, *COUNTS, *STATISTICS],
+        write_batch_size=1024,
+        write_page_checksum=True,
+    ) as writer:
+        for window in _one_ahead(_windows(tables)) if hurry else _windows(tables):
+            writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
+            del window  # before the next one is read
+        writer.add_key_value_metadata({"tevent": records.encode(record)})
+
+
+def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    following: Callable[[], pa.Table | None]
+    window = next(windows, None)
+    with ThreadPoolExecutor(1, "tevent-merge") as helper:
+        while window is not None:
+            try:
+                following = helper.submit(next, windows, None).result
+            except RuntimeError:  # the interpreter is exiting, and starts no thread
+                following = functools.partial(next, windows, None)
+            yield window
+            window = following()
+
+
+def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    window: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        window.append(table)
+        size += table.get_total_buffer_size()
+        if size >= SORT_WINDOW_BYTES:
+            yield _sorted_by_name(window)
+            size = 0
+    if window:
+        yield _sorted_by_name(window)
+
+
+def _sorted_by_name(window: list[pa.Table]) -> pa.Table:
+    """Empties `window`, and frees its columns one by one, so that two copies never exist."""
+    columns = pa.concat_tables(window).columns
+    window.clear()
+    if len(columns[0]) > ROW_GROUP_ROWS:
+        names = columns[EVENTS_SCHEMA.get_field_index("name")].combine_chunks().dictionary_encode()
+        order = pc.sort_indices(pc.rank(names.dictionary).take(names.indices))
+        for index in range(len(columns)):
+            columns[index] = columns[index].take(order)
+    return pa.Table.from_arrays(columns, schema=EVENTS_SCHEMA)
+
+
+def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
+    """One table for each row group."""
+    content = folder.read(file.path)
+    with damage_named(f"{folder.url}/{file.path}"):
+        parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
+        check_schema(parquet, EVENTS_SCHEMA)
+        for group in range(parquet.num_row_groups):
+            yield read_group(parquet, file, len(content), group, EVENTS_SCHEMA.names)
+
+
+def read_source(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
+    """`read_whole`, for a file that is being copied."""
+    try:
+        yield from read_whole(folder, file)
+    except FileNotFoundError:
+        raise Overtaken(f"{folder.url}/{file.path} is missing") from None
+
+
+def read_group(
+    parquet: pq.ParquetFile, file: EventFile, file_bytes: int, group: int, columns: Sequence[str]
+) -> pa.Table:
+    """For use within `damage_named`."""
+    description = parquet.metadata.row_group(group)
+    leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    check_sizes(
+        description, leaves, file_bytes, file.last_seq - file.first_seq + 1, _LARGEST_COLUMN
+    )
+    table = parquet.read_row_group(group, columns, use_threads=False)
+    if table.num_rows != description.num_rows:
+        raise ValueError(f"a row group holds {table.num_rows} rows of {description.num_rows}")
+    schema = pa.schema([EVENTS_SCHEMA.field(name) for name in columns])
+    return pa.Table.from_arrays([table[name] for name in columns], schema=schema)

@@ -1,0 +1,161 @@
+"""Writes and reads the Parquet of tensors/."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tevent._core.staging import Segment
+from tevent._store.files.content import Content
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
+from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
+from tevent._store.parquet.plain_parquet import CHUNK_RANGES_KEY, lay_out
+from tevent._store.parquet.seals import open_sealed
+from tevent.exceptions import DamagedRunError
+
+CHUNK_BYTES = 1 << 20
+ROW_GROUP_BYTES = 16 << 20
+_TRUSTED_BYTES = 1 << 30
+
+_parsed_index = functools.lru_cache(4)(json.loads)  # one file's serves many tensors in a row
+
+Part = Mapping[str, Any]
+"""An element of a row's `blob_parts`."""
+
+
+def _wrap(kind: pa.DataType, length: int, *buffers: object) -> pa.Array:
+    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
+
+
+def _strings(values: list[str]) -> pa.Array:
+    """For ASCII. `pa.array` would import pandas, which is slow, and fails at interpreter exit."""
+    bounds = np.array([0, *itertools.accumulate(map(len, values))], np.int32)
+    return _wrap(pa.string(), len(values), bounds, "".join(values).encode("ascii"))
+
+
+def segment_content(segment: Segment, compression: str | None) -> Content:
+    if compression is None:
+        return lay_out(segment)
+    return functools.partial(_write_compressed, segment, compression)
+
+
+def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -> None:
+    chunks = len(segment.blobs)
+    columns = [
+        _strings(segment.blobs),
+        _strings(segment.dtypes),
+        _wrap(pa.int64(), chunks, np.array(segment.offsets, np.int64)),
+        _wrap(pa.binary(), chunks, np.array(segment.bounds, np.int32), segment.memory),
+    ]
+    table = pa.Table.from_arrays(columns, schema=TENSORS_SCHEMA)
+    with parquet_writer(
+        sink,
+        TENSORS_SCHEMA,
+        compression={"data": compression},
+        use_dictionary=False,
+        write_statistics=["blob"],
+        write_batch_size=1,  # a page for each chunk, not one page that is grown again and again
+        write_page_checksum=False,  # each row has the digest of its values
+    ) as writer:
+        for start, end in itertools.pairwise([*segment.group_starts, chunks]):
+            writer.write_table(table.slice(start, end - start))
+
+
+def most_bytes(folder: RunFolder, parts: Sequence[Part]) -> int:
+    """What these parts can hold. A large claim is checked against the footers of their files."""
+    total: int = sum(min(part["rows"] * CHUNK_BYTES, ROW_GROUP_BYTES) for part in parts)
+    if total > _TRUSTED_BYTES:
+        claimed = {(part["file"], part["row_group"]) for part in parts}
+        if len(claimed) < len(parts) or any(group < 0 for _, group in claimed):
+            raise DamagedRunError(f"a row of {folder.url} claims impossible row groups")
+        for path, group in dict(sorted(claimed)).items():  # the last of each file
+            with _opened(folder, path) as (_, parquet):
+                if group >= parquet.num_row_groups:
+                    raise ValueError(f"a row claims its row group {group}")
+    return total
+
+
+@contextlib.contextmanager
+def _opened(folder: RunFolder, path: str) -> Iterator[tuple[pa.NativeFile, pq.ParquetFile]]:
+    if not TENSOR_FILE_PATH.fullmatch(path):
+        raise DamagedRunError(f"a row of {folder.url} points at {path!r}, outside tensors/")
+    where = f"{folder.url}/{path}"
+    try:
+        with folder.open(path) as source, damage_named(where):
+            yield source, open_sealed(source)
+    except FileNotFoundError:
+        raise DamagedRunError(f"{where} is missing") from None
+
+
+def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iterator[memoryview]:
+    """Fills `out` from its start, and gives each stretch of it as that is filled."""
+    for path, parts_in_file in itertools.groupby(parts, key=lambda part: part["file"]):
+        with _opened(folder, path) as (source, parquet):
+            index = _parsed_index((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
+            for part in parts_in_file:
+                rows = slice(part["first_row"], part["first_row"] + part["rows"])
+                if index is None:
+                    sizes = _decode(parquet, source.size(), part["row_group"], rows, out)
+                else:
+                    sizes = _copy(source, index[part["row_group"]][rows], out, folder.is_local)
+                filled = 0
+                for size in sizes:
+                    yield out[filled : filled + size]
+                    filled += size
+                out = out[filled:]
+
+
+def check_whole(folder: RunFolder, path: str) -> None:
+    """Decodes the file as another engine would, which `read_blob` mostly need not."""
+    with contextlib.suppress(FileNotFoundError):
+        content = folder.read(path)
+        with damage_named(f"{folder.url}/{path}"):
+            parquet = open_sealed(pa.BufferReader(content))
+            for group in range(parquet.num_row_groups):
+                table = _read_group(parquet, len(content), group, TENSORS_SCHEMA.names)
+                table.select(TENSORS_SCHEMA.names).validate(full=True)
+
+
+def _read_group(
+    parquet: pq.ParquetFile, file_bytes: int, group: int, columns: list[str]
+) -> pa.Table:
+    check_schema(parquet, TENSORS_SCHEMA)
+    description = parquet.metadata.row_group(group)
+    leaves = range(description.num_columns)
+    check_sizes(description, leaves, file_bytes, ROW_GROUP_BYTES, ROW_GROUP_BYTES)
+    return parquet.read_row_group(group, columns, use_threads=False)
+
+
+def _decode(
+    parquet: pq.ParquetFile, file_bytes: int, group: int, rows: slice, out: memoryview
+) -> Iterator[int]:
+    for cell in _read_group(parquet, file_bytes, group, ["data"])["data"][rows]:
+        chunk = memoryview(cell.as_buffer()).cast("B")
+        out[: len(chunk)], out = chunk, out[len(chunk) :]
+        yield len(chunk)
+
+
+def _copy(
+    source: pa.NativeFile, ranges: list[list[int]], out: memoryview, is_local: bool
+) -> Iterator[int]:
+    """From a disk, straight into `out`. From elsewhere, by one request."""
+    first, span = ranges[0][0], ranges[-1][0] + ranges[-1][1] - ranges[0][0]
+    if not (0 <= span <= ROW_GROUP_BYTES and all(0 <= size <= CHUNK_BYTES for _, size in ranges)):
+        raise ValueError(f"its index claims {span} bytes in one row group")
+    if not is_local:
+        source = pa.BufferReader(source.read_at(span, first))
+    for position, size in ranges:
+        source.seek(position if is_local else position - first)
+        if source.readinto(out[:size]) != size:
+            raise ValueError("a chunk has another size than its row says")
+        out = out[size:]
+        yield size

@@ -1,0 +1,1 @@
+"""Reads a run, finished or still being written."""

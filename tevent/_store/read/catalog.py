@@ -1,0 +1,156 @@
+"""Which files hold each writer's rows, every row counted once."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from tevent._store.files import presence
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import ABANDONED, EVENTS, LIVE, ROW_FOLDERS, EventFile
+from tevent._store.parquet.footers import damage_named
+from tevent._store.parquet.seals import open_sealed
+from tevent._store.records import RUNNING, Head
+from tevent.exceptions import DamagedRunError
+
+_FEWEST_LISTINGS, _MOST_LISTINGS = 3, 20
+
+Span = tuple[int, int]
+"""A range of `seq`, with both ends included."""
+
+
+def list_event_files(
+    folder: RunFolder, tables: Sequence[str] = ROW_FOLDERS
+) -> dict[EventFile, int]:
+    """With their sizes. Rows that move on meanwhile are met twice, and not missed."""
+    return {
+        file: entry.size
+        for table in tables
+        for name, entry in folder.list(table).items()
+        if (file := EventFile.parse(table, name))
+    }
+
+
+def in_order(files: Iterable[EventFile]) -> list[EventFile]:
+    """By `seq`. Of those that begin together, the one to prefer comes first."""
+    return sorted(
+        files,
+        key=lambda f: (f.first_seq, -f.last_seq, -ROW_FOLDERS.index(f.folder), -f.rewritten_as),
+    )
+
+
+def by_writer(files: Iterable[EventFile]) -> dict[str, list[EventFile]]:
+    grouped: dict[str, list[EventFile]] = defaultdict(list)
+    for file in in_order(files):
+        grouped[file.writer].append(file)
+    return dict(grouped)
+
+
+def cover(files: Iterable[EventFile]) -> list[EventFile]:
+    """One writer's files in order, without those whose rows another one holds."""
+    chosen: list[EventFile] = []
+    for file in in_order(files):
+        if not chosen or file.last_seq > chosen[-1].last_seq:
+            chosen.append(file)
+    return chosen
+
+
+def uncovered(wanted: Span, spans: Iterable[Span]) -> list[Span]:
+    missing, expected = [], wanted[0]
+    for first, last in [*sorted(spans), (wanted[1] + 1, wanted[1])]:
+        if expected <= (end := min(first - 1, wanted[1])):
+            missing.append((expected, end))
+        expected = max(expected, last + 1)
+    return missing
+
+
+def gaps(files: Sequence[EventFile], head: Head) -> list[Span]:
+    """The ranges that were published, by the head or by a later file, and that no file holds."""
+    spans = [(file.first_seq, file.last_seq) for file in files]
+    last_seq = max([head.last_seq, *(last for _, last in spans)])
+    return uncovered((0, last_seq), [*spans, *((a, b) for a, b in head.dropped_ranges)])
+
+
+def is_unconfirmed(file: EventFile, head: Head) -> bool:
+    """Whether it is newer than the head, so that a kill or a power cut may have cut it short."""
+    return head.status == RUNNING and bool(head.process) and file.last_seq > head.last_seq
+
+
+class Catalog:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._settled: dict[EventFile, int] = {}
+        self._whole: dict[EventFile, int] = {}
+        self._missing: set[tuple[str, Span]] = set()
+        self.sizes: dict[EventFile, int] = {}
+        self.files: dict[str, list[EventFile]] = {}
+
+    def relist(self, heads: list[Head], thorough: bool) -> None:
+        """Unless `thorough`, only live/ is listed, as long as no rows are missing then."""
+        by_id = {head.writer: head for head in heads}
+        began = time.monotonic()
+        for listing in itertools.count(1):
+            before, live = self.sizes, list_event_files(self._folder, [LIVE])
+            if thorough or listing > 1:
+                self._settled = list_event_files(self._folder, [EVENTS, ABANDONED])
+            self.sizes = live | self._settled
+            self.files = {
+                writer: cover(self._finished(files, by_id.get(writer)))
+                for writer, files in by_writer(self.sizes).items()
+            }
+            missing = {
+                (h.writer, gap) for h in heads for gap in gaps(self.files.get(h.writer, []), h)
+            }
+            if not missing:
+                break
+            if listing < (_FEWEST_LISTINGS if self.sizes == before else _MOST_LISTINGS):
+                continue
+            # A follower would pass over these rows for good, and a network mount caches listings.
+            may_be_stale = self._folder.is_followed and not missing <= self._missing
+            if may_be_stale and time.monotonic() - began < presence.MISSING_SECONDS:
+                time.sleep(0.5)
+            elif not self._folder.await_return():
+                break
+        self._missing = missing
+        self._whole = dict(self._whole.items() & self.sizes.items())
+
+    def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:
+        """Without those that are half written, as they can be where a rename is not atomic. Such a
+        file is among the newest, or is a copy whose source was there when it was begun."""
+        if self._folder.is_object_store:
+            return files
+        copies = {file for file in files if file.folder == LIVE and file.rewritten_as}
+        last = files[0]
+        for file in files[1:]:
+            if last.overlaps(file):
+                copies.update(f for f in (last, file) if f.folder != LIVE)
+            last = max(last, file, key=lambda f: f.last_seq)
+        finished = [file for file in files if file not in copies or self._is_whole(file)]
+        for file in sorted(finished, key=lambda file: -file.last_seq):
+            if not (head and is_unconfirmed(file, head)) or self._is_whole(file):
+                break
+            finished.remove(file)
+        return finished
+
+    def _is_whole(self, file: EventFile) -> bool:
+        size = self.sizes[file]
+
+        def check() -> None:
+            with damage_named(file.path), self._folder.open(file.path, size) as source:
+                open_sealed(source)
+                self._whole[file] = source.size()
+
+        if self._whole.get(file) != size:
+            try:
+                with contextlib.suppress(DamagedRunError):
+                    self._folder.reading(check)
+            except FileNotFoundError:  # it has moved on, and whoever reads it will list again
+                return True
+        return self._whole.get(file) == size
+
+    def last_seq(self, writer: str) -> int:
+        files = self.files.get(writer)
+        return files[-1].last_seq if files else -1

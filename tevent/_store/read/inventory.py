@@ -1,0 +1,102 @@
+"""Where a run's rows lie at one moment, for an engine that reads them later and elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import EventFile
+from tevent._store.parquet.event_files import read_whole
+from tevent._store.read.catalog import Catalog
+from tevent._store.read.roster import Roster, status_of
+from tevent._store.read.row_groups import RowGroups
+from tevent._store.records import RUNNING
+from tevent._store.write.settling import misplaced_files
+from tevent.exceptions import DamagedRunError
+
+_SPAN_BYTES = 32 << 20
+_LISTINGS = 3  # a listing that overlaps a merge may miss a file in both folders
+
+
+@dataclass
+class Span:
+    """Rows of one writer, in whichever files hold them. Both ends are included."""
+
+    writer: str
+    first_seq: int
+    last_seq: int
+    size: int
+
+
+@dataclass
+class Inventory:
+    """Each row is in one file or in one span."""
+
+    files: list[EventFile] = field(default_factory=list)
+    """To be read whole. Only a repair or a later restart removes any of them."""
+    spans: list[Span] = field(default_factory=list)
+    """Rows that a merge may move at any moment, or that fill only a part of a file."""
+    hidden_from: dict[str, int | None] = field(default_factory=dict)
+    """For every writer, the step from which a later attempt replaces it, if one does."""
+
+    def _add_span(self, span: Span) -> None:
+        last = self.spans[-1] if self.spans else None
+        adjoins = last and (last.writer, last.last_seq + 1) == (span.writer, span.first_seq)
+        if last and adjoins and last.size < _SPAN_BYTES:
+            last.last_seq, last.size = span.last_seq, last.size + span.size
+        else:
+            self.spans.append(span)
+
+
+def take_inventory(roster: Roster) -> Inventory:
+    inventory, catalog = Inventory(), Catalog(roster.folder)
+    # Judged before the listing, so that a writer found dead has moved its last file.
+    running = any(status_of(head) == RUNNING for head in roster.heads.values())
+    catalog.relist([writer.head for writer in roster.writers.values()], thorough=True)
+    groups = RowGroups(roster.folder)
+    groups.relist(catalog.sizes)
+    for id, writer in roster.writers.items():
+        files = catalog.files.get(id, [])
+        try:
+            moving = set(misplaced_files(writer, files, groups) if running else ())
+        except FileNotFoundError:
+            moving = set(files)
+        inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
+        next_seq = 0
+        for file in files:
+            if not (size := catalog.sizes[file]):  # which Spark would pass over
+                raise DamagedRunError(f"{roster.folder.url}/{file.path} is damaged: it is empty")
+            if file.first_seq < next_seq or file in moving:
+                inventory._add_span(Span(id, max(file.first_seq, next_seq), file.last_seq, size))
+            else:
+                inventory.files.append(file)
+            next_seq = file.last_seq + 1
+    return inventory
+
+
+def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
+    """Every row of it once, wherever it has been moved."""
+    catalog, next_seq, listings = Catalog(folder), span.first_seq, 0
+    while next_seq <= span.last_seq:
+        files = catalog.files.get(span.writer, [])
+        if file := next((f for f in files if f.first_seq <= next_seq <= f.last_seq), None):
+            wanted = (pc.field("seq") >= next_seq) & (pc.field("seq") <= span.last_seq)
+            try:
+                # A file is fetched whole, so it cannot vanish after its first rows.
+                yield from (table.filter(wanted) for table in read_whole(folder, file))
+            except FileNotFoundError:
+                pass
+            else:
+                next_seq, listings = file.last_seq + 1, 0
+                continue
+        if listings == _LISTINGS:
+            raise DamagedRunError(
+                f"no file of {folder.url} holds row {next_seq} of writer {span.writer} any more"
+            )
+        catalog.relist([], thorough=True)
+        listings += 1

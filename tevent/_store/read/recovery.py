@@ -1,0 +1,39 @@
+"""Stands in for a start record that is damaged, so that the writer's rows are not lost with it."""
+
+from __future__ import annotations
+
+import contextlib
+
+from tevent._store.files.folder import RunFolder
+from tevent._store.parquet.event_files import read_whole
+from tevent._store.read.catalog import list_event_files
+from tevent._store.records import StartRecord
+from tevent.exceptions import DamagedRunError
+
+
+def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
+    """Its collections and the number of workers cannot be known. None if it has no rows."""
+    files = [file for file in list_event_files(folder) if file.writer == writer]
+    for file in sorted(files, key=lambda file: file.first_seq):
+        with contextlib.suppress(DamagedRunError, FileNotFoundError):
+            groups = (
+                rows.sort_by("seq").slice(0, 1).to_pylist() for rows in read_whole(folder, file)
+            )
+            row = min((row for rows in groups for row in rows), key=lambda row: row["seq"])
+            rank = int(row["worker"].rpartition("_")[2])
+            # Its time is 0, so that any sound record of its attempt gives the number of workers.
+            return StartRecord(
+                writer,
+                row["worker"],
+                rank,
+                row["attempt"],
+                rank + 1,
+                rank + 1,
+                row["step"],
+                {},
+                0,
+                [],
+                {},
+                format_version=1,  # at worst, its files are rewritten needlessly
+            )
+    return None

@@ -1,0 +1,178 @@
+"""Reads row groups of event files, which never change, through a cache of bounded size."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tevent._store import records
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import EVENTS_SCHEMA, EventFile
+from tevent._store.parquet.event_files import read_group
+from tevent._store.parquet.footers import check_schema, damage_named
+from tevent._store.parquet.seals import open_sealed
+from tevent._store.records import FileRecord
+
+_T = TypeVar("_T")
+
+CACHE_BYTES = 128 << 20
+WHOLE_FILE_BYTES = 1 << 20  # a file up to this size is fetched in one read
+_ZONE_COLUMNS = ("name", "step", "seq")
+_PARSED_FOOTER_FACTOR = 10  # a footer takes about this many times its size once parsed
+
+
+@dataclass(frozen=True)
+class Zone:
+    """The least and greatest values in a row group, or None where the footer has none."""
+
+    name: tuple[str, str] | None
+    step: tuple[int, int] | None
+    seq: tuple[int, int] | None
+
+    def may_hold(
+        self, names: Sequence[str] | None, steps: tuple[float, float], seqs: tuple[int, int]
+    ) -> bool:
+        """`names` is sorted, and both ranges include their ends."""
+        if names is not None and self.name:
+            at = bisect.bisect_left(names, self.name[0])
+            if at == len(names) or names[at] > self.name[1]:
+                return False
+        return all(
+            held is None or (held[0] <= wanted[1] and wanted[0] <= held[1])
+            for held, wanted in ((self.step, steps), (self.seq, seqs))
+        )
+
+
+class RowGroups:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.sizes: dict[EventFile, int] = {}
+        """Of every file that may be asked for."""
+        self._zones: dict[EventFile, list[Zone]] = {}
+        self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._cached_bytes = 0
+
+    def relist(self, sizes: dict[EventFile, int]) -> None:
+        for file, _ in self.sizes.items() - sizes.items():
+            self._zones.pop(file, None)
+            self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
+        self.sizes = sizes
+
+    def _recall(self, key: Hashable) -> Any:
+        if key not in self._cache:
+            return None
+        self._cache.move_to_end(key)
+        return self._cache[key][0]
+
+    def _remember(self, key: Hashable, value: Any, size: int) -> None:
+        self._cached_bytes -= self._cache.pop(key, (None, 0))[1]
+        self._cache[key] = value, size
+        self._cached_bytes += size
+        while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
+            self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+
+    def prefetch(self, files: Sequence[EventFile]) -> None:
+        """Fetches the first of the small files that are new, together, where that saves waiting."""
+        if not self._folder.is_remote:
+            return
+        new = [f for f in files if self.sizes[f] <= WHOLE_FILE_BYTES and f not in self._zones]
+        totals = itertools.accumulate(self.sizes[file] + (128 << 10) for file in new)
+        chosen = [file for file, total in zip(new, totals, strict=True) if total < CACHE_BYTES // 2]
+        contents = self._folder.read_many([file.path for file in chosen])
+        for file in chosen:
+            if file.path in contents and file not in self._cache:
+                self._remember(file, contents[file.path], self.sizes[file])
+
+    def _size(self, file: EventFile) -> int:
+        if file not in self.sizes:
+            raise FileNotFoundError(f"{file.path} is no longer listed")
+        return self.sizes[file]
+
+    def _parsing(self, file: EventFile, work: Callable[[], _T]) -> _T:
+        """Tells damage from a read that failed, which is tried again."""
+
+        def named() -> _T:
+            with damage_named(f"{self._folder.url}/{file.path}"):
+                return work()
+
+        return self._folder.reading(named)
+
+    def _open(self, file: EventFile) -> pq.ParquetFile:
+        """Small files stay open in memory. Large ones keep their footer, but no descriptor."""
+        cached, size = self._recall(file), self._size(file)
+        if isinstance(cached, pq.ParquetFile):
+            return cached
+        if size <= WHOLE_FILE_BYTES:
+            content = self._folder.read(file.path) if cached is None else cached
+            if len(content) != size:
+                raise FileNotFoundError(f"{file.path} is no longer the file that was listed")
+            parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
+            check_schema(parquet, EVENTS_SCHEMA)
+            self._remember(file, parquet, size + _footer_bytes(parquet))
+            return parquet
+        source = self._folder.open(file.path, size)
+        options = {"pre_buffer": self._folder.is_remote, "page_checksum_verification": True}
+        if cached is not None:
+            return pq.ParquetFile(source, metadata=cached, **options)
+        parquet = open_sealed(source, **options)
+        check_schema(parquet, EVENTS_SCHEMA)
+        self._remember(file, parquet.metadata, _footer_bytes(parquet))
+        return parquet
+
+    def record(self, file: EventFile) -> FileRecord:
+        content = self._parsing(file, lambda: self._open(file).metadata.metadata[b"tevent"])
+        return records.decode(FileRecord, content, f"{self._folder.url}/{file.path}")
+
+    def zones(self, file: EventFile) -> list[Zone]:
+        if file not in self._zones:
+            self.record(file)  # refuses a newer format
+            self._zones[file] = self._parsing(file, lambda: _zones_of(self._open(file)))
+        return self._zones[file]
+
+    def reading(self, file: EventFile, cache: bool) -> Callable[[int, Sequence[str]], pa.Table]:
+        """Reads columns of a row group. It opens the file once, if the cache falls short."""
+        size = self._size(file)
+        opened: list[pq.ParquetFile] = []
+
+        def read_missing(group: int, columns: Sequence[str]) -> pa.Table:
+            parquet = opened.pop() if opened else self._open(file)
+            table = read_group(parquet, file, size, group, columns)
+            opened.append(parquet)  # not after a failure, which may have left its handle stale
+            return table
+
+        def read(group: int, columns: Sequence[str]) -> pa.Table:
+            found = {name: self._recall((file, size, group, name)) for name in columns}
+            if missing := [name for name, column in found.items() if column is None]:
+                table = self._parsing(file, lambda: read_missing(group, missing))
+                for name in missing:
+                    found[name] = column = table[name]
+                    if cache:
+                        cost = column.get_total_buffer_size() + 512
+                        self._remember((file, size, group, name), column, cost)
+            schema = pa.schema([EVENTS_SCHEMA.field(name) for name in found])
+            return pa.Table.from_arrays(list(found.values()), schema=schema)
+
+        return read
+
+
+def _zones_of(parquet: pq.ParquetFile) -> list[Zone]:
+    columns = [parquet.reader.column_paths.index([name]) for name in _ZONE_COLUMNS]
+    groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+    if sum(group.num_rows for group in groups) != parquet.metadata.num_rows:
+        raise ValueError("its row groups do not add up")
+    return [Zone(*(_bounds(group.column(i).statistics) for i in columns)) for group in groups]
+
+
+def _footer_bytes(parquet: pq.ParquetFile) -> int:
+    return int(parquet.metadata.serialized_size) * _PARSED_FOOTER_FACTOR
+
+
+def _bounds(statistics: pq.Statistics | None) -> tuple[Any, Any] | None:
+    return (statistics.min, statistics.max) if statistics and statistics.has_min_max else None

@@ -1,0 +1,134 @@
+"""The JSON records of meta/."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tevent._store.format import FORMAT_VERSION
+from tevent.exceptions import DamagedRunError, UnsupportedFormatVersion
+
+RUNNING, FINISHED, FAILED, STALLED = "running", "finished", "failed", "stalled"
+
+
+@dataclass(frozen=True)
+class StartRecord:
+    writer: str
+    worker: str
+    rank: int
+    attempt: int
+    world_size: int
+    writing_workers: int
+    first_step: int
+    mode_steps: dict[str, int]
+    """Each mode's last step before `first_step`, or -1."""
+    time: float
+    collections: list[dict[str, Any]]
+    environment: dict[str, Any]
+    seam: bool = False
+    """Whether it follows an earlier attempt, and nothing told it at which step it began."""
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass
+class Head:
+    writer: str
+    process: dict[str, Any]
+    heartbeat_seconds: float
+    heartbeat: float = 0.0
+    status: str = RUNNING
+    error: str | None = None
+    started: bool = False
+    collections_revision: int = 0
+    last_seq: int = -1
+    last_ended_step: int = -1
+    mode_steps: dict[str, int] = field(default_factory=dict)
+    """As of `last_ended_step`."""
+    rows_dropped: int = 0
+    values_dropped: int = 0
+    dropped_ranges: list[list[int]] = field(default_factory=list)
+    drop_cause: str | None = None
+
+    def describe_losses(self) -> str:
+        if not (self.rows_dropped or self.values_dropped):
+            return f"is not whole: {self.drop_cause}"
+        return (
+            f"could not store {self.rows_dropped} rows, and the values of {self.values_dropped} "
+            f"more: {self.drop_cause}"
+        )
+
+
+@dataclass(frozen=True)
+class CollectionsRecord:
+    collections: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """In the footer of each event file, under the key `tevent`."""
+
+    last_ended_step: int
+    mode_steps: dict[str, int]
+
+
+@dataclass(frozen=True)
+class FiringsRecord:
+    attempt: int
+    firings: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class StopRecord:
+    attempt: int
+    time: float
+    reason: str
+
+
+Record = TypeVar(
+    "Record", StartRecord, Head, CollectionsRecord, FileRecord, FiringsRecord, StopRecord
+)
+
+
+_JSON_TYPES: dict[str, type | tuple[type, ...]] = {
+    "str": (str, type(None)),
+    "int": int,
+    "float": (int, float),
+    "bool": bool,
+    "dict": dict,
+    "list": list,
+}
+
+
+# The checksum is of the bytes before it. A record that ends otherwise was rewritten by some tool.
+_CHECKSUM = re.compile(rb',"crc32":"([0-9a-f]{8})"}\n\Z')
+
+
+def encode(record: Record) -> bytes:
+    body = json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()[:-1]
+    return b'%b,"crc32":"%08x"}\n' % (body, zlib.crc32(body))
+
+
+def decode(kind: type[Record], content: bytes, where: str) -> Record:
+    """Ignores keys that it does not know."""
+    try:
+        checksum = _CHECKSUM.search(content)
+        if checksum and int(checksum[1], 16) != zlib.crc32(content[: checksum.start()]):
+            raise ValueError("its checksum does not match")
+        document = json.loads(content)
+        if document["format_version"] > FORMAT_VERSION:
+            raise UnsupportedFormatVersion(
+                f"{where} has format version {document['format_version']}, and this tevent reads "
+                f"up to version {FORMAT_VERSION}; upgrade tevent"
+            )
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        known = {key: value for key, value in document.items() if key in fields}
+        for key, value in known.items():
+            if not isinstance(value, _JSON_TYPES[re.split(r"[ \[]", str(fields[key].type))[0]]):
+                raise TypeError(f"{key} is {value!r}")
+        return kind(**known)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedRunError(f"{where} is damaged: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""Writes a run, so that a crash at any moment leaves a valid one."""

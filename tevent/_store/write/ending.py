@@ -1,0 +1,50 @@
+"""Asks whether a run has ended, or declares that it has."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tevent._store import records
+from tevent._store.files.folder import Location, RunFolder
+from tevent._store.format import end_marker_path, head_path, start_path
+from tevent._store.read.roster import Roster, status_of
+from tevent._store.records import FAILED, FINISHED, RUNNING, Head, StartRecord
+from tevent._store.write.settling import Settling
+from tevent._store.write.writer import flush_writers_of, is_open_here
+
+
+def has_training_ended(
+    trial_prefix: Location, storage_options: Mapping[str, Any] | None = None
+) -> bool:
+    """True once the run has finished or failed. False for a path that holds no run."""
+    roster = Roster(RunFolder(trial_prefix, storage_options))
+    roster.refresh()
+    return roster.status() in (FINISHED, FAILED)
+
+
+check_dir_exists = has_training_ended  # smdebug's other name for the same question
+
+
+def training_has_ended(
+    trial_prefix: Location, storage_options: Mapping[str, Any] | None = None
+) -> None:
+    """Marks the run's open writers finished. A folder without a run gets an empty, finished one."""
+    folder = RunFolder(trial_prefix, storage_options)
+    flush_writers_of(folder)
+    roster = Roster(folder)
+    roster.refresh()
+    # A writer that runs in another process merges its own rows when it closes.
+    idle = {id for id, h in roster.heads.items() if status_of(h) != RUNNING or is_open_here(id)}
+    Settling(roster, folder.add).settle(lambda writer: writer.start.writer in idle)
+    for id, head in roster.heads.items():
+        if head.status == RUNNING:
+            folder.add(end_marker_path(id), b"")
+    if not roster.writers:
+        folder.create()
+        id, now = secrets.token_hex(8), time.time()
+        start = StartRecord(id, "worker_0", 0, 0, 1, 1, 0, {}, now, [], {})
+        folder.add(start_path(id), records.encode(start))
+        folder.add(head_path(id), records.encode(Head(id, {}, 0, now, FINISHED, started=True)))

@@ -1,0 +1,207 @@
+"""Publishes a writer's live/ files as one file of events/, and settles earlier attempts."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from tevent._store.files.content import Copy, Overtaken
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import EVENTS, EventFile, taken_marker_path
+from tevent._store.liveness import is_gone
+from tevent._store.parquet.event_files import read_source, write_events
+from tevent._store.read.roster import Roster, Writer
+from tevent._store.records import RUNNING, FileRecord
+from tevent._store.write.delivery import Delivery, SpoolLost
+from tevent._store.write.settling import Settling
+from tevent.exceptions import DamagedRunError
+
+MERGE_SECONDS = 300.0
+MERGE_ROWS = 1_000_000
+MERGE_BYTES = 512 << 20  # in Arrow's form; only rows that hold their values come near it
+MERGE_FILES = 1000
+RETRY_SECONDS = 60.0
+
+
+@dataclass
+class _Group:
+    """Consecutive rows. A retry covers the same ones, in case the failed try did store them."""
+
+    record: FileRecord
+    files: list[EventFile] = field(default_factory=list)
+    unstored: pa.Table | None = None
+    """The rows of the last of `files`, if that file was never written."""
+    size: int = 0
+    opened: float = field(default_factory=time.monotonic)
+
+    def is_due(self) -> bool:
+        return (
+            time.monotonic() - self.opened >= MERGE_SECONDS
+            or self.files[-1].last_seq - self.files[0].first_seq + 1 >= MERGE_ROWS
+            or self.size >= MERGE_BYTES
+            or len(self.files) >= MERGE_FILES
+        )
+
+
+def _precedes(writer: Writer, own: Writer) -> bool:
+    """Rank 0 also takes on the ranks that no longer write."""
+    earlier, later = writer.start, own.start
+    is_left_over = not later.rank and earlier.rank >= later.writing_workers
+    return earlier.attempt < later.attempt and (earlier.rank == later.rank or is_left_over)
+
+
+def _has_died(writer: Writer) -> bool:
+    return writer.head.status == RUNNING and is_gone(writer.head)
+
+
+class Merger:
+    """Merges on its own thread, so that new rows do not wait. A failed merge loses nothing."""
+
+    def __init__(
+        self, folder: RunFolder, writer: str, delivery: Delivery, compression: str | None
+    ) -> None:
+        self._folder, self._delivery, self._compression = folder, delivery, compression
+        self._writer = writer
+        self._has_predecessors = False
+        """That are yet to be settled."""
+        self._open: _Group | None = None
+        self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
+        self._unmerged: list[_Group] = []
+        self._closing = self._has_leftovers = False
+        self._has_settled = False
+        """Then it does so again at the end: a folder that was out of sight looked settled."""
+        self.error: BaseException | None = None
+        """Why the last merge failed, if it did."""
+        self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
+        self._thread.start()
+
+    def add(self, file: EventFile, size: int, record: FileRecord) -> None:
+        self._open = self._open or _Group(record)
+        self._open.files.append(file)
+        self._open.size += size
+        self._open.record = record
+
+    def merge_if_due(self) -> None:
+        if self._open and self._open.is_due():
+            self._due.put([self._open])
+            self._open = None
+
+    def settle_predecessors(self) -> None:
+        """Once the writer's start record has been sent."""
+        self._has_predecessors = True
+        self._due.put([])
+
+    @property
+    def is_busy(self) -> bool:
+        return self._has_predecessors or bool(self._unmerged)
+
+    def stop(self) -> None:
+        self._due.put(None)
+
+    def finish(self, record: FileRecord, last: tuple[EventFile, pa.Table] | None = None) -> bool:
+        """Merges all that is left, with `last`, rows that are in no file yet. After a failure it
+        has not stored those, and may be called again."""
+        self._closing = True  # training is waiting, so its cores are free
+        self.stop()
+        self._thread.join()
+        self._merge_unmerged()
+        files = [*(self._open.files if self._open else []), *([last[0]] if last else [])]
+        if files and not self._merge(_Group(record, files, last[1] if last else None)):
+            return False
+        self._open = None
+        return True
+
+    def settle_at_end(self, peers_may_have_died: bool) -> None:
+        """After `finish`."""
+        try:
+            self._check_not_taken()
+        except Exception as error:
+            self.error = error
+        if peers_may_have_died or self._has_predecessors or self._has_settled or self.error:
+            self.error = None
+            self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
+        elif self._has_leftovers:
+            self._settle(operator.is_)
+            self.error = None  # events/ is whole without that
+
+    def _check_not_taken(self) -> None:
+        """A repair or a restart that takes this writer for dead says so before it moves a file."""
+        if self._folder.exists(taken_marker_path(self._writer)):
+            raise Overtaken("another process has moved rows of this writer")
+
+    def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
+        """`is_chosen` is given each writer, and this one."""
+        roster, self._has_settled = Roster(self._folder), True
+        settling = Settling(
+            roster, self._delivery.send_replacement, self._compression, self._writer
+        )
+        try:
+            roster.refresh()
+            if self._writer not in roster.writers:
+                raise OSError("its start record has not arrived")
+            settling.settle(lambda writer: is_chosen(writer, roster.writers[self._writer]), last)
+        except (Exception, SpoolLost) as error:
+            self.error = error
+            return False
+        for file, damage in settling.damage.items():
+            if file.writer == self._writer:  # of the others', readers tell
+                self.error = DamagedRunError(damage)
+        return True
+
+    def _work(self) -> None:
+        while True:
+            try:
+                has_work = self._unmerged or self._has_predecessors
+                groups = self._due.get(timeout=RETRY_SECONDS if has_work else None)
+                if groups is None:
+                    return
+                self._unmerged += groups
+            except queue.Empty:
+                pass
+            self._merge_unmerged()
+            if self._has_predecessors and self._settle(_precedes):
+                self._has_predecessors = False
+            pa.default_memory_pool().release_unused()  # the next merge is minutes away
+
+    def _merge_unmerged(self) -> None:
+        self.error = None
+        self._unmerged = [group for group in self._unmerged if not self._merge(group)]
+
+    def _merge(self, group: _Group) -> bool:
+        first, last = group.files[0], group.files[-1]
+        stored = group.files if group.unstored is None else group.files[:-1]
+        merged = EventFile(EVENTS, first.writer, first.first_seq, last.last_seq)
+        content = Copy(functools.partial(self._write, group, stored), self._check_not_taken)
+        try:
+            self._delivery.send_replacement(merged.path, content)
+        except Overtaken:
+            # Rows that are in no file yet go to live/, and the next call settles them.
+            return group.unstored is None and self._settle(operator.is_, last.last_seq)
+        except (Exception, SpoolLost) as error:
+            self.error = error
+            return False
+        try:
+            self._check_not_taken()  # a PUT that was on its way could not be stopped
+            self._has_leftovers |= not self._folder.remove(file.path for file in stored)
+        except Overtaken:
+            self._settle(operator.is_, last.last_seq)
+        except Exception:  # readers prefer the merged file, so what is left is harmless for now
+            self._has_leftovers = True
+        return True
+
+    def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
+        def tables() -> Iterator[pa.Table]:
+            for file in stored:
+                yield from read_source(self._folder, file)
+            if group.unstored is not None:
+                yield group.unstored
+
+        write_events(sink, tables(), group.record, self._compression, hurry=self._closing)

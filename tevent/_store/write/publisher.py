@@ -1,0 +1,287 @@
+"""What one flush does, in the order that makes every prefix of it a valid run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import deque
+from typing import Any
+
+import pyarrow as pa
+
+from tevent._core.recorder import Recorder
+from tevent._store import records
+from tevent._store.files.content import Content
+from tevent._store.files.folder import RunFolder
+from tevent._store.firings import Firing, firings_file, requested_stop, stop_file
+from tevent._store.format import (
+    EVENTS,
+    HEADS,
+    LIVE,
+    NO_EVENTS,
+    EventFile,
+    collections_path,
+    head_path,
+    start_path,
+)
+from tevent._store.heads import head_numbers
+from tevent._store.liveness import HEARTBEAT_SECONDS, this_process
+from tevent._store.parquet.event_files import write_events
+from tevent._store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
+from tevent._store.write.delivery import Delivery, RunDeleted
+from tevent._store.write.merger import Merger
+from tevent._store.write.options import StoreOptions
+from tevent._store.write.outbox import Outbox, without_lost_blobs
+from tevent._store.write.spool import number_from_environment
+from tevent._store.write.uploads import Uploads
+from tevent._warnings import warn_safely
+from tevent.exceptions import DamagedRunError, StoreUnavailable
+
+CLOSE_SECONDS = 30.0
+LOCAL_UPLOAD_THREADS = 2
+REMOTE_UPLOAD_THREADS = 8
+
+
+def _announce(folder: RunFolder, head: Head) -> None:
+    """Stores the writer's first head, and refuses a store that does not give it back."""
+    path, content = head_path(head.writer), records.encode(head)
+    folder.add(path, content)
+
+    def check() -> None:
+        if head.writer not in head_numbers(folder.list(HEADS)) or folder.read(path) != content:
+            raise OSError("it does not give back a file that was written to it")
+
+    folder.writing(check)
+
+
+class Publisher:
+    """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
+    `collections`, `ended` and `own_stop`, each by one assignment, and append to the deques."""
+
+    def __init__(
+        self, folder: RunFolder, writer: str, options: StoreOptions, first_id: str | None
+    ) -> None:
+        self._folder, self._options = folder, options
+        self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
+        self.patience = number_from_environment("TEVENT_CLOSE_SECONDS", CLOSE_SECONDS)
+        """How long closing waits for a store that takes nothing."""
+        if first_id is None:
+            _announce(folder, self.head)
+
+        self.start: StartRecord | None = None
+        self.recorder: Recorder | None = None
+        self.collections: list[dict[str, Any]] | None = None
+        self.ended: tuple[int, dict[str, int]] = (-1, {})
+        """The last step that has all its rows in the recorder, and the mode counters then."""
+
+        self.firings: deque[Firing] = deque()
+        self.unrecorded: deque[tuple[int, BaseException]] = deque()
+        self.own_stop: str | None = None
+        """The reason of a request that is yet to be stored."""
+        self.requested_stop: str | None = None
+        """The reason of a request that was found in the run."""
+
+        self.delivery = Delivery(folder, self.head, options, first_id or writer)
+        threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
+        # Anywhere but on a local disk, an upload holds a second copy of its segment.
+        max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
+        self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
+        self._merger = Merger(folder, writer, self.delivery, options.compression)
+        self._outbox = Outbox()
+        self._stored_collections: list[dict[str, Any]] | None = None
+        self._stored_head = b"" if first_id else records.encode(self.head)
+
+    def flush(self, hold_seconds: float = 0.0) -> None:
+        """Raises only `RunDeleted`. What cannot be stored is counted in the head."""
+        last, record = self._collect(hold_seconds)
+        if last:
+            self._store_live(*last, record)
+        self._merger.merge_if_due()
+        self._store_head(record)
+
+    def finish(self, status: str, error: str | None) -> None:
+        began, url = time.monotonic(), self._folder.url
+        if self._merger.is_busy:  # which may take longer than a pre-empted job has left
+            self.flush()
+        last, record = self._collect(0.0)
+        if self.delivery.backlog or not self._merger.finish(record, last):
+            # Everything is made safe first, in case the process is killed while it waits.
+            if last:
+                self._store_live(*last, record)
+            self._store_head(record)
+            self.delivery.await_spool(self.patience, began)
+            self._merger.finish(record)
+        if self.start and self.head.started and not self.delivery.holds_rows:
+            has_peers = self.start.writing_workers > 1
+            self._merger.settle_at_end(peers_may_have_died=has_peers and status == FAILED)
+            while (
+                self._merger.error
+                and self.delivery.is_failing
+                and time.monotonic() - began < self.patience
+            ):
+                time.sleep(0.5)
+                self._merger.settle_at_end(peers_may_have_died=False)
+            if self.head.last_seq < 0 and not self.start.rank:
+                self._store_no_events(record)
+        self.head.status, self.head.error = status, error
+        is_stored = self._store_head(record)
+        self.delivery.await_spool(self.patience, began)
+        self._give_up()
+        if not is_stored:
+            warn_safely(f"could not record that {url} has ended")
+        if self.delivery.backlog:
+            warn_safely(f"{self.delivery.backlog}; `tevent repair` sends them")
+        elif self._merger.error:
+            warn_safely(
+                f"{url}/events, which other engines than tevent read, is not the whole run until "
+                f"`tevent repair` has mended it: {self._folder.describe(self._merger.error)}"
+            )
+
+    def _store_no_events(self, record: FileRecord) -> None:
+        with contextlib.suppress(OSError, DamagedRunError):
+            if not self._folder.list(EVENTS):
+                content = functools.partial(
+                    write_events, tables=[], record=record, compression=None
+                )
+                self.delivery.send_replacement(NO_EVENTS, content)
+
+    def _give_up(self) -> None:
+        """Counts the files that were only in memory, and tells readers if the store lets it."""
+        lost, head = self.delivery.give_up(), self.head
+        for path in lost:
+            cause = OSError(f"{path} could not be stored, and neither could the spool hold it")
+            folder, _, name = path.rpartition("/")
+            if file := EventFile.parse(folder, name):
+                self._drop(file, cause)
+            elif path != head_path(head.writer):
+                self._note_loss(cause)
+        if lost:
+            self.delivery.send_last_head(records.encode(head))
+
+    def beat(self) -> None:
+        self._store_head(FileRecord(self.head.last_ended_step, self.head.mode_steps))
+
+    def look_for_stop(self) -> None:
+        if self.start and self.requested_stop is None and not self.delivery.is_failing:
+            with contextlib.suppress(StoreUnavailable, FileNotFoundError):
+                self.requested_stop = requested_stop(self._folder, self.start.attempt)
+
+    def record_breakdown(self, cause: str) -> None:
+        self.head.status, self.head.error, self.head.drop_cause = FAILED, cause, cause
+        self._merger.finish(FileRecord(self.head.last_ended_step, self.head.mode_steps))
+        self.beat()
+
+    def stop(self) -> None:
+        self.uploads.stop()
+        self._merger.stop()
+        self.delivery.stop()
+
+    def _collect(self, hold_seconds: float) -> tuple[tuple[EventFile, pa.Table] | None, FileRecord]:
+        """Takes the new rows, once all that they depend on is stored."""
+        # Read before the rows are taken, so that no row of an ended step is left behind.
+        record = FileRecord(*self.ended)
+        recorder = self.recorder
+        first_seq = self._outbox.next_seq
+        rows = self._outbox.release(recorder.take(), hold_seconds) if recorder else None
+        self.uploads.settle()
+        failure = self._store_meta()
+        self._store_signals()
+        while self.unrecorded:
+            count, cause = self.unrecorded.popleft()
+            self.head.rows_dropped += count
+            self._note_loss(cause, "cannot record into")
+        if rows is None:
+            return None, record
+
+        file = EventFile(LIVE, self.head.writer, first_seq, self._outbox.next_seq - 1)
+        self.head.last_seq = file.last_seq
+        if failure and not self.head.started:
+            self._drop(file, failure)
+            return None, record
+        if lost_files := dict(self.uploads.lost):
+            rows, lost = without_lost_blobs(rows, lost_files)
+            if lost:
+                if isinstance(cause := next(reversed(lost_files.values())), RunDeleted):
+                    raise cause
+                self.head.values_dropped += lost
+                self._note_loss(cause)
+        return (file, rows), record
+
+    def _try_to_send(self, path: str, content: Content) -> Exception | None:
+        try:
+            is_record = not path.startswith(LIVE)  # rare, small, and needed by all that follows
+            self.delivery.send(path, content, fsync=is_record)
+        except RunDeleted:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def _store_meta(self) -> Exception | None:
+        head, start, collections = self.head, self.start, self.collections
+        if start and not head.started:
+            if error := self._try_to_send(start_path(head.writer), records.encode(start)):
+                return error
+            head.started, self._stored_collections = True, start.collections
+            # A reader must know the writer before it can meet the writer's rows.
+            self._try_to_send(head_path(head.writer), records.encode(head))
+            if start.attempt:
+                self._merger.settle_predecessors()
+        if head.started and collections and collections != self._stored_collections:
+            path = collections_path(head.writer, head.collections_revision + 1)
+            if error := self._try_to_send(path, records.encode(CollectionsRecord(collections))):
+                return error
+            head.collections_revision += 1
+            self._stored_collections = collections
+        return None
+
+    def _store_signals(self) -> None:
+        if not self.start:
+            return
+        files = []
+        if firings := [self.firings.popleft() for _ in range(len(self.firings))]:
+            files.append(firings_file(self.start.attempt, firings))
+        if (reason := self.own_stop) is not None:
+            self.own_stop = None
+            files.append(stop_file(self.start.attempt, reason))
+        for path, content in files:
+            if error := self._try_to_send(path, content):
+                warn_safely(f"cannot store {path}: {self._folder.describe(error)}")
+
+    def _store_live(self, file: EventFile, rows: pa.Table, record: FileRecord) -> None:
+        content = functools.partial(write_events, tables=[rows], record=record, compression=None)
+        if error := self._try_to_send(file.path, content):
+            self._drop(file, error)
+        else:
+            self._merger.add(file, rows.get_total_buffer_size(), record)
+
+    def _drop(self, file: EventFile, cause: Exception) -> None:
+        ranges = self.head.dropped_ranges
+        if ranges and ranges[-1][1] + 1 == file.first_seq:
+            ranges[-1][1] = file.last_seq
+        else:
+            ranges.append([file.first_seq, file.last_seq])
+        self.head.rows_dropped += file.last_seq - file.first_seq + 1
+        self._note_loss(cause)
+
+    def _note_loss(self, error: BaseException, failure: str = "cannot write to") -> None:
+        first = self.head.drop_cause is None
+        self.head.drop_cause = cause = self._folder.describe(error)
+        if first:
+            warn_safely(f"{failure} {self._folder.url}, so data is being dropped: {cause}")
+
+    def _store_head(self, record: FileRecord) -> bool:
+        head = self.head
+        head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
+        # A little early, since the flushing thread wakes at just this interval.
+        beat_is_due = time.time() - head.heartbeat >= 0.9 * HEARTBEAT_SECONDS
+        if not beat_is_due and records.encode(head) == self._stored_head:
+            self.delivery.check_run_remains()
+            return True
+        head.heartbeat = time.time()
+        content = records.encode(head)
+        if self._try_to_send(head_path(head.writer), content):
+            return False
+        self._stored_head = content
+        return True

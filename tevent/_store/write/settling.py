@@ -1,0 +1,292 @@
+"""Moves rows to where plain Parquet readers expect them: those that count to events/, once each and
+in today's format, and those that a restart has replaced to abandoned/.
+
+Every step leaves a run that reads whole, so settling may be cut short, or run twice at once. A file
+is removed only when durable files hold all its rows. To split a file of events/ without showing a
+row twice, the rows that stay take a detour through live/.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tevent._store import records
+from tevent._store.files.content import Content, Copy, Overtaken
+from tevent._store.files.retries import jittered
+from tevent._store.format import (
+    ABANDONED,
+    EVENTS,
+    FORMAT_VERSION,
+    LIVE,
+    STAGING,
+    EventFile,
+    head_path,
+    taken_marker_path,
+)
+from tevent._store.liveness import is_gone
+from tevent._store.parquet.columns import to_integers, with_column, within
+from tevent._store.parquet.event_files import read_source, read_whole, write_events
+from tevent._store.read.catalog import (
+    by_writer,
+    in_order,
+    is_unconfirmed,
+    list_event_files,
+    uncovered,
+)
+from tevent._store.read.roster import Roster, Writer
+from tevent._store.read.row_groups import RowGroups
+from tevent._store.records import FINISHED, FileRecord, Head
+from tevent.exceptions import DamagedRunError, StoreUnavailable
+
+_MOST_ROUNDS = 20
+_MOST_ROWS = 1_000_000  # of one new file
+_MOST_BYTES = 512 << 20
+_VERSION_ID = f"{FORMAT_VERSION:016x}"
+
+
+def misplaced_files(
+    writer: Writer, files: Sequence[EventFile], groups: RowGroups
+) -> list[EventFile]:
+    """Those of one writer's files whose rows are yet to be moved, with those of live/ last."""
+    misplaced = {
+        file
+        for file in files
+        if file.folder == EVENTS
+        and max(writer.start.format_version, file.rewritten_as) < FORMAT_VERSION
+    }
+    for file in sorted(files, key=lambda file: -file.last_seq):
+        if file.folder == EVENTS and writer.hidden_from < math.inf:
+            try:
+                steps = [zone.step[1] if zone.step else math.inf for zone in groups.zones(file)]
+            except DamagedRunError:
+                continue
+            if max(steps, default=-1) < writer.hidden_from:
+                break  # a writer's steps only move forward
+            misplaced.add(file)
+    reached = -1
+    for file in in_order(files):
+        if file.folder != LIVE and file not in misplaced:
+            if file.first_seq <= reached:
+                misplaced.add(file)
+            else:
+                reached = file.last_seq
+    return [*in_order(misplaced), *in_order(file for file in files if file.folder == LIVE)]
+
+
+class Settling:
+    """`send` stores a file durably, and `own_id` is the writer that settles, if one does. With
+    `dry_run` nothing is changed, and the lists say what would be."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        send: Callable[[str, Content], None],
+        compression: str | None = None,
+        own_id: str | None = None,
+        dry_run: bool = False,
+    ) -> None:
+        self._roster, self._folder = roster, roster.folder
+        self._send, self._compression, self._dry_run = send, compression, dry_run
+        self._told = {own_id}
+        self.published: list[str] = []
+        self.removed: list[str] = []
+        self.damage: dict[EventFile, str] = {}
+        """Of the files that had to stay as they are."""
+
+    def settle(self, is_chosen: Callable[[Writer], bool], last_seq: float = math.inf) -> None:
+        """Leaves alone the files that begin after `last_seq`, and those that a writer adds."""
+        ends: dict[str, float] = {}
+        for round_number in range(_MOST_ROUNDS):
+            self._groups = RowGroups(self._folder)
+            self._groups.relist(list_event_files(self._folder))
+            # After the listing, so that whatever made a detour necessary is known by now.
+            self._roster.refresh()
+            for id, own in by_writer(self._groups.sizes).items():
+                ends.setdefault(id, min(last_seq, max(file.last_seq for file in own)))
+            files = by_writer(f for f in self._groups.sizes if f.first_seq <= ends[f.writer])
+            changes = len(self.published) + len(self.removed)
+            try:
+                for id, writer in self._roster.writers.items():
+                    if is_chosen(writer):
+                        self._tell(writer)
+                        self._settle(writer, files.get(id, []))
+            except (FileNotFoundError, Overtaken):
+                time.sleep(jittered(0.01 * round_number))
+                continue
+            if self._dry_run or changes == len(self.published) + len(self.removed):
+                return
+        raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
+
+    def _tell(self, writer: Writer) -> None:
+        """One that is only paused must not merge the same rows when it wakes."""
+        id = writer.start.writer
+        if not (id in self._told or is_gone(writer.head) or self._dry_run):
+            if not self._folder.reading(lambda: self._folder.exists(taken_marker_path(id))):
+                self._send(taken_marker_path(id), b"")
+            self._told.add(id)
+
+    def _check_no_rival(self, target: EventFile) -> None:
+        """Stops the copies of the same rows that are staged, and looks for those that arrived."""
+        for name in self._folder.list(STAGING):
+            rival = EventFile.parse(target.folder, name.rsplit(".", 2)[0])
+            if (
+                rival
+                and rival != target
+                and rival.writer == target.writer
+                and rival.overlaps(target)
+            ):
+                self._folder.remove([f"{STAGING}/{name}"])
+        for file in list_event_files(self._folder, [EVENTS, ABANDONED]).keys() - self._files:
+            if file != target and file.writer == target.writer and file.overlaps(target):
+                raise Overtaken(f"{file.path} has appeared")
+
+    def _settle(self, writer: Writer, files: list[EventFile]) -> None:
+        misplaced = misplaced_files(writer, files, self._groups)
+        self._writer, self._files = writer, set(files)
+        self._placed = list(set(files) - set(misplaced))
+        self._steps: dict[EventFile, pa.Table] = {}
+        last = max(self._placed, key=lambda file: file.last_seq, default=None)
+        suspects = [f for f in self._placed if any(map(f.overlaps, misplaced))]
+        if last and last not in suspects and is_unconfirmed(last, writer.head):
+            suspects.append(last)
+        for file in suspects:
+            self._make_sure_of(file)
+
+        stretch: list[EventFile] = []
+        for file in misplaced:
+            if stretch and not self._may_extend(stretch, file):
+                self._move(stretch)
+                stretch = []
+            if any(other.overlaps(file) for other in self._placed if other in self.damage):
+                continue
+            if not self._unplaced(file, file) or self._is_sound(file):
+                stretch.append(file)
+        if stretch:
+            self._move(stretch)
+
+    def _is_sound(self, file: EventFile) -> bool:
+        if file not in self._steps and file not in self.damage:
+            try:
+                self._groups.record(file)
+                parts = [rows.select(["seq", "step"]) for rows in read_whole(self._folder, file)]
+                self._steps[file] = pa.concat_tables(parts)
+            except DamagedRunError as error:
+                if file.folder != LIVE or not is_unconfirmed(file, self._writer.head):
+                    self.damage[file] = str(error)
+        return file in self._steps
+
+    def _make_sure_of(self, file: EventFile) -> None:
+        """Before its sources are removed. One that was half written is removed instead."""
+        if self._is_sound(file):
+            self._folder.sync(file.path)
+            return
+        head, last_seq = self._writer.head, file.last_seq
+        if is_unconfirmed(file, head) and all(f.last_seq <= last_seq for f in self._files):
+            last_seq = head.last_seq
+        others = [f for f in self._files if f.overlaps(file) and self._is_sound(f)]
+        spans = [(f.first_seq, f.last_seq) for f in others] + [
+            (a, b) for a, b in head.dropped_ranges
+        ]
+        if not uncovered((file.first_seq, last_seq), spans):
+            del self.damage[file]
+            self._placed.remove(file)
+            self._remove([file])
+
+    def _may_extend(self, stretch: list[EventFile], file: EventFile) -> bool:
+        """A file's name must not claim rows that are missing."""
+        return (
+            stretch[-1].folder == file.folder == LIVE
+            and file.first_seq == stretch[-1].last_seq + 1
+            and file.last_seq - stretch[0].first_seq < _MOST_ROWS
+            and sum(self._groups.sizes[f] for f in stretch) < _MOST_BYTES
+        )
+
+    def _unplaced(self, first: EventFile, last: EventFile) -> list[tuple[int, int]]:
+        placed = ((file.first_seq, file.last_seq) for file in self._placed)
+        return uncovered((first.first_seq, last.last_seq), placed)
+
+    def _targets(self, sources: list[EventFile]) -> Iterator[EventFile]:
+        """A file for each run of rows that go to one folder."""
+        for first, last in self._unplaced(sources[0], sources[-1]):
+            rows = pa.concat_tables(self._steps[f] for f in sources if f in self._steps)
+            seqs, steps = to_integers(rows["seq"]), to_integers(rows["step"])
+            order = np.argsort(seqs)
+            order = order[(seqs[order] >= first) & (seqs[order] <= last)]
+            seqs, is_hidden = seqs[order], steps[order] >= self._writer.hidden_from
+            changes = (np.flatnonzero(np.diff(is_hidden)) + 1).tolist()
+            bounds = [first, *seqs[changes].tolist(), last + 1]
+            for at, begin, end in zip([0, *changes], bounds, bounds[1:], strict=False):
+                if len(seqs):  # else all of them were dropped
+                    folder = ABANDONED if is_hidden[at] else EVENTS
+                    yield EventFile(folder, sources[0].writer, begin, end - 1, FORMAT_VERSION)
+
+    def _raise_version(self) -> None:
+        """Older releases would miss the new files. A head of today's format makes them refuse."""
+        versions = (writer.start.format_version for writer in self._roster.writers.values())
+        if not (self._dry_run or max(versions) == FORMAT_VERSION or _VERSION_ID in self._told):
+            head = Head(_VERSION_ID, {}, 0, status=FINISHED)
+            self._send(head_path(_VERSION_ID), records.encode(head))
+            self._told.add(_VERSION_ID)
+
+    def _move(self, sources: list[EventFile]) -> None:
+        self._raise_version()
+        targets = list(self._targets(sources))
+        detours = {
+            target: dataclasses.replace(target, folder=LIVE)
+            for target in targets
+            if target.folder == sources[0].folder == EVENTS
+        }
+        sound = [file for file in sources if file in self._steps]
+        if targets:
+            record = self._groups.record(sound[-1])
+        # The last rows first: a reader notices a gap, but not that a writer's end is missing.
+        for target in reversed(targets):
+            self._copy(sound, detours.get(target, target), record)
+        self._remove(sources)
+        for target, detour in detours.items():
+            self._copy([detour], target, record)
+            if not self._dry_run:
+                self._folder.remove([detour.path])
+        self._placed += targets
+        for file in sound:
+            del self._steps[file]
+        self.published += [target.path for target in targets]
+
+    def _copy(self, sources: list[EventFile], target: EventFile, record: FileRecord) -> None:
+        if not self._dry_run:
+            write = functools.partial(self._write, sources, target, record)
+            self._send(target.path, Copy(write, lambda: self._check_no_rival(target)))
+
+    def _write(
+        self, sources: list[EventFile], target: EventFile, record: FileRecord, sink: pa.NativeFile
+    ) -> None:
+        def tables() -> Iterator[pa.Table]:
+            for file in filter(target.overlaps, sources):
+                for rows in read_source(self._folder, file):
+                    if file.first_seq < target.first_seq or file.last_seq > target.last_seq:
+                        rows = within(rows, {"seq": (target.first_seq, target.last_seq)})
+                    yield rows if self._writer.start.format_version > 1 else _from_format_1(rows)
+
+        write_events(sink, tables(), record, self._compression)
+
+    def _remove(self, files: list[EventFile]) -> None:
+        self.removed += [file.path for file in files]
+        self._files -= set(files)
+        if not self._dry_run:
+            self._folder.remove([file.path for file in files])
+
+
+def _from_format_1(rows: pa.Table) -> pa.Table:
+    """There, a loss with some NaN or Inf had the mean of its other elements."""
+    nonfinite = pc.add(pc.add(rows["nan_count"], rows["posinf_count"]), rows["neginf_count"])
+    is_loss = pc.match_substring_regex(rows["kind"], "^loss$")
+    is_spoilt = pc.and_(is_loss, pc.and_kleene(nonfinite.is_valid(), nonfinite.cast(pa.bool_())))
+    return with_column(rows, "mean", pc.if_else(is_spoilt, pa.nulls(len(rows)), rows["mean"]))

@@ -1,0 +1,297 @@
+"""One hook's writer: the thread that flushes, and the calls that training makes on it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tevent._core.recorder import Recorder
+from tevent._core.staging import Staging
+from tevent._store.files.folder import RunFolder
+from tevent._store.firings import Firing
+from tevent._store.format import HEADS, head_path
+from tevent._store.heads import head_numbers
+from tevent._store.liveness import HEARTBEAT_SECONDS
+from tevent._store.records import FAILED, FINISHED, StartRecord
+from tevent._store.write.delivery import RunDeleted, SpoolLost
+from tevent._store.write.options import StoreOptions
+from tevent._store.write.publisher import Publisher
+from tevent._warnings import warn_safely
+from tevent.exceptions import DataLossError
+
+EARLY_FLUSH_BYTES = 8 << 20
+HANG_SECONDS = 90.0
+
+_WENT_BACK = "went back to an earlier step"
+
+_open_writers: set[RunWriter] = set()
+os.register_at_fork(after_in_child=_open_writers.clear)
+
+
+def is_open_here(writer_id: str) -> bool:
+    return any(writer.id == writer_id for writer in list(_open_writers))
+
+
+def flush_writers_of(folder: RunFolder) -> None:
+    """Publishes what this process has recorded into `folder`."""
+    for writer in list(_open_writers):
+        if writer.folder.identity == folder.identity:
+            writer.flush()
+
+
+@dataclass
+class _Request:
+    """Wakes the flushing thread. Waiting uses a queue, which is safe in a signal handler."""
+
+    everything: bool = False
+    ending: tuple[str, str | None] | None = None
+    done: queue.SimpleQueue[None] = field(default_factory=queue.SimpleQueue)
+
+
+class RunWriter:
+    """Announces itself in the run, whose folder must exist, and takes rows after `begin`."""
+
+    def __init__(
+        self, folder: RunFolder, options: StoreOptions, first_id: str | None = None
+    ) -> None:
+        """`first_id` is that of the hook's first writer, if this is a later one."""
+        self.folder = folder
+        self.id = secrets.token_hex(8)
+        self.stopped = False
+        """Once true, nothing more is stored."""
+        self.run_was_deleted = False
+        self.flush_seconds = options.flush_seconds
+        self.before_flush: Callable[[float], object] | None = None
+        """Waits, for at most so many seconds, for the rows that are still on a device."""
+        self._options = options
+        self._publisher = Publisher(folder, self.id, options, first_id)
+        self._first_id = first_id or self.id
+        self._earlier: list[RunWriter] = []
+        """The hook's earlier writers that have files waiting, or have lost some."""
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._early_flush: _Request | None = None
+        self._breakdown: str | None = None
+        self._thread = threading.Thread(target=self._work, name="tevent-flush", daemon=True)
+        self._thread.start()
+        _open_writers.add(self)
+
+    def begin(self, start: StartRecord) -> Recorder:
+        self.start = start
+        publisher = self._publisher
+        full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
+        recorder = self._recorder = Recorder(
+            start.worker, start.attempt, self.id, self.staging, full_bytes, self._drain
+        )
+        publisher.start = start
+        publisher.recorder = recorder
+        self.flush()  # another writer can now see that this worker is taken
+        return recorder
+
+    def successor(self) -> RunWriter:
+        """The writer of the next attempt. This one is closed now, or with that if it has to wait
+        for the store."""
+        self.flush()
+        if self.run_was_deleted:
+            return self
+        following = RunWriter(self.folder, self._options, self._first_id)
+        following.flush()  # its head, so that the run never looks ended in between
+        if not self._publisher.delivery.backlog:
+            self._await_close(FAILED, _WENT_BACK)
+        following._earlier = [w for w in (*self._earlier, self) if w.loss_count or not w.stopped]
+        return following
+
+    def set_collections(self, collections: list[dict[str, Any]]) -> None:
+        self._publisher.collections = collections
+
+    def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
+        self._publisher.ended = step, mode_steps
+
+    @property
+    def collections(self) -> list[dict[str, Any]]:
+        return self._publisher.collections or self.start.collections
+
+    @property
+    def ended(self) -> tuple[int, dict[str, int]]:
+        """What `end_step` was last given."""
+        return self._publisher.ended
+
+    @property
+    def last_published_step(self) -> int:
+        return self._publisher.head.last_ended_step
+
+    @property
+    def staging(self) -> Staging:
+        return self._publisher.uploads.staging
+
+    @property
+    def requested_stop(self) -> str | None:
+        """Why someone has asked this attempt to stop."""
+        return self._publisher.requested_stop
+
+    def count_lost(self, rows: int, cause: BaseException) -> None:
+        """From any thread, for rows that never reached the recorder."""
+        self._publisher.unrecorded.append((rows, cause))
+
+    def add_firings(self, firings: Iterable[Firing]) -> None:
+        self._publisher.firings.extend(firings)
+
+    def request_stop(self, reason: str) -> None:
+        """Tells the other workers, without waiting."""
+        self._publisher.own_stop = reason
+        self._ask(_Request())
+
+    def flush(self, seconds: float = math.inf) -> None:
+        if self.before_flush:
+            self.before_flush(seconds)
+        self._await(self._ask(_Request(everything=True)), seconds)
+
+    def close(self, status: str, error: str | None = None) -> None:
+        for earlier in self._earlier:
+            earlier._await_close(FAILED, _WENT_BACK)
+        self._await_close(status, error)
+
+    def _await_close(self, status: str, error: str | None) -> None:
+        """Gives up on a store that neither answers nor fails, so that the process can exit."""
+        began, publisher = time.monotonic(), self._publisher
+        request = self._ask(_Request(ending=(status, error)))
+        patience = publisher.patience + HANG_SECONDS
+        while not self._await(request, 1.0):
+            if time.monotonic() - max(began, publisher.delivery.progress_at) > patience:
+                self._break_down(f"the store has taken nothing for {patience:g} s")
+                self.disown()
+
+    def withdraw(self) -> None:
+        """Leaves no trace of a writer that never began."""
+        self.close(FINISHED)
+        with contextlib.suppress(OSError):
+            numbers = head_numbers(self.folder.list(HEADS)).get(self.id, [])
+            self.folder.remove(head_path(self.id, number) for number in reversed(numbers))
+
+    def disown(self) -> None:
+        """For a forked child, which has the object but not the threads."""
+        self.stopped = True
+        _open_writers.discard(self)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it closed in good order without one row."""
+        head = self._publisher.head
+        return head.status == FINISHED and head.last_seq < 0
+
+    @property
+    def loss_count(self) -> int:
+        """Grows whenever more is lost."""
+        head = self._publisher.head
+        return head.rows_dropped + head.values_dropped + (self._breakdown is not None)
+
+    def raise_losses(self, strict: bool = False) -> None:
+        """A run that seems deleted counts as a loss only if `strict`, and if it may come back."""
+        for earlier in self._earlier:
+            earlier.raise_losses(strict)
+        head = self._publisher.head
+        if self._breakdown is not None:
+            raise DataLossError(self._breakdown_message())
+        if head.drop_cause:
+            raise DataLossError(f"the writer of {self.folder.url} {head.describe_losses()}")
+        if (
+            self.stopped
+            and (strict or not self.run_was_deleted)
+            and (backlog := self._publisher.delivery.backlog)
+        ):
+            raise DataLossError(f"{backlog}; `tevent repair` sends them")
+
+    def _break_down(self, cause: str) -> None:
+        self._breakdown = cause
+        warn_safely(self._breakdown_message())
+
+    def _breakdown_message(self) -> str:
+        return (
+            f"the writer of {self.folder.url} broke down after step "
+            f"{self._publisher.head.last_ended_step} and records no more: {self._breakdown}"
+        )
+
+    def _ask(self, request: _Request) -> _Request:
+        self._requests.put(request)
+        return request
+
+    def _await(self, request: _Request, seconds: float = math.inf) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self.stopped:
+            with contextlib.suppress(queue.Empty):
+                request.done.get(timeout=0.05)
+                break
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _drain(self) -> None:
+        """Starts a flush, and at the cap waits until the rows have been taken."""
+        while not self.stopped:
+            if self._early_flush is None:
+                self._early_flush = _Request()
+                self._ask(self._early_flush)
+            if self._recorder.waiting_bytes < self._options.row_bytes:
+                time.sleep(0)  # a loop that never gives up the GIL would starve the flush
+                return
+            time.sleep(0.001)
+        self._recorder.take()  # nothing will store them
+
+    def _work(self) -> None:
+        request = None
+        # Readers can then tell a paused writer from a process that has given up on its run.
+        head = self._publisher.head
+        head.process = {**head.process, "thread": threading.get_native_id()}
+        try:
+            request = self._flush_until_closed()
+        except RunDeleted:
+            self.run_was_deleted = True
+            backlog = self._publisher.delivery.backlog
+            doubt = f"; if it comes back, {backlog} for `tevent repair`" if backlog else ""
+            warn_safely(
+                f"{self.folder.url} was deleted, so nothing more is recorded into it{doubt}"
+            )
+        except BaseException as error:
+            self._break_down(self.folder.describe(error))
+            with contextlib.suppress(Exception, SpoolLost):
+                self._publisher.record_breakdown(self.folder.describe(error))
+        finally:
+            self._publisher.stop()
+            self.disown()
+            if request:
+                request.done.put(None)
+
+    def _flush_until_closed(self) -> _Request:
+        interval = self.flush_seconds
+        due = look_at = time.monotonic() + interval
+        while True:
+            try:
+                wait = min(max(due - time.monotonic(), 0.0), HEARTBEAT_SECONDS)
+                request = self._requests.get(timeout=wait)
+            except queue.Empty:
+                if time.monotonic() < due:
+                    self._publisher.beat()
+                    self._publisher.look_for_stop()
+                    continue
+                request = _Request()
+            if request.ending:
+                self._publisher.finish(*request.ending)
+                return request
+            due = time.monotonic() + interval
+            early = self._early_flush
+            self._publisher.flush(hold_seconds=0.0 if request.everything else interval)
+            if request.everything:
+                self._publisher.delivery.await_spool()
+            if request is self._early_flush:
+                self._early_flush = None
+            if request is not early or time.monotonic() > look_at:  # early flushes may be many
+                look_at = due
+                self._publisher.look_for_stop()
+            request.done.put(None)

@@ -1,0 +1,54 @@
+"""What a tensor's name and kind say of its place in the model."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+
+from tevent.config._naming import HAND_SAVED_KINDS
+from tevent.config._patterns import checked_patterns
+
+Patterns = str | Iterable[str] | None
+
+LAYER_KINDS = ("input", "output", "loss")
+LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
+
+_LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
+
+
+def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
+    """Whether a name matches one of `regex`, if that is given, and none of `ignore`."""
+    wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
+    unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
+    return functools.cache(
+        lambda name: (
+            any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
+        )
+    )
+
+
+def layer_of(name: str) -> str | None:
+    """`fc1` for `fc1_output_0`."""
+    match = _LAYER_TENSOR.fullmatch(name)
+    return match[1] if match else None
+
+
+def module_of(name: str, kind: str, layers: Iterable[str]) -> str | None:
+    """The layer that a tensor belongs to. That of a parameter must be among `layers`."""
+    if kind in LAYER_KINDS:
+        return layer_of(name)
+    if kind in HAND_SAVED_KINDS:
+        return None
+    stem = name if kind == "parameter" else name.partition("/")[2].partition("/")[0]
+    if kind == "activation_gradient":
+        return layer_of(stem)
+    # PyTorch has `Net_block.fc.weight` for the layer `block.fc`, and MXNet `conv0_weight`.
+    dotted = f".{stem.replace('_', '.')}"
+    owners = []
+    for layer in layers:
+        part = f".{layer.replace('_', '.')}."
+        end = dotted.rfind(part) + len(part) - 1
+        if part in dotted and "." not in stem[end:]:
+            owners.append((end, len(layer), layer))
+    return max(owners)[2] if owners else None

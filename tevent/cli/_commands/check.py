@@ -1,0 +1,168 @@
+"""`tevent check`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tevent.cli._opening import open_run
+from tevent.cli._output import (
+    CannotRun,
+    json_option,
+    print_json,
+    print_lines,
+    print_notice,
+    progress,
+)
+from tevent.exceptions import SMDebugError
+
+if TYPE_CHECKING:
+    from tevent.rules import Firing
+    from tevent.rules._checking import Outcome
+    from tevent.rules._judgement import Judgement
+
+_SECONDS_TO_START = 60
+_LISTED = 3
+
+
+@click.command("check")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option(
+    "--rule",
+    "specs",
+    multiple=True,
+    metavar="NAME[:KEY=VALUE,...]",
+    help="A rule to use instead of the default set, which is called `default`. NAME may also be "
+    "module.Class or file.py:Class. Repeatable.",
+)
+@click.option(
+    "--action",
+    "actions",
+    multiple=True,
+    help="What every rule does when it fires: stoptraining, a webhook's URL, or JSON. Repeatable.",
+)
+@click.option("--follow", is_flag=True, help="Keep checking until the jobs end, and store firings.")
+@click.option("--store", is_flag=True, help="Store the firings even in a run that is over.")
+@json_option
+def command(
+    runs: Sequence[str],
+    specs: Sequence[str],
+    actions: Sequence[str],
+    follow: bool,
+    store: bool,
+    as_json: bool,
+) -> None:
+    """Check runs against rules.
+
+    Exits with 1 if a rule fired or, with the default set, the job failed; else with 2 if rows are
+    lost, or a run or a rule asked for by name could not be checked; else with 0.
+    """
+    from tevent.rules import Actions
+    from tevent.rules._checking import DEFAULT_RULES, RunCheck
+    from tevent.rules._judgement import EXIT_CODES, Judgement, judge
+    from tevent.rules._specs import check_spec
+    from tevent.rules._step_feed import keep_polling
+    from tevent.rules.action._local import headline
+
+    named = [spec for spec in specs if spec != "default"]
+    defaults = DEFAULT_RULES if len(named) < len(specs) or not specs else ()
+
+    def announce(run: str, firings: list[Firing]) -> None:
+        firsts = {(firing.rule, firing.step): firing for firing in reversed(firings)}
+        for firing in reversed(firsts.values()) if follow else ():
+            print_notice(f"{run}: {headline(firing)}")
+
+    checks: list[RunCheck | str] = []
+    with _custom_code():
+        Actions(list(actions), "--action")
+        for spec in named:
+            check_spec(spec)
+        for run in runs:
+            try:
+                trial = open_run(run, _SECONDS_TO_START if follow else 0)
+            except (SMDebugError, OSError, ImportError, ValueError) as error:
+                if len(runs) == 1 and not as_json:
+                    raise
+                checks.append(str(error))
+            else:
+                found = functools.partial(announce, run)
+                checks.append(RunCheck(trial, [*named, *defaults], actions, follow, store, found))
+    with contextlib.redirect_stdout(sys.stderr), progress("Following" if follow else "Checking"):
+        keep_polling([check.poll for check in checks if isinstance(check, RunCheck)])
+        judgements = [
+            judge(check, len(named)) if isinstance(check, RunCheck) else Judgement(error=check)
+            for check in checks
+        ]
+
+    verdict = min((found.verdict for found in judgements), key=list(EXIT_CODES).index)
+    if as_json:
+        print_json({"verdict": verdict, "runs": list(map(_document, runs, judgements))})
+    else:
+        print_lines(line for lines in map(_lines, runs, judgements) for line in lines)
+    raise SystemExit(EXIT_CODES[verdict])
+
+
+@contextlib.contextmanager
+def _custom_code() -> Iterator[None]:
+    """A custom rule's printing is no part of the result, and its error must not exit with 1."""
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (SMDebugError, OSError, ImportError, ValueError):
+        raise
+    except Exception as error:
+        raise CannotRun(f"a rule could not be built: {type(error).__name__}: {error}") from None
+
+
+def _rule_document(outcome: Outcome) -> dict[str, Any]:
+    rule, ledger = outcome.rule, outcome.rule._ledger
+    return {
+        "rule": rule.rule_name,
+        "parameters": str(rule.report.get("RuleParameters", "")),
+        "verdict": outcome.verdict,
+        "note": outcome.note,
+        "firing_steps": ledger.firing_steps,
+        "last_firing_step": ledger.last_firing_step,
+        "firings": list(map(dataclasses.asdict, outcome.firings)),
+    }
+
+
+def _document(run: str, found: Judgement) -> dict[str, Any]:
+    return {
+        "run": run,
+        "verdict": found.verdict,
+        "status": found.facts.get("status"),
+        "steps": found.checked_steps,
+        "steps_taken": found.facts.get("steps_taken"),
+        "seams": found.facts.get("seams", []),
+        "error": found.error,
+        "faults": found.other_faults(),
+        "gaps": found.gaps(),
+        "rules": list(map(_rule_document, found.outcomes)),
+    }
+
+
+def _lines(run: str, found: Judgement) -> Iterator[str]:
+    from tevent.rules._judgement import WORDS
+
+    yield f"{run}: {found.headline()}"
+    yield from (f"  {line}" for line in [*found.other_faults(), *found.limits(with_rules=False)])
+    rules = list(map(_rule_document, found.outcomes))
+    names = [rule["rule"] for rule in rules]
+    for rule in sorted(rules, key=lambda rule: rule["verdict"] != "fired"):
+        label = rule["rule"] + (f":{rule['parameters']}" if names.count(rule["rule"]) > 1 else "")
+        line, firings = f"  {WORDS[rule['verdict']]:<11}  {label}", rule["firings"]
+        if (count := rule["firing_steps"]) > 1:
+            line += f" at {count} steps, from {firings[0]['step']} to {rule['last_firing_step']}"
+        yield line + (f": {rule['note']}" if rule["note"] else "")
+        for firing in firings[:_LISTED]:
+            worker = f", {firing['worker']}" if firing["worker"] else ""
+            yield f"{'':17}step {firing['step']}{worker}: {firing['message']}"

@@ -1,0 +1,77 @@
+"""`tevent explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from tevent.cli._opening import open_snapshot
+from tevent.cli._output import CannotRun, json_option, print_json, print_lines, progress
+
+if TYPE_CHECKING:
+    from tevent.rules._judgement import Judgement
+
+
+@click.command("explain")
+@click.argument("run")
+@click.option("--ignore", multiple=True, help="Do not blame the tensors that match. Repeatable.")
+@json_option
+def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
+    """Say where a run went wrong: how it ended, its first NaN or Inf, and which rules fire.
+
+    Exits with 0 if none of these shows a fault, 1 if one does, and 2 if it could not tell.
+    """
+    from tevent.rules._judgement import EXIT_CODES, explain
+
+    with progress("Reading"):
+        found = explain(open_snapshot(run), ignore)
+    if found.verdict == "unchecked" and not (found.facts["steps"] or found.lost):
+        raise CannotRun(f"{found.facts['path']} holds no rows to explain")
+    examination = asdict(found.examination)
+    if as_json:
+        print_json(
+            {
+                **found.facts,
+                "verdict": found.verdict,
+                "healthy": found.verdict == "healthy",
+                "first_nonfinite": examination.pop("first"),
+                **examination,
+                "firings": list(map(asdict, found.firings)),
+                "dropped": found.lost,
+                "gaps": found.gaps(),
+            }
+        )
+    else:
+        print_lines(_lines(found))
+    raise SystemExit(EXIT_CODES[found.verdict])
+
+
+def _lines(found: Judgement) -> Iterator[str]:
+    from tevent.trials._descriptions import counted
+
+    yield f"{found.facts['name']}: {found.headline()}"
+    yield from (f"  {line}" for line in found.limits())
+    yield ""
+    if first := found.examination.first:
+        yield f"First non-finite tensor: {first.headline}"
+        yield from (f"  {note}" for note in first.notes)
+        if first.history:
+            yield "  Largest magnitude before:"
+            yield from (f"    step {step:<8} {size:.4g}" for step, size in first.history)
+    else:
+        yield found.nothing_to_blame()
+    yield from (f"  {remark}" for remark in found.remarks())
+
+    yield ""
+    for firings in found.by_rule():
+        later = f" ({counted(len(firings), 'firing')}, up to step {firings[-1].step})"
+        later = later if len(firings) > 1 else ""
+        yield f"{firings[0].rule} fired at step {firings[0].step}{later}: {firings[0].message}"
+    if not found.firings:
+        yield "No rule fired; `tevent check` lists those that could judge the run."
+    yield from map(str, found.examination.captures)
+    if first and not found.examination.captures:
+        yield "There is no capture to replay; capture_on_nonfinite=True keeps one."

@@ -1,0 +1,82 @@
+"""`tevent ls`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tevent.cli import _choosing
+from tevent.cli._opening import open_snapshot
+from tevent.cli._output import json_option, print_json, print_lines, printable, progress
+from tevent.cli._tables import fact_lines, table_lines
+from tevent.config._modes import ModeKeys
+
+if TYPE_CHECKING:
+    from tevent.trials._overview import TensorOverview
+
+_TREND_CELLS = 20
+_COLUMNS = ("name", "shape", "dtype", "step", "mean", "std", "min", "max")
+
+
+@click.command("ls")
+@click.argument("run")
+@_choosing.regex_option
+@_choosing.collection_option
+@_choosing.mode_option
+@_choosing.worker_option
+@click.option("--statistic", type=_choosing.STATISTICS, help="What the trends follow.")
+@json_option
+def command(
+    run: str,
+    regex: tuple[str, ...],
+    collection: str | None,
+    mode: ModeKeys,
+    worker: str | None,
+    statistic: str | None,
+    as_json: bool,
+) -> None:
+    """List a run's status, workers, steps and size, and its tensors with their latest statistics.
+
+    A trend follows a single number's value, or a tensor's abs_mean. Each of its characters shows
+    the most extreme value of its steps, or ! if any of them held a NaN or an Inf.
+    """
+    from tevent.trials import _descriptions
+    from tevent.trials._overview import run_facts, survey
+
+    with progress("Reading") as advance:
+        trial = open_snapshot(run)
+        subset = _choosing.chosen_subset(trial, mode, worker, regex, collection)
+        facts = run_facts(trial)
+        if subset.names is None:
+            advance(0, sum(last_seq + 1 for last_seq in trial._reader.visible.values()))
+        tensors = survey(trial, subset, _TREND_CELLS, statistic, advance)
+    if as_json:
+        print_json({**facts, "tensors": [_document(tensor) for tensor in tensors]})
+    else:
+        lines = {**_descriptions.run_lines(facts), "tensors": _descriptions.tensors_line(tensors)}
+        print_lines([*fact_lines(lines), *(["", *_table(tensors)] if tensors else [])])
+
+
+def _document(tensor: TensorOverview) -> dict[str, Any]:
+    cells = zip(tensor.trend.peak.tolist(), tensor.trend.nonfinite, strict=True)
+    return {
+        **tensor.latest,
+        "rows": tensor.rows,
+        "first_nonfinite_step": tensor.first_nonfinite_step,
+        "trend": [float("nan") if bad else peak if peak == peak else None for peak, bad in cells],
+    }
+
+
+def _table(tensors: list[TensorOverview]) -> Iterator[str]:
+    from tevent.trials._descriptions import CELLS
+    from tevent.trials._trends import ASCII_BLOCKS, BLOCKS
+
+    blocks = BLOCKS if printable(BLOCKS) == BLOCKS else ASCII_BLOCKS
+    columns = {title: [CELLS[title](tensor.latest) for tensor in tensors] for title in _COLUMNS}
+    columns["trend"] = [tensor.trend.sparkline(blocks) for tensor in tensors]
+    firsts = [tensor.first_nonfinite_step for tensor in tensors]
+    if any(step is not None for step in firsts):
+        columns["non-finite"] = ["" if step is None else f"step {step}" for step in firsts]
+    return table_lines(columns, dispensable=("dtype", "min", "max", "non-finite", "std", "shape"))

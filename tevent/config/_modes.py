@@ -1,0 +1,41 @@
+"""The phases of a job. Each counts its own steps and has its own schedule."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from tevent.config._spelling import did_you_mean, quoted
+from tevent.exceptions import SMDebugValueError
+
+__all__ = ["ALLOWED_MODES", "ALLOWED_MODE_NAMES", "ModeKeys", "checked_mode", "str_to_mode_keys"]
+
+
+class ModeKeys(Enum):
+    """A phase of the job. GLOBAL is the mode until one is set, and means "any" in queries."""
+
+    TRAIN = 1
+    EVAL = 2
+    PREDICT = 3
+    GLOBAL = 4
+
+
+ALLOWED_MODES = list(ModeKeys)
+ALLOWED_MODE_NAMES = [mode.name for mode in ModeKeys]
+
+
+def str_to_mode_keys(s: str) -> ModeKeys:
+    """The mode with this name, in any letter case."""
+    mode = ModeKeys.__members__.get(str(s).strip().upper())
+    if mode is None:
+        raise SMDebugValueError(f"{quoted(s)} is not a mode{did_you_mean(s, ALLOWED_MODE_NAMES)}")
+    return mode
+
+
+def checked_mode(value: object) -> ModeKeys:
+    """`value`, if it is a member of ModeKeys."""
+    if isinstance(value, ModeKeys):
+        return value
+    hint = did_you_mean(getattr(value, "name", value), ALLOWED_MODE_NAMES)
+    raise SMDebugValueError(
+        f"a mode must be a member of tevent.modes, such as modes.TRAIN, not {value!r}{hint}"
+    )

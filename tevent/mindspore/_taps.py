@@ -1,0 +1,101 @@
+"""Intercepts the calls of all cells and all backward passes, for as long as a hook listens.
+
+MindSpore's own hooks would be compiled into every graph that holds their cell or parameter, and
+adding or removing one makes all graphs compile again. The compiler never looks at these two.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from mindspore import nn
+from mindspore.graph.api import _pynative_executor, _PyNativeExecutor
+
+from tevent.mindspore._gradients import BackwardPass
+
+
+class Listener(Protocol):
+    def _cell_called(self, cell: Any, args: Any, kwargs: Any) -> None: ...
+    def _cell_returned(self, cell: Any, output: Any) -> None: ...
+    def _cell_left(self, cell: Any) -> None: ...
+    def _backward_ended(self, backward: BackwardPass) -> None: ...
+
+
+_listeners: dict[Listener, None] = {}
+# The cells that a backward pass calls, and the passes that it starts, are recomputations.
+_in_backward = False
+
+
+def is_differentiating() -> bool:
+    """Whether a forward pass is under way that a backward pass will follow."""
+    return bool(_pynative_executor.grad_flag())
+
+
+def _call_cell(call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+    listeners = () if _in_backward else tuple(_listeners)
+    try:
+        for listener in listeners:
+            listener._cell_called(cell, args, kwargs)
+        output = call(cell, *args, **kwargs)
+        for listener in listeners:
+            listener._cell_returned(cell, output)
+        return output
+    finally:
+        for listener in listeners:
+            listener._cell_left(cell)
+
+
+def _run_backward(run: Callable[..., Any], executor: Any, /, *args: Any) -> Any:
+    global _in_backward
+    nested, _in_backward = _in_backward, True
+    try:
+        result = run(executor, *args)
+    finally:
+        _in_backward = nested
+    if not nested:
+        _, operation, weights, positions, _, *arguments = args
+        backward = BackwardPass(operation, weights, positions, arguments, result)
+        for listener in tuple(_listeners):
+            listener._backward_ended(backward)
+    return result
+
+
+class _Patch:
+    def __init__(self, owner: type, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = owner, name, around
+        self._wrapper: Any = None
+
+    def apply(self) -> None:
+        if self._wrapper is None:
+            method, around = vars(self._owner)[self._name], self._around
+
+            @functools.wraps(method)
+            def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return around(method, instance, *args, **kwargs)
+
+            self._wrapper = wrapper
+            setattr(self._owner, self._name, wrapper)
+
+    def revert(self) -> None:
+        """Where another library has wrapped the wrapper since, it stays, and only passes on."""
+        if vars(self._owner)[self._name] is self._wrapper:
+            setattr(self._owner, self._name, self._wrapper.__wrapped__)
+            self._wrapper = None
+
+
+_PATCHES = _Patch(nn.Cell, "__call__", _call_cell), _Patch(_PyNativeExecutor, "grad", _run_backward)
+
+
+def listen(listener: Listener) -> None:
+    _listeners[listener] = None
+    for patch in _PATCHES:
+        patch.apply()
+
+
+def stop_listening(listener: Listener) -> None:
+    _listeners.pop(listener, None)
+    if not _listeners:
+        for patch in _PATCHES:
+            patch.revert()

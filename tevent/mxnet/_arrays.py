@@ -1,0 +1,95 @@
+"""Lends an NDArray's memory to the core."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import mxnet
+import numpy as np
+from mxnet import autograd
+from mxnet.base import _LIB, check_call
+from mxnet.ndarray import NDArray, reshape, to_dlpack_for_read
+from mxnet.ndarray.sparse import BaseSparseNDArray
+from mxnet.runtime import Features
+
+from tevent.mxnet._devices import choice_for, described
+
+
+def _layout_test() -> Callable[[NDArray], bool]:
+    """Gives the test of whether an array may be in one of MKLDNN's blocked layouts.
+
+    The C API cannot tell. Asking for DLPack and catching the refusal leaks the array, and asking
+    for its pointer reorders it in place, which changes how later operators round. So this does
+    what NDArray::IsMKLDNNData does in MXNet's header, where the chunk is the first member.
+    """
+    if not mxnet.runtime.Features().is_enabled("MKLDNN"):
+        return lambda array: False
+    symbol = "_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv"
+    if not (mxnet.__version__.startswith("1.9.") and hasattr(_LIB, symbol)):
+        return lambda array: array.stype == "default" and array.size > 0
+    chunk_is_blocked = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)((symbol, _LIB))
+
+    def is_blocked(array: NDArray) -> bool:
+        chunk = ctypes.c_void_p.from_address(array.handle.value)
+        return bool(chunk and chunk_is_blocked(chunk))
+
+    return is_blocked
+
+
+_may_be_blocked = _layout_test()
+_HAS_CUDA = Features().is_enabled("CUDA")  # asking each array for its context is slow
+
+
+def is_on_gpu(array: NDArray) -> bool:
+    """Such an array is never waited for: the engine orders its reduction like any other use."""
+    return bool(_HAS_CUDA and array.ctx.device_type == "gpu")
+
+
+def wait_for_readers(array: NDArray) -> None:
+    """An operator that reads a weight for inference also queues a change of its layout."""
+    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+
+
+def in_plain_layout(array: NDArray) -> NDArray:
+    """Waits for the array's writers, and gives the array itself or a copy."""
+    if is_on_gpu(array):
+        return array
+    array.wait_to_read()
+    if _may_be_blocked(array) and array.ndim:
+        return _outside_autograd(_plain_copy, array)
+    return array
+
+
+def _plain_copy(array: NDArray) -> NDArray:
+    """copy() fails on a view of a blocked array, and asnumpy() is ten times slower."""
+    return reshape(array.as_nd_ndarray(), shape=array.shape)
+
+
+def source_of_array(array: NDArray) -> object:
+    """No copy is made of a dense CPU array in the plain layout, unless it is 0-d: MKLDNN's
+    operators refuse a 0-d view of a blocked array."""
+    if is_on_gpu(array):
+        if isinstance(array, BaseSparseNDArray):
+            array = _outside_autograd(array.tostype, "default")
+        device = choice_for(array.ctx.device_type, array.ctx.device_id).device
+        assert device is not None
+        return described(device, array)
+    if isinstance(array, BaseSparseNDArray) or not array.ndim:
+        return numpy_copy(array)
+    return to_dlpack_for_read(in_plain_layout(array))
+
+
+def numpy_copy(array: NDArray) -> np.ndarray[Any, Any]:
+    values: np.ndarray[Any, Any] = _outside_autograd(array.asnumpy)
+    return values.view(ml_dtypes.bfloat16) if values.dtype.names == ("bfloat16",) else values
+
+
+def _outside_autograd(operation: Callable[..., Any], *args: Any) -> Any:
+    was_recording = autograd.set_recording(False)
+    try:
+        return operation(*args)
+    finally:
+        autograd.set_recording(was_recording)

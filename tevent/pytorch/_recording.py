@@ -1,0 +1,116 @@
+"""Hands PyTorch's tensors to the recorder: alone, in batches, unscaled, or as shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+import tevent.hook
+from tevent._core.recorder import Request
+from tevent._devices.device import GraphCapture
+from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch._memory import require_memory
+from tevent.pytorch._shards import is_distributed, local_part, place_of
+from tevent.pytorch._tensors import is_capturing, tensor_source
+
+Offer = tuple[Request, torch.Tensor]
+Compute = Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
+
+# The most memory that the hook's own results, such as unscaled gradients, take at a time.
+TEMPORARY_BYTES = 256 << 20
+
+
+def size_in_bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
+
+
+def in_batches(offers: Iterable[Offer]) -> Iterator[list[Offer]]:
+    batch: list[Offer] = []
+    size = 0
+    for offer in offers:
+        batch.append(offer)
+        if (size := size + size_in_bytes(offer[1])) >= TEMPORARY_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.clone() for tensor in tensors]
+
+
+def unscaled(scale: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies, to the bit as `GradScaler.unscale_` would leave the tensors."""
+    inverse = scale.reciprocal() if scale.is_mps else scale.double().reciprocal().float()
+    if all(t.device == scale.device and t.layout is torch.strided for t in tensors):
+        return list(torch._foreach_mul(tensors, inverse))
+    return [t * inverse.to(t.device, non_blocking=not t.is_cpu) for t in tensors]
+
+
+class Recording(tevent.hook.Hook):
+    _TENSOR_TYPES = torch.Tensor
+
+    def _source(self, value: Any) -> object:
+        if type(value) is not torch.Tensor:
+            if not isinstance(value, torch.Tensor):
+                return super()._source(value)
+            if is_distributed(value) and place_of(value) is None:  # a scalar, such as a norm
+                value = local_part(value)
+        return tensor_source(value)
+
+    def _record(self, request: Request, value: Any) -> None:
+        if type(value) is torch.Tensor or not is_distributed(value):
+            super()._record(request, value)
+        else:
+            self._record_all([(request, value)])
+
+    def _record_all(self, offers: Iterable[Offer]) -> None:
+        if local := self._localised(offers):
+            self._record_many([request for request, _ in local], [tensor for _, tensor in local])
+
+    def _has_memory(self, request: Request, tensor: torch.Tensor) -> bool:
+        try:
+            require_memory(tensor)
+        except Exception as error:
+            self._skip(request.name, error)
+            return False
+        return True
+
+    def _computed(self, offers: list[Offer], compute: Compute) -> list[Offer]:
+        """A tensor operation of the hook's own may fail, as for want of memory."""
+        if not (offers := [offer for offer in offers if self._has_memory(*offer)]):
+            return []
+        try:
+            if is_capturing():
+                raise GraphCapture
+            with torch.no_grad():
+                results = compute([tensor for _, tensor in offers])
+        except Exception as error:
+            for request, _ in offers:
+                self._skip(request.name, error)
+            return []
+        return [(request, result) for (request, _), result in zip(offers, results, strict=True)]
+
+    def _localised(self, offers: Iterable[Offer]) -> list[Offer]:
+        """Each DTensor gives way to its local part, with a request that says where that lies."""
+        local = []
+        for request, tensor in offers:
+            if type(tensor) is torch.Tensor or not is_distributed(tensor):
+                local.append((request, tensor))
+                continue
+            try:
+                place = place_of(tensor)
+            except SMDebugTypeError as error:
+                self._skip(request.name, error)
+                continue
+            if place and self.include_workers == "one":
+                self._warn_once(
+                    "one shard",
+                    f"{request.name!r} is sharded, and only rank 0's part of such tensors is "
+                    "recorded; include_workers='all' records the whole",
+                )
+            local.append((request.changed(shard=place), local_part(tensor)))
+        return local

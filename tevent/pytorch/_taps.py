@@ -1,0 +1,129 @@
+"""The hooks that are left on a module."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import nn
+
+from tevent._session.nested import leaves_of_type
+from tevent.pytorch._compiling import (
+    FromGraph,
+    GraphCallback,
+    never_a_frame,
+    never_compiled,
+    way_out,
+)
+
+_is_compiling = torch.compiler.is_compiling
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)
+_Callback = Callable[[Any, Any], None]
+_Registry = dict[int, Any]
+
+InGraph = Literal["nothing", "call", "tensors", "break"]
+"""What a tap becomes in a compiled graph: nothing, a call without arguments, a call with a flat
+tuple of the tensors, or a graph break, after which it gets the arguments as they are."""
+
+
+class _Tap:
+    def __init__(self, callback: _Callback, before: bool) -> None:
+        self._callback, self._before = callback, before
+        self.in_graph: InGraph = "break"
+        self.fired = False
+        self._from_graph = GraphCallback(self._graph_ran)
+
+    @never_a_frame
+    def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any) -> None:
+        if not _is_compiling():
+            self.fired = True
+            self._callback(args, kwargs_or_output)
+        elif _is_exporting():
+            return
+        elif not torch.compiler.is_dynamo_compiling():  # another thread is compiling
+            self._call_eagerly(args, kwargs_or_output)
+        elif self.in_graph != "nothing" and (way := way_out()) != "none":
+            tensors = []
+            if self.in_graph == "tensors":
+                nested = (args, kwargs_or_output) if self._before else kwargs_or_output
+                tensors = leaves_of_type(nested, torch.Tensor)
+            if self.in_graph != "break" and way == "operator" and _all_ordinary(tensors):
+                self._from_graph.emit(tensors)
+            else:
+                self._call_eagerly(args, kwargs_or_output)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """`torch.jit.script` asks each hook for its `__name__`."""
+        raise AttributeError(
+            f"tevent's hook has no {name!r}; script a deepcopy of the model, or remove the hook"
+        )
+
+    def _graph_ran(self, tensors: FromGraph) -> None:
+        self._call_eagerly(*((tensors, {}) if self._before else ((), tensors)))
+
+    @never_compiled
+    def _call_eagerly(self, args: Any, kwargs_or_output: Any) -> None:
+        self.fired = True
+        self._callback(args, kwargs_or_output)
+
+
+def _all_ordinary(tensors: list[torch.Tensor]) -> bool:
+    """A subclass, such as DTensor, refuses an operator that it does not know."""
+    return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
+
+
+def _others(registry: _Registry, hooks: _Registry) -> list[tuple[int, Any]]:
+    return [entry for entry in registry.items() if not isinstance(hooks.get(entry[0]), _Tap)]
+
+
+def _reduce_without_taps(registry: _Registry, hooks: _Registry, protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter(_others(registry, hooks))
+
+
+class Taps:
+    """`called` gets a call's positional and keyword arguments, and `returned` the positional ones
+    and the result. Copies and pickles of the module are made without them."""
+
+    def __init__(
+        self, module: nn.Module, called: _Callback, returned: _Callback, first: bool = False
+    ) -> None:
+        self.module = module  # held, so that its id cannot be reused
+        self.attached = not isinstance(module, torch.jit.ScriptModule)
+        self._before, self._after = _Tap(called, before=True), _Tap(returned, before=False)
+        if self.attached:
+            self._handles = (
+                module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=first),
+                module.register_forward_hook(self._after, prepend=first),
+            )
+            for registry, hooks in self._registries():
+                reduce = functools.partial(_reduce_without_taps, registry, hooks)
+                vars(registry)["__reduce_ex__"] = reduce
+
+    @property
+    def fired(self) -> bool:
+        return self._before.fired or self._after.fired
+
+    def compile_as(self, called: InGraph, returned: InGraph) -> None:
+        """A graph that holds the taps is compiled anew if this changes."""
+        self._before.in_graph, self._after.in_graph = called, returned
+
+    def _registries(self) -> tuple[tuple[_Registry, _Registry], ...]:
+        """Each with the hooks that its keys stand for. A key left in a pickle would apply to
+        whichever hook gets that number in the process that loads it."""
+        before, after = self.module._forward_pre_hooks, self.module._forward_hooks
+        return (
+            (before, before),
+            (self.module._forward_pre_hooks_with_kwargs, before),
+            (after, after),
+        )
+
+    def remove(self) -> None:
+        if self.attached:
+            for handle in self._handles:
+                handle.remove()
+            for registry, hooks in self._registries():
+                if len(_others(registry, hooks)) == len(registry):
+                    vars(registry).pop("__reduce_ex__", None)

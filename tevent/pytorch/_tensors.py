@@ -1,0 +1,98 @@
+"""Lends a PyTorch tensor's memory to the core, or to its device's path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from tevent._devices.device import GraphCapture
+from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch._device_portable import is_capturing
+from tevent.pytorch._devices import choice_for, described
+from tevent.pytorch._memory import has_own_memory, is_wrapper, require_memory
+from tevent.pytorch._shards import is_distributed
+
+__all__ = ["is_capturing", "is_plain", "on_host", "tensor_source"]
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_functorch: Any = torch._C._functorch
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether DLPack describes the tensor truly, and the core may read it."""
+    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _is_dense(tensor)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """DLPack would pass on the bytes without a pending conjugation or negation."""
+    return not (
+        tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_quantized
+    ) and has_own_memory(tensor)
+
+
+def tensor_source(tensor: torch.Tensor) -> object:
+    """A `DeviceTensor` on an accelerator, and else a capsule. A dense tensor is not copied."""
+    if is_plain(tensor):
+        return to_dlpack(tensor)
+    if not (tensor.is_cpu or tensor.is_meta):
+        if is_capturing():
+            raise GraphCapture
+        if is_wrapper(tensor) or not _is_dense(tensor):
+            tensor = _as_dense(tensor)
+        if (device := choice_for(tensor.device).device) and _is_dense(tensor):
+            return described(device, tensor)
+    return to_dlpack(on_host(tensor))
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The values, in CPU memory that is known to exist."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    with torch._C._DisableFuncTorch():  # or a transform would wrap each result again
+        tensor = _as_dense(tensor).cpu()
+    if is_wrapper(tensor) or not _is_dense(tensor):
+        raise SMDebugTypeError("it has no memory of its own, as under vmap or while being traced")
+    return tensor
+
+
+def _as_dense(tensor: torch.Tensor) -> torch.Tensor:
+    if is_distributed(tensor):
+        raise SMDebugTypeError("it is a DTensor; save its to_local() part instead")
+    if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+        raise SMDebugTypeError("it is a meta or fake tensor, which holds no values")
+    require_memory(tensor)
+    if tensor.is_nested:
+        return torch.cat([_as_dense(part).reshape(-1) for part in tensor.detach().unbind()])
+    if is_wrapper(tensor):
+        return _unwrapped(tensor)
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        if tensor.is_sparse and tensor.is_cpu:  # to_dense() writes wherever an index points
+            torch._validate_sparse_coo_tensor_args(
+                tensor._indices(), tensor._values(), tensor.shape
+            )
+        tensor = tensor.to_dense()
+    elif tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _unwrapped(wrapper: torch.Tensor) -> torch.Tensor:
+    """Has the subclass copy its values into ordinary tensors. One that only pretends to would
+    leave two different fillings as they were."""
+    shape, dtype, device = wrapper.shape, wrapper.dtype, wrapper.device
+    copies = [torch.full(shape, filling, dtype=dtype, device=device) for filling in (0, 1)]
+    refusal = f"a {type(wrapper).__name__} does not give up its values"
+    try:
+        with torch.no_grad():
+            for copy in copies:
+                copy.copy_(wrapper)
+    except Exception as error:
+        raise SMDebugTypeError(f"{refusal}: {error}") from error
+    if not torch.equal(*(copy.view(-1).view(torch.uint8) for copy in copies)):
+        raise SMDebugTypeError(refusal)
+    return copies[0]

@@ -1,0 +1,55 @@
+"""Finds the selected layers whose calls have never reached the hook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from tevent._session.plan import Plan
+from tevent.config._collection import CollectionKeys
+from tevent.config._selection import Selection
+from tevent.pytorch._roots import Root
+from tevent.pytorch._taps import Taps
+
+
+def silent_layers(root: Root, taps: dict[str, Taps], plan: Plan, selection: Selection) -> list[str]:
+    """Most models have a layer that is never called, so a pattern that selects all layers alike
+    counts only where a whole model, or a whole compiled part, is silent."""
+
+    def holders(name: str) -> int:
+        probes = f"{name}_input_0", f"{name}_output_0", f"activation_gradient/{name}_output_0"
+        bits = selection.holding(probes[0]) | selection.holding(probes[1])
+        return (bits | selection.holding(probes[2])) & plan.due
+
+    losses = selection.bits_of([CollectionKeys.LOSSES])
+    due = {
+        name: each
+        for name, each in taps.items()
+        if each.attached and _is_callable(each.module) and holders(name) & ~losses
+    }
+    unheard = {name for name, each in due.items() if not each.fired}
+    catch_all = holders("\0") | losses
+    silent = {name for name in unheard if name == root.label or holders(name) & ~catch_all}
+    for part in _wholes(root.module) if unheard else ():
+        inner = {id(module) for module in part.modules() if module is not part}
+        names = {name for name, each in due.items() if id(each.module) in inner}
+        if names <= unheard:
+            silent |= names
+    for name in silent:
+        for collection in selection.named_by(holders(name)):
+            plan.excuse(collection.name)
+    return [name for name in due if name in silent]
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _wholes(model: nn.Module) -> Iterator[nn.Module]:
+    yield model
+    for module in model.modules():
+        if "_orig_mod" in module._modules:
+            yield module._orig_mod  # type: ignore[misc]
+        elif getattr(module, "_compiled_call_impl", None):
+            yield module

@@ -1,0 +1,129 @@
+"""Puts the findings, the cells and the scripts into one file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import string
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from tevent._default_names import default_file, stamp_of
+from tevent._extras import require
+from tevent.analysis._names import Patterns, chooser
+from tevent.analysis._refreshing import no_refresh
+from tevent.analysis._rows import snapshot
+from tevent.exceptions import SMDebugValueError
+from tevent.report._catalog import Catalog
+from tevent.report._thinning import Cells, spans_within
+from tevent.rules._judgement import Judgement, explain
+from tevent.trials import Trial
+
+PAGE_BYTES = 14_500_000
+_RULES, _FIRINGS_OF_A_RULE, _MESSAGE_CHARACTERS = 50, 20, 500
+_SCRIPTS = ("data.js", "charts.js", "heatmap.js", "findings.js", "page.js")
+
+
+def write_report(
+    trials: Trial | Iterable[Trial],
+    path: str | os.PathLike[str] | None = None,
+    *,
+    regex: Patterns = None,
+) -> Path:
+    """Replaces the file at `path`. Without one it writes report.html, or report-2.html and so on
+    if that is another run's. `regex` chooses the tensors that are drawn beside the losses."""
+    require("plotly", "report")
+    from plotly.offline import get_plotlyjs
+
+    trials = (
+        [trials] if isinstance(trials, str) or not isinstance(trials, Iterable) else list(trials)
+    )
+    readers, is_chosen = list(map(snapshot, trials)), chooser(regex)
+    if not trials:
+        raise SMDebugValueError("a report needs at least one run")
+    if path is None:
+        with default_file("report", ".html", stamp_of(trials)) as name:
+            return write_report(trials, name, regex=regex)
+    target = _checked_target(path)
+
+    catalogs = [Catalog(reader, is_chosen) for reader in readers]
+    names = (series.name for catalog in catalogs for series in catalog.series)
+    if regex is not None and not any(map(is_chosen, names)):
+        raise SMDebugValueError(f"no tensor matches {regex!r}")
+    with no_refresh(trials):
+        findings = list(map(explain, trials))
+    runs = [_described(found, findings) for found in findings]
+
+    scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
+    room = PAGE_BYTES - len(_page(scripts, runs))
+    spans = spans_within(catalogs, room)
+    for run, reader, catalog in zip(runs, readers, catalogs, strict=True):
+        run.update(Cells(reader, catalog, spans, set(run["masks"])).document())
+    target.write_bytes(_page(scripts, runs))
+    return target
+
+
+def _checked_target(path: str | os.PathLike[str]) -> Path:
+    """Fails before the long work, and not after it."""
+    if "://" in os.fspath(path):
+        raise SMDebugValueError(f"a report is written to a local file, and {path} is a URL")
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise SMDebugValueError(f"{target} is a folder; name a file, such as report.html")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
+    facts, first = found.facts, found.examination.first
+    namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
+    rules, is_open = found.by_rule(), found.gaps() or found.examination.uncounted_rows
+    return {
+        "name": facts["name" if len(namesakes) == 1 else "path"],
+        "status": facts["status"],
+        "summary": found.headline(),
+        "verdict": found.verdict,
+        "limits": found.limits(),
+        "seams": facts["seams"],
+        "firstStep": facts["first_step"],
+        "lastStep": facts["last_step"],
+        "nonfinite": first and {"headline": first.headline, **vars(first)},
+        "nothingToBlame": found.nothing_to_blame(),
+        "remarks": [*found.remarks(), *map(str, found.examination.captures)],
+        "tone": "bad" if found.examination.unrecorded else "" if is_open else "good",
+        "masks": found.examination.masks,
+        "unlistedRules": len(rules[_RULES:]),
+        "rules": [
+            {
+                "rule": firings[0].rule,
+                "count": len(firings),
+                "lastStep": firings[-1].step,
+                "firings": [
+                    {"step": f.step, "tensor": f.tensor, "message": f.message[:_MESSAGE_CHARACTERS]}
+                    for f in firings[:_FIRINGS_OF_A_RULE]
+                ],
+            }
+            for firings in rules[:_RULES]
+        ],
+    }
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
+
+
+def _page(scripts: list[str], runs: list[dict[str, Any]]) -> bytes:
+    """Names reach the page only as JSON without a `<`, and the scripts set them as text. The
+    page's policy lets no other script run, and nothing be fetched."""
+    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    page = string.Template(_asset("page.html")).substitute(
+        hashes=" ".join(f"'sha256-{digest}'" for digest in hashes),
+        style=_asset("page.css"),
+        runs=json.dumps(runs, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )
+    return page.encode()

@@ -1,0 +1,1 @@
+"""The built-in rules. `tevent.rules` exports them."""

@@ -1,0 +1,131 @@
+"""The rules on the units of a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tevent.exceptions import SMDebugValueError
+from tevent.rules._builtin.base import BuiltIn, Finding
+from tevent.rules._builtin.parameters import Names, Number, Patterns, Percent
+from tevent.rules._rows import Column, Mask, Rows
+
+_LEAST_SAMPLES = 16
+
+
+def _count_by_unit(marked: Mask) -> tuple[Column, int]:
+    """How often each unit is marked, and out of how many samples. A unit is a channel (axis 1) in
+    four or more dimensions, and else an index of the last axis."""
+    marked = np.atleast_2d(marked)
+    unit_axis = 1 if marked.ndim >= 4 else marked.ndim - 1
+    counts = marked.sum(tuple(axis for axis in range(marked.ndim) if axis != unit_axis))
+    return counts, marked.size // len(counts)
+
+
+@dataclass(eq=False, repr=False)
+class DeadRelu(BuiltIn):
+    """Fires when over `threshold_layer` percent of a layer's units are active in under
+    `threshold_inactivity` percent of the samples."""
+
+    tensor_regex: Patterns = ".*relu_output"
+    threshold_inactivity: Percent = 1.0
+    threshold_layer: Percent = 50.0
+
+    def _begin(self) -> None:
+        self._chosen = self._selection(None, patterns=self.tensor_regex)
+        self._gathered: dict[Hashable, tuple[Column, int]] = {}
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).latest()
+        rows = rows.take(rows["nan_count"] == 0)  # a NaN is neither active nor dead
+        active = 100 - 100 * rows["zero_count"] / rows["numel"]
+        # The share of zeros bounds that of dead units from both sides.
+        most = 100 * (100 - active) / (100 - self.threshold_inactivity)
+        least = np.where(active > 0, 100 - 100 * active / self.threshold_inactivity, 100)
+        healthy = most <= self.threshold_layer
+        self._judged += int(healthy.sum())
+        series = rows.series()
+        for at in np.flatnonzero(~healthy).tolist():
+            if (value := rows.value(at)) is not None:
+                counts, samples = _count_by_unit(value != 0)
+                key = series[at], len(counts)
+                earlier = self._gathered.pop(key, (0, 0))
+                counts, samples = counts + earlier[0], samples + earlier[1]
+                # Zeros alone are as telling in few samples of many units.
+                if samples * (1 if counts.any() else len(counts)) < _LEAST_SAMPLES:
+                    self._gathered[key] = counts, samples
+                    continue
+                dead, bound = 100 * np.mean(100 * counts < self.threshold_inactivity * samples), ""
+            elif least[at] > self.threshold_layer:
+                dead, bound = least[at], "at least "
+            else:
+                self._valueless[rows.text("name", at)] = None
+                continue
+            self._judged += 1
+            if dead > self.threshold_layer:
+                words = f"has {bound}{dead:.3g}% dead units, over {self.threshold_layer:g}%"
+                self._fire_at(rows, at, (dead, self.threshold_layer, words))
+
+    def _shortfall(self) -> str:
+        advice = self._chosen.more_steps()
+        return f"its layers were saved for under {_LEAST_SAMPLES} samples without NaN; {advice}"
+
+
+@dataclass(eq=False, repr=False)
+class SaturatedActivation(BuiltIn):
+    """Fires when over `threshold_layer` percent of a layer's units get over `threshold_inactivity`
+    percent of their inputs from beyond the limits: sigmoid's if the name says so, else tanh's."""
+
+    _NEEDS = ("min", "max")
+
+    collection_names: Names = None
+    tensor_regex: Patterns = ".*tanh_input|.*sigmoid_input"
+    threshold_tanh_min: Number = -9.4999
+    threshold_tanh_max: Number = 9.4999
+    threshold_sigmoid_min: Number = -23
+    threshold_sigmoid_max: Number = 16.99999
+    threshold_inactivity: Percent = 1.0
+    threshold_layer: Percent = 50.0
+
+    def _validate(self) -> None:
+        self._limits = {
+            "tanh": (self.threshold_tanh_min, self.threshold_tanh_max),
+            "sigmoid": (self.threshold_sigmoid_min, self.threshold_sigmoid_max),
+        }
+        for name, (low, high) in self._limits.items():
+            if low >= high:
+                raise SMDebugValueError(f"threshold_{name}_min must be under threshold_{name}_max")
+
+    def _begin(self) -> None:
+        self._chosen = self._selection(None, self.collection_names, self.tensor_regex)
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).latest()
+        rows = rows.take(rows["nan_count"] == 0)
+        sigmoid = [c for c in np.unique(rows["name"]) if "sigmoid" in rows.source.names[c].lower()]
+        limits = np.array(list(self._limits.values()))[np.isin(rows["name"], sigmoid).astype(int)]
+        within = (limits[:, 0] <= rows["min"]) & (rows["max"] <= limits[:, 1])
+        within &= rows.nonfinite() == 0  # the extremes are those of the finite elements
+        self._judged += int(within.sum())
+        for at in np.flatnonzero(~within).tolist():
+            if finding := self._saturation(rows, at, *limits[at]):
+                self._fire_at(rows, at, finding)
+
+    def _shortfall(self) -> str:
+        return "all of its inputs hold NaN"
+
+    def _saturation(self, rows: Rows, at: int, low: float, high: float) -> Finding | None:
+        if (value := rows.value(at)) is not None:
+            counts, samples = _count_by_unit((value < low) | (value > high))
+            share = 100 * np.mean(100 * counts > self.threshold_inactivity * samples)
+        elif rows["min"][at] > high or rows["max"][at] < low:
+            share = 100
+        else:
+            self._valueless[rows.text("name", at)] = None
+            return None
+        self._judged += 1
+        words = f"drives {share:.3g}% of the units outside [{low:g}, {high:g}]"
+        finding = share, self.threshold_layer, f"{words}, over {self.threshold_layer:g}%"
+        return finding if share > self.threshold_layer else None

@@ -1,0 +1,236 @@
+"""The rules on a classifier's labels and predictions."""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tevent.exceptions import SMDebugValueError
+from tevent.rules._builtin.base import BuiltIn, Finding
+from tevent.rules._builtin.parameters import (
+    Count,
+    Flag,
+    Magnitude,
+    Names,
+    OptionalCount,
+    Patterns,
+    Share,
+    Text,
+)
+from tevent.rules._builtin.selection import Role, Selection
+from tevent.rules._rows import TRAIN, Column, Rows
+
+_LEAST_FOR_ERROR_RATE = 10
+_LEAST_FOR_CONFUSION = 50
+
+
+@dataclass(frozen=True)
+class _Batch:
+    step: int
+    mode: int
+    worker: str
+    labels_name: str
+    predictions_name: str | None
+
+
+def _classes(labels: Column, scores: Column | None, argmax: bool) -> tuple[Column, Column | None]:
+    """Both as flat class numbers. Scores have the classes on their last axis, or on axis 1."""
+    if scores is not None:
+        if scores.size != labels.size and scores.ndim > 1:
+            last = scores.shape[: labels.ndim] == labels.shape or scores.ndim == 2
+            scores = scores.argmax(-1 if last else 1)
+        elif labels.ndim > 1 and labels.shape[-1] > 1 and (argmax or _is_one_hot(labels, scores)):
+            labels, scores = labels.argmax(-1), scores.argmax(-1)
+        elif scores.dtype.kind == "f" and (scores != np.rint(scores)).any():
+            scores = scores > (0.5 if scores.min() >= 0 and scores.max() <= 1 else 0)
+    elif argmax and labels.ndim > 1 and labels.shape[-1] > 1:
+        labels = labels.argmax(-1)
+    flat = np.rint(labels.ravel().astype(np.float64)).astype(np.int64)
+    return flat, None if scores is None else scores.ravel().astype(np.int64)
+
+
+def _is_one_hot(labels: Column, scores: Column) -> bool:
+    return scores.dtype.kind == "f" and bool(np.allclose(labels.sum(-1), 1))
+
+
+@dataclass(eq=False, repr=False)
+class _OnClasses(BuiltIn):
+    def _begin(self) -> None:
+        self._predictions: Selection
+        self._confused: dict[Hashable, dict[int, Counter[int]]] = defaultdict(
+            lambda: defaultdict(Counter)
+        )
+        """By mode and worker, and then by label: how often each class was predicted."""
+
+    @abstractmethod
+    def _judge_batch(self, batch: _Batch, labels: Column) -> None:
+        """Its predictions, if it has any, are in `_confused`."""
+
+    def _judge(self, rows: Rows) -> None:
+        labels, predictions = self._chosen(rows), self._predictions(rows)
+        waiting: dict[Hashable, list[int]] = defaultdict(list)
+        for at, key in enumerate(predictions.tuples("step", "worker")):
+            waiting[key].append(at)
+        for at, (step, worker, mode) in enumerate(labels.tuples("step", "worker", "mode")):
+            pair = waiting[step, worker].pop(0) if waiting[step, worker] else None
+            truth = self._value(labels, at)
+            scores = None if pair is None else self._value(predictions, pair)
+            if truth is not None:
+                name = None if pair is None or scores is None else predictions.text("name", pair)
+                batch = _Batch(step, mode, labels.text("worker", at), labels.text("name", at), name)
+                self._add(batch, *_classes(truth, scores, getattr(self, "argmax", False)))
+
+    def _value(self, rows: Rows, at: int) -> Column | None:
+        if (value := rows.value(at)) is None:
+            self._valueless[rows.text("name", at)] = None
+        return value
+
+    def _add(self, batch: _Batch, labels: Column, predicted: Column | None) -> None:
+        counted = labels >= 0  # frameworks mark padding with a negative label
+        if predicted is not None:
+            if len(predicted) != len(labels):
+                raise SMDebugValueError(
+                    f"at step {batch.step}, {batch.labels_name} has {len(labels)} labels but "
+                    f"{batch.predictions_name} has {len(predicted)} predictions"
+                )
+            confused = self._confused[batch.mode, batch.worker]
+            pairs = zip(labels[counted].tolist(), predicted[counted].tolist(), strict=True)
+            for (label, prediction), count in Counter(pairs).items():
+                confused[label][prediction] += count
+        self._judge_batch(batch, labels[counted])
+
+
+@dataclass
+class _Tally:
+    labels: Counter[int] = field(default_factory=Counter)
+    unjudged: int = 0
+    errors: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False)
+class ClassImbalance(_OnClasses):
+    """After each `samples` labels, fires if a class has been `threshold_imbalance` times as common
+    as another, or if over the share `threshold_misprediction` of a class was mispredicted."""
+
+    threshold_imbalance: Magnitude = 10
+    threshold_misprediction: Share = 0.7
+    samples: Count = 500
+    argmax: Flag = False
+    labels_regex: Patterns = ".*labels"
+    predictions_regex: Patterns = ".*predictions"
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._selection(None, patterns=self.labels_regex)
+        self._predictions = self._selection(None, patterns=self.predictions_regex)
+        self._tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
+
+    def _judge_batch(self, batch: _Batch, labels: Column) -> None:
+        tally = self._tallies[batch.mode, batch.worker]
+        tally.labels.update(labels.tolist())
+        tally.unjudged += len(labels)
+        if tally.unjudged < self.samples:
+            return
+        tally.unjudged = 0
+        self._judged += 1
+        ranked = tally.labels.most_common()
+        (common, most), (rare, fewest) = ranked[0], ranked[-1]
+        ratio, others = most / fewest, f"{fewest} of class {rare}"
+        if common == rare:
+            ratio, others = math.inf, "none of any other"
+        if ratio > (bound := self.threshold_imbalance):
+            words = f"has had {most} of class {common} and {others}, a ratio over {bound:g}"
+            finding = ratio, bound, words
+            self._fire(batch.step, batch.labels_name, batch.worker, finding)
+        confused, limit = self._confused[batch.mode, batch.worker], self.threshold_misprediction
+        for label in sorted(confused):
+            if (total := confused[label].total()) >= _LEAST_FOR_ERROR_RATE:
+                wrong = 1 - confused.pop(label)[label] / total
+                is_learning = batch.mode == TRAIN and wrong < tally.errors.get(label, math.inf)
+                tally.errors[label] = wrong
+                if wrong > limit and not is_learning:
+                    words = (
+                        f"missed {wrong:.0%} of {total} samples of class {label}, over {limit:.0%}"
+                    )
+                    name = batch.predictions_name or batch.labels_name
+                    self._fire(batch.step, name, batch.worker, (wrong, limit, words))
+
+    def _shortfall(self) -> str:
+        return f"under samples={self.samples} labels were saved; {self._chosen.more_steps()}"
+
+    def _caveat(self) -> str | None:
+        return None if self._predictions.matched else self._predictions.advice()
+
+
+@dataclass(eq=False, repr=False)
+class Confusion(_OnClasses):
+    """Fires if under the share `min_diag` of a class is predicted as itself, or over `max_off_diag`
+    as any one other class."""
+
+    category_no: OptionalCount = None
+    labels: Text = "labels"
+    predictions: Text = "predictions"
+    labels_collection: Names = "labels"
+    predictions_collection: Names = "predictions"
+    min_diag: Share = 0.9
+    max_off_diag: Share = 0.1
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._named(self.labels, self.labels_collection, "labels")
+        self._predictions = self._named(
+            self.predictions, self.predictions_collection, "predictions"
+        )
+        self._last: dict[Hashable, _Batch] = {}
+
+    def _named(self, name: str, collections: Names, what: str) -> Selection:
+        pattern = re.compile(rf"{re.escape(name)}(_\d+)?")
+        advice = f'no {what} have been saved; call hook.save_tensor("{name}", {what}, "{what}")'
+        role = Role(advice, also=lambda candidate, kind: bool(pattern.fullmatch(candidate)))
+        return Selection(self.base_trial, role, collections)
+
+    def _judge_batch(self, batch: _Batch, labels: Column) -> None:
+        if self.category_no and labels.max(initial=0) >= self.category_no:
+            raise SMDebugValueError(
+                f"{batch.labels_name} holds the class {labels.max()} at step {batch.step}, but "
+                f"category_no is {self.category_no}"
+            )
+        if batch.predictions_name:
+            self._last[batch.mode, batch.worker] = batch
+            self._judge_classes(batch, _LEAST_FOR_CONFUSION)
+
+    def _finish(self) -> None:
+        """A run too short for any class is judged on what it has."""
+        for batch in [] if self._judged else self._last.values():
+            self._judge_classes(batch, 1)
+
+    def _judge_classes(self, batch: _Batch, least: int) -> None:
+        confused = self._confused[batch.mode, batch.worker]
+        for label in sorted(label for label, row in confused.items() if row.total() >= least):
+            self._judged += 1
+            if finding := self._fault(label, confused.pop(label)):
+                self._fire(batch.step, batch.predictions_name, batch.worker, finding)
+
+    def _fault(self, label: int, row: Counter[int]) -> Finding | None:
+        total = row.total()
+        right = row.pop(label, 0) / total
+        rival, count = row.most_common(1)[0] if row else (None, 0)
+        samples = f"of {total} samples of class {label}"
+        if right < self.min_diag:
+            words = f"got {right:.0%} {samples} right, under {self.min_diag:.0%}"
+            return right, self.min_diag, f"{words}; it took {count} for class {rival}"
+        if (share := count / total) > self.max_off_diag:
+            words = f"took {share:.0%} {samples} for class {rival}, over {self.max_off_diag:.0%}"
+            return share, self.max_off_diag, words
+        return None
+
+    def _shortfall(self) -> str:
+        if self._predictions.matched:
+            return "no step has both labels and predictions"
+        return self._predictions.advice()

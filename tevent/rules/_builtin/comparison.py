@@ -1,0 +1,151 @@
+"""The rules that compare a tensor with its counterpart on another worker, or in another run."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+
+from tevent.config import _literals
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Selective
+from tevent.rules._builtin.closeness import Tolerance
+from tevent.rules._builtin.parameters import Magnitude, Names, Patterns
+from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
+from tevent.rules._rows import Rows, Source
+from tevent.trials import Trial, create_trial
+
+_EXACT = ("numel", "zero_count", "nan_count", "min", "max")
+
+
+def _trials(value: object, name: str) -> list[Trial]:
+    items = _literals.listed(value)
+    if not all(isinstance(item, Trial | str | os.PathLike) for item in items):
+        raise SMDebugTypeError(f"{name} must be trials or their paths, not {value!r}")
+    return [item if isinstance(item, Trial) else create_trial(item, timeout=0) for item in items]
+
+
+@dataclass(eq=False, repr=False)
+class SimilarAcrossRuns(BuiltIn):
+    """Fires when a tensor is not close to that of the same name, step and worker in another run."""
+
+    _JUDGES_NONFINITE = True
+
+    other_trials: Annotated[Any, _trials] = None
+    collection_names: Names = None
+    tensor_regex: Patterns = None
+    rtol: Magnitude = 1e-5
+    atol: Magnitude = 1e-8
+
+    def _validate(self) -> None:
+        if not self.other_trials:
+            raise SMDebugValueError("SimilarAcrossRuns needs other_trials")
+        self._tolerance = Tolerance(self.rtol, self.atol, equal_nan=True)
+
+    def _begin(self) -> None:
+        self._chosen = self._selection(EVERYTHING, self.collection_names, self.tensor_regex)
+
+    def _start_over(self) -> None:
+        super()._start_over()
+        self._unmatched = 0
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).latest()
+        for other in self.other_trials if len(rows) else ():
+            other._refresh(force=True)
+            ours, theirs = self._paired(rows, other)
+            same, apart, gaps = self._tolerance.settle(ours, theirs)
+            for at in np.flatnonzero(~same & ~apart & (ours["digest"] != 0)).tolist():
+                a, b = ours.value(at), theirs.value(at)
+                if a is not None and b is not None:
+                    close, gaps[at] = self._tolerance.compare(a, b)
+                    apart[at] = not close
+            largest = np.fmax(np.abs(theirs["min"]), np.abs(theirs["max"]))
+            self._report(ours, apart, gaps, self.atol + self.rtol * largest, other.name)
+
+    def _report(self, rows: Rows, apart: Any, gaps: Any, bounds: Any, other: str) -> None:
+        def words(at: int) -> str:
+            extent = f"by {gaps[at]:.3g} or more" if gaps[at] > 0 else "in shape, NaN or Inf"
+            return f"differs from that of the run {other} {extent}"
+
+        self._fire_where(rows, apart, lambda at: (gaps[at], bounds[at], words(at)))
+
+    def _paired(self, rows: Rows, other: Trial) -> tuple[Rows, Rows]:
+        theirs = Source.of(other._reader).rows(np.unique(rows["step"]).tolist())
+        theirs = theirs.take(theirs["counted"])
+        places = {key: at for at, key in enumerate(_identities(theirs))}
+        found = np.array([places.get(key, -1) for key in _identities(rows)], np.int64)
+        self._unmatched += int((found < 0).sum())
+        return rows.take(found >= 0), theirs.take(found[found >= 0])
+
+    def _shortfall(self) -> str:
+        return "the runs share no tensor at any step; save the same collections at the same steps"
+
+    def _doubt(self) -> str | None:
+        if self._unmatched > self._judged:
+            return f"only {self._judged} of {self._judged + self._unmatched} rows could be compared"
+        return super()._doubt()
+
+    def _caveat(self) -> str | None:
+        return f"{self._unmatched} rows have no counterpart to compare" if self._unmatched else None
+
+
+def _identities(rows: Rows) -> Sequence[tuple[int, str, str]]:
+    keys, labels = rows.tuples("step", "worker", "name"), rows.source.labels
+    workers, names = labels["worker"].texts, labels["name"].texts
+    return [(step, workers[worker], names[name]) for step, worker, name in keys]
+
+
+@dataclass(eq=False, repr=False)
+class ReplicaMismatch(Selective):
+    """Fires when workers hold different bytes for one parameter, or one shard of it. It names the
+    workers that differ from the majority."""
+
+    _FROM_OUTSIDE = True
+    _JUDGES_NONFINITE = True
+
+    def _begin(self) -> None:
+        self._chosen = self._select(PARAMETERS)
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).latest()
+        group, last = rows.groups("step", "name", "part")
+        digested = np.bincount(group, rows["digest"] == 0) == 0
+        # Without digests, the statistics that are exact can still prove a difference.
+        marks = [np.where(digested[group], rows["digest"], 0)]
+        marks += [np.nan_to_num(rows[column]) for column in _EXACT]
+        odd = np.logical_or.reduce([mark != mark[last][group] for mark in marks])
+        differs, replicated = np.bincount(group, odd) > 0, np.bincount(group) > 1
+        self._judged += int((replicated & (digested | differs))[group].sum())
+        for code in np.unique(rows["name"][last[replicated & ~digested & ~differs]]):
+            self._valueless[rows.source.names[code]] = None
+
+        replicas: dict[int, dict[int, tuple[Any, ...]]] = {}
+        for at in np.flatnonzero(differs[group]).tolist():
+            replicas.setdefault(group[at], {})[at] = tuple(mark[at] for mark in marks)
+        for versions in replicas.values():
+            counts = Counter(versions.values())
+            usual = counts.most_common(1)[0][0]
+            reference = rows.text("worker", next(at for at, v in versions.items() if v == usual))
+            words = (
+                f"differs from {reference}'s; {len(versions)} workers hold {len(counts)} versions"
+            )
+            for at in (at for at, version in versions.items() if version != usual):
+                self._fire_at(rows, at, (len(counts), 1, words))
+
+    def _without_values(self) -> str | None:
+        words = super()._without_values()
+        return words and words.replace(KEEP_VALUES, "use ReductionConfig(digest=True)")
+
+    def _shortfall(self) -> str:
+        starts = [writer.start for writer in self.base_trial._reader.roster.writers.values()]
+        if all(start.world_size == 1 for start in starts):
+            return "the job had one worker"
+        lack = "no parameter, or shard of one, was saved by two workers"
+        if any(start.writing_workers > 1 for start in starts):
+            return lack
+        return f'{lack}; pass include_workers="all"'

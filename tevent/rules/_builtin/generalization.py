@@ -1,0 +1,245 @@
+"""The rules that compare training with validation, epoch by epoch."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.losses import Loss, Losses
+from tevent.rules._builtin.parameters import Count, Magnitude, Patterns, Whole
+from tevent.rules._builtin.selection import LOSSES
+from tevent.rules._rows import EVAL, Rows
+
+_VALIDATION = "val|valid|validation|eval|test"
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({_VALIDATION}|train|training)(?![a-z])")
+
+
+@functools.lru_cache(maxsize=4096)
+def _stem_and_split(name: str) -> tuple[str, bool | None]:
+    """`val_loss` has the stem of `train/loss` and `loss`, and is a validation loss by its name.
+    The split is None where the name does not tell."""
+    lower = name.lower().removeprefix("scalar/")
+    words = _SPLIT_WORD.findall(lower)
+    validates = any(not word.startswith("train") for word in words) if words else None
+    return re.sub(r"[\W_]", "", _SPLIT_WORD.sub("", lower)), validates
+
+
+def _validates(loss: Loss) -> bool:
+    by_name = _stem_and_split(loss.name)[1]
+    return loss.mode == EVAL if by_name is None else by_name
+
+
+@dataclass
+class _Phase:
+    """One loss over an epoch's training, or over its validation on one data set."""
+
+    last: Loss
+    total: float = 0.0
+    count: int = 0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    @property
+    def stem(self) -> str:
+        return _stem_and_split(self.last.name)[0]
+
+
+@dataclass
+class _Epoch:
+    """Its phases, each by its series."""
+
+    training: dict[Hashable, _Phase] = field(default_factory=dict)
+    validation: dict[Hashable, _Phase] = field(default_factory=dict)
+    last: Loss | None = None
+
+    def add(self, loss: Loss) -> None:
+        phases = self.validation if _validates(loss) else self.training
+        phase = phases.setdefault(loss.series, _Phase(loss))
+        phase.total += loss.value * loss.steps
+        phase.count += loss.steps
+        self.last = phase.last = loss
+
+    def is_over_at(self, loss: Loss) -> bool:
+        if not (self.validation and self.last):
+            return False
+        if loss.mode == EVAL:  # the training in between may have saved no loss
+            return self.last.mode == EVAL and self.last.stretch != loss.stretch
+        steps = (phase.last.step for phase in self.validation.values())
+        return not _validates(loss) and min(steps) < loss.step
+
+    def pairs(self) -> Iterator[tuple[_Phase, _Phase]]:
+        """Each validation with the training loss that it measures again."""
+        training: dict[str, _Phase] = {}
+        for phase in sorted(self.training.values(), key=lambda phase: phase.last.mode):
+            training.setdefault(phase.stem, phase)  # an evaluation of the training set comes last
+        by_data_set = defaultdict(list)
+        for phase in self.validation.values():
+            by_data_set[phase.last.data_set].append(phase)
+        for phases in by_data_set.values():
+            others = training.keys() - {phase.stem for phase in phases}
+            for phase in phases:
+                # As `loss` is in `eval_news_loss`. One of each are a pair, whatever their names.
+                is_alone = len(training) == len(phases) == 1
+                stems = [stem for stem in others if is_alone or stem in phase.stem]
+                if phase.stem in training:
+                    yield training[phase.stem], phase
+                elif len(stems) == 1:
+                    yield training[stems[0]], phase
+
+
+@dataclass(eq=False, repr=False)
+class _ByEpoch(BuiltIn):
+    """An epoch is a stretch of training and the validation after it. It ends when training goes on
+    at a later step."""
+
+    _RECALLS = True
+    _NEEDS = ("mean",)
+
+    def _begin(self) -> None:
+        self._losses = Losses()
+        self._epochs: dict[str, _Epoch] = defaultdict(_Epoch)
+
+    @abstractmethod
+    def _judge_epoch(self, epoch: _Epoch) -> None: ...
+
+    def _judge_step(self, loss: Loss) -> None:
+        """Sees each training loss as it comes."""
+
+    def _judge(self, rows: Rows) -> None:
+        self._judge_losses(self._losses.of(rows, self._chosen))
+
+    def _judge_losses(self, losses: Iterable[Loss]) -> None:
+        for loss in sorted(losses, key=lambda loss: (loss.step, _validates(loss))):
+            if loss.mode > EVAL:
+                continue
+            if self._epochs[loss.worker].is_over_at(loss):
+                self._judge_epoch(self._epochs.pop(loss.worker))
+            self._epochs[loss.worker].add(loss)
+            if loss.mode != EVAL and not _validates(loss):
+                self._judge_step(loss)
+
+    def _finish(self) -> None:
+        self._judge_losses(self._losses.at_end(apart=False))
+        for worker, epoch in sorted(self._epochs.items()):
+            if epoch.validation:
+                self._judge_epoch(epoch)
+            del self._epochs[worker]
+
+
+@dataclass(eq=False, repr=False)
+class Overfit(_ByEpoch):
+    """Fires when the validation loss exceeds the training loss by the share `ratio_threshold`, in
+    more than `patience` epochs in a row."""
+
+    tensor_regex: Patterns = None
+    start_step: Whole = 0
+    patience: Whole = 1
+    ratio_threshold: Magnitude = 0.1
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._selection(LOSSES, patterns=self.tensor_regex)
+        self._streaks: Counter[Hashable] = Counter()
+        self._compared: Counter[Hashable] = Counter()
+
+    def _judge_epoch(self, epoch: _Epoch) -> None:
+        for training, validation in epoch.pairs():
+            last, gap = validation.last, validation.mean - training.mean
+            if last.step < self.start_step or math.isnan(gap) or math.isinf(training.mean):
+                continue
+            key = last.series
+            self._compared[key] += 1
+            self._judged += self._compared[key] > self.patience
+            ratio = gap / abs(training.mean) if training.mean else gap * math.inf
+            self._streaks[key] = self._streaks[key] + 1 if ratio > self.ratio_threshold else 0
+            if self._streaks[key] > self.patience:
+                words = (
+                    f"averages {validation.mean:.4g} in validation and {training.mean:.4g} in "
+                    f"training, a gap of {ratio:.0%}, over {100 * self.ratio_threshold:g}%"
+                )
+                self._fire(last.step, last.name, last.worker, (ratio, self.ratio_threshold, words))
+
+    def _shortfall(self) -> str:
+        if self._compared:
+            return (
+                f"it takes {self.patience + 1} epochs with a training and a validation loss, and "
+                f"there are {max(self._compared.values())}"
+            )
+        return (
+            f"no validation loss follows a finite training loss from step {self.start_step} on; "
+            'save "losses" in both modes, with hook.set_mode(modes.TRAIN) and modes.EVAL'
+        )
+
+
+@dataclass
+class _Record:
+    best: float = math.inf
+    last: float = math.inf
+    misses: int = 0
+    count: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Overtraining(_ByEpoch):
+    """Fires when a loss has not beaten its best epoch by `delta` for so many epochs. Before any
+    validation each step counts as an epoch, unless the loss moves by more than `delta`."""
+
+    patience_train: Count = 5
+    patience_validation: Count = 10
+    delta: Magnitude = 0.01
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._selection(LOSSES)
+        self._records: dict[Hashable, _Record] = defaultdict(_Record)
+        self._validations = 0
+        """The most that any one validation loss has had."""
+
+    def _judge_step(self, loss: Loss) -> None:
+        if not self._validations:
+            record = self._records[loss.series, "steps"]
+            if abs(loss.value - record.last) > self.delta:
+                record.best = math.inf
+            self._compare(record, loss, loss.value, self.patience_train, "training steps")
+
+    def _judge_epoch(self, epoch: _Epoch) -> None:
+        for series, phase in epoch.training.items():
+            record = self._records[series]
+            self._compare(record, phase.last, phase.mean, self.patience_train, "epochs of training")
+        for series, phase in epoch.validation.items():
+            record = self._records[series]
+            self._compare(record, phase.last, phase.mean, self.patience_validation, "validations")
+            self._validations = max(self._validations, record.count)
+
+    def _compare(self, record: _Record, at: Loss, loss: float, patience: int, what: str) -> None:
+        record.count += 1
+        self._judged += record.count > patience
+        record.last, needed = loss, record.best - self.delta
+        record.best, record.misses = (
+            (loss, 0) if loss < needed else (record.best, record.misses + 1)
+        )
+        if record.misses >= patience:
+            words = (
+                f"is {loss:.4g}, and has not fallen below {needed:.4g} in {record.misses} {what}"
+            )
+            self._fire(at.step, at.name, at.worker, (loss, needed, words))
+
+    def _lack(self) -> str | None:
+        """The steps before the first validation say nothing of the epochs after it."""
+        if 0 < self._validations <= self.patience_validation and not self._ledger.firing_steps:
+            return (
+                f"it takes {self.patience_validation + 1} validations, and there are "
+                f"{self._validations}; lower patience_validation"
+            )
+        return super()._lack()
+
+    def _shortfall(self) -> str:
+        return f"it takes {self.patience_train + 1} saved steps of a training loss"

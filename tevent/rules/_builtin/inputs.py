@@ -1,0 +1,60 @@
+"""The rule on unnormalised images."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tevent.exceptions import SMDebugValueError
+from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.parameters import Count, Magnitude, Patterns, Whole
+from tevent.rules._rows import Column, Rows
+
+
+@dataclass(eq=False, repr=False)
+class CheckInputImages(BuiltIn):
+    """Fires when, over `threshold_samples` images, a channel's mean is further than
+    `threshold_mean` from 0. Without values it takes the mean of all channels."""
+
+    _JUDGES_NONFINITE = True
+
+    threshold_mean: Magnitude = 0.2
+    threshold_samples: Count = 500
+    regex: Patterns = ".*hybridsequential0_input_0"
+    channel: Whole = 1
+
+    def _begin(self) -> None:
+        self._chosen = self._selection(None, patterns=self.regex)
+        self._gathered: dict[Hashable, tuple[Column, int]] = {}
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows)
+        overall = np.where(rows.nonfinite() > 0, np.nan, rows["mean"])
+        for at, series in enumerate(rows.series()):
+            stored = rows.stored(at)
+            shape, means = stored["shape"] or [1], overall[at : at + 1]
+            if len(shape) > 2 and (value := rows.source.value(stored)) is not None:
+                if self.channel >= len(shape):
+                    name = rows.text("name", at)
+                    raise SMDebugValueError(f"{name} of shape {shape} has no axis {self.channel}")
+                others = tuple(axis for axis in range(len(shape)) if axis != self.channel)
+                means = value.mean(others, np.float64)
+            key = series, len(means)
+            totals, samples = self._gathered.pop(key, (0, 0))
+            totals, samples = totals + means * shape[0], samples + shape[0]
+            if samples < self.threshold_samples:
+                self._gathered[key] = totals, samples
+                continue
+            self._judged += 1
+            worst = int(np.abs(totals).argmax())
+            if not abs(mean := totals[worst] / samples) <= self.threshold_mean:
+                where = f" in channel {worst}" if len(totals) > 1 else ""
+                words = f"has a mean of {mean:.3g}{where} over {samples} samples"
+                words += f", further than {self.threshold_mean:g} from 0"
+                self._fire_at(rows, at, (mean, self.threshold_mean, words))
+
+    def _shortfall(self) -> str:
+        advice = self._chosen.more_steps()
+        return f"under threshold_samples={self.threshold_samples} samples were saved; {advice}"

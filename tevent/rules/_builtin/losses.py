@@ -1,0 +1,118 @@
+"""A run's losses, as points that can be compared with each other."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tevent.rules._builtin.data_sets import UNNAMED, DataSet, data_sets, is_result
+from tevent.rules._builtin.selection import Selection
+from tevent.rules._rows import TRAIN, Rows
+
+_LONGEST_EVALUATION = 10_000
+
+
+class Loss(NamedTuple):
+    name: str
+    mode: int
+    worker: str
+    step: int
+    mode_step: int
+    value: float
+    data_set: DataSet = UNNAMED
+    steps: int = 1
+    """How many the value is the mean of."""
+
+    @property
+    def series(self) -> tuple[str, int, str, DataSet]:
+        return self.name, self.mode, self.worker, self.data_set
+
+    @property
+    def stretch(self) -> tuple[int, int]:
+        """The same for steps of one mode, until a step of another mode comes between them."""
+        return self.mode, self.step - self.mode_step
+
+
+def _mean(losses: list[Loss]) -> Loss:
+    total = sum(loss.value for loss in losses)
+    return losses[-1]._replace(value=total / len(losses), steps=len(losses))
+
+
+@dataclass
+class _Stretch:
+    """One worker's steps outside training, by their mode's numbers."""
+
+    key: tuple[int, int]
+    start: int
+    """It began after this step: the last that is known of the mode's stretch before."""
+    last: int = -1
+    steps: int = 0
+    losses: list[Loss] = field(default_factory=list)
+    results: dict[str, list[int]] = field(default_factory=dict)
+
+    def evaluations(self) -> list[list[Loss]]:
+        """The steps of each loss on each data set."""
+        found = data_sets(self.results, self.start)
+        ends, parts = list(found), defaultdict(list)
+        unfinished = "", sum(name == "" for name, _ in found.values())
+        for loss in self.losses:
+            at = bisect.bisect_left(ends, loss.mode_step)
+            data_set = found[ends[at]] if at < len(ends) else unfinished
+            parts[data_set, loss.name].append(loss._replace(data_set=data_set))
+        return list(parts.values())
+
+
+class Losses:
+    """Each training step is a point. So is a whole evaluation of one data set, once it has ended:
+    its steps differ only in their batches, which are often sorted by class or by length."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, _Stretch] = {}
+        self._last_steps: dict[tuple[str, int], int] = {}
+        self._are_results = np.zeros(0, bool)
+        self._is_first = True
+
+    def of(self, rows: Rows, chosen: Selection) -> Iterator[Loss]:
+        is_loss, names = chosen.mask(rows), rows.source.names
+        if new := names[len(self._are_results) :]:
+            self._are_results = np.append(self._are_results, list(map(is_result, new)))
+        is_marker = self._are_results[rows["name"]] & (rows["mode"] > TRAIN)
+        rows = rows.replacing({"is_loss": is_loss}).take(is_loss | is_marker).averaged()
+        columns = rows.tuples("is_loss", "name", "mode", "worker", "step", "mode_step", "mean")
+        workers = rows.source.labels["worker"].texts
+        for is_chosen, name, mode, worker, *rest in columns:
+            row = Loss(names[name], mode, workers[worker], *rest)
+            stretch = self._open.get(row.worker)
+            is_full = stretch and stretch.steps >= _LONGEST_EVALUATION
+            if stretch and (
+                stretch.key != row.stretch or (is_full and row.mode_step > stretch.last)
+            ):
+                self._is_first = self._is_first and not stretch.losses
+                self._last_steps[row.worker, stretch.key[0]] = stretch.last
+                yield from map(_mean, self._open.pop(row.worker).evaluations())
+            if mode <= TRAIN:
+                yield row
+            else:
+                self._hold(row, is_chosen)
+
+    def _hold(self, row: Loss, is_loss: bool) -> None:
+        if row.worker not in self._open:
+            start = self._last_steps.get((row.worker, row.mode), -1)
+            self._open[row.worker] = _Stretch(row.stretch, start)
+        stretch = self._open[row.worker]
+        stretch.steps, stretch.last = stretch.steps + (row.mode_step > stretch.last), row.mode_step
+        if is_loss:
+            stretch.losses.append(row)
+        if is_result(row.name):
+            stretch.results.setdefault(row.name, []).append(row.mode_step)
+
+    def at_end(self, apart: bool) -> Iterator[Loss]:
+        """The last evaluations. If they are the only ones, `apart` gives their steps instead."""
+        left, self._open = self._open, {}
+        for evaluation in (one for stretch in left.values() for one in stretch.evaluations()):
+            yield from evaluation if apart and self._is_first else [_mean(evaluation)]

@@ -1,0 +1,173 @@
+"""Which tensors a built-in rule looks at, and what to tell a user who saved none of them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tevent._store.format import CAPTURE
+from tevent.analysis._names import STEP_SKIPPED
+from tevent.config._collection import Collection
+from tevent.config._naming import HAND_SAVED_KINDS, is_loss
+from tevent.config._spelling import did_you_mean
+from tevent.rules._rows import Mask, Rows, Source
+from tevent.trials import Trial
+from tevent.trials._descriptions import some
+from tevent.trials._overview import last_step
+
+
+@dataclass(frozen=True)
+class Role:
+    """The tensors that a rule takes unless it is told which: those of `kinds`, and those saved by
+    hand that are in `collection`."""
+
+    advice: str
+    kinds: tuple[str, ...] = ()
+    collection: str | None = None
+    also: Callable[[str, str], bool] = lambda name, kind: False
+    without: str | None = None
+    if_included: str | None = None
+    """The advice for a run that includes `collection` already."""
+
+
+EVERYTHING = Role("no tensor has been saved", also=lambda name, kind: True)
+GRADIENTS = Role(
+    'no gradient has been saved; add "gradients" to include_collections',
+    ("gradient",),
+    "gradients",
+    if_included='"gradients" is included, but no gradient came at a step at which it was due',
+)
+WEIGHT_GRADIENTS = replace(GRADIENTS, without="bias")
+UPDATES = Role("no update has been saved", ("update",))
+PARAMETERS = Role(
+    'no weight has been saved; add "weights" to include_collections',
+    ("parameter",),
+    "weights",
+    if_included='"weights" is included, but no weight came at a step at which it was due',
+)
+WEIGHTS = replace(PARAMETERS, without="bias")
+LOSSES = Role(
+    'the collection "losses" is empty; register the loss, or call save_scalar("loss", value)',
+    ("loss",),
+    "losses",
+    is_loss,
+)
+
+
+class Selection:
+    """The union of a role, collections and patterns. Each name is tested once.
+
+    A row that was imported without its values is taken only if it has all that `needs` names.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        role: Role | None = None,
+        collections: Sequence[str] | None = None,
+        patterns: Sequence[str] | None = None,
+        needs: Sequence[str] = (),
+    ) -> None:
+        self._trial, self._role, self._needs = trial, role, needs
+        self._collections, self._patterns = list(collections or ()), list(patterns or ())
+        self._chosen = np.zeros(0, bool)
+        self._revisions: object = None
+        self.takes_all, self.matched = role is EVERYTHING, False
+        self.left_out: dict[str, None] = {}
+        """The imported tensors that lacked what is needed, at some step."""
+
+    def mask(self, rows: Rows) -> Mask:
+        """Rows without statistics or elements are left out."""
+        codes, source = rows["name"], rows.source
+        if needs_collections := self._collections or (self._role and self._role.collection):
+            writers = self._trial._reader.roster.writers.values()
+            revisions = [writer.head.collections_revision for writer in writers]
+            if revisions != self._revisions:
+                self._chosen, self._revisions = self._chosen[:0], revisions
+        if (known := len(self._chosen)) < len(source.names):
+            stored = self._trial._stored_collections() if needs_collections else {}
+            new = zip(source.names[known:], source.kinds[known:], strict=True)
+            self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
+        mask: Mask = self._chosen[codes] & (rows["numel"] > 0)
+        if not (usable := rows["counted"]).all():
+            imported = mask & ~usable & (rows["digest"] == 0)  # strings have a digest
+            if self._needs and imported.any():
+                has = np.all([rows[f"has {need}"] for need in self._needs], axis=0)
+                usable = usable | (imported & has)
+            lacking = np.unique(codes[imported & ~usable])
+            self.left_out.update(dict.fromkeys(source.names[code] for code in lacking))
+            mask &= usable
+        self.matched = self.matched or bool(mask.any())
+        return mask
+
+    def __call__(self, rows: Rows) -> Rows:
+        return rows.take(self.mask(rows))
+
+    def _takes(self, name: str, kind: str, stored: dict[str, Collection]) -> bool:
+        def is_in(collection: str | None) -> bool:
+            return collection in stored and (
+                collection == "all" or stored[collection].matches(name)
+            )
+
+        if kind == CAPTURE or (self._role and self._role.without and self._role.without in name):
+            return False
+        if (role := self._role) and (kind in role.kinds or role.also(name, kind)):
+            return True
+        if role and kind in HAND_SAVED_KINDS and is_in(role.collection):
+            return True
+        return any(map(is_in, self._collections)) or any(re.search(p, name) for p in self._patterns)
+
+    def advice(self) -> str:
+        """For a selection that has matched nothing."""
+        if self.left_out:
+            return self.imported_lack()
+        if self._chosen.any():
+            return "the tensors that it selects are empty, or hold no numbers"
+        stored, parts = self._trial._stored_collections(), []
+        if role := self._role:
+            included = is_included(self._trial, role.collection, "all")
+            parts.append(role.if_included if included and role.if_included else role.advice)
+        for name in self._collections:
+            if name not in stored:
+                parts.append(f'the run has no collection "{name}"{did_you_mean(name, stored)}')
+            elif is_included(self._trial, name):
+                parts.append(f'"{name}" is included, but nothing of it came when it was due')
+            else:
+                parts.append(
+                    f'nothing in the collection "{name}" has been saved; add it to '
+                    "include_collections"
+                )
+        if self._patterns:
+            parts.append(
+                f"no saved tensor matches '{'|'.join(self._patterns)}'; save a collection with "
+                "that include_regex, or give the rule a pattern that fits your names"
+            )
+        return "; ".join(parts)
+
+    def imported_lack(self) -> str:
+        needs = " and ".join(self._needs).replace("finiteness", "a finite mean, sum or norm")
+        lack = f"values or {needs}" if needs else "values"
+        return f"{some(list(self.left_out), 1)} came from smdebug without {lack}"
+
+    def more_steps(self) -> str:
+        """How to get more steps of the tensors that it has matched."""
+        reader = self._trial._reader
+        names = list(itertools.compress(Source.of(reader).names, self._chosen))
+        steps = np.unique(reader.table(["step"], names[:1])["step"].to_numpy())
+        is_dense = np.median(np.diff(steps, prepend=-1, append=last_step(reader) + 1)) <= 1
+        return "the run is too short" if is_dense else "lower save_interval"
+
+
+def is_included(trial: Trial, *collections: str | None) -> bool:
+    """Whether the job was told to save one of these."""
+    return any(c["name"] in collections and c.get("active") for c in trial._reader.collections())
+
+
+def skipped_steps(rows: Rows) -> list[int]:
+    """The steps whose update a loss scaler left out."""
+    flags = rows.named(STEP_SKIPPED)
+    return list(flags["step"][flags["mean"] > 0].tolist()) if len(flags) else []

@@ -1,0 +1,154 @@
+"""The rules that hold a series against its own recent past."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tevent.exceptions import SMDebugValueError
+from tevent.rules._builtin.base import Selective
+from tevent.rules._builtin.losses import Loss, Losses
+from tevent.rules._builtin.parameters import Magnitude, Several
+from tevent.rules._builtin.selection import GRADIENTS, LOSSES
+from tevent.rules._rows import Rows
+from tevent.trials._descriptions import some
+
+_MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
+_ROUGHEST = 10.0
+
+_Series = tuple[Any, ...]
+
+
+class _Baseline:
+    def __init__(self, window: int) -> None:
+        self.values: deque[float] = deque(maxlen=window)
+        self._changes: deque[float] = deque(maxlen=window)
+        self.median = self.peak = 0.0
+        self.added = 0
+
+    def add(self, value: float, is_spike: bool) -> None:
+        if self.values:
+            self._changes.append(abs(value - self.values[-1]))
+        self.values.append(value)
+        self.added += 1
+        self.median = sorted(self.values)[(len(self.values) - 1) // 2]
+        self.peak = max(self.peak, abs(self.median if is_spike else value))
+
+    def deviation(self, least: float) -> float:
+        """Of the noise, from the changes between neighbours, so that a trend does not count.
+
+        A smooth series gets the share `least` of its level. A converged one has a heavy tail that
+        no median sees, so the noisier it is, the more of its earlier peak it gets.
+        """
+        noise = sorted(self._changes)[len(self._changes) // 2] / _MEDIAN_STEP
+        level = abs(self.median)
+        roughness = _ROUGHEST
+        if level:
+            tail = abs(sorted(self.values)[-1 - len(self.values) // 20]) / level
+            roughness = min(4 * noise / level, 2) * math.log(max(tail, math.e))
+        return max(noise, least * level, least * self.peak * min(max(roughness, 0.2), _ROUGHEST))
+
+
+@dataclass(eq=False, repr=False)
+class _Spike(Selective):
+    _RECALLS = True
+    _LEAST_DEVIATION: ClassVar[float]
+
+    threshold: Magnitude = 10.0
+    window: Several = 50
+    warmup: Several = 10
+
+    def _validate(self) -> None:
+        if self.warmup > self.window:
+            raise SMDebugValueError(f"{type(self).__name__}'s warmup cannot exceed its window")
+
+    def _begin(self) -> None:
+        self._baselines: dict[_Series, _Baseline] = defaultdict(lambda: _Baseline(self.window))
+
+    def _crossed(self, series: _Series, value: float) -> tuple[float, str] | None:
+        """Adds the value to its series. If it is a spike, returns the limit and words on it."""
+        baseline, crossed = self._baselines[series], None
+        if value and not baseline.peak:  # a term that was switched off has set no scale
+            baseline = self._baselines[series] = _Baseline(self.window)
+        if len(baseline.values) >= self.warmup:
+            self._judged += 1
+            median, least = baseline.median, self._LEAST_DEVIATION
+            if value > median + self.threshold * least * abs(median):  # spares most a sort
+                limit = median + self.threshold * baseline.deviation(least)
+                if value > limit:
+                    crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
+        baseline.add(value, crossed is not None)
+        return crossed
+
+    def _shortfall(self) -> str:
+        return f"it takes more than {self.warmup} saved steps; {self._chosen.more_steps()}"
+
+
+@dataclass(eq=False, repr=False)
+class LossSpike(_Spike):
+    """Fires when a loss is `threshold` deviations above the median of its last `window` values."""
+
+    _LEAST_DEVIATION = 0.05
+    _NEEDS = ("mean",)
+    _JUDGES_NONFINITE = True
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen, self._losses = self._select(LOSSES), Losses()
+
+    def _judge(self, rows: Rows) -> None:
+        self._judge_losses(self._losses.of(rows, self._chosen))
+
+    def _finish(self) -> None:
+        self._judge_losses(self._losses.at_end(apart=not self._judged))
+
+    def _caveat(self) -> str | None:
+        longest: dict[str, int] = defaultdict(int)
+        for (name, *_), baseline in self._baselines.items():
+            longest[name] = max(longest[name], baseline.added)
+        short = [name for name, added in longest.items() if added <= self.warmup]
+        if not short or self._ledger.firing_steps:
+            return None
+        return f"too few values of {some(short, 1)} were saved to judge"
+
+    def _judge_losses(self, losses: Iterable[Loss]) -> None:
+        for loss in losses:
+            if not math.isfinite(value := loss.value):
+                self._fire(loss.step, loss.name, loss.worker, (value, None, "is not finite"))
+            elif crossed := self._crossed(loss.series, value):
+                finding = value, crossed[0], f"jumped to {value:.4g}, {crossed[1]}"
+                self._fire(loss.step, loss.name, loss.worker, finding)
+
+
+@dataclass(eq=False, repr=False)
+class GradientSpike(_Spike):
+    """As `LossSpike`, for the norm of all of a worker's gradients. It names the largest of them."""
+
+    _LEAST_DEVIATION = 0.5
+    _NEEDS = ("l2",)
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._chosen = self._select(GRADIENTS)
+
+    def _judge(self, rows: Rows) -> None:
+        rows = self._chosen(rows).whole()
+        group, last = rows.groups("step", "worker")
+        norms = np.sqrt(np.bincount(group, rows["l2"] ** 2))
+        finite = np.bincount(group, rows.nonfinite()) == 0
+        # Steps that save much more or less than others have a baseline of their own.
+        sizes = np.rint(np.log2(np.bincount(group, rows["numel"]))).tolist()
+        modes, workers = (rows[column][last].tolist() for column in ("mode", "worker"))
+        for index in np.flatnonzero(finite).tolist():
+            norm = float(norms[index])
+            if crossed := self._crossed((modes[index], workers[index], sizes[index]), norm):
+                first = int(np.searchsorted(rows["step"], rows["step"][last[index]]))
+                members = first + np.flatnonzero(group[first : last[index] + 1] == index)
+                words = f"leads a jump of the gradient norm to {norm:.4g}, {crossed[1]}"
+                largest = members[rows["l2"][members].argmax()]
+                self._fire_at(rows, largest, (norm, crossed[0], words))

@@ -1,0 +1,98 @@
+"""The rule on a job that has gone quiet."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tevent._store.read.roster import status_of
+from tevent._store.records import RUNNING, STALLED
+from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.parameters import Flag, Magnitude
+from tevent.rules._rows import Rows
+
+
+@dataclass(eq=False, repr=False)
+class StalledTrainingRule(BuiltIn):
+    """Fires once for each silence of over `threshold` seconds, past or present, and as soon as a
+    writer is found dead. `training_job_name_prefix` is smdebug's, and has no effect."""
+
+    _FROM_OUTSIDE = True
+    _COVERS_THE_RUN = False
+
+    threshold: Magnitude = 1800
+    stop_training_on_fire: Flag = False
+    training_job_name_prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stop_training_on_fire:
+            self._actions._add("stoptraining")
+
+    def _begin(self) -> None:
+        self._since = time.time()
+        self._last_step, self._last_time, self._last_attempt = -1, math.nan, -1
+        self._told_of: float | None = None
+
+    def _judge(self, rows: Rows) -> None:
+        if len(rows):
+            self._judge_pauses(rows)
+        else:  # which is how a follower says that there is nothing new
+            self._judge_present()
+
+    def _judge_pauses(self, rows: Rows) -> None:
+        writers, codes = self.base_trial._reader.roster.writers, rows["writer"]
+        starts = [writers[id].start for id in rows.source.labels["writer"].texts]
+        attempts = np.array([start.attempt for start in starts])[codes]
+        # A scalar may carry an older timestamp of the user's.
+        times = np.maximum(rows["time"], np.array([start.time for start in starts])[codes])
+        times = np.fmax.accumulate(np.append(self._last_time, times))
+        pauses = np.diff(times)
+        fires = (pauses > self.threshold) & (np.diff(attempts, prepend=self._last_attempt) == 0)
+        fires &= times[:-1] != self._told_of
+        words = f"came after {{:.1f}} s without a new tensor, over {self.threshold:g} s"
+        self._fire_where(
+            rows, fires, lambda at: (pauses[at], self.threshold, words.format(pauses[at]))
+        )
+        self._last_step, self._last_time = int(rows["step"][-1]), float(times[-1])
+        self._last_attempt = int(attempts[-1])
+
+    def _judge_present(self) -> None:
+        reader = self.base_trial._reader
+        if reader.status not in (RUNNING, STALLED):
+            return
+        self._judged += 1
+        current = [writer for writer in reader.roster.current() if writer]
+        dead = [writer for writer in current if status_of(writer.head) == STALLED]
+        began = max((writer.start.time for writer in current), default=self._since)
+        newest = float(np.fmax(self._last_time, began))
+        if time.time() - newest > self.threshold or dead:  # look into the open step as well
+            times = reader.table(["time"], steps=(self._last_step + 1, math.inf))["time"]
+            newest = max(newest, (pc.max(times.cast(pa.int64())).as_py() or 0) / 1e6)
+        silence = time.time() - newest
+        if newest == self._told_of or not (dead or silence > self.threshold):
+            return
+        self._told_of = newest
+        step = max([self._last_step, 0, *(writer.start.first_step for writer in current)])
+        slowest = min(dead or current, key=lambda writer: writer.last_ended_step, default=None)
+        words = f"over {self.threshold:g} s" if not dead else "and the job died without closing"
+        words = f"no tensor has come for {silence:.1f} s, {words}"
+        worker = slowest.start.worker if slowest else None
+        self._fire(step, None, worker, (silence, self.threshold, words))
+
+    def _finish(self) -> None:
+        self._judge_present()
+
+    def _cross_seam(self, seam: int) -> None:
+        """It measures no pause between two attempts as it is."""
+
+    def _doubt(self) -> str | None:
+        return None
+
+    def _lack(self) -> str | None:
+        return None if self._judged else "the run has ended without a saved tensor"

@@ -1,0 +1,108 @@
+"""Puts a distributed tensor together from the rows of its shards.
+
+The functions on columns take many tensors at once: `group` is sorted, and numbers them from 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tevent.exceptions import DamagedRunError
+from tevent.trials._index import Integers
+from tevent.trials._reductions import COUNT_COLUMNS, Floats
+
+Row = Mapping[str, Any]
+
+MERGED_COLUMNS = (
+    *COUNT_COLUMNS,
+    *("min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "l2"),
+)
+
+
+def covering(shards: Sequence[Row | None], numels: Sequence[int]) -> list[int] | None:
+    """Given each worker's `shard` and `numel` for one tensor, the indices of the rows that hold
+    each element once, or None if some are missing. Rows with equal offsets are replicas."""
+    first = next(index for index, shard in enumerate(shards) if shard)
+    shape = (shards[first] or {})["global_shape"]
+    parts: dict[tuple[int, ...], int] = {}
+    for index, shard in enumerate(shards):
+        if shard and numels[index] and shard["global_shape"] == shape:
+            parts.setdefault(tuple(shard["offsets"]), index)
+    if sum(numels[index] for index in parts.values()) != math.prod(shape):
+        return None
+    return list(parts.values()) or [first]
+
+
+def merged(columns: Mapping[str, Any], group: Integers) -> dict[str, NDArray[Any]]:
+    """The `MERGED_COLUMNS` of each whole tensor from those of its parts, with NaN for null."""
+    starts = np.flatnonzero(np.diff(group, prepend=-1))
+    whole = {name: np.add.reduceat(np.asarray(columns[name]), starts) for name in COUNT_COLUMNS}
+    part = {name: np.asarray(columns[name], np.float64) for name in MERGED_COLUMNS}
+    finite = part["numel"] - part["nan_count"] - part["posinf_count"] - part["neginf_count"]
+    all_finite = np.add.reduceat(finite, starts)
+    weight = finite / np.maximum(all_finite, 1)[group]
+
+    def reduced(operation: np.ufunc, values: Floats) -> Floats:
+        result = operation.reduceat(np.where(finite > 0, values, 0), starts)
+        return np.where(all_finite > 0, result, np.nan)
+
+    with np.errstate(all="ignore"):
+        for name in ("min", "abs_min"):
+            whole[name] = np.fmin.reduceat(part[name], starts)
+        for name in ("max", "abs_max"):
+            whole[name] = np.fmax.reduceat(part[name], starts)
+        for name in ("mean", "abs_mean"):
+            whole[name] = reduced(np.add, weight * part[name])
+        # Rounding must not move the mean of a constant, which would give it a deviation.
+        whole["mean"] = np.clip(whole["mean"], whole["min"], whole["max"])
+        spread = np.hypot(part["std"], part["mean"] - whole["mean"][group])
+        whole["std"] = reduced(np.hypot, np.sqrt(weight) * spread)  # hypot squares without overflow
+        whole["l2"] = reduced(np.hypot, part["l2"])
+    return whole
+
+
+def merged_row(parts: Sequence[Row]) -> dict[str, Any]:
+    columns = {name: [part[name] for part in parts] for name in MERGED_COLUMNS}
+    whole = merged(columns, np.zeros(len(parts), np.int64))
+    return {name: column[0] for name, column in whole.items()}
+
+
+def merged_extra(name: str, parts: Sequence[Row]) -> float | None:
+    """A reduction in the parts' `extra`. None if one lacks it, or if it takes the values."""
+    saved = [dict(part["extra"] or ()) for part in parts]
+    if name.endswith("median") or not all(name in extra for extra in saved):
+        return None
+    values = [math.nan if extra[name] is None else extra[name] for extra in saved]
+    if name.endswith("prod"):
+        return float(math.prod(values))
+    if any(map(math.isnan, values)):
+        return math.nan
+    squared = name == "abs_variance"
+    of_magnitudes = [
+        {**part, "min": part["abs_min"], "max": part["abs_max"], "mean": part["abs_mean"]}
+        | {"std": math.sqrt(value) if squared else value}
+        for part, value in zip(parts, values, strict=True)
+    ]
+    std = float(merged_row(of_magnitudes)["std"])
+    return std * std if squared else std
+
+
+def assembled(parts: Sequence[Row], read: Callable[[Row], NDArray[Any]]) -> NDArray[Any]:
+    """`read` gives the values of one of the `covering` rows."""
+    shape, whole = parts[0]["shard"]["global_shape"], None
+    for part in parts:
+        values = read(part)
+        whole = np.empty(shape, values.dtype) if whole is None else whole
+        offsets = part["shard"]["offsets"]
+        box = whole[tuple(slice(at, at + n) for at, n in zip(offsets, values.shape, strict=True))]
+        if values.size:
+            if box.shape != values.shape:
+                raise DamagedRunError(f"a shard of {part['name']!r} lies outside its shape {shape}")
+            box[...] = values
+    assert whole is not None
+    return whole

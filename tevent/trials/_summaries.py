@@ -1,0 +1,107 @@
+"""How a `Trial` and a `Tensor` look in a notebook: plain HTML and SVG, without scripts."""
+
+from __future__ import annotations
+
+import html
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tevent.trials import _descriptions
+from tevent.trials._overview import Subset, TensorOverview, history, run_facts, survey
+from tevent.trials._trends import Trend, heights
+
+if TYPE_CHECKING:
+    from tevent.trials._tensor import Tensor
+    from tevent.trials.trial import Trial
+
+__all__ = ["tensor_html", "trial_html"]
+
+_MOST_TENSORS = 25
+_LATEST_STEPS = 5
+_COLUMNS = ("name", "shape", "dtype", "step", "mean", "std", "min", "max")
+_LEFT = 'style="text-align:left"'
+
+
+def trial_html(trial: Trial) -> str:
+    facts = _descriptions.run_lines(run_facts(trial))
+    tensors = survey(trial, Subset(), cells=60)
+    facts["tensors"] = _descriptions.tensors_line(tensors)
+    if len(tensors) > _MOST_TENSORS:
+        facts["tensors"] += f"; {_MOST_TENSORS} are shown, and tensor_names() lists all"
+    rows = (
+        [*(_text(_descriptions.CELLS[c](t.latest)) for c in _COLUMNS), _chart(t.trend, 120, 18)]
+        for t in sorted(tensors, key=_interest)[:_MOST_TENSORS]
+    )
+    table = _table([*_COLUMNS, "trend"], rows) if tensors else ""
+    return f"<div><b>Trial {_text(trial.name)}</b>{_facts(facts)}{table}</div>"
+
+
+def tensor_html(tensor: Tensor) -> str:
+    trial, subset = tensor.trial, Subset([tensor.name])
+    title = f"<b>Tensor {_text(tensor.name)}</b> of {_text(trial.name)}"
+    if not (steps := tensor.steps(show_incomplete_steps=True)):
+        return f"<div>{title}: a restart has abandoned all of its steps</div>"
+    (overview,) = survey(trial, subset, cells=240)
+    latest, trend = overview.latest, overview.trend
+    facts = {
+        "kind": f"{latest['kind']}, {latest['dtype']}, shape {_descriptions.shape(latest)}",
+        "steps": f"{len(steps):,} saved, from {steps[0]} to {steps[-1]}",
+    }
+    if overview.first_nonfinite_step is not None:
+        facts["non-finite"] = f"first at step {overview.first_nonfinite_step}"
+    if np.isfinite(trend.low).any():
+        low, high = (_descriptions.number(x) for x in (np.nanmin(trend.low), np.nanmax(trend.high)))
+        facts["value" if latest["numel"] == 1 else "abs_mean"] = f"between {low} and {high}"
+    rows = deque(history(trial, subset, (steps[-_LATEST_STEPS:][0], steps[-1])), _MOST_TENSORS)
+    columns = _descriptions.history_columns(rows)
+    table = _table(columns, ([_text(_descriptions.CELLS[c](row)) for c in columns] for row in rows))
+    return f"<div>{title}{_facts(facts)}{_chart(trend, 480, 80)}{table}</div>"
+
+
+def _interest(tensor: TensorOverview) -> tuple[bool, float]:
+    first = tensor.first_nonfinite_step
+    return tensor.latest["kind"] != "loss", np.inf if first is None else first
+
+
+def _text(text: str) -> str:
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    # A notebook would typeset what lies between two dollar signs of one element.
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+def _facts(facts: Mapping[str, str]) -> str:
+    rows = (f"<tr><th {_LEFT}>{k}</th><td {_LEFT}>{_text(v)}</td></tr>" for k, v in facts.items())
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        first, rest = f"<{tag} {_LEFT}>{cells[0]}</{tag}>", cells[1:]
+        return f"<tr>{first}{''.join(f'<{tag}>{cell}</{tag}>' for cell in rest)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f"<table><thead>{line('th', titles)}</thead><tbody>{body}</tbody></table>"
+
+
+def _chart(trend: Trend, width: int, height: int) -> str:
+    """A line through each cell's least and greatest value, and a red bar where it is not finite."""
+    cell = width / len(trend.low)
+    levels = 1 + (height - 2) * (1 - heights(np.stack([trend.low, trend.high], axis=1)))
+    points = " ".join(
+        f"{(at + 0.5) * cell:.1f},{y:.1f}"
+        for at in np.flatnonzero(np.isfinite(trend.low))
+        for y in levels[at]
+    )
+    bars = "".join(
+        f'<rect x="{at * cell:.1f}" width="{cell:.1f}" height="{height}" fill="#d62728"/>'
+        for at in np.flatnonzero(trend.nonfinite)
+    )
+    style = 'fill="none" stroke="#1f77b4" stroke-width="1.5" stroke-linecap="round"'
+    return (
+        f'<svg width="{width}" height="{height}">{bars}<polyline points="{points}" {style}/></svg>'
+    )
