@@ -12,7 +12,7 @@ from tests.devices.portable_properties import PortableProperties
 from tests.devices.shim import HostKernel
 from tests.runs import every_step
 from tevent._devices import paths
-from tevent.mxnet import _devices
+from tevent.mxnet import _arrays, _devices
 from tevent.mxnet._device_portable import MXNetPortable
 
 
