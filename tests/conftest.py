@@ -11,7 +11,8 @@ import pytest
 
 import tevent
 from tevent._seeds import seeded
-from tevent._session import lifetime, singleton
+from tevent._session import lifetime
+from tevent.hook import _current
 
 ROOT = Path(__file__).parent.parent
 SEED = pytest.StashKey[int]()
@@ -91,7 +92,7 @@ def no_hook_outlives_its_test():
     yield
     for hook in list(lifetime._open_hooks):
         hook._end(None)
-    singleton.del_hook()
+    _current.del_hook()
 
 
 @pytest.fixture

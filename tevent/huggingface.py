@@ -17,11 +17,11 @@ from accelerate.state import GradientState
 from transformers import TrainerCallback
 
 from tevent._session.nested import leaves_of_type
-from tevent._session.trainers import resume_at
+from tevent.adapter._trainer import resume_at
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch import Hook
-from tevent.pytorch._roots import unwrapped
+from tevent.pytorch._names import unwrapped
 from tevent.pytorch._stepping import current_backward_pass
 from tevent.pytorch._taps import Taps
 

@@ -12,18 +12,15 @@ from tevent._core.recorder import Request
 from tevent._devices.paths import wanted_path
 from tevent._session import arguments, lifetime
 from tevent._session.attempt import Attempt
+from tevent._session.counters import GLOBAL, advanced, counters_at, counters_before
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
 from tevent._session.planner import Planner
-from tevent._session.sagemaker import find_checkpoints
 from tevent._session.sink import Handover
-from tevent._session.steps import GLOBAL, advanced, counters_at, counters_before
 from tevent._store.files.folder import RunFolder
 from tevent._store.records import FAILED, FINISHED
 from tevent._store.write.options import StoreOptions
 from tevent._warnings import warn_safely
-from tevent._watching.nonfinite import NonfiniteCapture
-from tevent._watching.stops import Stop
 from tevent.config import _literals
 from tevent.config._collection import (
     LOSS_REGEX,
@@ -35,6 +32,9 @@ from tevent.config._collection import (
 from tevent.config._edits import Setting, clock
 from tevent.config._naming import names_a_loss
 from tevent.exceptions import SMDebugValueError, StopTraining
+from tevent.hook._capture import NonfiniteCapture
+from tevent.hook._sagemaker import find_checkpoints
+from tevent.hook._stops import Stop
 
 if TYPE_CHECKING:
     from tevent._watching.runner import RuleRunner

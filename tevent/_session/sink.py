@@ -11,10 +11,10 @@ from tevent._core.recorder import Recorder, Request
 from tevent._devices.device import DeviceTensor, GraphCapture
 from tevent._devices.scheduler import Scheduler, reducing_device
 from tevent._session.attempt import Attempt
+from tevent._session.counters import GLOBAL
 from tevent._session.sources import Strings, source_of
-from tevent._session.steps import GLOBAL
-from tevent._watching.nonfinite import NonfiniteCapture
 from tevent.exceptions import DataLossError, TeventWarning
+from tevent.hook._capture import NonfiniteCapture
 
 _scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 

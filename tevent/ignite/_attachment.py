@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine, Events
 
-from tevent._session.trainers import is_number, numeric_leaves, record_metric, record_number
+from tevent.adapter._trainer import is_number, numeric_leaves, record_metric, record_number
 from tevent.config._modes import ModeKeys
 
 if TYPE_CHECKING:

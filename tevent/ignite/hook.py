@@ -11,8 +11,8 @@ import ignite.distributed as idist
 from ignite.engine import Engine, Events
 
 import tevent.pytorch
-from tevent._session.trainers import all_ranks_stop, resume_at
 from tevent._store.files.folder import Location
+from tevent.adapter._trainer import all_ranks_stop, resume_at
 from tevent.config import _literals
 from tevent.config._modes import ModeKeys, checked_mode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError

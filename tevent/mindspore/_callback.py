@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import Tensor, nn, train
 
 from tevent._session.nested import leaves_of_type
-from tevent._session.trainers import all_ranks_stop, record_metric, resume_at
+from tevent.adapter._trainer import all_ranks_stop, record_metric, resume_at
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.mindspore.hook import Hook

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from mindspore import nn
 from mindspore.graph.api import _pynative_executor, _PyNativeExecutor
 
-from tevent.mindspore._gradients import BackwardPass
+from tevent.mindspore._backward_pass import BackwardPass
 
 
 class Listener(Protocol):

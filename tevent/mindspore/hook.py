@@ -19,8 +19,8 @@ from tevent.config._collection import CollectionKeys
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.mindspore import _taps
-from tevent.mindspore._gradients import BackwardPass, paired
-from tevent.mindspore._roots import Root
+from tevent.mindspore._backward_pass import BackwardPass, paired
+from tevent.mindspore._names import Root
 
 __all__ = ["Hook"]
 

@@ -13,8 +13,8 @@ from mxnet.ndarray import CachedOp, NDArray
 from mxnet.symbol import Group, Symbol
 
 from tevent._session.nested import leaves_of_type
-from tevent.mxnet._models import descendants
 from tevent.mxnet._monitor import listening, monitor
+from tevent.mxnet._names import descendants
 from tevent.mxnet._tracing import Sighting, same_computation, trace
 
 Entry = bytes | str

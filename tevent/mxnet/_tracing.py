@@ -13,7 +13,7 @@ from mxnet.name import NameManager
 from mxnet.symbol import Symbol
 
 from tevent._session.nested import leaves_of_type
-from tevent.mxnet._models import descendants
+from tevent.mxnet._names import descendants
 from tevent.mxnet._taps import Tap
 
 

@@ -21,9 +21,9 @@ from tevent._session.plan import Plan
 from tevent.config._collection import MXNET_LOSS_REGEX, CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.mxnet._arrays import in_plain_layout, is_on_gpu, source_of_array, wait_for_readers
-from tevent.mxnet._gradients import GradientWatch
+from tevent.mxnet._backward_watch import GradientWatch
 from tevent.mxnet._hybridized import Entry, Twin, twin_of
-from tevent.mxnet._models import Models, descendants
+from tevent.mxnet._names import Models, descendants
 from tevent.mxnet._parameters import gradient_of, is_initialized, value_of
 from tevent.mxnet._taps import Tap
 

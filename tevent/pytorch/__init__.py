@@ -17,8 +17,8 @@ from tevent import (
     create_trial,
     modes,
 )
-from tevent._session.singleton import current_hook, del_hook, set_hook
 from tevent.hook import Hook as _AnyHook
+from tevent.hook._current import current_hook, del_hook, set_hook
 from tevent.pytorch._replaying import replay
 from tevent.pytorch.hook import Hook
 

@@ -20,13 +20,13 @@ from tevent.pytorch._compiling import (
     never_compiled,
     stop_guarding_module_hooks,
 )
+from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
 from tevent.pytorch._optimizers import UNKNOWN_SCALE
-from tevent.pytorch._recording import unscaled
-from tevent.pytorch._roots import Root, checked_module, class_name, unwrapped
-from tevent.pytorch._state import State
+from tevent.pytorch._sink import unscaled
 from tevent.pytorch._stepping import MODES_WITHOUT_UPDATES, UNSEEN_CALLS, current_backward_pass
 from tevent.pytorch._taps import InGraph, Taps
 from tevent.pytorch._uncalled_layers import silent_layers
+from tevent.pytorch._updates import State
 
 _GRADIENT_OF = "activation_gradient/"
 

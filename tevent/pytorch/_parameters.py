@@ -6,7 +6,7 @@ import torch
 
 from tevent._core.recorder import Request
 from tevent._session.plan import Plan
-from tevent.pytorch._roots import Root
+from tevent.pytorch._names import Root
 from tevent.pytorch._tensors import is_plain
 
 _HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")

@@ -17,7 +17,7 @@ from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.pytorch import _batches, _generators
-from tevent.pytorch._roots import class_name, unwrapped
+from tevent.pytorch._names import class_name, unwrapped
 from tevent.pytorch._snapshots import device_of, is_compiled, named_buffers, named_parts
 from tevent.trials import Trial
 

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tevent._session.nested import leaves_of_type
-from tevent._watching.nonfinite import NonfiniteCapture
+from tevent.hook._capture import NonfiniteCapture
 from tevent.pytorch import _batches
 from tevent.pytorch._generators import GeneratorStates
 from tevent.pytorch._memory import copy_of
-from tevent.pytorch._roots import Root
+from tevent.pytorch._names import Root
 from tevent.pytorch._taps import Taps
 from tevent.pytorch._tensors import is_plain
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from tevent._warnings import warn_safely
+from tevent.pytorch._names import Root
 from tevent.pytorch._optimizers import MOST_UPDATES_IN_A_STEP, Optimizers
-from tevent.pytorch._recording import Recording
-from tevent.pytorch._roots import Root
+from tevent.pytorch._sink import Recording
 
 current_backward_pass = torch._C._current_graph_task_id
 MODES_WITHOUT_UPDATES = ("EVAL", "PREDICT")

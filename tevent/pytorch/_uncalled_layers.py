@@ -9,7 +9,7 @@ from torch import nn
 from tevent._session.plan import Plan
 from tevent.config._collection import CollectionKeys
 from tevent.config._selection import Selection
-from tevent.pytorch._roots import Root
+from tevent.pytorch._names import Root
 from tevent.pytorch._taps import Taps
 
 

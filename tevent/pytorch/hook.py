@@ -13,9 +13,9 @@ from tevent.config._collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
 from tevent.pytorch._layers import Layers
+from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
 from tevent.pytorch._optimizers import checked_optimizer, checked_scaler
 from tevent.pytorch._parameters import DueParameters
-from tevent.pytorch._roots import Root, checked_module, class_name, unwrapped
 from tevent.pytorch._shards import refuse_flattened
 from tevent.pytorch._snapshots import Snapshots
 

@@ -15,11 +15,13 @@ from tevent._session.plan import Plan
 from tevent.config._collection import CollectionKeys
 from tevent.config._naming import FINAL
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch._gradients import GradientWatch
+from tevent.pytorch._backward_watch import GradientWatch
 from tevent.pytorch._memory import require_memory
+from tevent.pytorch._names import Root
 from tevent.pytorch._optimizers import UNKNOWN_SCALE, OptimizerWatch
 from tevent.pytorch._parameters import DueParameters
-from tevent.pytorch._recording import (
+from tevent.pytorch._shards import local_part
+from tevent.pytorch._sink import (
     TEMPORARY_BYTES,
     Compute,
     Offer,
@@ -28,8 +30,6 @@ from tevent.pytorch._recording import (
     size_in_bytes,
     unscaled,
 )
-from tevent.pytorch._roots import Root
-from tevent.pytorch._shards import local_part
 from tevent.pytorch._stepping import Stepping
 from tevent.pytorch._tensors import is_capturing
 from tevent.pytorch._threads import gomp_parallel

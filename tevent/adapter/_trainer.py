@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tevent._core.recorder import Request
+from tevent._session.counters import GLOBAL
 from tevent._session.nested import named_leaves
-from tevent._session.steps import GLOBAL
 from tevent.config._collection import CollectionKeys
 from tevent.config._naming import names_a_loss
 from tevent.exceptions import SMDebugTypeError

@@ -12,11 +12,10 @@ from tevent._core.recorder import Request
 from tevent._core.view import View, view_of
 from tevent._devices.device import DeviceTensor, GraphCapture
 from tevent._session import arguments, lifetime
+from tevent._session.counters import GLOBAL, counters_of_state, whole_number
 from tevent._session.nested import named_leaves
 from tevent._session.session import Capture
-from tevent._session.singleton import set_hook
 from tevent._session.sources import Strings, is_tensor_of_one
-from tevent._session.steps import GLOBAL, counters_of_state, whole_number
 from tevent._store.files.folder import Location, RunFolder
 from tevent._tensorboard import destination, sagemaker_arguments
 from tevent.config import _literals
@@ -31,6 +30,7 @@ from tevent.exceptions import (
     SMDebugTypeError,
     SMDebugValueError,
 )
+from tevent.hook._current import set_hook
 
 __all__ = ["Hook"]
 

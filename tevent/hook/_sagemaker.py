@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tevent._session.steps import GLOBAL, counters_of_state
+from tevent._session.counters import GLOBAL, counters_of_state
 from tevent._store.format import FOLDERS
 from tevent._warnings import warn_safely
 from tevent.config._json_file import CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR, read_json_document

@@ -13,8 +13,8 @@ from tevent._store.firings import requested_stop
 from tevent._store.format import STOPS
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.read.roster import Roster
-from tevent._watching.stop_vote import Agreement
 from tevent.exceptions import SMDebugError
+from tevent.hook._stop_vote import Agreement
 
 
 class Stop:
