@@ -12,7 +12,7 @@ import pytest
 import tevent
 from tevent._seeds import seeded
 from tevent._session import lifetime
-from tevent.hook import _current
+from tevent.adapter import del_hook
 
 ROOT = Path(__file__).parent.parent
 SEED = pytest.StashKey[int]()
@@ -90,9 +90,9 @@ def spool(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_hook_outlives_its_test():
     yield
-    for hook in list(lifetime._open_hooks):
-        hook._end(None)
-    _current.del_hook()
+    for session in list(lifetime._open_sessions):
+        session.end(None)
+    del_hook()
 
 
 @pytest.fixture

@@ -6,6 +6,12 @@ import importlib
 
 
 def require(package: str, extra: str) -> None:
+    """Imports an optional package, or raises an error that says how to install it.
+
+    Args:
+        package: Its import name.
+        extra: The extra of tevent that holds it.
+    """
     try:
         importlib.import_module(package)
     except ModuleNotFoundError as error:

@@ -9,7 +9,11 @@ from tevent.exceptions import TeventWarning
 
 
 def warn_safely(message: str) -> None:
-    """Logs the warning instead, where a filter would turn it into an error."""
+    """Gives a `TeventWarning`, or logs it where a filter would turn it into an error.
+
+    Args:
+        message: What the user reads.
+    """
     try:
         warnings.warn(message, TeventWarning, stacklevel=2)
     except TeventWarning:

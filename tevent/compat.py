@@ -38,7 +38,7 @@ _PATHS: dict[str, dict[str, str]] = {
     "core.collection": _COLLECTIONS,
     "core.collection_manager": _COLLECTIONS,
     "core.config_constants": _CONFIG_CONSTANTS,
-    "core.json_config": {**_CONFIG_CONSTANTS, "hook": "create_hook_from_json_config"},
+    "core.json_config": {**_CONFIG_CONSTANTS, "hook._hook": "create_hook_from_json_config"},
     "core.logger": {"_logging": "get_logger"},
     "core.modes": {"config._modes": "ModeKeys ALLOWED_MODES ALLOWED_MODE_NAMES str_to_mode_keys"},
     "core.reduction_config": {

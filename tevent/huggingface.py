@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from tevent._extras import require
+from tevent.adapter import require
 
 require("transformers", extra="huggingface")
 require("accelerate", extra="huggingface")
 
-import torch
 from accelerate.state import GradientState
 from transformers import TrainerCallback
 
-from tevent._session.nested import leaves_of_type
-from tevent.adapter._trainer import resume_at
-from tevent.config._modes import ModeKeys
+from tevent.adapter import TrainerLink
+from tevent.config import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch import Hook
-from tevent.pytorch._names import unwrapped
-from tevent.pytorch._stepping import current_backward_pass
-from tevent.pytorch._taps import Taps
 
 __all__ = ["TeventCallback"]
 
@@ -32,14 +26,23 @@ _STATE_KEY = "tevent"
 
 
 class TeventCallback(TrainerCallback):  # type: ignore[misc]
-    """Gives the Trainer's model, optimizer and logs to `hook`. TRAIN step n is the update that
-    takes `global_step` from n to n + 1. The hook stays open for whatever follows `train()`."""
+    """Gives the Trainer's model, optimizer and logs to a hook. The Trainer calls its methods.
+
+    TRAIN step n is the update that takes `global_step` from n to n + 1.
+
+    Args:
+        hook: A `tevent.pytorch.Hook`. It stays open for whatever follows `train()`.
+
+    Example:
+        >>> with Hook("runs/trainer") as hook:
+        ...     callbacks = [TeventCallback(hook)]  # for Trainer(model, callbacks=callbacks)
+    """
 
     def __init__(self, hook: Hook) -> None:
         if not isinstance(hook, Hook):
             raise SMDebugTypeError(f"expected a tevent.pytorch.Hook, not {hook!r}")
-        self.hook = hook
-        self._model: torch.nn.Module | None = None
+        self.hook, self._link = hook, TrainerLink(hook)
+        self._has_begun = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         hook, model, optimizer = self.hook, objects["model"], objects["optimizer"]
@@ -48,31 +51,18 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
                 "the Trainer would call this model from one thread for each GPU, which hides its "
                 "steps; start the job with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
             )
-        hook._raises_stop = False
-        hook._stop.notice.trainer_began()
-        if not any(root.module is unwrapped(model) for root in hook._roots):
-            hook.register_module(model)
-        if model is not self._model and not hook._closed:
-            self._model = model
-            taps = Taps(model, lambda *_: None, self._model_returned)
-            taps.compile_as("nothing", "tensors")
-            hook._other_taps.append(taps)
+        self._has_begun, self._link.raises_stop = True, False
+        self._link.training_began()
+        hook.register_model_with_loss(model)
         hook.register_optimizer(optimizer, getattr(optimizer, "scaler", None))
-        hook._is_accumulating = lambda: not GradientState().sync_gradients
+        hook.session.clock.is_accumulating = lambda: not GradientState().sync_gradients
         # At step 0 the model may have been given a checkpoint's weights alone.
         if state.global_step and _STATE_KEY in state.stateful_callbacks:
             hook.load_state_dict(state.stateful_callbacks[_STATE_KEY])
         elif state.global_step:
-            resume_at(hook, state.global_step)
+            self._link.resume_at(state.global_step)
         # No event announces an evaluation, so every call outside a training step is taken for one.
         hook.set_mode(ModeKeys.EVAL)
-
-    def _model_returned(self, args: Any, output: Any) -> None:
-        """A model that was given labels puts its loss first."""
-        if self.hook._in_step and current_backward_pass() == -1:
-            tensors = leaves_of_type(output, torch.Tensor)
-            if tensors and tensors[0].ndim == 0:
-                self.hook.record_tensor_value("loss", tensors[0])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self.hook.set_mode(ModeKeys.TRAIN)
@@ -84,15 +74,8 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._remember(state)
-        if not self.hook.should_stop:
-            return
-        if args.world_size == 1 or self.hook._stop._synchronised:
+        if self._link.all_ranks_stop():
             control.should_training_stop = True
-        else:  # ranks learn of it at different steps, and one that left would hang the others
-            self.hook._warn_once(
-                "unsynchronised stop",
-                "a rule has asked the job to stop, but several ranks stop only with sync_stop=True",
-            )
 
     def on_log(
         self,
@@ -102,7 +85,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
         logs: Mapping[str, Any] | None = None,
         **objects: Any,
     ) -> None:
-        if self._model is not None and logs and not self.hook._closed:
+        if self._has_begun and logs and not self.hook.session.clock.is_stopped:
             for name, value in logs.items():
                 if isinstance(value, Real) and name != "learning_rate":  # the hook has its own
                     self.hook.save_scalar(name, float(value))
@@ -112,12 +95,12 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """A job that resumes from here will not record the earlier steps again."""
-        self.hook._flush_within(math.inf)
+        self.hook.session.flush()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self.hook._is_accumulating = None
+        self.hook.session.clock.is_accumulating = None
         if state.global_step >= state.max_steps:
-            self.hook._stop.notice.trainer_reached_its_end()
+            self._link.training_completed()
 
     def _remember(self, state: Any) -> None:
         state.stateful_callbacks[_STATE_KEY] = self.hook.state_dict()

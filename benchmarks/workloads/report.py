@@ -35,7 +35,7 @@ def record(out_dir: str, tensors: int, steps: int) -> None:
             if step == steps - 1:
                 values[-1, 0] = np.nan
             for request, row in zip(requests, rows, strict=True):
-                hook._record(request, row)
+                hook.session.sink.record(request, row)
             hook.save_scalar("loss", (1 + rng.random()) / (1 + step) ** 0.5)
 
 

@@ -17,7 +17,7 @@ def write(out_dir, steps, close=True, digest=False, **arguments):
         for name, kind, value, *shard in rows:
             options = {"shard": shard[0]} if shard else {}
             request = Request(name, kind, digest=digest, histogram=True, **options)
-            hook._record(request, np.asarray(value, np.float32))
+            hook.session.sink.record(request, np.asarray(value, np.float32))
     hook.close() if close else hook.flush()
     return tevent.create_trial(out_dir)
 

@@ -141,7 +141,7 @@ def test_a_capture_without_its_offender_is_told_of(out_dir):
     with every_step(out_dir) as hook:
         hook.begin_step(5)
         cause = json.dumps({"tensor": "Net_output_0", "step": 3})  # as learnt late from a GPU
-        hook._record(Request("capture/cause", "capture", keep=True), cause)
+        hook.session.sink.record(Request("capture/cause", "capture", keep=True), cause)
     with pytest.warns(tevent.exceptions.TeventWarning, match="Net_output_0 held .* at step 3"):
         assert first_nonfinite(tevent.create_trial(out_dir)) is None
 

@@ -29,7 +29,7 @@ def sharded(out_dir, monkeypatch):
         hook.save_scalar("rank", rank)
         for name in ["w", "half"][: 1 if rank else 2]:
             request = Request(name, "parameter", keep=True, shard=(WHOLE.shape, (start, 0)))
-            hook._record(request, WHOLE[start:stop])
+            hook.session.sink.record(request, WHOLE[start:stop])
     for hook in hooks:
         hook.close()
     return out_dir

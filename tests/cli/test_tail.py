@@ -110,5 +110,5 @@ def test_a_nan_that_only_a_capture_holds_is_told(out_dir):
     with every_step(out_dir) as hook:
         hook.begin_step()
         for name, value in {"capture/offender": np.nan, "capture/MSELoss_output_0": 1.0}.items():
-            hook._record(Request(name, "capture", keep=True), np.array([value]))
+            hook.session.sink.record(Request(name, "capture", keep=True), np.array([value]))
     assert lines_of("tail", out_dir)[0] == "step 0  2 tensors  NON-FINITE: capture/offender"

@@ -100,7 +100,7 @@ def test_a_steady_step_allocates_nothing_nor_does_the_next_hook(hook, driver, tm
 def test_steps_that_wait_for_a_slow_store_take_no_device_memory(hook, driver):
     array, store = CupyLike(np.ones(3)), threading.Event()
     hook.save_tensor("x", array, "reduced")
-    hook._scheduler._collector.put(Mark(lambda: store.wait(60)))
+    hook.session.sink.scheduler._collector.put(Mark(lambda: store.wait(60)))
     driver.reset()
     for step in range(50):
         hook.begin_step()
@@ -127,7 +127,7 @@ def test_more_tensors_than_a_launch_or_a_sheet_holds(hook, driver, monkeypatch, 
     values = [rng.standard_normal(size) for size in rng.integers(1, 50, 450)]
     hook.begin_step()
     requests = [Request(f"p{index}", "parameter") for index in range(450)]
-    hook._record_many(requests, [CupyLike(array) for array in values])
+    hook.session.sink.record_many(requests, [CupyLike(array) for array in values])
     for row, array in zip(closed(hook), values, strict=True):
         assert_within_bound(row, array)
     assert (driver.calls["cuLaunchKernel"], driver.calls["cuMemcpyDtoHAsync"]) == (5, 3)

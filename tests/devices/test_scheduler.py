@@ -14,6 +14,7 @@ from tests.core.reference import assert_within_bound
 from tests.devices.simulated import SimulatedDevice, SimulatedHook
 from tests.runs import eventually, every_step
 from tevent._core.recorder import Request
+from tevent.adapter import NonfiniteCapture
 from tevent.exceptions import DataLossError, StopTraining, TeventWarning
 from tevent.rules import ExplodingTensor
 
@@ -38,7 +39,7 @@ def make_hook(out_dir):
 
 
 def offer(hook, name, value, kind="custom", **options):
-    hook._record(Request(name, kind, **options), value)
+    hook.session.sink.record(Request(name, kind, **options), value)
 
 
 def rows_of(out_dir, *columns):
@@ -85,7 +86,7 @@ def test_each_device_is_fetched_once_a_step_and_a_list_is_one_launch(make_hook, 
     with make_hook() as hook:
         for _ in range(5):
             hook.begin_step()
-            hook._record_many(requests, arrays)
+            hook.session.sink.record_many(requests, arrays)
             hook.save_scalar("between", 1.0)
             offer(hook, "output", arrays[0])
     assert (device.launches, other.launches) == ([20, 1] * 5, [20] * 5)
@@ -98,7 +99,9 @@ def test_a_mixed_list_keeps_its_order_and_skips_only_what_is_bad(make_hook, out_
     values += [device.array([4.0]), device.array([5j]), device.array([6.0])]
     with make_hook(on_error="warn") as hook, pytest.warns(TeventWarning, match="'3' is not rec"):
         hook.begin_step()
-        hook._record_many([Request(str(index), "parameter") for index in range(7)], values)
+        hook.session.sink.record_many(
+            [Request(str(index), "parameter") for index in range(7)], values
+        )
     assert rows_of(out_dir, "name", "max") == [(str(i), i) for i in (0, 1, 2, 4, 5, 6)]
     assert device.launches == [2, 1, 1]
 
@@ -109,7 +112,7 @@ def test_a_step_ends_only_once_its_rows_are_in(make_hook, out_dir, device):
     offer(hook, "x", device.array([1.0]))
     hook.begin_step()
     hook.flush()
-    writer = hook._attempt.writer
+    writer = hook.session.attempt.writer
     device.running.clear()
     for _ in range(3):
         offer(hook, "x", device.array([1.0]))
@@ -125,9 +128,9 @@ def test_a_step_that_never_ends_is_still_published(make_hook, device):
     hook = make_hook(flush_seconds=0.05)
     hook.begin_step()
     offer(hook, "x", device.array([1.0]))
-    eventually(lambda: hook._attempt.writer._publisher.head.last_seq == 0)
+    eventually(lambda: hook.session.attempt.writer._publisher.head.last_seq == 0)
     assert device.fetches == ["tevent-devices"]
-    assert hook._attempt.writer.ended[0] == -1
+    assert hook.session.attempt.writer.ended[0] == -1
 
 
 def test_a_trial_in_the_training_process_sees_rows_that_were_on_the_device(
@@ -214,7 +217,10 @@ def test_pinned_buffers_are_reused_and_share_the_cap(make_hook, out_dir, device,
             if index % 10 == 0:
                 hook.begin_step()
             hook.save_tensor(f"t{index}", device.array(np.full(size, index, float)))
-        staging, row_bytes = hook._attempt.writer.staging, hook._attempt._options.row_bytes
+        staging, row_bytes = (
+            hook.session.attempt.writer.staging,
+            hook.session.attempt._options.row_bytes,
+        )
         assert sum(device.pinned) + staging.capacity + 2 * row_bytes <= cap
     assert len(device.pinned) == 2 and sum(device.pinned) < 8 * sizes.sum() / 20
     assert rows_of(out_dir, "numel", "min", "max") == [(n, i, i) for i, n in enumerate(sizes)]
@@ -276,7 +282,7 @@ def test_during_graph_capture_the_hook_stays_out_and_says_so_once(make_hook, out
             hook.begin_step()
             hook.save_tensor("a", array)
             hook.save_scalar("b", array)
-            hook._record_many([Request("c", "parameter")], [array])
+            hook.session.sink.record_many([Request("c", "parameter")], [array])
         assert (len(warned), device.launches, device.fetches) == (1, [1], [])
         device.capturing = False
         hook.begin_step()
@@ -299,7 +305,9 @@ def test_a_scalar_on_a_device_must_be_one_number(make_hook, device):
 def test_rows_that_a_failed_device_owes_are_counted_as_lost(make_hook, out_dir, device, where):
     hook = make_hook(on_error="warn")
     hook.begin_step()
-    hook._record_many([Request(name, "parameter") for name in "ab"], [device.array([1.0])] * 2)
+    hook.session.sink.record_many(
+        [Request(name, "parameter") for name in "ab"], [device.array([1.0])] * 2
+    )
     hook.save_scalar("host", 1.0)
     if where == "fault":
         device.fault = RuntimeError("device-side assert")
@@ -329,7 +337,7 @@ def test_closing_gives_up_on_a_device_that_hangs(make_hook, out_dir, device, mon
     device.running.set()
     with pytest.warns(TeventWarning, match="2 rows"):
         trial = tevent.create_trial(out_dir)
-    assert hook._attempt.writer.last_published_step == 0
+    assert hook.session.attempt.writer.last_published_step == 0
     found = trial.events(columns=["step", "name"]).to_pydict()
     assert found == {"step": [0, 0, 1, 2], "name": ["x", *["scalar/host"] * 3]}
 
@@ -339,7 +347,7 @@ def test_a_breakdown_of_the_waiting_thread_leaves_no_one_waiting(make_hook, devi
     hook.begin_step()
     offer(hook, "x", device.array([np.nan]))
     offer(hook, "y", device.array([1.0]))
-    hook._scheduler._on_nonfinite = lambda *_: 1 / 0
+    hook.session.sink.scheduler._on_nonfinite = lambda *_: 1 / 0
     with pytest.warns(TeventWarning), pytest.raises(DataLossError, match="division by zero"):
         hook.flush()
     with pytest.raises(RuntimeError, match="'z': rows no longer come back"):
@@ -367,11 +375,11 @@ def test_a_rule_stops_training_once_the_step_has_come_back(make_hook, out_dir, d
         for step in range(3):
             hook.begin_step()
             if step == 1:
-                eventually(lambda: hook._attempt.writer.ended[0] == 0)
+                eventually(lambda: hook.session.attempt.writer.ended[0] == 0)
                 device.running.clear()
             offer(hook, "x", array.fill(np.nan if step == 1 else 1), "parameter")
         device.running.set()
-        eventually(lambda: hook._attempt.writer.ended[0] == 1)
+        eventually(lambda: hook.session.attempt.writer.ended[0] == 1)
         with pytest.raises(StopTraining):
             hook.begin_step()
     assert tevent.create_trial(out_dir).firings()[0].step == 1
@@ -398,7 +406,7 @@ def test_the_first_non_finite_step_is_captured_though_a_later_one_is_known_soone
 
 def test_a_fault_is_known_while_the_adapter_still_holds_its_step(make_hook, device):
     hook, kept = make_hook(capture_on_nonfinite=True), []
-    hook._nonfinite.keep_step = lambda step: kept.append((step, hook.step))
+    hook.session.find(NonfiniteCapture).keep_step = lambda step: kept.append((step, hook.step))
     device.running.clear()
 
     def train():
@@ -452,7 +460,7 @@ def test_a_first_nonfinite_loss_comes_back_within_its_step_and_holds_up_nothing(
         hook.save_tensor("loss", loss, "losses")
         hook.save_tensor("host_loss", np.inf if step >= 5 else 1.0)
         loss.fill(0)
-    assert hook._attempt.writer.ended[0] == -1
+    assert hook.session.attempt.writer.ended[0] == -1
     device.running.set()
     hook.close()
     rows = rows_of(out_dir, "step", "name", "mean")

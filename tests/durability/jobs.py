@@ -38,7 +38,7 @@ def advance(hook, last_step, offset=0):
 
 def head_file(out_dir, hook):
     """The newest."""
-    id = hook._attempt.writer.id
+    id = hook.session.attempt.writer.id
     return out_dir / head_path(id, head_numbers(os.listdir(out_dir / "meta/heads"))[id][0])
 
 
@@ -60,9 +60,9 @@ def snapshot(out_dir):
 def kill(out_dir, hook, heartbeat=0.0):
     """Leaves the hook's files as a kill on another machine would, just after a flush."""
     hook.flush()
-    eventually(lambda: not hook._attempt.writer._publisher._merger._has_predecessors)
-    id, before = hook._attempt.writer.id, snapshot(out_dir)
-    hook._end("killed")
+    eventually(lambda: not hook.session.attempt.writer._publisher._merger._has_predecessors)
+    id, before = hook.session.attempt.writer.id, snapshot(out_dir)
+    hook.session.end("killed")
     for path in snapshot(out_dir):
         if id in path:
             (out_dir / path).unlink()

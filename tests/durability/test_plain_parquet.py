@@ -184,7 +184,7 @@ def test_a_writer_that_repair_took_for_dead_goes_on_unharmed(out_dir, rows_after
     hook = record_steps(every_step(out_dir, flush_seconds=3600), 3, size=5000)
     hook.flush()
     record_steps(hook, rows_after, size=5000)
-    hook._attempt.writer._publisher.uploads.staging.seal()  # values whose rows are yet to come
+    hook.session.attempt.writer._publisher.uploads.staging.seal()  # values whose rows are yet to come
     edit_head(head_file(out_dir, hook), process=ANOTHER_MACHINE, heartbeat=time.time() - 100)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tevent._store.maintenance.verify.flush_writers_of", lambda folder: None)

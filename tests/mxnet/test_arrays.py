@@ -47,10 +47,10 @@ def test_a_plain_array_is_read_in_place(out_dir, ctx):
     hook = hooked(out_dir)
     hook.begin_step()
     array = mx.nd.zeros((3, 4), ctx)
-    source = hook._source(array)
+    source = hook.session.sink.source(array)
     array[:] = 7
     array.wait_to_read()
-    hook._record(Request("x", "custom", keep=True), source)
+    hook.session.sink.record(Request("x", "custom", keep=True), source)
     assert (finished(hook).tensor("x").value(0) == 7).all()
 
 

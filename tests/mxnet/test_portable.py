@@ -12,7 +12,7 @@ from tests.devices.portable_properties import PortableProperties
 from tests.devices.shim import HostKernel
 from tests.runs import every_step
 from tevent._devices import paths
-from tevent.mxnet import _arrays, _devices
+from tevent.mxnet import _arrays, _devices, _sink
 from tevent.mxnet._device_portable import MXNetPortable
 
 
@@ -67,7 +67,7 @@ def pretend(request, monkeypatch):
 
     def pretend():
         _devices.choice_for.cache_clear()
-        for module in (_arrays, tevent.mxnet.hook):
+        for module in (_arrays, _sink):
             monkeypatch.setattr(module, "is_on_gpu", lambda array: True)
         monkeypatch.setattr(paths, "has_cuda_extra", lambda: True)
         monkeypatch.setattr(paths, "launcher_of", lambda index: ShimLauncher())

@@ -15,9 +15,8 @@ import tevent.pytorch
 from tests.pytorch.models import mlp, same
 from tests.runs import every_step
 from tevent import modes
+from tevent._session.clock import MOST_CALLS_IN_A_STEP, MOST_UPDATES_IN_A_STEP
 from tevent.exceptions import SMDebugTypeError, TeventWarning
-from tevent.pytorch._optimizers import MOST_UPDATES_IN_A_STEP
-from tevent.pytorch._stepping import MOST_CALLS_IN_A_STEP
 
 WEIGHT, GRADIENT = "Sequential_0.weight", "gradient/Sequential_0.weight"
 

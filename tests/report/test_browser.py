@@ -189,7 +189,7 @@ class TestMoreCellsThanPixels:
                     (np.nan if step == 599 else 1),
                 )
                 for request, value in zip(requests, values, strict=True):
-                    hook._record(request, value)
+                    hook.session.sink.record(request, value)
         return tevent.create_trial(folder / "run")
 
     def test_one_spike_and_one_nan_reach_the_screen_in_their_places(self, page):

@@ -345,9 +345,9 @@ def weights(out_dir, updated, **arguments):
         for _ in range(4):
             hook.begin_step()
             for name in ("a.weight", "b.weight"):
-                hook._record(Request(name, "parameter"), np.ones(3))
+                hook.session.sink.record(Request(name, "parameter"), np.ones(3))
             for name in updated:
-                hook._record(Request(f"update/{name}", "update"), np.full(3, 0.01))
+                hook.session.sink.record(Request(f"update/{name}", "update"), np.full(3, 0.01))
     return out_dir
 
 

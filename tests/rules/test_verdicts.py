@@ -180,7 +180,9 @@ def several_workers(out_dir, monkeypatch, parts, **arguments):
         with every_step(out_dir, include_workers="all", **arguments) as hook:
             hook.begin_step()
             shard = None if offset is None else ((4,), (offset,))
-            hook._record(Request("w", "parameter", shard=shard), np.array(values, np.float64))
+            hook.session.sink.record(
+                Request("w", "parameter", shard=shard), np.array(values, np.float64)
+            )
     return tevent.create_trial(out_dir)
 
 

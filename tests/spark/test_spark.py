@@ -83,7 +83,7 @@ def record_zoo(out_dir):
         hook.save_tensor("reduced", np.array([1, np.nan]), "reduced")
         for offset, rows in ((0, 3), (3, 2), (5, 0)):
             request = Request("sharded", "parameter", keep=True, shard=((5, 400), (offset, 0)))
-            hook._record(request, np.full((rows, 400), offset, np.float32))
+            hook.session.sink.record(request, np.full((rows, 400), offset, np.float32))
         for _ in range(2):
             hook.begin_step()
             hook.save_tensor("frozen", frozen)

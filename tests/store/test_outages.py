@@ -70,7 +70,7 @@ def test_memory_is_bounded_and_what_exceeds_it_is_counted(out_dir, broken_spool)
     disk.full = EVERYWHERE
     with pytest.warns(TeventWarning), pytest.raises(DataLossError, match="store 0 rows"):
         record_steps(hook, 10, size=25_000).flush()
-    assert 0 < hook._attempt.writer._publisher.delivery._spool._held_bytes <= 1 << 19
+    assert 0 < hook.session.attempt.writer._publisher.delivery._spool._held_bytes <= 1 << 19
     disk.full = ()
 
 
@@ -107,7 +107,7 @@ def test_a_restart_sends_what_the_last_attempt_had_to_leave(out_dir, spool, monk
     hook = record_steps(every_step(**faulty(out_dir, disk := FullDisk())), 2, size=5000)
     disk.full = EVERYWHERE
     with pytest.warns(TeventWarning, match="wait in"):
-        hook._end("SIGTERM")
+        hook.session.end("SIGTERM")
     record_steps(every_step(out_dir), 2, size=5000).close()
     assert_whole(out_dir, 4)
     assert not any(spool.iterdir())

@@ -31,10 +31,10 @@ def ranks(out_dir, monkeypatch):
             def save(whole):
                 monkeypatch.setenv("RANK", str(rank))
                 hook.begin_step()
-                if hook._step_plan:
-                    request = hook._step_plan.request(name, "custom", ("default",))
+                if hook.session.step_plan:
+                    request = hook.session.step_plan.request(name, "custom", ("default",))
                     place = whole.shape, [axis.start for axis in box]
-                    hook._record(request.changed(shard=place), whole[box])
+                    hook.session.sink.record(request.changed(shard=place), whole[box])
 
             save.hook = hook
             return save

@@ -236,8 +236,8 @@ def test_a_fault_that_a_device_reports_late_gets_its_own_steps_parameters(out_di
             outputs.append(model(torch.randn(1, 2)))
             model.weight.data += 1
             if step == 0:  # as on a device, whose steps end once their rows are in
-                monkeypatch.setattr(hook._attempt.writer, "end_step", lambda *_: None)
-        hook._nonfinite.seen_late(Request("late", "output"), 1, nans=1, posinfs=0)
+                monkeypatch.setattr(hook.session.attempt.writer, "end_step", lambda *_: None)
+        hook.session.sink.on_late_nonfinite(Request("late", "output"), 1, nans=1, posinfs=0)
         monkeypatch.undo()
     trial = tevent.create_trial(out_dir)
     assert cause(trial) == {"tensor": "late", "step": 1}

@@ -86,7 +86,7 @@ def test_steps_and_values_that_left_memory_come_from_the_run(out_dir, monkeypatc
         for _ in range(30):
             record_steps(hook, 1, size=10_000)
             for _ in range(2 * superseding):  # the stored rows are then numbered otherwise
-                hook._record(Request("g", "gradient", replaces=True), 1.0)
+                hook.session.sink.record(Request("g", "gradient", replaces=True), 1.0)
             hook.flush()
         assert len(rule.base_trial.recent._recent) <= 5
         assert rule.base_trial.steps() == list(range(29))

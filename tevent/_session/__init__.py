@@ -1,1 +1,1 @@
-"""The parts that `Hook` is made of."""
+"""One recording: the step clock, the plan of what is due, and the sink that takes tensors."""

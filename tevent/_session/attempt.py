@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tevent._core.recorder import Recorder
+from tevent._session.counters import GLOBAL, counters_at
 from tevent._session.environment import describe_environment
 from tevent._session.ranks import Rank, current_rank
 from tevent._store.files.folder import RunFolder
 from tevent._store.liveness import is_gone
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import status_of
-from tevent._store.records import RUNNING, StartRecord
+from tevent._store.records import FAILED, FINISHED, RUNNING, StartRecord
 from tevent._store.write.attempts import (
     Continuation,
     continuation,
@@ -23,16 +24,15 @@ from tevent._store.write.attempts import (
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.spool import has_ended_in_spool, send_spooled, spooled_files
 from tevent._store.write.writer import RunWriter
-from tevent._tensorboard import Follower
 from tevent.exceptions import StoreUnavailable
 
 
 class Attempt:
-    """The rank is looked up again by `settle`, since a process group may be made after the hook."""
+    """Finds its place in the run when the hook is built, and again in `settle` at the first step,
+    since the script may have made its process group in between."""
 
     rank: Rank
     continuation: Continuation
-    _export: Follower | None = None
     _goes_back = False
 
     def __init__(
@@ -41,11 +41,9 @@ class Attempt:
         options: StoreOptions,
         all_workers: bool,
         resume: bool,
-        tensorboard_dir: str | None,
     ) -> None:
         self.flush_seconds = options.flush_seconds
-        self._tensorboard_dir = tensorboard_dir
-        self.folder, self._options, self._all_workers = folder, options, all_workers
+        self.folder, self._options, self.all_workers = folder, options, all_workers
         self._reader = RunReader(folder, warns=False)
         self._roster = self._reader.roster
         self.writer: RunWriter | None = None
@@ -58,6 +56,7 @@ class Attempt:
         """For a hook that takes no part in any run."""
         attempt = cls.__new__(cls)
         attempt.writer, attempt.begun, attempt.rank = None, True, current_rank()
+        attempt.continuation = Continuation(0, -1, {})
         return attempt
 
     def settle(self) -> None:
@@ -73,7 +72,7 @@ class Attempt:
 
     def _find_place(self, refuse_if_finished: bool = False) -> None:
         self.rank = current_rank()
-        if self.rank.index and not self._all_workers:
+        if self.rank.index and not self.all_workers:
             if self.writer:
                 self.writer.withdraw()
             self.writer, self.continuation = None, Continuation(0, -1, {})
@@ -92,7 +91,7 @@ class Attempt:
             self.writer = RunWriter(self.folder, self._options)
 
     def _send_earlier_spools(self) -> None:
-        """What this worker's earlier attempts, none of which is writing, left on this machine."""
+        """Stores the files that this worker's earlier attempts left on this machine in an outage."""
         for id, head in list(self._roster.heads.items()):
             if writer := self._roster.writers.get(id):
                 is_own = writer.start.rank == self.rank.index
@@ -105,26 +104,32 @@ class Attempt:
                 self._roster.refresh()
 
     def restart(self) -> None:
-        """The writer stays until the next step, so a job that ends before that is its ending."""
+        """Goes back. The old writer stays until the next step, in case the job ends before then."""
         self.begun, self._goes_back = False, True
         self.continuation = replace(self.continuation, attempt=self.continuation.attempt + 1)
 
     def _replace_writer(self) -> None:
-        """It asks nothing of the store, which may be away."""
+        """The new writer asks nothing of the store, which may be away."""
         self._goes_back = False
         if self.writer:
             self.writer = self.writer.successor()
-            self._close_export()
+
+    def earlier_counters(self, step: int | None = None) -> dict[str, int]:
+        """Where the earlier attempts left off. Unless `step` goes back, that is after all that
+        they stored, so that nothing is hidden."""
+        earlier = self.continuation
+        if step is not None and step <= earlier.reached.get(GLOBAL, -1):
+            return counters_at(earlier.last_step, earlier.mode_steps)
+        return counters_at(earlier.reached.get(GLOBAL, -1), earlier.reached)
 
     def begin(
         self,
-        first_step: int,
         mode_steps: dict[str, int],
         collections: list[dict[str, Any]],
         was_told: bool,
     ) -> Recorder | None:
-        """`was_told` says that `first_step` comes from the script or from a checkpoint."""
-        self.begun = True
+        """`was_told` says that `mode_steps` come from the script or from a checkpoint."""
+        self.begun, first_step = True, mode_steps[GLOBAL] + 1
         if self.writer is None:
             return None
         start = StartRecord(
@@ -133,7 +138,7 @@ class Attempt:
             rank=self.rank.index,
             attempt=self.continuation.attempt,
             world_size=self.rank.world_size,
-            writing_workers=self.rank.world_size if self._all_workers else 1,
+            writing_workers=self.rank.world_size if self.all_workers else 1,
             first_step=first_step,
             mode_steps=mode_steps,
             time=time.time(),
@@ -141,25 +146,8 @@ class Attempt:
             environment=describe_environment(),
             seam=first_step > 0 and not was_told,
         )
-        recorder = self.writer.begin(start)
-        if self._tensorboard_dir:
-            self._export = Follower(
-                self.folder, self.writer.id, self._tensorboard_dir, self.flush_seconds
-            )
-        return recorder
+        return self.writer.begin(start)
 
-    def flush(self, seconds: float) -> None:
+    def close(self, error: str | None) -> None:
         if self.writer:
-            self.writer.flush(seconds)
-            if self._export:
-                self._export.flush(seconds)
-
-    def close(self, status: str, error: str | None) -> None:
-        if self.writer:
-            self.writer.close(status, error)
-            self._close_export()
-
-    def _close_export(self) -> None:
-        if export := self._export:
-            self._export = None
-            export.close()
+            self.writer.close(FINISHED if error is None else FAILED, error)

@@ -1,4 +1,4 @@
-"""Closes the open hooks when the process ends or is told to, and silences them after a fork."""
+"""Closes the open sessions when the process ends or is told to, and silences them after a fork."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ SIGTERM_FLUSH_SECONDS = 10.0  # the program's own handler needs the rest of the 
 
 
 class Closable(Protocol):
-    def _end(self, error: str | None) -> None: ...
-    def _flush_within(self, seconds: float) -> None: ...
-    def _disown(self) -> None: ...
+    def end(self, error: str | None) -> None: ...
+    def flush(self, seconds: float) -> None: ...
+    def disown(self) -> None: ...
 
 
-# Each hook, with the last uncaught exception from before it was built.
-_open_hooks: dict[Closable, BaseException | None] = {}
+# Each session, with the last uncaught exception from before it was built.
+_open_sessions: dict[Closable, BaseException | None] = {}
 
 
 def _last_uncaught() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
-def watch(hook: Closable) -> None:
-    _open_hooks[hook] = _last_uncaught()
+def watch(session: Closable) -> None:
+    _open_sessions[session] = _last_uncaught()
     # Registered anew, so that it runs before the exit handlers of libraries imported meanwhile.
     atexit.unregister(_close_at_exit)
     atexit.register(_close_at_exit)
@@ -42,9 +42,9 @@ def watch(hook: Closable) -> None:
     catch_sigterm()
 
 
-def release(hook: Closable) -> None:
-    _open_hooks.pop(hook, None)
-    if not _open_hooks:
+def release(session: Closable) -> None:
+    _open_sessions.pop(session, None)
+    if not _open_sessions:
         signals.release()
 
 
@@ -53,13 +53,13 @@ def catch_sigterm() -> None:
 
 
 def _flush_all() -> None:
-    for hook in list(_open_hooks):
-        hook._flush_within(SIGTERM_FLUSH_SECONDS)
+    for session in list(_open_sessions):
+        session.flush(SIGTERM_FLUSH_SECONDS)
 
 
 def _end_all() -> None:
-    for hook in list(_open_hooks):
-        hook._end("SIGTERM")
+    for session in list(_open_sessions):
+        session.end("SIGTERM")
 
 
 def describe(error: BaseException | None) -> str | None:
@@ -71,11 +71,11 @@ def describe(error: BaseException | None) -> str | None:
     return None if error is None else type(error).__name__
 
 
-def failure_under_way(hook: Closable) -> str | None:
+def failure_under_way(session: Closable) -> str | None:
     """For a hook that the script closes, perhaps in a `finally` block or an exit handler."""
     main = threading.main_thread()
     if main.ident == threading.get_ident() and not main.is_alive():
-        return _failure_at_exit(hook)
+        return _failure_at_exit(session)
     return describe(exception_on_its_way())
 
 
@@ -89,24 +89,24 @@ def _forked_child_has_failed() -> bool:
     return False
 
 
-def _failure_at_exit(hook: Closable) -> str | None:
+def _failure_at_exit(session: Closable) -> str | None:
     if exit_status.is_failure() or _forked_child_has_failed():
         return "SystemExit"
-    uncaught = None if _last_uncaught() is _open_hooks.get(hook) else _last_uncaught()
+    uncaught = None if _last_uncaught() is _open_sessions.get(session) else _last_uncaught()
     # multiprocessing runs its finalizers while the child's exception is still on its way.
     error = sys.exc_info()[1] or uncaught
     return None if hasattr(sys, "ps1") else describe(error)  # a prompt outlives its errors
 
 
 def _close_at_exit() -> None:
-    for hook in list(_open_hooks):
-        hook._end(_failure_at_exit(hook))
+    for session in list(_open_sessions):
+        session.end(_failure_at_exit(session))
 
 
 def _disown_all() -> None:
-    for hook in _open_hooks:
-        hook._disown()
-    _open_hooks.clear()
+    for session in _open_sessions:
+        session.disown()
+    _open_sessions.clear()
     signals.release()
 
 

@@ -32,6 +32,17 @@ def named_leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, 
 def leaves_of_type(
     value: Any, kind: type | tuple[type, ...], holders: tuple[int, ...] = ()
 ) -> list[Any]:
+    """The tensors in nested dicts, lists, tuples and dataclasses, in order.
+
+    Args:
+        value: Such as a layer's arguments or its result.
+        kind: The tensor type, or several.
+        holders: The ids of the enclosing containers. Leave it out.
+
+    Example:
+        >>> leaves_of_type({"a": [1.5, "text"], "b": 2.5}, float)
+        [1.5, 2.5]
+    """
     if isinstance(value, kind):
         return [value]
     if type(value) is tuple and len(value) == 1 and isinstance(value[0], kind):

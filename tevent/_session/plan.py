@@ -14,7 +14,24 @@ _T = TypeVar("_T")
 
 
 class Plan:
-    """For the steps at which one set of collections is due."""
+    """What is wanted at the steps at which one set of collections is due.
+
+    A plan remembers its answers, so a pattern meets each name once. The session makes them.
+
+    Args:
+        selection: The hook's collections.
+        due: Those that are due, as bits of `selection`.
+        matched: Collects the names of the collections that have held a tensor.
+
+    Example:
+        >>> import tevent
+        >>> with tevent.Hook("runs/plan", include_collections=["weights"]) as hook:
+        ...     hook.begin_step()
+        ...     hook.save_scalar("loss", 0.5)
+        ...     plan = hook.session.plan
+        ...     [bool(plan.request(name, "parameter")) for name in ("fc.weight", "fc.bias")]
+        [True, False]
+    """
 
     def __init__(self, selection: Selection, due: int, matched: set[str]) -> None:
         self._selection, self._matched = selection, matched
@@ -23,9 +40,17 @@ class Plan:
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
 
     def request(self, name: str, kind: str, collections: tuple[str, ...] = ()) -> Request | None:
-        """None if the tensor is not due, unless it is a loss, which is examined at every step. It
-        belongs to `collections` whether they are active or not, except that `default` only takes
-        in what no other collection holds."""
+        """What `Sink.record` is to do with a tensor.
+
+        Args:
+            name: The name that it is stored under.
+            kind: A kind of row, such as `"parameter"`, `"gradient"`, `"input"` or `"output"`.
+            collections: Those that it belongs to whether they are active or not. `default` only
+                takes in what no other collection holds.
+
+        Returns:
+            None if the tensor is not due, unless it is a loss, which is examined at every step.
+        """
         key = name, kind, collections
         try:
             return self._requests[key]
@@ -34,11 +59,20 @@ class Plan:
             return request
 
     def excuse(self, collection: str) -> None:
-        """It is empty for a known reason, and so is not reported as matching nothing."""
+        """Spares a collection the warning that it has matched nothing.
+
+        Args:
+            collection: The name of one that is empty for a known reason.
+        """
         self._matched.add(collection)
 
     def derived(self, version: object, derive: Callable[[], _T]) -> _T:
-        """What an adapter makes of this plan, made anew when `version` is another object."""
+        """Keeps one thing that an adapter works out from this plan, such as its due parameters.
+
+        Args:
+            version: Stands for the models as they are. Another object makes the result stale.
+            derive: Works the result out.
+        """
         if self._derived[0] is not version:
             self._derived = version, derive()
         result: _T = self._derived[1]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from tevent._session.plan import Plan
 from tevent.config._collection import (
@@ -13,13 +14,14 @@ from tevent.config._collection import (
     OPT_IN_PATTERNS,
     Collection,
     CollectionKeys,
+    CollectionManager,
 )
-from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig
+from tevent.config._edits import clock
 from tevent.config._selection import Selection, resolved
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import InvalidCollectionConfiguration, TeventWarning
 
+_LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
 _NEEDS = {
     CollectionKeys.OPTIMIZER_STATE: "; it needs register_optimizer(), and an optimizer with state",
     CollectionKeys.UPDATES: "; it needs register_optimizer(), and an update in the step",
@@ -30,48 +32,94 @@ def _selects_nothing(collection: Collection) -> bool:
     return not (collection.include_regex or collection.tensor_names or collection.layers)
 
 
+class Settings(Protocol):
+    """The attributes of a hook that say what to record."""
+
+    collection_manager: CollectionManager
+    include_collections: Any
+    save_all: Any
+    save_config: Any
+    reduction_config: Any
+    dry_run: bool
+    tensorboard_dir: str | None
+    loss_regex: ClassVar[str]
+
+
 class Planner:
     """`layer_names` gives the names under which a framework's layer is recorded."""
 
-    def __init__(self, layer_names: Callable[[Any], list[str]]) -> None:
-        self._layer_names = layer_names
+    def __init__(self, settings: Settings, layer_names: Callable[[Any], list[str]]) -> None:
+        self.settings, self._layer_names = settings, layer_names
         self.selection = Selection({}, ())
-        self.histograms = False
-        """Whether the hook exports to TensorBoard. It applies from the next `update`."""
+        self.gives_loss: Callable[[str], bool] = lambda prefix: False
+        """Whether a layer's outputs, `<prefix>_<k>`, may be losses."""
+        self.has_new_names = False
+        """Whether `enrol` has added a name since the last call of `documents`."""
+        self._planned_at = -1
+        self._has_own_patterns = False
         self._plans: dict[int, Plan] = {}
         self._matched: set[str] = set()
         self._doubted: set[str] = set()
         self._unproven = 0
         self._enrolled: set[tuple[str, tuple[str, ...]]] = set()
 
-    def update(
-        self,
-        collections: dict[str, Collection],
-        included: list[str],
-        save_all: bool,
-        save_config: SaveConfig,
-        reduction_config: ReductionConfig | None,
-    ) -> None:
-        # Nothing here may edit a configuration object, or every other hook would plan anew too.
+    def is_stale(self) -> bool:
+        """Whether the script has edited the settings since the last `update`."""
+        return self._planned_at != clock.count
+
+    def update(self) -> None:
+        settings = self.settings
+        collections = settings.collection_manager.collections
+        included = [*settings.include_collections, CollectionKeys.LOSSES]
+        for name in (*included, CollectionKeys.DEFAULT, CollectionKeys.ALL):
+            settings.collection_manager.get(name)
+        if settings.save_all or CollectionKeys.ALL in included:
+            collections[CollectionKeys.ALL].include(".*")
+        save_config, reduction_config = settings.save_config, settings.reduction_config
         snapshot = {
             name: resolved(own, self._layer_patterns(own), save_config, reduction_config)
             for name, own in collections.items()
         }
-        implied = collections.keys() - OPT_IN_PATTERNS.keys() if save_all else set()
-        self.selection = Selection(snapshot, {*included, *implied}, self.histograms)
+        implied = collections.keys() - OPT_IN_PATTERNS.keys() if settings.save_all else set()
+        draws_histograms = settings.tensorboard_dir is not None and not settings.dry_run
+        self.selection = Selection(snapshot, {*included, *implied}, draws_histograms)
+        self.gives_loss = functools.cache(self.selection.gives_loss)
+        self._has_own_patterns = self._selects_single_tensors()
+        self._planned_at = clock.count
         self.forget_plans()
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}
         selecting = (name for name in named if not _selects_nothing(collections[name]))
         self._unproven = self.selection.bits_of(selecting) & self.selection.active
 
-    def enrol(self, tensor_name: str, collections: tuple[str, ...]) -> bool:
-        """Has the stored collections list the name. True if they did not yet."""
-        new = (tensor_name, collections) not in self._enrolled
-        self._enrolled.add((tensor_name, collections))
-        return new
+    def _selects_single_tensors(self) -> bool:
+        """The stock patterns treat all of a layer's inputs alike, and all of its outputs."""
+        stock = CollectionManager(loss_regex=self.settings.loss_regex).collections.values()
+        patterns = {pattern for collection in stock for pattern in collection.include_regex}
+        patterns.update(OPT_IN_PATTERNS.values())
+        own = self.settings.collection_manager.collections
+        return any(
+            not patterns.issuperset(own[collection.name].include_regex)
+            or any(map(_LAYER_TENSOR_NAME.search, collection.tensor_names))
+            for collection in self.selection.named_by(self.selection.active)
+        )
+
+    def may_want_layer(self, name: str) -> bool:
+        """Whether any step may want an input or output of the layer. May err towards yes."""
+        probes = f"{name}_input_0", f"{name}_output_0"
+        return self._has_own_patterns or any(map(self.selection.holding, probes))
+
+    def enrol(self, tensor_name: str, collections: tuple[str, ...]) -> None:
+        """Has the stored collections list a tensor that was saved into them by name."""
+        if (tensor_name, collections) not in self._enrolled:
+            self._enrolled.add((tensor_name, collections))
+            self.has_new_names = True
+            for name in collections:
+                self.settings.collection_manager.get(name)
 
     def documents(self) -> list[dict[str, Any]]:
+        """The collections as the run stores them."""
+        self.has_new_names = False
         documents = {name: c.to_json_dict() for name, c in self.selection.collections.items()}
         listed = {name: set(document["tensor_names"]) for name, document in documents.items()}
         for tensor_name, collections in list(self._enrolled):
@@ -92,8 +140,9 @@ class Planner:
             if wanted
         ]
 
-    def check(self, collections: dict[str, Collection], strict: bool) -> None:
+    def check(self, strict: bool) -> None:
         """Raises for a collection that selects nothing, or unless `strict` warns once."""
+        collections = self.settings.collection_manager.collections
         filled = {*BUILT_IN_COLLECTIONS, *(name for _, names in self._enrolled for name in names)}
         empty = [n for n, own in collections.items() if n not in filled and _selects_nothing(own)]
         for name in empty:
@@ -114,7 +163,7 @@ class Planner:
         return collection in self._matched
 
     def forget_plans(self) -> None:
-        """What an adapter has derived from them may hold a model's parameters."""
+        """Lets go of the models' parameters, which `Plan.derived` may hold."""
         self._plans = {}
 
     def review(self, plan: Plan) -> None:

@@ -1,451 +1,424 @@
-"""The hook's inner half: it follows the steps, and records what is due at each."""
+"""One recording. It says what is due, takes tensors and follows the clock, for any framework."""
 
 from __future__ import annotations
 
-import functools
 import math
-import re
+from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
-from tevent._devices.paths import wanted_path
 from tevent._session import arguments, lifetime
 from tevent._session.attempt import Attempt
-from tevent._session.counters import GLOBAL, advanced, counters_at, counters_before
+from tevent._session.clock import Clock
+from tevent._session.counters import GLOBAL, advanced, counters_before
+from tevent._session.listener import Listener
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
-from tevent._session.planner import Planner
-from tevent._session.sink import Handover
-from tevent._store.files.folder import RunFolder
-from tevent._store.records import FAILED, FINISHED
-from tevent._store.write.options import StoreOptions
+from tevent._session.planner import Planner, Settings
+from tevent._session.signals import Notice
+from tevent._session.sink import Sink
 from tevent._warnings import warn_safely
-from tevent.config import _literals
-from tevent.config._collection import (
-    LOSS_REGEX,
-    OPT_IN_PATTERNS,
-    CollectionKeys,
-    CollectionManager,
-    checked_reduction_config,
-)
-from tevent.config._edits import Setting, clock
+from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
-from tevent.exceptions import SMDebugValueError, StopTraining
-from tevent.hook._capture import NonfiniteCapture
-from tevent.hook._sagemaker import find_checkpoints
-from tevent.hook._stops import Stop
+from tevent.exceptions import SMDebugValueError
 
-if TYPE_CHECKING:
-    from tevent._watching.runner import RuleRunner
-
-_LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
-# How far a device may fall behind before an adapter drops what it holds of a step.
-_MOST_STEPS_BEHIND = 2
+_L = TypeVar("_L", bound=Listener)
+_EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
 
 
-class Capture(Handover):
-    """An adapter overrides the methods under "Adapters provide", and calls those under "Adapters
-    call", as well as `Handover`'s. While `_plan` is None, it has only losses to offer: see
-    `_record_outputs`."""
+class Session:
+    """What a hook and its listeners share. A hook builds its own, as `hook.session`.
 
-    _LOSS_REGEX: ClassVar[str] = LOSS_REGEX
-    _TENSOR_TYPES: ClassVar[type | tuple[type, ...]] = ()
+    Args:
+        settings: The hook's collections and schedules, which the script may edit at any time.
+        attempt: The hook's part in the run.
+        sink_class: The framework's kind of sink.
+        strict: Whether a tensor that cannot be recorded raises.
 
-    save_config = Setting(arguments.save_config)
-    reduction_config = Setting(checked_reduction_config)
-    include_collections = Setting(arguments.collection_names)
-    save_all = Setting(_literals.flag)
-    collection_manager: CollectionManager
-    dry_run: bool
-    tensorboard_dir: str | None
-    _raises_stop = True
-    """False where a trainer reads `should_stop` and ends its loop in its own way."""
-    _rules: RuleRunner | None = None
+    Attributes:
+        clock: Takes the listeners' reports, and counts the steps.
+        sink: Takes the tensors.
+        planner: Knows which names the collections select.
+        plan: What is due. None outside a step, and in a step at which nothing is.
+        step_plan: The same for every step, since losses and `save_tensor` need no due collection.
+        models: The framework's objects that are registered as models.
+        layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
+        warn_once: `Sink.warn_once`.
 
-    def _open(
-        self,
-        folder: RunFolder,
-        options: StoreOptions,
-        all_workers: bool,
-        resume: bool,
-        strict: bool,
-        rules: list[object],
-        sync_stop: bool,
-        capture_on_nonfinite: bool,
+    Example:
+        >>> import tevent
+        >>> with tevent.Hook("runs/session", save_all=True) as hook:
+        ...     hook.begin_step()
+        ...     request = hook.session.plan.request("w", "parameter")
+        ...     hook.session.sink.record(request, [1.0, 2.0])
+    """
+
+    def __init__(
+        self, settings: Settings, attempt: Attempt, sink_class: type[Sink], strict: bool
     ) -> None:
-        wanted_path()  # a wrong setting raises now, and not at each tensor
-        if capture_on_nonfinite:
-            self._nonfinite = NonfiniteCapture(self._record, self._skip)
-        self._reset(strict)
-        self._rule_specs = rules
-        exported_to = None if self.dry_run else self.tensorboard_dir
-        self._planner.histograms = exported_to is not None
-        self._checkpoints = find_checkpoints(folder.root, exported_to)
-        self._attempt = Attempt(folder, options, all_workers, resume, exported_to)
-        self._stop = Stop(self._attempt, sync_stop)
-        if self._checkpoints and self._checkpoints.counters:
-            self._counters, self._counters_loaded = self._checkpoints.counters, True
-        self._continue_earlier_attempt()
-        lifetime.watch(self)
-
-    def _reset(self, strict: bool) -> None:
-        self._raises = strict
-        self._planner = Planner(self._layer_names)
-        self._planned_at = -1
-        self._gives_loss: Callable[[str], bool] = lambda prefix: False
-        """Whether a layer's outputs, `<prefix>_<k>`, may be losses."""
-        self._names_added = self._has_own_patterns = False
-        self._recorder = None
-        self._step_plan: Plan | None = None
-        """For whatever is saved by name. None where nothing is recorded."""
-        self._plan: Plan | None = None
-        """The same, but only within a step at which an active collection is due."""
-        self._mode_name = GLOBAL
-        self._step_mode_name = GLOBAL
-        self._in_step = self._has_stepped = self._explicit_steps = False
-        self._counters_loaded = self._closed = False
-        self._layer_counts: dict[str, int] = {}
-        self._warned = set()
+        self.attempt, self.notice = attempt, Notice()
+        self.clock = Clock(self)
+        self.clock.counters = attempt.earlier_counters()
+        self.sink = sink_class(attempt, self.clock, strict)
+        self.warn_once = self.sink.warn_once
+        self.planner = Planner(settings, self._layer_names)
+        self.plan: Plan | None = None
+        self.step_plan: Plan | None = None
+        self.models: list[Any] = []
+        self.layer_counts: dict[str, int] = {}
+        self.last_saved_step = -1
+        self._listeners: list[Listener] = []
+        self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
+        self._scalars: dict[str, Request] = {}
         self._losses_raised = 0
-        self._attach_nothing()
-        self._last_saved_step = -1
-        self._scalar_requests: dict[str, Request] = {}
 
-    # Adapters provide
+    # Listeners
 
-    def _attach_nothing(self) -> None:
-        """Sets up the adapter's own state, so that it needs no constructor of its own."""
+    def listen(self, listener: _L) -> _L:
+        """Attaches a listener until the hook closes, and returns it.
+
+        Args:
+            listener: It hears each event after the listeners that were attached earlier.
+        """
+        self._listeners.append(listener)
+        for event in _EVENTS:
+            if getattr(type(listener), event) is not getattr(Listener, event):
+                self._handlers[event].append(getattr(listener, event))
+        return listener
+
+    def find(self, kind: type[_L]) -> _L | None:
+        """The attached listener of a class, if there is one.
+
+        Args:
+            kind: A subclass of `Listener`.
+        """
+        return next((each for each in self._listeners if isinstance(each, kind)), None)
+
+    def tell(self, event: str, *arguments: object) -> None:
+        """Sends an event to every listener. All events pass through here.
+
+        Args:
+            event: The name of a method of `Listener`.
+            *arguments: That method's arguments.
+        """
+        for handler in self._handlers[event]:
+            handler(*arguments)
 
     def _layer_names(self, layer: Any) -> list[str]:
-        """The names of a layer that was added to a collection."""
-        return []
+        return [name for listener in self._listeners for name in listener.layer_names(layer)]
 
-    def _replanned(self) -> None:
-        """The collections have changed, so other layers may need watching."""
+    # Recording
 
-    def _step_began(self, plan: Plan) -> None:
-        """Only for a step at which something is due."""
+    def require_open(self) -> bool:
+        """Whether the hook is open. If not, it warns once that nothing more is recorded."""
+        if self.clock.is_stopped:
+            self.warn_once("closed", "this hook is closed, so it records nothing more")
+        return not self.clock.is_stopped
 
-    def _step_ending(self, plan: Plan) -> None:
-        """The last moment to record into such a step."""
-
-    def _look_last(self) -> None:
-        """In the last step of a job that has not failed, if nothing else would show a NaN."""
-
-    def _detach(self) -> None:
-        """Takes the hook off the framework's objects."""
-
-    # Adapters call
-
-    def _forward_began(self) -> None:
-        if not (self._explicit_steps or self._closed):
-            self._next_step(None)
-
-    def _record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
-        """Offers each tensor in `nested` as `<prefix>_<k>`, where k counts on through the step."""
-        first = self._layer_counts.get(prefix, 0)
-        tensors = leaves_of_type(nested, self._TENSOR_TYPES)
-        self._layer_counts[prefix] = first + len(tensors)
-        for index, tensor in enumerate(tensors, first):
-            if request := plan.request(f"{prefix}_{index}", kind):
-                self._record(request, tensor)
-
-    def _record_outputs(self, prefix: str, nested: Any) -> None:
-        """For any step, since a loss is examined whether or not anything is due."""
-        plan = self._plan or (self._in_step and self._gives_loss(prefix) and self._step_plan)
-        if plan:
-            self._record_layer(plan, prefix, "output", nested)
-
-    def _may_want_layer(self, name: str) -> bool:
-        """Whether any step may want an input or output of the layer. May err towards yes."""
-        selection = self._planner.selection
-        probes = f"{name}_input_0", f"{name}_output_0"
-        return self._has_own_patterns or any(map(selection.holding, probes))
-
-    # Collections
-
-    def _replan(self) -> None:
-        collections = self.collection_manager.collections
-        active = [*self.include_collections, CollectionKeys.LOSSES]
-        for name in (*active, CollectionKeys.DEFAULT, CollectionKeys.ALL):
-            self.collection_manager.get(name)
-        if self.save_all or CollectionKeys.ALL in active:
-            collections[CollectionKeys.ALL].include(".*")
-        self._planner.update(
-            collections, active, self.save_all, self.save_config, self.reduction_config
-        )
-        selection = self._planner.selection
-        self._gives_loss = functools.cache(selection.gives_loss)
-        stock = CollectionManager(loss_regex=self._LOSS_REGEX).collections.values()
-        stock_patterns = {pattern for collection in stock for pattern in collection.include_regex}
-        stock_patterns.update(OPT_IN_PATTERNS.values())
-        # The stock patterns treat all of a layer's inputs, and all its outputs, alike.
-        self._has_own_patterns = any(
-            not stock_patterns.issuperset(collections[collection.name].include_regex)
-            or any(map(_LAYER_TENSOR_NAME.search, collection.tensor_names))
-            for collection in selection.named_by(selection.active)
-        )
-        self._replanned()
-        self._planned_at = clock.count
-        self._publish_collections()
+    def replan(self) -> None:
+        """Works out anew what is wanted. Call it when a model has gained or lost layers."""
+        if not self.clock.is_stopped:
+            self.planner.update()
+            self.tell("replanned")
+            self._publish_collections()
 
     def _publish_collections(self) -> None:
-        self._names_added = False
-        if writer := self._attempt.writer:
-            writer.set_collections(self._planner.documents())
+        if writer := self.attempt.writer:
+            writer.set_collections(self.planner.documents())
 
-    def _enrol(self, tensor_name: str, collections: tuple[str, ...]) -> None:
-        if self._planner.enrol(tensor_name, collections):
-            self._names_added = True
-            for name in collections:
-                self.collection_manager.get(name)
+    def plan_for_saving(self) -> Plan | None:
+        """The plan for what a script saves by name: the open step's, or else the coming step's.
 
-    # Steps
+        Returns:
+            None where nothing is recorded.
+        """
+        clock, is_stale = self.clock, self.planner.is_stale()
+        if clock.in_step and not is_stale:
+            return self.step_plan
+        if not self.require_open():
+            return None
+        if is_stale:
+            self.replan()
+        if not clock.in_step:
+            if not self.attempt.begun:
+                self._begin_attempt(None)
+            clock.step_mode = clock.mode
+            self._move_to(advanced(clock.counters, clock.mode))
+        elif self.sink.recorder:
+            self.step_plan = self.planner.plan(clock.step_mode, clock.counters[clock.step_mode])
+        return self.step_plan
 
-    def _continue_earlier_attempt(self, step: int | None = None) -> None:
-        """Unless it is told a step, it goes on after all that is stored, and so hides nothing."""
-        if not self._counters_loaded:
-            earlier = self._attempt.continuation
-            self._counters = counters_at(earlier.reached.get(GLOBAL, -1), earlier.reached)
-            if step is not None and step <= self._counters[GLOBAL]:
-                self._counters = counters_at(earlier.last_step, earlier.mode_steps)
+    def record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
+        """Offers each tensor as `<prefix>_<k>`, where k counts on through the step.
+
+        Args:
+            plan: The step's plan.
+            prefix: Such as `fc1_input`.
+            kind: `"input"` or `"output"`.
+            nested: A tensor, or tuples, lists, dicts and dataclasses of them.
+        """
+        first, sink = self.layer_counts.get(prefix, 0), self.sink
+        tensors = leaves_of_type(nested, sink.tensor_types)
+        self.layer_counts[prefix] = first + len(tensors)
+        for index, tensor in enumerate(tensors, first):
+            if request := plan.request(f"{prefix}_{index}", kind):
+                sink.record(request, tensor)
+
+    def record_outputs(self, prefix: str, nested: Any) -> None:
+        """Offers a layer's outputs. Call it at every step, since a loss is always examined.
+
+        Args:
+            prefix: Such as `fc1_output`.
+            nested: What the layer returned.
+        """
+        plan = self.plan or (self.planner.gives_loss(prefix) and self.step_plan)
+        if plan and self.clock.in_step:
+            self.record_layer(plan, prefix, "output", nested)
+
+    def record_result(self, name: str, nested: Any) -> None:
+        """Offers what a script computed, such as a functional loss, as `<name>_output_<k>`.
+
+        Args:
+            name: The script's name for it.
+            nested: A tensor, or tuples, lists, dicts and dataclasses of them.
+        """
+        prefix = f"{arguments.tensor_name(name)}_output"
+        if plan := self.plan_for_saving():
+            self.record_layer(plan, prefix, "output", nested)
+
+    def save_scalar(self, name: str, value: Any, timestamp: float | None = None) -> None:
+        """Records one number, whatever the schedules say.
+
+        Args:
+            name: Its name, without `scalar/`.
+            value: A number, or a tensor of one element.
+            timestamp: Seconds since 1970; by default now.
+        """
+        try:
+            request = self._scalars[name]
+        except (KeyError, TypeError):
+            full_name = f"scalar/{arguments.tensor_name(name)}"
+            request = self._scalars[name] = Request(full_name, "scalar", keep=True)
+        number = value if type(value) is float else self.sink.number(name, value)
+        if number is not None and (self.clock.in_step or self.plan_for_saving()):
+            microseconds = None if timestamp is None else round(timestamp * 1e6)
+            self.sink.record_number(request, number, microseconds)
+
+    @property
+    def has_seen_loss(self) -> bool:
+        """Whether a loss has been offered, which would show a NaN at any step."""
+        scalars = map(names_a_loss, self._scalars)
+        return self.planner.has_matched(CollectionKeys.LOSSES) or any(scalars)
+
+    def flush(self, seconds: float = math.inf) -> None:
+        """Stores all that has been recorded. It does not raise if rows have been lost.
+
+        Args:
+            seconds: The longest to wait for the store.
+        """
+        self.tell("flushing")
+        if self.planner.has_new_names:
+            self._publish_collections()
+        if writer := self.attempt.writer:
+            writer.flush(seconds)
+            self.tell("flushed", seconds)
+
+    # Going back. Steps only move forward within an attempt, so going back begins another.
+
+    def begin_step(self, step: int | None) -> None:
+        """Begins a step that the script has named.
+
+        Args:
+            step: Its global number, or None for the next.
+        """
+        clock = self.clock
+        if step is not None and self.attempt.begun and step <= clock.step:
+            if clock.has_stepped:
+                raise SMDebugValueError(
+                    f"step {step} does not come after step {clock.step}; "
+                    "load_state_dict() goes back to a checkpoint"
+                )
+            self.warn_once(
+                "early saves",
+                f"what was saved before begin_step({step}) was filed under step "
+                f"{clock.step + 1}, which going back to step {step} hides",
+            )
+            self._go_back()
+        clock.step_named(step)
+
+    def load_counters(self, counters: dict[str, int]) -> None:
+        """Ends the open step, and goes on from a checkpoint.
+
+        Args:
+            counters: The last step of each mode there, as in `Clock.counters`.
+        """
+        self.clock.end_step()
+        if self.attempt.begun and counters[GLOBAL] < self.clock.step:
+            self._go_back()
+        self.clock.counters_loaded(counters)
+
+    def _go_back(self) -> None:
+        self._end_attempt(failed=False)
+        self._stop_recording()
+        self._losses_raised = 0
+        self.attempt.restart()
+        self.tell("went_back")
 
     def _begin_attempt(self, step: int | None) -> None:
-        self._attempt.settle()
+        clock = self.clock
+        self.attempt.settle()
         lifetime.catch_sigterm()  # the script may have set a handler of its own by now
-        self._continue_earlier_attempt(step)
+        if not clock.was_loaded:
+            clock.counters = self.attempt.earlier_counters(step)
         if step is not None:
-            self._counters, exact = counters_before(step, self._counters)
+            clock.counters, exact = counters_before(step, clock.counters)
             if not exact:
-                self._warn_once(
+                self.warn_once(
                     "mode steps",
                     f"the run goes back to step {step}, where its modes' own step numbers are not "
                     "known, so they may skip some; load_state_dict() restores them",
                 )
-        first_step = self._counters[GLOBAL] + 1
-        was_told = self._counters_loaded or step is not None
-        collections = self._planner.documents()
-        recorder = self._attempt.begin(first_step, self._counters, collections, was_told)
-        self._recorder = None if self.dry_run else recorder
-        if self._recorder and self._nonfinite:
-            self._recorder.on_nonfinite = self._nonfinite.seen
-        if self._recorder and self._rule_specs and (writer := self._attempt.writer):
-            from tevent._watching.runner import RuleRunner
+        was_told = clock.was_loaded or step is not None
+        recorder = self.attempt.begin(clock.counters, self.planner.documents(), was_told)
+        self.sink.recorder = None if self.planner.settings.dry_run else recorder
+        self.tell("attempt_began")
 
-            self._rules = RuleRunner(
-                self._rule_specs, writer, self._recorder, self._stop.request, self._raises
-            )
+    def _end_attempt(self, failed: bool) -> None:
+        try:
+            if self.sink.scheduler:
+                self.sink.scheduler.finish(failed)
+            self.tell("attempt_ending", failed)
+        finally:
+            self.sink.close_devices(failed)
 
-    def _restart_attempt(self) -> None:
-        """Steps only move forward within an attempt, so going back begins another."""
-        self._finish_watching()
-        self._stop.forget()
-        if self._nonfinite:
-            self._nonfinite.rearm()
-        self._recorder = self._step_plan = self._plan = None
-        self._losses_raised = 0
-        self._attempt.restart()
+    def _stop_recording(self) -> None:
+        self.sink.recorder = self.sink.step = self.step_plan = self.plan = None
 
-    def _next_step(self, step: int | None) -> None:
-        if step is not None and self._attempt.begun and step <= self._counters[GLOBAL]:
-            if self._has_stepped:
-                raise SMDebugValueError(
-                    f"step {step} does not come after step {self._counters[GLOBAL]}; "
-                    "load_state_dict() goes back to a checkpoint"
-                )
-            self._warn_once(
-                "early saves",
-                f"what was saved before begin_step({step}) was filed under step "
-                f"{self._counters[GLOBAL] + 1}, which going back to step {step} hides",
-            )
-            self._restart_attempt()
-        self._end_step()
-        if self._planned_at != clock.count or not self._has_stepped:
-            self._replan()
-            self._planner.check(self.collection_manager.collections, strict=not self._has_stepped)
-        elif self._names_added:
+    # What the clock calls
+
+    def _before_step(self, step: int | None) -> None:
+        is_first = not self.clock.has_stepped
+        if is_first or self.planner.is_stale():
+            self.replan()
+            self.planner.check(strict=is_first)
+        elif self.planner.has_new_names:
             self._publish_collections()
-        if not self._attempt.begun:
+        if not self.attempt.begun:
             self._begin_attempt(step)
-        writer = self._attempt.writer
-        if writer and writer.stopped:
-            self._recorder = None
-        self._watch()
+        if (writer := self.attempt.writer) and writer.stopped:
+            self.sink.recorder = None
+        self.tell("between_steps")
 
-        self._step_mode_name = self._mode_name
-        self._counters = advanced(self._counters, self._mode_name, step)
-        self._in_step = self._has_stepped = True
-        self._move_to(self._counters)
-        if self._plan:
-            self._step_began(self._plan)
-        if self._raises and writer and writer.loss_count > self._losses_raised:
+    def _step_began(self) -> None:
+        self._move_to(self.clock.counters)
+        if self.plan:
+            self.tell("step_began", self.plan)
+        writer = self.attempt.writer
+        if self.sink.strict and writer and writer.loss_count > self._losses_raised:
             self._losses_raised = writer.loss_count
             writer.raise_losses()
 
-    def _watch(self) -> None:
-        """Between two steps. An evaluation may run on one rank alone, so ranks agree only before
-        a training step."""
-        if self._rules:
-            self._rules.check()
-        reason = self._stop.at_boundary(self._mode_name in (GLOBAL, "TRAIN"))
-        if reason is not None and self._raises_stop:
-            self._flush_within(math.inf)
-            raise StopTraining(reason, self._counters[GLOBAL])
-
-    def _finish_watching(self, failed: bool = False) -> None:
-        self._finish_devices(failed)
-        if rules := self._rules:
-            self._rules = None
-            rules.finish()
-
     def _move_to(self, counters: dict[str, int]) -> None:
-        self._step_plan = self._plan = None
-        if self._recorder:
-            mode = self._step_mode_name
-            self._recorder.move_to(counters[GLOBAL], mode, counters[mode])
-            if self._nonfinite:
-                self._nonfinite.step = counters[GLOBAL]
-            plan = self._step_plan = self._planner.plan(mode, counters[mode])
-            if self._in_step and plan.due & self._planner.selection.active:
-                self._plan = plan
+        self.step_plan = self.plan = None
+        if recorder := self.sink.recorder:
+            mode, self.sink.step = self.clock.step_mode, counters[GLOBAL]
+            recorder.move_to(counters[GLOBAL], mode, counters[mode])
+            plan = self.step_plan = self.planner.plan(mode, counters[mode])
+            if self.clock.in_step and plan.due & self.planner.selection.active:
+                self.plan = plan
 
-    def _end_step(self) -> None:
-        if not self._in_step:
-            return
-        if plan := self._plan:
-            self._step_ending(plan)
-            if self._recorder:
-                self._recorder.settle()
-        if self._nonfinite and (writer := self._attempt.writer):
-            if self._scheduler and self._nonfinite.captured_step is None:
-                self._scheduler.await_step(self._counters[GLOBAL] - _MOST_STEPS_BEHIND)
-            self._nonfinite.catch_up(writer.ended[0])
-            self._nonfinite.step = None
-        self._layer_counts.clear()
-        self._in_step, self._plan = False, None
-        if writer := self._attempt.writer:
-            (self._scheduler or writer).end_step(self._counters[GLOBAL], self._counters)
+    def _step_ending(self) -> None:
+        clock = self.clock
+        if plan := self.plan:
+            self.tell("step_ending", plan)
+            if self.sink.recorder:
+                self.sink.recorder.settle()
+            self.last_saved_step = clock.step
+        self.tell("any_step_ending")
+        self.layer_counts.clear()
+        clock.in_step, self.plan = False, None  # first, since a warning below may raise
+        self.sink.end_step(clock.step, clock.counters)
         if plan:
-            self._last_saved_step = self._counters[GLOBAL]
-        if self._checkpoints and not self._attempt.rank.index:
-            self._checkpoints.step_ended(self._counters, self._last_saved_step)
-        if plan:
-            self._planner.review(plan)
+            self.planner.review(plan)
 
-    def _plan_for_saving(self) -> Plan | None:
-        """Between steps, what is saved belongs to the coming one."""
-        if self._in_step and self._planned_at == clock.count:
-            return self._step_plan
-        if self._closed:
-            self._warn_closed()
-            return None
-        if self._planned_at != clock.count:
-            self._replan()
-        if self._in_step and self._recorder:
-            mode = self._step_mode_name
-            self._step_plan = self._planner.plan(mode, self._counters[mode])
-        elif not self._in_step:
-            if not self._attempt.begun:
-                self._begin_attempt(None)
-            self._step_mode_name = self._mode_name
-            self._move_to(advanced(self._counters, self._mode_name))
-        return self._step_plan
-
-    def _load_counters(self, counters: dict[str, int]) -> None:
-        self._end_step()
-        if self._attempt.begun and counters[GLOBAL] < self._counters[GLOBAL]:
-            self._restart_attempt()
-        self._counters, self._counters_loaded = counters, True
+    def _round_began(self) -> None:
+        self.tell("round_began")
 
     # Ending
 
-    def _warn_closed(self) -> None:
-        self._warn_once("closed", "this hook is closed, so it records nothing more")
+    def end(self, error: str | None) -> None:
+        """Ends the run. It never raises, since it also runs at exit and amid other exceptions.
 
-    def _end(self, error: str | None) -> None:
-        """Never raises: it also runs at exit, and while another exception is on its way."""
-        was_open, error = not self._closed, error or self._stop.notice.cause()
+        Args:
+            error: What the job failed with, or None.
+        """
+        clock, was_open = self.clock, not self.clock.is_stopped
+        error = error or self.notice.cause()
         try:
-            if was_open:  # else a signal may have cut the closing short, and it goes on below
+            if was_open:
                 try:
-                    if error is None and self._in_step and not self._would_show_nan():
-                        self._look_last()
-                    self._end_last_step()
+                    self._end_last_step(failed=error is not None)
                 finally:
-                    self._finish_watching(failed=error is not None)
-            else:
-                self._finish_devices(failed=True)
+                    self._end_attempt(failed=error is not None)
+            else:  # a signal may have cut the closing short, and it goes on below
+                self.sink.close_devices(failed=True)
         except Exception as problem:
             warn_safely(f"while closing the hook: {problem}")
         finally:
-            self._closed, self._in_step = True, False
-            self._recorder = self._step_plan = self._plan = None
-            self._stop.close()
-            self._attempt.close(FINISHED if error is None else FAILED, error)
+            clock.is_stopped, clock.in_step = True, False
+            self._stop_recording()
+            self.attempt.close(error)
+            self._detach()
             lifetime.release(self)
-        self._detach()
-        self._planner.forget_plans()
-        writer = self._attempt.writer
-        recorded_nothing = writer and writer.is_empty and self._has_stepped and not self.dry_run
-        if was_open and writer and recorded_nothing:
+        if was_open and clock.has_stepped:
+            self._warn_if_empty()
+
+    def _end_last_step(self, failed: bool) -> None:
+        clock, attempt = self.clock, self.attempt
+        if clock.in_step and not failed:
+            self.tell("finishing")
+        if doubt := clock.doubt_about_last_step():
+            warn_safely(doubt)
+        if self.planner.is_stale() or self.planner.has_new_names:
+            self.replan()
+        # A restart that did nothing leaves the earlier attempt as it is.
+        if attempt.writer and not attempt.begun and not attempt.continuation.attempt:
+            self._begin_attempt(None)
+        if clock.in_step:
+            clock.end_step()
+        elif self.step_plan:  # something was saved after the last step, or without any
+            coming = advanced(clock.counters, clock.step_mode)
+            self.sink.end_step(coming[GLOBAL], coming)
+        self.planner.check(strict=False)
+
+    def _detach(self) -> None:
+        self._handlers.clear()
+        while self._listeners:
+            self._listeners.pop().detach()
+        self.models.clear()
+        self.planner.forget_plans()
+
+    def _warn_if_empty(self) -> None:
+        writer, settings = self.attempt.writer, self.planner.settings
+        collections = list(settings.include_collections)
+        if writer and writer.is_empty and not settings.dry_run:
             warn_safely(
-                f"{writer.folder.url} is empty: in {self._counters[GLOBAL] + 1} steps, no tensor "
-                f"was due in the collections {list(self.include_collections)}"
+                f"{writer.folder.url} is empty: in {self.clock.step + 1} steps, no tensor "
+                f"was due in the collections {collections}"
+            )
+        elif writer and not writer.is_empty and self.clock.optimizers and self.last_saved_step < 0:
+            warn_safely(  # its learning rates keep such a run from being empty
+                f"{writer.folder.url} holds no more than what is saved at every step: up to step "
+                f"{self.clock.step}, none of the collections {collections} was due"
             )
 
-    def _would_show_nan(self) -> bool:
-        """Whether this step is saved, or a loss or a capture speaks for those that are not."""
-        if self._plan or self._nonfinite or self._planner.has_matched(CollectionKeys.LOSSES):
-            return True
-        return any(names_a_loss(request.name) for request in self._scalar_requests.values())
-
-    def _end_last_step(self) -> None:
-        if self._planned_at != clock.count or self._names_added:
-            self._replan()
-        writer = self._attempt.writer
-        # A restart that did nothing leaves the earlier attempt as it is.
-        if writer and not self._attempt.begun and not self._attempt.continuation.attempt:
-            self._begin_attempt(None)
-        if self._in_step:
-            self._end_step()
-        elif writer and self._step_plan:  # saved after the last step, or without any
-            coming = advanced(self._counters, self._step_mode_name)
-            (self._scheduler or writer).end_step(coming[GLOBAL], coming)
-        self._planner.check(self.collection_manager.collections, strict=False)
-
-    def _flush_within(self, seconds: float) -> None:
-        if self._names_added:
-            self._publish_collections()
-        self._attempt.flush(seconds)
-
-    def _disown(self) -> None:
-        self._closed, self._in_step = True, False
-        self._warned.add("closed")
-        self._recorder = self._step_plan = self._plan = self._rules = self._scheduler = None
-        if self._nonfinite:
-            self._nonfinite.step = None
-        self._stop.close()
-        if writer := self._attempt.writer:
+    def disown(self) -> None:
+        """For a fork or a copy of the hook, which records nothing and says nothing about that."""
+        self.clock.is_stopped, self.clock.in_step = True, False
+        self.sink.warned.add("closed")
+        self._stop_recording()
+        self.sink.scheduler = None
+        if writer := self.attempt.writer:
             writer.disown()
-        self._attempt.writer = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, such as a spawned DataLoader worker gets with its dataset, records nothing."""
-        return _inert_copy, (type(self), {k: v for k, v in vars(self).items() if k in _COPIED})
-
-
-_COPIED = {
-    *("out_dir", "tensorboard_dir", "dry_run", "include_workers", "_counters", "_mode_name"),
-    *("save_all", "include_collections", "save_config", "reduction_config", "collection_manager"),
-}
-
-
-def _inert_copy(kind: type[Capture], state: dict[str, Any]) -> Capture:
-    copy = kind.__new__(kind)
-    copy._reset(strict=False)
-    copy._attempt = Attempt.absent()
-    copy._stop = Stop(copy._attempt, synchronised=False)
-    vars(copy).update(state)
-    copy._disown()
-    return copy
+        self.attempt.writer = None

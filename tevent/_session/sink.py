@@ -5,41 +5,68 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
 from tevent._devices.device import DeviceTensor, GraphCapture
-from tevent._devices.scheduler import Scheduler, reducing_device
+from tevent._devices.scheduler import OnNonfinite, Scheduler, reducing_device
 from tevent._session.attempt import Attempt
-from tevent._session.counters import GLOBAL
-from tevent._session.sources import Strings, source_of
+from tevent._session.clock import Clock
+from tevent._session.sources import Strings, is_tensor_of_one, one_number, source_of
 from tevent.exceptions import DataLossError, TeventWarning
-from tevent.hook._capture import NonfiniteCapture
 
 _scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
 
-class Handover:
-    """An adapter overrides `_source`, and calls `_record`, `_record_many` and `_skip`.
-    `Capture` keeps the attributes up to date."""
+class Sink:
+    """Takes a request and a tensor, and makes a row. A tensor that cannot be read is skipped.
 
-    _attempt: Attempt
-    _counters: dict[str, int]
-    _in_step: bool
-    _raises: bool
-    _warned: set[object]
-    _recorder: Recorder | Scheduler | None
-    _scheduler: Scheduler | None = None
-    _nonfinite: NonfiniteCapture | None = None
+    A framework's subclass names its tensor types, and overrides `source` if NumPy cannot read them.
 
-    def _source(self, value: Any) -> object:
-        """What the core can read of a framework's tensor. It is used before the caller goes on."""
+    Args:
+        attempt: The hook's part in the run.
+        clock: The session's clock.
+        strict: Whether a tensor that cannot be read raises, instead of warning.
+
+    Attributes:
+        tensor_types: What counts as a tensor among a layer's inputs and outputs.
+        recorder: None while nothing is recorded, as on a rank that does not write.
+        step: The global step that rows are filed under now; None between steps.
+
+    Example:
+        >>> import numpy as np
+        >>> class ArraySink(Sink):
+        ...     tensor_types = np.ndarray
+    """
+
+    tensor_types: ClassVar[type | tuple[type, ...]] = ()
+
+    def __init__(self, attempt: Attempt, clock: Clock, strict: bool) -> None:
+        self.attempt, self._clock, self.strict = attempt, clock, strict
+        self.recorder: Recorder | Scheduler | None = None
+        self.scheduler: Scheduler | None = None
+        self.step: int | None = None
+        self.on_late_nonfinite: OnNonfinite | None = None
+        self.warned: set[object] = set()
+
+    def source(self, value: Any) -> object:
+        """What the core can read of a value. It is read before the caller goes on.
+
+        Args:
+            value: A framework's tensor, or anything that `Hook.save_tensor` takes.
+        """
         return source_of(value)
 
-    def _record(self, request: Request, value: Any) -> None:
-        if recorder := self._recorder:
+    def record(self, request: Request, value: Any) -> None:
+        """Reduces or copies one tensor now, or queues that on the tensor's device.
+
+        Args:
+            request: From `Plan.request`.
+            value: The tensor.
+        """
+        if recorder := self.recorder:
             try:
-                source = self._source(value)
+                source = self.source(value)
                 if type(source) is Strings:
                     recorder.record_strings(request, *source)
                 elif type(source) is DeviceTensor:
@@ -47,18 +74,23 @@ class Handover:
                 else:
                     recorder.record(request, source)
             except Exception as error:
-                self._skip(request.name, error)
+                self.skip(request.name, error)
 
-    def _record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
-        """For tensors. Neighbours that one device reduces go in one launch."""
+    def record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
+        """As `record`, but neighbours that one device reduces go in one launch.
+
+        Args:
+            requests: One for each tensor.
+            values: The tensors.
+        """
         batch: list[tuple[Request, DeviceTensor]] = []
         for request, value in zip(requests, values, strict=True):
-            if not self._recorder:
+            if not self.recorder:
                 return
             try:
-                source: Any = self._source(value)
+                source: Any = self.source(value)
             except Exception as error:
-                self._skip(request.name, error)
+                self.skip(request.name, error)
                 continue
             on_device = type(source) is DeviceTensor
             device = reducing_device(request, source) if on_device else None
@@ -69,59 +101,114 @@ class Handover:
                 batch.append((request, source))
                 continue
             try:
-                recorder = self._scheduled(self._recorder) if on_device else self._recorder
+                recorder = self._scheduled(self.recorder) if on_device else self.recorder
                 recorder.record(request, source)
             except Exception as error:
-                self._skip(request.name, error)
+                self.skip(request.name, error)
         if batch:
             self._reduce(batch)
 
     def _reduce(self, batch: list[tuple[Request, DeviceTensor]]) -> None:
         requests, tensors = zip(*batch, strict=True)
         try:
-            if self._recorder:
-                self._scheduled(self._recorder).reduce(requests, tensors)
+            if self.recorder:
+                self._scheduled(self.recorder).reduce(requests, tensors)
         except Exception as error:
             for request in requests:
-                self._skip(request.name, error)
+                self.skip(request.name, error)
+
+    def number(self, name: str, value: Any) -> object | None:
+        """The source of a scalar, or None for a one-element tensor that had to be skipped.
+
+        Args:
+            name: The scalar's name, for messages.
+            value: Anything but one number raises `SMDebugTypeError`.
+        """
+        try:
+            return one_number(name, self.source, value)
+        except Exception as error:
+            if not (isinstance(error, GraphCapture) or is_tensor_of_one(value)):
+                raise
+            self.skip(f"scalar/{name}", error)
+            return None
+
+    def record_number(self, request: Request, number: object, microseconds: int | None) -> None:
+        """Records a scalar.
+
+        Args:
+            request: The scalar's request.
+            number: A float, or what `number` returned.
+            microseconds: Its time since 1970, or None for now.
+        """
+        if not (recorder := self.recorder):
+            return
+        if type(number) is not DeviceTensor:
+            recorder.record(request, number, microseconds)
+            return
+        try:
+            self._scheduled(recorder).record(request, number, microseconds)
+        except Exception as error:
+            self.skip(request.name, error)
 
     def _scheduled(self, recorder: Recorder | Scheduler) -> Scheduler:
         """From the first tensor on a device, every row of the attempt goes through a scheduler."""
         if isinstance(recorder, Scheduler):
             return recorder
         with _scheduler_lock:
-            if self._scheduler is None:
-                assert self._attempt.writer is not None
-                step = self._counters[GLOBAL] + (not self._in_step)
-                seen = self._nonfinite.seen_late if self._nonfinite else None
-                self._recorder = self._scheduler = Scheduler(
-                    recorder, self._attempt.writer, step, seen
+            if self.scheduler is None:
+                assert self.attempt.writer is not None
+                step = self._clock.step + (not self._clock.in_step)
+                self.recorder = self.scheduler = Scheduler(
+                    recorder, self.attempt.writer, step, self.on_late_nonfinite
                 )
-            return self._scheduler
+            return self.scheduler
 
-    def _finish_devices(self, failed: bool) -> None:
-        if scheduler := self._scheduler:
-            try:
-                scheduler.finish(failed)
-                if self._nonfinite and (writer := self._attempt.writer):
-                    self._nonfinite.catch_up(writer.ended[0])
-            finally:
-                scheduler.finish(failed)
-                scheduler.close()
-                self._scheduler = None
+    def end_step(self, step: int, counters: dict[str, int]) -> None:
+        """Tells the writer that a step is whole, once the devices have given their rows.
 
-    def _skip(self, name: str, error: Exception) -> None:
+        Args:
+            step: The global step.
+            counters: The last step of each mode.
+        """
+        self.step = None
+        if writer := self.attempt.writer:
+            (self.scheduler or writer).end_step(step, counters)
+
+    def close_devices(self, failed: bool) -> None:
+        """Waits for the rows that are still on a device.
+
+        Args:
+            failed: Whether the job has failed, in which case the wait is shorter.
+        """
+        if scheduler := self.scheduler:
+            scheduler.finish(failed)
+            scheduler.close()
+            self.scheduler = None
+
+    def skip(self, name: str, error: Exception) -> None:
+        """Says that a tensor is not recorded: once, or under `on_error="raise"` by raising.
+
+        Args:
+            name: The tensor's name.
+            error: The cause.
+        """
         if isinstance(error, DataLossError):  # the writer has said so itself
             return
         if isinstance(error, GraphCapture):
-            self._warn_once("graph capture", str(error))
+            self.warn_once("graph capture", str(error))
             return
-        if self._raises:
+        if self.strict:
             error.args = (f"cannot record {name!r}: {error}", *error.args[1:])
             raise error
-        self._warn_once(("skipped", name), f"{name!r} is not recorded: {error}")
+        self.warn_once(("skipped", name), f"{name!r} is not recorded: {error}")
 
-    def _warn_once(self, key: object, message: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
-            warnings.warn(message, TeventWarning, stacklevel=4)
+    def warn_once(self, key: object, message: str) -> None:
+        """Gives a `TeventWarning`, unless this hook has given one with the same key.
+
+        Args:
+            key: Any hashable value that stands for the subject.
+            message: What the user reads.
+        """
+        if key not in self.warned:
+            self.warned.add(key)
+            warnings.warn(message, TeventWarning, stacklevel=5)

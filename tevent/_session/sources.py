@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import math
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tevent._core.view import checked_view_of
+from tevent._core.view import View, checked_view_of, view_of
 from tevent._devices import dlpack
 from tevent._devices.awaited import awaited_tensor
-from tevent.exceptions import SMDebugTypeError
+from tevent._devices.device import DeviceTensor
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 
 class Strings(NamedTuple):
@@ -25,26 +29,62 @@ def _is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+@functools.cache
+def _torch_reader() -> Any:
+    """Any hook may be given a PyTorch tensor, which only that adapter can read safely."""
+    return importlib.import_module("tevent.pytorch._tensors")
+
+
 def is_tensor_of_one(value: Any) -> bool:
     """Whether a framework's tensor has one element, be that readable or not."""
     is_tensor = hasattr(value, "shape") and not isinstance(value, np.ndarray | np.generic)
     return is_tensor and math.prod(value.shape) == 1
 
 
+def one_number(name: str, source_of: Callable[[Any], object], value: Any) -> object:
+    """The source of a value that must have exactly one element."""
+    try:
+        source = source_of(value)
+        if isinstance(source, DeviceTensor):
+            view: DeviceTensor | View | None = source
+        else:
+            view = None if isinstance(source, Strings) else view_of(source)
+    except (SMDebugTypeError, SMDebugValueError) as error:
+        raise SMDebugTypeError(f"scalar {name!r} must be one number: {error}") from error
+    if view is None or view.numel != 1:
+        found = repr(value) if view is None else f"{view.numel} elements"
+        raise SMDebugTypeError(f"scalar {name!r} must be one number, not {found}")
+    return view
+
+
 def bytes_reached(tensor: Any) -> int:
-    """How much of its storage a strided tensor of PyTorch or MindSpore needs."""
+    """How many bytes of its storage a strided tensor needs.
+
+    Args:
+        tensor: One of PyTorch or MindSpore.
+    """
     shape, strides = tensor.shape, tensor.stride()
     last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
     return int((last + 1) * tensor.itemsize) if all(shape) else 0
 
 
 def refuse_storage(size: int, needed: int) -> NoReturn:
+    """Raises `SMDebugTypeError` for a tensor that reaches past its storage.
+
+    Args:
+        size: The storage's bytes.
+        needed: From `bytes_reached`.
+    """
     state = f"holds {size} of the {needed} bytes that it needs" if size else "has been freed"
     raise SMDebugTypeError(f"its storage {state}")
 
 
 def asnumpy(tensor: Any) -> Any:
-    """For MXNet and MindSpore. The latter would make up zeros for a storage that was resized."""
+    """`tensor.asnumpy()`, unless MindSpore would make up zeros for a storage that was resized.
+
+    Args:
+        tensor: One of MXNet or MindSpore.
+    """
     if hasattr(tensor, "untyped_storage"):
         if getattr(tensor, "has_init", False) and type(tensor).__name__ == "Parameter":
             raise SMDebugTypeError("it has yet to be initialised, which reading it would do")
@@ -63,9 +103,7 @@ def _detached(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return value if set(map(type, value)) <= {int, float} else list(map(_detached, value))
     if _is_torch_tensor(value):
-        from tevent.pytorch._tensors import on_host
-
-        return on_host(value).numpy(force=True)
+        return _torch_reader().on_host(value).numpy(force=True)
     if hasattr(value, "asnumpy"):
         return asnumpy(value)
     if hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype.kind in "biufc":
@@ -83,9 +121,7 @@ def source_of(value: Any) -> object:
         value = np.array(_detached(value))
     elif _is_torch_tensor(value):
         # Whatever the hook: such a tensor's own DLPack export may leave out a pending negation.
-        from tevent.pytorch._tensors import tensor_source
-
-        return tensor_source(value)
+        return _torch_reader().tensor_source(value)
     elif not isinstance(value, np.ndarray):
         index = dlpack.cuda_index(value)
         tensor = None if index is None else dlpack.device_tensor(value, index)

@@ -1,1 +1,44 @@
-"""What an adapter may use."""
+"""All that an adapter for a framework or a trainer may use, beside `tevent.config`.
+
+It is provisional: a release may change it, with a note in the changelog. docs/adapters.md builds
+a whole adapter.
+"""
+
+from tevent._core.recorder import Request
+from tevent._extras import require
+from tevent._session.clock import Clock, OptimizerTurn
+from tevent._session.listener import Listener
+from tevent._session.nested import leaves_of_type
+from tevent._session.plan import Plan
+from tevent._session.session import Session
+from tevent._session.sink import Sink
+from tevent._session.sources import asnumpy, bytes_reached, refuse_storage
+from tevent._warnings import warn_safely
+from tevent.adapter._names import unused_label
+from tevent.adapter._trainer import TrainerLink
+from tevent.hook import Hook
+from tevent.hook._capture import NonfiniteCapture
+from tevent.hook._hook import current_hook, del_hook, set_hook
+
+__all__ = [
+    "Clock",
+    "Hook",
+    "Listener",
+    "NonfiniteCapture",
+    "OptimizerTurn",
+    "Plan",
+    "Request",
+    "Session",
+    "Sink",
+    "TrainerLink",
+    "asnumpy",
+    "bytes_reached",
+    "current_hook",
+    "del_hook",
+    "leaves_of_type",
+    "refuse_storage",
+    "require",
+    "set_hook",
+    "unused_label",
+    "warn_safely",
+]

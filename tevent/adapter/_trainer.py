@@ -4,79 +4,136 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tevent._core.recorder import Request
 from tevent._session.counters import GLOBAL
 from tevent._session.nested import named_leaves
-from tevent.config._collection import CollectionKeys
+from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
 from tevent.exceptions import SMDebugTypeError
-
-if TYPE_CHECKING:
-    from tevent.hook import Hook
+from tevent.hook import Hook
 
 
 def _is_series(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, numbers.Number) for item in value)
 
 
-def numeric_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _numeric_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The numbers and tensors in `value`. A list of numbers is one tensor."""
     if isinstance(value, Mapping | tuple | list) and not _is_series(value):
         keys = value if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
         children = value.values() if isinstance(value, Mapping) else value
         for key, child in zip(keys, children, strict=True):
-            yield from numeric_leaves(f"{name}.{key}", child)
+            yield from _numeric_leaves(f"{name}.{key}", child)
     elif _is_series(value):
         yield name, value
     else:
         for path, leaf in named_leaves(value, (name,)):
-            if not isinstance(leaf, str) and (is_number(leaf) or hasattr(leaf, "shape")):
+            if not isinstance(leaf, str) and (_is_number(leaf) or hasattr(leaf, "shape")):
                 yield path, leaf
 
 
-def is_number(value: object) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
 
 
-def record_number(hook: Hook, name: str, value: Any) -> None:
-    """The script did not hand it over, so it is not to fail over it."""
-    try:
-        hook.save_scalar(name, value)
-    except SMDebugTypeError as error:
-        hook._skip(f"scalar/{name}", error)
+class TrainerLink:
+    """What the adapter of a training library, which owns the loop, asks of a hook.
 
+    Args:
+        hook: Any hook.
 
-def record_metric(hook: Hook, name: str, value: Any) -> None:
-    """Whatever the schedules say: a number as `scalar/<name>`, a tensor as `metrics/<name>`."""
-    for path, leaf in numeric_leaves(name, value):
-        if is_number(leaf):
-            record_number(hook, path, leaf)
-        elif hook._plan_for_saving():
-            hook._enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
-            request = Request(f"metrics/{path}", "custom", keep=True, loss=names_a_loss(path))
-            hook._record(request, leaf)
+    Example:
+        >>> import tevent
+        >>> with tevent.Hook("runs/trainer") as hook:
+        ...     link = TrainerLink(hook)
+        ...     link.training_began()
+        ...     hook.begin_step()
+        ...     link.record_metric("eval/accuracy", 0.9)
+        ...     link.training_completed()
+    """
 
+    def __init__(self, hook: Hook) -> None:
+        self._session, self._stop = hook.session, hook._stop
 
-def resume_at(hook: Hook, train_step: int) -> bool:
-    """Tells the hook the coming TRAIN step, if the global step follows from that. Going back, it
-    does so only in a run of nothing but training: the other steps in between are not known."""
-    counters = hook._counters
-    lead = train_step - (counters["TRAIN"] + 1)
-    if lead < 0 and counters[GLOBAL] != counters["TRAIN"]:
+    @property
+    def raises_stop(self) -> bool:
+        """Whether a step raises `StopTraining`. Set it to False if the trainer ends its loop."""
+        return self._stop.raises
+
+    @raises_stop.setter
+    def raises_stop(self, raises: bool) -> None:
+        self._stop.raises = raises
+
+    def all_ranks_stop(self) -> bool:
+        """Whether to leave the loop now. A rank that left alone would leave the others waiting."""
+        attempt = self._session.attempt
+        if self._stop.synchronised or attempt.rank.world_size == 1:
+            return self._stop.is_due
+        if attempt.writer and self._stop.is_due:
+            self._session.warn_once(
+                "unsynchronised stop",
+                "a rule has asked the job to stop, but several ranks stop only with sync_stop=True",
+            )
         return False
-    hook._load_counters({**counters, **{name: counters[name] + lead for name in (GLOBAL, "TRAIN")}})
-    return True
 
+    def training_began(self) -> None:
+        """From now on, a job that gets a signal has failed unless `training_completed` follows."""
+        self._session.notice.trainer_began()
 
-def all_ranks_stop(hook: Hook) -> bool:
-    """A rank that left its loop alone would leave the others waiting for it."""
-    if hook._stop._synchronised or hook._attempt.rank.world_size == 1:
-        return hook.should_stop
-    if hook._attempt.writer and hook.should_stop:
-        hook._warn_once(
-            "unsynchronised stop",
-            "a rule has asked for a stop, but several ranks stop only with sync_stop=True",
-        )
-    return False
+    def training_completed(self) -> None:
+        """The trainer has run all of its steps, so no earlier signal cut it short."""
+        self._session.notice.trainer_reached_its_end()
+
+    def resume_at(self, train_step: int) -> bool:
+        """Tells the hook the coming TRAIN step.
+
+        Args:
+            train_step: The number of training steps that the trainer has behind it.
+
+        Returns:
+            False, with nothing changed, if that goes back in a run that also has steps of other
+            modes, since the global step is then unknown.
+        """
+        counters = self._session.clock.counters
+        lead = train_step - (counters["TRAIN"] + 1)
+        if lead < 0 and counters[GLOBAL] != counters["TRAIN"]:
+            return False
+        moved = {name: counters[name] + lead for name in (GLOBAL, "TRAIN")}
+        self._session.load_counters({**counters, **moved})
+        return True
+
+    def record_metric(self, name: str, value: Any) -> None:
+        """Records a metric whatever the schedules say.
+
+        Args:
+            name: A number is stored as `scalar/<name>`, and a tensor as `metrics/<name>`.
+            value: A number, a tensor, or dicts and lists of them.
+        """
+        for path, leaf in _numeric_leaves(name, value):
+            if _is_number(leaf):
+                self._record_number(path, leaf)
+            elif self._session.plan_for_saving():
+                self._session.planner.enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
+                request = Request(f"metrics/{path}", "custom", keep=True, loss=names_a_loss(path))
+                self._session.sink.record(request, leaf)
+
+    def record_output(self, name: str, value: Any) -> None:
+        """Records what a step's function returned: numbers always, and tensors when they are due.
+
+        Args:
+            name: A number is stored as `scalar/<name>`, and a tensor as `<name>`.
+            value: A number, a tensor, or dicts and lists of them.
+        """
+        for path, leaf in _numeric_leaves(name, value):
+            if _is_number(leaf):
+                self._record_number(path, leaf)
+            elif (plan := self._session.step_plan) and (request := plan.request(path, "output")):
+                self._session.sink.record(request, leaf)
+
+    def _record_number(self, name: str, value: Any) -> None:
+        try:
+            self._session.save_scalar(name, value)
+        except SMDebugTypeError as error:  # the script did not hand it over, so must not fail
+            self._session.sink.skip(f"scalar/{name}", error)

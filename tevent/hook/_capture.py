@@ -7,58 +7,112 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tevent._core.recorder import Request
+from tevent._core.recorder import Recorder, Request
+from tevent._session.listener import Listener
+from tevent._session.session import Session
 from tevent._store.format import CAPTURE
 from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS, names_a_loss
 
+# How far a device may fall behind before an adapter drops what it holds of a step.
+_MOST_STEPS_BEHIND = 2
 _MAY_BE_MASKED = ("input", "output", "buffer", "custom")
 
 
-class NonfiniteCapture:
-    """`record` and `skip` are the hook's. An adapter sets `keep_step` to add its part."""
+class NonfiniteCapture(Listener):
+    """The listener behind `capture_on_nonfinite`. An adapter finds it with `Session.find`.
 
-    def __init__(
-        self, record: Callable[[Request, Any], None], skip: Callable[[str, Exception], None]
-    ) -> None:
-        self._record, self._skip = record, skip
+    Args:
+        session: The hook's session.
+
+    Attributes:
+        keep_step: Set by an adapter. It gets the step that held the fault, and calls `keep` for
+            all that repeats that step.
+        scales_loss: Set by an adapter. If so, gradients overflow now and then by design.
+        captured_step: The step that has been captured, if one has.
+        settled_step: Nothing more will be learnt of this step or an earlier one.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._sink, self._clock = session.sink, session.clock
+        self._sink.on_late_nonfinite = self._seen_late
         self.keep_step: Callable[[int], None] = lambda step: None
         self.scales_loss = False
-        """If so, gradients overflow now and then by design, and so does a norm saved by hand."""
-        self.rearm()
+        self.went_back()
 
-    def rearm(self) -> None:
+    def went_back(self) -> None:
         """Each attempt makes a capture of its own, since it may hide an earlier one's."""
-        self.step: int | None = None
-        """The step that is being recorded, if one is."""
         self.settled_step = -1
-        """Nothing more will be learnt of this step or an earlier one."""
         self.captured_step: int | None = None
         self._late: tuple[Request, int, bool] | None = None
-        self.watched_since: dict[str, int] = {}
-        """The first step of each result that an adapter looks at in every step."""
+        self._watched_since: dict[str, int] = {}
         self._masked: set[str] = set()
 
-    def examine(self, name: str, kind: str, value: Any) -> None:
-        """Makes no row, but leads to `seen` or `seen_late` if the tensor holds NaN or Inf."""
-        self._record(Request(name, kind, due=False), value)
+    def attempt_began(self) -> None:
+        """Has the new recorder report each non-finite tensor."""
+        if isinstance(recorder := self._sink.recorder, Recorder):
+            recorder.on_nonfinite = self._seen
+
+    def any_step_ending(self) -> None:
+        """Keeps training from running so far ahead of a device that a step's inputs are gone."""
+        if self._sink.scheduler and self.captured_step is None:
+            self._sink.scheduler.await_step(self._clock.step - _MOST_STEPS_BEHIND)
+        self._catch_up()
+
+    def attempt_ending(self, failed: bool) -> None:
+        """Captures a fault that a device reported after the last step.
+
+        Args:
+            failed: Whether the job has failed.
+        """
+        if self._sink.scheduler:
+            self._catch_up()
+            self._sink.scheduler.finish(failed)
+
+    def detach(self) -> None:
+        """Lets go of the adapter, which holds the models."""
+        self.keep_step = lambda step: None
+
+    @property
+    def step(self) -> int | None:
+        """The step that is being recorded, if one is."""
+        return self._sink.step
+
+    def examine(self, name: str, value: Any) -> None:
+        """Looks for NaN and Inf in a model's result, and makes no row. Call it at every step.
+
+        Args:
+            name: Such as `Net_output_0`.
+            value: The tensor.
+        """
+        self._watched_since.setdefault(name, self._clock.step)
+        self._sink.record(Request(name, "output", due=False), value)
 
     def keep(self, name: str, value: Any) -> None:
-        self._record(Request(f"{CAPTURE}/{name}", CAPTURE, keep=True), value)
+        """Stores a part of the capture.
 
-    def keep_document(self, name: str, document: dict[str, Any]) -> None:
-        self.keep(name, json.dumps(document))
+        Args:
+            name: It is stored as `capture/<name>`.
+            value: A tensor, or a dict, which is stored as JSON.
+        """
+        value = json.dumps(value) if isinstance(value, dict) else value
+        self._sink.record(Request(f"{CAPTURE}/{name}", CAPTURE, keep=True), value)
 
     @contextlib.contextmanager
     def failures_reported(self, name: str) -> Iterator[None]:
+        """Treats an error in the block like a tensor that cannot be recorded.
+
+        Args:
+            name: The part of the capture that the block makes.
+        """
         try:
             yield
         except Exception as error:
-            self._skip(f"{CAPTURE}/{name}", error)
+            self._sink.skip(f"{CAPTURE}/{name}", error)
 
     def _may_be_mask(self, name: str, step: int) -> bool:
         """A model's result is masked from its first step on, or not at all. Elsewhere, a -inf that
         is no mask soon spoils that result."""
-        if step <= self.watched_since.get(name, step):
+        if step <= self._watched_since.get(name, step):
             self._masked.add(name)
         return name in self._masked
 
@@ -75,26 +129,28 @@ class NonfiniteCapture:
             )
         )
 
-    def seen(self, request: Request, value: Any, nans: int, posinfs: int, neginfs: int) -> None:
+    def _seen(self, request: Request, value: Any, nans: int, posinfs: int, neginfs: int) -> None:
         if self.step is not None and self._is_first_fault(request, self.step, nans, posinfs):
             self._capture(request, self.step, not (nans or posinfs))
             self.keep("offender", value)
 
-    def seen_late(self, request: Request, step: int, nans: int, posinfs: int) -> None:
+    def _seen_late(self, request: Request, step: int, nans: int, posinfs: int) -> None:
         """From any thread, for a tensor that was reduced on a device. Its values are gone."""
         if self._late is None and self._is_first_fault(request, step, nans, posinfs):
             self._late = request, step, not (nans or posinfs)
 
-    def catch_up(self, settled_step: int) -> None:
-        if self._late and self.captured_step is None:
-            self._capture(*self._late)
-        self.settled_step = settled_step
+    def _catch_up(self) -> None:
+        if writer := self._sink.attempt.writer:
+            settled_step = writer.ended[0]  # read first: a fault up to there is in `_late` by now
+            if self._late and self.captured_step is None:
+                self._capture(*self._late)
+            self.settled_step = settled_step
 
     def _capture(self, request: Request, step: int, only_neginf: bool) -> None:
         self.captured_step = step
         cause = {"tensor": request.name, "step": step}
         if only_neginf and request.kind in _MAY_BE_MASKED:
             cause["may_be_mask"] = True  # worth a capture, but no rule should stop a job for it
-        self.keep_document("cause", cause)
+        self.keep("cause", cause)
         with self.failures_reported("call"):
             self.keep_step(step)

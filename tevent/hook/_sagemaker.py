@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tevent._session.counters import GLOBAL, counters_of_state
+from tevent._session.listener import Listener
+from tevent._session.session import Session
 from tevent._store.format import FOLDERS
 from tevent._warnings import warn_safely
 from tevent.config._json_file import CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR, read_json_document
@@ -39,7 +41,7 @@ def _counters_of(record: dict[str, Any]) -> dict[str, int]:
     return counters_of_state({"step": step, "mode_steps": mode_steps})
 
 
-class Checkpoints:
+class Checkpoints(Listener):
     def __init__(self, folder: Path, run_root: str, tensorboard_dir: str | None) -> None:
         # These change all the time, and are no checkpoints.
         self._ignored = {os.path.join(run_root, path.partition("/")[0]) for path in FOLDERS}
@@ -80,17 +82,24 @@ class Checkpoints:
                         files[path] = status.st_size, status.st_mtime_ns
         return files
 
-    def step_ended(self, counters: dict[str, int], last_saved_step: int) -> None:
+    def attach(self, session: Session) -> None:
+        self._session = session
+        session.listen(self)
+        if self.counters:
+            session.clock.counters_loaded(self.counters)
+
+    def any_step_ending(self) -> None:
         """Adds a record if a checkpoint was written during the step."""
-        if self._records is None:
+        if self._records is None or self._session.attempt.rank.index:
             return
+        counters = self._session.clock.counters
         earlier, self._seen = self._seen, self._survey()
         if self._seen.items() <= earlier.items():  # pruning old checkpoints makes no new one
             return
         self._records.append(
             {
                 "training-run": self._training_run,
-                "latest-global-step-saved": last_saved_step,
+                "latest-global-step-saved": self._session.last_saved_step,
                 "latest-global-step-seen": counters[GLOBAL],
                 "latest-mode-step": {mode: step for mode, step in counters.items() if step >= 0},
             }

@@ -7,8 +7,8 @@ import sys
 from tevent.exceptions import SMDebugRuntimeError
 
 
-class Agreement:
-    """Building one is a collective too."""
+class StopVote:
+    """Every rank must build one at the same point, since that is a collective too."""
 
     def __init__(self) -> None:
         distributed = sys.modules.get("torch.distributed")

@@ -6,37 +6,37 @@ import contextlib
 import threading
 import time
 
-from tevent._session.attempt import Attempt
-from tevent._session.signals import Notice
+from tevent._session.listener import Listener
+from tevent._session.session import Session
 from tevent._store.files.folder import RunFolder
 from tevent._store.firings import requested_stop
 from tevent._store.format import STOPS
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.read.roster import Roster
-from tevent.exceptions import SMDebugError
-from tevent.hook._stop_vote import Agreement
+from tevent.exceptions import SMDebugError, StopTraining
+from tevent.hook._stop_vote import StopVote
 
 
-class Stop:
-    def __init__(self, attempt: Attempt, synchronised: bool) -> None:
-        self._attempt, self._synchronised = attempt, synchronised
-        self._agreement: Agreement | None = None
-        self._listener: _Listener | None = None
-        self.notice = Notice()
-        self.forget()
+class Stop(Listener):
+    def __init__(self, session: Session, synchronised: bool) -> None:
+        self._session, self._attempt = session, session.attempt
+        self.synchronised = synchronised
+        self.raises = True
+        """False where a trainer reads `should_stop` and ends its loop in its own way."""
+        self._vote: StopVote | None = None
+        self._poller: _Poller | None = None
+        self.went_back()
 
-    def forget(self) -> None:
+    def went_back(self) -> None:
         """A request applies to one attempt."""
-        self.close()
+        self.detach()
         self._own: str | None = None
         self._agreed: str | None = None
-        self._listener, self._since = None, time.time()
-        self._is_open = True
+        self._poller, self._since = None, time.time()
 
-    def close(self) -> None:
-        self._is_open = False
-        if self._listener:
-            self._listener.closed.set()
+    def detach(self) -> None:
+        if self._poller:
+            self._poller.closed.set()
 
     def request(self, reason: str) -> None:
         if self._own is None:
@@ -51,30 +51,34 @@ class Stop:
     @property
     def is_due(self) -> bool:
         attempt = self._attempt
-        if self._synchronised and attempt.rank.world_size > 1:
+        if self.synchronised and attempt.rank.world_size > 1:
             return self._agreed is not None
         # Only a rank that asks is made to list the run: there may be thousands.
-        if self._is_open and not (attempt.writer or self._listener):
-            self._listener = _Listener(attempt.folder, attempt.flush_seconds, self._since)
-        return bool(self._wanted() or (self._listener and self._listener.reason))
+        if not (attempt.writer or self._poller or self._session.clock.is_stopped):
+            self._poller = _Poller(attempt.folder, attempt.flush_seconds, self._since)
+        return bool(self._wanted() or (self._poller and self._poller.reason))
 
-    def at_boundary(self, is_training: bool) -> str | None:
-        """The reason to raise for, once. Only a training step is sure to have all ranks."""
+    def between_steps(self) -> None:
+        """Raises `StopTraining`, once. An evaluation may run on one rank alone, so ranks vote only
+        before a training step."""
+        is_training = self._session.clock.mode in ("GLOBAL", "TRAIN")
         if is_training:
-            self.notice.training_step_begins()
+            self._session.notice.training_step_begins()
         if self._agreed is not None:
-            return None
+            return
         if self._attempt.rank.world_size == 1:
             self._agreed = self._wanted()
-        elif self._synchronised and is_training:
-            self._agreement = self._agreement or Agreement()
+        elif self.synchronised and is_training:
+            self._vote = self._vote or StopVote()
             wanted = self._wanted()
-            if (rank := self._agreement.asking_rank(wanted is not None)) is not None:
+            if (rank := self._vote.asking_rank(wanted is not None)) is not None:
                 self._agreed = wanted or f"worker_{rank} asked for it"
-        return self._agreed
+        if self._agreed is not None and self.raises:
+            self._session.flush()
+            raise StopTraining(self._agreed, self._session.clock.step)
 
 
-class _Listener:
+class _Poller:
     """Looks for requests on a rank that has no writer to do so."""
 
     def __init__(self, folder: RunFolder, seconds: float, since: float) -> None:

@@ -1,6 +1,6 @@
 """Records the engines of PyTorch-Ignite."""
 
-from tevent._extras import require
+from tevent.adapter import require
 
 require("torch", extra="ignite")
 require("ignite", extra="ignite")

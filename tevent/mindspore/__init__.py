@@ -1,6 +1,6 @@
 """Records MindSpore networks."""
 
-from tevent._extras import require
+from tevent.adapter import require
 
 require("mindspore", extra="mindspore")
 

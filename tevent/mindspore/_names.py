@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
+
+from mindspore import nn
+
+from tevent.adapter import unused_label
+from tevent.exceptions import SMDebugTypeError
+
+
+def checked_cell(cell: object) -> Any:
+    if not isinstance(cell, nn.Cell):
+        raise SMDebugTypeError(
+            f"expected a mindspore.nn.Cell, not {cell!r}; "
+            "record_tensor_value() records a functional loss"
+        )
+    return cell
 
 
 class Root:
@@ -17,10 +30,7 @@ class Root:
 
     def __init__(self, cell: Any, earlier: Sequence[Root]) -> None:
         self.cell = cell
-        taken = {root.label for root in earlier}
-        name = type(cell).__name__
-        numbered = (f"{name}{number}" for number in itertools.count(2))
-        self.label = next(n for n in itertools.chain([name], numbered) if n not in taken)
+        self.label = unused_label(type(cell).__name__, {root.label for root in earlier})
         self._prefix = ""
         if any(root.layers().keys() & self.layers().keys() for root in earlier):
             self._prefix = f"{self.label}."

@@ -8,22 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from mindspore import nn
 from mindspore.graph.api import _pynative_executor, _PyNativeExecutor
 
 from tevent.mindspore._backward_pass import BackwardPass
 
-
-class Listener(Protocol):
-    def _cell_called(self, cell: Any, args: Any, kwargs: Any) -> None: ...
-    def _cell_returned(self, cell: Any, output: Any) -> None: ...
-    def _cell_left(self, cell: Any) -> None: ...
-    def _backward_ended(self, backward: BackwardPass) -> None: ...
-
-
-_listeners: dict[Listener, None] = {}
 # The cells that a backward pass calls, and the passes that it starts, are recomputations.
 _in_backward = False
 
@@ -34,17 +25,17 @@ def is_differentiating() -> bool:
 
 
 def _call_cell(call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
-    listeners = () if _in_backward else tuple(_listeners)
+    listeners = () if _in_backward else tuple(cell_listeners.listeners)
     try:
         for listener in listeners:
-            listener._cell_called(cell, args, kwargs)
+            listener.cell_called(cell, args, kwargs)
         output = call(cell, *args, **kwargs)
         for listener in listeners:
-            listener._cell_returned(cell, output)
+            listener.cell_returned(cell, output)
         return output
     finally:
         for listener in listeners:
-            listener._cell_left(cell)
+            listener.cell_left(cell)
 
 
 def _run_backward(run: Callable[..., Any], executor: Any, /, *args: Any) -> Any:
@@ -57,17 +48,21 @@ def _run_backward(run: Callable[..., Any], executor: Any, /, *args: Any) -> Any:
     if not nested:
         _, operation, weights, positions, _, *arguments = args
         backward = BackwardPass(operation, weights, positions, arguments, result)
-        for listener in tuple(_listeners):
-            listener._backward_ended(backward)
+        for listener in tuple(backward_listeners.listeners):
+            listener.backward_ended(backward)
     return result
 
 
 class _Patch:
+    """Wraps one method of a class for as long as it has listeners."""
+
     def __init__(self, owner: type, name: str, around: Callable[..., Any]) -> None:
         self._owner, self._name, self._around = owner, name, around
         self._wrapper: Any = None
+        self.listeners: dict[Any, None] = {}
 
-    def apply(self) -> None:
+    def add(self, listener: object) -> None:
+        self.listeners[listener] = None
         if self._wrapper is None:
             method, around = vars(self._owner)[self._name], self._around
 
@@ -78,24 +73,13 @@ class _Patch:
             self._wrapper = wrapper
             setattr(self._owner, self._name, wrapper)
 
-    def revert(self) -> None:
+    def discard(self, listener: object) -> None:
         """Where another library has wrapped the wrapper since, it stays, and only passes on."""
-        if vars(self._owner)[self._name] is self._wrapper:
+        self.listeners.pop(listener, None)
+        if not self.listeners and vars(self._owner)[self._name] is self._wrapper:
             setattr(self._owner, self._name, self._wrapper.__wrapped__)
             self._wrapper = None
 
 
-_PATCHES = _Patch(nn.Cell, "__call__", _call_cell), _Patch(_PyNativeExecutor, "grad", _run_backward)
-
-
-def listen(listener: Listener) -> None:
-    _listeners[listener] = None
-    for patch in _PATCHES:
-        patch.apply()
-
-
-def stop_listening(listener: Listener) -> None:
-    _listeners.pop(listener, None)
-    if not _listeners:
-        for patch in _PATCHES:
-            patch.revert()
+cell_listeners = _Patch(nn.Cell, "__call__", _call_cell)
+backward_listeners = _Patch(_PyNativeExecutor, "grad", _run_backward)

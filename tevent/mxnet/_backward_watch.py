@@ -12,7 +12,7 @@ from mxnet.gluon import Parameter
 from tevent.mxnet._taps import Tap
 
 
-class GradientWatch:
+class BackwardWatch:
     """Lasts for one step. After each backward pass, `report` gets each parameter that the pass
     wrote, last first, with all of its replicas that have been written so far.
 

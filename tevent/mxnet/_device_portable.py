@@ -14,9 +14,7 @@ from mxnet.ndarray import NDArray
 from mxnet.ndarray.ndarray import DLContext, DLDataType, DLManagedTensor
 from numpy.typing import NDArray as HostArray
 
-from tevent._core.view import locate
-from tevent._devices.device import Bytes, DeviceTensor, Reader, Wait
-from tevent._devices.portable import SCALES, PortableDevice
+from tevent.adapter.gpu import SCALES, Bytes, DeviceTensor, PortableDevice, Reader, Wait, locate
 
 _DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
 

@@ -11,13 +11,11 @@ import numpy as np
 from mxnet import autograd, nd
 from mxnet.ndarray import NDArray
 
-from tevent._core.view import locate
-from tevent._devices import kernel, paths
-from tevent._devices.device import Device, DeviceTensor, Parts, Transfer
+from tevent.adapter.gpu import Device, DeviceTensor, Parts, Transfer, kernel, locate, paths
 from tevent.mxnet._device_portable import MXNetPortable, flattened
 
 if TYPE_CHECKING:
-    from tevent._devices.fused import Launcher
+    from tevent.adapter.cuda import Launcher
 
 
 def described(device: Device, array: NDArray) -> DeviceTensor:

@@ -12,7 +12,7 @@ from mxnet.gluon import Block, HybridBlock
 from mxnet.ndarray import CachedOp, NDArray
 from mxnet.symbol import Group, Symbol
 
-from tevent._session.nested import leaves_of_type
+from tevent.adapter import leaves_of_type
 from tevent.mxnet._monitor import listening, monitor
 from tevent.mxnet._names import descendants
 from tevent.mxnet._tracing import Sighting, same_computation, trace

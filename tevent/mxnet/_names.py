@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from mxnet.gluon import Block, Parameter
+
+from tevent.adapter import unused_label
+from tevent.exceptions import SMDebugTypeError
 
 
 def descendants(block: Block) -> Iterator[Block]:
@@ -16,9 +18,10 @@ def descendants(block: Block) -> Iterator[Block]:
         yield from descendants(child)
 
 
-def _unused(name: str, taken: Container[str]) -> str:
-    numbered = (f"{name}.{number}" for number in itertools.count(2))
-    return next(n for n in itertools.chain([name], numbered) if n not in taken)
+def checked_block(block: object) -> Block:
+    if not isinstance(block, Block):
+        raise SMDebugTypeError(f"expected a Gluon Block, not {block!r}")
+    return block
 
 
 class Models:
@@ -53,7 +56,7 @@ class Models:
         name = self._earlier_names.get(block)
         if name is None:
             is_free = block.name and block.name not in self._taken
-            name = block.name if is_free else _unused(place, self._taken)
+            name = block.name if is_free else unused_label(place, self._taken, ".")
         self.names[block] = name
         self._taken.add(name)
         for key, child in block._children.items():
@@ -64,7 +67,8 @@ class Models:
             for name, parameter in block.params.items():
                 if parameter not in self.parameters:
                     if name in self._parameter_names:
-                        name = _unused(f"{self.names[root]}.{name}", self._parameter_names)
+                        path = f"{self.names[root]}.{name}"
+                        name = unused_label(path, self._parameter_names, ".")
                     self.parameters[parameter] = name
                     self._parameter_names.add(name)
 

@@ -12,7 +12,7 @@ from mxnet.gluon import Block, HybridBlock
 from mxnet.name import NameManager
 from mxnet.symbol import Symbol
 
-from tevent._session.nested import leaves_of_type
+from tevent.adapter import leaves_of_type
 from tevent.mxnet._names import descendants
 from tevent.mxnet._taps import Tap
 

@@ -14,7 +14,7 @@ from tevent.pytorch._compiling import never_compiled
 _engine = torch.autograd.Variable._execution_engine
 
 
-class GradientWatch:
+class BackwardWatch:
     """`report` gets the parameters in the order in which their gradients were computed."""
 
     def __init__(self, report: Callable[[list[torch.Tensor]], None]) -> None:

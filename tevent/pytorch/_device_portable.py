@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tevent._devices.device import Bytes, DeviceTensor, Reader, Wait
-from tevent._devices.portable import SCALES, PortableDevice
+from tevent.adapter.gpu import SCALES, Bytes, DeviceTensor, PortableDevice, Reader, Wait
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "uint32", "int64", "uint64")
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED

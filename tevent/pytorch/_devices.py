@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tevent._core.view import itemsize_of
-from tevent._devices import paths
-from tevent._devices.device import Device, DeviceTensor
+from tevent.adapter.gpu import Device, DeviceTensor, itemsize_of, paths
 from tevent.pytorch._device_portable import TorchPortable, in_memory_order
 
 if TYPE_CHECKING:
-    from tevent._devices.fused import Memory
+    from tevent.adapter.cuda import Memory
 
 
 def _is_nvidia(device: torch.device) -> bool:
@@ -37,8 +35,7 @@ def described(device: Device, tensor: torch.Tensor) -> DeviceTensor:
 
 
 def _locate(device: torch.device, tensors: Sequence[DeviceTensor], in_order: bool) -> list[Memory]:
-    from tevent._devices.driver import LEGACY_STREAM
-    from tevent._devices.fused import Memory
+    from tevent.adapter.cuda import LEGACY_STREAM, Memory
 
     # The bindings can be told to take 0 for the per-thread stream, which PyTorch never means.
     stream = torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
@@ -49,7 +46,7 @@ def _locate(device: torch.device, tensors: Sequence[DeviceTensor], in_order: boo
 
 
 def _checked_fused(device: torch.device, portable: Device) -> Device:
-    from tevent._devices.fused import FusedDevice
+    from tevent.adapter.cuda import FusedDevice
 
     launcher = paths.launcher_of(device.index or 0)
     fused = FusedDevice(launcher, functools.partial(_locate, device), stream_ordered=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tevent._session.sources import bytes_reached, refuse_storage
+from tevent.adapter import bytes_reached, refuse_storage
 from tevent.pytorch._devices import choice_for
 
 _functorch: Any = torch._C._functorch

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tevent.adapter import unused_label
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._shards import sharded_originals
 
@@ -58,10 +59,7 @@ class Root:
 
     def __init__(self, module: nn.Module, earlier: Sequence[Root]) -> None:
         self.module = module
-        taken = {root.label for root in earlier}
-        name = class_name(module)
-        numbered = (f"{name}{number}" for number in itertools.count(2))
-        self.label = next(n for n in itertools.chain([name], numbered) if n not in taken)
+        self.label = unused_label(class_name(module), {root.label for root in earlier})
         self._layer_prefix = ""
         self.survey()
         if any(root.layers.keys() & self.layers.keys() for root in earlier):

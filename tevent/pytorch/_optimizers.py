@@ -1,4 +1,4 @@
-"""Follows the updates of the registered optimizers, also those that a loss scaler skips."""
+"""Reports the registered optimizers' updates to the clock, also those that a scaler skips."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from tevent.adapter import Clock, OptimizerTurn
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._compiling import never_compiled
 
-# How often one optimizer may update while a step waits for another. A WGAN's critic takes 5.
-MOST_UPDATES_IN_A_STEP = 16
 UNKNOWN_SCALE = "the optimizers have different scalers, so it is not known which one scaled it"
 
 
@@ -65,6 +64,7 @@ class _ScalerStep:
 
 
 _Event = Callable[["OptimizerWatch"], None]
+_Events = tuple[_Event, _Event, _Event]
 
 
 class OptimizerWatch:
@@ -72,13 +72,11 @@ class OptimizerWatch:
     and after the scaler's `step`."""
 
     def __init__(
-        self, optimizer: Optimizer, scaler: Any, number: int, events: tuple[_Event, _Event, _Event]
+        self, optimizer: Optimizer, scaler: Any, clock: Clock, turn: OptimizerTurn, events: _Events
     ) -> None:
-        self.optimizer, self.scaler, self.number = optimizer, scaler, number
+        self.optimizer, self.scaler, self._clock, self.turn = optimizer, scaler, clock, turn
         self._before, self._after, self._scaled = events
-        self.updates = 0
-        """In this round."""
-        self.idle = self.has_updated = False
+        self.has_updated = False
         self.found_inf: list[torch.Tensor] = []
         """The scaler's flags for the last update, one for each device."""
         self._updating = False
@@ -103,9 +101,8 @@ class OptimizerWatch:
 
     def learning_rate_name(self, group: int) -> str:
         """`learning_rate2.1` is that of the second optimizer's second group."""
-        return (
-            f"learning_rate{self.number if self.number > 1 else ''}{f'.{group}' if group else ''}"
-        )
+        number = self.turn.number
+        return f"learning_rate{number if number > 1 else ''}{f'.{group}' if group else ''}"
 
     @property
     def scale(self) -> torch.Tensor | None:
@@ -117,14 +114,15 @@ class OptimizerWatch:
     @never_compiled
     def begin(self, *_: object) -> None:
         if not self._updating:
+            self._clock.work_began()
             self._before(self)
             self._updating = True
 
     @never_compiled
     def _end(self, *_: object) -> None:
         if self._updating:
-            self._updating = self.idle = False
-            self.updates, self.has_updated = self.updates + 1, True
+            self._updating, self.has_updated = False, True
+            self._clock.update_ended(self.turn)
         self._after(self)
 
     def scaler_stepped(self, key: int) -> None:
@@ -136,47 +134,24 @@ class OptimizerWatch:
 
 
 class Optimizers(list[OptimizerWatch]):
-    """A round lasts until each of them has updated."""
-
-    def add(self, optimizer: Optimizer, scaler: Any, events: tuple[_Event, _Event, _Event]) -> None:
-        """It takes over from one with the same parameters, or from one that has already updated
-        some of them. Those registered together may overlap, as an InfoGAN's do."""
+    def add(self, optimizer: Optimizer, scaler: Any, clock: Clock, events: _Events) -> None:
+        """The new optimizer takes over from one with the same parameters, or from one that has
+        already updated some of them. Those registered together may overlap, as an InfoGAN's do."""
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
         def gives_way(watch: OptimizerWatch) -> bool:
             theirs = set(map(id, watch.parameters()))
             return theirs == own or (watch.has_updated and not own.isdisjoint(theirs))
 
-        was_over, replaced = self.round_is_over(), list(filter(gives_way, self))
-        number = replaced[0].number if replaced else max((w.number for w in self), default=0) + 1
+        replaced = list(filter(gives_way, self))
+        turn = clock.optimizer_added(type(optimizer).__name__, [watch.turn for watch in replaced])
         for watch in replaced:
             watch.remove()
             self.remove(watch)
-        self.append(OptimizerWatch(optimizer, scaler, number, events))
-        self[-1].updates = int(was_over)  # so that the round stays over
-
-    def begin_round(self) -> None:
-        for watch in self:
-            watch.updates, watch.found_inf = 0, []
-
-    def have_updated(self) -> bool:
-        """Whether any has, in this round."""
-        return any(watch.updates for watch in self)
-
-    def round_is_over(self) -> bool:
-        return all(watch.updates or watch.idle for watch in self) and self.have_updated()
-
-    def give_up_on_idle(self) -> list[OptimizerWatch]:
-        """Rounds do not wait for these again until they have updated."""
-        if max(watch.updates for watch in self) < MOST_UPDATES_IN_A_STEP:
-            return []
-        idle = [watch for watch in self if not (watch.updates or watch.idle)]
-        for watch in idle:
-            watch.idle = True
-        return idle
+        self.append(OptimizerWatch(optimizer, scaler, clock, turn, events))
 
     def updated_parameters(self) -> set[int]:
-        return {id(p) for watch in self if watch.updates for p in watch.parameters()}
+        return {id(p) for watch in self if watch.turn.updates for p in watch.parameters()}
 
     def scales(self) -> list[torch.Tensor | None]:
         """The distinct ones. With several, only an optimizer's own parameters have a known one."""

@@ -1,50 +1,100 @@
-"""What one plan wants of the registered models' parameters."""
+"""Records parameters and buffers as a step begins."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
+from torch.nn.parameter import is_lazy
 
-from tevent._core.recorder import Request
-from tevent._session.plan import Plan
+from tevent.adapter import Listener, NonfiniteCapture, Plan, Request, Session
+from tevent.config import FINAL, CollectionKeys
+from tevent.pytorch._due import DueParameters, due_parameters
+from tevent.pytorch._memory import require_memory
+from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
-from tevent.pytorch._tensors import is_plain
+from tevent.pytorch._shards import local_part
+from tevent.pytorch._sink import Offer, TorchSink
+from tevent.pytorch._tensors import is_capturing
 
-_HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+
+def _holds_nan(parameter: torch.Tensor) -> bool:
+    """Waits for the device. A parameter that cannot be read is passed over in silence."""
+    try:
+        require_memory(part := local_part(parameter))
+        return bool(part.isnan().any())
+    except Exception:
+        return False
 
 
-class DueParameters:
-    def __init__(self, plan: Plan, roots: list[Root]) -> None:
-        self.requests: list[Request] = []
-        self.parameters: list[torch.Tensor] = []
-        self.gradients: dict[int, list[Request]] = {}
-        """By the id of the parameter."""
-        self.differentiated: list[torch.Tensor] = []
-        self.names: dict[int, str] = {}
-        """Of all parameters, by id."""
-        self._plain_at: tuple[list[int], list[int]] | None = None
-        for root in roots:
+class Parameters(Listener):
+    def __init__(self, session: Session, sink: TorchSink, models: Models) -> None:
+        self._session, self._sink, self._models = session, sink, models
+        self._lazy: list[Offer] = []
+        """The due parameters that a forward pass has yet to make."""
+        self._evaluated: set[int] = set()
+        """The ids of the models whose last call in this step was an evaluation."""
+
+    def step_began(self, plan: Plan) -> None:
+        self._lazy = []
+        self._evaluated.clear()
+        self._record(plan, due_parameters(plan, self._models), self._models.roots)
+
+    def record_model(self, plan: Plan, root: Root) -> None:
+        self._record(plan, DueParameters(plan, [root]), [root])
+
+    def _record(self, plan: Plan, due: DueParameters, roots: list[Root]) -> None:
+        sink = self._sink
+        if sink.recorder and due.can_be_read_directly():
+            sink.recorder.record_each(
+                due.requests,
+                due.parameters,
+                lambda index, error: sink.skip(due.requests[index].name, error),
+            )
+        else:
+            self._record_unless_lazy(zip(due.requests, due.parameters, strict=True))
+        if CollectionKeys.BUFFERS in self._session.planner.selection.opted_in:
+            sink.record_all(
+                (request, buffer)
+                for root in roots
+                for name, buffer in root.buffers().items()
+                if (request := plan.request(f"buffer/{name}", "buffer"))
+            )
+
+    def _record_unless_lazy(self, offers: Iterable[Offer]) -> None:
+        ready: list[Offer] = []
+        for offer in offers:
+            (self._lazy if is_lazy(offer[1]) else ready).append(offer)
+        self._sink.record_all(ready)
+
+    def model_called(self, model: Any) -> None:
+        """If a validation began the step, perhaps with averaged weights swapped in, the parameters
+        are taken again when training goes on."""
+        if not (plan := self._session.plan):
+            return
+        clock = self._session.clock
+        if not torch.is_grad_enabled():
+            if not (model.training or clock.explicit):
+                self._evaluated.add(id(model))
+        elif id(model) in self._evaluated and not clock.has_updated:
+            self._evaluated.remove(id(model))
+            self.record_model(plan, next(r for r in self._models.roots if r.module is model))
+
+    def model_returned(self) -> None:
+        lazy, self._lazy = self._lazy, []
+        self._record_unless_lazy(lazy)
+
+    def finishing(self) -> None:
+        """Where no loss or capture would show a NaN since the last saved step, a parameter must."""
+        session = self._session
+        if session.plan or session.has_seen_loss or session.find(NonfiniteCapture):
+            return
+        for root in self._models.roots if self._sink.recorder and not is_capturing() else ():
             for name, parameter in root.parameters.items():
-                self.names.setdefault(id(parameter), name)
-                if request := plan.request(name, "parameter"):
-                    self.requests.append(request)
-                    self.parameters.append(parameter)
-                if request := plan.request(f"gradient/{name}", "gradient"):
-                    self.gradients.setdefault(id(parameter), []).append(request)
-                    self.differentiated.append(parameter)
+                if parameter.requires_grad and _holds_nan(parameter):
+                    self._sink.record(Request(FINAL + name, "parameter"), parameter)
+                    return
 
-    def can_be_read_directly(self) -> bool:
-        """Whether the core may take the parameters as they are. Checking each costs more than
-        reducing a small one, so that is repeated only when one of them has moved in memory,
-        or its storage has been resized."""
-        if self._plain_at is None or self._places() != self._plain_at:
-            plain = _HAS_EXCHANGE_API and all(map(is_plain, self.parameters))
-            self._plain_at = self._places() if plain else None
-        return self._plain_at is not None
-
-    def _places(self) -> tuple[list[int], list[int]] | None:
-        try:
-            storages = map(torch.Tensor.untyped_storage, self.parameters)
-            sizes = list(map(torch.UntypedStorage.nbytes, storages))
-            return list(map(torch.Tensor.data_ptr, self.parameters)), sizes
-        except RuntimeError:
-            return None
+    def detach(self) -> None:
+        self._lazy = []

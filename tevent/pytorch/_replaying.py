@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from tevent._store.format import CAPTURE
 from tevent._store.read.values import VALUE_COLUMNS, has_value
-from tevent.config._spelling import did_you_mean
+from tevent.config import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.pytorch import _batches, _generators
 from tevent.pytorch._names import class_name, unwrapped

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-import tevent.hook
-from tevent._core.recorder import Request
-from tevent._devices.device import GraphCapture
+from tevent.adapter import Request, Sink
+from tevent.adapter.gpu import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._memory import require_memory
 from tevent.pytorch._shards import is_distributed, local_part, place_of
@@ -50,38 +49,39 @@ def unscaled(scale: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Ten
     return [t * inverse.to(t.device, non_blocking=not t.is_cpu) for t in tensors]
 
 
-class Recording(tevent.hook.Hook):
-    _TENSOR_TYPES = torch.Tensor
+class TorchSink(Sink):
+    tensor_types = torch.Tensor
 
-    def _source(self, value: Any) -> object:
+    def source(self, value: Any) -> object:
         if type(value) is not torch.Tensor:
             if not isinstance(value, torch.Tensor):
-                return super()._source(value)
+                return super().source(value)
             if is_distributed(value) and place_of(value) is None:  # a scalar, such as a norm
                 value = local_part(value)
         return tensor_source(value)
 
-    def _record(self, request: Request, value: Any) -> None:
+    def record(self, request: Request, value: Any) -> None:
         if type(value) is torch.Tensor or not is_distributed(value):
-            super()._record(request, value)
+            super().record(request, value)
         else:
-            self._record_all([(request, value)])
+            self.record_all([(request, value)])
 
-    def _record_all(self, offers: Iterable[Offer]) -> None:
-        if local := self._localised(offers):
-            self._record_many([request for request, _ in local], [tensor for _, tensor in local])
+    def record_all(self, offers: Iterable[Offer]) -> None:
+        if local := self.localised(offers):
+            self.record_many([request for request, _ in local], [tensor for _, tensor in local])
 
-    def _has_memory(self, request: Request, tensor: torch.Tensor) -> bool:
+    def has_memory(self, request: Request, tensor: torch.Tensor) -> bool:
         try:
             require_memory(tensor)
         except Exception as error:
-            self._skip(request.name, error)
+            self.skip(request.name, error)
             return False
         return True
 
-    def _computed(self, offers: list[Offer], compute: Compute) -> list[Offer]:
-        """A tensor operation of the hook's own may fail, as for want of memory."""
-        if not (offers := [offer for offer in offers if self._has_memory(*offer)]):
+    def computed(self, offers: list[Offer], compute: Compute) -> list[Offer]:
+        """Applies an operation of the hook's own. If that fails, as for want of memory, the tensors
+        are skipped."""
+        if not (offers := [offer for offer in offers if self.has_memory(*offer)]):
             return []
         try:
             if is_capturing():
@@ -90,12 +90,12 @@ class Recording(tevent.hook.Hook):
                 results = compute([tensor for _, tensor in offers])
         except Exception as error:
             for request, _ in offers:
-                self._skip(request.name, error)
+                self.skip(request.name, error)
             return []
         return [(request, result) for (request, _), result in zip(offers, results, strict=True)]
 
-    def _localised(self, offers: Iterable[Offer]) -> list[Offer]:
-        """Each DTensor gives way to its local part, with a request that says where that lies."""
+    def localised(self, offers: Iterable[Offer]) -> list[Offer]:
+        """Replaces each DTensor by its local part, with a request that says where that lies."""
         local = []
         for request, tensor in offers:
             if type(tensor) is torch.Tensor or not is_distributed(tensor):
@@ -104,10 +104,10 @@ class Recording(tevent.hook.Hook):
             try:
                 place = place_of(tensor)
             except SMDebugTypeError as error:
-                self._skip(request.name, error)
+                self.skip(request.name, error)
                 continue
-            if place and self.include_workers == "one":
-                self._warn_once(
+            if place and not self.attempt.all_workers:
+                self.warn_once(
                     "one shard",
                     f"{request.name!r} is sharded, and only rank 0's part of such tensors is "
                     "recorded; include_workers='all' records the whole",

@@ -10,13 +10,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tevent._session.nested import leaves_of_type
-from tevent.hook._capture import NonfiniteCapture
+from tevent.adapter import Listener, NonfiniteCapture, leaves_of_type
 from tevent.pytorch import _batches
 from tevent.pytorch._generators import GeneratorStates
 from tevent.pytorch._memory import copy_of
 from tevent.pytorch._names import Root
-from tevent.pytorch._taps import Taps
+from tevent.pytorch._taps import Taps, in_backward_pass
 from tevent.pytorch._tensors import is_plain
 
 # A device's rows come late. Each step that waits for them holds a copy of the parameters.
@@ -141,7 +140,7 @@ class _Call:
             "updated_since": _versions(self.parameters.values()) != self.versions
             or _sample(self.smallest) != self.sample,
         }
-        capture.keep_document(f"{label}/call", description)
+        capture.keep(f"{label}/call", description)
 
 
 class _Targets:
@@ -156,7 +155,7 @@ class _Targets:
             capture.keep(f"{label}/input/{index}", tensor)
 
 
-class Snapshots:
+class Snapshots(Listener):
     def __init__(self, capture: NonfiniteCapture) -> None:
         self._capture = capture
         capture.keep_step = self._keep_step
@@ -176,16 +175,16 @@ class Snapshots:
         called = functools.partial(self._called, label, remember)
         self._taps.append(Taps(module, called, returned, first=True))
 
-    def remove(self) -> None:
-        for taps in self._taps:
-            taps.remove()
+    def detach(self) -> None:
+        while self._taps:
+            self._taps.pop().remove()
         self._calls.clear()
 
     def _open_step(self) -> int | None:
         """None where there is nothing to do, as in a checkpoint's recomputation."""
         capture = self._capture
         if capture.captured_step in (None, capture.step):
-            return capture.step if torch._C._current_graph_task_id() == -1 else None
+            return None if in_backward_pass() else capture.step
         return None
 
     def _called(self, label: str, remember: Any, args: Any, kwargs: Any) -> None:
@@ -206,13 +205,11 @@ class Snapshots:
 
     def _returned(self, label: str, args: Any, output: Any) -> None:
         """Results are looked at even at a step that saves nothing, and before any update."""
-        if (step := self._open_step()) is None or self._capture.captured_step is not None:
+        if self._open_step() is None or self._capture.captured_step is not None:
             return
         for index, tensor in enumerate(leaves_of_type(output, torch.Tensor)):
-            name = f"{label}_output_{index}"
-            self._capture.watched_since.setdefault(name, step)
             if tensor.is_floating_point() and (is_plain(tensor) or reports_late(tensor.device)):
-                self._capture.examine(name, "output", tensor)
+                self._capture.examine(f"{label}_output_{index}", tensor)
 
     def _keep_step(self, step: int) -> None:
         for label, call in self._calls.get(step, {}).items():

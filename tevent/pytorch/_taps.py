@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import nn
 
-from tevent._session.nested import leaves_of_type
+from tevent.adapter import leaves_of_type
 from tevent.pytorch._compiling import (
     FromGraph,
     GraphCallback,
@@ -21,12 +21,18 @@ from tevent.pytorch._compiling import (
 
 _is_compiling = torch.compiler.is_compiling
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)
+_current_graph_task = torch._C._current_graph_task_id
 _Callback = Callable[[Any, Any], None]
 _Registry = dict[int, Any]
 
 InGraph = Literal["nothing", "call", "tensors", "break"]
 """What a tap becomes in a compiled graph: nothing, a call without arguments, a call with a flat
 tuple of the tensors, or a graph break, after which it gets the arguments as they are."""
+
+
+def in_backward_pass() -> bool:
+    """A forward call made then is a checkpoint's recomputation, which adds no steps and no rows."""
+    return _current_graph_task() != -1
 
 
 class _Tap:

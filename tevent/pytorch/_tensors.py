@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from tevent._devices.device import GraphCapture
+from tevent.adapter.gpu import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._device_portable import is_capturing
 from tevent.pytorch._devices import choice_for, described

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from tevent._session.plan import Plan
-from tevent.config._collection import CollectionKeys
-from tevent.config._selection import Selection
+from tevent.adapter import Plan
+from tevent.config import CollectionKeys, Selection
 from tevent.pytorch._names import Root
 from tevent.pytorch._taps import Taps
 
 
-def silent_layers(root: Root, taps: dict[str, Taps], plan: Plan, selection: Selection) -> list[str]:
+def uncalled_layers(
+    root: Root, taps: dict[str, Taps], plan: Plan, selection: Selection
+) -> list[str]:
     """Most models have a layer that is never called, so a pattern that selects all layers alike
-    counts only where a whole model, or a whole compiled part, is silent."""
+    counts only where a whole model, or a whole compiled part, was not called."""
 
     def holders(name: str) -> int:
         probes = f"{name}_input_0", f"{name}_output_0", f"activation_gradient/{name}_output_0"
@@ -30,16 +31,16 @@ def silent_layers(root: Root, taps: dict[str, Taps], plan: Plan, selection: Sele
     }
     unheard = {name for name, each in due.items() if not each.fired}
     catch_all = holders("\0") | losses
-    silent = {name for name in unheard if name == root.label or holders(name) & ~catch_all}
+    uncalled = {name for name in unheard if name == root.label or holders(name) & ~catch_all}
     for part in _wholes(root.module) if unheard else ():
         inner = {id(module) for module in part.modules() if module is not part}
         names = {name for name, each in due.items() if id(each.module) in inner}
         if names <= unheard:
-            silent |= names
-    for name in silent:
+            uncalled |= names
+    for name in uncalled:
         for collection in selection.named_by(holders(name)):
             plan.excuse(collection.name)
-    return [name for name in due if name in silent]
+    return [name for name in due if name in uncalled]
 
 
 def _is_callable(module: nn.Module) -> bool:

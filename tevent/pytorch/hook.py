@@ -7,107 +7,164 @@ from typing import Any
 import torch
 from torch import nn
 
-import tevent.hook
-from tevent._session import arguments
-from tevent.config._collection import CollectionKeys
+from tevent import adapter
+from tevent.config import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
+from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._layers import Layers
-from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
-from tevent.pytorch._optimizers import checked_optimizer, checked_scaler
-from tevent.pytorch._parameters import DueParameters
+from tevent.pytorch._models import Models
+from tevent.pytorch._names import checked_module, class_name, unwrapped
+from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_scaler
+from tevent.pytorch._output_gradients import OutputGradients
+from tevent.pytorch._parameters import Parameters
 from tevent.pytorch._shards import refuse_flattened
+from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
+from tevent.pytorch._updates import Updates
 
 __all__ = ["Hook"]
 
 
-class Hook(Layers):
-    """Each call of a registered model begins a step, unless `register_optimizer` or `begin_step`
-    is used."""
+class Hook(adapter.Hook):
+    """Records PyTorch models. It takes the arguments of `tevent.Hook`.
 
-    def _attach_nothing(self) -> None:
-        super()._attach_nothing()
-        self._snapshots = Snapshots(self._nonfinite) if self._nonfinite else None
+    Each call of a registered model begins a step, unless `register_optimizer` or `begin_step` is
+    used.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> with Hook("runs/pytorch", include_collections=["gradients"]) as hook:
+        ...     hook.register_module(model)
+        ...     model(torch.ones(2)).backward()
+        >>> import tevent
+        >>> tevent.create_trial("runs/pytorch").tensor_names()
+        ['gradient/Linear_bias', 'gradient/Linear_weight']
+    """
+
+    sink_class = TorchSink
+
+    def add_listeners(self, session: adapter.Session) -> None:
+        sink, optimizers, listen = session.sink, Optimizers(), session.listen
+        assert isinstance(sink, TorchSink)
+        models = self._models = listen(Models(session))
+        self._parameters = listen(Parameters(session, sink, models))
+        self._gradients = listen(Gradients(session, sink, models, optimizers))
+        self._updates = listen(Updates(session, sink, models, optimizers, self._gradients))
+        listen(Layers(session, models, listen(OutputGradients(session, sink, optimizers))))
+        self._capture = session.find(adapter.NonfiniteCapture)
+        self._snapshots = self._capture and listen(Snapshots(self._capture))
 
     def register_module(self, module: nn.Module) -> None:
-        """Records the model's parameters and gradients, and its layers' inputs and outputs."""
+        """Records a model's parameters and gradients, and its layers' inputs and outputs.
+
+        Args:
+            module: The model, bare or wrapped by DDP or `torch.compile`. One of PyTorch's own
+                losses goes to `register_loss`.
+
+        Example:
+            >>> with Hook("runs/module") as hook:
+            ...     hook.register_module(torch.nn.Linear(2, 1))
+        """
         inner = unwrapped(checked_module(module))
         if isinstance(inner, nn.modules.loss._Loss):
             self.register_loss(inner)
             return
-        if any(root.module is inner for root in self._roots):
+        if self._is_registered(inner):
             raise AssertionError(f"this {class_name(inner)} is already registered with the hook")
-        if self._closed:
-            self._warn_closed()
+        if not self.session.require_open():
             return
         refuse_flattened(inner)
-        root = Root(inner, self._roots)
-        self._roots.append(root)
-        # DataParallel calls its module once for each device, and a compiled wrapper traces it.
-        called = module
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            called = module.module  # which scripts call directly to evaluate
-            self._replicated.add(module)
+        root, called = self._models.add(module)
         if self._snapshots:  # first, so that the tap which begins the step is called before it
             self._snapshots.watch(root, called)
-        self._tap_model(root, called)
-        self._models_changed()
-        if self._plan:
-            self._record_models(self._plan, DueParameters(self._plan, [root]), [root])
-        self._watch_gradients()
+        self._models.tap(root, called)
+        self._models.changed()
+        if plan := self.session.plan:
+            self._parameters.record_model(plan, root)
+        self._gradients.watch()
 
     register_hook = register_module
 
+    def _is_registered(self, module: nn.Module) -> bool:
+        return any(model is module for model in self.session.models)
+
     def register_optimizer(self, optimizer: torch.optim.Optimizer, scaler: Any = None) -> None:
-        """From now on a training step ends when every registered optimizer has updated. Give the
-        `GradScaler` that steps it, if any, and gradients are recorded unscaled."""
+        """From now on a training step ends when every registered optimizer has updated.
+
+        Args:
+            optimizer: The one whose `step` the script calls.
+            scaler: The `GradScaler` that steps it, if any. Gradients are then recorded unscaled.
+
+        Example:
+            >>> model = torch.nn.Linear(2, 1)
+            >>> with Hook("runs/optimizer") as hook:
+            ...     hook.register_module(model)
+            ...     hook.register_optimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+        """
         optimizer, scaler = checked_optimizer(optimizer), checked_scaler(scaler)
-        if self._closed:
-            self._warn_closed()
-            return
-        if self._passes and not (self._optimizers or self._explicit_steps):
-            self._end_step()  # it was counted by its forward call, and its update went unseen
-        guard_module_hooks(self)  # an optimizer has imported the compiler
-        events = self._update_began, self._update_ended, self._scaler_stepped
-        self._optimizers.add(optimizer, scaler, events)
-        if self._nonfinite and scaler is not None and scaler.is_enabled():
-            self._nonfinite.scales_loss = True
+        if self.session.require_open():
+            guard_module_hooks(self._models)  # an optimizer has imported the compiler
+            self._updates.add(optimizer, scaler)
+            if self._capture and scaler is not None and scaler.is_enabled():
+                self._capture.scales_loss = True
 
     def register_loss(self, loss_module: nn.Module) -> None:
-        """Any module will do. Its outputs belong to `losses`, and its calls count no steps."""
+        """Records a module's outputs in the collection `losses`. Its calls count no steps.
+
+        Args:
+            loss_module: Any module.
+
+        Example:
+            >>> with Hook("runs/loss") as hook:
+            ...     hook.register_loss(torch.nn.MSELoss())
+        """
         name = class_name(checked_module(loss_module))
-        if any(loss is loss_module for loss in self._losses):
+        if self.session.clock.is_stopped or any(m is loss_module for m in self._models.losses):
             return
-        self._losses.append(loss_module)
+        self._models.losses.append(loss_module)
         if self._snapshots:
             self._snapshots.watch_loss(name, loss_module)
         losses = self.get_collection(CollectionKeys.LOSSES)
         if not losses.matches(f"{name}_output_0"):
             losses.add_module_tensors(loss_module)
-        self._models_changed()
+        self._models.changed()
+
+    def register_model_with_loss(self, model: nn.Module) -> None:
+        """For a model that computes its own loss and returns it first, as Hugging Face's do.
+
+        The loss is recorded as `loss_output_0`, whenever the first result is a single number.
+
+        Args:
+            model: It is registered too, unless it already is.
+        """
+        if not self._is_registered(unwrapped(checked_module(model))):
+            self.register_module(model)
+        if self.session.require_open():
+            self._models.tap_own_loss(model)
 
     @never_compiled
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
-        """Offers a functional loss, or any other result, as `<tensor_name>_output_<k>`."""
-        prefix = f"{arguments.tensor_name(tensor_name)}_output"
+        """Offers a functional loss, or any other result, as `<tensor_name>_output_<k>`.
+
+        Args:
+            tensor_name: One that ends in `loss` belongs to the collection `losses`.
+            tensor_value: A tensor, or a tuple, list or dict of them.
+
+        Example:
+            >>> with Hook("runs/functional") as hook:
+            ...     hook.record_tensor_value("nll_loss", torch.tensor(0.7))
+        """
         if not isinstance(tensor_value, torch.Tensor | tuple | list | dict):
             raise SMDebugTypeError(
                 f"{tensor_name!r} must be a torch.Tensor, not a {type(tensor_value).__name__}; "
                 "save_scalar() and save_tensor() take other values"
             )
-        if plan := self._plan_for_saving():
-            self._record_layer(plan, prefix, "output", tensor_value)
-
-    def _detach(self) -> None:
-        if self._snapshots:
-            self._snapshots.remove()
-        super()._detach()
-        self._attach_nothing()
+        self.session.record_result(tensor_name, tensor_value)
 
     # A script may call these from a compiled function.
-    begin_step = never_compiled(tevent.hook.Hook.begin_step)
-    set_mode = never_compiled(tevent.hook.Hook.set_mode)
-    save_scalar = never_compiled(tevent.hook.Hook.save_scalar)
-    save_tensor = never_compiled(tevent.hook.Hook.save_tensor)
-    save_tensors = never_compiled(tevent.hook.Hook.save_tensors)
+    begin_step = never_compiled(adapter.Hook.begin_step)
+    set_mode = never_compiled(adapter.Hook.set_mode)
+    save_scalar = never_compiled(adapter.Hook.save_scalar)
+    save_tensor = never_compiled(adapter.Hook.save_tensor)
+    save_tensors = never_compiled(adapter.Hook.save_tensors)

@@ -1,0 +1,96 @@
+"""The events that a session sends to its listeners."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tevent._session.plan import Plan
+
+
+class Listener:
+    """Watches one sort of thing, such as parameters or layer outputs, and owns its state.
+
+    `Session.listen` attaches a listener. Override the events that it needs; the others cost
+    nothing. Listeners hear each event in the order in which they were attached.
+
+    Example:
+        >>> class Weights(Listener):
+        ...     def __init__(self, session, weights):
+        ...         self.session, self.weights = session, weights
+        ...     def step_began(self, plan):
+        ...         if request := plan.request("weights", "parameter"):
+        ...             self.session.sink.record(request, self.weights)
+    """
+
+    def detach(self) -> None:
+        """The hook has closed. Take everything off the framework's objects, and let go of them."""
+
+    def layer_names(self, layer: Any) -> list[str]:
+        """The names under which a layer is recorded, if this listener knows the layer.
+
+        Args:
+            layer: The framework's object, which the script has added to a collection.
+        """
+        return []
+
+    def replanned(self) -> None:
+        """The collections or the models have changed, so other layers may need watching."""
+
+    def step_began(self, plan: Plan) -> None:
+        """A step has begun at which something is due.
+
+        Args:
+            plan: Says what is due.
+        """
+
+    def step_ending(self, plan: Plan) -> None:
+        """That step is about to end.
+
+        Args:
+            plan: Says what is due.
+        """
+
+    def any_step_ending(self) -> None:
+        """The last moment of every step, due or not."""
+
+    def between_steps(self) -> None:
+        """One step has ended and the next is about to begin. Raising keeps it from beginning."""
+
+    def round_began(self) -> None:
+        """The last round of updates is over, and work on the next begins."""
+
+    def model_called(self, model: Any) -> None:
+        """A registered model is about to run, and the clock knows.
+
+        Args:
+            model: The framework's object.
+        """
+
+    def model_returned(self) -> None:
+        """A registered model has run, in a step at which something is due."""
+
+    def flushing(self) -> None:
+        """All rows are about to be stored, so record whatever is being held back."""
+
+    def flushed(self, seconds: float) -> None:
+        """All rows have been stored.
+
+        Args:
+            seconds: The longest that the caller wants to wait for more.
+        """
+
+    def finishing(self) -> None:
+        """The job is ending without a failure, and its last step is still open."""
+
+    def attempt_began(self) -> None:
+        """The hook has begun to write: at its first step, or after going back to a checkpoint."""
+
+    def attempt_ending(self, failed: bool) -> None:
+        """The attempt's last step has ended, and its writer is still open.
+
+        Args:
+            failed: Whether the job is ending on an error or a signal, so that time is short.
+        """
+
+    def went_back(self) -> None:
+        """The script has gone back to an earlier step, so another attempt will follow."""

@@ -1,0 +1,31 @@
+"""What an adapter needs to have tensors reduced on their own device. See docs/gpu.md."""
+
+from tevent._core.view import itemsize_of
+from tevent._devices import kernel, paths
+from tevent._devices.device import (
+    Bytes,
+    Device,
+    DeviceTensor,
+    GraphCapture,
+    Parts,
+    Reader,
+    Transfer,
+    Wait,
+)
+from tevent._devices.portable import SCALES, PortableDevice
+
+__all__ = [
+    "SCALES",
+    "Bytes",
+    "Device",
+    "DeviceTensor",
+    "GraphCapture",
+    "Parts",
+    "PortableDevice",
+    "Reader",
+    "Transfer",
+    "Wait",
+    "itemsize_of",
+    "kernel",
+    "paths",
+]

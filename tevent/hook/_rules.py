@@ -1,0 +1,37 @@
+"""Runs a hook's rules as its steps end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tevent._core.recorder import Recorder
+from tevent._session.listener import Listener
+from tevent._session.session import Session
+
+if TYPE_CHECKING:
+    from tevent._watching.runner import RuleRunner
+
+
+class Rules(Listener):
+    """Each attempt has a runner of its own. `stop` takes the reason for which a rule wants one."""
+
+    def __init__(self, session: Session, specs: list[object], stop: Callable[[str], None]) -> None:
+        self._sink, self._specs, self._stop = session.sink, specs, stop
+        self._runner: RuleRunner | None = None
+
+    def attempt_began(self) -> None:
+        from tevent._watching.runner import RuleRunner  # only a hook with rules pays for it
+
+        recorder, writer = self._sink.recorder, self._sink.attempt.writer
+        if writer and isinstance(recorder, Recorder):
+            self._runner = RuleRunner(self._specs, writer, recorder, self._stop, self._sink.strict)
+
+    def between_steps(self) -> None:
+        if self._runner:
+            self._runner.check()
+
+    def attempt_ending(self, failed: bool) -> None:
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.finish()
