@@ -11,13 +11,13 @@ from tevent._logging import get_logger
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.write.writer import RunWriter
 from tevent._warnings import warn_safely
-from tevent._watching.own_trial import OwnTrial
 from tevent.exceptions import InsufficientInformationForRuleInvocation, StopTraining
 from tevent.rules import Rule
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._specs import rule_from
 from tevent.rules._step_feed import Cursor
 from tevent.trials import Trial
+from tevent.trials._own_trial import OwnTrial
 
 STEPS_BEFORE_DOUBT = 1000
 

@@ -13,11 +13,11 @@ from tevent._store.records import RUNNING
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._coverage import Coverage, are_telling, unwatched
-from tevent.rules._rows import Source
 from tevent.rules._specs import rule_from
 from tevent.rules._step_feed import Cursor
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
+from tevent.trials._rows import Source
 
 HEALTHY, FIRED, UNCHECKED = "healthy", "fired", "unchecked"
 

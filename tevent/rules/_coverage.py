@@ -8,9 +8,9 @@ import numpy as np
 
 from tevent.analysis._overflows import PERSISTENT
 from tevent.config._naming import is_loss
-from tevent.rules._rows import Mask, Rows
 from tevent.trials import Trial
 from tevent.trials._overview import last_step
+from tevent.trials._rows import Mask, Rows
 from tevent.trials._tensor import GLOBAL
 
 _HOOKS_OWN = re.compile(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)")

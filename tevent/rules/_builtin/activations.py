@@ -10,7 +10,7 @@ import numpy as np
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn, Finding
 from tevent.rules._builtin.parameters import Names, Number, Patterns, Percent
-from tevent.rules._rows import Column, Mask, Rows
+from tevent.trials._rows import Column, Mask, Rows
 
 _LEAST_SAMPLES = 16
 

@@ -18,11 +18,11 @@ from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.parameters import Names, Patterns
 from tevent.rules._builtin.selection import Role, Selection
 from tevent.rules._ledger import MOST_PER_STEP, Verdict
-from tevent.rules._rows import Mask, Rows, Source
 from tevent.rules._step_feed import Cursor
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
+from tevent.trials._rows import Mask, Rows, Source
 
 KEEP_VALUES = "keep the values with ReductionConfig(save_raw_tensor=True)"
 

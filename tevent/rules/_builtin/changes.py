@@ -14,8 +14,8 @@ from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Finding, Selective
 from tevent.rules._builtin.closeness import COMPARED, Tolerance, value_at
 from tevent.rules._builtin.parameters import Flag, Magnitude, OptionalCount, Several
 from tevent.rules._builtin.selection import UPDATES, WEIGHTS, is_included, skipped_steps
-from tevent.rules._rows import TRAIN, Column, Rows
 from tevent.trials._descriptions import some
+from tevent.trials._rows import TRAIN, Column, Rows
 
 
 @dataclass(eq=False, repr=False)

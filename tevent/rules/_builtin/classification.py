@@ -24,7 +24,7 @@ from tevent.rules._builtin.parameters import (
     Text,
 )
 from tevent.rules._builtin.selection import Role, Selection
-from tevent.rules._rows import TRAIN, Column, Rows
+from tevent.trials._rows import TRAIN, Column, Rows
 
 _LEAST_FOR_ERROR_RATE = 10
 _LEAST_FOR_CONFUSION = 50

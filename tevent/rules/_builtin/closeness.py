@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tevent.exceptions import TensorUnavailableForStep
-from tevent.rules._rows import Column, Mask, Rows, as_real
 from tevent.trials import Trial
+from tevent.trials._rows import Column, Mask, Rows, as_real
 
 _EXTREMES, _AVERAGES = ("min", "max"), ("mean", "abs_mean", "std")
 _STATISTICS_ERROR = 2e-6

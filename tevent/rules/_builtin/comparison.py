@@ -16,8 +16,8 @@ from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Selective
 from tevent.rules._builtin.closeness import Tolerance
 from tevent.rules._builtin.parameters import Magnitude, Names, Patterns
 from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
-from tevent.rules._rows import Rows, Source
 from tevent.trials import Trial, create_trial
+from tevent.trials._rows import Rows, Source
 
 _EXACT = ("numel", "zero_count", "nan_count", "min", "max")
 

@@ -14,7 +14,7 @@ from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.losses import Loss, Losses
 from tevent.rules._builtin.parameters import Count, Magnitude, Patterns, Whole
 from tevent.rules._builtin.selection import LOSSES
-from tevent.rules._rows import EVAL, Rows
+from tevent.trials._rows import EVAL, Rows
 
 _VALIDATION = "val|valid|validation|eval|test"
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({_VALIDATION}|train|training)(?![a-z])")

@@ -12,7 +12,7 @@ import numpy as np
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.parameters import Count, Magnitude, Patterns
 from tevent.rules._builtin.selection import LOSSES, WEIGHT_GRADIENTS
-from tevent.rules._rows import Rows
+from tevent.trials._rows import Rows
 
 _NORMAL_RANGE = 3.29  # from the 5th to the 95th percentile, in deviations
 _FLAT = 1e-3

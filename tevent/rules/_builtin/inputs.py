@@ -10,7 +10,7 @@ import numpy as np
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.parameters import Count, Magnitude, Patterns, Whole
-from tevent.rules._rows import Column, Rows
+from tevent.trials._rows import Column, Rows
 
 
 @dataclass(eq=False, repr=False)

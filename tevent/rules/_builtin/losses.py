@@ -12,7 +12,7 @@ import numpy as np
 
 from tevent.rules._builtin.data_sets import UNNAMED, DataSet, data_sets, is_result
 from tevent.rules._builtin.selection import Selection
-from tevent.rules._rows import TRAIN, Rows
+from tevent.trials._rows import TRAIN, Rows
 
 _LONGEST_EVALUATION = 10_000
 

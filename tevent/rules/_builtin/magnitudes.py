@@ -11,7 +11,7 @@ from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn, Finding, Selective
 from tevent.rules._builtin.parameters import Magnitude, Names, OptionalMagnitude, Patterns, Percent
 from tevent.rules._builtin.selection import GRADIENTS, WEIGHT_GRADIENTS
-from tevent.rules._rows import Rows
+from tevent.trials._rows import Rows
 
 
 @dataclass(eq=False, repr=False)

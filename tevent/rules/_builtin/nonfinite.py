@@ -20,7 +20,7 @@ from tevent.rules._builtin.base import Finding, Selective
 from tevent.rules._builtin.parameters import Flag
 from tevent.rules._builtin.selection import EVERYTHING, GRADIENTS, LOSSES
 from tevent.rules._ledger import Verdict
-from tevent.rules._rows import Mask, Rows
+from tevent.trials._rows import Mask, Rows
 
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
 

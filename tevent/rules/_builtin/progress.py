@@ -13,8 +13,8 @@ from tevent.rules._builtin.base import Finding, Selective
 from tevent.rules._builtin.losses import Loss, Losses
 from tevent.rules._builtin.parameters import Count, Flag, Magnitude, Mode
 from tevent.rules._builtin.selection import LOSSES
-from tevent.rules._rows import Rows
 from tevent.trials._index import MODES
+from tevent.trials._rows import Rows
 
 _STANDARD_ERRORS = 4
 _LEAST_PATIENCE = 5

@@ -15,7 +15,7 @@ from tevent.config import _naming
 from tevent.rules._builtin.base import Selective
 from tevent.rules._builtin.parameters import Count, Magnitude
 from tevent.rules._builtin.selection import LOSSES
-from tevent.rules._rows import Column, Rows
+from tevent.trials._rows import Column, Rows
 
 _VALIDATION = re.compile(r"\b(val|valid|validation|eval|test)\b")
 _RIVAL = re.compile(

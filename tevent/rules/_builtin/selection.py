@@ -14,10 +14,10 @@ from tevent.analysis._names import STEP_SKIPPED
 from tevent.config._collection import Collection
 from tevent.config._naming import HAND_SAVED_KINDS, is_loss
 from tevent.config._spelling import did_you_mean
-from tevent.rules._rows import Mask, Rows, Source
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
 from tevent.trials._overview import last_step
+from tevent.trials._rows import Mask, Rows, Source
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from tevent.rules._builtin.base import Selective
 from tevent.rules._builtin.losses import Loss, Losses
 from tevent.rules._builtin.parameters import Magnitude, Several
 from tevent.rules._builtin.selection import GRADIENTS, LOSSES
-from tevent.rules._rows import Rows
 from tevent.trials._descriptions import some
+from tevent.trials._rows import Rows
 
 _MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
 _ROUGHEST = 10.0

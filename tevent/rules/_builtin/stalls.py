@@ -14,7 +14,7 @@ from tevent._store.read.roster import status_of
 from tevent._store.records import RUNNING, STALLED
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.parameters import Flag, Magnitude
-from tevent.rules._rows import Rows
+from tevent.trials._rows import Rows
 
 
 @dataclass(eq=False, repr=False)
