@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 def stamp_of(trials: Sequence[Trial]) -> bytes:
     """What a file made from these runs ends with. A later run at the same path has another."""
-    readers = (trial._reader for trial in trials)
+    from tevent.trials.trial import run_of
+
+    readers = (run_of(trial).reader for trial in trials)
     runs = [(reader.folder.root, next(iter(reader.roster.writers), "")) for reader in readers]
     return b"<!-- tevent %s -->" % hashlib.sha256(ascii(runs).encode()).hexdigest()[:32].encode()
 
@@ -63,10 +65,11 @@ def default_file(stem: str, suffix: str, stamp: bytes) -> Iterator[str]:
 @contextlib.contextmanager
 def default_board(stem: str, trial: Trial) -> Iterator[str]:
     """Likewise for a folder of TensorBoard's files, whose names hold their writers' ids."""
+    from tevent.trials.trial import run_of
 
     def is_own(folder: Path) -> bool:
         writers = {file.name.split(".")[-2] for file in folder.rglob("events.out.tfevents.*")}
-        return bool(writers) and writers <= trial._reader.roster.writers.keys()
+        return bool(writers) and writers <= run_of(trial).writers.keys()
 
     folder, _ = _first_available(stem, "", Path.mkdir, is_own)
     try:

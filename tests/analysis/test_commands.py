@@ -47,7 +47,7 @@ def test_explain_names_the_tensor_without_steering_the_terminal(out_dir):
 
 def test_explain_sums_up_stored_firings(out_dir):
     firings = [Firing("Spike", step, "x", None, float("inf"), 1, "too large") for step in (0, 1)]
-    write(out_dir, steps(FINE, FINE))._store_firings(firings)
+    write(out_dir, steps(FINE, FINE))._run.store_firings(firings)
     code, output = run("explain", out_dir)
     assert code == 1
     assert "Spike fired at step 0 (2 firings, up to step 1): too large" in output

@@ -103,7 +103,7 @@ def test_it_tells_of_failure_restarts_and_firings_and_hides_abandoned_steps(out_
         record_steps(hook, 2, offset=100)
         raise KeyError
     firing = Firing("Overfit", 4, None, None, np.nan, 1.0, "too good")
-    tevent.create_trial(out_dir)._store_firings([firing])
+    tevent.create_trial(out_dir)._run.store_firings([firing])
     lines, document = lines_of("ls", out_dir), json_of("ls", out_dir)
     assert "status   failed (KeyError), 2 attempts" in lines
     assert "rules    Overfit fired at step 4: too good" in lines

@@ -55,7 +55,7 @@ def test_it_follows_rows_firings_and_a_restart_to_the_end(out_dir):
         (3, -7, ["other"]),
     ]
 
-    tevent.create_trial(out_dir)._store_firings([Firing("R", 1, "x", None, np.nan, 0.0, "why")])
+    tevent.create_trial(out_dir)._run.store_firings([Firing("R", 1, "x", None, np.nan, 0.0, "why")])
     assert next(news)["message"] == "why"
 
     hook.load_state_dict({"step": 1, "mode_steps": {"GLOBAL": 1}})

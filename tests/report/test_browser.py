@@ -96,7 +96,9 @@ class TestTwoRuns:
             write(folder / n, [rows(s, n == "bad") for s in range(40)]) for n in ("good", "bad")
         )
         spike = "a_output_0 is large"
-        bad._store_firings([Firing("Spike", s, "a_output_0", None, 2, 1, spike) for s in (20, 25)])
+        bad._run.store_firings(
+            [Firing("Spike", s, "a_output_0", None, 2, 1, spike) for s in (20, 25)]
+        )
         return [good, bad]
 
     def test_it_asks_for_nothing_but_itself(self, page):
@@ -156,7 +158,7 @@ class TestHostileNames:
         rows = [(name, "output", [1, 2]) for name in names] + [(HOSTILE[2] + "2", "loss", np.nan)]
         write(folder / "run", [rows])
         trials = [tevent.create_trial(folder / "run", name=name) for name in HOSTILE[:3]]
-        trials[0]._store_firings([Firing(HOSTILE[1], 0, HOSTILE[0], None, 1, 1, HOSTILE[0])])
+        trials[0]._run.store_firings([Firing(HOSTILE[1], 0, HOSTILE[0], None, 1, 1, HOSTILE[0])])
         return trials
 
     def test_they_stay_text(self, page):

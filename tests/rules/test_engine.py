@@ -220,7 +220,7 @@ def test_firings_that_cannot_be_stored_warn_once(trial, monkeypatch):
     def refuse(firings):
         raise StoreUnavailable("read-only")
 
-    monkeypatch.setattr(trial, "_store_firings", refuse)
+    monkeypatch.setattr(trial._run, "store_firings", refuse)
     with pytest.warns(TeventWarning, match="could not be stored: read-only") as warned:
         invoke_rule(rule := Above(trial), end_step=9)
     assert (len(warned), rule.report["RuleTriggered"]) == (1, 2)

@@ -152,7 +152,7 @@ def test_a_rising_loss_is_a_fault_everywhere_and_nothing_is_stored(out_dir):
 
 def test_a_stored_firing_counts_unless_rules_are_named(out_dir):
     trial = recorded(out_dir, losses([1] * 12))
-    trial._store_firings([Firing("Mine", 3, None, None, 1, 0, "it is odd")])
+    trial._run.store_firings([Firing("Mine", 3, None, None, 1, 0, "it is odd")])
     assert agreed(out_dir, 1).startswith("FIRED")
     assert "Mine fired at step 3: it is odd" in lines_of("check", out_dir, code=1)[1]
     assert named(out_dir, "LossSpike", 0)["verdict"] == "healthy"

@@ -16,7 +16,6 @@ from tevent.rules import Rule
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._specs import rule_from
 from tevent.rules._step_feed import Cursor
-from tevent.trials import Trial
 from tevent.trials._own_trial import OwnTrial
 
 STEPS_BEFORE_DOUBT = 1000
@@ -105,7 +104,7 @@ class RuleRunner:
         """For the rules that need every worker's rows, or must run while training hangs."""
         try:
             if self._cursor is None:
-                trial = Trial(None, self._trial.path, **self._trial._options, timeout=0)  # type: ignore[arg-type]
+                trial = self._trial.open_stored()
                 trial.dynamic_refresh = False
                 for rule in self._outside:
                     rule_from(rule, trial)

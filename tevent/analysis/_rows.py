@@ -13,21 +13,18 @@ import pyarrow.compute as pc
 
 from tevent._store.format import CAPTURE, EVENTS_SCHEMA
 from tevent._store.read.reader import ALL_STEPS, RunReader
-from tevent.exceptions import SMDebugTypeError
 from tevent.trials import Trial
 from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
 from tevent.trials._row_statistics import Flags
+from tevent.trials.trial import run_of
 
 WINDOW_ROWS = 1 << 18
 
 
 def snapshot(trial: Trial) -> RunReader:
     """The run as it is now. It stays so until the trial is next queried."""
-    if not isinstance(trial, Trial):
-        raise SMDebugTypeError(f"expected a Trial, not {trial!r}; tevent.create_trial() opens one")
-    trial._refresh()
-    return trial._reader
+    return run_of(trial).refresh().reader
 
 
 class Labels:

@@ -20,6 +20,7 @@ from tevent.pytorch import _batches, _generators
 from tevent.pytorch._roots import class_name, unwrapped
 from tevent.pytorch._snapshots import device_of, is_compiled, named_buffers, named_parts
 from tevent.trials import Trial
+from tevent.trials.trial import run_of
 
 
 class _Capture:
@@ -53,7 +54,7 @@ class _Capture:
             raise SMDebugValueError(f"the capture in {self._trial.name!r} lacks {name!r}")
         if self.rows[name]["shard"]:
             raise SMDebugValueError(f"the capture holds only one shard of {name!r}")
-        return self._trial._reader.value(self.rows[name])
+        return run_of(self._trial).value(self.rows[name])
 
     def label_of(self, model: nn.Module, name: str | None) -> str:
         labels = [row.removesuffix("/call") for row in self.rows if re.fullmatch("[^/]+/call", row)]

@@ -1,6 +1,5 @@
 """Rules judge a run step by step: inside training, from another process, or afterwards."""
 
-from tevent._store.firings import Firing
 from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import RuleEvaluationConditionMet
 from tevent.rules._builtin.activations import DeadRelu, SaturatedActivation
@@ -20,6 +19,7 @@ from tevent.rules.action import Actions
 from tevent.rules.req_tensors import RequiredTensors, RequiredTensorsForTrial
 from tevent.rules.rule import Rule
 from tevent.rules.rule_invoker import invoke_rule
+from tevent.trials._run import Firing
 
 __all__ = [
     "Actions",

@@ -8,8 +8,6 @@ from operator import methodcaller
 
 import numpy as np
 
-from tevent._store.firings import Firing
-from tevent._store.records import RUNNING
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._coverage import Coverage, are_telling, unwatched
@@ -17,7 +15,8 @@ from tevent.rules._specs import rule_from
 from tevent.rules._step_feed import Cursor
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
-from tevent.trials._rows import Source
+from tevent.trials._run import RUNNING, Firing
+from tevent.trials.trial import run_of
 
 HEALTHY, FIRED, UNCHECKED = "healthy", "fired", "unchecked"
 
@@ -81,7 +80,7 @@ class Outcome:
         rule = self.rule
         rule._check_steps(steps, wait)
         if self._coverage and steps and isinstance(rule, BuiltIn):
-            self._coverage.add(rule._chosen(Source.of(rule.base_trial._reader).rows(steps)))
+            self._coverage.add(rule._chosen(run_of(rule.base_trial).rows_at(steps)))
 
     def conclude(self) -> None:
         """A rule that has judged something may still have seen too little to say "healthy"."""
@@ -130,7 +129,7 @@ class RunCheck:
             for steps in self._cursor.poll() if self._follows else self._cursor.arrived():
                 self.steps += len(steps)
                 self._with_each_rule(methodcaller("check", steps, self._follows))
-                rows = Source.of(self.trial._reader).rows(steps)
+                rows = run_of(self.trial).rows_at(steps)
                 if len(telling := np.unique(rows["step"][are_telling(rows)])):
                     self.telling_steps += len(telling)
                     self.last_telling_step = int(telling[-1])

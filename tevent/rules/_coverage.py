@@ -9,9 +9,9 @@ import numpy as np
 from tevent.analysis._overflows import PERSISTENT
 from tevent.config._naming import is_loss
 from tevent.trials import Trial
-from tevent.trials._overview import last_step
 from tevent.trials._rows import Mask, Rows
 from tevent.trials._tensor import GLOBAL
+from tevent.trials.trial import run_of
 
 _HOOKS_OWN = re.compile(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)")
 
@@ -29,15 +29,15 @@ def are_telling(rows: Rows) -> Mask:
 def unwatched(trial: Trial, first: int, last: int) -> str | None:
     """Given the first and last step that a rule looked at, says so if more steps came after them
     than they span. Only the steps since the last seam count."""
-    reader = trial._reader
-    end = last_step(reader)
-    first = max([first, *(seam for seam in reader.roster.seams() if seam <= end)])
+    run = run_of(trial)
+    end = run.last_step()
+    first = max([first, *(seam for seam in run.seams() if seam <= end)])
     if last < first:
         return f"none of its tensors was saved since the seam at step {first}"
     after = end - last
     mode, mode_step = trial.mode_modestep(last)
     if mode not in (None, GLOBAL):  # a long evaluation at the end has no gradients to miss
-        ends = (w.mode_steps.get(mode.name, -1) for w in reader.roster.current() if w and mode)
+        ends = (w.mode_steps.get(mode.name, -1) for w in run.current_writers() if mode)
         after = min(after, max(ends, default=-1) - (mode_step or 0))
     if after <= last - first + 1:
         return None
@@ -89,6 +89,6 @@ class Coverage:
         first, last = self._spans[max(self._spans)]
         for (name, _), since in self._spoilt.items():
             # A loss scaler's overflow may happen to fall on the last steps.
-            if since == first or last_step(trial._reader) - since + 1 >= PERSISTENT:
+            if since == first or run_of(trial).last_step() - since + 1 >= PERSISTENT:
                 return f"{name} holds NaN or Inf from step {since} on, which it cannot judge"
         return unwatched(trial, first, last)

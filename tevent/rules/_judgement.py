@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tevent._store.firings import Firing
-from tevent._store.records import FAILED, STALLED
 from tevent.analysis._names import Patterns, chooser
 from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
-from tevent.analysis._rows import lost_rows, snapshot
 from tevent.exceptions import SMDebugError
 from tevent.rules._builtin.nonfinite import ExplodingTensor
 from tevent.rules._checking import FIRED, HEALTHY, UNCHECKED, Outcome, RunCheck
 from tevent.trials import Trial, _descriptions
 from tevent.trials._descriptions import counted
-from tevent.trials._overview import last_step, run_facts
+from tevent.trials._overview import run_facts
+from tevent.trials._run import FAILED, STALLED, Firing
+from tevent.trials.trial import run_of
 
 EXIT_CODES = {FIRED: 1, FAILED: 1, UNCHECKED: 2, HEALTHY: 0}
 """The verdicts. Where several apply, the first counts."""
@@ -166,28 +165,28 @@ def _identity(firing: Firing) -> tuple[object, ...]:
 
 def judge(check: RunCheck, named: int = 0, ignore: Patterns = None) -> Judgement:
     """Of a check that has ended, whose first `named` rules were asked for by name."""
-    trial, reader = check.trial, check.trial._reader
+    trial, run = check.trial, run_of(check.trial)
     found = Judgement(outcomes=check.outcomes, named=named, error=check.error)
     found.checked_steps, found.telling_steps = check.steps, check.telling_steps
     found.found = [firing for outcome in check.outcomes for firing in outcome.firings]
     try:
-        found.facts = run_facts(trial)
+        found.facts = run_facts(run, trial.name)
         del found.facts["firings"]
         if found.is_general:
             found.stored, found.examination = trial.firings(), examine(trial, ignore)
-        found.lost = lost_rows(reader)
+        found.lost = run.lost_rows(thorough=True)
         for other in (t for o in check.outcomes for t in o.rule.other_trials or ()):
-            found.lost += [f"in {other.name}, {loss}" for loss in lost_rows(other._reader)]
+            found.lost += [f"in {other.name}, {loss}" for loss in run_of(other).lost_rows(True)]
     except (SMDebugError, OSError) as error:
         found.error = found.error or str(error)
-    if check.steps and (last := last_step(reader)) > check.last_telling_step:
+    if check.steps and (last := run.last_step()) > check.last_telling_step:
         found.unwatched_step = last
     return found
 
 
 def explain(trial: Trial, ignore: Patterns = None) -> Judgement:
     """By the default rules, which store nothing. Tensors that match `ignore` are not blamed."""
-    snapshot(trial)
+    run_of(trial).refresh()
     with no_refresh(trial):
         check = RunCheck(trial)
         check.poll()

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tevent._logging import get_logger
-from tevent._store.firings import Firing
 from tevent.exceptions import TeventWarning
 from tevent.rules.action._local import headline
+from tevent.trials._run import Firing
+from tevent.trials.trial import run_of
 
 if TYPE_CHECKING:
     from tevent.rules.rule import Rule
@@ -106,7 +107,7 @@ class Ledger:
         if not (self.stores and firings):
             return None
         try:
-            rule.base_trial._store_firings(firings)
+            run_of(rule.base_trial).store_firings(firings)
         except OSError as error:
             first = "unstored" not in rule.report.get("Details", ())
             self.detail(rule, "unstored", str(error))

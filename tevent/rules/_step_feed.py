@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tevent._store.records import RUNNING
 from tevent.trials import Trial
 from tevent.trials._polling import Patience
-from tevent.trials._tensor import GLOBAL
+from tevent.trials._run import RUNNING
+from tevent.trials.trial import run_of
 
 _CHUNK_ROWS = 1 << 18
 
@@ -23,8 +23,8 @@ class Cursor:
     ) -> None:
         self._follows = follows
         self.trial, self._start, self._next, self._end = trial, start, start, end
-        self._writers = set(trial._reader.roster.writers)
-        self._generation = trial._reader.generation
+        self._writers = set(run_of(trial).writers)
+        self._generation = run_of(trial).generation
         self.last_saved = -1
         self.reached_end = self.done = False
 
@@ -32,17 +32,17 @@ class Cursor:
         """The steps that the trial newly shows, in chunks of bounded size, or one empty chunk. A
         step that a crash cut short comes once the run is over. After a restart, the replaced steps
         come again."""
-        reader = self.trial._reader
-        over, writers = reader.status != RUNNING, reader.roster.writers
-        if reader.generation != self._generation:
+        run = run_of(self.trial)
+        over, writers = run.status != RUNNING, run.writers
+        if run.generation != self._generation:
             new = (writers[id].start.first_step for id in writers.keys() - self._writers)
             self._next = max(self._start, min([self._next, *new]))
-        self._writers, self._generation = set(writers), reader.generation
+        self._writers, self._generation = set(writers), run.generation
 
-        saved = self.trial._steps.update().of_mode(GLOBAL)[0]
-        rows_per_step = max(1, sum(reader.visible.values()) // max(1, len(saved)))
+        saved = run.saved_steps()
+        rows_per_step = max(1, run.row_count() // max(1, len(saved)))
         if not over:
-            saved = saved[saved < reader.roster.incomplete_ranges()[0][0]]
+            saved = saved[saved < run.first_open_step()]
         self.last_saved = int(saved.max(initial=-1))
         self.reached_end = self.last_saved >= self._end - 1
         self.done = over or self.reached_end
@@ -55,9 +55,9 @@ class Cursor:
 
     def poll(self) -> Iterator[list[int]]:
         """While a follower works on what it was given, its reads sit out the store's outages."""
-        reader = self.trial._reader
-        with reader.folder.patience(None if self._follows and reader.status == RUNNING else 0):
-            self.trial._refresh(force=True)
+        run = run_of(self.trial)
+        with run.patience(None if self._follows and run.status == RUNNING else 0):
+            run.refresh(force=True)
             yield from self.arrived()
 
 

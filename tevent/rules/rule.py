@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, cast
 
 from tevent._logging import get_logger
-from tevent._store.firings import Firing
 from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
@@ -23,7 +22,9 @@ from tevent.rules._ledger import Ledger, Verdict
 from tevent.rules.action import Actions
 from tevent.rules.req_tensors import RequiredTensors, await_step
 from tevent.trials import Trial
+from tevent.trials._run import Firing
 from tevent.trials._tensor import GLOBAL
+from tevent.trials.trial import run_of
 
 __all__ = ["Rule"]
 
@@ -104,7 +105,7 @@ class Rule(ABC):
     def _refuse_seams(self, step: int) -> None:
         """A step is skipped if it requires one on the other side of a seam."""
         required = self.req_tensors
-        for seam in self.base_trial._reader.roster.seams():
+        for seam in run_of(self.base_trial).seams():
             for name in required.get_names():
                 for other in required.get_tensor_steps(name):
                     if (other < seam) != (step < seam):

@@ -7,7 +7,6 @@ import itertools
 import math
 import warnings
 
-from tevent._store.records import RUNNING
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
@@ -19,7 +18,9 @@ from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._step_feed import Cursor, keep_polling
 from tevent.rules.rule import ABSENCES, Rule
 from tevent.trials import Trial
+from tevent.trials._run import RUNNING
 from tevent.trials._tensor import GLOBAL
+from tevent.trials.trial import run_of
 
 __all__ = ["invoke_rule"]
 
@@ -38,9 +39,9 @@ def invoke_rule(
     start, end = start_step or 0, math.inf if end_step is None else end_step
     try:
         run = _invoke_at_every_step if rule_obj._has_own_invoke() else _check_saved_steps
-        reader = rule_obj.base_trial._reader if isinstance(rule_obj.base_trial, Trial) else None
-        follows = reader is not None and reader.status == RUNNING
-        with reader.folder.patience() if reader and follows else contextlib.nullcontext():
+        stored = run_of(rule_obj.base_trial) if isinstance(rule_obj.base_trial, Trial) else None
+        follows = stored is not None and stored.status == RUNNING
+        with stored.patience() if stored and follows else contextlib.nullcontext():
             run(rule_obj, start, end, raise_eval_cond)
     except NoMoreProfilerData:
         return

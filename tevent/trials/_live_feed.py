@@ -79,7 +79,7 @@ def _news(
             if repr(firing) not in told:
                 told.add(repr(firing))
                 yield _firing(firing)
-    yield {"event": "end", "status": reader.status, "error": run_error(trial)}
+    yield {"event": "end", "status": reader.status, "error": run_error(trial._run)}
 
 
 def _matching_so_far(trial: Trial, regex: Sequence[str]) -> list[str]:
@@ -110,7 +110,7 @@ def _steps(
     rows = rows.sort_by([(column, "ascending") for column in _ORDER])
     if not rows.num_rows:
         return
-    losses = trial._stored_collections().get(CollectionKeys.LOSSES)
+    losses = trial._run.collections().get(CollectionKeys.LOSSES)
     is_loss = _are_named(rows, losses.matches if losses else lambda _: False)
     is_loss |= pc.equal(rows["kind"], "loss").to_numpy()
     if patterns:

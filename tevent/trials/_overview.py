@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent._store.format import FOLDERS
-from tevent._store.read.reader import ALL_STEPS, RunReader
+from tevent._store.read.reader import ALL_STEPS
 from tevent.config._modes import ModeKeys
 from tevent.trials._index import Integers
 from tevent.trials._row_statistics import (
@@ -25,6 +25,7 @@ from tevent.trials._row_statistics import (
     tracked_of,
     with_shards_joined,
 )
+from tevent.trials._run import Run
 from tevent.trials._trends import Trend, Trends
 
 if TYPE_CHECKING:
@@ -73,45 +74,39 @@ class Subset:
 
 def saved_steps(trial: Trial, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
     """Global steps, with those that have not ended."""
-    return trial._steps.update().of_mode(mode)[1]
+    return trial._run.saved_steps(mode)
 
 
-def last_step(reader: RunReader) -> int:
-    """The last global step that the job is known to have ended, saved or not, or -1."""
-    ended = max((w.last_ended_step for w in reader.roster.current() if w), default=-1)
-    return int(min(ended, reader.steps[1]))
-
-
-def _steps_taken(reader: RunReader, last_saved: int) -> int:
+def _steps_taken(run: Run, last_saved: int) -> int:
     """Saved or not. A job may begin at a step other than 0."""
-    began = min((w.start.first_step for w in reader.roster.writers.values()), default=0)
-    return max(0, max(last_step(reader), last_saved) + 1 - int(max(began, reader.steps[0])))
+    began = min((w.start.first_step for w in run.writers.values()), default=0)
+    return max(0, max(run.last_step(), last_saved) + 1 - int(max(began, run.reader.steps[0])))
 
 
-def run_error(trial: Trial) -> str | None:
+def run_error(run: Run) -> str | None:
     """What ended a failed run."""
-    return next((w.head.error for w in trial._reader.roster.current() if w and w.head.error), None)
+    return next((w.head.error for w in run.current_writers() if w.head.error), None)
 
 
-def run_facts(trial: Trial) -> dict[str, Any]:
-    status, steps = trial.status, saved_steps(trial)
-    folder, roster = trial._reader.folder, trial._reader.roster
-    first, last = trial._reader.steps
+def run_facts(run: Run, name: str) -> dict[str, Any]:
+    status, steps = run.status, run.saved_steps()
+    folder, roster = run.reader.folder, run.reader.roster
+    first, last = run.reader.steps
     return {
-        "name": trial.name,
+        "name": name,
         "path": folder.url,
         "status": status,
-        "error": run_error(trial),
-        "workers": trial.workers(),
+        "error": run_error(run),
+        "workers": sorted({writer.start.worker for writer in run.writers.values()}),
         "attempts": len({writer.start.attempt for writer in roster.writers.values()}),
         "steps": len(steps),
-        "steps_taken": _steps_taken(trial._reader, int(steps.max(initial=-1))),
+        "steps_taken": _steps_taken(run, int(steps.max(initial=-1))),
         "seams": [seam for seam in roster.seams() if first < seam <= last],
         "first_step": int(steps[0]) if len(steps) else None,
         "last_step": int(steps[-1]) if len(steps) else None,
-        "modes": {mode.name: len(saved_steps(trial, mode)) for mode in trial.modes()},
+        "modes": {mode.name: len(run.saved_steps(mode)) for mode in run.steps.modes()},
         "bytes": sum(entry.size for part in FOLDERS for entry in folder.list(part).values()),
-        "firings": [asdict(firing) for firing in trial.firings()],
+        "firings": [asdict(firing) for firing in run.firings()],
     }
 
 

@@ -9,23 +9,41 @@ from tevent._store.read.reader import RunReader
 from tevent._store.read.recent import RecentReader
 from tevent._store.write.writer import RunWriter
 from tevent.config._modes import ModeKeys
-from tevent.trials import Trial
+from tevent.trials._run import Run
+from tevent.trials.trial import Trial
+
+
+class _OwnRun(Run):
+    """Hands firings and requests to stop straight to the job, and not through its files."""
+
+    def __init__(self, recent: RecentReader, writer: RunWriter, stop: Callable[[str], None]):
+        super().__init__(recent)
+        self._writer, self._stop = writer, stop
+
+    def store_firings(self, firings: Sequence[Firing]) -> None:
+        self._writer.add_firings(firings)
+
+    def request_stop(self, reason: str) -> None:
+        self._stop(reason)
 
 
 class OwnTrial(Trial):
     """One worker's steps as they end. After `release` it is a trial of the stored run."""
 
     def __init__(self, writer: RunWriter, stop: Callable[[str], None]) -> None:
-        self._writer, self._stop = writer, stop
         location, storage_options = writer.folder.address
         self._name_after(writer.folder, None, location)
         self._options = {"storage_options": storage_options}
         self.recent: RecentReader | None = RecentReader(writer)
-        self._read_through(self.recent)
+        self._show(_OwnRun(self.recent, writer, stop))
 
     def release(self) -> None:
         self.recent = None
-        self._read_through(RunReader(self._writer.folder))
+        self._show(Run(RunReader(self._run.reader.folder)))
+
+    def open_stored(self) -> Trial:
+        """A new trial of what all the workers have stored."""
+        return Trial(None, self.path, **self._options, timeout=0)
 
     def wait_for_steps(
         self,
@@ -35,15 +53,3 @@ class OwnTrial(Trial):
     ) -> None:
         """No step can arrive while the training thread waits for it."""
         super().wait_for_steps(required_steps, mode, 0 if self.recent else timeout)
-
-    def _store_firings(self, firings: Sequence[Firing]) -> None:
-        if self.recent:
-            self._writer.add_firings(firings)
-        else:
-            super()._store_firings(firings)
-
-    def _request_stop(self, reason: str) -> None:
-        if self.recent:
-            self._stop(reason)
-        else:
-            super()._request_stop(reason)

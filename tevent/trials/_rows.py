@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -48,10 +47,8 @@ class _Labels:
 class Source:
     """A reader's rows. Their columns of strings are indexes into `labels`."""
 
-    _of_reader: ClassVar[weakref.WeakKeyDictionary[RunReader, Source]] = weakref.WeakKeyDictionary()
-
     def __init__(self, reader: RunReader) -> None:
-        self._reader = weakref.proxy(reader)
+        self._reader = reader
         self.labels = {column: _Labels() for column in ("name", "kind", "writer")}
         self.labels["mode"] = _Labels(*(mode.name for mode in MODES))
         self.labels["worker"] = _Labels("")  # which stands for several
@@ -59,25 +56,13 @@ class Source:
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
         """Of each name, as first seen."""
-        self._last: tuple[object, Rows] | None = None
 
-    @classmethod
-    def of(cls, reader: RunReader) -> Source:
-        if reader not in cls._of_reader:
-            cls._of_reader[reader] = cls(reader)
-        return cls._of_reader[reader]
+    def rows_of(self, table: pa.Table) -> Rows:
+        return Rows(self, table.num_rows, lambda column: self._column(table, column))
 
-    def rows(self, steps: list[int]) -> Rows:
-        """By step, worker and order of capture."""
-        key = list(steps), self._reader.generation, dict(self._reader.visible)
-        if self._last is None or self._last[0] != key:
-            self._last = None  # so that two chunks are never held
-            self._last = key, self._read(steps)
-        return self._last[1]
-
-    def _read(self, steps: list[int]) -> Rows:
+    def in_order(self, steps: list[int]) -> Rows:
         table = self._reader.table(_COLUMNS, steps=(steps[0], steps[-1]) if steps else (0, -1))
-        rows = Rows(self, table.num_rows, lambda column: self._column(table, column))
+        rows = self.rows_of(table)
         codes = rows["name"]
         if len(self.kinds) < len(self.names):
             distinct, first = np.unique(codes, return_index=True)
@@ -112,7 +97,7 @@ class Source:
         if column.null_count and pa.types.is_integer(column.type):
             column = column.fill_null(0)
         values = np.asarray(column.to_numpy())
-        if table["nan_count"].null_count:
+        if "nan_count" in table.column_names and table["nan_count"].null_count:
             return np.where(self._column(table, "counted"), values, _imported(table, name, values))
         return values
 

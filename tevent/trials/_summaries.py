@@ -26,7 +26,7 @@ _LEFT = 'style="text-align:left"'
 
 
 def trial_html(trial: Trial) -> str:
-    facts = _descriptions.run_lines(run_facts(trial))
+    facts = _descriptions.run_lines(run_facts(trial._run.refresh(), trial.name))
     tensors = survey(trial, Subset(), cells=60)
     facts["tensors"] = _descriptions.tensors_line(tensors)
     if len(tensors) > _MOST_TENSORS:

@@ -73,7 +73,7 @@ class Tensor:
         positions = self._positions()
         steps, rows = positions.answers(checked_mode(mode))
         if not show_incomplete_steps:
-            steps = steps[self.trial._are_complete(positions.step[rows])]
+            steps = steps[self.trial._run.are_complete(positions.step[rows])]
         return list(steps.tolist())
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
@@ -98,7 +98,7 @@ class Tensor:
         positions = self._positions()
         self._check_worker(positions, worker)
         steps, rows = positions.answers(checked_mode(mode), worker)
-        complete = self.trial._are_complete(positions.step[rows])
+        complete = self.trial._run.are_complete(positions.step[rows])
         return {
             step: self._value(positions, row, step, mode, worker)
             for step, row in zip(steps[complete].tolist(), rows[complete], strict=True)
@@ -200,7 +200,7 @@ class Tensor:
         positions = Positions(reader, table)
         steps, rows = positions.answers(mode)
         places, numels = table["shard"].to_pylist(), table["numel"].to_numpy()
-        complete = self.trial._are_complete(positions.step[rows])
+        complete = self.trial._run.are_complete(positions.step[rows])
         whole: list[int] = []
         parts: list[int] = []
         group: list[int] = []
@@ -287,6 +287,6 @@ class Tensor:
             raise absent(self.name, step, mode)
         if state is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
-        if step in self.trial._steps.update().of_mode(mode)[0]:  # cut short by a crash
+        if step in self.trial._run.steps.of_mode(mode)[0]:  # cut short by a crash
             raise absent(self.name, step, mode)
         raise StepUnavailable(step, mode)

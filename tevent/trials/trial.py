@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._store.files.folder import Location, RunFolder
-from tevent._store.firings import Firing, firings_file, stop_file
-from tevent._store.format import EVENTS_SCHEMA, HEADS
+from tevent._store.firings import Firing
+from tevent._store.format import EVENTS_SCHEMA
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.records import FAILED, FINISHED, RUNNING
 from tevent.config._collection import Collection, checked_patterns
@@ -28,7 +28,6 @@ from tevent.config._modes import ModeKeys, checked_mode
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import (
     NoMoreData,
-    RunNotFound,
     SMDebugNotImplementedError,
     SMDebugTypeError,
     SMDebugValueError,
@@ -37,9 +36,10 @@ from tevent.exceptions import (
     TeventWarning,
     WaitTimeout,
 )
-from tevent.trials._index import Integers, NameIndex, StepIndex
+from tevent.trials._index import Integers, NameIndex
 from tevent.trials._opening import OPEN_TIMEOUT, wait_for_run
 from tevent.trials._polling import Patience
+from tevent.trials._run import Run
 from tevent.trials._tensor import GLOBAL, StepState, Tensor
 
 _EVENT_ORDER = ("step", "worker", "attempt", "writer", "seq")
@@ -85,22 +85,23 @@ class Trial:
     ) -> None:
         folder = RunFolder(dirname, storage_options)
         self._name_after(folder, name, dirname)
-        self._options = {"range_steps": range_steps, "storage_options": storage_options}
+        self._options: dict[str, Any] = {
+            "range_steps": range_steps,
+            "storage_options": storage_options,
+        }
         begin, end = range_steps or (None, None)
         reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
         with folder.patience(timeout):
             wait_for_run(reader, timeout)
-        self._read_through(reader)
+        self._show(Run(reader))
 
     def _name_after(self, folder: RunFolder, name: str | None, path: Location) -> None:
         self.path = os.fspath(path)
         self.name = folder.root.rpartition("/")[2] if name is None else name
 
-    def _read_through(self, reader: RunReader) -> None:
-        self.dynamic_refresh = True
-        self._reader = reader
+    def _show(self, run: Run) -> None:
+        self._run, self._reader = run, run.reader
         self._names = NameIndex(self._reader)
-        self._steps = StepIndex(self._reader)
         self._tensors: dict[str, Tensor] = {}
         self._found: dict[str, int] = {}  # the reader's generation in which each name was seen
 
@@ -119,13 +120,18 @@ class Trial:
         return hash((self.name, self.path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Trial, **self._options), (self.name, self.path)  # type: ignore[arg-type]
+        return functools.partial(Trial, **self._options), (self.name, self.path)
+
+    @property
+    def dynamic_refresh(self) -> bool:
+        return self._run.follows
+
+    @dynamic_refresh.setter
+    def dynamic_refresh(self, follows: bool) -> None:
+        self._run.follows = follows
 
     def _refresh(self, force: bool = False) -> None:
-        if (force or self.dynamic_refresh) and self._reader.status != FINISHED:
-            self._reader.refresh()
-            if not self._reader.roster.heads:
-                raise RunNotFound(f"the run at {self._reader.folder.url} has been deleted")
+        self._run.refresh(force)
 
     @property
     def status(self) -> str:
@@ -172,28 +178,7 @@ class Trial:
 
     def firings(self) -> list[Firing]:
         """What rules have found and stored, by step."""
-        self._refresh()
-        first, last = self._reader.steps
-        return [
-            firing
-            for firing in self._reader.firings.visible()
-            if first <= max(firing.step, 0) <= last
-        ]
-
-    def _store_firings(self, firings: Sequence[Firing]) -> None:
-        if firings:
-            self._add_file(*firings_file(self._reader.roster.newest_attempt, firings))
-
-    def _request_stop(self, reason: str) -> None:
-        """Of the attempt that this trial last saw, so that it cannot hit a restart."""
-        if self._reader.status not in (FINISHED, FAILED):
-            self._add_file(*stop_file(self._reader.roster.newest_attempt, reason))
-
-    def _add_file(self, path: str, content: bytes) -> None:
-        folder = self._reader.folder
-        if not folder.list(HEADS):
-            raise RunNotFound(f"the run at {folder.url} has been deleted")
-        folder.add(path, content)
+        return self._run.refresh().firings()
 
     # Tensors and collections
 
@@ -254,18 +239,8 @@ class Trial:
             names = filter(chosen.matches, names)
         return sorted(names)
 
-    def _stored_collections(self) -> dict[str, Collection]:
-        """As last configured, but selecting all that any worker or attempt selected."""
-        merged: dict[str, Collection] = {}
-        for collection in map(Collection.from_dict, self._reader.collections()):
-            if earlier := merged.get(collection.name):
-                collection.include(earlier.include_regex)
-                collection.tensor_names.update(earlier.tensor_names)
-            merged[collection.name] = collection
-        return merged
-
     def _stored(self, name: str) -> Collection:
-        collections = self._stored_collections()
+        collections = self._run.collections()
         if name in collections:
             return collections[name]
         if collections:
@@ -276,7 +251,7 @@ class Trial:
     def collections(self) -> dict[str, Collection]:
         """Copies, whose `tensor_names` include every stored name that they select."""
         self._refresh()
-        collections = self._stored_collections()
+        collections = self._run.collections()
         for collection in collections.values():
             collection.tensor_names.update(self._matching(self._names.names(), None, collection))
         return collections
@@ -335,18 +310,18 @@ class Trial:
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         self._refresh()
-        steps, global_steps = self._steps.update().of_mode(checked_mode(mode))
-        complete = slice(None) if show_incomplete_steps else self._are_complete(global_steps)
+        steps, global_steps = self._run.steps.of_mode(checked_mode(mode))
+        complete = slice(None) if show_incomplete_steps else self._run.are_complete(global_steps)
         return list(np.unique(steps[complete]).tolist())
 
     def modes(self) -> KeysView[ModeKeys]:
         """Those that hold data; never GLOBAL."""
         self._refresh()
-        return dict.fromkeys(self._steps.update().modes()).keys()
+        return dict.fromkeys(self._run.steps.modes()).keys()
 
     def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
         self._refresh()
-        return self._steps.update().position(global_step) or (None, None)
+        return self._run.steps.position(global_step) or (None, None)
 
     def mode(self, global_step: int) -> ModeKeys | None:
         return self.mode_modestep(global_step)[0]
@@ -361,19 +336,13 @@ class Trial:
     def _global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
         if mode is GLOBAL:
             return mode_step
-        steps, global_steps = self._steps.update().of_mode(mode)
+        steps, global_steps = self._run.steps.of_mode(mode)
         matching = global_steps[steps == mode_step]
         return int(matching[-1]) if len(matching) else None
 
-    def _are_complete(self, global_steps: Integers) -> NDArray[np.bool_]:
-        complete = np.ones(len(global_steps), bool)
-        for begin, end in self._reader.roster.incomplete_ranges():
-            complete &= (global_steps < begin) | (global_steps >= end)
-        return complete
-
     def _complete_steps(self, mode: ModeKeys) -> Integers:
-        steps, global_steps = self._steps.update().of_mode(mode)
-        return steps[self._are_complete(global_steps)]
+        steps, global_steps = self._run.steps.of_mode(mode)
+        return steps[self._run.are_complete(global_steps)]
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
         self._refresh()
@@ -412,6 +381,13 @@ class Trial:
             if state is StepState.UNAVAILABLE:
                 last = int(self._complete_steps(mode).max(initial=-1))
                 raise NoMoreData(step, mode, last) if step > last else StepUnavailable(step, mode)
+
+
+def run_of(trial: Trial) -> Run:
+    """The trial's run as it was last refreshed: the way in for the rest of tevent."""
+    if not isinstance(trial, Trial):
+        raise SMDebugTypeError(f"expected a Trial, not {trial!r}; tevent.create_trial() opens one")
+    return trial._run
 
 
 def create_trial(

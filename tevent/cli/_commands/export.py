@@ -142,13 +142,14 @@ def _npz_path(out: str | None, default_stem: str, stamp: bytes) -> Iterator[str]
 def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
     from tevent.cli._npz import in_numpy_dtype, key_of, new_archive
     from tevent.trials._descriptions import counted, size, some
+    from tevent.trials.trial import run_of
 
     mode = subset.mode
     prefix = "" if mode is ModeKeys.GLOBAL else f"{mode.name.lower()}-"
     stem, stamp = f"{_file_stem(trial)}-{prefix}step-{step}", stamp_of([trial])
     at = trial.global_step(mode, step)
     assert at is not None
-    trial._reader.steps = at, at  # or each tensor would index its whole history
+    run_of(trial).reader.steps = at, at  # or each tensor would index its whole history
     pieces = subset.scan(trial, ["name"])
     names = sorted({name for piece in pieces for name in piece["name"].unique().to_pylist()})
     if not names:
@@ -208,8 +209,9 @@ def _for_tensorboard(trial: Trial, out: str, statistics: tuple[str, ...]) -> Res
     from tevent._tensorboard import destination
     from tevent._tensorboard.conversion import Conversion, Tally
     from tevent.trials._descriptions import counted, some
+    from tevent.trials.trial import run_of
 
-    folder, reader, tally = destination(trial.path, True, out), trial._reader, Tally()
+    folder, reader, tally = destination(trial.path, True, out), run_of(trial).reader, Tally()
     assert folder is not None
     if trial.status == "running":
         print_notice("Warning: the run is still being written; this converts what it holds so far")

@@ -44,13 +44,14 @@ def command(
     """
     from tevent.trials import _descriptions
     from tevent.trials._overview import run_facts, survey
+    from tevent.trials.trial import run_of
 
     with progress("Reading") as advance:
         trial = open_snapshot(run)
         subset = _choosing.chosen_subset(trial, mode, worker, regex, collection)
-        facts = run_facts(trial)
+        facts = run_facts(run_of(trial), trial.name)
         if subset.names is None:
-            advance(0, sum(last_seq + 1 for last_seq in trial._reader.visible.values()))
+            advance(0, run_of(trial).row_count())
         tensors = survey(trial, subset, _TREND_CELLS, statistic, advance)
     if as_json:
         print_json({**facts, "tensors": [_document(tensor) for tensor in tensors]})

@@ -36,6 +36,7 @@ def command(
     """
     from tevent.report import write_report
     from tevent.trials import create_trial
+    from tevent.trials.trial import run_of
 
     if to_step is not None and (from_step or 0) > to_step:
         raise click.UsageError("--from-step is after --to-step")
@@ -49,5 +50,5 @@ def command(
     else:
         print_lines([f"Wrote {path} ({size / 1e6:.1f} MB)"])
     for run, trial in zip(runs, trials, strict=True):
-        if lost := trial._reader.losses:
+        if lost := run_of(trial).lost_rows():
             raise CannotRun(f"the report lacks rows of {run}: {lost[0]}")

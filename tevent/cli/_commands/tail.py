@@ -48,6 +48,7 @@ def command(
     when the run has finished, with 1 if it failed or stalled, and else with 2 if it lost rows.
     """
     from tevent.trials._live_feed import follow
+    from tevent.trials.trial import run_of
 
     trial = open_snapshot(run, wait)
     for news in follow(trial, regex, statistic, min(lines, sys.maxsize)):
@@ -57,7 +58,7 @@ def command(
             print_lines([_line(news, with_worker=trial.num_workers > 1)])
     if trial.status != "finished":
         raise SystemExit(1)
-    if lost := trial._reader.losses:
+    if lost := run_of(trial).lost_rows():
         raise CannotRun(f"{run} has finished, but rows are lost: {lost[0]}")
 
 

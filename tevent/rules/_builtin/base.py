@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tevent._store.firings import Firing
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._spelling import quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -22,7 +21,9 @@ from tevent.rules._step_feed import Cursor
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
-from tevent.trials._rows import Mask, Rows, Source
+from tevent.trials._rows import Mask, Rows
+from tevent.trials._run import Firing, Run
+from tevent.trials.trial import run_of
 
 KEEP_VALUES = "keep the values with ReductionConfig(save_raw_tensor=True)"
 
@@ -39,9 +40,7 @@ def _readers(kind: type) -> dict[str, Callable[[Any, str], Any]]:
 def _spelt(value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(_spelt, value))
-    return str(
-        value._reader.folder.url if isinstance(value, Trial) else getattr(value, "name", value)
-    )
+    return str(run_of(value).url if isinstance(value, Trial) else getattr(value, "name", value))
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -166,22 +165,22 @@ class BuiltIn(Rule):
             self._found[int(rows["step"][listed[0]])].violations += len(span) - len(listed)
 
     def _verdicts(self, steps: list[int]) -> list[Verdict]:
-        source = Source.of(self._bound_trial()._reader)
+        run = run_of(self._bound_trial())
         with no_refresh(self.trials), np.errstate(all="ignore"):
             if steps and self._seen and steps[0] <= self._seen[1]:  # a restart, or a step back
                 first = self._seen[0]
                 self._start_over()
                 for earlier in Cursor(self.base_trial, first, steps[0]).arrived():
-                    self._judge_by_stretch(source, earlier)
-            return self._collect(lambda: self._judge_by_stretch(source, steps))
+                    self._judge_by_stretch(run, earlier)
+            return self._collect(lambda: self._judge_by_stretch(run, steps))
 
-    def _judge_by_stretch(self, source: Source, steps: list[int]) -> None:
+    def _judge_by_stretch(self, run: Run, steps: list[int]) -> None:
         """At each seam the rule settles what it holds, as at the end of a run, and begins anew."""
-        rows = source.rows(steps)
+        rows = run.rows_at(steps)
         if steps:
             first, last = self._seen or (steps[0], steps[0])
             self._seen = first, steps[-1]
-            for seam in self.base_trial._reader.roster.seams():
+            for seam in run.seams():
                 if last < seam <= steps[-1]:
                     if (before := rows["step"] < seam).any():
                         self._judge(rows.take(before))

@@ -17,7 +17,8 @@ from tevent.rules._builtin.closeness import Tolerance
 from tevent.rules._builtin.parameters import Magnitude, Names, Patterns
 from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
 from tevent.trials import Trial, create_trial
-from tevent.trials._rows import Rows, Source
+from tevent.trials._rows import Rows
+from tevent.trials.trial import run_of
 
 _EXACT = ("numel", "zero_count", "nan_count", "min", "max")
 
@@ -56,7 +57,7 @@ class SimilarAcrossRuns(BuiltIn):
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()
         for other in self.other_trials if len(rows) else ():
-            other._refresh(force=True)
+            run_of(other).refresh(force=True)
             ours, theirs = self._paired(rows, other)
             same, apart, gaps = self._tolerance.settle(ours, theirs)
             for at in np.flatnonzero(~same & ~apart & (ours["digest"] != 0)).tolist():
@@ -75,7 +76,7 @@ class SimilarAcrossRuns(BuiltIn):
         self._fire_where(rows, apart, lambda at: (gaps[at], bounds[at], words(at)))
 
     def _paired(self, rows: Rows, other: Trial) -> tuple[Rows, Rows]:
-        theirs = Source.of(other._reader).rows(np.unique(rows["step"]).tolist())
+        theirs = run_of(other).rows_at(np.unique(rows["step"]).tolist())
         theirs = theirs.take(theirs["counted"])
         places = {key: at for at, key in enumerate(_identities(theirs))}
         found = np.array([places.get(key, -1) for key in _identities(rows)], np.int64)
@@ -142,7 +143,7 @@ class ReplicaMismatch(Selective):
         return words and words.replace(KEEP_VALUES, "use ReductionConfig(digest=True)")
 
     def _shortfall(self) -> str:
-        starts = [writer.start for writer in self.base_trial._reader.roster.writers.values()]
+        starts = [writer.start for writer in run_of(self.base_trial).writers.values()]
         if all(start.world_size == 1 for start in starts):
             return "the job had one worker"
         lack = "no parameter, or shard of one, was saved by two workers"

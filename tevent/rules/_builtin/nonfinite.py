@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent._store.format import CAPTURE
 from tevent.analysis._names import (
     LOSS_SCALE,
     STEP_SKIPPED,
@@ -21,6 +20,7 @@ from tevent.rules._builtin.parameters import Flag
 from tevent.rules._builtin.selection import EVERYTHING, GRADIENTS, LOSSES
 from tevent.rules._ledger import Verdict
 from tevent.trials._rows import Mask, Rows
+from tevent.trials._run import CAPTURE
 
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
 

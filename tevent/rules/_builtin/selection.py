@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tevent._store.format import CAPTURE
 from tevent.analysis._names import STEP_SKIPPED
 from tevent.config._collection import Collection
 from tevent.config._naming import HAND_SAVED_KINDS, is_loss
 from tevent.config._spelling import did_you_mean
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
-from tevent.trials._overview import last_step
-from tevent.trials._rows import Mask, Rows, Source
+from tevent.trials._rows import Mask, Rows
+from tevent.trials._run import CAPTURE
+from tevent.trials.trial import run_of
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,12 @@ class Selection:
         """Rows without statistics or elements are left out."""
         codes, source = rows["name"], rows.source
         if needs_collections := self._collections or (self._role and self._role.collection):
-            writers = self._trial._reader.roster.writers.values()
+            writers = run_of(self._trial).writers.values()
             revisions = [writer.head.collections_revision for writer in writers]
             if revisions != self._revisions:
                 self._chosen, self._revisions = self._chosen[:0], revisions
         if (known := len(self._chosen)) < len(source.names):
-            stored = self._trial._stored_collections() if needs_collections else {}
+            stored = run_of(self._trial).collections() if needs_collections else {}
             new = zip(source.names[known:], source.kinds[known:], strict=True)
             self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
         mask: Mask = self._chosen[codes] & (rows["numel"] > 0)
@@ -127,7 +127,7 @@ class Selection:
             return self.imported_lack()
         if self._chosen.any():
             return "the tensors that it selects are empty, or hold no numbers"
-        stored, parts = self._trial._stored_collections(), []
+        stored, parts = run_of(self._trial).collections(), []
         if role := self._role:
             included = is_included(self._trial, role.collection, "all")
             parts.append(role.if_included if included and role.if_included else role.advice)
@@ -155,16 +155,16 @@ class Selection:
 
     def more_steps(self) -> str:
         """How to get more steps of the tensors that it has matched."""
-        reader = self._trial._reader
-        names = list(itertools.compress(Source.of(reader).names, self._chosen))
-        steps = np.unique(reader.table(["step"], names[:1])["step"].to_numpy())
-        is_dense = np.median(np.diff(steps, prepend=-1, append=last_step(reader) + 1)) <= 1
+        run = run_of(self._trial)
+        names = list(itertools.compress(run.source.names, self._chosen))
+        steps = np.unique(run.read(["step"], names[:1])["step"])
+        is_dense = np.median(np.diff(steps, prepend=-1, append=run.last_step() + 1)) <= 1
         return "the run is too short" if is_dense else "lower save_interval"
 
 
 def is_included(trial: Trial, *collections: str | None) -> bool:
     """Whether the job was told to save one of these."""
-    return any(c["name"] in collections and c.get("active") for c in trial._reader.collections())
+    return run_of(trial).includes(*collections)
 
 
 def skipped_steps(rows: Rows) -> list[int]:

@@ -7,14 +7,12 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from tevent._store.read.roster import status_of
-from tevent._store.records import RUNNING, STALLED
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.parameters import Flag, Magnitude
 from tevent.trials._rows import Rows
+from tevent.trials._run import RUNNING, STALLED
+from tevent.trials.trial import run_of
 
 
 @dataclass(eq=False, repr=False)
@@ -46,7 +44,7 @@ class StalledTrainingRule(BuiltIn):
             self._judge_present()
 
     def _judge_pauses(self, rows: Rows) -> None:
-        writers, codes = self.base_trial._reader.roster.writers, rows["writer"]
+        writers, codes = run_of(self.base_trial).writers, rows["writer"]
         starts = [writers[id].start for id in rows.source.labels["writer"].texts]
         attempts = np.array([start.attempt for start in starts])[codes]
         # A scalar may carry an older timestamp of the user's.
@@ -63,17 +61,16 @@ class StalledTrainingRule(BuiltIn):
         self._last_attempt = int(attempts[-1])
 
     def _judge_present(self) -> None:
-        reader = self.base_trial._reader
-        if reader.status not in (RUNNING, STALLED):
+        run = run_of(self.base_trial)
+        if run.status not in (RUNNING, STALLED):
             return
         self._judged += 1
-        current = [writer for writer in reader.roster.current() if writer]
-        dead = [writer for writer in current if status_of(writer.head) == STALLED]
+        current, dead = run.current_writers(), run.dead_writers()
         began = max((writer.start.time for writer in current), default=self._since)
         newest = float(np.fmax(self._last_time, began))
         if time.time() - newest > self.threshold or dead:  # look into the open step as well
-            times = reader.table(["time"], steps=(self._last_step + 1, math.inf))["time"]
-            newest = max(newest, (pc.max(times.cast(pa.int64())).as_py() or 0) / 1e6)
+            times = run.read(["time"], steps=(self._last_step + 1, math.inf))["time"]
+            newest = max(newest, float(times.max(initial=0)))
         silence = time.time() - newest
         if newest == self._told_of or not (dead or silence > self.threshold):
             return

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tevent._store.firings import Firing
 from tevent.config import _literals
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.rules.action._local import Action, Call, Log, StopTraining
 from tevent.rules.action._messages import SnsMessage, Webhook
 from tevent.trials import Trial
+from tevent.trials._run import Firing
 
 __all__ = ["Actions"]
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from tevent import exceptions
 from tevent._logging import get_logger
-from tevent._store.firings import Firing
 from tevent.trials import Trial
+from tevent.trials._run import Firing
+from tevent.trials.trial import run_of
 
 
 def headline(firing: Firing) -> str:
@@ -64,10 +65,10 @@ class StopTraining(Action):
     def run(self, firing: Firing, trial: Trial | None, notable: bool) -> None:
         if trial is None:
             raise exceptions.SMDebugRuntimeError("there is no run to stop: the rule has no trial")
-        starts = [writer.start for writer in trial._reader.roster.writers.values()]
-        attempt = trial._reader.roster.newest_attempt
+        starts = [writer.start for writer in run_of(trial).writers.values()]
+        attempt = run_of(trial).newest_attempt
         first_step = min((s.first_step for s in starts if s.attempt == attempt), default=0)
         # What an earlier attempt recorded is no reason to stop this one.
         if attempt not in self._asked and not 0 <= firing.step < first_step:
-            trial._request_stop(headline(firing))
+            run_of(trial).request_stop(headline(firing))
             self._asked.add(attempt)

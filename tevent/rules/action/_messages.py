@@ -12,12 +12,13 @@ from abc import abstractmethod
 from typing import Any
 
 from tevent._extras import require
-from tevent._store.firings import Firing
 from tevent.config import _literals
 from tevent.exceptions import SMDebugRuntimeError, SMDebugValueError
 from tevent.rules._builtin.parameters import at_least_zero
 from tevent.rules.action._local import Action, headline
 from tevent.trials import Trial
+from tevent.trials._run import Firing
+from tevent.trials.trial import run_of
 
 _TIMEOUT_SECONDS = 5
 _RETRY_SECONDS = 30
@@ -44,7 +45,7 @@ class _Message(Action):
             return
         pause = min(self._interval, _RETRY_SECONDS)
         try:
-            run = None if trial is None else trial._reader.folder.url
+            run = None if trial is None else run_of(trial).url
             self._send(firing, run, headline(firing) + (f" ({run})" if run else ""))
             pause = self._interval
         finally:
