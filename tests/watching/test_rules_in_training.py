@@ -7,7 +7,7 @@ from tests.rules.verdicts import losses, record
 from tests.runs import eventually, every_step, record_steps, with_nan_at
 from tests.store.faulty import faulty
 from tevent._core.recorder import Request
-from tevent._store.read import recent
+from tevent._store.write import recent
 from tevent.exceptions import RuleEvaluationConditionMet, StopTraining, TeventWarning
 from tevent.rules import ExplodingTensor, LossSpike, Rule, StalledTrainingRule, invoke_rule
 

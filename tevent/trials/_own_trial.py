@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tevent._store.firings import Firing
 from tevent._store.read.reader import RunReader
-from tevent._store.read.recent import RecentReader
+from tevent._store.write.recent import RecentReader
 from tevent._store.write.writer import RunWriter
 from tevent.config._modes import ModeKeys
 from tevent.trials._run import Run

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from tevent._store.files.pieces import write_pieces
-from tevent._store.parquet.seals import write_sealed
+from tevent._store.files.seals import write_sealed
 from tevent.exceptions import SMDebugRuntimeError
 
 Content = bytes | list[bytes | memoryview] | Callable[[pa.NativeFile], None]

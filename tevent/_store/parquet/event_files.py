@@ -14,9 +14,9 @@ from tevent._core.scan import COUNTS, STATISTICS
 from tevent._store import records
 from tevent._store.files.content import Overtaken
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
 from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
-from tevent._store.parquet.seals import open_sealed
 from tevent._store.records import FileRecord
 
 ROW_GROUP_ROWS = 8192

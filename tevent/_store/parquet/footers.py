@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tevent._store.parquet.seals import BLANK_SEAL, SEAL_KEY
+from tevent._store.files.seals import BLANK_SEAL, SEAL_KEY
 from tevent.exceptions import DamagedRunError, SMDebugError
 
 # pyarrow's defaults change between its releases, and some readers misread the newer choices.

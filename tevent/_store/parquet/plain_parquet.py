@@ -13,7 +13,7 @@ import struct
 from collections.abc import Sequence
 
 from tevent._core.staging import Segment
-from tevent._store.parquet.seals import BLANK_SEAL, ENDING, MAGIC, SEAL_KEY, seal
+from tevent._store.files.seals import BLANK_SEAL, ENDING, MAGIC, SEAL_KEY, seal
 
 CHUNK_RANGES_KEY = b"tevent.chunks"
 

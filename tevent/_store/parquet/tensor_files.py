@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from tevent._core.staging import Segment
 from tevent._store.files.content import Content
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.seals import open_sealed
 from tevent._store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
 from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent._store.parquet.plain_parquet import CHUNK_RANGES_KEY, lay_out
-from tevent._store.parquet.seals import open_sealed
 from tevent.exceptions import DamagedRunError
 
 CHUNK_BYTES = 1 << 20

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from tevent._store.files import presence
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.seals import open_sealed
 from tevent._store.format import ABANDONED, EVENTS, LIVE, ROW_FOLDERS, EventFile
 from tevent._store.parquet.footers import damage_named
-from tevent._store.parquet.seals import open_sealed
 from tevent._store.records import RUNNING, Head
 from tevent.exceptions import DamagedRunError
 

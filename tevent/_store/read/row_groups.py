@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
 from tevent._store.parquet.event_files import read_group
 from tevent._store.parquet.footers import check_schema, damage_named
-from tevent._store.parquet.seals import open_sealed
 from tevent._store.records import FileRecord
 
 _T = TypeVar("_T")
