@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -13,8 +14,7 @@ from tevent._devices.collector import Collector
 from tevent._devices.device import MOST_ELEMENTS_COPIED_FREELY, Bytes, Device, DeviceTensor
 from tevent._devices.jobs import Copy, Mark, Reduction, now_microseconds
 from tevent._devices.pinned import PinnedBuffers
-from tevent._store.write.spool import number_from_environment
-from tevent._store.write.writer import RunWriter
+from tevent._environment import number_from_environment
 
 PIECE_BYTES = 16 << 20
 JOB_BYTES = 1024
@@ -26,11 +26,23 @@ OnNonfinite = Callable[[Request, int, int, int], object]
 """Gets the request, the step, and the counts of NaN and +Inf, in the order of capture."""
 
 
+class Writer(Protocol):
+    """What the scheduler needs of the run's writer."""
+
+    flush_seconds: float
+    before_flush: Callable[[float], object] | None
+
+    @property
+    def ended(self) -> tuple[int, dict[str, int]]: ...
+    def end_step(self, step: int, mode_steps: dict[str, int]) -> None: ...
+    def count_lost(self, rows: int, cause: BaseException) -> None: ...
+
+
 class Scheduler:
     """A tensor on the host is read at once, as ever, but its row waits behind those of devices."""
 
     def __init__(
-        self, recorder: Recorder, writer: RunWriter, step: int, on_nonfinite: OnNonfinite | None
+        self, recorder: Recorder, writer: Writer, step: int, on_nonfinite: OnNonfinite | None
     ) -> None:
         self._recorder, self._writer = recorder, writer
         self._step, self._on_nonfinite = step, on_nonfinite

@@ -10,6 +10,7 @@ from tevent._core.recorder import Recorder
 from tevent._session.environment import describe_environment
 from tevent._session.ranks import Rank, current_rank
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.spooled import spooled_files
 from tevent._store.liveness import is_gone
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import status_of
@@ -21,7 +22,7 @@ from tevent._store.write.attempts import (
     refuse_finished,
 )
 from tevent._store.write.options import StoreOptions
-from tevent._store.write.spool import has_ended_in_spool, send_spooled, spooled_files
+from tevent._store.write.spool import has_ended_in_spool, send_spooled
 from tevent._store.write.writer import RunWriter
 from tevent._tensorboard import Follower
 from tevent.exceptions import StoreUnavailable

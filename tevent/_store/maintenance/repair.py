@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tevent._store.files.folder import Location, RunFolder
+from tevent._store.files.spooled import path_in_run, spooled_files
 from tevent._store.format import STAGING, TENSOR_FILE_PATH, TENSORS, EventFile
 from tevent._store.liveness import is_gone
 from tevent._store.maintenance.verify import roster_of
@@ -19,7 +20,7 @@ from tevent._store.read.catalog import Catalog, gaps
 from tevent._store.read.roster import Roster, status_of
 from tevent._store.records import RUNNING
 from tevent._store.write.settling import Settling
-from tevent._store.write.spool import has_ended_in_spool, path_in_run, send_spooled, spooled_files
+from tevent._store.write.spool import has_ended_in_spool, send_spooled
 from tevent.exceptions import DamagedRunError, SMDebugRuntimeError
 
 _LONGEST_PAUSE_SECONDS = 30 * 86400

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tevent._store import records
 from tevent._store.files.folder import Location, RunFolder
-from tevent._store.firings import firing_paths, read_firings
+from tevent._store.files.spooled import spool_folder, spooled_files
 from tevent._store.format import (
     EVENTS,
     HEADS,
@@ -25,12 +25,12 @@ from tevent._store.heads import head_numbers
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.parquet.tensor_files import check_whole
 from tevent._store.read.catalog import Catalog, by_writer, gaps, list_event_files
+from tevent._store.read.firings import firing_paths, read_firings
+from tevent._store.read.misplaced import misplaced_files
 from tevent._store.read.roster import Roster
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.read.values import VALUE_COLUMNS, read_value
 from tevent._store.records import FAILED, FINISHED, RUNNING
-from tevent._store.write.settling import misplaced_files
-from tevent._store.write.spool import spool_folder, spooled_files
 from tevent._store.write.writer import flush_writers_of
 from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
 

@@ -13,10 +13,10 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.format import EventFile
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.read.catalog import Catalog
+from tevent._store.read.misplaced import misplaced_files
 from tevent._store.read.roster import Roster, status_of
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import RUNNING
-from tevent._store.write.settling import misplaced_files
 from tevent.exceptions import DamagedRunError
 
 _SPAN_BYTES = 32 << 20

@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
-from tevent._store.firings import StoredFirings
+from tevent._store.files.spooled import spool_folder, spooled_files
 from tevent._store.format import EVENTS_SCHEMA, HEADS, EventFile, collections_path
 from tevent._store.heads import head_numbers
 from tevent._store.liveness import STALL_SECONDS, is_gone
 from tevent._store.parquet.columns import from_integers, to_integers, within
 from tevent._store.read.catalog import Catalog, gaps
+from tevent._store.read.firings import StoredFirings
 from tevent._store.read.roster import Roster, Writer, status_of
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.read.values import read_value
 from tevent._store.records import FINISHED, RUNNING, CollectionsRecord
-from tevent._store.write.spool import spool_folder, spooled_files
 from tevent.exceptions import DamagedRunError, TeventWarning
 
 ALL_STEPS = (0, math.inf)

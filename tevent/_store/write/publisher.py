@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from tevent._core.recorder import Recorder
+from tevent._environment import number_from_environment
 from tevent._store import records
 from tevent._store.files.content import Content
 from tevent._store.files.folder import RunFolder
@@ -33,7 +34,6 @@ from tevent._store.write.delivery import Delivery, RunDeleted
 from tevent._store.write.merger import Merger
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.outbox import Outbox, without_lost_blobs
-from tevent._store.write.spool import number_from_environment
 from tevent._store.write.uploads import Uploads
 from tevent._warnings import warn_safely
 from tevent.exceptions import DamagedRunError, StoreUnavailable

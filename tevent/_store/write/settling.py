@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -34,13 +34,8 @@ from tevent._store.format import (
 from tevent._store.liveness import is_gone
 from tevent._store.parquet.columns import to_integers, with_column, within
 from tevent._store.parquet.event_files import read_source, read_whole, write_events
-from tevent._store.read.catalog import (
-    by_writer,
-    in_order,
-    is_unconfirmed,
-    list_event_files,
-    uncovered,
-)
+from tevent._store.read.catalog import by_writer, is_unconfirmed, list_event_files, uncovered
+from tevent._store.read.misplaced import misplaced_files
 from tevent._store.read.roster import Roster, Writer
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import FINISHED, FileRecord, Head
@@ -50,35 +45,6 @@ _MOST_ROUNDS = 20
 _MOST_ROWS = 1_000_000  # of one new file
 _MOST_BYTES = 512 << 20
 _VERSION_ID = f"{FORMAT_VERSION:016x}"
-
-
-def misplaced_files(
-    writer: Writer, files: Sequence[EventFile], groups: RowGroups
-) -> list[EventFile]:
-    """Those of one writer's files whose rows are yet to be moved, with those of live/ last."""
-    misplaced = {
-        file
-        for file in files
-        if file.folder == EVENTS
-        and max(writer.start.format_version, file.rewritten_as) < FORMAT_VERSION
-    }
-    for file in sorted(files, key=lambda file: -file.last_seq):
-        if file.folder == EVENTS and writer.hidden_from < math.inf:
-            try:
-                steps = [zone.step[1] if zone.step else math.inf for zone in groups.zones(file)]
-            except DamagedRunError:
-                continue
-            if max(steps, default=-1) < writer.hidden_from:
-                break  # a writer's steps only move forward
-            misplaced.add(file)
-    reached = -1
-    for file in in_order(files):
-        if file.folder != LIVE and file not in misplaced:
-            if file.first_seq <= reached:
-                misplaced.add(file)
-            else:
-                reached = file.last_seq
-    return [*in_order(misplaced), *in_order(file for file in files if file.folder == LIVE)]
 
 
 class Settling:

@@ -5,48 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import shutil
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from tevent._environment import number_from_environment
 from tevent._store.files.content import Content, as_bytes, write_file
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import FOLDERS, HEADS, LIVE, TENSORS, head_path
+from tevent._store.files.spooled import path_in_run, spool_folder, spooled_files
+from tevent._store.format import HEADS, LIVE, TENSORS, head_path
 from tevent._store.heads import HeadFiles, head_numbers
 from tevent._store.records import RUNNING, Head, decode
-from tevent.exceptions import SMDebugValueError
 
 DEFAULT_BYTES = 4 << 30
 _SHARE_FOR_VALUES = 0.9  # the rest is kept for rows, which say more for their size
-_NAME = re.compile(rf"\d+\+((?:{'|'.join(FOLDERS).replace('/', '[+]')})\+[\w-]+\.\w+)")
-
-
-def number_from_environment(variable: str, default: float) -> float:
-    text = os.environ.get(variable, "").strip()
-    with contextlib.suppress(ValueError):
-        if (number := float(text or default)) >= 0:
-            return number
-    raise SMDebugValueError(f"{variable}={text!r} must be a number, 0 or more")
-
-
-def spool_folder(writer: str) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    parent = os.environ.get("TEVENT_SPOOL_DIR") or f"{cache}/tevent/spool"
-    return Path(os.path.abspath(os.path.expanduser(parent)), writer)
-
-
-def path_in_run(file: Path) -> str:
-    return file.name.partition("+")[2].replace("+", "/")
-
-
-def spooled_files(writer: str) -> list[Path]:
-    """What a writer on this machine left behind, in the order to send it."""
-    with contextlib.suppress(OSError):
-        files = spool_folder(writer).iterdir()
-        return sorted(file for file in files if _NAME.fullmatch(file.name) and file.stat().st_size)
-    return []
 
 
 def _unsent(file: Path) -> bytes:
