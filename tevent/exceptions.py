@@ -1,72 +1,46 @@
-"""Every error and warning that tevent raises."""
+"""Every error and warning that tevent raises. All errors derive from `SMDebugError`.
+
+Example:
+    >>> try:
+    ...     raise TensorUnavailable("loss")
+    ... except SMDebugError as error:
+    ...     print(error)
+    no tensor named 'loss' has been saved
+"""
 
 from __future__ import annotations
 
-from enum import Enum
 from typing import Any
 
-__all__ = [
-    "DamagedRunError",
-    "DataLossError",
-    "IndexReaderException",
-    "InsufficientInformationForRuleInvocation",
-    "InvalidCollectionConfiguration",
-    "InvalidWorker",
-    "MissingCollectionFiles",
-    "NoMoreData",
-    "NoMoreProfilerData",
-    "RuleEvaluationConditionMet",
-    "RunNotFound",
-    "SMDebugCustomerError",
-    "SMDebugError",
-    "SMDebugNotImplementedError",
-    "SMDebugRuntimeError",
-    "SMDebugTypeError",
-    "SMDebugValueError",
-    "ShapeUnavailableForStep",
-    "ShardsMissing",
-    "StepNotYetAvailable",
-    "StepUnavailable",
-    "StopTraining",
-    "StoreUnavailable",
-    "TensorUnavailable",
-    "TensorUnavailableForStep",
-    "TeventWarning",
-    "UnsupportedFormatVersion",
-    "WaitTimeout",
-]
+from tevent._modes import ModeKeys
 
 
 class TeventWarning(UserWarning):
-    """Something was skipped, ignored or lost, and the program goes on."""
+    """Something was skipped, ignored or lost, and the program goes on.
+
+    Example:
+        >>> warnings.simplefilter("error", TeventWarning)
+    """
 
 
 class SMDebugError(Exception):
-    """The base of all of tevent's errors. It keeps smdebug's name so that handlers keep working."""
+    """The base of all of tevent's errors. It keeps smdebug's name so that handlers keep working.
+
+    Every subclass can be pickled, and keeps its constructor's arguments, other than `hint`, as
+    attributes of the same names.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses have their own signatures, so unpickling must not call __init__.
-        return _rebuild, (type(self), self.args), self.__dict__
+        return _blank, (type(self),), {**vars(self), "args": self.args}
 
 
-def _rebuild(cls: type[SMDebugError], args: tuple[Any, ...]) -> SMDebugError:
-    error = cls.__new__(cls)
-    error.args = args
-    return error
+def _blank(kind: type[SMDebugError]) -> SMDebugError:
+    return kind.__new__(kind)
 
 
-def _at(step: int, mode: Enum) -> str:
+def _at(step: int, mode: ModeKeys) -> str:
     return f"step {step} of mode {getattr(mode, 'name', mode)}"
-
-
-def _or_global(mode: Enum | None) -> Enum:
-    from tevent.config._modes import ModeKeys  # config imports this module
-
-    return ModeKeys.GLOBAL if mode is None else mode
-
-
-class SMDebugCustomerError(SMDebugError):
-    """For a user's own code to raise."""
 
 
 class SMDebugTypeError(SMDebugError, TypeError):
@@ -82,7 +56,7 @@ class SMDebugRuntimeError(SMDebugError, RuntimeError):
 
 
 class SMDebugNotImplementedError(SMDebugError, NotImplementedError):
-    """The operation does not exist."""
+    """smdebug has this operation, and tevent does not."""
 
 
 class DataLossError(SMDebugRuntimeError):
@@ -110,41 +84,71 @@ class WaitTimeout(SMDebugError, TimeoutError):
 
 
 class StepUnavailable(SMDebugError):
-    """The step was not saved, and never will be."""
+    """The step was not saved, and never will be.
 
-    def __init__(self, step: int, mode: Enum) -> None:
+    Args:
+        step: The step that was asked for.
+        mode: The mode that counts `step`.
+
+    Example:
+        >>> print(StepUnavailable(3, tevent.modes.TRAIN))
+        nothing was saved at step 3 of mode TRAIN
+    """
+
+    def __init__(self, step: int, mode: ModeKeys) -> None:
         super().__init__(f"nothing was saved at {_at(step, mode)}")
         self.step, self.mode = step, mode
 
 
 class StepNotYetAvailable(SMDebugError):
-    """The job may still save the step."""
+    """The job may still save the step. `Trial.wait_for_steps` waits for it.
 
-    def __init__(self, step: int, mode: Enum) -> None:
+    Args:
+        step: The step that was asked for.
+        mode: The mode that counts `step`.
+
+    Example:
+        >>> print(StepNotYetAvailable(3, tevent.modes.TRAIN))
+        step 3 of mode TRAIN has not arrived yet
+    """
+
+    def __init__(self, step: int, mode: ModeKeys) -> None:
         super().__init__(f"{_at(step, mode)} has not arrived yet")
         self.step, self.mode = step, mode
 
 
 class NoMoreData(SMDebugError):
-    """The job is over, and saved nothing at or after the step."""
+    """The job is over, and saved nothing at or after the step.
 
-    def __init__(self, step: int, mode: Enum, last_step: int) -> None:
+    This is how `invoke_rule` ends when it has no `end_step`. `msg` holds the message.
+
+    Args:
+        step: The step that was asked for.
+        mode: The mode that counts `step` and `last_step`.
+        last_step: The last saved step, or -1.
+
+    Example:
+        >>> print(NoMoreData(9, tevent.modes.GLOBAL, 8))
+        the run is over before step 9 of mode GLOBAL; its last saved step is 8
+    """
+
+    def __init__(self, step: int, mode: ModeKeys, last_step: int) -> None:
         self.step, self.mode, self.last_step = step, mode, last_step
         self.msg = f"the run is over before {_at(step, mode)}; its last saved step is {last_step}"
         super().__init__(self.msg)
 
 
-class NoMoreProfilerData(SMDebugError):
-    """For rules written against smdebug's profiler; tevent itself never raises it."""
-
-    def __init__(self, timestamp: float) -> None:
-        self.timestamp = timestamp
-        self.msg = f"there is no profiler data after {timestamp}"
-        super().__init__(self.msg)
-
-
 class TensorUnavailable(SMDebugError):
-    """The run has no tensor of this name."""
+    """The run has no tensor of this name.
+
+    Args:
+        tname: The name that was asked for.
+        hint: Text to add to the message, such as a similar name.
+
+    Example:
+        >>> TensorUnavailable("loss").tname
+        'loss'
+    """
 
     def __init__(self, tname: str, hint: str = "") -> None:
         super().__init__(f"no tensor named {tname!r} has been saved{hint}")
@@ -152,12 +156,23 @@ class TensorUnavailable(SMDebugError):
 
 
 class TensorUnavailableForStep(SMDebugError):
-    """The step was saved without this tensor, or without its values (`has_reductions`)."""
+    """The step was saved without this tensor, or without its values.
+
+    Args:
+        tname: The tensor's name.
+        step: The step that was asked for.
+        mode: The mode that counts `step`. None means GLOBAL.
+        has_reductions: Whether the tensor's statistics were saved, so only its values are missing.
+
+    Example:
+        >>> print(TensorUnavailableForStep("fc.weight", 3))
+        'fc.weight' was not saved at step 3 of mode GLOBAL
+    """
 
     def __init__(
-        self, tname: str, step: int, mode: Enum | None = None, has_reductions: bool = False
+        self, tname: str, step: int, mode: ModeKeys | None = None, has_reductions: bool = False
     ) -> None:
-        self.tname, self.step, self.mode = tname, step, _or_global(mode)
+        self.tname, self.step, self.mode = tname, step, mode or ModeKeys.GLOBAL
         self.has_reductions = has_reductions
         where = _at(step, self.mode)
         super().__init__(
@@ -169,9 +184,19 @@ class TensorUnavailableForStep(SMDebugError):
 
 
 class ShardsMissing(TensorUnavailableForStep):
-    """The saved parts of a distributed tensor do not cover it."""
+    """The saved parts of a distributed tensor do not cover it.
 
-    def __init__(self, tname: str, step: int, mode: Enum | None = None) -> None:
+    Args:
+        tname: The tensor's name.
+        step: The step that was asked for.
+        mode: The mode that counts `step`. None means GLOBAL.
+
+    Example:
+        >>> isinstance(ShardsMissing("fc.weight", 3), TensorUnavailableForStep)
+        True
+    """
+
+    def __init__(self, tname: str, step: int, mode: ModeKeys | None = None) -> None:
         super().__init__(tname, step, mode)
         self.args = (
             f"only some shards of {tname!r} were saved at {_at(step, self.mode)}; "
@@ -180,15 +205,34 @@ class ShardsMissing(TensorUnavailableForStep):
 
 
 class ShapeUnavailableForStep(SMDebugError):
-    """The step was saved without this tensor."""
+    """A shape was asked for, and the step was saved without this tensor.
 
-    def __init__(self, tname: str, step: int, mode: Enum | None = None) -> None:
-        self.tname, self.step, self.mode = tname, step, _or_global(mode)
+    Args:
+        tname: The tensor's name.
+        step: The step that was asked for.
+        mode: The mode that counts `step`. None means GLOBAL.
+
+    Example:
+        >>> print(ShapeUnavailableForStep("fc.weight", 3))
+        no shape of 'fc.weight' was saved at step 3 of mode GLOBAL
+    """
+
+    def __init__(self, tname: str, step: int, mode: ModeKeys | None = None) -> None:
+        self.tname, self.step, self.mode = tname, step, mode or ModeKeys.GLOBAL
         super().__init__(f"no shape of {tname!r} was saved at {_at(step, self.mode)}")
 
 
 class InvalidWorker(SMDebugError):
-    """The worker did not save what was asked for."""
+    """The worker did not save what was asked for.
+
+    Args:
+        worker: The worker's name.
+        hint: Text to add to the message, such as the workers that did.
+
+    Example:
+        >>> print(InvalidWorker("worker_3"))
+        worker 'worker_3' has no data here
+    """
 
     def __init__(self, worker: str, hint: str = "") -> None:
         super().__init__(f"worker {worker!r} has no data here{hint}")
@@ -196,7 +240,16 @@ class InvalidWorker(SMDebugError):
 
 
 class InvalidCollectionConfiguration(SMDebugError):
-    """A collection selects nothing, which most often means that its name is misspelt."""
+    """A collection selects nothing, which most often means that its name is misspelt.
+
+    Args:
+        c_name: The collection's name.
+        hint: Text to add to the message, such as a similar name.
+
+    Example:
+        >>> InvalidCollectionConfiguration("wieghts").c_name
+        'wieghts'
+    """
 
     def __init__(self, c_name: str, hint: str = "") -> None:
         super().__init__(
@@ -206,14 +259,18 @@ class InvalidCollectionConfiguration(SMDebugError):
 
 
 class MissingCollectionFiles(SMDebugError):
-    """For handlers written against smdebug; a tevent run always holds its collections."""
+    """For handlers written against smdebug. tevent never raises it: a run holds its collections."""
 
     def __init__(self) -> None:
         super().__init__("the run ended without writing its collections")
 
 
 class IndexReaderException(SMDebugError):
-    """For handlers written against smdebug; tevent has no index files."""
+    """For handlers written against smdebug. tevent never raises it: a run has no index files.
+
+    Args:
+        message: What went wrong.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -221,7 +278,17 @@ class IndexReaderException(SMDebugError):
 
 
 class RuleEvaluationConditionMet(SMDebugError):
-    """A rule fired."""
+    """A rule fired. `Rule.invoke` raises it, and so does `invoke_rule` with `raise_eval_cond`.
+
+    Args:
+        rule_name: The rule's name.
+        step: The global step at which it fired.
+        end_of_rule: Whether the rule is done. A custom rule sets it to be given no more steps.
+
+    Example:
+        >>> print(RuleEvaluationConditionMet("LossSpike", 30))
+        rule LossSpike fired at step 30
+    """
 
     def __init__(self, rule_name: str, step: int, end_of_rule: bool = False) -> None:
         super().__init__(f"rule {rule_name} fired at step {step}")
@@ -229,7 +296,16 @@ class RuleEvaluationConditionMet(SMDebugError):
 
 
 class StopTraining(SMDebugError):
-    """A rule has asked the job to stop. `step` is the last one, and all of it is stored."""
+    """A rule has asked the job to stop. A callable action may raise it to ask for that.
+
+    Args:
+        reason: Why the job stops.
+        step: The job's last step, all of which is stored.
+
+    Example:
+        >>> print(StopTraining("the loss is NaN", 20))
+        training was stopped after step 20: the loss is NaN
+    """
 
     def __init__(self, reason: str, step: int) -> None:
         super().__init__(f"training was stopped after step {step}: {reason}")
@@ -237,7 +313,16 @@ class StopTraining(SMDebugError):
 
 
 class InsufficientInformationForRuleInvocation(SMDebugError):
-    """A rule lacks the data that it needs."""
+    """A rule could judge nothing, because the run lacks the data that it needs.
+
+    Args:
+        rule_name: The rule's name.
+        message: What is missing, and how to save it.
+
+    Example:
+        >>> print(InsufficientInformationForRuleInvocation("Overfit", "no loss was saved"))
+        rule Overfit cannot be evaluated: no loss was saved
+    """
 
     def __init__(self, rule_name: str, message: str) -> None:
         super().__init__(f"rule {rule_name} cannot be evaluated: {message}")

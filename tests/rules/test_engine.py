@@ -12,7 +12,6 @@ from tests.runs import eventually, every_step, record_steps
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
-    NoMoreProfilerData,
     RuleEvaluationConditionMet,
     SMDebugError,
     StepUnavailable,
@@ -125,13 +124,12 @@ def test_a_rule_that_counts_for_itself_is_not_counted_twice(trial):
     assert (rule.report["RuleTriggered"], rule.report["Violations"]) == (2, 2)
 
 
-@pytest.mark.parametrize("end", [RuleEvaluationConditionMet("R", 2, True), NoMoreProfilerData(0)])
 @pytest.mark.parametrize("method", ["invoke", "invoke_at_step"])
-def test_a_rule_may_end_itself(trial, end, method):
+def test_a_rule_may_end_itself(trial, method):
     def judge(self, step):
         self.seen.append(step)
         if step == 2:
-            raise end
+            raise RuleEvaluationConditionMet("R", 2, True)
 
     invoke_rule(rule := type("Ending", (Above,), {method: judge})(trial))
     assert rule.seen == ([0, 1, 2] if method == "invoke" else [0, 2])

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from enum import Enum
-
+from tevent._modes import ModeKeys
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugValueError
 
 __all__ = ["ALLOWED_MODES", "ALLOWED_MODE_NAMES", "ModeKeys", "checked_mode", "str_to_mode_keys"]
-
-
-class ModeKeys(Enum):
-    """A phase of the job. GLOBAL is the mode until one is set, and means "any" in queries."""
-
-    TRAIN = 1
-    EVAL = 2
-    PREDICT = 3
-    GLOBAL = 4
-
 
 ALLOWED_MODES = list(ModeKeys)
 ALLOWED_MODE_NAMES = [mode.name for mode in ModeKeys]

@@ -10,7 +10,6 @@ import warnings
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
-    NoMoreProfilerData,
     RuleEvaluationConditionMet,
     TeventWarning,
 )
@@ -37,14 +36,11 @@ def invoke_rule(
     is in `rule_obj.report`, and `raise_eval_cond` makes the first firing an exception.
     """
     start, end = start_step or 0, math.inf if end_step is None else end_step
-    try:
-        run = _invoke_at_every_step if rule_obj._has_own_invoke() else _check_saved_steps
-        stored = run_of(rule_obj.base_trial) if isinstance(rule_obj.base_trial, Trial) else None
-        follows = stored is not None and stored.status == RUNNING
-        with stored.patience() if stored and follows else contextlib.nullcontext():
-            run(rule_obj, start, end, raise_eval_cond)
-    except NoMoreProfilerData:
-        return
+    run = _invoke_at_every_step if rule_obj._has_own_invoke() else _check_saved_steps
+    stored = run_of(rule_obj.base_trial) if isinstance(rule_obj.base_trial, Trial) else None
+    follows = stored is not None and stored.status == RUNNING
+    with stored.patience() if stored and follows else contextlib.nullcontext():
+        run(rule_obj, start, end, raise_eval_cond)
 
 
 def _check_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None:
