@@ -14,7 +14,7 @@ from benchmarks.harness import Settings, in_turn, scratch, seconds
 from benchmarks.results import Report, verify
 from tevent.exceptions import TeventWarning
 from tevent.rules import Firing
-from tevent.rules._checking import DEFAULT_RULES, RunCheck
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck
 
 LAYERS = 100
 ROWS_PER_STEP = 2 * LAYERS + 1

@@ -9,7 +9,7 @@ from tests.cli.running import error_of, invoke, lines_of, start, strict_json
 from tests.rules.verdicts import losses, record, recorded
 from tests.runs import eventually, every_step
 from tests.s3.server import BUCKET, environment_for, s3_server
-from tevent.rules._checking import DEFAULT_RULES
+from tevent.rules._run_check import DEFAULT_RULES
 
 NAN = float("nan")
 

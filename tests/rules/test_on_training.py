@@ -12,7 +12,7 @@ from tests.rules.training import CLASSES, Job, at_step  # noqa: E402
 from tests.rules.verdicts import firings, steps_of  # noqa: E402
 from tevent.exceptions import InsufficientInformationForRuleInvocation  # noqa: E402
 from tevent.rules import SimilarAcrossRuns  # noqa: E402
-from tevent.rules._checking import DEFAULT_RULES, RunCheck  # noqa: E402
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck  # noqa: E402
 from tevent.rules._specs import BUILT_IN  # noqa: E402
 
 STATISTICS = {"reduction_config": tevent.ReductionConfig()}

@@ -14,8 +14,8 @@ from tevent._warnings import warn_safely
 from tevent.exceptions import InsufficientInformationForRuleInvocation, StopTraining
 from tevent.rules import Rule
 from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._driver import Cursor
 from tevent.rules._specs import rule_from
-from tevent.rules._step_feed import Cursor
 from tevent.trials._own_trial import OwnTrial
 
 STEPS_BEFORE_DOUBT = 1000

@@ -11,7 +11,7 @@ from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import SMDebugError
 from tevent.rules._builtin.nonfinite import ExplodingTensor
-from tevent.rules._checking import FIRED, HEALTHY, UNCHECKED, Outcome, RunCheck
+from tevent.rules._run_check import FIRED, HEALTHY, UNCHECKED, Outcome, RunCheck
 from tevent.trials import Trial, _descriptions
 from tevent.trials._descriptions import counted
 from tevent.trials._overview import run_facts

@@ -14,7 +14,7 @@ from tevent.exceptions import (
     TeventWarning,
 )
 from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._step_feed import Cursor, keep_polling
+from tevent.rules._driver import Cursor, keep_polling
 from tevent.rules.rule import ABSENCES, Rule
 from tevent.trials import Trial
 from tevent.trials._run import RUNNING

@@ -24,8 +24,8 @@ from tevent.exceptions import SMDebugError
 
 if TYPE_CHECKING:
     from tevent.rules import Firing
-    from tevent.rules._checking import Outcome
     from tevent.rules._judgement import Judgement
+    from tevent.rules._run_check import Outcome
 
 _SECONDS_TO_START = 60
 _LISTED = 3
@@ -64,10 +64,10 @@ def command(
     lost, or a run or a rule asked for by name could not be checked; else with 0.
     """
     from tevent.rules import Actions
-    from tevent.rules._checking import DEFAULT_RULES, RunCheck
+    from tevent.rules._driver import keep_polling
     from tevent.rules._judgement import EXIT_CODES, Judgement, judge
+    from tevent.rules._run_check import DEFAULT_RULES, RunCheck
     from tevent.rules._specs import check_spec
-    from tevent.rules._step_feed import keep_polling
     from tevent.rules.action._local import headline
 
     named = [spec for spec in specs if spec != "default"]

@@ -16,8 +16,8 @@ from tevent.config._spelling import quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.parameters import Names, Patterns
 from tevent.rules._builtin.selection import Role, Selection
+from tevent.rules._driver import Cursor
 from tevent.rules._ledger import MOST_PER_STEP, Verdict
-from tevent.rules._step_feed import Cursor
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._descriptions import some

@@ -13,9 +13,9 @@ import numpy as np
 from tevent.config import _literals
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Selective
-from tevent.rules._builtin.closeness import Tolerance
 from tevent.rules._builtin.parameters import Magnitude, Names, Patterns
 from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
+from tevent.rules._builtin.tolerance import Tolerance
 from tevent.trials import Trial, create_trial
 from tevent.trials._rows import Rows
 from tevent.trials.trial import run_of

@@ -12,7 +12,7 @@ import numpy as np
 
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import Selective
-from tevent.rules._builtin.losses import Loss, Losses
+from tevent.rules._builtin.loss_series import Loss, Losses
 from tevent.rules._builtin.parameters import Magnitude, Several
 from tevent.rules._builtin.selection import GRADIENTS, LOSSES
 from tevent.trials._descriptions import some

@@ -11,8 +11,8 @@ import numpy as np
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._coverage import Coverage, are_telling, unwatched
+from tevent.rules._driver import Cursor
 from tevent.rules._specs import rule_from
-from tevent.rules._step_feed import Cursor
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._run import RUNNING, Firing
