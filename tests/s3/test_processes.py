@@ -45,6 +45,16 @@ def test_every_ending_keeps_everything(url, proxy, server, run_python, ending, c
     assert server.fs.find(f"{url}/live") == []
 
 
+def test_the_loop_that_fsspec_shares_is_left_alone(url, run_python):
+    script = """
+import fsspec.asyn
+hook.close()
+assert tevent.create_trial(sys.argv[1]).steps() == [0, 1, 2]
+assert fsspec.asyn.loop == [None]
+"""
+    run_python(RECORD + script, url)
+
+
 def test_a_reader_sees_what_another_process_adds(url, run_python):
     with pytest.raises(KeyError), every_step(url) as hook:
         record_steps(hook, 2)
@@ -58,14 +68,16 @@ def test_a_reader_sees_what_another_process_adds(url, run_python):
 
 def test_forked_children_read_and_leave_the_run_alone(url, run_python):
     script = """
-import gc, multiprocessing, fsspec.asyn, s3fs.core
+import gc, multiprocessing, s3fs.core
+from tevent._store.files.folder import RunFolder
 
 def on_own_loop(loop, *arguments, sync=s3fs.core.sync, **options):
     if loop is parents_loop and os.getpid() != parent:
         print("a child waits for its parent's loop", file=sys.stderr)
     return sync(loop, *arguments, **options)
 
-parent, parents_loop, s3fs.core.sync = os.getpid(), fsspec.asyn.get_loop(), on_own_loop
+parents_loop = RunFolder(sys.argv[1]).fs.loop
+parent, s3fs.core.sync = os.getpid(), on_own_loop
 
 def last_of(step, given=None):
     hook.save_tensor("from a child", 1.0)

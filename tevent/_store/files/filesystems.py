@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import ctypes
 import functools
+import inspect
 import os
+import re
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -34,6 +38,20 @@ class _LastingExecutor(ThreadPoolExecutor):
             except Exception as error:
                 future.set_exception(error)
             return future
+
+
+@functools.cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """This process's loop for tevent's own requests. fsspec's shared loop is left as it is."""
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_LastingExecutor())
+    threading.Thread(target=loop.run_forever, name="tevent-io", daemon=True).start()
+    return loop
+
+
+def _accepts_loop(url: str) -> bool:
+    kind = fsspec.get_filesystem_class(re.split("::|://", url)[0])
+    return bool(kind.async_impl) and "loop" in inspect.signature(kind.__init__).parameters
 
 
 def _close_unless_forked(close: Callable[..., None], owner: int, *session: object) -> None:
@@ -96,6 +114,8 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
         config = {"retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
         options.setdefault("max_concurrency", 1)  # or each read begins by asking for the size
         options.update(config_kwargs=config, skip_instance_cache=True)
+    if _accepts_loop(url):
+        options.setdefault("loop", _event_loop(os.getpid()))
     fs, root = fsspec.core.url_to_fs(url, **options)
     if isinstance(fs, CachingFileSystem):
         raise SMDebugValueError(
@@ -105,7 +125,4 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
         fs.retries = 1
         if close := getattr(fs, "close_session", None):
             fs.close_session = functools.partial(_close_unless_forked, close, os.getpid())
-    loop = fs.loop if fs.async_impl else None
-    if loop and not isinstance(getattr(loop, "_default_executor", None), _LastingExecutor):
-        loop.set_default_executor(_LastingExecutor())
     return fs, root
