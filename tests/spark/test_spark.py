@@ -14,8 +14,9 @@ import tevent
 import tevent.spark
 from benchmarks.workloads import spark as benchmark
 from tests.conftest import ROOT
+from tests.durability.columns import add_column, drop_columns
 from tests.durability.jobs import advance, as_rank, kill, worker
-from tests.runs import every_step, record_steps
+from tests.runs import eventually, every_step, record_steps
 from tests.test_docs import examples
 from tevent._core.recorder import Request
 from tevent._store.read.tensor_slices import WHOLE_BYTES
@@ -409,3 +410,17 @@ def test_the_example_ranks_layers_by_gradient_growth(spark, capsys):
 def test_the_benchmark_checks_its_sums(spark, tmp_path):
     times = benchmark.measure(spark, str(tmp_path), 1 << 16)
     assert list(times) == ["tensors", "map_tensors", "Trial, in one process"]
+
+
+def test_a_column_that_files_lack_is_null_and_an_unknown_one_is_passed_over(spark, out_dir):
+    record_steps(every_step(out_dir), 2)._end("failure")
+    hook = record_steps(every_step(out_dir, flush_seconds=3600), 2)
+    hook.flush()
+    eventually(lambda: not hook._attempt.writer._publisher._merger.is_busy)
+    expected = trial_rows({"run": out_dir})
+    files = [*out_dir.glob("events/*"), *out_dir.glob("live/*")]
+    drop_columns(files)
+    add_column(files)
+    assert spark_rows(tevent.spark.events(spark, out_dir)) == expected
+    hook.close()
+    assert spark_rows(tevent.spark.events(spark, out_dir)) == expected  # now by Spark's own reader

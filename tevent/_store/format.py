@@ -42,7 +42,7 @@ TENSORS_SCHEMA = pa.schema(
 )
 
 WRITER_ID = "[0-9a-f]{16}"
-_EVENT_FILE_NAME = re.compile(rf"({WRITER_ID})-(\d+)-(\d+)(?:-v([1-9]\d*))?\.parquet")
+_EVENT_FILE_NAME = re.compile(rf"({WRITER_ID})-(\d+)-(\d+)(?:-v(\d+))?(?:-c(\d+))?\.parquet")
 TENSOR_FILE_PATH = re.compile(rf"{TENSORS}/{WRITER_ID}-\d+\.parquet")
 
 
@@ -80,12 +80,16 @@ class EventFile:
     last_seq: int
     rewritten_as: int = 0
     """The format version of a file that was made in settling. 0 for the writer's own files."""
+    widened_to: int = 0
+    """The number of columns of a file that settling made a second time, to add columns. It gives
+    the file a new name, since a name must never stand for two contents."""
 
     @property
     def path(self) -> str:
         version = f"-v{self.rewritten_as}" if self.rewritten_as else ""
+        columns = f"-c{self.widened_to}" if self.widened_to else ""
         seqs = f"{self.first_seq:012d}-{self.last_seq:012d}"
-        return f"{self.folder}/{self.writer}-{seqs}{version}.parquet"
+        return f"{self.folder}/{self.writer}-{seqs}{version}{columns}.parquet"
 
     def overlaps(self, other: EventFile) -> bool:
         return self.first_seq <= other.last_seq and other.first_seq <= self.last_seq
@@ -93,5 +97,5 @@ class EventFile:
     @classmethod
     def parse(cls, folder: str, name: str) -> EventFile | None:
         match = _EVENT_FILE_NAME.fullmatch(name)
-        file = match and cls(folder, match[1], int(match[2]), int(match[3]), int(match[4] or 0))
+        file = match and cls(folder, match[1], *(int(n or 0) for n in match.groups()[1:]))
         return file if file and file.path == f"{folder}/{name}" else None

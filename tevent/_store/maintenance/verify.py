@@ -80,6 +80,7 @@ class _Verifier:
         self._result = Verification(roster.status())
         self._blobs: set[str] = set()
         self._tensor_files: set[str] = set()
+        self._column_sets: set[frozenset[str]] = set()
 
     def run(self) -> Verification:
         catalog, result = Catalog(self._folder), self._result
@@ -148,6 +149,11 @@ class _Verifier:
                 writer.head.status != RUNNING or writer not in current
             )
             (result.problems if is_promised and is_closed else result.notes).extend(faults)
+        if len(self._column_sets) > 1:
+            result.notes.append(
+                "the files of events/ differ in their columns, so plain readers may fail or drop "
+                "some; `tevent repair` adds those that this version of tevent knows"
+            )
         for name in self._folder.list(EVENTS):
             is_ours = EventFile.parse(EVENTS, name) or f"{EVENTS}/{name}" == NO_EVENTS
             if not is_ours and not name.startswith((".", "_")):
@@ -195,6 +201,8 @@ class _Verifier:
                     except (DamagedRunError, SMDebugTypeError) as error:
                         yield str(error)
 
+        if file.folder == EVENTS:
+            self._column_sets.add(frozenset(groups.schema(file).names))
         self._result.rows += len(seqs)
         head = self._roster.heads.get(file.writer)
         expected = set(range(file.first_seq, file.last_seq + 1))

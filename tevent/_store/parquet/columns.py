@@ -4,7 +4,7 @@ while the interpreter exits."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,19 @@ def to_integers(column: pa.ChunkedArray) -> NDArray[np.int64]:
 
 def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
     return table.set_column(EVENTS_SCHEMA.get_field_index(name), EVENTS_SCHEMA.field(name), column)
+
+
+def with_unknown_columns(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """The format's columns, followed by any others that these schemas have."""
+    unknown = {f.name: f for s in schemas for f in s if f.name not in EVENTS_SCHEMA.names}
+    return pa.schema([*EVENTS_SCHEMA, *(f.with_nullable(True) for f in unknown.values())])
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table with exactly these columns. Those that it lacks are null."""
+    held = set(table.column_names)
+    columns = [table[f.name] if f.name in held else pa.nulls(len(table), f.type) for f in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from tevent._store.files.content import Overtaken
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
+from tevent._store.parquet.columns import conformed, with_unknown_columns
 from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent._store.records import FileRecord
 
@@ -43,12 +44,13 @@ def write_events(
     record: FileRecord,
     compression: str | None,
     hurry: bool = False,
+    schema: pa.Schema = EVENTS_SCHEMA,
 ) -> None:
     """Rows are sorted by name within windows, so that one name's rows fill few row groups. With
     `hurry`, a second thread prepares each window while the last is written."""
     with parquet_writer(
         sink,
-        EVENTS_SCHEMA,
+        schema,
         compression=compression or dict.fromkeys(_MAY_BE_ALL_NULL, "snappy"),
         use_dictionary=_REPETITIVE,
         # fastparquet misreads differences of 28 bits or more, which times and steps can have.
@@ -91,39 +93,44 @@ def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 def _sorted_by_name(window: list[pa.Table]) -> pa.Table:
     """Empties `window`, and frees its columns one by one, so that two copies never exist."""
-    columns = pa.concat_tables(window).columns
+    columns, schema = pa.concat_tables(window).columns, window[0].schema
     window.clear()
     if len(columns[0]) > ROW_GROUP_ROWS:
-        names = columns[EVENTS_SCHEMA.get_field_index("name")].combine_chunks().dictionary_encode()
+        names = columns[schema.get_field_index("name")].combine_chunks().dictionary_encode()
         order = pc.sort_indices(pc.rank(names.dictionary).take(names.indices))
         for index in range(len(columns)):
             columns[index] = columns[index].take(order)
-    return pa.Table.from_arrays(columns, schema=EVENTS_SCHEMA)
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
-    """One table for each row group."""
+    """One table for each row group: the format's columns, and then any that it does not know."""
     content = folder.read(file.path)
     with damage_named(f"{folder.url}/{file.path}"):
         parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
         check_schema(parquet, EVENTS_SCHEMA)
+        schema = with_unknown_columns([parquet.schema_arrow])
         for group in range(parquet.num_row_groups):
-            yield read_group(parquet, file, len(content), group, EVENTS_SCHEMA.names)
+            yield read_group(parquet, file, len(content), group, schema)
 
 
-def read_source(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
-    """`read_whole`, for a file that is being copied."""
+def read_source(folder: RunFolder, file: EventFile, schema: pa.Schema) -> Iterator[pa.Table]:
+    """Reads a file that is being copied into one with `schema`. No column is ever left out."""
     try:
-        yield from read_whole(folder, file)
+        for table in read_whole(folder, file):
+            if not set(table.column_names) <= set(schema.names):
+                raise Overtaken(f"{folder.url}/{file.path} has been given further columns")
+            yield conformed(table, schema)
     except FileNotFoundError:
         raise Overtaken(f"{folder.url}/{file.path} is missing") from None
 
 
 def read_group(
-    parquet: pq.ParquetFile, file: EventFile, file_bytes: int, group: int, columns: Sequence[str]
+    parquet: pq.ParquetFile, file: EventFile, file_bytes: int, group: int, schema: pa.Schema
 ) -> pa.Table:
-    """For use within `damage_named`."""
-    description = parquet.metadata.row_group(group)
+    """Reads the columns of `schema`; those that the file lacks are null. Call it within
+    `damage_named`."""
+    description, columns = parquet.metadata.row_group(group), schema.names
     leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
     check_sizes(
         description, leaves, file_bytes, file.last_seq - file.first_seq + 1, _LARGEST_COLUMN
@@ -131,5 +138,4 @@ def read_group(
     table = parquet.read_row_group(group, columns, use_threads=False)
     if table.num_rows != description.num_rows:
         raise ValueError(f"a row group holds {table.num_rows} rows of {description.num_rows}")
-    schema = pa.schema([EVENTS_SCHEMA.field(name) for name in columns])
-    return pa.Table.from_arrays([table[name] for name in columns], schema=schema)
+    return conformed(table, schema)

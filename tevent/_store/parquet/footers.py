@@ -53,12 +53,16 @@ def damage_named(where: str) -> Iterator[None]:
 
 
 def check_schema(parquet: pq.ParquetFile, expected: pa.Schema) -> None:
-    """For use within `damage_named`, before a column's metadata is touched: pyarrow aborts the
-    process if that disagrees with the schema. Unknown columns are let through."""
+    """Raises if a column has the wrong type, or if one that cannot be null is missing.
+
+    Call it within `damage_named`, before a column's metadata is touched: pyarrow aborts the process
+    if that disagrees with the schema.
+    """
     found = parquet.schema_arrow
     if not found.equals(expected):
         for field in expected:
-            if not found.field(field.name).equals(field):
+            is_later_addition = field.nullable and field.name not in found.names
+            if not (is_later_addition or found.field(field.name).equals(field)):
                 raise ValueError(f"its column {field.name} has another type than the format's")
 
 

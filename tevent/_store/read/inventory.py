@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import EventFile
+from tevent._store.format import EVENTS_SCHEMA, EventFile
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.read.catalog import Catalog
-from tevent._store.read.misplaced import misplaced_files
+from tevent._store.read.misplaced import misplaced_files, narrow_files
 from tevent._store.read.roster import Roster, status_of
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import RUNNING
@@ -63,7 +63,8 @@ def take_inventory(roster: Roster) -> Inventory:
     for id, writer in roster.writers.items():
         files = catalog.files.get(id, [])
         try:
-            moving = set(misplaced_files(writer, files, groups) if running else ())
+            narrow = narrow_files(files, groups) if running else []
+            moving = set(misplaced_files(writer, files, groups, narrow) if running else ())
         except FileNotFoundError:
             moving = set(files)
         inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
@@ -88,7 +89,8 @@ def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
             wanted = (pc.field("seq") >= next_seq) & (pc.field("seq") <= span.last_seq)
             try:
                 # A file is fetched whole, so it cannot vanish after its first rows.
-                yield from (table.filter(wanted) for table in read_whole(folder, file))
+                for table in read_whole(folder, file):
+                    yield table.select(EVENTS_SCHEMA.names).filter(wanted)
             except FileNotFoundError:
                 pass
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -130,6 +130,10 @@ class RowGroups:
         content = self._parsing(file, lambda: self._open(file).metadata.metadata[b"tevent"])
         return records.decode(FileRecord, content, f"{self._folder.url}/{file.path}")
 
+    def schema(self, file: EventFile) -> pa.Schema:
+        """The columns that the file really has."""
+        return self._parsing(file, lambda: self._open(file).schema_arrow)
+
     def zones(self, file: EventFile) -> list[Zone]:
         if file not in self._zones:
             self.record(file)  # refuses a newer format
@@ -143,7 +147,7 @@ class RowGroups:
 
         def read_missing(group: int, columns: Sequence[str]) -> pa.Table:
             parquet = opened.pop() if opened else self._open(file)
-            table = read_group(parquet, file, size, group, columns)
+            table = read_group(parquet, file, size, group, _schema_of(columns))
             opened.append(parquet)  # not after a failure, which may have left its handle stale
             return table
 
@@ -156,10 +160,13 @@ class RowGroups:
                     if cache:
                         cost = column.get_total_buffer_size() + 512
                         self._remember((file, size, group, name), column, cost)
-            schema = pa.schema([EVENTS_SCHEMA.field(name) for name in found])
-            return pa.Table.from_arrays(list(found.values()), schema=schema)
+            return pa.Table.from_arrays(list(found.values()), schema=_schema_of(found))
 
         return read
+
+
+def _schema_of(columns: Iterable[str]) -> pa.Schema:
+    return pa.schema(map(EVENTS_SCHEMA.field, columns))
 
 
 def _zones_of(parquet: pq.ParquetFile) -> list[Zone]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from tevent._store.files.content import Copy, Overtaken
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import EVENTS, EventFile, taken_marker_path
+from tevent._store.format import EVENTS, EVENTS_SCHEMA, EventFile, taken_marker_path
 from tevent._store.liveness import is_gone
 from tevent._store.parquet.event_files import read_source, write_events
 from tevent._store.read.roster import Roster, Writer
@@ -200,7 +200,7 @@ class Merger:
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
         def tables() -> Iterator[pa.Table]:
             for file in stored:
-                yield from read_source(self._folder, file)
+                yield from read_source(self._folder, file, EVENTS_SCHEMA)
             if group.unstored is not None:
                 yield group.unstored
 

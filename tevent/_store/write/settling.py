@@ -24,18 +24,20 @@ from tevent._store.files.retries import jittered
 from tevent._store.format import (
     ABANDONED,
     EVENTS,
+    EVENTS_SCHEMA,
     FORMAT_VERSION,
     LIVE,
+    NO_EVENTS,
     STAGING,
     EventFile,
     head_path,
     taken_marker_path,
 )
 from tevent._store.liveness import is_gone
-from tevent._store.parquet.columns import to_integers, with_column, within
+from tevent._store.parquet.columns import to_integers, with_column, with_unknown_columns, within
 from tevent._store.parquet.event_files import read_source, read_whole, write_events
 from tevent._store.read.catalog import by_writer, is_unconfirmed, list_event_files, uncovered
-from tevent._store.read.misplaced import misplaced_files
+from tevent._store.read.misplaced import misplaced_files, narrow_files
 from tevent._store.read.roster import Roster, Writer
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import FINISHED, FileRecord, Head
@@ -88,8 +90,17 @@ class Settling:
                 time.sleep(jittered(0.01 * round_number))
                 continue
             if self._dry_run or changes == len(self.published) + len(self.removed):
+                self._remove_placeholder()
                 return
         raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
+
+    def _remove_placeholder(self) -> None:
+        """Once events/ has rows it needs no empty file, whose columns may be out of date."""
+        has_rows = any(file.folder == EVENTS for file in self._groups.sizes)
+        if has_rows and self._folder.reading(lambda: self._folder.exists(NO_EVENTS)):
+            self.removed.append(NO_EVENTS)
+            if not self._dry_run:
+                self._folder.remove([NO_EVENTS])
 
     def _tell(self, writer: Writer) -> None:
         """One that is only paused must not merge the same rows when it wakes."""
@@ -115,7 +126,8 @@ class Settling:
                 raise Overtaken(f"{file.path} has appeared")
 
     def _settle(self, writer: Writer, files: list[EventFile]) -> None:
-        misplaced = misplaced_files(writer, files, self._groups)
+        self._narrow = narrow_files(files, self._groups)
+        misplaced = misplaced_files(writer, files, self._groups, self._narrow)
         self._writer, self._files = writer, set(files)
         self._placed = list(set(files) - set(misplaced))
         self._steps: dict[EventFile, pa.Table] = {}
@@ -181,6 +193,9 @@ class Settling:
 
     def _targets(self, sources: list[EventFile]) -> Iterator[EventFile]:
         """A file for each run of rows that go to one folder."""
+        writer = sources[0].writer
+        is_renamed = any(f.widened_to or (f.rewritten_as and f in self._narrow) for f in sources)
+        width = len(EVENTS_SCHEMA) if is_renamed else 0
         for first, last in self._unplaced(sources[0], sources[-1]):
             rows = pa.concat_tables(self._steps[f] for f in sources if f in self._steps)
             seqs, steps = to_integers(rows["seq"]), to_integers(rows["step"])
@@ -192,7 +207,7 @@ class Settling:
             for at, begin, end in zip([0, *changes], bounds, bounds[1:], strict=False):
                 if len(seqs):  # else all of them were dropped
                     folder = ABANDONED if is_hidden[at] else EVENTS
-                    yield EventFile(folder, sources[0].writer, begin, end - 1, FORMAT_VERSION)
+                    yield EventFile(folder, writer, begin, end - 1, FORMAT_VERSION, width)
 
     def _raise_version(self) -> None:
         """Older releases would miss the new files. A head of today's format makes them refuse."""
@@ -213,6 +228,7 @@ class Settling:
         sound = [file for file in sources if file in self._steps]
         if targets:
             record = self._groups.record(sound[-1])
+            self._schema = with_unknown_columns(map(self._groups.schema, sound))
         # The last rows first: a reader notices a gap, but not that a writer's end is missing.
         for target in reversed(targets):
             self._copy(sound, detours.get(target, target), record)
@@ -236,12 +252,12 @@ class Settling:
     ) -> None:
         def tables() -> Iterator[pa.Table]:
             for file in filter(target.overlaps, sources):
-                for rows in read_source(self._folder, file):
+                for rows in read_source(self._folder, file, self._schema):
                     if file.first_seq < target.first_seq or file.last_seq > target.last_seq:
                         rows = within(rows, {"seq": (target.first_seq, target.last_seq)})
                     yield rows if self._writer.start.format_version > 1 else _from_format_1(rows)
 
-        write_events(sink, tables(), record, self._compression)
+        write_events(sink, tables(), record, self._compression, schema=self._schema)
 
     def _remove(self, files: list[EventFile]) -> None:
         self.removed += [file.path for file in files]
