@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
 from typing import Any, TypeVar, cast, overload
 
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 __all__ = ["current_seed", "seeded"]
@@ -135,7 +135,7 @@ class _SeedOnImport:
 
 
 def _checked(value: object, name: str) -> int:
-    seed = _literals.whole_number(value, name)
+    seed = _validators.whole_number(value, name)
     if seed >> _SEED_BITS:
         raise SMDebugValueError(f"{name} must be below 2**{_SEED_BITS}, not {value!r}")
     return seed

@@ -19,13 +19,13 @@ from tevent._session.sources import Strings, is_tensor_of_one
 from tevent._session.steps import GLOBAL, counters_of_state, whole_number
 from tevent._store.files.folder import Location, RunFolder
 from tevent._tensorboard import destination, sagemaker_arguments
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._collection import Collection, CollectionKeys, CollectionManager
 from tevent.config._document import ConfigSource, read_config
-from tevent.config._hook_settings import HookSettings
 from tevent.config._json_file import read_hook_settings
 from tevent.config._modes import ModeKeys, checked_mode
 from tevent.config._reductions import ReductionConfig
+from tevent.config._sagemaker import HookSettings
 from tevent.exceptions import (
     SMDebugRuntimeError,
     SMDebugTypeError,
@@ -71,7 +71,7 @@ class Hook(Capture):
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
         folder = RunFolder(out_dir, storage_options)
         self.out_dir = os.path.expanduser(os.fspath(out_dir))
-        self.dry_run = _literals.flag(dry_run, "dry_run")
+        self.dry_run = _validators.flag(dry_run, "dry_run")
         self.save_config = save_config
         self.reduction_config = reduction_config
         self.save_all = save_all
@@ -91,11 +91,11 @@ class Hook(Capture):
             folder,
             arguments.store_options(flush_seconds, max_buffer_bytes, compression, fsync),
             all_workers=self.include_workers == "all",
-            resume=_literals.flag(resume, "resume"),
+            resume=_validators.flag(resume, "resume"),
             strict=arguments.choice(on_error, "on_error", ("warn", "raise")) == "raise",
             rules=arguments.rule_specs(rules),
-            sync_stop=_literals.flag(sync_stop, "sync_stop"),
-            capture_on_nonfinite=_literals.flag(capture_on_nonfinite, "capture_on_nonfinite"),
+            sync_stop=_validators.flag(sync_stop, "sync_stop"),
+            capture_on_nonfinite=_validators.flag(capture_on_nonfinite, "capture_on_nonfinite"),
         )
         set_hook(self)
 

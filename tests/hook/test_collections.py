@@ -8,7 +8,7 @@ import pytest
 import tevent
 from tests.runs import every_step, record_steps
 from tevent import ReductionConfig, SaveConfig, SaveConfigMode, modes
-from tevent.config._edits import clock
+from tevent.config._snapshot import clock
 from tevent.exceptions import (
     InvalidCollectionConfiguration,
     SMDebugError,

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tevent._store.write.options import COMPRESSIONS, StoreOptions
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._collection import Collection
-from tevent.config._edits import WatchedList
 from tevent.config._schedule import SaveConfig
+from tevent.config._snapshot import WatchedList
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
@@ -41,7 +41,7 @@ def store_options(
         _positive(flush_seconds, "flush_seconds"),
         int(cap),
         None if codec == "none" else codec,
-        _literals.flag(fsync, "fsync"),
+        _validators.flag(fsync, "fsync"),
     )
 
 

@@ -24,7 +24,7 @@ from tevent._store.write.options import StoreOptions
 from tevent._warnings import warn_safely
 from tevent._watching.nonfinite import NonfiniteCapture
 from tevent._watching.stops import Stop
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._collection import (
     LOSS_REGEX,
     OPT_IN_PATTERNS,
@@ -32,8 +32,8 @@ from tevent.config._collection import (
     CollectionManager,
     checked_reduction_config,
 )
-from tevent.config._edits import Setting, clock
 from tevent.config._naming import names_a_loss
+from tevent.config._snapshot import Setting, clock
 from tevent.exceptions import SMDebugValueError, StopTraining
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Capture(Handover):
     save_config = Setting(arguments.save_config)
     reduction_config = Setting(checked_reduction_config)
     include_collections = Setting(arguments.collection_names)
-    save_all = Setting(_literals.flag)
+    save_all = Setting(_validators.flag)
     collection_manager: CollectionManager
     dry_run: bool
     tensorboard_dir: str | None

@@ -7,7 +7,7 @@ import os
 from tevent._extras import require
 from tevent._store.files.filesystems import local_path
 from tevent._store.format import FOLDERS
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._json_file import read_json_document
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
@@ -18,7 +18,7 @@ def destination(
     out_dir: str | os.PathLike[str], export_tensorboard: object, tensorboard_dir: object
 ) -> str | None:
     """An absolute path or a URL; None if nothing is exported. A folder alone turns export on."""
-    wanted = _literals.flag(export_tensorboard, "export_tensorboard")
+    wanted = _validators.flag(export_tensorboard, "export_tensorboard")
     if not isinstance(tensorboard_dir, str | os.PathLike | None):
         raise SMDebugTypeError(f"tensorboard_dir is a path or a URL, not {tensorboard_dir!r}")
     folder = os.fspath(tensorboard_dir or "")

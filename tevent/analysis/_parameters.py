@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tevent.config import _literals
+from tevent.config import _validators
 
 
 def parse_bool(arg: object, default: bool) -> bool:
-    return default if arg is None else _literals.flag(arg, "the parameter")
+    return default if arg is None else _validators.flag(arg, "the parameter")
 
 
 def parse_list_from_str(arg: str | Iterable[str] | None, delimiter: str = ",") -> list[str]:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tevent.config import _literals
-from tevent.config._edits import Setting, WatchedDict, WatchedList, WatchedSet
+from tevent.config import _validators
 from tevent.config._patterns import checked_pattern, checked_patterns
 from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig
+from tevent.config._snapshot import Setting, WatchedDict, WatchedList, WatchedSet
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
@@ -100,7 +100,9 @@ def _tensor_name(value: object) -> str:
 
 
 def _tensor_names(value: object, name: str) -> set[str]:
-    return WatchedSet([value] if isinstance(value, str) else _literals.listed(value), _tensor_name)
+    return WatchedSet(
+        [value] if isinstance(value, str) else _validators.listed(value), _tensor_name
+    )
 
 
 def checked_reduction_config(value: object, name: str) -> ReductionConfig | None:
@@ -139,7 +141,7 @@ class Collection:
     tensor_names = Setting(_tensor_names)
     reduction_config = Setting(checked_reduction_config)
     save_config = Setting(_save_config)
-    save_histogram = Setting(_literals.flag)
+    save_histogram = Setting(_validators.flag)
     layers = Setting(_layers)
 
     def __init__(
@@ -214,7 +216,7 @@ class Collection:
     @classmethod
     def from_dict(cls, params: Mapping[str, Any]) -> Collection:
         """The reverse of `to_json_dict`. Only `name` is required; unknown keys are ignored."""
-        params = _literals.mapping(params, "a collection")
+        params = _validators.mapping(params, "a collection")
         reductions, schedule = params.get("reduction_config"), params.get("save_config")
         return cls(
             _collection_name(params.get("name")),
@@ -249,7 +251,7 @@ def _check_collection_entry(name: object, collection: object) -> None:
 
 
 def _collections_by_name(value: object, name: str) -> dict[str, Collection]:
-    return WatchedDict(_literals.mapping(value, name), _check_collection_entry)
+    return WatchedDict(_validators.mapping(value, name), _check_collection_entry)
 
 
 class CollectionManager:
@@ -266,7 +268,7 @@ class CollectionManager:
         built_in = _built_in_patterns(loss_regex) if create_default else {}
         self.collections = {
             **{name: Collection(name, patterns) for name, patterns in built_in.items()},
-            **({} if collections is None else _literals.mapping(collections, "collections")),
+            **({} if collections is None else _validators.mapping(collections, "collections")),
         }
 
     def get(self, name: str, create: bool = True) -> Collection:

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._collection import Collection
-from tevent.config._hook_settings import CollectionEdits, HookSettings
 from tevent.config._json_file import read_json_document
 from tevent.config._modes import ModeKeys
-from tevent.config._parameters import DOCUMENT_KEYS, HOOK_KEYS, HOOK_OPTIONS
+from tevent.config._options import DOCUMENT_KEYS, HOOK_KEYS, HOOK_OPTIONS
 from tevent.config._reductions import REDUCTION_FLAGS, ReductionConfig
+from tevent.config._sagemaker import CollectionEdits, HookSettings
 from tevent.config._schedule import SCHEDULE_FIELDS, SaveConfig, SaveConfigMode
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -43,7 +43,7 @@ def _unknown_key(key: object, valid: Iterable[str]) -> SMDebugValueError:
 
 def _read(section: object, name: str, readers: Mapping[str, _Reader]) -> dict[str, Any]:
     """The checked values of one mapping. A null counts as absent."""
-    entries, values = _literals.mapping(section, name), {}
+    entries, values = _validators.mapping(section, name), {}
     try:
         for key, value in entries.items():
             if key not in readers:
@@ -66,7 +66,7 @@ def _save_config(value: Any, key: str) -> SaveConfig:
     if isinstance(value, SaveConfig | SaveConfigMode):
         return SaveConfig.coerce(value)
     lowered: dict[str, Any] = {}
-    for spelling, own in _literals.mapping(value, key).items():
+    for spelling, own in _validators.mapping(value, key).items():
         name = str(getattr(spelling, "name", spelling)).lower()
         # An override of `eval` adds to a file's `EVAL`.
         is_addition = isinstance(own, Mapping) and isinstance(lowered.get(name), Mapping)
@@ -93,27 +93,27 @@ def _reduction_config(value: object, key: str) -> ReductionConfig:
 
 
 def _names(value: object, key: str) -> list[str]:
-    return [_literals.text(item, f"each of {key}") for item in _literals.listed(value)]
+    return [_validators.text(item, f"each of {key}") for item in _validators.listed(value)]
 
 
 def _included(value: object, key: str) -> list[str | Collection]:
     return [
-        item if isinstance(item, Collection) else _literals.text(item, f"each of {key}")
-        for item in _literals.listed(value)
+        item if isinstance(item, Collection) else _validators.text(item, f"each of {key}")
+        for item in _validators.listed(value)
     ]
 
 
 def _collections(value: object, key: str) -> dict[str, CollectionEdits]:
     return {
-        _literals.text(name, "a collection's name"): CollectionEdits(
+        _validators.text(name, "a collection's name"): CollectionEdits(
             **_read({} if own is None else own, f"{key}.{name}", _COLLECTION_READERS)
         )
-        for name, own in _literals.mapping(value, key).items()
+        for name, own in _validators.mapping(value, key).items()
     }
 
 
 def _location(value: object, key: str) -> str:
-    return _literals.text(os.fspath(value) if isinstance(value, os.PathLike) else value, key)
+    return _validators.text(os.fspath(value) if isinstance(value, os.PathLike) else value, key)
 
 
 def _plain(value: object, key: str) -> Any:
@@ -128,7 +128,7 @@ def _plain(value: object, key: str) -> Any:
 _SCHEDULE_READERS: dict[str, _Reader] = {name: HOOK_KEYS[name] for name in SCHEDULE_FIELDS}
 _REDUCTION_READERS: dict[str, _Reader] = {
     **dict.fromkeys(_REDUCTION_LISTS, _operations),
-    **dict.fromkeys(REDUCTION_FLAGS, _literals.flag),
+    **dict.fromkeys(REDUCTION_FLAGS, _validators.flag),
 }
 _SHARED_READERS: dict[str, _Reader] = {
     "include_regex": HOOK_KEYS["include_regex"],
@@ -138,7 +138,7 @@ _SHARED_READERS: dict[str, _Reader] = {
 _COLLECTION_READERS: dict[str, _Reader] = {
     **_SHARED_READERS,
     "tensor_names": _names,
-    "save_histogram": _literals.flag,
+    "save_histogram": _validators.flag,
 }
 _HOOK_READERS: dict[str, _Reader] = {
     **HOOK_OPTIONS,
@@ -147,7 +147,7 @@ _HOOK_READERS: dict[str, _Reader] = {
     "tensorboard_dir": _location,
     "include_collections": _included,
     "collections": _collections,
-    "storage_options": lambda value, key: _plain(_literals.mapping(value, key), key),
+    "storage_options": lambda value, key: _plain(_validators.mapping(value, key), key),
     "rules": _plain,
 }
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tevent.config._hook_settings import DEFAULT_SAGEMAKER_OUTDIR, HookSettings, parse_hook_settings
+from tevent.config._sagemaker import DEFAULT_SAGEMAKER_OUTDIR, HookSettings, parse_hook_settings
 from tevent.config._spelling import quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 

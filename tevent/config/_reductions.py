@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from tevent.config import _literals
-from tevent.config._edits import Setting, WatchedList
+from tevent.config import _validators
+from tevent.config._snapshot import Setting, WatchedList
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugValueError
 
@@ -55,7 +55,7 @@ def _operation(list_name: str, value: object) -> str:
 
 
 def _operations(value: object, name: str) -> list[str]:
-    return WatchedList(_literals.listed(value), partial(_operation, name))
+    return WatchedList(_validators.listed(value), partial(_operation, name))
 
 
 def _boolean(value: object, name: str) -> bool:
@@ -120,14 +120,16 @@ class ReductionConfig:
     @classmethod
     def from_dict(cls, params: Mapping[str, Any]) -> ReductionConfig:
         """Reads `to_json_dict`'s form and the configuration file's. Unknown keys are ignored."""
-        params = _literals.mapping(params, "reduction_config")
+        params = _validators.mapping(params, "reduction_config")
         arguments: dict[str, Any] = {name: [] for name in _LISTS}
-        for item in _literals.listed(params.get("reductions")):
-            list_name, operation = _SPELLINGS[_literals.choice(item, "a reduction", [*_SPELLINGS])]
+        for item in _validators.listed(params.get("reductions")):
+            list_name, operation = _SPELLINGS[
+                _validators.choice(item, "a reduction", [*_SPELLINGS])
+            ]
             arguments[list_name].append(operation)
         for name in REDUCTION_FLAGS:
             if params.get(name) is not None:
-                arguments[name] = _literals.flag(params[name], name)
+                arguments[name] = _validators.flag(params[name], name)
         return cls(**arguments)
 
     @classmethod

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
-from tevent.config import _literals
-from tevent.config._edits import Setting, WatchedDict, WatchedList
+from tevent.config import _validators
 from tevent.config._modes import ModeKeys, checked_mode, str_to_mode_keys
+from tevent.config._snapshot import Setting, WatchedDict, WatchedList
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 __all__ = ["DEFAULT_SAVE_INTERVAL", "SCHEDULE_FIELDS", "SaveConfig", "SaveConfigMode"]
@@ -35,23 +35,25 @@ class _StepList(WatchedList[int]):
 
 
 def _interval(value: object, name: str) -> int:
-    return DEFAULT_SAVE_INTERVAL if value is None else _literals.whole_number(value, name, least=1)
+    return (
+        DEFAULT_SAVE_INTERVAL if value is None else _validators.whole_number(value, name, least=1)
+    )
 
 
 def _start(value: object, name: str) -> int:
-    return 0 if value is None else _literals.whole_number(value, name)
+    return 0 if value is None else _validators.whole_number(value, name)
 
 
 def _end(value: object, name: str) -> int | None:
-    return None if value is None else _literals.whole_number(value, name)
+    return None if value is None else _validators.whole_number(value, name)
 
 
 def _listed_step(value: object) -> int:
-    return _literals.whole_number(value, "each of save_steps")
+    return _validators.whole_number(value, "each of save_steps")
 
 
 def _steps(value: object, name: str) -> _StepList:
-    return _StepList(_literals.listed(value), _listed_step)
+    return _StepList(_validators.listed(value), _listed_step)
 
 
 class SaveConfigMode:
@@ -101,7 +103,7 @@ class SaveConfigMode:
         cls, params: Mapping[str, Any], default_values: Mapping[str, Any] | None = None
     ) -> SaveConfigMode:
         """Absent fields come from `default_values`. Unknown keys are ignored."""
-        fields = {**(default_values or {}), **_literals.mapping(params, "a mode's schedule")}
+        fields = {**(default_values or {}), **_validators.mapping(params, "a mode's schedule")}
         return cls(**{name: fields.get(name) for name in SCHEDULE_FIELDS})
 
     @classmethod
@@ -268,7 +270,7 @@ class SaveConfig:
     ) -> SaveConfig:
         """`params` maps modes, or their names, to what `SaveConfigMode.from_dict` takes."""
         schedules = {}
-        for key, fields in _literals.mapping(params, "save_config").items():
+        for key, fields in _validators.mapping(params, "save_config").items():
             mode = key if isinstance(key, ModeKeys) else str_to_mode_keys(key)
             if fields is not None:
                 schedules[mode] = SaveConfigMode.from_dict(fields, default_values)

@@ -13,7 +13,7 @@ from ignite.engine import Engine, Events
 import tevent.pytorch
 from tevent._session.trainers import all_ranks_stop, resume_at
 from tevent._store.files.folder import Location
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._modes import ModeKeys, checked_mode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.ignite._attachment import Attachment
@@ -65,12 +65,12 @@ class Hook(tevent.pytorch.Hook):
             raise SMDebugValueError("the hook is already attached to this engine")
         guess = ModeKeys.EVAL if self._trainers() else ModeKeys.TRAIN
         chosen = guess if mode is None else checked_mode(mode)
-        tag = chosen.name.lower() if tag is None else _literals.text(tag, "tag")
+        tag = chosen.name.lower() if tag is None else _validators.text(tag, "tag")
         if any(other._tag == tag for other in self._attachments):
             raise SMDebugValueError(
                 f"another engine's results are already named {tag!r}; give this one its own tag"
             )
-        closes = chosen is ModeKeys.TRAIN if close is None else _literals.flag(close, "close")
+        closes = chosen is ModeKeys.TRAIN if close is None else _validators.flag(close, "close")
         attachment = Attachment(self, engine, chosen, tag, closes)
         self._attachments.append(attachment)
         if mode is None:

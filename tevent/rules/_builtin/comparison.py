@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Selective
 from tevent.rules._builtin.parameters import Magnitude, Names, Patterns
@@ -24,7 +24,7 @@ _EXACT = ("numel", "zero_count", "nan_count", "min", "max")
 
 
 def _trials(value: object, name: str) -> list[Trial]:
-    items = _literals.listed(value)
+    items = _validators.listed(value)
     if not all(isinstance(item, Trial | str | os.PathLike) for item in items):
         raise SMDebugTypeError(f"{name} must be trials or their paths, not {value!r}")
     return [item if isinstance(item, Trial) else create_trial(item, timeout=0) for item in items]

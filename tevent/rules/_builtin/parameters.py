@@ -9,7 +9,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._modes import ModeKeys, str_to_mode_keys
 from tevent.config._patterns import checked_patterns, split_patterns
 from tevent.config._spelling import quoted
@@ -35,7 +35,9 @@ at_least_zero = functools.partial(number, least=0)
 
 
 def _names(value: object, name: str) -> list[str]:
-    return [_literals.text(getattr(item, "name", item), name) for item in _literals.listed(value)]
+    return [
+        _validators.text(getattr(item, "name", item), name) for item in _validators.listed(value)
+    ]
 
 
 def _patterns(value: Any, name: str) -> list[str]:
@@ -51,12 +53,12 @@ Magnitude = Annotated[float, at_least_zero]
 OptionalMagnitude = Annotated[float | None, at_least_zero]
 Percent = Annotated[float, functools.partial(number, least=0, most=100)]
 Share = Annotated[float, functools.partial(number, least=0, most=1)]
-Whole = Annotated[int, _literals.whole_number]
-Count = Annotated[int, functools.partial(_literals.whole_number, least=1)]
-OptionalCount = Annotated[int | None, functools.partial(_literals.whole_number, least=1)]
-Several = Annotated[int, functools.partial(_literals.whole_number, least=2)]
-Text = Annotated[str, _literals.text]
-Flag = Annotated[bool, _literals.flag]
+Whole = Annotated[int, _validators.whole_number]
+Count = Annotated[int, functools.partial(_validators.whole_number, least=1)]
+OptionalCount = Annotated[int | None, functools.partial(_validators.whole_number, least=1)]
+Several = Annotated[int, functools.partial(_validators.whole_number, least=2)]
+Text = Annotated[str, _validators.text]
+Flag = Annotated[bool, _validators.flag]
 Mode = Annotated[ModeKeys, _mode]
 Names = Annotated[Sequence[str] | None, _names]
 Patterns = Annotated[Sequence[str] | None, _patterns]

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.rules.action._local import Action, Call, Log, StopTraining
@@ -30,7 +30,7 @@ _KINDS: dict[str, tuple[Callable[..., Action], tuple[str, ...]]] = {
 def _from_mapping(spec: Mapping[str, Any]) -> Action:
     # smdebug lower-cases the whole string. Endpoints keep their case here.
     options = {str(key).lower(): value for key, value in spec.items()}
-    name = _literals.choice(options.pop("name", None), "an action's name", list(_KINDS))
+    name = _validators.choice(options.pop("name", None), "an action's name", list(_KINDS))
     kind, keys = _KINDS[name]
     if name == "webhook" and "url" in options:
         options["endpoint"] = options.pop("url")

@@ -12,7 +12,7 @@ from abc import abstractmethod
 from typing import Any
 
 from tevent._extras import require
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.exceptions import SMDebugRuntimeError, SMDebugValueError
 from tevent.rules._builtin.parameters import at_least_zero
 from tevent.rules.action._local import Action, headline
@@ -34,7 +34,7 @@ class _Message(Action):
 
     def __init__(self, label: str, endpoint: object = None, min_interval: object = 600) -> None:
         super().__init__(label)
-        self._endpoint = _literals.text(endpoint, f"the endpoint of the action {label}")
+        self._endpoint = _validators.text(endpoint, f"the endpoint of the action {label}")
         self._interval = at_least_zero(min_interval, "min_interval")
 
     def reset(self) -> None:

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from tevent.config._collection import CollectionManager
-from tevent.config._hook_settings import parse_hook_settings
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
+from tevent.config._sagemaker import parse_hook_settings
 from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugValueError, TeventWarning
 

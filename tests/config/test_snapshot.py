@@ -4,10 +4,10 @@ import pickle
 import pytest
 
 from tevent.config._collection import Collection, CollectionManager
-from tevent.config._edits import WatchedList, clock
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig, SaveConfigMode
+from tevent.config._snapshot import WatchedList, clock
 from tevent.exceptions import SMDebugError
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from tevent.config import _literals
+from tevent.config import _validators
 from tevent.config._modes import ModeKeys
 from tevent.config._patterns import checked_patterns, split_patterns
 from tevent.config._reductions import REDUCTION_FLAGS, ReductionConfig
@@ -44,7 +44,7 @@ def _schedule_field(value: object, key: str) -> Any:
 def _patterns(value: Any, key: str) -> list[str]:
     if isinstance(value, str):
         return checked_patterns(split_patterns(value))
-    items = (item.strip() if isinstance(item, str) else item for item in _literals.listed(value))
+    items = (item.strip() if isinstance(item, str) else item for item in _validators.listed(value))
     return checked_patterns(item for item in items if item != "")
 
 
@@ -53,11 +53,11 @@ def _reductions(value: object, key: str) -> tuple[str, ...]:
 
 
 def _optional_path(value: object, key: str) -> str | None:
-    return None if value == "" else _literals.text(value, key)
+    return None if value == "" else _validators.text(value, key)
 
 
 def _codec(value: object, key: str) -> str | None:
-    codec = _literals.choice(value, key, _CODECS)
+    codec = _validators.choice(value, key, _CODECS)
     return None if codec == "none" else codec
 
 
@@ -72,34 +72,34 @@ def _entries(value: object, key: str) -> list[Any]:
 _SHARED_KEYS: dict[str, _Reader] = {
     **dict.fromkeys(SCHEDULE_FIELDS, _schedule_field),
     **{mode_key(mode, field): _schedule_field for mode in ModeKeys for field in SCHEDULE_FIELDS},
-    **dict.fromkeys(REDUCTION_FLAGS, _literals.flag),
+    **dict.fromkeys(REDUCTION_FLAGS, _validators.flag),
     "reductions": _reductions,
     "include_regex": _patterns,
 }
-COLLECTION_KEYS: dict[str, _Reader] = {**_SHARED_KEYS, "save_histogram": _literals.flag}
+COLLECTION_KEYS: dict[str, _Reader] = {**_SHARED_KEYS, "save_histogram": _validators.flag}
 HOOK_OPTIONS: dict[str, _Reader] = {
-    "save_all": _literals.flag,
-    "dry_run": _literals.flag,
-    "export_tensorboard": _literals.flag,
+    "save_all": _validators.flag,
+    "dry_run": _validators.flag,
+    "export_tensorboard": _validators.flag,
     "tensorboard_dir": _optional_path,
-    "include_workers": partial(_literals.choice, valid=("one", "all")),
-    "resume": _literals.flag,
-    "on_error": partial(_literals.choice, valid=("warn", "raise")),
-    "flush_seconds": _literals.positive_number,
-    "max_buffer_bytes": partial(_literals.whole_number, least=1),
+    "include_workers": partial(_validators.choice, valid=("one", "all")),
+    "resume": _validators.flag,
+    "on_error": partial(_validators.choice, valid=("warn", "raise")),
+    "flush_seconds": _validators.positive_number,
+    "max_buffer_bytes": partial(_validators.whole_number, least=1),
     "compression": _codec,
-    "fsync": _literals.flag,
-    "sync_stop": _literals.flag,
-    "capture_on_nonfinite": _literals.flag,
+    "fsync": _validators.flag,
+    "sync_stop": _validators.flag,
+    "capture_on_nonfinite": _validators.flag,
 }
 HOOK_KEYS: dict[str, _Reader] = {**_SHARED_KEYS, **HOOK_OPTIONS}
 ENTRY_KEYS: dict[str, _Reader] = {
-    "CollectionName": _literals.text,
-    "CollectionParameters": _literals.mapping,
+    "CollectionName": _validators.text,
+    "CollectionParameters": _validators.mapping,
 }
 DOCUMENT_KEYS: dict[str, _Reader] = {
-    "LocalPath": _literals.text,
-    "HookParameters": _literals.mapping,
+    "LocalPath": _validators.text,
+    "HookParameters": _validators.mapping,
     "CollectionConfigurations": _entries,
 }
 

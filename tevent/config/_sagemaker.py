@@ -9,7 +9,7 @@ from typing import Any
 
 from tevent.config._collection import CollectionManager
 from tevent.config._modes import ModeKeys
-from tevent.config._parameters import (
+from tevent.config._options import (
     COLLECTION_KEYS,
     DOCUMENT_KEYS,
     ENTRY_KEYS,
