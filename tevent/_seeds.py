@@ -15,7 +15,7 @@ from types import ModuleType, TracebackType
 from typing import Any, TypeVar, cast, overload
 
 from tevent.config import _validators
-from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.exceptions import SMDebugTypeError
 
 __all__ = ["current_seed", "seeded"]
 
@@ -134,13 +134,6 @@ class _SeedOnImport:
         return spec
 
 
-def _checked(value: object, name: str) -> int:
-    seed = _validators.whole_number(value, name)
-    if seed >> _SEED_BITS:
-        raise SMDebugValueError(f"{name} must be below 2**{_SEED_BITS}, not {value!r}")
-    return seed
-
-
 def _new_block(seed: int | None) -> _Block:
     if seed is not None:
         return _Block(seed, seed, f"to repeat this run, keep tevent.seeded({seed})")
@@ -150,7 +143,7 @@ def _new_block(seed: int | None) -> _Block:
         derived = random.Random(f"{outer.seed}/{outer.inner_blocks}").getrandbits(_SEED_BITS)
         return _Block(derived, outer.root_seed, advice=None)
     if text := os.environ.get(_VARIABLE, "").strip():
-        seed = _checked(text, _VARIABLE)
+        seed = _validators.seed(text, _VARIABLE)
     else:
         seed = random.SystemRandom().getrandbits(_SEED_BITS)
     return _Block(seed, seed, f"to repeat this run, set {_VARIABLE}={seed}")
@@ -236,4 +229,4 @@ def seeded(seed: Any = None) -> Any:
     """
     if callable(seed):
         return _Seeded(None)(seed)
-    return _Seeded(None if seed is None else _checked(seed, "seed"))
+    return _Seeded(None if seed is None else _validators.seed(seed, "seed"))

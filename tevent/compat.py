@@ -19,7 +19,7 @@ SHIM_PATH = os.path.join(os.path.dirname(__file__), "_shim")
 """A folder that, on `PYTHONPATH`, makes `import smdebug` give tevent in every process."""
 
 _CONFIG_CONSTANTS = {
-    "config._json_file": "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH "
+    "config._sagemaker": "CONFIG_FILE_PATH_ENV_STR DEFAULT_CONFIG_FILE_PATH "
     "DEFAULT_SAGEMAKER_OUTDIR DEFAULT_WORKER_NAME CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR"
 }
 _ENDING = {"_store.write.ending": "has_training_ended training_has_ended check_dir_exists"}

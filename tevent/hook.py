@@ -11,21 +11,22 @@ from typing import Any, TypeVar
 from tevent._core.recorder import Request
 from tevent._core.view import View, view_of
 from tevent._devices.device import DeviceTensor, GraphCapture
-from tevent._session import arguments, lifetime
+from tevent._session import lifetime
 from tevent._session.nested import named_leaves
 from tevent._session.session import Capture
 from tevent._session.singleton import set_hook
 from tevent._session.sources import Strings, is_tensor_of_one
 from tevent._session.steps import GLOBAL, counters_of_state, whole_number
 from tevent._store.files.folder import Location, RunFolder
+from tevent._store.write.options import StoreOptions
 from tevent._tensorboard import destination, sagemaker_arguments
 from tevent.config import _validators
-from tevent.config._collection import Collection, CollectionKeys, CollectionManager
+from tevent.config._collection import Collection, CollectionKeys, CollectionManager, collection_name
 from tevent.config._document import ConfigSource, read_config
-from tevent.config._json_file import read_hook_settings
 from tevent.config._modes import ModeKeys, checked_mode
+from tevent.config._options import HookSettings, checked_options
 from tevent.config._reductions import ReductionConfig
-from tevent.config._sagemaker import HookSettings
+from tevent.config._sagemaker import read_hook_settings
 from tevent.exceptions import (
     SMDebugRuntimeError,
     SMDebugTypeError,
@@ -71,31 +72,45 @@ class Hook(Capture):
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
         folder = RunFolder(out_dir, storage_options)
         self.out_dir = os.path.expanduser(os.fspath(out_dir))
-        self.dry_run = _validators.flag(dry_run, "dry_run")
+        options = checked_options(
+            dry_run=dry_run,
+            include_workers=include_workers,
+            resume=resume,
+            on_error=on_error,
+            sync_stop=sync_stop,
+            capture_on_nonfinite=capture_on_nonfinite,
+        )
+        store_options = checked_options(
+            flush_seconds=flush_seconds,
+            max_buffer_bytes=max_buffer_bytes,
+            compression=compression,
+            fsync=fsync,
+        )
+        self.dry_run = options["dry_run"]
         self.save_config = save_config
         self.reduction_config = reduction_config
         self.save_all = save_all
-        self.include_workers = arguments.choice(include_workers, "include_workers", ("one", "all"))
+        self.include_workers = options["include_workers"]
 
         self.collection_manager = CollectionManager(loss_regex=self._LOSS_REGEX)
-        included = [*arguments.flattened(include_collections), CollectionKeys.LOSSES]
+        included = [*_validators.flattened(include_collections), CollectionKeys.LOSSES]
         if include_regex:
             self.get_collection(CollectionKeys.DEFAULT).include(include_regex)
             included.append(CollectionKeys.DEFAULT)
         self.include_collections = included
         for collection in included:
-            self.collection_manager.add(collection)  # type: ignore[arg-type]
+            self.collection_manager.add(collection)
 
         self.tensorboard_dir = destination(out_dir, export_tensorboard, tensorboard_dir)
         self._open(
             folder,
-            arguments.store_options(flush_seconds, max_buffer_bytes, compression, fsync),
+            StoreOptions(**store_options),
             all_workers=self.include_workers == "all",
-            resume=_validators.flag(resume, "resume"),
-            strict=arguments.choice(on_error, "on_error", ("warn", "raise")) == "raise",
-            rules=arguments.rule_specs(rules),
-            sync_stop=_validators.flag(sync_stop, "sync_stop"),
-            capture_on_nonfinite=_validators.flag(capture_on_nonfinite, "capture_on_nonfinite"),
+            resume=options["resume"],
+            strict=options["on_error"] == "raise",
+            rules=_rule_specs(rules),
+            sync_stop=options["sync_stop"],
+            capture_on_nonfinite=options["capture_on_nonfinite"],
         )
         set_hook(self)
 
@@ -163,12 +178,12 @@ class Hook(Capture):
     ) -> None:
         """Records the value as it is now, if one of its collections is due at this step, or if it
         is a loss and non-finite for the first time."""
-        name = arguments.tensor_name(tensor_name)
+        name = _validators.tensor_name(tensor_name)
         if type(collections_to_write) is str:
             collections: tuple[str, ...] = (collections_to_write,)
         else:
-            given = arguments.flattened(collections_to_write)
-            collections = tuple(map(arguments.collection_name, given)) or (CollectionKeys.DEFAULT,)
+            given = _validators.flattened(collections_to_write)
+            collections = tuple(map(collection_name, given)) or (CollectionKeys.DEFAULT,)
         if tensor_value is None:
             self._warn_once(("skipped", name), f"{name!r} is not recorded: its value is None")
             return
@@ -181,14 +196,14 @@ class Hook(Capture):
         self, nested: Any, collections_to_write: str | Iterable[str] = CollectionKeys.DEFAULT
     ) -> None:
         """Saves each leaf of nested dicts, lists and dataclasses, under a name like `a.b.0`."""
-        collections = list(arguments.flattened(collections_to_write))
+        collections = list(_validators.flattened(collections_to_write))
         for name, value in named_leaves(nested):
             if value is nested:
                 raise SMDebugTypeError(
                     f"save_tensors takes a dict, list or dataclass, not a {type(nested).__name__}; "
                     "save_tensor takes one tensor"
                 )
-            self.save_tensor(name, value, collections)  # type: ignore[arg-type]
+            self.save_tensor(name, value, collections)
 
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
@@ -198,7 +213,7 @@ class Hook(Capture):
         try:
             request = self._scalar_requests[name]
         except (KeyError, TypeError):
-            full_name = f"scalar/{arguments.tensor_name(name)}"
+            full_name = f"scalar/{_validators.tensor_name(name)}"
             request = self._scalar_requests[name] = Request(full_name, "scalar", keep=True)
         try:
             if type(value) is not float:
@@ -284,6 +299,17 @@ def create_hook_from_json_config(
     return _built(
         hook_cls, read_hook_settings(json_config_path, default_values), **sagemaker_arguments()
     )
+
+
+def _rule_specs(value: object) -> list[object]:
+    """One rule, or several. Their faults show now, though they are bound at the first step."""
+    specs = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if specs:
+        from tevent.rules._specs import check_spec
+
+        for spec in specs:
+            check_spec(spec)
+    return specs
 
 
 def _built(hook_cls: type[_H], settings: HookSettings, **overrides: Any) -> _H:

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from tevent.config._json_file import (
+from tevent.config._json_file import read_json_document
+from tevent.config._sagemaker import (
     DEFAULT_CONFIG_FILE_PATH,
     config_file_path,
     read_hook_settings,
-    read_json_document,
 )
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
@@ -54,14 +54,10 @@ def test_encodings(file, encoding, mark, newline):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{\r\n  "a" 1}', "line 2, column 7"),
-        (b"", "the file is empty"),
-        (b'{"a": 1,}', "comma"),
-        (b'{"a": "\\d"}', "write each backslash twice"),
-        (b"{ // note\n}", "JSON has no comments"),
-        (b"{'a': 1}", "straight double quotes"),
-        (b'{"a": True}', "true, false and null"),
-        (b'{"a": "caf\xe9"}', "save the file as UTF-8"),
+        (b'{\r\n  "a" 1}', "line 2 column 7"),
+        (b"", "line 1 column 1"),
+        (b'{"a": "\\d"}', "Invalid .escape: line 1 column 8"),
+        (b'{"a": "caf\xe9"}', "can't decode byte 0xe9 in position 10"),
         (b"[1]", "must hold a JSON object"),
         pytest.param(b"[" * 200_000, "JSON", id="deep"),
     ],

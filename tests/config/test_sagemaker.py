@@ -207,7 +207,7 @@ def test_unknown_keys_warn(doc, message):
         (document({}, "x"), "CollectionParameters must be"),
         ({"LocalPath": ""}, "LocalPath must be"),
         ({"CollectionConfigurations": "weights"}, "must be a list, not 'weights'"),
-        ({"CollectionConfigurations": ["weights"]}, r"\[0\] must be a JSON object"),
+        ({"CollectionConfigurations": ["weights"]}, r"\[0\] must be a dict"),
         ({"CollectionConfigurations": [{}]}, r"\[0\] has no CollectionName"),
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tevent.config._modes import ModeKeys
-from tevent.config._schedule import SaveConfig, SaveConfigMode
+from tevent.config._schedule import SaveConfig, SaveConfigMode, as_save_config, filled_from
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 TRAIN, EVAL, PREDICT, GLOBAL = ModeKeys
@@ -114,7 +114,7 @@ def test_listed_steps_follow_edits():
 
 def test_filled_from_takes_modes_but_not_fields():
     own, parent = SaveConfig({TRAIN: SaveConfigMode(start_step=1)}), SaveConfig(save_interval=3)
-    filled = own.filled_from(parent)
+    filled = filled_from(own, parent)
     assert due(filled, TRAIN) == [500, 1000]
     assert due(filled, EVAL, 7) == [0, 3, 6]
     filled.save_interval = 1
@@ -122,21 +122,21 @@ def test_filled_from_takes_modes_but_not_fields():
     assert parent == SaveConfig(save_interval=3)
 
 
-def test_coerce_keeps_the_given_objects():
+def test_conversion_keeps_the_given_objects():
     config, schedule = SaveConfig(), SaveConfigMode()
-    lone, by_mode = SaveConfig.coerce(schedule), SaveConfig.coerce({EVAL: schedule})
+    lone, by_mode = as_save_config(schedule, "own"), as_save_config({EVAL: schedule}, "own")
     schedule.save_interval = 2
-    assert SaveConfig.coerce(config) is config
+    assert as_save_config(config, "own") is config
     assert lone == SaveConfig(save_interval=2)
     assert by_mode == SaveConfig({EVAL: SaveConfigMode(2)})
-    assert SaveConfig.parse(None) == SaveConfig()
+    assert as_save_config(None, "own") == SaveConfig()
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: SaveConfig(100), SMDebugTypeError, "by keyword"),
-        (lambda: SaveConfig.coerce(100), SMDebugTypeError, "not 100"),
+        (lambda: as_save_config(100, "own"), SMDebugTypeError, "not 100"),
         (lambda: SaveConfig({TRAIN: 5}), SMDebugTypeError, "TRAIN must be a SaveConfigMode"),
         (lambda: SaveConfig({"train": SaveConfigMode()}), SMDebugValueError, "mean 'TRAIN'"),
         (lambda: SaveConfig().set_save_config(EVAL, 5), SMDebugTypeError, "not 5"),

@@ -6,8 +6,8 @@ import pytest
 from tevent.config._collection import Collection, CollectionManager
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig, SaveConfigMode
-from tevent.config._snapshot import WatchedList, clock
+from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
+from tevent.config._snapshot import Snapshot
 from tevent.exceptions import SMDebugError
 
 
@@ -62,6 +62,9 @@ def scope(request):
         "del s.mode_save_configs[TRAIN]",
         "m.end_step = 2",
         "m.save_steps.append(2)",
+        "m.save_steps[0] = 2",
+        "m.save_steps.remove(1)",
+        "del m.save_steps[:]",
         "manager.get('new')",
         "manager.add(new)",
         "manager.collections = {}",
@@ -100,10 +103,12 @@ def scope(request):
         "by_name.clear()",
     ],
 )
-def test_d14_every_edit_moves_the_clock(scope, statement):
-    before = clock.count
+def test_d14_every_edit_shows_in_each_earlier_snapshot(scope, statement):
+    snapshots = [Snapshot(scope["manager"]) for _ in range(2)]
+    assert not any(snapshot.has_changed() for snapshot in snapshots)
     exec(statement, scope)
-    assert clock.count > before
+    assert not Snapshot(scope["manager"]).has_changed()
+    assert all(snapshot.has_changed() for snapshot in snapshots)
 
 
 @pytest.mark.parametrize(
@@ -129,26 +134,38 @@ def test_d14_every_edit_moves_the_clock(scope, statement):
         "by_name |= {5: new}",
     ],
 )
-def test_edits_in_place_are_checked(scope, statement):
+def test_edits_in_place_are_checked_by_the_next_snapshot(scope, statement):
     with pytest.raises(SMDebugError):
         exec(statement, scope)
-    assert scope["manager"] == build_manager()
+        Snapshot(scope["manager"])
 
 
-def test_building_copying_and_reading_are_not_edits():
-    before = clock.count
-    manager = pickle.loads(pickle.dumps(copy.deepcopy(build_manager())))
-    collection = Collection.from_json(manager.get("c").to_json())
+def test_a_snapshot_puts_what_was_added_in_place_into_its_plain_form(scope):
+    norms, steps = scope["r"].norms, scope["m"].save_steps
+    norms.append(" L1 ")
+    steps.append("2")
+    snapshot = Snapshot(scope["manager"])
+    assert (norms, steps) == (["l1"], [1, 2])
+    norms.clear()
+    assert snapshot.has_changed()
+
+
+def test_an_equal_replacement_hides_no_later_edit(scope):
+    snapshot = Snapshot(scope["manager"])
+    scope["manager"].add(replacement := copy.deepcopy(scope["c"]))
+    replacement.add_module_tensors(object())
+    assert snapshot.has_changed()
+
+
+def test_copying_and_reading_are_not_edits():
+    manager = build_manager()
+    snapshot = Snapshot(manager)
+    copy.deepcopy(manager).get("c").save_histogram = False
+    collection = manager.get("c")
     collection.matches("a")
     collection.include("a")
     collection.add_tensor_name("x")
-    collection.save_config.filled_from(SaveConfig()).should_save_step(ModeKeys.TRAIN, 1)
+    filled_from(collection.save_config, SaveConfig()).save_interval = 2
+    assert collection.save_config.should_save_step(ModeKeys.TRAIN, 1)
     assert collection.save_config.save_steps == [1]
-    assert clock.count == before
-
-
-def test_d14_a_bare_string_is_one_item():
-    names = WatchedList("weights")
-    names += "biases"
-    names.extend("losses")
-    assert names == ["weights", "biases", "losses"]
+    assert not snapshot.has_changed()

@@ -8,7 +8,6 @@ import pytest
 import tevent
 from tests.runs import every_step, record_steps
 from tevent import ReductionConfig, SaveConfig, SaveConfigMode, modes
-from tevent.config._snapshot import clock
 from tevent.exceptions import (
     InvalidCollectionConfiguration,
     SMDebugError,
@@ -198,9 +197,32 @@ def test_a_run_that_ends_empty_warns(tmp_path):
         tevent.Hook(tmp_path / "b", include_collections="wieghts").close()
 
 
-def test_planning_is_no_edit_that_would_make_other_hooks_plan_again(tmp_path):
-    hooks = [record_steps(every_step(tmp_path / name, save_all=True), 1) for name in "ab"]
-    edits = clock.count
-    for hook in hooks * 2:
-        record_steps(hook, 1, name=f"new{hook.step}")
-    assert clock.count == edits
+def test_hooks_that_share_objects_each_follow_their_edits(tmp_path):
+    config = SaveConfig(save_interval=1)
+    hooks = [record_steps(tevent.Hook(tmp_path / n, save_config=config), 2) for n in "ab"]
+    for interval in (2, 1):
+        config.save_interval = interval
+        for hook in hooks:
+            record_steps(hook, 2)
+    for hook in hooks:
+        hook.close()
+    assert kept_steps(tmp_path / "a") == kept_steps(tmp_path / "b") == [0, 1, 2, 4, 5]
+
+
+def test_an_edit_applies_at_once_to_what_is_saved_by_name(out_dir):
+    with tevent.Hook(out_dir, save_config=SaveConfig(end_step=0)) as hook:
+        hook.begin_step()
+        hook.save_tensor("before", 1)
+        hook.save_config.get_save_config(modes.GLOBAL).save_steps.append(0)
+        hook.save_tensor("after", 1)
+    assert tevent.create_trial(out_dir).tensor_names() == ["after"]
+
+
+def test_a_bad_edit_in_place_raises_at_the_next_step_and_costs_no_rows(out_dir):
+    hook = record_steps(every_step(out_dir), 2)
+    hook.get_collection("weights").include_regex.append("(")
+    with pytest.raises(SMDebugError, match="not a valid regex"):
+        hook.begin_step()
+    with pytest.warns(TeventWarning, match="not a valid regex"):
+        hook.close()
+    assert kept_steps(out_dir) == [0, 1]

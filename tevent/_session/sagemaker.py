@@ -11,8 +11,9 @@ from typing import Any
 from tevent._session.steps import GLOBAL, counters_of_state
 from tevent._store.format import FOLDERS
 from tevent._warnings import warn_safely
-from tevent.config._json_file import CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR, read_json_document
+from tevent.config._json_file import read_json_document
 from tevent.config._modes import ALLOWED_MODE_NAMES
+from tevent.config._sagemaker import CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR
 from tevent.exceptions import SMDebugValueError
 
 DEFAULT_CONFIG_PATH = "/opt/ml/input/config/checkpointconfig.json"

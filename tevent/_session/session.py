@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tevent._core.recorder import Request
 from tevent._devices.paths import wanted_path
-from tevent._session import arguments, lifetime
+from tevent._session import lifetime
 from tevent._session.attempt import Attempt
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
@@ -31,10 +31,12 @@ from tevent.config._collection import (
     CollectionKeys,
     CollectionManager,
     checked_reduction_config,
+    collection_names,
 )
 from tevent.config._naming import names_a_loss
-from tevent.config._snapshot import Setting, clock
-from tevent.exceptions import SMDebugValueError, StopTraining
+from tevent.config._schedule import as_save_config
+from tevent.config._snapshot import Setting, Snapshot
+from tevent.exceptions import SMDebugError, SMDebugValueError, StopTraining
 
 if TYPE_CHECKING:
     from tevent._watching.runner import RuleRunner
@@ -52,11 +54,11 @@ class Capture(Handover):
     _LOSS_REGEX: ClassVar[str] = LOSS_REGEX
     _TENSOR_TYPES: ClassVar[type | tuple[type, ...]] = ()
 
-    save_config = Setting(arguments.save_config)
+    save_config = Setting(as_save_config)
     reduction_config = Setting(checked_reduction_config)
-    include_collections = Setting(arguments.collection_names)
+    include_collections = Setting(collection_names)
     save_all = Setting(_validators.flag)
-    collection_manager: CollectionManager
+    collection_manager = Setting[CollectionManager](lambda manager, name: manager)
     dry_run: bool
     tensorboard_dir: str | None
     _raises_stop = True
@@ -92,7 +94,7 @@ class Capture(Handover):
     def _reset(self, strict: bool) -> None:
         self._raises = strict
         self._planner = Planner(self._layer_names)
-        self._planned_at = -1
+        self._snapshot = Snapshot()
         self._gives_loss: Callable[[str], bool] = lambda prefix: False
         """Whether a layer's outputs, `<prefix>_<k>`, may be losses."""
         self._names_added = self._has_own_patterns = False
@@ -167,11 +169,12 @@ class Capture(Handover):
 
     def _replan(self) -> None:
         collections = self.collection_manager.collections
-        active = [*self.include_collections, CollectionKeys.LOSSES]
+        active = collection_names([self.include_collections, CollectionKeys.LOSSES])
         for name in (*active, CollectionKeys.DEFAULT, CollectionKeys.ALL):
             self.collection_manager.get(name)
         if self.save_all or CollectionKeys.ALL in active:
             collections[CollectionKeys.ALL].include(".*")
+        snapshot = Snapshot(self)
         self._planner.update(
             collections, active, self.save_all, self.save_config, self.reduction_config
         )
@@ -187,7 +190,7 @@ class Capture(Handover):
             for collection in selection.named_by(selection.active)
         )
         self._replanned()
-        self._planned_at = clock.count
+        self._snapshot = snapshot
         self._publish_collections()
 
     def _publish_collections(self) -> None:
@@ -261,7 +264,7 @@ class Capture(Handover):
             )
             self._restart_attempt()
         self._end_step()
-        if self._planned_at != clock.count or not self._has_stepped:
+        if self._snapshot.has_changed() or not self._has_stepped:
             self._replan()
             self._planner.check(self.collection_manager.collections, strict=not self._has_stepped)
         elif self._names_added:
@@ -335,12 +338,12 @@ class Capture(Handover):
 
     def _plan_for_saving(self) -> Plan | None:
         """Between steps, what is saved belongs to the coming one."""
-        if self._in_step and self._planned_at == clock.count:
+        if self._in_step and not self._snapshot.has_changed():
             return self._step_plan
         if self._closed:
             self._warn_closed()
             return None
-        if self._planned_at != clock.count:
+        if self._snapshot.has_changed():
             self._replan()
         if self._in_step and self._recorder:
             mode = self._step_mode_name
@@ -401,8 +404,11 @@ class Capture(Handover):
         return any(names_a_loss(request.name) for request in self._scalar_requests.values())
 
     def _end_last_step(self) -> None:
-        if self._planned_at != clock.count or self._names_added:
-            self._replan()
+        if self._snapshot.has_changed() or self._names_added:
+            try:
+                self._replan()
+            except SMDebugError as error:  # a bad edit in place must not cost the last step
+                warn_safely(f"while closing the hook: {error}")
         writer = self._attempt.writer
         # A restart that did nothing leaves the earlier attempt as it is.
         if writer and not self._attempt.begun and not self._attempt.continuation.attempt:

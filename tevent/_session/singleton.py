@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from tevent.config._json_file import config_file_path
+from tevent.config._sagemaker import config_file_path
 from tevent.exceptions import SMDebugTypeError
 
 if TYPE_CHECKING:

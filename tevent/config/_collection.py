@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tevent.config import _validators
-from tevent.config._patterns import checked_pattern, checked_patterns
+from tevent.config._patterns import checked_patterns
 from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig
-from tevent.config._snapshot import Setting, WatchedDict, WatchedList, WatchedSet
+from tevent.config._schedule import SaveConfig, as_save_config
+from tevent.config._snapshot import Config, Setting
 from tevent.config._spelling import did_you_mean
+from tevent.config._validators import flag, flattened, listed, mapping
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-
-__all__ = [
-    "BUILT_IN_COLLECTIONS",
-    "LOSS_REGEX",
-    "MXNET_LOSS_REGEX",
-    "OPT_IN_PATTERNS",
-    "OPT_IN_PREFIXES",
-    "Collection",
-    "CollectionKeys",
-    "CollectionManager",
-    "checked_patterns",
-]
 
 LOSS_REGEX = r"[Ll]oss_(?!input).*output"
 MXNET_LOSS_REGEX = r"loss(?:\d+|.)_(?!input).*output"
 
 
 class CollectionKeys:
-    """Customary collection names. The first six always exist, and the next four on request."""
+    """The customary names of collections.
+
+    WEIGHTS, BIASES, GRADIENTS, LOSSES, DEFAULT and ALL always exist. BUFFERS, OPTIMIZER_STATE,
+    UPDATES and ACTIVATION_GRADIENTS are recorded only if a hook's `include_collections` names
+    them. The rest are smdebug's names, and select nothing until they are given patterns or names.
+
+    Example:
+        >>> CollectionKeys.WEIGHTS
+        'weights'
+    """
 
     WEIGHTS = "weights"
     BIASES = "biases"
@@ -71,7 +67,7 @@ def _built_in_patterns(loss_regex: str) -> dict[str, list[str]]:
 BUILT_IN_COLLECTIONS = tuple(_built_in_patterns(LOSS_REGEX))
 
 # A name that starts with one of these is selected only by a pattern that spells the prefix out.
-# Else `weights` would take in `update/Net_fc.weight`, and `save_all` would triple a run's cost.
+# Otherwise `weights` would match `update/Net_fc.weight`, and `save_all` would triple a run's cost.
 OPT_IN_PREFIXES = {
     CollectionKeys.BUFFERS: "buffer/",
     CollectionKeys.OPTIMIZER_STATE: "optimizer_state/",
@@ -89,8 +85,18 @@ def _collection_name(value: object, name: str = "name") -> str:
     return value
 
 
+def collection_name(value: object) -> str:
+    """The name of a collection that is given as itself or by name."""
+    return _collection_name(value.name if isinstance(value, Collection) else value)
+
+
+def collection_names(value: object, name: str = "") -> list[str]:
+    """Each name once, of one collection or of lists of them."""
+    return list(dict.fromkeys(map(collection_name, flattened(value))))
+
+
 def _patterns(value: Any, name: str) -> list[str]:
-    return WatchedList([] if value is None else checked_patterns(value), checked_pattern)
+    return [] if value is None else checked_patterns(value)
 
 
 def _tensor_name(value: object) -> str:
@@ -100,9 +106,7 @@ def _tensor_name(value: object) -> str:
 
 
 def _tensor_names(value: object, name: str) -> set[str]:
-    return WatchedSet(
-        [value] if isinstance(value, str) else _validators.listed(value), _tensor_name
-    )
+    return set(map(_tensor_name, [value] if isinstance(value, str) else listed(value)))
 
 
 def checked_reduction_config(value: object, name: str) -> ReductionConfig | None:
@@ -112,11 +116,11 @@ def checked_reduction_config(value: object, name: str) -> ReductionConfig | None
 
 
 def _save_config(value: object, name: str) -> SaveConfig | None:
-    return None if value is None else SaveConfig.coerce(value)
+    return None if value is None else as_save_config(value, name)
 
 
-class _LayerList(WatchedList[tuple[Any, bool, bool]]):
-    """Refers to parts of a live model, which a pickle leaves out and a copy does not clone."""
+class _LayerList(list[tuple[Any, bool, bool]]):
+    """Holds layers of a live model, so a pickle leaves them out and a deep copy shares them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _LayerList, ()
@@ -125,15 +129,24 @@ class _LayerList(WatchedList[tuple[Any, bool, bool]]):
         return _LayerList(self)
 
 
-def _layers(value: Iterable[Any], name: str) -> list[tuple[Any, bool, bool]]:
-    return _LayerList(value)
+class Collection(Config):
+    """A named group of tensors, with its own schedule and reductions.
 
+    Each argument is also an attribute, which may be edited at any time.
 
-class Collection:
-    """The tensors whose names match one of `include_regex` or are among `tensor_names`.
+    Args:
+        name: What `include_collections` and queries call it.
+        include_regex: One regex or several. A tensor belongs if one is found in its name.
+        tensor_names: One exact name or several.
+        reduction_config: What to keep of each tensor. None means the hook's.
+        save_config: The steps to save: a `SaveConfig`, a `SaveConfigMode`, or a dict from mode to
+            `SaveConfigMode`. None means the hook's.
+        save_histogram: Whether export to TensorBoard draws histograms of these tensors.
 
-    A `reduction_config` or `save_config` of None means the hook's. `layers` holds the
-    `(layer, inputs, outputs)` that the hook resolves to tensor names.
+    Example:
+        >>> activations = Collection("activations", "relu", save_config=SaveConfig(save_interval=9))
+        >>> activations.matches("relu1_output_0")
+        True
     """
 
     name = Setting(_collection_name)
@@ -141,8 +154,9 @@ class Collection:
     tensor_names = Setting(_tensor_names)
     reduction_config = Setting(checked_reduction_config)
     save_config = Setting(_save_config)
-    save_histogram = Setting(_validators.flag)
-    layers = Setting(_layers)
+    save_histogram = Setting(flag)
+    layers = Setting(lambda value, name: _LayerList(value))
+    """The `(layer, inputs, outputs)` that were added. The hook turns them into tensor names."""
 
     def __init__(
         self,
@@ -164,6 +178,17 @@ class Collection:
         self.layers = ()
 
     def matches(self, name: str) -> bool:
+        """Returns whether a tensor belongs to the collection.
+
+        Args:
+            name: The tensor's name. One with an opt-in prefix, such as "update/", matches only
+                the patterns that contain that prefix.
+
+        Example:
+            >>> weights = Collection("weights", "weight")
+            >>> weights.matches("fc.weight"), weights.matches("update/fc.weight")
+            (True, False)
+        """
         prefix = name[: name.find("/") + 1]
         required = prefix if prefix in OPT_IN_PREFIXES.values() else ""
         return name in self.tensor_names or any(
@@ -171,35 +196,70 @@ class Collection:
         )
 
     def include(self, t: str | Iterable[str]) -> None:
-        """Adds one regex or several. Those that are already there are not repeated."""
+        """Adds patterns that the collection does not have yet.
+
+        Args:
+            t: One regex or several.
+
+        Example:
+            >>> collection = Collection("own", "relu")
+            >>> collection.include(["relu", "conv"])
+            >>> collection.include_regex
+            ['relu', 'conv']
+        """
         for pattern in checked_patterns(t):
             if pattern not in self.include_regex:
                 self.include_regex.append(pattern)
 
     def add_tensor_name(self, tname: str) -> None:
-        # Repeating the call at every step must not make the hook plan again each time.
-        if _tensor_name(tname) not in self.tensor_names:
-            self.tensor_names.add(tname)
+        """Selects one tensor.
+
+        Args:
+            tname: Its exact name.
+        """
+        self.tensor_names.add(_tensor_name(tname))
 
     def has_tensor_name(self, tname: str) -> bool:
+        """Returns whether `tensor_names` holds a name. `matches` tries the patterns too.
+
+        Args:
+            tname: The exact name.
+        """
         return tname in self.tensor_names
 
     def remove_tensor_name(self, tname: str) -> None:
-        if tname in self.tensor_names:
-            self.tensor_names.remove(tname)
+        """Removes a name from `tensor_names`, if it is there.
+
+        Args:
+            tname: The exact name.
+        """
+        self.tensor_names.discard(tname)
 
     def add_block_tensors(self, block: object, inputs: bool = False, outputs: bool = True) -> None:
-        """Selects the inputs, the outputs or both of a Gluon block."""
+        """Selects the tensors of a Gluon block.
+
+        Args:
+            block: A block of the model that the hook records.
+            inputs: Select its inputs.
+            outputs: Select its outputs.
+        """
         self.layers.append((block, inputs, outputs))
 
     def add_module_tensors(
         self, module: object, inputs: bool = False, outputs: bool = True
     ) -> None:
-        """Selects the inputs, the outputs or both of a PyTorch module."""
+        """Selects the tensors of a PyTorch module.
+
+        Args:
+            module: A layer of the model that the hook records.
+            inputs: Select its inputs.
+            outputs: Select its outputs.
+        """
         self.layers.append((module, inputs, outputs))
 
     def to_json_dict(self) -> dict[str, Any]:
-        """The form that runs store. Keys may be added; the existing ones must never change."""
+        """Returns the form that a run stores, which `from_dict` reads back. It has no layers."""
+        # Keys may be added, but stored runs need the existing ones to stay as they are.
         reductions, schedule = self.reduction_config, self.save_config
         return {
             "name": self.name,
@@ -210,13 +270,18 @@ class Collection:
             "save_histogram": self.save_histogram,
         }
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_json_dict())
-
     @classmethod
     def from_dict(cls, params: Mapping[str, Any]) -> Collection:
-        """The reverse of `to_json_dict`. Only `name` is required; unknown keys are ignored."""
-        params = _validators.mapping(params, "a collection")
+        """Builds one from a dict.
+
+        Args:
+            params: What `to_json_dict` returns. Only "name" is needed. Unknown keys are ignored.
+
+        Example:
+            >>> Collection.from_dict({"name": "own", "include_regex": ["relu"]}).include_regex
+            ['relu']
+        """
+        params = mapping(params, "a collection")
         reductions, schedule = params.get("reduction_config"), params.get("save_config")
         return cls(
             _collection_name(params.get("name")),
@@ -227,35 +292,28 @@ class Collection:
             params.get("save_histogram", True),
         )
 
-    @classmethod
-    def from_json(cls, json_str: str) -> Collection:
-        return cls.from_dict(json.loads(json_str))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Collection):
-            return NotImplemented
-        return self._compared() == other._compared()
-
-    def _compared(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.to_json_dict()}
-
-    def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self._compared().items())
-        return f"Collection({fields})"
-
-
-def _check_collection_entry(name: object, collection: object) -> None:
-    _collection_name(name)
-    if not isinstance(collection, Collection):
-        raise SMDebugTypeError(f"collection {name!r} must be a Collection, not {collection!r}")
-
 
 def _collections_by_name(value: object, name: str) -> dict[str, Collection]:
-    return WatchedDict(_validators.mapping(value, name), _check_collection_entry)
+    collections = dict(mapping(value, name))
+    for key, collection in collections.items():
+        _collection_name(key)
+        if not isinstance(collection, Collection):
+            raise SMDebugTypeError(f"collection {key!r} must be a Collection, not {collection!r}")
+    return collections
 
 
 class CollectionManager:
-    """Collections by name. `create_default` adds the built-in ones that `collections` lacks."""
+    """A hook's collections, by name. They are in the dict `collections`.
+
+    Args:
+        collections: Collections to start with, by name.
+        create_default: Add the built-in collections that `collections` lacks.
+        loss_regex: The pattern of the built-in collection "losses".
+
+    Example:
+        >>> list(CollectionManager().collections)
+        ['weights', 'biases', 'gradients', 'losses', 'default', 'all']
+    """
 
     collections = Setting(_collections_by_name)
 
@@ -268,10 +326,20 @@ class CollectionManager:
         built_in = _built_in_patterns(loss_regex) if create_default else {}
         self.collections = {
             **{name: Collection(name, patterns) for name, patterns in built_in.items()},
-            **({} if collections is None else _validators.mapping(collections, "collections")),
+            **({} if collections is None else mapping(collections, "collections")),
         }
 
     def get(self, name: str, create: bool = True) -> Collection:
+        """Returns a collection.
+
+        Args:
+            name: Its name.
+            create: Make it if there is none. Otherwise that raises `SMDebugValueError`.
+
+        Example:
+            >>> CollectionManager().get("gradients").include_regex
+            ['^gradient']
+        """
         if _collection_name(name) not in self.collections:
             if not create:
                 hint = did_you_mean(name, self.collections)
@@ -280,19 +348,27 @@ class CollectionManager:
         return self.collections[name]
 
     def create_collection(self, name: str) -> Collection:
-        """The collection of this name, made empty if there is none."""
+        """Returns a collection, and makes it first if there is none.
+
+        Args:
+            name: Its name.
+        """
         return self.get(name)
 
     def add(self, arg: Collection | str) -> None:
-        """A Collection replaces any of its name. A name only makes sure that one exists."""
+        """Adds a collection.
+
+        Args:
+            arg: A `Collection`, which replaces any of its name; or a name, for which a collection
+                is made if there is none.
+        """
         if isinstance(arg, Collection):
             self.collections[arg.name] = arg
-        elif isinstance(arg, str):
-            self.get(arg)
         else:
-            raise SMDebugTypeError(f"expected a Collection or its name, not {arg!r}")
+            self.get(arg)
 
     def get_collections(self) -> dict[str, Collection]:
+        """Returns the dict `collections` itself, so that edits to it count."""
         return self.collections
 
     def __eq__(self, other: object) -> bool:

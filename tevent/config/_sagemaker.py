@@ -1,132 +1,152 @@
-"""Turns a configuration document into a hook's arguments and edits to its collections."""
+"""Finds and reads a hook's configuration in SageMaker's format, `debughookconfig.json`."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import errno
+import os
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
-from tevent.config._collection import CollectionManager
+from tevent.config._json_file import read_json_document
 from tevent.config._modes import ModeKeys
-from tevent.config._options import (
-    COLLECTION_KEYS,
-    DOCUMENT_KEYS,
-    ENTRY_KEYS,
-    HOOK_KEYS,
-    mode_key,
-    read_section,
-)
-from tevent.config._reductions import REDUCTION_FLAGS, ReductionConfig
+from tevent.config._options import HOOK_OPTIONS, HookSettings, file_patterns, read_section
+from tevent.config._reductions import REDUCTION_FLAGS, ReductionConfig, stored_reductions
 from tevent.config._schedule import SCHEDULE_FIELDS, SaveConfig, SaveConfigMode
-from tevent.exceptions import SMDebugValueError
+from tevent.config._spelling import did_you_mean, quoted
+from tevent.config._validators import Validator, flag, mapping, text
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
-__all__ = ["DEFAULT_SAGEMAKER_OUTDIR", "CollectionEdits", "HookSettings", "parse_hook_settings"]
-
+# smdebug's names, which `tevent.core.config_constants` serves.
+CONFIG_FILE_PATH_ENV_STR = "SMDEBUG_CONFIG_FILE_PATH"
+CHECKPOINT_CONFIG_FILE_PATH_ENV_VAR = "CHECKPOINT_CONFIG_FILE_PATH"
+DEFAULT_CONFIG_FILE_PATH = "/opt/ml/input/config/debughookconfig.json"
 DEFAULT_SAGEMAKER_OUTDIR = "/opt/ml/output/tensors"
+DEFAULT_WORKER_NAME = "worker_0"
+
+_PATH_VARIABLES = ("TEVENT_CONFIG_FILE_PATH", CONFIG_FILE_PATH_ENV_STR)
 
 _Parameters = Mapping[str, Any]
 
 
-@dataclass
-class CollectionEdits:
-    """What the document says about one collection. None leaves a setting to the hook."""
-
-    include_regex: list[str] = field(default_factory=list)
-    tensor_names: list[str] = field(default_factory=list)
-    save_config: SaveConfig | None = None
-    reduction_config: ReductionConfig | None = None
-    save_histogram: bool | None = None
+def _entries(value: object, key: str) -> list[Any]:
+    if isinstance(value, Mapping):  # some tools write a list of one as its item
+        return [value] if value else []
+    if not isinstance(value, list):
+        raise SMDebugTypeError(f"{key} must be a list, not {quoted(value)}")
+    return value
 
 
-@dataclass
-class HookSettings:
-    """Use as `hook = Hook(**settings.arguments)`, then `apply_to(hook.collection_manager)`."""
+_SCHEDULE_KEYS = {
+    prefix + field: validator
+    for prefix in ("", *(f"{mode.name.lower()}." for mode in ModeKeys))
+    for field, validator in SCHEDULE_FIELDS.items()
+}
+_REDUCTION_KEYS = {"reductions": stored_reductions, **dict.fromkeys(REDUCTION_FLAGS, flag)}
+_SHARED_KEYS = {**_SCHEDULE_KEYS, **_REDUCTION_KEYS, "include_regex": file_patterns}
+_COLLECTION_KEYS = {**_SHARED_KEYS, "save_histogram": flag}
+_HOOK_KEYS = {**_SHARED_KEYS, **HOOK_OPTIONS}
+_ENTRY_KEYS = {"CollectionName": text, "CollectionParameters": mapping}
+DOCUMENT_KEYS = {"LocalPath": text, "HookParameters": mapping, "CollectionConfigurations": _entries}
 
-    arguments: dict[str, Any]
-    _collections: dict[str, CollectionEdits] = field(default_factory=dict)
 
-    def apply_to(self, manager: CollectionManager) -> None:
-        """Creates and edits the listed collections. Managers share no object afterwards."""
-        for name, edits in copy.deepcopy(self._collections).items():
-            collection = manager.get(name)
-            collection.include(edits.include_regex)
-            for tensor_name in edits.tensor_names:
-                collection.add_tensor_name(tensor_name)
-            if edits.save_config is not None:
-                collection.save_config = edits.save_config
-            if edits.reduction_config is not None:
-                collection.reduction_config = edits.reduction_config
-            if edits.save_histogram is not None:
-                collection.save_histogram = edits.save_histogram
+def config_file_path(path: str | os.PathLike[str] | None = None) -> str:
+    """`path`, else the first of the two variables that is not empty, else SageMaker's path."""
+    if path is None:
+        path = next(filter(None, map(os.environ.get, _PATH_VARIABLES)), DEFAULT_CONFIG_FILE_PATH)
+    if not isinstance(path, str | os.PathLike):
+        raise SMDebugTypeError(f"the configuration file must be given by its path, not {path!r}")
+    return os.path.expanduser(path)
+
+
+def read_hook_settings(
+    path: str | os.PathLike[str] | None = None, default_values: _Parameters | None = None
+) -> HookSettings:
+    """Reads the file at `config_file_path(path)`.
+
+    `default_values` has the keys of `HookParameters`, and fills in what the file leaves out.
+    """
+    source = config_file_path(path)
+    try:
+        document = read_json_document(source)
+    except FileNotFoundError:
+        message = f"no configuration file (pass its path, or set {' or '.join(_PATH_VARIABLES)})"
+        raise FileNotFoundError(errno.ENOENT, message, source) from None
+    return parse_hook_settings(document, source, default_values)
 
 
 def parse_hook_settings(
-    document: Mapping[str, Any], source: str, default_values: _Parameters | None = None
+    document: _Parameters, source: str, default_values: _Parameters | None = None
 ) -> HookSettings:
     """`source` is what errors and warnings call the document."""
-    top = read_section(document, DOCUMENT_KEYS, source)
-    defaults = read_section(default_values or {}, HOOK_KEYS, "default_values")
-    given = read_section(top.get("HookParameters", {}), HOOK_KEYS, f"{source}: HookParameters")
+    top = _read(document, source, DOCUMENT_KEYS)
+    defaults = _read(default_values or {}, "default_values", _HOOK_KEYS)
+    given = _read(top.get("HookParameters", {}), f"{source}: HookParameters", _HOOK_KEYS)
     hook_reductions = _reduction_config(given, _reduction_config(defaults, None))
 
-    collections: dict[str, CollectionEdits] = {}
+    collections: dict[str, dict[str, Any]] = {}
     for index, entry in enumerate(top.get("CollectionConfigurations", [])):
-        name, own = _read_entry(entry, index, source)
-        edits = collections.setdefault(name, CollectionEdits())
-        edits.include_regex += own.get("include_regex", [])
-        has_schedule = any(map(_is_schedule_key, own))
-        edits.save_config = _save_config([defaults, given, own]) if has_schedule else None
-        if any(map(_is_reduction_key, own)):
-            inherited = edits.reduction_config or hook_reductions
-            edits.reduction_config = _reduction_config(own, inherited)
-        edits.save_histogram = own.get("save_histogram", edits.save_histogram)
+        where = f"{source}: CollectionConfigurations[{index}]"
+        entry = _read(entry, where, _ENTRY_KEYS)
+        if not (name := entry.get("CollectionName")):
+            raise SMDebugValueError(f"{where} has no CollectionName")
+        where = f"{source}: collection {name!r}"
+        own = _read(entry.get("CollectionParameters", {}), where, _COLLECTION_KEYS)
+        # As in smdebug, a second entry for a collection adds patterns and replaces the schedule.
+        attributes = collections.setdefault(name, {"include_regex": []})
+        attributes["include_regex"] += own.get("include_regex", [])
+        attributes.pop("save_config", None)
+        if own.keys() & _SCHEDULE_KEYS:
+            attributes["save_config"] = _save_config(defaults, given, own)
+        inherited = attributes.get("reduction_config", hook_reductions)
+        if own.keys() & _REDUCTION_KEYS and (reductions := _reduction_config(own, inherited)):
+            attributes["reduction_config"] = reductions
+        if "save_histogram" in own:
+            attributes["save_histogram"] = own["save_histogram"]
 
     arguments = {
         "out_dir": top.get("LocalPath", DEFAULT_SAGEMAKER_OUTDIR),
-        "save_config": _save_config([defaults, given]),
+        "save_config": _save_config(defaults, given),
         "reduction_config": hook_reductions,
-        "include_regex": None,
         "include_collections": list(collections),
-        "save_all": False,
+        **dict.fromkeys(("include_regex", "tensorboard_dir")),
+        **dict.fromkeys(("save_all", "dry_run", "export_tensorboard"), False),
         "include_workers": "one",
-        "dry_run": False,
-        "export_tensorboard": False,
-        "tensorboard_dir": None,
     }
     for key, value in {**defaults, **given}.items():
-        if not (_is_schedule_key(key) or _is_reduction_key(key)):
+        if key in HOOK_OPTIONS or key == "include_regex":
             arguments[key] = value
     return HookSettings(arguments, collections)
 
 
-def _read_entry(entry: object, index: int, source: str) -> tuple[str, _Parameters]:
-    where = f"{source}: CollectionConfigurations[{index}]"
-    values = read_section(entry, ENTRY_KEYS, where)
-    if "CollectionName" not in values:
-        raise SMDebugValueError(f"{where} has no CollectionName")
-    name = values["CollectionName"]
-    parameters = values.get("CollectionParameters", {})
-    return name, read_section(parameters, COLLECTION_KEYS, f"{source}: collection {name!r}")
+def _read(section: object, where: str, validators: Mapping[str, Any]) -> dict[str, Any]:
+    return read_section(section, where, validators, _warn_of_unknown)
 
 
-def _is_schedule_key(key: str) -> bool:
-    return key.rpartition(".")[2] in SCHEDULE_FIELDS
+def _warn_of_unknown(key: str, valid: Mapping[str, Validator], where: str) -> None:
+    if valid is DOCUMENT_KEYS and key in ("S3Path", "S3OutputPath"):  # for SageMaker itself
+        return
+    if key in _COLLECTION_KEYS and (valid is _ENTRY_KEYS or key not in _HOOK_KEYS):
+        hint = "; it belongs in CollectionParameters"
+    elif key in _HOOK_KEYS:
+        hint = "; it belongs in HookParameters"
+    elif key in DOCUMENT_KEYS:
+        hint = "; it belongs at the top level"
+    else:
+        hint = did_you_mean(key, valid)
+    message = f"{where}: unknown key {quoted(key)} is ignored{hint}"
+    warnings.warn(message, TeventWarning, stacklevel=1)
 
 
-def _is_reduction_key(key: str) -> bool:
-    return key == "reductions" or key in REDUCTION_FLAGS
-
-
-def _save_config(levels: Sequence[_Parameters]) -> SaveConfig:
-    """Field by field: a later level beats an earlier one, and in each a mode's key a plain one."""
+def _save_config(*levels: _Parameters) -> SaveConfig:
+    """For each field a later level wins, and within a level the key that names the mode."""
     schedules = {}
     for mode in ModeKeys:
         fields = {
-            name: level[key]
+            field: level[key]
             for level in levels
-            for name in SCHEDULE_FIELDS
-            for key in (name, mode_key(mode, name))
+            for field in SCHEDULE_FIELDS
+            for key in (field, f"{mode.name.lower()}.{field}")
             if key in level
         }
         schedules[mode] = SaveConfigMode(**fields)
@@ -136,10 +156,8 @@ def _save_config(levels: Sequence[_Parameters]) -> SaveConfig:
 def _reduction_config(
     level: _Parameters, inherited: ReductionConfig | None
 ) -> ReductionConfig | None:
-    own = {key: value for key, value in level.items() if _is_reduction_key(key)}
+    own = {key: value for key, value in level.items() if key in _REDUCTION_KEYS}
     if "reductions" in own or "save_raw_tensor" in own or any(own.values()):
         return ReductionConfig.from_dict(own)
     # Only switching something off, as in "histogram": false, is no request to drop the values.
-    if inherited is None:
-        return None
-    return ReductionConfig.from_dict({**inherited.to_json_dict(), **own})
+    return inherited and ReductionConfig.from_dict({**inherited.to_json_dict(), **own})

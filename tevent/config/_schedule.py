@@ -3,69 +3,101 @@
 from __future__ import annotations
 
 import copy
-import json
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
 from tevent.config import _validators
-from tevent.config._modes import ModeKeys, checked_mode, str_to_mode_keys
-from tevent.config._snapshot import Setting, WatchedDict, WatchedList
+from tevent.config._modes import ModeKeys, checked_mode
+from tevent.config._snapshot import Config, Setting, mark_edited
+from tevent.config._validators import Validator, count, listed, mapping, whole_number
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
-__all__ = ["DEFAULT_SAVE_INTERVAL", "SCHEDULE_FIELDS", "SaveConfig", "SaveConfigMode"]
-
 DEFAULT_SAVE_INTERVAL = 500
-SCHEDULE_FIELDS = ("save_interval", "start_step", "end_step", "save_steps")
 
 _T = TypeVar("_T")
 
 
-class _StepList(WatchedList[int]):
-    """Listed steps, with a set of them for constant-time lookup."""
+class _StepList(list[int]):
+    """Listed steps. There may be too many to compare or search at each step, so the list reports
+    its own edits, and keeps a set of its items."""
+
+    marks_edits = True
+    config: SaveConfig | None = None
+    """Set in what `SaveConfig.save_steps` returns, whose edits go to all four modes."""
 
     @cached_property
     def members(self) -> frozenset[int]:
-        return frozenset(self)
+        return frozenset(_steps(self, "save_steps"))
 
-    def _edited(self) -> None:
-        self.__dict__.pop("members", None)
-        super()._edited()
-
-
-def _interval(value: object, name: str) -> int:
-    return (
-        DEFAULT_SAVE_INTERVAL if value is None else _validators.whole_number(value, name, least=1)
-    )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StepList, (list(self),)
 
 
-def _start(value: object, name: str) -> int:
-    return 0 if value is None else _validators.whole_number(value, name)
+def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def edit(steps: _StepList, /, *args: Any) -> Any:
+        result = method(steps, *args)
+        vars(steps).pop("members", None)
+        mark_edited(steps)
+        if steps.config:
+            steps.config.save_steps = steps
+        return result
+
+    return edit
 
 
-def _end(value: object, name: str) -> int | None:
-    return None if value is None else _validators.whole_number(value, name)
-
-
-def _listed_step(value: object) -> int:
-    return _validators.whole_number(value, "each of save_steps")
+for _name in (
+    *("append", "extend", "insert", "pop", "remove", "clear"),
+    *("__setitem__", "__delitem__", "__iadd__", "__imul__"),
+):
+    setattr(_StepList, _name, _reporting(getattr(list, _name)))
 
 
 def _steps(value: object, name: str) -> _StepList:
-    return _StepList(_validators.listed(value), _listed_step)
+    return _StepList(
+        step if type(step) is int and step >= 0 else whole_number(step, f"each of {name}")
+        for step in listed(value)
+    )
 
 
-class SaveConfigMode:
-    """The schedule of one mode.
+def _or(default: int | None, validate: Validator) -> Validator:
+    return lambda value, name: default if value is None else validate(value, name)
 
-    A step is due if it is in `save_steps`, or if it is a multiple of `save_interval` (default
-    500) and `start_step <= step < end_step`.
+
+SCHEDULE_FIELDS: dict[str, Validator] = {
+    "save_interval": _or(DEFAULT_SAVE_INTERVAL, count),
+    "start_step": _or(0, whole_number),
+    "end_step": _or(None, whole_number),
+    "save_steps": _steps,
+}
+
+
+class SaveConfigMode(Config):
+    """The steps to save in one mode.
+
+    A step is due if it is in `save_steps`, or if it is a multiple of `save_interval` and
+    `start_step <= step < end_step`. Each argument is also an attribute, which may be edited at any
+    time.
+
+    Args:
+        save_interval: 1 or more. None means 500.
+        start_step: The first step that the interval may select. None means 0.
+        end_step: The interval selects only steps below it, so 0 switches it off. None means no end.
+        save_steps: Further steps to save.
+
+    Raises:
+        SMDebugValueError: A value is no whole number, or is too small.
+
+    Example:
+        >>> schedule = SaveConfigMode(save_interval=4, end_step=9, save_steps=[1])
+        >>> [step for step in range(20) if schedule.should_save_step(step)]
+        [0, 1, 4, 8]
     """
 
-    save_interval = Setting(_interval)
-    start_step = Setting(_start)
-    end_step = Setting(_end)
+    save_interval = Setting[int](SCHEDULE_FIELDS["save_interval"])
+    start_step = Setting[int](SCHEDULE_FIELDS["start_step"])
+    end_step = Setting[int | None](SCHEDULE_FIELDS["end_step"])
     save_steps = Setting(_steps)
 
     def __init__(
@@ -81,6 +113,11 @@ class SaveConfigMode:
         self.save_steps = save_steps
 
     def should_save_step(self, step_num: int) -> bool:
+        """Returns whether a step is due.
+
+        Args:
+            step_num: The step, counted within its mode.
+        """
         return step_num in self.save_steps.members or (
             step_num % self.save_interval == 0
             and step_num >= self.start_step
@@ -88,67 +125,43 @@ class SaveConfigMode:
         )
 
     def to_json_dict(self) -> dict[str, Any]:
-        return {
-            "save_interval": self.save_interval,
-            "start_step": self.start_step,
-            "end_step": self.end_step,
-            "save_steps": list(self.save_steps),
-        }
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_json_dict())
+        """Returns the four fields as a dict, which `from_dict` reads back."""
+        return {**super().to_json_dict(), "save_steps": list(self.save_steps)}
 
     @classmethod
     def from_dict(
         cls, params: Mapping[str, Any], default_values: Mapping[str, Any] | None = None
     ) -> SaveConfigMode:
-        """Absent fields come from `default_values`. Unknown keys are ignored."""
-        fields = {**(default_values or {}), **_validators.mapping(params, "a mode's schedule")}
+        """Builds one from a dict.
+
+        Args:
+            params: The constructor's arguments. Unknown keys are ignored.
+            default_values: The same, for those that `params` lacks.
+
+        Example:
+            >>> SaveConfigMode.from_dict({"start_step": "2"}, {"save_interval": 10})
+            SaveConfigMode(save_interval=10, start_step=2, end_step=None, save_steps=[])
+        """
+        fields = {**(default_values or {}), **mapping(params, "a mode's schedule")}
         return cls(**{name: fields.get(name) for name in SCHEDULE_FIELDS})
 
-    @classmethod
-    def from_json(cls, json_str: str) -> SaveConfigMode:
-        return cls.from_dict(json.loads(json_str))
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, SaveConfigMode):
-            return NotImplemented
-        return self.to_json_dict() == other.to_json_dict()
-
-    def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self.to_json_dict().items())
-        return f"SaveConfigMode({fields})"
-
-
-_DEFAULT_SCHEDULE = SaveConfigMode()  # never handed out, so never edited
-
-
-def _check_mode_entry(mode: object, schedule: object) -> None:
+def _mode_schedule(mode: object, schedule: object) -> SaveConfigMode:
     name = checked_mode(mode).name
     if not isinstance(schedule, SaveConfigMode):
         raise SMDebugTypeError(f"the schedule of {name} must be a SaveConfigMode, not {schedule!r}")
+    return schedule
 
 
 def _mode_schedules(value: object, name: str) -> dict[ModeKeys, SaveConfigMode]:
     if value is None:
-        value = {mode: SaveConfigMode() for mode in ModeKeys}
+        return {mode: SaveConfigMode() for mode in ModeKeys}
     if not isinstance(value, Mapping):
         raise SMDebugTypeError(
             f"{name} must be a dict from mode to SaveConfigMode, not {value!r}; "
             "give save_interval and the other fields by keyword"
         )
-    given = {mode: schedule for mode, schedule in value.items() if schedule is not None}
-    return WatchedDict(given, _check_mode_entry)
-
-
-class _StepsOfAllModes(WatchedList[int]):
-    """What `SaveConfig.save_steps` returns: editing it in place edits every mode."""
-
-    config: SaveConfig | None = None
-
-    def _edited(self) -> None:
-        if self.config is not None:
-            self.config.save_steps = self
+    return {mode: _mode_schedule(mode, own) for mode, own in value.items() if own is not None}
 
 
 class _FieldOfAllModes(Generic[_T]):
@@ -158,33 +171,45 @@ class _FieldOfAllModes(Generic[_T]):
         self._name = name
 
     def __get__(self, config: SaveConfig | None, owner: type | None = None) -> _T:
-        return cast("_T", self if config is None else self._shared_value(config))
-
-    def _shared_value(self, config: SaveConfig) -> object:
-        first, *others = (getattr(config.get_save_config(mode), self._name) for mode in ModeKeys)
-        if any(other != first for other in others):
+        if config is None:
+            return cast("_T", self)
+        value, *others = (getattr(config.get_save_config(mode), self._name) for mode in ModeKeys)
+        if any(other != value for other in others):
             raise SMDebugValueError(
                 f"{self._name} differs between modes; use get_save_config(mode).{self._name}"
             )
-        if not isinstance(first, list):
-            return first
-        steps = _StepsOfAllModes(first, _listed_step)
-        steps.config = config
-        return steps
+        if isinstance(value, _StepList):
+            value = _StepList(value)
+            value.config = config
+        return cast("_T", value)
 
     def __set__(self, config: SaveConfig, value: object) -> None:
-        # Read once, first: a refused value must add no mode, and a generator runs only once.
-        checked = getattr(SaveConfigMode.from_dict({self._name: value}), self._name)
+        # Validate first and once: a refused value must add no mode, and a generator runs only once.
+        value = SCHEDULE_FIELDS[self._name](value, self._name)
         for mode in ModeKeys:
-            schedule = config.mode_save_configs.setdefault(mode, SaveConfigMode())
-            setattr(schedule, self._name, checked)
+            setattr(config.mode_save_configs.setdefault(mode, SaveConfigMode()), self._name, value)
 
 
-class SaveConfig:
-    """A schedule for each mode: one for all, from the flat arguments, or a dict of them.
+class SaveConfig(Config):
+    """The steps to save, with a schedule for each mode.
 
-    `mode_save_configs` holds only the modes that were given. A collection takes the others from
-    its hook, and a hook from the library's default.
+    Each argument is also an attribute, which may be edited at any time. Setting one of the last
+    four sets it in all modes. Reading one raises `SMDebugValueError` if the modes differ in it.
+
+    Args:
+        mode_save_configs: A `SaveConfigMode` for each mode. A collection takes the missing modes
+            from its hook, and a hook saves every 500th step in them. If this is given, the other
+            arguments are ignored with a warning.
+        save_interval: As in `SaveConfigMode`, for all modes.
+        start_step: As in `SaveConfigMode`, for all modes.
+        end_step: As in `SaveConfigMode`, for all modes.
+        save_steps: As in `SaveConfigMode`, for all modes.
+
+    Example:
+        >>> config = SaveConfig(save_interval=100)
+        >>> config.get_save_config(ModeKeys.EVAL).save_interval = 10
+        >>> config.should_save_step(ModeKeys.EVAL, 20), config.should_save_step(ModeKeys.TRAIN, 20)
+        (True, False)
     """
 
     mode_save_configs = Setting(_mode_schedules)
@@ -201,90 +226,89 @@ class SaveConfig:
         end_step: int | str | None = None,
         save_steps: Iterable[int] | str | None = None,
     ) -> None:
-        flat = (save_interval, start_step, end_step, save_steps)
-        if mode_save_configs is None:
-            schedule = SaveConfigMode(*flat)
-            self.mode_save_configs = {mode: copy.deepcopy(schedule) for mode in ModeKeys}
-            return
         self.mode_save_configs = mode_save_configs
-        ignored = [n for n, value in zip(SCHEDULE_FIELDS, flat, strict=True) if value is not None]
-        if ignored:
-            warnings.warn(
-                f"SaveConfig ignores {', '.join(ignored)} when mode_save_configs is given",
-                TeventWarning,
-                stacklevel=2,
-            )
-
-    @classmethod
-    def coerce(cls, value: object) -> SaveConfig:
-        """A SaveConfig from itself, a mode dict, or one SaveConfigMode for all modes.
-
-        The objects given are used, not copied, so that later edits to them count.
-        """
-        if isinstance(value, SaveConfig):
-            return value
-        if isinstance(value, SaveConfigMode):
-            return cls(dict.fromkeys(ModeKeys, value))
-        if isinstance(value, Mapping):
-            return cls(value)
-        raise SMDebugTypeError(
-            "save_config must be a SaveConfig, a SaveConfigMode or a dict from mode to "
-            f"SaveConfigMode, not {value!r}"
-        )
-
-    @classmethod
-    def parse(cls, obj: object) -> SaveConfig:
-        """Like `coerce`, and None gives the default schedule."""
-        return cls() if obj is None else cls.coerce(obj)
+        flat = zip(SCHEDULE_FIELDS, (save_interval, start_step, end_step, save_steps), strict=True)
+        given = {name: value for name, value in flat if value is not None}
+        if mode_save_configs is None:
+            for name, value in given.items():
+                setattr(self, name, value)
+        elif given:
+            message = f"SaveConfig ignores {', '.join(given)} when mode_save_configs is given"
+            warnings.warn(message, TeventWarning, stacklevel=2)
 
     def should_save_step(self, mode: ModeKeys, step_num: int) -> bool:
-        """Whether step `step_num`, counted within `mode`, is due."""
-        schedule = self.mode_save_configs.get(mode)
-        if schedule is None:
-            checked_mode(mode)
-            schedule = _DEFAULT_SCHEDULE
-        return schedule.should_save_step(step_num)
+        """Returns whether a step is due.
+
+        Args:
+            mode: The step's mode.
+            step_num: The step, counted within that mode.
+        """
+        return self.get_save_config(mode).should_save_step(step_num)
 
     def get_save_config(self, mode: ModeKeys) -> SaveConfigMode:
-        """The mode's schedule; for a mode that was not given, a detached default one."""
+        """Returns a mode's schedule.
+
+        Args:
+            mode: The mode. If it has no schedule here, the result is a new default one, and
+                editing that changes nothing.
+        """
         return self.mode_save_configs.get(checked_mode(mode)) or SaveConfigMode()
 
     def set_save_config(self, mode: ModeKeys, save_config_mode: SaveConfigMode) -> None:
-        self.mode_save_configs[mode] = save_config_mode
+        """Adds or replaces a mode's schedule.
 
-    def filled_from(self, parent: SaveConfig) -> SaveConfig:
-        """An independent copy whose missing modes come from `parent`."""
-        schedules = {**parent.mode_save_configs, **self.mode_save_configs}
-        return SaveConfig({mode: copy.deepcopy(schedule) for mode, schedule in schedules.items()})
+        Args:
+            mode: The mode.
+            save_config_mode: Its schedule. It is not copied, so later edits to it count.
+        """
+        self.mode_save_configs[mode] = _mode_schedule(mode, save_config_mode)
 
     def to_json_dict(self) -> dict[str, Any]:
+        """Returns each mode's schedule under the mode's name, which `from_dict` reads back."""
         given = self.mode_save_configs
         return {mode.name: given[mode].to_json_dict() for mode in ModeKeys if mode in given}
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_json_dict())
 
     @classmethod
     def from_dict(
         cls, params: Mapping[Any, Any], default_values: Mapping[str, Any] | None = None
     ) -> SaveConfig:
-        """`params` maps modes, or their names, to what `SaveConfigMode.from_dict` takes."""
+        """Builds one from a dict.
+
+        Args:
+            params: For each mode, or its name, the arguments of a `SaveConfigMode`.
+            default_values: Arguments for those modes of `params` that lack them.
+
+        Example:
+            >>> config = SaveConfig.from_dict({"eval": {"save_interval": 10}})
+            >>> config.get_save_config(ModeKeys.EVAL).save_interval
+            10
+        """
         schedules = {}
-        for key, fields in _validators.mapping(params, "save_config").items():
-            mode = key if isinstance(key, ModeKeys) else str_to_mode_keys(key)
+        for key, fields in mapping(params, "save_config").items():
+            mode = _validators.mode(key, "a mode")
             if fields is not None:
                 schedules[mode] = SaveConfigMode.from_dict(fields, default_values)
         return cls(schedules)
 
-    @classmethod
-    def from_json(cls, json_str: str) -> SaveConfig:
-        return cls.from_dict(json.loads(json_str))
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, SaveConfig):
-            return NotImplemented
-        return self.mode_save_configs == other.mode_save_configs
+def as_save_config(value: object, name: str) -> SaveConfig:
+    """A SaveConfig from itself, a dict by mode, one SaveConfigMode for all modes, or None.
 
-    def __repr__(self) -> str:
-        modes = ", ".join(f"{mode}: {given!r}" for mode, given in self.mode_save_configs.items())
-        return f"SaveConfig({{{modes}}})"
+    The objects given are used, not copied, so that later edits to them count.
+    """
+    if isinstance(value, SaveConfig):
+        return value
+    if isinstance(value, SaveConfigMode):
+        return SaveConfig(dict.fromkeys(ModeKeys, value))
+    if isinstance(value, Mapping | None):
+        return SaveConfig(value)
+    raise SMDebugTypeError(
+        f"{name} must be a SaveConfig, a SaveConfigMode or a dict from mode to "
+        f"SaveConfigMode, not {value!r}"
+    )
+
+
+def filled_from(own: SaveConfig, parent: SaveConfig) -> SaveConfig:
+    """An independent copy of `own`, whose missing modes come from `parent`."""
+    schedules = {**parent.mode_save_configs, **own.mode_save_configs}
+    return SaveConfig({mode: copy.deepcopy(schedule) for mode, schedule in schedules.items()})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tevent.config._collection import OPT_IN_PREFIXES, Collection, CollectionKeys
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig, SaveConfigMode
+from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
 
 _MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
 _OF_TRAINING_ONLY = (
@@ -43,7 +43,7 @@ def resolved(
         [*collection.include_regex, *more_patterns],
         collection.tensor_names,
         None if collection.name == CollectionKeys.LOSSES else reductions,
-        save_config if schedule is None else schedule.filled_from(save_config),
+        save_config if schedule is None else filled_from(schedule, save_config),
         collection.save_histogram,
     )
 

@@ -1,62 +1,78 @@
-"""Reads numbers, flags, words and lists, as typed values or as the strings that people write.
+"""The validators of every argument, file and rule parameter.
 
-`name` is what an error calls the setting.
+A validator is called as `validator(value, name)`. It returns the value as a plain Python type,
+or raises an error that calls it `name`. Numbers, flags and lists may come as strings, as they do
+from SageMaker and from a command line.
 """
 
 from __future__ import annotations
 
-import math
+import contextlib
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
+import msgspec
+from msgspec import Meta
+
+from tevent.config._modes import ModeKeys, str_to_mode_keys
+from tevent.config._patterns import checked_patterns, split_patterns
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
-__all__ = ["choice", "flag", "listed", "mapping", "positive_number", "text", "whole_number"]
+Validator = Callable[[Any, str], Any]
 
-_FLAG_SPELLINGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def _finite_number(value: object) -> int | float | None:
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        return None
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, str):
+def _as_number(value: object) -> int | float | None:
+    """A string or a NumPy number as an int if it is whole, else as a float. NaN is no number."""
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        if isinstance(value, str | numbers.Integral):
+            with contextlib.suppress(ValueError):
+                return int(value)  # float() would round above 2**53
+        with contextlib.suppress(ValueError):
+            if (number := float(value)) == number:
+                return int(number) if number.is_integer() else number
+    return None
+
+
+def _numeric(kind: type, expected: str, **bounds: Any) -> Validator:
+    """A validator of ints or floats within `bounds`, which are those of `msgspec.Meta`."""
+    bounded: Any = Annotated[kind, Meta(**bounds)]
+
+    def validate(value: object, name: str) -> Any:
         try:
-            return int(value)  # float() would round above 2**53
-        except ValueError:
-            pass
-    try:
-        number = float(value)
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+            return msgspec.convert(_as_number(value), bounded)
+        except msgspec.ValidationError:
+            raise SMDebugValueError(f"{name} must be {expected}, not {quoted(value)}") from None
+
+    return validate
 
 
-def whole_number(value: object, name: str, least: int = 0) -> int:
-    number = _finite_number(value)
-    if number is None or number != int(number) or number < least:
-        raise SMDebugValueError(
-            f"{name} must be a whole number, {least} or more, not {quoted(value)}"
-        )
-    return int(number)
+whole_number = _numeric(int, "a whole number, 0 or more", ge=0)
+count = _numeric(int, "a whole number, 1 or more", ge=1)
+seed = _numeric(int, "a whole number below 2**32", ge=0, lt=2**32)  # NumPy takes no more
+magnitude = _numeric(float, "a number, 0 or more", ge=0)
+_positive = _numeric(float, "above zero", gt=0)
+_finite = _numeric(float, "finite", le=sys.float_info.max)
 
 
 def positive_number(value: object, name: str) -> float:
-    number = _finite_number(value)
-    if number is None or number <= 0:
-        raise SMDebugValueError(f"{name} must be a number above 0, not {quoted(value)}")
-    return number
+    if _as_number(value) is None and not isinstance(value, float):
+        raise SMDebugTypeError(f"{name} must be a number, not {quoted(value)}")
+    return float(_positive(value, name))
+
+
+def byte_count(value: object, name: str) -> int:
+    """A fraction of a byte is dropped, so that `0.1 * 2**30` will do."""
+    return int(_finite(positive_number(value, name), name))
 
 
 def flag(value: object, name: str) -> bool:
-    spelling = str(value).strip().lower()
-    if spelling not in _FLAG_SPELLINGS:
-        hint = did_you_mean(value, ["true", "false"])
-        raise SMDebugValueError(f"{name} cannot be {quoted(value)}{hint}")
-    return _FLAG_SPELLINGS[spelling]
+    word = str(value).strip().lower()
+    return _FLAGS[word if word in _FLAGS else choice(word, name, ("true", "false"))]
 
 
 def choice(value: object, name: str, valid: Sequence[str]) -> str:
@@ -73,18 +89,71 @@ def text(value: object, name: str) -> str:
     return value.strip()
 
 
-def listed(value: object) -> list[Any]:
-    """The items of a sequence, a set or a comma-separated string. Anything else is one item."""
-    if value is None:
-        return []
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray | Mapping):
-        return list(value)
-    return [value]
-
-
 def mapping(value: object, name: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
         raise SMDebugTypeError(f"{name} must be a dict (a JSON object), not {quoted(value)}")
     return value
+
+
+def listed(value: object) -> list[Any]:
+    """The items of a sequence, a set or a comma-separated string. Anything else is one item."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray | Mapping):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def flattened(value: Any) -> Iterator[Any]:
+    """A lone item, or the items of lists nested to any depth. Strings are not split."""
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        yield from () if value is None else (value,)
+    else:
+        for item in value:
+            yield from flattened(item)
+
+
+def names(value: object, name: str) -> list[str]:
+    """A list of names. An object that has a name, such as a collection, stands for it."""
+    return [text(getattr(item, "name", item), f"each of {name}") for item in listed(value)]
+
+
+def patterns(value: Any, name: str) -> list[str]:
+    """A list of regexes. A string is split at the commas that are no part of a regex."""
+    try:
+        return checked_patterns(split_patterns(value) if isinstance(value, str) else value)
+    except (SMDebugTypeError, SMDebugValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def mode(value: object, name: str) -> ModeKeys:
+    """A mode, or its name."""
+    return value if isinstance(value, ModeKeys) else str_to_mode_keys(str(value))
+
+
+def tensor_name(value: object) -> str:
+    """A name that Parquet can store."""
+    if not isinstance(value, str):
+        raise SMDebugTypeError(f"a tensor's name must be a string, not {value!r}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise SMDebugValueError(f"the tensor name {value!r} is not valid Unicode") from None
+    return str.__str__(value) if type(value) is not str else value
+
+
+# Types for the fields of a dataclass, such as a built-in rule. Each carries its validator.
+Number = Annotated[float, _numeric(float, "a number")]
+Magnitude = Annotated[float, magnitude]
+OptionalMagnitude = Annotated[float | None, magnitude]
+Percent = Annotated[float, _numeric(float, "a number from 0 to 100", ge=0, le=100)]
+Share = Annotated[float, _numeric(float, "a number from 0 to 1", ge=0, le=1)]
+Whole = Annotated[int, whole_number]
+Count = Annotated[int, count]
+OptionalCount = Annotated[int | None, count]
+Several = Annotated[int, _numeric(int, "a whole number, 2 or more", ge=2)]
+Text = Annotated[str, text]
+Flag = Annotated[bool, flag]
+Mode = Annotated[ModeKeys, mode]
+Names = Annotated[Sequence[str] | None, names]
+Patterns = Annotated[Sequence[str] | None, patterns]

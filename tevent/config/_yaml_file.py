@@ -12,8 +12,6 @@ import yaml
 from tevent.config._spelling import quoted
 from tevent.exceptions import SMDebugValueError
 
-__all__ = ["read_yaml_document"]
-
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"(?:0|[1-9][0-9_]*)"
 
@@ -51,33 +49,14 @@ for _kind, _pattern in (
 
 def read_yaml_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in a UTF-8 file, or in a UTF-16 one with a byte-order mark."""
-    source = os.fspath(path)
     try:
+        # Given a stream, PyYAML's errors quote no line of the file, which might hold a secret.
         with open(path, "rb") as file:
             document = yaml.load(file, _Loader)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise SMDebugValueError(
-            f"{source}{place}: not valid YAML: {error.problem}{_syntax_hint(error.problem or '')}"
-        ) from None
-    except yaml.reader.ReaderError as error:
-        raise SMDebugValueError(
-            f"{source}: position {error.position} is not valid text; save the file as UTF-8"
-        ) from None
-    except (ValueError, RecursionError) as error:  # a number or a nesting beyond Python's limits
-        raise SMDebugValueError(f"{source}: cannot be read as YAML: {error}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = " ".join(str(error).split())
+        raise SMDebugValueError(f"{path} is not valid YAML: {problem}") from None
     if not isinstance(document, dict):
         found = "nothing" if document is None else f"{quoted(document):.60}"
-        raise SMDebugValueError(f"{source}: must hold lines like `key: value`, but holds {found}")
+        raise SMDebugValueError(f"{path} must hold lines like `key: value`, but holds {found}")
     return document
-
-
-def _syntax_hint(problem: str) -> str:
-    if "'\\t'" in problem:
-        return "; use spaces, not tabs"
-    if problem.startswith("mapping values"):
-        return "; check the indentation, and that an ordinary space follows each key's colon"
-    if "escape" in problem or "hexadecimal" in problem:
-        return "; put text with backslashes in single quotes"
-    return ""

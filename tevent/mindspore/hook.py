@@ -10,11 +10,11 @@ import numpy as np
 from mindspore import Tensor, amp, nn
 
 import tevent.hook
-from tevent._session import arguments
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
 from tevent._session.sources import asnumpy
 from tevent._warnings import warn_safely
+from tevent.config import _validators
 from tevent.config._collection import CollectionKeys
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -95,7 +95,7 @@ class Hook(tevent.hook.Hook):
 
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Offers a functional loss, or any other result, as `<tensor_name>_output_<k>`."""
-        prefix = f"{arguments.tensor_name(tensor_name)}_output"
+        prefix = f"{_validators.tensor_name(tensor_name)}_output"
         if not leaves_of_type(tensor_value, Tensor):
             raise SMDebugTypeError(
                 f"{tensor_name!r} must be a mindspore.Tensor, not a {type(tensor_value).__name__}; "

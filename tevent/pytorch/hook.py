@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tevent.hook
-from tevent._session import arguments
+from tevent.config import _validators
 from tevent.config._collection import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
@@ -90,7 +90,7 @@ class Hook(Layers):
     @never_compiled
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Offers a functional loss, or any other result, as `<tensor_name>_output_<k>`."""
-        prefix = f"{arguments.tensor_name(tensor_name)}_output"
+        prefix = f"{_validators.tensor_name(tensor_name)}_output"
         if not isinstance(tensor_value, torch.Tensor | tuple | list | dict):
             raise SMDebugTypeError(
                 f"{tensor_name!r} must be a torch.Tensor, not a {type(tensor_value).__name__}; "

@@ -22,9 +22,10 @@ from tevent._store.firings import Firing
 from tevent._store.format import EVENTS_SCHEMA
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.records import FAILED, FINISHED, RUNNING
-from tevent.config._collection import Collection, checked_patterns
+from tevent.config._collection import Collection
 from tevent.config._command_line import without_values
 from tevent.config._modes import ModeKeys, checked_mode
+from tevent.config._patterns import checked_patterns
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import (
     NoMoreData,

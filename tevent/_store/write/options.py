@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-COMPRESSIONS = ("zstd", "lz4", "snappy", "gzip")
 SMALLEST_BUFFER_BYTES = 64 << 10
 
 

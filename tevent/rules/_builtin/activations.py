@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.config._validators import Names, Number, Patterns, Percent
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn, Finding
-from tevent.rules._builtin.parameters import Names, Number, Patterns, Percent
 from tevent.trials._rows import Column, Mask, Rows
 
 _LEAST_SAMPLES = 16

@@ -13,8 +13,8 @@ import numpy as np
 
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._spelling import quoted
+from tevent.config._validators import Names, Patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.rules._builtin.parameters import Names, Patterns
 from tevent.rules._builtin.selection import Role, Selection
 from tevent.rules._driver import Cursor
 from tevent.rules._ledger import MOST_PER_STEP, Verdict

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.config._validators import Flag, Magnitude, OptionalCount, Several
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Finding, Selective
-from tevent.rules._builtin.parameters import Flag, Magnitude, OptionalCount, Several
 from tevent.rules._builtin.selection import UPDATES, WEIGHTS, is_included, skipped_steps
 from tevent.rules._builtin.tolerance import COMPARED, Tolerance, value_at
 from tevent.trials._descriptions import some

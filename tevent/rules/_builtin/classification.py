@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tevent.exceptions import SMDebugValueError
-from tevent.rules._builtin.base import BuiltIn, Finding
-from tevent.rules._builtin.parameters import (
+from tevent.config._validators import (
     Count,
     Flag,
     Magnitude,
@@ -23,6 +21,8 @@ from tevent.rules._builtin.parameters import (
     Share,
     Text,
 )
+from tevent.exceptions import SMDebugValueError
+from tevent.rules._builtin.base import BuiltIn, Finding
 from tevent.rules._builtin.selection import Role, Selection
 from tevent.trials._rows import TRAIN, Column, Rows
 

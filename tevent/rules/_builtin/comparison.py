@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from tevent.config import _validators
+from tevent.config._validators import Magnitude, Names, Patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Selective
-from tevent.rules._builtin.parameters import Magnitude, Names, Patterns
 from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
 from tevent.rules._builtin.tolerance import Tolerance
 from tevent.trials import Trial, create_trial

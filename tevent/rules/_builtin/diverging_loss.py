@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tevent.config import _naming
+from tevent.config._validators import Count, Magnitude
 from tevent.rules._builtin.base import Selective
-from tevent.rules._builtin.parameters import Count, Magnitude
 from tevent.rules._builtin.selection import LOSSES
 from tevent.trials._rows import Column, Rows
 

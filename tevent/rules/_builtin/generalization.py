@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from tevent.config._validators import Count, Magnitude, Patterns, Whole
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.loss_series import Loss, Losses
-from tevent.rules._builtin.parameters import Count, Magnitude, Patterns, Whole
 from tevent.rules._builtin.selection import LOSSES
 from tevent.trials._rows import EVAL, Rows
 

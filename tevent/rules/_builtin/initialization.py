@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.config._validators import Count, Magnitude, Patterns
 from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._builtin.parameters import Count, Magnitude, Patterns
 from tevent.rules._builtin.selection import LOSSES, WEIGHT_GRADIENTS
 from tevent.trials._rows import Rows
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.config._validators import Count, Magnitude, Patterns, Whole
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._builtin.parameters import Count, Magnitude, Patterns, Whole
 from tevent.trials._rows import Column, Rows
 
 

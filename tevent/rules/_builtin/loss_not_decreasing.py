@@ -9,9 +9,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tevent.config._modes import ModeKeys
+from tevent.config._validators import Count, Flag, Magnitude, Mode
 from tevent.rules._builtin.base import Finding, Selective
 from tevent.rules._builtin.loss_series import Loss, Losses
-from tevent.rules._builtin.parameters import Count, Flag, Magnitude, Mode
 from tevent.rules._builtin.selection import LOSSES
 from tevent.trials._index import MODES
 from tevent.trials._rows import Rows

@@ -15,8 +15,8 @@ from tevent.analysis._names import (
 )
 from tevent.analysis._overflows import LONGEST_BACKOFF, PERSISTENT
 from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS
+from tevent.config._validators import Flag
 from tevent.rules._builtin.base import Finding, Selective
-from tevent.rules._builtin.parameters import Flag
 from tevent.rules._builtin.selection import EVERYTHING, GRADIENTS, LOSSES
 from tevent.rules._ledger import Verdict
 from tevent.trials._rows import Mask, Rows

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tevent.config._validators import Magnitude, Several
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import Selective
 from tevent.rules._builtin.loss_series import Loss, Losses
-from tevent.rules._builtin.parameters import Magnitude, Several
 from tevent.rules._builtin.selection import GRADIENTS, LOSSES
 from tevent.trials._descriptions import some
 from tevent.trials._rows import Rows

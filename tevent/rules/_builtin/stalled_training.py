@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.config._validators import Flag, Magnitude
 from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._builtin.parameters import Flag, Magnitude
 from tevent.trials._rows import Rows
 from tevent.trials._run import RUNNING, STALLED
 from tevent.trials.trial import run_of

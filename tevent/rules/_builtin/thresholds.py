@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.config._validators import Magnitude, Names, OptionalMagnitude, Patterns, Percent
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn, Finding, Selective
-from tevent.rules._builtin.parameters import Magnitude, Names, OptionalMagnitude, Patterns, Percent
 from tevent.rules._builtin.selection import GRADIENTS, WEIGHT_GRADIENTS
 from tevent.trials._rows import Rows
 

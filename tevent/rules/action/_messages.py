@@ -13,8 +13,8 @@ from typing import Any
 
 from tevent._extras import require
 from tevent.config import _validators
+from tevent.config._validators import magnitude
 from tevent.exceptions import SMDebugRuntimeError, SMDebugValueError
-from tevent.rules._builtin.parameters import at_least_zero
 from tevent.rules.action._local import Action, headline
 from tevent.trials import Trial
 from tevent.trials._run import Firing
@@ -35,7 +35,7 @@ class _Message(Action):
     def __init__(self, label: str, endpoint: object = None, min_interval: object = 600) -> None:
         super().__init__(label)
         self._endpoint = _validators.text(endpoint, f"the endpoint of the action {label}")
-        self._interval = at_least_zero(min_interval, "min_interval")
+        self._interval = magnitude(min_interval, "min_interval")
 
     def reset(self) -> None:
         self._not_before = -math.inf
