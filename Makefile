@@ -44,6 +44,7 @@ bench: $(MAIN)/.ready build/.core $(MINIO) $(if $(HAS_MXNET),$(MXNET)/.ready $(S
 lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff check .
 	$(MAIN)/bin/ruff format --check .
+	$(MAIN)/bin/lint-imports --no-cache
 	$(MAIN)/bin/mypy
 
 test-main: $(MAIN)/.ready build/.core $(MINIO) programs

@@ -16,7 +16,7 @@ from tevent._session import lifetime, singleton
 ROOT = Path(__file__).parent.parent
 SEED = pytest.StashKey[int]()
 
-pytest.register_assert_rewrite("tests.conformance.suite")
+pytest.register_assert_rewrite("tests.api.suite", "tests.conformance.suite")
 
 os.environ.update(
     AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="testtest123", AWS_EC2_METADATA_DISABLED="true"

@@ -1,0 +1,5 @@
+from tests.api.suite import PublicNames
+
+
+class TestPublicNames(PublicNames):
+    environment = "mxnet"
