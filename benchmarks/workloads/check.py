@@ -46,7 +46,7 @@ def record(out_dir: str, steps: int, rules: Sequence[str] = ()) -> None:
 
 def check(out_dir: str, steps: int, rules: Sequence[str]) -> None:
     found: list[Firing] = []
-    RunCheck(tevent.create_trial(out_dir), rules, found=found.extend).poll()
+    RunCheck(tevent.create_trial(out_dir), rules, announce=found.append).poll()
     fired = [(firing.rule, firing.step) for firing in found]
     verify(fired == [("ExplodingTensor", steps - 1)], "the one NaN was found, and nothing else")
 

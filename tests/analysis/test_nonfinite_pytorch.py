@@ -10,7 +10,7 @@ from tests.analysis.training import Job, in_middle, with_gradient
 from tevent.analysis import first_nonfinite
 from tevent.analysis._captures import Capture
 from tevent.analysis._nonfinite import examine
-from tevent.rules._judgement import explain
+from tevent.rules._run_check import explain
 
 COLUMN = torch.arange(8) == 3
 NAN_IN_MIDDLE = in_middle(lambda x: x.masked_fill(COLUMN, math.nan))

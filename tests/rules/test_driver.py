@@ -29,6 +29,7 @@ from tevent.rules import (
     VanishingGradient,
     invoke_rule,
 )
+from tevent.rules._driver import Driver
 from tevent.rules._specs import BUILT_IN, check_spec, rule_from
 
 NAN = float("nan")
@@ -207,7 +208,7 @@ def test_a_rule_that_always_fires_is_thinned_out(out_dir):
     trial = recorded(out_dir, [{f"x{n}": NAN for n in range(12)}] * 130)
     rule, called = ExplodingTensor(trial, actions=lambda firing: called.append(firing.step)), []
     for step in range(130):
-        rule._check_steps([step])
+        Driver(trial, [rule]).feed([step])
     assert called == list(range(130))
     assert (rule.report["RuleTriggered"], rule.report["Violations"]) == (130, 130 * 12)
     assert [f.step for f in trial.firings()] == sorted([*range(32), 63, 127] * 10)

@@ -17,7 +17,7 @@ from tevent._store.firings import Firing
 from tevent._store.write.imported import ImportedRun, ImportedWorker
 from tevent.analysis import first_divergence, first_nonfinite
 from tevent.exceptions import DamagedRunError
-from tevent.rules._judgement import explain
+from tevent.rules._run_check import explain
 
 NAN, INF = math.nan, math.inf
 TRAIN, EVAL = tevent.modes.TRAIN, tevent.modes.EVAL

@@ -48,11 +48,10 @@ def healthy(tmp_path_factory):
 
 
 def default_firings(trial):
-    found = []
-    check = RunCheck(trial, found=found.extend)
+    check = RunCheck(trial)
     check.poll()
-    assert [outcome.error for outcome in check.outcomes if outcome.error] == []
-    return found
+    assert [rule._ledger.error for rule in check.rules if rule._ledger.error] == []
+    return sorted((f for rule in check.rules for f in rule._ledger.kept), key=lambda f: f.step)
 
 
 def test_all_rules_are_tried_on_healthy_training():

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import tevent
-from tests.rules.verdicts import firings, losses, record, recorded, steps_of
+from tests.rules.verdicts import Collecting, firings, losses, record, recorded, steps_of
 from tests.runs import every_step
 from tevent._core.recorder import Request
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugValueError
-from tevent.rules._specs import BUILT_IN, rule_from
+from tevent.rules._specs import BUILT_IN
 
 TRAIN, EVAL = tevent.modes.TRAIN, tevent.modes.EVAL
 INF, NAN = math.inf, math.nan
@@ -134,9 +134,11 @@ def test_unchanged_tensor_is_allclose(out_dir):
 
 def test_what_statistics_cannot_settle_is_said(out_dir):
     steps = [{"a_relu_output": [1, 1, 0, 1.0], "b_relu_output": [1, 0, 0, 0.0]}]
-    rule = rule_from("DeadRelu", recorded(out_dir, steps, **STATISTICS))
-    assert rule._check_steps([0]) == rule._conclude() == []
-    assert "cannot settle b_relu_output; keep the values" in rule._note()
+    driver = Collecting("DeadRelu", recorded(out_dir, steps, **STATISTICS))
+    driver.feed([0])
+    driver.finish()
+    assert driver.found == []
+    assert "cannot settle b_relu_output; keep the values" in driver.rule._doubt()
 
 
 def test_dead_relu_goes_by_channel_and_gathers_small_batches(out_dir):
@@ -203,11 +205,13 @@ def test_replicas_differ_without_digests_if_their_extremes_do(out_dir, monkeypat
 
 def test_a_name_that_joins_a_collection_later_is_picked_up(out_dir):
     hook = record(every_step(out_dir), [{"x": 0}, {"x": 0}])
-    rule = rule_from("AllZero:collection_names=mine", tevent.create_trial(out_dir))
-    assert rule._check_steps([0]) == []
+    driver = Collecting("AllZero:collection_names=mine", tevent.create_trial(out_dir))
+    driver.feed([0])
+    assert driver.found == []
     hook.get_collection("mine").include("x")
     hook.close()
-    assert len(rule._check_steps(rule.base_trial.steps()[1:])) == 1
+    driver.feed(driver.trial.steps()[1:])
+    assert len(driver.found) == 1
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

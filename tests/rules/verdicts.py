@@ -4,16 +4,29 @@ import numpy as np
 
 import tevent
 from tests.runs import every_step
+from tevent.rules._driver import Driver
 from tevent.rules._specs import rule_from
 
 
+class Collecting(Driver):
+    """Notes every firing, of which a ledger keeps only some. It neither stores nor logs."""
+
+    def __init__(self, spec, trial):
+        self.rule, self.found = rule_from(spec, trial), []
+        self.rule._ledger.stores, self.rule._ledger.announce = False, lambda firing: None
+        super().__init__(trial, [self.rule])
+
+    def _record(self, rule, verdicts):
+        self.found += [firing for verdict in verdicts for firing in verdict.firings]
+        super()._record(rule, verdicts)
+
+
 def _in_chunks(spec, trial, size):
-    rule, steps = rule_from(spec, trial), trial.steps(show_incomplete_steps=True)
-    rule._ledger.stores = rule._ledger.logs = False
-    found = [
-        f for at in range(0, len(steps), size) for f in rule._check_steps(steps[at : at + size])
-    ]
-    return found + rule._conclude(), rule.report
+    driver, steps = Collecting(spec, trial), trial.steps(show_incomplete_steps=True)
+    for at in range(0, len(steps), size):
+        driver.feed(steps[at : at + size])
+    driver.finish()
+    return driver.found, driver.rule.report
 
 
 def firings(spec, trial):

@@ -20,7 +20,8 @@ from tevent.analysis._rows import snapshot
 from tevent.exceptions import SMDebugValueError
 from tevent.report._catalog import Catalog
 from tevent.report._thinning import Cells, spans_within
-from tevent.rules._judgement import Judgement, explain
+from tevent.rules._judgement import Judgement
+from tevent.rules._run_check import explain
 from tevent.trials import Trial
 
 PAGE_BYTES = 14_500_000

@@ -6,36 +6,42 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tevent.analysis._names import Patterns, chooser
-from tevent.analysis._nonfinite import Examination, examine
-from tevent.analysis._refreshing import no_refresh
-from tevent.exceptions import SMDebugError
+from tevent.analysis._nonfinite import Examination
 from tevent.rules._builtin.nonfinite import ExplodingTensor
-from tevent.rules._run_check import FIRED, HEALTHY, UNCHECKED, Outcome, RunCheck
-from tevent.trials import Trial, _descriptions
+from tevent.rules.rule import Rule
+from tevent.trials import _descriptions
 from tevent.trials._descriptions import counted
-from tevent.trials._overview import run_facts
 from tevent.trials._run import FAILED, STALLED, Firing
-from tevent.trials.trial import run_of
 
+HEALTHY, FIRED, UNCHECKED = "healthy", "fired", "unchecked"
 EXIT_CODES = {FIRED: 1, FAILED: 1, UNCHECKED: 2, HEALTHY: 0}
 """The verdicts. Where several apply, the first counts."""
 WORDS = {FIRED: "FIRED", FAILED: "JOB FAILED", UNCHECKED: "not checked", HEALTHY: "healthy"}
 
 
+def verdict_of(rule: Rule) -> str:
+    """The verdict of one rule of a check that has ended."""
+    if rule._ledger.firing_steps:
+        return FIRED
+    return UNCHECKED if rule._ledger.error or rule._ledger.lack else HEALTHY
+
+
 @dataclass
 class Judgement:
-    facts: dict[str, Any] = field(default_factory=dict)
-    """Those of `run_facts`; none if the run could not be read."""
-    outcomes: list[Outcome] = field(default_factory=list)
+    """All that a check found in one run, and the sentences that tell it."""
+
+    rules: list[Rule] = field(default_factory=list)
     named: int = 0
-    """How many of the first outcomes are of rules that the user asked for by name."""
+    """How many of the first rules the user asked for by name."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """From `run_facts`. Empty if the run could not be read."""
     checked_steps: int = 0
     telling_steps: int = 0
-    """The steps that hold a loss or a tensor."""
+    """How many of the checked steps hold a loss or a tensor."""
     unwatched_step: int | None = None
-    """The job's last step, if it is none of those."""
+    """The job's last step, if it holds neither."""
     found: list[Firing] = field(default_factory=list)
+    """The firings of this check. `stored` has those that the run held already."""
     stored: list[Firing] = field(default_factory=list)
     examination: Examination = field(default_factory=Examination)
     lost: list[str] = field(default_factory=list)
@@ -47,7 +53,7 @@ class Judgement:
     def is_general(self) -> bool:
         """With the default rules, the question is whether anything at all is wrong. Without them,
         it is only whether the named rules fire."""
-        return len(self.outcomes) > self.named
+        return len(self.rules) > self.named
 
     @property
     def _ended_badly(self) -> bool:
@@ -68,14 +74,14 @@ class Judgement:
         return sorted(both.values(), key=lambda firing: (firing.step, firing.rule))
 
     def by_rule(self) -> list[list[Firing]]:
-        """In the order of each rule's first firing."""
+        """The firings grouped by rule, in the order of each rule's first."""
         groups: dict[tuple[str, str], list[Firing]] = {}
         for firing in self.firings:
             groups.setdefault((firing.rule, firing.parameters), []).append(firing)
         return list(groups.values())
 
     def other_faults(self) -> list[str]:
-        """A sentence for each fault that the outcomes do not show."""
+        """A sentence for each fault that this check's rules do not show."""
         fired = {firing.rule for firing in self.found}
         firsts = {firing.rule: firing for firing in reversed(self.stored)}
         faults = [
@@ -98,16 +104,16 @@ class Judgement:
 
     def _unjudged(self) -> Iterator[str]:
         fired = {firing.rule for firing in self.found}
-        for at, outcome in enumerate(self.outcomes):
-            name = outcome.rule.rule_name
-            # Every other verdict rests on there being no NaN.
-            is_needed = at < self.named or isinstance(outcome.rule, ExplodingTensor)
-            has_found = outcome.firings and (name in fired or self.examination.first)
-            if outcome.error or (is_needed and outcome.lack and not has_found):
-                yield f"{name} could not judge the run: {outcome.error or outcome.lack}"
+        for at, rule in enumerate(self.rules):
+            ledger = rule._ledger
+            # ExplodingTensor is always needed: every other verdict rests on there being no NaN.
+            is_needed = at < self.named or isinstance(rule, ExplodingTensor)
+            has_found = ledger.kept and (rule.rule_name in fired or self.examination.first)
+            if ledger.error or (is_needed and ledger.lack and not has_found):
+                yield f"{rule.rule_name} could not judge the run: {ledger.error or ledger.lack}"
 
     def limits(self, with_rules: bool = True) -> list[str]:
-        """The gaps, and the seams. `with_rules=False` leaves out what the outcomes say."""
+        """The gaps, and the seams. `with_rules=False` leaves out the gaps of single rules."""
         limits = self.gaps() if with_rules else self._unread()
         if seams := self.facts.get("seams"):
             limits.append(f"No rule judges across the seam {_descriptions.seams(seams)}.")
@@ -119,7 +125,7 @@ class Judgement:
         return f"No recorded tensor {which}is to blame for {'one' if which else 'a NaN or Inf'}."
 
     def remarks(self) -> list[str]:
-        """On the search for NaN and Inf."""
+        """Sentences on the limits of the search for NaN and Inf."""
         remarks = self.examination.remarks()
         if rows := self.examination.uncounted_rows:
             remarks.append(
@@ -151,50 +157,13 @@ class Judgement:
             parts.append(f"{self.telling_steps:,} with a loss or tensor")
         if len(facts["workers"]) > 1:
             parts.append(counted(len(facts["workers"]), "worker"))
-        judged = sum(outcome.verdict != UNCHECKED for outcome in self.outcomes)
-        parts.append(f"{judged} of {counted(len(self.outcomes), 'rule')} judged")
+        judged = sum(verdict_of(rule) != UNCHECKED for rule in self.rules)
+        parts.append(f"{judged} of {counted(len(self.rules), 'rule')} judged")
         if self.lost:
             parts.append("some rows lost")
         return f"{said} ({', '.join(parts)})"
 
 
 def _identity(firing: Firing) -> tuple[object, ...]:
-    """Without its value, which may be NaN, or a stall's length, which grows."""
+    """What makes two firings the same. The value is left out: it may be NaN, or still growing."""
     return firing.step, firing.rule, firing.parameters, firing.tensor, firing.worker
-
-
-def judge(check: RunCheck, named: int = 0, ignore: Patterns = None) -> Judgement:
-    """Of a check that has ended, whose first `named` rules were asked for by name."""
-    trial, run = check.trial, run_of(check.trial)
-    found = Judgement(outcomes=check.outcomes, named=named, error=check.error)
-    found.checked_steps, found.telling_steps = check.steps, check.telling_steps
-    found.found = [firing for outcome in check.outcomes for firing in outcome.firings]
-    try:
-        found.facts = run_facts(run, trial.name)
-        del found.facts["firings"]
-        if found.is_general:
-            found.stored, found.examination = trial.firings(), examine(trial, ignore)
-        found.lost = run.lost_rows(thorough=True)
-        for other in (t for o in check.outcomes for t in o.rule.other_trials or ()):
-            found.lost += [f"in {other.name}, {loss}" for loss in run_of(other).lost_rows(True)]
-    except (SMDebugError, OSError) as error:
-        found.error = found.error or str(error)
-    if check.steps and (last := run.last_step()) > check.last_telling_step:
-        found.unwatched_step = last
-    return found
-
-
-def explain(trial: Trial, ignore: Patterns = None) -> Judgement:
-    """By the default rules, which store nothing. Tensors that match `ignore` are not blamed."""
-    run_of(trial).refresh()
-    with no_refresh(trial):
-        check = RunCheck(trial)
-        check.poll()
-        found = judge(check, ignore=ignore)
-    if not found.facts:
-        raise SMDebugError(found.error)
-    # The examination says more of NaN and Inf than the rule does, wherever it has the counts.
-    spared = () if found.examination.uncounted_rows else (ExplodingTensor.__name__,)
-    is_chosen = chooser(ignore=ignore)
-    found.found = [f for f in found.found if f.rule not in spared and is_chosen(f.tensor or "")]
-    return found

@@ -4,112 +4,128 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-from tevent._logging import get_logger
 from tevent.exceptions import TeventWarning
-from tevent.rules.action._local import headline
+from tevent.rules.action import Actions, headline, log
+from tevent.trials import Trial
 from tevent.trials._run import Firing
 from tevent.trials.trial import run_of
 
-if TYPE_CHECKING:
-    from tevent.rules.rule import Rule
-
-MOST_PER_STEP = 10
-_ALL_NOTABLE_UNTIL = 32
+_ALL_KEPT_UNTIL = 32
 _COUNTERS = ("RuleTriggered", "Violations", "Datapoints")
 
 
 @dataclass
 class Verdict:
-    """A step at which a rule fired. `firings` holds the first `MOST_PER_STEP` of its violations."""
+    """A step at which a rule fired. `firings` describes the first few of its violations."""
 
     firings: list[Firing]
     violations: int = 1
-    end_of_rule: bool = False
-    was_acted_on: bool = False
+
+
+class _Rule(Protocol):
+    """What a ledger reads of its rule each time, since a subclass may replace any of it."""
+
+    rule_name: str
+    base_trial: Trial
+    report: dict[str, Any]
+    _actions: Actions
 
 
 @dataclass
 class Ledger:
+    """The account of one rule on one trial."""
+
+    rule: _Rule
     stores: bool = True
-    logs: bool = True
-    """Whether a rule without actions logs its firings."""
+    """Whether firings are stored with the run."""
+    announce: Callable[[Firing], object] | None = None
+    """Takes the place of the log. It is given the first firing of each step that is kept."""
     firing_steps: int = 0
     last_firing_step: int | None = None
     kept: list[Firing] = field(default_factory=list)
+    """The firings of the first 32 steps that fired, and then of the 64th, the 128th and so on."""
     ended: bool = False
+    """Whether the rule takes no more steps."""
+    error: str | None = None
+    """What the rule raised, if its driver's caller caught that."""
+    lack: str | None = None
+    """Why the rule could not judge the run, once its driver's caller has found that."""
+
+    # For custom rules only.
     checked_steps: int = 0
     looked_at: tuple[int, int] | None = None
-    """The first and the last step at which a custom rule had what it requires."""
+    """The first and the last step at which the rule had what it requires."""
     invocations: int = 0
     """Calls of `Rule.invoke` itself, which a subclass's own `invoke` may not make."""
     skipped_steps: int = 0
     skip_cause: str = ""
     self_counted: set[str] = field(default_factory=set)
-    """The keys of the report that a custom rule keeps up to date itself."""
+    """The counters of the report that the rule keeps up to date itself."""
 
     @contextlib.contextmanager
-    def custom_code(self, rule: Rule) -> Iterator[None]:
-        """Notes which counters the block changes, unless `Rule.invoke` does that inside it."""
-        before, invocations = {key: rule.report.get(key) for key in _COUNTERS}, self.invocations
+    def custom_code(self) -> Iterator[None]:
+        """Leaves to the rule the counters that this block changes, other than by `Rule.invoke`."""
+        before, invocations = dict(self.rule.report), self.invocations
         try:
             yield
         finally:
             if self.invocations == invocations:
-                self.self_counted.update(k for k in _COUNTERS if rule.report.get(k) != before[k])
+                changed = (key for key in _COUNTERS if self.rule.report.get(key) != before.get(key))
+                self.self_counted.update(changed)
 
-    def count(self, rule: Rule, key: str, amount: int) -> None:
+    def count(self, key: str, amount: int) -> None:
         if key not in self.self_counted:
-            rule.report[key] = rule.report.get(key, 0) + amount
+            self.rule.report[key] = self.rule.report.get(key, 0) + amount
 
-    def detail(self, rule: Rule, key: str, value: object) -> None:
-        details = rule.report.setdefault("Details", {})
-        if isinstance(details, dict):
-            details[key] = value
-
-    def skip(self, rule: Rule, step: int, cause: Exception) -> None:
+    def skip(self, step: int, cause: Exception) -> None:
         self.skipped_steps += 1
         self.skip_cause = str(cause)
-        self.detail(rule, "skipped", {"steps": self.skipped_steps, "last": step, "why": str(cause)})
+        self._detail("skipped", {"steps": self.skipped_steps, "last": step, "why": str(cause)})
 
-    def record(self, rule: Rule, verdicts: list[Verdict]) -> list[Firing]:
-        """After the first steps that fire, only the 64th, 128th and so on are stored and logged."""
+    def record(self, verdicts: list[Verdict], acts: bool = True) -> None:
+        """Counts and stores the verdicts, and then logs them or, if `acts`, runs the actions."""
         if not verdicts:
-            return []
-        notable, before = [], len(self.kept)
-        for verdict in verdicts:
-            self.firing_steps = nth = self.firing_steps + 1
-            self.last_firing_step = verdict.firings[0].step
-            self.ended |= verdict.end_of_rule
-            self.count(rule, "RuleTriggered", 1)
-            self.count(rule, "Violations", verdict.violations)
-            notable.append(nth <= _ALL_NOTABLE_UNTIL or nth.bit_count() == 1)
-            if notable[-1]:
-                self.kept += verdict.firings
-                self.detail(rule, f"step_{self.last_firing_step}", headline(verdict.firings[0]))
-        unstored = self._store(rule, self.kept[before:])
-        for verdict, is_notable in zip(verdicts, notable, strict=True):
-            if is_notable and self.logs and not rule._actions._actions:
-                get_logger().warning("%s", headline(verdict.firings[0]))
-            if not verdict.was_acted_on:
-                rule._actions._run(verdict.firings[0], is_notable)
-        if rule._actions._failed:
-            self.detail(rule, "failed_actions", dict(rule._actions._failed))
-        if unstored:
+            return
+        before, actions = len(self.kept), self.rule._actions
+        are_kept = list(map(self._add, verdicts))
+        unstored = self._store(self.kept[before:])
+        for verdict, is_kept in zip(verdicts, are_kept, strict=True):
+            if is_kept and (self.announce or not actions._actions):
+                (self.announce or log)(verdict.firings[0])
+            if acts:
+                actions._run(verdict.firings[0], is_kept)
+        if actions._failed:
+            self._detail("failed_actions", dict(actions._failed))
+        if unstored:  # last, since a filter may make the warning an error
             warnings.warn(unstored, TeventWarning, stacklevel=2)
-        return [firing for verdict in verdicts for firing in verdict.firings]
 
-    def _store(self, rule: Rule, firings: list[Firing]) -> str | None:
-        """What went wrong, the first time that something does."""
-        if not (self.stores and firings):
-            return None
+    def _add(self, verdict: Verdict) -> bool:
+        """Returns whether its firings are kept."""
+        self.firing_steps += 1
+        self.last_firing_step = verdict.firings[0].step
+        self.count("RuleTriggered", 1)
+        self.count("Violations", verdict.violations)
+        if is_kept := self.firing_steps <= _ALL_KEPT_UNTIL or self.firing_steps.bit_count() == 1:
+            self.kept += verdict.firings
+            self._detail(f"step_{self.last_firing_step}", headline(verdict.firings[0]))
+        return is_kept
+
+    def _store(self, firings: list[Firing]) -> str | None:
+        """Returns a warning's text the first time that storing fails."""
         try:
-            run_of(rule.base_trial).store_firings(firings)
+            if self.stores and firings:
+                run_of(self.rule.base_trial).store_firings(firings)
         except OSError as error:
-            first = "unstored" not in rule.report.get("Details", ())
-            self.detail(rule, "unstored", str(error))
-            return f"firings of {rule.rule_name} could not be stored: {error}" if first else None
+            is_first = "unstored" not in self.rule.report.get("Details", ())
+            self._detail("unstored", str(error))
+            if is_first:
+                return f"firings of {self.rule.rule_name} could not be stored: {error}"
         return None
+
+    def _detail(self, key: str, value: object) -> None:
+        if isinstance(details := self.rule.report.setdefault("Details", {}), dict):
+            details[key] = value

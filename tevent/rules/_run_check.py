@@ -1,24 +1,26 @@
-"""Checks a run against several rules at once, and keeps each rule's outcome apart."""
+"""Checks a run against several rules at once, for `tevent check`, `explain` and the report."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from operator import methodcaller
 
 import numpy as np
 
+from tevent.analysis._names import Patterns, chooser
+from tevent.analysis._nonfinite import examine
+from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.nonfinite import ExplodingTensor
 from tevent.rules._coverage import Coverage, are_telling, unwatched
-from tevent.rules._driver import Cursor
+from tevent.rules._driver import Driver
+from tevent.rules._judgement import Judgement
 from tevent.rules._specs import rule_from
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
+from tevent.trials._overview import run_facts
 from tevent.trials._run import RUNNING, Firing
 from tevent.trials.trial import run_of
-
-HEALTHY, FIRED, UNCHECKED = "healthy", "fired", "unchecked"
 
 DEFAULT_RULES = (
     "ExplodingTensor:allow_overflow=true",
@@ -33,71 +35,22 @@ DEFAULT_RULES = (
 )
 
 
-@dataclass
-class Outcome:
-    """Of one rule on one run."""
-
-    rule: Rule
-    lack: str | None = None
-    error: str | None = None
-
-    def __post_init__(self) -> None:
-        rule, self._coverage = self.rule, None
-        if isinstance(rule, BuiltIn) and rule._COVERS_THE_RUN:
-            self._coverage = Coverage(rule._JUDGES_NONFINITE, rule._chosen.takes_all)
-
-    @property
-    def verdict(self) -> str:
-        if self.rule._ledger.firing_steps:
-            return FIRED
-        return UNCHECKED if self.error or self.lack else HEALTHY
-
-    @property
-    def note(self) -> str | None:
-        if self.error or self.verdict == UNCHECKED:
-            return self.error or self.lack
-        return self.rule._note()
-
-    @property
-    def firings(self) -> list[Firing]:
-        return self.rule._ledger.kept
-
-    def attempt(self, work: Callable[[Outcome], object]) -> list[Firing]:
-        """Returns the firings that it added. A rule that has failed is left alone."""
-        before = len(self.firings)
-        try:
-            if not self.error:
-                work(self)
-        except InsufficientInformationForRuleInvocation as lack:
-            self.lack = lack.message
-        except SMDebugError as error:
-            self.error = str(error)
-        except Exception as error:  # a custom rule's own
-            self.error = f"{type(error).__name__}: {error}"
-        return self.firings[before:]
-
-    def check(self, steps: list[int], wait: bool) -> None:
-        rule = self.rule
-        rule._check_steps(steps, wait)
-        if self._coverage and steps and isinstance(rule, BuiltIn):
-            self._coverage.add(rule._chosen(run_of(rule.base_trial).rows_at(steps)))
-
-    def conclude(self) -> None:
-        """A rule that has judged something may still have seen too little to say "healthy"."""
-        rule = self.rule
-        rule._conclude()
-        self.lack = rule._doubt()
-        if self.lack:
-            return
-        if self._coverage:
-            self.lack = self._coverage.doubt(rule.base_trial)
-        elif rule._ledger.looked_at:
-            self.lack = unwatched(rule.base_trial, *rule._ledger.looked_at)
+def _note_failure(rule: Rule, error: Exception) -> None:
+    """A rule that raises, other than for lack of data, is given no more steps."""
+    if isinstance(error, InsufficientInformationForRuleInvocation):
+        rule._ledger.lack = error.message
+    else:
+        kind = "" if isinstance(error, SMDebugError) else f"{type(error).__name__}: "
+        rule._ledger.error, rule._ledger.ended = f"{kind}{error}", True
 
 
-class RunCheck:
-    """With `follows`, it waits for a run that is still going, and stores what fires in it.
-    `found` is given the firings as they come."""
+class RunCheck(Driver):
+    """A driver that also notes how much of the run each rule saw. Call `poll` until it returns
+    None, and then `judgement`.
+
+    With `follows`, it waits for a run that is still going, and stores what fires in it. `announce`
+    is given each rule's first firing at a step, as it comes.
+    """
 
     def __init__(
         self,
@@ -106,40 +59,88 @@ class RunCheck:
         actions: Sequence[str] = (),
         follows: bool = False,
         stores: bool = False,
-        found: Callable[[list[Firing]], None] = lambda firings: None,
+        announce: Callable[[Firing], object] = lambda firing: None,
     ) -> None:
         trial.dynamic_refresh = False
-        self.trial, self._follows, self._found = trial, follows, found
-        self._cursor = Cursor(trial, follows=follows)
-        self.steps = 0
-        self.telling_steps, self.last_telling_step = 0, -1
-        """Of the steps that hold a loss or a tensor."""
-        self.error: str | None = None
-        """What kept the run from being read to its end."""
-        self.outcomes = [Outcome(rule_from(spec, trial)) for spec in specs]
-        stores = stores or (follows and trial.status == RUNNING)
-        for outcome in self.outcomes:
-            outcome.rule._actions._add(list(actions))
-            outcome.rule._ledger.stores, outcome.rule._ledger.logs = stores, False
+        rules = [rule_from(spec, trial) for spec in specs]
+        super().__init__(trial, rules, waits=follows, on_error=_note_failure)
+        self._found, self._last_telling_step = Judgement(rules), -1
+        self._coverage: dict[int, Coverage] = {}
+        for rule in rules:
+            rule._actions._add(list(actions))
+            rule._ledger.stores = stores or (follows and trial.status == RUNNING)
+            rule._ledger.announce = announce
+            if isinstance(rule, BuiltIn) and rule._COVERS_THE_RUN:
+                self._coverage[id(rule)] = Coverage(rule._JUDGES_NONFINITE, rule._chosen.takes_all)
 
     def poll(self) -> bool | None:
-        """For `keep_polling`."""
-        before = self.steps
+        """Finishes the rules before it returns None. Without `follows`, one call does it all."""
         try:
-            for steps in self._cursor.poll() if self._follows else self._cursor.arrived():
-                self.steps += len(steps)
-                self._with_each_rule(methodcaller("check", steps, self._follows))
-                rows = run_of(self.trial).rows_at(steps)
-                if len(telling := np.unique(rows["step"][are_telling(rows)])):
-                    self.telling_steps += len(telling)
-                    self.last_telling_step = int(telling[-1])
+            if not self.waits:
+                self.catch_up()
+            elif (news := super().poll()) is not None:
+                return news
         except (SMDebugError, OSError) as error:
-            self.error = str(error)
-        if self._follows and not (self._cursor.done or self.error):
-            return self.steps > before
-        self._with_each_rule(methodcaller("conclude"))
+            self._found.error = str(error)
+        self.finish()
         return None
 
-    def _with_each_rule(self, work: Callable[[Outcome], object]) -> None:
-        if firings := [firing for outcome in self.outcomes for firing in outcome.attempt(work)]:
-            self._found(sorted(firings, key=lambda firing: firing.step))
+    def feed(self, steps: list[int]) -> None:
+        self._found.checked_steps += len(steps)
+        super().feed(steps)
+        rows = run_of(self.trial).rows_at(steps)
+        if len(telling := np.unique(rows["step"][are_telling(rows)])):
+            self._found.telling_steps += len(telling)
+            self._last_telling_step = int(telling[-1])
+
+    def _judge(self, rule: Rule, steps: list[int]) -> None:
+        super()._judge(rule, steps)
+        if steps and isinstance(rule, BuiltIn) and (coverage := self._coverage.get(id(rule))):
+            coverage.add(rule._chosen(run_of(self.trial).rows_at(steps)))
+
+    def _conclude(self, rule: Rule) -> None:
+        """A rule that has judged something may still have seen too little to say "healthy"."""
+        super()._conclude(rule)
+        ledger = rule._ledger
+        ledger.lack = ledger.lack or rule._doubt()
+        if coverage := self._coverage.get(id(rule)):
+            ledger.lack = ledger.lack or coverage.doubt(self.trial)
+        elif ledger.looked_at:
+            ledger.lack = ledger.lack or unwatched(self.trial, *ledger.looked_at)
+
+    def judgement(self, named: int = 0, ignore: Patterns = None) -> Judgement:
+        """The first `named` rules were asked for by name. Tensors that match `ignore` are not
+        blamed for a NaN or Inf."""
+        found, run = self._found, run_of(self.trial)
+        found.named = named
+        found.found = [firing for rule in self.rules for firing in rule._ledger.kept]
+        try:
+            found.facts = run_facts(run, self.trial.name)
+            del found.facts["firings"]
+            if found.is_general:
+                found.stored, found.examination = run.firings(), examine(self.trial, ignore)
+            found.lost = run.lost_rows(thorough=True)
+            for other in (trial for rule in self.rules for trial in rule.other_trials or ()):
+                found.lost += [f"in {other.name}, {loss}" for loss in run_of(other).lost_rows(True)]
+        except (SMDebugError, OSError) as error:
+            found.error = found.error or str(error)
+        if found.checked_steps and run.last_step() > self._last_telling_step:
+            found.unwatched_step = run.last_step()
+        return found
+
+
+def explain(trial: Trial, ignore: Patterns = None) -> Judgement:
+    """Judges by the default rules, and stores nothing. Tensors that match `ignore` are not
+    blamed."""
+    run_of(trial).refresh()
+    with no_refresh(trial):
+        check = RunCheck(trial)
+        check.poll()
+        found = check.judgement(ignore=ignore)
+    if not found.facts:
+        raise SMDebugError(found.error)
+    # The examination says more of NaN and Inf than the rule does, wherever it has the counts.
+    spared = () if found.examination.uncounted_rows else (ExplodingTensor.__name__,)
+    is_chosen = chooser(ignore=ignore)
+    found.found = [f for f in found.found if f.rule not in spared and is_chosen(f.tensor or "")]
+    return found

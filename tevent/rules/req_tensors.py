@@ -5,20 +5,16 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, KeysView, ValuesView
 
-from tevent.exceptions import (
-    NoMoreData,
-    SMDebugValueError,
-    StepNotYetAvailable,
-    StepUnavailable,
-)
+from tevent.config._modes import ModeKeys
+from tevent.exceptions import NoMoreData, SMDebugValueError, StepNotYetAvailable, StepUnavailable
 from tevent.trials import StepState, Tensor, Trial
-from tevent.trials._tensor import GLOBAL
+from tevent.trials.trial import run_of
 
 __all__ = ["RequiredTensors", "RequiredTensorsForTrial"]
 
 
 def await_step(trial: Trial, step: int) -> None:
-    """As `wait_for_steps`, but content with a step that a crash cut short."""
+    """As `Trial.wait_for_steps`, but a step that a crash cut short counts as there."""
     try:
         trial.wait_for_steps([step])
     except (NoMoreData, StepUnavailable):
@@ -27,6 +23,17 @@ def await_step(trial: Trial, step: int) -> None:
 
 
 class RequiredTensorsForTrial:
+    """What a rule requires of one trial. `RequiredTensors` holds one for each of its trials.
+
+    Args:
+        trial: The run that must hold the tensors.
+
+    Example:
+        >>> required = RequiredTensorsForTrial(tevent.create_trial("runs/today"))
+        >>> required.add("scalar/loss", steps=[0, 1])
+        >>> required.fetch()
+    """
+
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self._steps: dict[str, list[int]] = {}
@@ -34,6 +41,13 @@ class RequiredTensorsForTrial:
         self._was_asked = False
 
     def add(self, name: str, steps: int | Iterable[int], should_match_regex: bool = False) -> None:
+        """Requires a tensor at some steps, as `RequiredTensors.add` does.
+
+        Args:
+            name: The tensor's name, or a pattern.
+            steps: Global steps.
+            should_match_regex: Whether `name` is a pattern.
+        """
         listed = list(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
         self._was_asked = True
         for match in self.trial.tensor_names(regex=[name]) if should_match_regex else [name]:
@@ -41,37 +55,72 @@ class RequiredTensorsForTrial:
             self._steps.setdefault(match, []).extend(listed)
 
     def get_tensor_steps(self, name: str) -> list[int]:
+        """The steps at which a tensor is required.
+
+        Args:
+            name: The tensor's name.
+        """
         return self._steps[name]
 
     def get_names(self) -> KeysView[str]:
+        """The names of the required tensors."""
         return self._steps.keys()
 
     def get(self) -> ValuesView[Tensor]:
+        """The required tensors."""
         return self._tensors.values()
 
     def clear(self) -> None:
+        """Drops all requirements."""
         self._steps.clear()
         self._tensors.clear()
         self._was_asked = False
 
-    def matches_nothing(self) -> bool:
-        """Whether patterns were added, and no name fits any."""
-        return self._was_asked and not self._steps
-
     def fetch(self, wait: bool = True) -> None:
-        """Raises unless each tensor has a row at each of its steps. Statistics are enough."""
-        for step in sorted({step for steps in self._steps.values() for step in steps}):
+        """Raises unless each tensor was saved at each of its steps, as `RequiredTensors.fetch`.
+
+        Args:
+            wait: Whether to wait for a step that is still to come.
+        """
+        for step in self._all_steps():
             if wait:
                 await_step(self.trial, step)
             elif self.trial.has_passed_step(step) is StepState.NOT_YET_AVAILABLE:
-                raise StepNotYetAvailable(step, GLOBAL)
+                raise StepNotYetAvailable(step, ModeKeys.GLOBAL)
         for name, steps in self._steps.items():
             for step in steps:
                 self._tensors[name].workers(step)
 
+    def _all_steps(self) -> list[int]:
+        return sorted({step for steps in self._steps.values() for step in steps})
+
+    def _matches_nothing(self) -> bool:
+        """Whether patterns were added, and no name fits any."""
+        return self._was_asked and not self._steps
+
+    def _refuse_seams(self, step: int) -> None:
+        """Raises if a seam lies between `step` and a required step."""
+        for seam in run_of(self.trial).seams():
+            for other in self._all_steps():
+                if (other < seam) != (step < seam):
+                    absence = StepUnavailable(other, ModeKeys.GLOBAL)
+                    absence.args = (f"step {other} lies across the seam at step {seam}",)
+                    raise absence
+
 
 class RequiredTensors:
-    """`trial` defaults to the base trial everywhere."""
+    """The tensors that a rule needs in order to judge a step. Each rule has one, `req_tensors`.
+
+    Args:
+        base_trial: The trial that the methods mean by default.
+        other_trials: The other trials that they may be given.
+
+    Example:
+        >>> required = RequiredTensors(tevent.create_trial("runs/today"))
+        >>> required.add("scalar/loss", steps=[0, 1])
+        >>> list(required.get_names()), required.get_tensor_steps("scalar/loss")
+        (['scalar/loss'], [0, 1])
+    """
 
     def __init__(self, base_trial: Trial, other_trials: Iterable[Trial] | None = None) -> None:
         self.base_trial = base_trial
@@ -91,21 +140,69 @@ class RequiredTensors:
         trial: Trial | None = None,
         should_match_regex: bool = False,
     ) -> None:
+        """Requires a tensor at some steps, besides any at which it is required already.
+
+        Args:
+            name: The tensor's name, or a pattern.
+            steps: Global steps.
+            trial: One of the rule's trials; by default the base trial.
+            should_match_regex: Whether `name` is a pattern, which may match nothing.
+
+        Raises:
+            TensorUnavailable: `name` is no pattern, and the trial has no such tensor.
+
+        Example:
+            >>> required = RequiredTensors(tevent.create_trial("runs/today"))
+            >>> required.add("^gradient/", steps=[0], should_match_regex=True)
+        """
         self._of(trial).add(name, steps, should_match_regex)
 
     def get_tensor_steps(self, name: str, trial: Trial | None = None) -> list[int]:
+        """The steps at which a tensor is required.
+
+        Args:
+            name: The tensor's name.
+            trial: One of the rule's trials; by default the base trial.
+        """
         return self._of(trial).get_tensor_steps(name)
 
     def get_names(self, trial: Trial | None = None) -> KeysView[str]:
+        """The names of the required tensors.
+
+        Args:
+            trial: One of the rule's trials; by default the base trial.
+        """
         return self._of(trial).get_names()
 
     def get(self, trial: Trial | None = None) -> ValuesView[Tensor]:
+        """The required tensors.
+
+        Args:
+            trial: One of the rule's trials; by default the base trial.
+        """
         return self._of(trial).get()
 
     def clear(self) -> None:
+        """Drops all requirements. A rule does this before each step."""
         for required in self._of_trial.values():
             required.clear()
 
     def fetch(self, wait: bool = True) -> None:
+        """Raises unless each tensor was saved at each of its steps. Its statistics are enough.
+
+        Args:
+            wait: Whether to wait for a step that is still to come.
+
+        Raises:
+            StepUnavailable: A step was not saved.
+            TensorUnavailableForStep: A step was saved without the tensor.
+            NoMoreData: The run ended before a step.
+            StepNotYetAvailable: A step is still to come, and `wait` is false.
+
+        Example:
+            >>> required = RequiredTensors(tevent.create_trial("runs/today"))
+            >>> required.add("scalar/loss", steps=[0])
+            >>> required.fetch()
+        """
         for required in self._of_trial.values():
             required.fetch(wait)

@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, cast
 
 from tevent._logging import get_logger
 from tevent.analysis._refreshing import no_refresh
-from tevent.exceptions import (
-    InsufficientInformationForRuleInvocation,
-    NoMoreData,
-    RuleEvaluationConditionMet,
-    SMDebugValueError,
-    StepNotYetAvailable,
-    StepUnavailable,
-    TensorUnavailable,
-    TensorUnavailableForStep,
-)
+from tevent.exceptions import RuleEvaluationConditionMet, SMDebugValueError
 from tevent.rules._ledger import Ledger, Verdict
 from tevent.rules.action import Actions
 from tevent.rules.req_tensors import RequiredTensors, await_step
 from tevent.trials import Trial
 from tevent.trials._run import Firing
-from tevent.trials._tensor import GLOBAL
-from tevent.trials.trial import run_of
 
 __all__ = ["Rule"]
 
-ABSENCES = (StepUnavailable, TensorUnavailable, TensorUnavailableForStep)
-
 
 class Rule(ABC):
-    """A subclass implements `invoke_at_step`. A rule without a trial is given one by a hook."""
+    """Judges a run step by step, and fires when something is wrong.
+
+    A subclass implements `invoke_at_step`, and may implement `set_required_tensors`.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        other_trials: Runs to compare with.
+
+    Attributes:
+        rule_name: The class's name.
+        trials: The base trial, and then the others.
+        req_tensors: The `RequiredTensors` of the step that is being judged.
+        report: The counts "RuleTriggered", "Violations" and "Datapoints", with "Details" and
+            "RuleParameters". A counter that the subclass changes itself is left to it.
+
+    Example:
+        >>> class LossAbove5(Rule):
+        ...     def invoke_at_step(self, step):
+        ...         return self.base_trial.tensor("scalar/loss").reduction_value(step, "max") > 5
+        >>> invoke_rule(LossAbove5(tevent.create_trial("runs/today")), end_step=100)
+    """
 
     _FROM_OUTSIDE: ClassVar[bool] = False
     """Whether it needs more than one worker's rows, or must run while training stands still."""
@@ -49,21 +59,65 @@ class Rule(ABC):
         self.report: dict[str, Any] = {}
         self._bind_trial(base_trial)
 
-    @property
-    def logger(self) -> Any:
-        return vars(self).get("logger") or get_logger()
+    @functools.cached_property
+    def logger(self) -> logging.Logger:
+        """tevent's logger, which prints to standard output. A subclass may assign its own."""
+        return get_logger()
 
-    @logger.setter
-    def logger(self, logger: Any) -> None:
-        vars(self)["logger"] = logger
+    def set_required_tensors(self, step: int) -> None:  # noqa: B027
+        """Says what `invoke_at_step` will read. The step is skipped if any of it is absent.
+
+        Args:
+            step: The global step that is about to be judged.
+
+        Example:
+            >>> def set_required_tensors(self, step):
+            ...     self.req_tensors.add("scalar/loss", steps=[step])
+        """
+
+    @abstractmethod
+    def invoke_at_step(self, step: int) -> Any:
+        """Judges one step. The trials do not refresh meanwhile.
+
+        Args:
+            step: A saved global step.
+
+        Returns:
+            Anything true to fire. A string or a `Firing` also says why.
+
+        Example:
+            >>> def invoke_at_step(self, step):
+            ...     loss = self.base_trial.tensor("scalar/loss").reduction_value(step, "max")
+            ...     return loss > 5 and f"the loss is {loss}"
+        """
+
+    def invoke(self, step: int) -> None:
+        """Waits for one step and judges it. If the rule fires, runs its actions and raises.
+
+        Args:
+            step: A global step.
+
+        Raises:
+            RuleEvaluationConditionMet: The rule fired.
+            StepUnavailable: The step was not saved.
+            NoMoreData: The run ended before the step.
+
+        Example:
+            >>> ExplodingTensor(tevent.create_trial("runs/today")).invoke(0)
+        """
+        self._ledger.invocations += 1
+        await_step(self._bound_trial(), step)
+        if verdicts := self._verdicts_at(step, wait=True):
+            self._ledger.record(verdicts)
+            raise RuleEvaluationConditionMet(self.rule_name, step, self._ledger.ended)
 
     def _bind_trial(self, trial: Trial | None) -> None:
-        """Begins anew on this trial."""
+        """Forgets all earlier findings, and begins on this trial."""
         self.base_trial = cast(Trial, trial)
         self.trials = [self.base_trial, *(self.other_trials or ())]
         self.req_tensors = RequiredTensors(self.base_trial, self.other_trials)
         self._actions._bind(trial)
-        self._ledger = Ledger()
+        self._ledger = Ledger(self)
         self.report.update(RuleTriggered=0, Violations=0, Details={}, Datapoints=0)
         self.report.setdefault("RuleParameters", "")
 
@@ -74,104 +128,38 @@ class Rule(ABC):
             )
         return self.base_trial
 
-    def set_required_tensors(self, step: int) -> None:  # noqa: B027
-        """May call `self.req_tensors.add`. The step is skipped if one of those is absent."""
-
-    @abstractmethod
-    def invoke_at_step(self, step: int) -> Any:
-        """True if the rule fires at this global step. A string or a `Firing` also says why."""
-
-    def invoke(self, step: int) -> None:
-        """Waits for the global step, and raises `RuleEvaluationConditionMet` if the rule fires."""
-        self._ledger.invocations += 1
-        await_step(self._bound_trial(), step)
-        with no_refresh(self.trials):
-            verdicts = self._verdicts_at(step, wait=True)
-        if self._ledger.record(self, verdicts):
-            raise RuleEvaluationConditionMet(self.rule_name, step, verdicts[0].end_of_rule)
-
     def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
+        """Runs the subclass's code on one step. Returns one verdict if it fired, and else none."""
         try:
-            with self._ledger.custom_code(self):
+            with no_refresh(self.trials), self._ledger.custom_code():
                 self.req_tensors.clear()
                 self.set_required_tensors(step)
-                self._refuse_seams(step)
+                self.req_tensors._of(None)._refuse_seams(step)
                 self.req_tensors.fetch(wait)
-                answer, last = self.invoke_at_step(step), False
+                answer = self.invoke_at_step(step)
         except RuleEvaluationConditionMet as met:
-            answer, last = True, met.end_of_rule
-        return self._verdicts_from(answer, step, last)
+            answer = True
+            self._ledger.ended |= met.end_of_rule
+        return self._verdicts_from(answer, step)
 
-    def _refuse_seams(self, step: int) -> None:
-        """A step is skipped if it requires one on the other side of a seam."""
-        required = self.req_tensors
-        for seam in run_of(self.base_trial).seams():
-            for name in required.get_names():
-                for other in required.get_tensor_steps(name):
-                    if (other < seam) != (step < seam):
-                        absence = StepUnavailable(other, GLOBAL)
-                        absence.args = (f"step {other} lies across the seam at step {seam}",)
-                        raise absence
-
-    def _verdicts_from(
-        self, answer: Any, step: int, last: bool, acted: bool = False
-    ) -> list[Verdict]:
+    def _verdicts_from(self, answer: Any, step: int) -> list[Verdict]:
+        """Counts the step as judged, and turns what the subclass answered into a verdict."""
         self._ledger.checked_steps += 1
-        if not self.req_tensors._of(None).matches_nothing():
+        if not self.req_tensors._of(None)._matches_nothing():
             self._ledger.looked_at = (self._ledger.looked_at or (step,))[0], step
-        self._ledger.count(self, "Datapoints", 1)
+        self._ledger.count("Datapoints", 1)
         if not answer:
             return []
         if not isinstance(answer, Firing):
             message = answer if isinstance(answer, str) else "its condition was met"
             parameters = str(self.report.get("RuleParameters", ""))
             answer = Firing(self.rule_name, step, None, None, None, None, message, parameters)
-        return [Verdict([answer], end_of_rule=last, was_acted_on=acted)]
+        return [Verdict([answer])]
 
-    def _has_own_invoke(self) -> bool:
-        return getattr(self.invoke, "__func__", None) is not Rule.invoke
-
-    def _call_own_invoke(self, step: int) -> RuleEvaluationConditionMet | None:
-        """Does for a subclass's `invoke` whatever that leaves undone."""
-        ledger, met = self._ledger, None
-        invocations, runs = ledger.invocations, self._actions._runs
-        try:
-            with ledger.custom_code(self):
-                self.invoke(step)
-        except RuleEvaluationConditionMet as raised:
-            met = raised
-            ledger.ended |= met.end_of_rule
-        if ledger.invocations == invocations:
-            acted = self._actions._runs != runs
-            ledger.record(self, self._verdicts_from(met is not None, step, ledger.ended, acted))
-        return met
-
-    def _check_steps(
-        self, steps: list[int], wait: bool = False, until_first: bool = False
-    ) -> list[Firing]:
-        """Judges ascending global steps that the trial shows, and acts on what it finds.
-
-        `wait` lets a custom rule wait for other steps that it requires. With `until_first`, it
-        returns after the first step that fires.
-        """
-        firings: list[Firing] = []
-        for step in steps:
-            if self._ledger.ended or (until_first and firings):
-                break
-            try:
-                if self._has_own_invoke():
-                    self._call_own_invoke(step)
-                    continue
-                with no_refresh(self.trials):
-                    verdicts = self._verdicts_at(step, wait)
-            except (*ABSENCES, StepNotYetAvailable, NoMoreData) as absence:
-                self._ledger.skip(self, step, absence)
-            else:
-                firings += self._ledger.record(self, verdicts)
-        return firings
+    # Three degrees of not having seen everything, from the worst. Each is None if it does not hold.
 
     def _lack(self) -> str | None:
-        """What to save, if the rule has not been able to judge anything."""
+        """Why the rule has judged nothing, and what to save."""
         if self._ledger.checked_steps:
             return None
         return self._ledger.skip_cause or "no step was saved"
@@ -182,17 +170,7 @@ class Rule(ABC):
             return None
         return "no saved tensor matches the patterns that it requires"
 
-    def _note(self) -> str | None:
-        """For the log, once it has judged something."""
-        return self._doubt() or self._caveat()
-
     def _caveat(self) -> str | None:
-        """What it had to leave out, if it has judged the rest."""
+        """What the rule left out, though its verdict on the rest stands."""
         skipped, cause = self._ledger.skipped_steps, self._ledger.skip_cause
         return f"{skipped} steps were skipped; at the last, {cause}" if skipped else None
-
-    def _conclude(self) -> list[Firing]:
-        """At the end of a run or a range. Returns the firings that only the end could settle."""
-        if lack := self._lack():
-            raise InsufficientInformationForRuleInvocation(self.rule_name, lack)
-        return []

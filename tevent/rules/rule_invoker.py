@@ -7,18 +7,13 @@ import itertools
 import math
 import warnings
 
-from tevent.exceptions import (
-    InsufficientInformationForRuleInvocation,
-    NoMoreData,
-    RuleEvaluationConditionMet,
-    TeventWarning,
-)
+from tevent.config._modes import ModeKeys
+from tevent.exceptions import InsufficientInformationForRuleInvocation, NoMoreData, TeventWarning
 from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._driver import Cursor, keep_polling
-from tevent.rules.rule import ABSENCES, Rule
+from tevent.rules._driver import ABSENCES, Driver, call_own_invoke, has_own_invoke, keep_polling
+from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._run import RUNNING
-from tevent.trials._tensor import GLOBAL
 from tevent.trials.trial import run_of
 
 __all__ = ["invoke_rule"]
@@ -30,57 +25,57 @@ def invoke_rule(
     end_step: int | None = None,
     raise_eval_cond: bool = False,
 ) -> None:
-    """Judges the saved global steps from `start_step` up to `end_step`, waiting if need be.
+    """Has a rule judge its trial's saved steps, and waits for those that are still to come.
 
-    Raises `NoMoreData` if the run ends first, as it always does without an `end_step`. The outcome
-    is in `rule_obj.report`, and `raise_eval_cond` makes the first firing an exception.
+    Firings are stored with the run, set off the rule's actions, and count in `rule_obj.report`.
+
+    Args:
+        rule_obj: A rule that was built with a trial.
+        start_step: The first global step to judge.
+        end_step: The global step to stop before. None goes on until the run ends.
+        raise_eval_cond: Whether to raise at the first firing.
+
+    Raises:
+        NoMoreData: The run ended before `end_step`. A call without `end_step` ends this way.
+        RuleEvaluationConditionMet: The rule fired, and `raise_eval_cond` is set.
+        InsufficientInformationForRuleInvocation: A built-in rule could judge nothing. A custom
+            rule that skipped every step gives a `TeventWarning` instead.
+
+    Example:
+        >>> rule = ExplodingTensor(tevent.create_trial("runs/today"))
+        >>> invoke_rule(rule, end_step=100)
+        >>> rule.report["RuleTriggered"]
+        0
     """
     start, end = start_step or 0, math.inf if end_step is None else end_step
-    run = _invoke_at_every_step if rule_obj._has_own_invoke() else _check_saved_steps
-    stored = run_of(rule_obj.base_trial) if isinstance(rule_obj.base_trial, Trial) else None
-    follows = stored is not None and stored.status == RUNNING
-    with stored.patience() if stored and follows else contextlib.nullcontext():
-        run(rule_obj, start, end, raise_eval_cond)
+    run = run_of(rule_obj.base_trial) if isinstance(rule_obj.base_trial, Trial) else None
+    with run.patience() if run and run.status == RUNNING else contextlib.nullcontext():
+        if has_own_invoke(rule_obj):
+            _invoke_at_every_step(rule_obj, start, end, raise_eval_cond)
+        elif start < end:
+            _judge_saved_steps(rule_obj, start, end, raise_eval_cond)
 
 
-def _check_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None:
-    if start >= end:
-        return
-    cursor = Cursor(rule._bound_trial(), start, end)
-
-    def poll() -> bool | None:
-        news = False
-        for steps in cursor.poll():
-            news |= bool(steps)
-            if (found := rule._check_steps(steps, wait=True, until_first=raises)) and raises:
-                raise RuleEvaluationConditionMet(rule.rule_name, found[0].step, rule._ledger.ended)
-        return None if cursor.done or rule._ledger.ended else news
-
-    keep_polling([poll])
-    if rule._ledger.ended:
-        return
+def _judge_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None:
+    driver = Driver(rule._bound_trial(), [rule], start, end, waits=True, raises=raises)
+    keep_polling([lambda: None if rule._ledger.ended else driver.poll()])
     try:
-        firings = rule._conclude()
+        driver.finish()
     except InsufficientInformationForRuleInvocation as lack:
         if isinstance(rule, BuiltIn):
             raise
         warnings.warn(str(lack), TeventWarning, stacklevel=3)  # smdebug's callers expect no error
-    else:
-        if caveat := rule._note():
-            rule.logger.warning("%s: %s", rule.rule_name, caveat)
-        if firings and raises:
-            raise RuleEvaluationConditionMet(rule.rule_name, firings[0].step)
-    if not cursor.reached_end:
-        raise NoMoreData(max(start, cursor.last_saved + 1), GLOBAL, cursor.last_saved)
+    if driver.last_saved < end - 1 and not rule._ledger.ended:
+        raise NoMoreData(max(start, driver.last_saved + 1), ModeKeys.GLOBAL, driver.last_saved)
 
 
 def _invoke_at_every_step(rule: Rule, start: int, end: float, raises: bool) -> None:
-    """For a rule with an `invoke` of its own, which may not go by saved steps at all."""
+    """A rule with its own `invoke` may not go by saved steps, so it is given every number."""
     for step in itertools.takewhile(lambda step: step < end, itertools.count(start)):
         try:
-            met = rule._call_own_invoke(step)
+            met = call_own_invoke(rule, step)
         except ABSENCES as absence:
-            rule._ledger.skip(rule, step, absence)
+            rule._ledger.skip(step, absence)
             continue
         if met and raises:
             raise met

@@ -23,9 +23,8 @@ from tevent.cli._output import (
 from tevent.exceptions import SMDebugError
 
 if TYPE_CHECKING:
-    from tevent.rules import Firing
+    from tevent.rules import Firing, Rule
     from tevent.rules._judgement import Judgement
-    from tevent.rules._run_check import Outcome
 
 _SECONDS_TO_START = 60
 _LISTED = 3
@@ -65,17 +64,16 @@ def command(
     """
     from tevent.rules import Actions
     from tevent.rules._driver import keep_polling
-    from tevent.rules._judgement import EXIT_CODES, Judgement, judge
+    from tevent.rules._judgement import EXIT_CODES, Judgement
     from tevent.rules._run_check import DEFAULT_RULES, RunCheck
     from tevent.rules._specs import check_spec
-    from tevent.rules.action._local import headline
+    from tevent.rules.action import headline
 
     named = [spec for spec in specs if spec != "default"]
     defaults = DEFAULT_RULES if len(named) < len(specs) or not specs else ()
 
-    def announce(run: str, firings: list[Firing]) -> None:
-        firsts = {(firing.rule, firing.step): firing for firing in reversed(firings)}
-        for firing in reversed(firsts.values()) if follow else ():
+    def announce(run: str, firing: Firing) -> None:
+        if follow:
             print_notice(f"{run}: {headline(firing)}")
 
     checks: list[RunCheck | str] = []
@@ -96,7 +94,7 @@ def command(
     with contextlib.redirect_stdout(sys.stderr), progress("Following" if follow else "Checking"):
         keep_polling([check.poll for check in checks if isinstance(check, RunCheck)])
         judgements = [
-            judge(check, len(named)) if isinstance(check, RunCheck) else Judgement(error=check)
+            check.judgement(len(named)) if isinstance(check, RunCheck) else Judgement(error=check)
             for check in checks
         ]
 
@@ -110,7 +108,8 @@ def command(
 
 @contextlib.contextmanager
 def _custom_code() -> Iterator[None]:
-    """A custom rule's printing is no part of the result, and its error must not exit with 1."""
+    """For building custom rules. They are found in the working directory and print to standard
+    error. Their errors exit with 2, since 1 would mean that a rule fired."""
     if "" not in sys.path:
         sys.path.append("")
     try:
@@ -122,16 +121,19 @@ def _custom_code() -> Iterator[None]:
         raise CannotRun(f"a rule could not be built: {type(error).__name__}: {error}") from None
 
 
-def _rule_document(outcome: Outcome) -> dict[str, Any]:
-    rule, ledger = outcome.rule, outcome.rule._ledger
+def _rule_document(rule: Rule) -> dict[str, Any]:
+    from tevent.rules._judgement import UNCHECKED, verdict_of
+
+    ledger, verdict = rule._ledger, verdict_of(rule)
+    lack = ledger.lack if verdict == UNCHECKED else None
     return {
         "rule": rule.rule_name,
         "parameters": str(rule.report.get("RuleParameters", "")),
-        "verdict": outcome.verdict,
-        "note": outcome.note,
+        "verdict": verdict,
+        "note": ledger.error or lack or rule._doubt() or rule._caveat(),
         "firing_steps": ledger.firing_steps,
         "last_firing_step": ledger.last_firing_step,
-        "firings": list(map(dataclasses.asdict, outcome.firings)),
+        "firings": list(map(dataclasses.asdict, ledger.kept)),
     }
 
 
@@ -146,7 +148,7 @@ def _document(run: str, found: Judgement) -> dict[str, Any]:
         "error": found.error,
         "faults": found.other_faults(),
         "gaps": found.gaps(),
-        "rules": list(map(_rule_document, found.outcomes)),
+        "rules": list(map(_rule_document, found.rules)),
     }
 
 
@@ -155,7 +157,7 @@ def _lines(run: str, found: Judgement) -> Iterator[str]:
 
     yield f"{run}: {found.headline()}"
     yield from (f"  {line}" for line in [*found.other_faults(), *found.limits(with_rules=False)])
-    rules = list(map(_rule_document, found.outcomes))
+    rules = list(map(_rule_document, found.rules))
     names = [rule["rule"] for rule in rules]
     for rule in sorted(rules, key=lambda rule: rule["verdict"] != "fired"):
         label = rule["rule"] + (f":{rule['parameters']}" if names.count(rule["rule"]) > 1 else "")

@@ -24,7 +24,8 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
 
     Exits with 0 if none of these shows a fault, 1 if one does, and 2 if it could not tell.
     """
-    from tevent.rules._judgement import EXIT_CODES, explain
+    from tevent.rules._judgement import EXIT_CODES
+    from tevent.rules._run_check import explain
 
     with progress("Reading"):
         found = explain(open_snapshot(run), ignore)

@@ -16,8 +16,8 @@ from tevent.config._spelling import quoted
 from tevent.config._validators import Names, Patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.selection import Role, Selection
-from tevent.rules._driver import Cursor
-from tevent.rules._ledger import MOST_PER_STEP, Verdict
+from tevent.rules._chunks import chunks
+from tevent.rules._ledger import Verdict
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
@@ -25,6 +25,7 @@ from tevent.trials._rows import Mask, Rows
 from tevent.trials._run import Firing, Run
 from tevent.trials.trial import run_of
 
+MOST_PER_STEP = 10
 KEEP_VALUES = "keep the values with ReductionConfig(save_raw_tensor=True)"
 
 Finding = tuple[float | None, float | None, str]
@@ -170,7 +171,7 @@ class BuiltIn(Rule):
             if steps and self._seen and steps[0] <= self._seen[1]:  # a restart, or a step back
                 first = self._seen[0]
                 self._start_over()
-                for earlier in Cursor(self.base_trial, first, steps[0]).arrived():
+                for earlier in chunks(run, first, steps[0]):
                     self._judge_by_stretch(run, earlier)
             return self._collect(lambda: self._judge_by_stretch(run, steps))
 
@@ -199,7 +200,7 @@ class BuiltIn(Rule):
     def _collect(self, judge: Callable[[], None]) -> list[Verdict]:
         before, self._found = self._judged, {}
         judge()
-        self._ledger.count(self, "Datapoints", self._judged - before)
+        self._ledger.count("Datapoints", self._judged - before)
         return [self._found[step] for step in sorted(self._found)]
 
     def _is_customised(self) -> bool:
@@ -210,13 +211,6 @@ class BuiltIn(Rule):
 
     def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
         return super()._verdicts_at(step, wait) if self._is_customised() else self._verdicts([step])
-
-    def _check_steps(
-        self, steps: list[int], wait: bool = False, until_first: bool = False
-    ) -> list[Firing]:
-        if self._is_customised() or self._has_own_invoke():
-            return super()._check_steps(steps, wait, until_first)
-        return self._ledger.record(self, self._verdicts(steps)[: 1 if until_first else None])
 
     def _lack(self) -> str | None:
         if self._judged or self._ledger.firing_steps:
@@ -241,9 +235,8 @@ class BuiltIn(Rule):
         names = some(list(self._valueless), 1)
         return f"statistics alone cannot settle {names}; {KEEP_VALUES} in that collection"
 
-    def _conclude(self) -> list[Firing]:
-        firings = self._ledger.record(self, self._collect(self._finish))
-        return firings + super()._conclude()
+    def _last_verdicts(self) -> list[Verdict]:
+        return self._collect(self._finish)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
