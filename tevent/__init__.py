@@ -1,4 +1,11 @@
-"""Records the tensors of a training run to Parquet, and reads them back."""
+"""Records the tensors of a training run to Parquet, and reads them back.
+
+Example:
+    >>> with tevent.Hook("runs/first") as hook:
+    ...     hook.save_scalar("loss", 0.25)
+    >>> tevent.create_trial("runs/first").tensor_names()
+    ['scalar/loss']
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,10 +18,14 @@ if TYPE_CHECKING:
     from tevent._store.maintenance.repair import repair
     from tevent._store.maintenance.verify import verify
     from tevent._store.write.ending import has_training_ended
-    from tevent.config._collection import Collection, CollectionKeys
-    from tevent.config._modes import ModeKeys as modes
-    from tevent.config._reductions import ReductionConfig
-    from tevent.config._schedule import SaveConfig, SaveConfigMode
+    from tevent.config import (
+        Collection,
+        CollectionKeys,
+        ReductionConfig,
+        SaveConfig,
+        SaveConfigMode,
+    )
+    from tevent.config import ModeKeys as modes
     from tevent.hook import Hook
     from tevent.trials import create_trial
 
@@ -38,18 +49,13 @@ __all__ = [
     "verify",
 ]
 
-# Each is loaded on first use, so that `tevent --help` waits for neither NumPy nor pyarrow.
+# Names are loaded on first use, so that `tevent --help` waits for neither NumPy nor pyarrow. Those
+# of `__all__` that this table lacks come from tevent.config.
 _HOMES = {
-    "Collection": "config._collection",
-    "CollectionKeys": "config._collection",
     "Hook": "hook",
-    "ReductionConfig": "config._reductions",
-    "SaveConfig": "config._schedule",
-    "SaveConfigMode": "config._schedule",
     "create_trial": "trials",
     "has_training_ended": "_store.write.ending",
     "instruction_set": "_core.scan",
-    "modes": "config._modes",
     "repair": "_store.maintenance.repair",
     "seeded": "_seeds",
     "verify": "_store.maintenance.verify",
@@ -60,14 +66,14 @@ _PACKAGES = ("analysis", "rules", "spark", "trials")
 def _load(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"tevent.{name}")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'tevent' has no attribute {name!r}")
-    home = importlib.import_module(f"tevent.{_HOMES[name]}")
+    home = importlib.import_module(f"tevent.{_HOMES.get(name, 'config')}")
     value = globals()[name] = getattr(home, "ModeKeys" if name == "modes" else name)
     return value
 
 
-if not TYPE_CHECKING:  # which would take any name for valid
+if not TYPE_CHECKING:  # a type checker would then accept any name
     __getattr__ = _load
 
 

@@ -48,8 +48,7 @@ def line_breaks(line):
 
 
 def breaks(environment):
-    lines = [
-        n for n in LINES if n[0] not in "#$" and environment_of(n.split(":")[0]) == environment
-    ]
+    names = (line for line in LINES if line[0] not in "#$")
+    lines = [line for line in names if environment_of(line.split(":")[0]) == environment]
     assert lines
     return [fault for line in lines for fault in line_breaks(line)]

@@ -19,7 +19,7 @@ from tests.durability.jobs import advance, as_rank, kill, worker
 from tests.runs import eventually, every_step, record_steps
 from tests.test_docs import examples
 from tevent._core.recorder import Request
-from tevent._store.read.tensor_slices import WHOLE_BYTES
+from tevent._store.read.values import WHOLE_BYTES
 from tevent.exceptions import DamagedRunError, RunNotFound, TeventWarning
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:PySpark does not yet fully")]
@@ -336,12 +336,12 @@ def test_a_failing_function_is_named_with_its_tensor(spark, runs):
     ],
 )
 def test_a_result_fits_its_schema_or_is_refused(result, types, cells):
-    from tevent.spark._tasks import _apply
+    from tevent.spark._tasks import apply
 
     trial = tevent.create_trial(FORMAT_1)
     row = {"run": "r", **trial.events("mark").to_pylist()[0]}
     schema = pa.schema([(f"c{index}", kind) for index, kind in enumerate(types)])
-    results = _apply(lambda _: result, schema, trial._reader.folder, row)
+    results = apply(lambda _: result, schema, trial._reader.folder, row)
     if cells is None:
         with pytest.raises(TypeError, match="result for 'scalar/mark' at step 0 .* does not fit"):
             next(results)

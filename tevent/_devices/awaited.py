@@ -3,33 +3,25 @@ the collector's thread waits for that in place of training."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tevent._devices.device import (
     MOST_ELEMENTS_COPIED_FREELY,
     Bytes,
+    Device,
     DeviceTensor,
     Reader,
-    Transfer,
     Wait,
 )
 
 
 class _Awaited:
+    """The part of a `Device` that copies. It reduces no dtype, so the rest is never called."""
+
     def reduces(self, dtype: str) -> bool:
         return False
-
-    def reduce(self, tensors: Sequence[DeviceTensor]) -> Any:
-        raise TypeError("this device only copies")
-
-    def may_fetch(self, beside_training: bool) -> bool:
-        return False
-
-    def fetch(self, works: Sequence[Any]) -> Transfer:
-        raise TypeError("this device only copies")
 
     def pin(self, size: int) -> Bytes:
         return np.empty(size, np.uint8)
@@ -48,7 +40,7 @@ class _Awaited:
         return read
 
 
-_DEVICE = _Awaited()
+_DEVICE = cast(Device, _Awaited())
 
 
 def awaited_tensor(value: Any) -> DeviceTensor | None:

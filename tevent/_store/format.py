@@ -91,8 +91,14 @@ class EventFile:
         seqs = f"{self.first_seq:012d}-{self.last_seq:012d}"
         return f"{self.folder}/{self.writer}-{seqs}{version}{columns}.parquet"
 
+    @property
+    def seqs(self) -> tuple[int, int]:
+        return self.first_seq, self.last_seq
+
     def overlaps(self, other: EventFile) -> bool:
-        return self.first_seq <= other.last_seq and other.first_seq <= self.last_seq
+        """Whether they have a row in common."""
+        shares_seqs = self.first_seq <= other.last_seq and other.first_seq <= self.last_seq
+        return shares_seqs and self.writer == other.writer
 
     @classmethod
     def parse(cls, folder: str, name: str) -> EventFile | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 import zlib
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import msgspec
 
 from tevent._store.format import FORMAT_VERSION
 from tevent.exceptions import DamagedRunError, UnsupportedFormatVersion
@@ -33,6 +34,11 @@ class StartRecord:
     """Whether it follows an earlier attempt, and nothing told it at which step it began."""
     format_version: int = FORMAT_VERSION
 
+    @classmethod
+    def plain(cls, writer: str, rank: int, workers: int, began: float) -> StartRecord:
+        """For a writer that is no hook: a first attempt from step 0, without collections."""
+        return cls(writer, f"worker_{rank}", rank, 0, workers, workers, 0, {}, began, [], {})
+
 
 @dataclass
 class Head:
@@ -50,7 +56,7 @@ class Head:
     """As of `last_ended_step`."""
     rows_dropped: int = 0
     values_dropped: int = 0
-    dropped_ranges: list[list[int]] = field(default_factory=list)
+    dropped_ranges: list[tuple[int, int]] = field(default_factory=list)
     drop_cause: str | None = None
 
     def describe_losses(self) -> str:
@@ -88,19 +94,7 @@ class StopRecord:
     reason: str
 
 
-Record = TypeVar(
-    "Record", StartRecord, Head, CollectionsRecord, FileRecord, FiringsRecord, StopRecord
-)
-
-
-_JSON_TYPES: dict[str, type | tuple[type, ...]] = {
-    "str": (str, type(None)),
-    "int": int,
-    "float": (int, float),
-    "bool": bool,
-    "dict": dict,
-    "list": list,
-}
+Record = TypeVar("Record")
 
 
 # The checksum is of the bytes before it. A record that ends otherwise was rewritten by some tool.
@@ -124,11 +118,6 @@ def decode(kind: type[Record], content: bytes, where: str) -> Record:
                 f"{where} has format version {document['format_version']}, and this tevent reads "
                 f"up to version {FORMAT_VERSION}; upgrade tevent"
             )
-        fields = {field.name: field for field in dataclasses.fields(kind)}
-        known = {key: value for key, value in document.items() if key in fields}
-        for key, value in known.items():
-            if not isinstance(value, _JSON_TYPES[re.split(r"[ \[]", str(fields[key].type))[0]]):
-                raise TypeError(f"{key} is {value!r}")
-        return kind(**known)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        return msgspec.convert(document, kind)
+    except (msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedRunError(f"{where} is damaged: {type(error).__name__}: {error}") from error

@@ -13,7 +13,7 @@ from pyspark.errors import ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
-from pyspark.sql.types import DataType, StructField, StructType
+from pyspark.sql.types import DataType, StructType
 
 from tevent._store.format import EVENTS_SCHEMA
 from tevent._store.read.inventory import Inventory, Span, take_inventory
@@ -65,7 +65,7 @@ def tensors(
     """
     named = named_runs(runs, storage_options)
     kept = _kept(spark, named, regex, steps, partitions)
-    task = functools.partial(_tasks.decode_chunks, named)
+    task = functools.partial(_tasks.for_each_tensor, named, _tasks.chunks, _tasks.CHUNK_SCHEMA)
     return kept.mapInArrow(task, _after_keys(kept, from_arrow_schema(_tasks.CHUNK_SCHEMA)))
 
 
@@ -89,7 +89,9 @@ def map_tensors(
         raise SMDebugTypeError(f"fn must be a function of one NumPy array, not {fn!r}")
     named = named_runs(runs, storage_options)
     kept, results = _kept(spark, named, regex, steps, partitions), _result_columns(schema)
-    task = functools.partial(_tasks.apply_to_tensors, named, fn, to_arrow_schema(results))
+    columns = to_arrow_schema(results)
+    apply = functools.partial(_tasks.apply, fn, columns)
+    task = functools.partial(_tasks.for_each_tensor, named, apply, columns)
     return kept.mapInArrow(task, _after_keys(kept, results))
 
 
@@ -109,7 +111,7 @@ def _events(spark: SparkSession, runs: dict[str, Run]) -> DataFrame:
         if group is None:
             groups.append(group := _Group())
         group.add(name, run, inventory)
-    return functools.reduce(_union, (group.frame(spark) for group in groups))
+    return functools.reduce(DataFrame.union, (group.frame(spark) for group in groups))
 
 
 class _Group:
@@ -133,15 +135,11 @@ class _Group:
             frames.append(numbers.mapInArrow(functools.partial(_tasks.read_spans, spans), _EVENTS))
         writers = spark.createDataFrame(pa.Table.from_pylist([*self.writers.values()], _WRITERS))
         return (
-            functools.reduce(_union, frames)
+            functools.reduce(DataFrame.union, frames)
             .join(F.broadcast(writers), "writer")
             .where("hidden_from is null or step < hidden_from")
             .select("run", *_EVENTS.names)
         )
-
-
-def _union(first: DataFrame, second: DataFrame) -> DataFrame:
-    return first.union(second)
 
 
 def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
@@ -196,9 +194,7 @@ def _result_columns(schema: str | DataType) -> StructType:
         raise SMDebugValueError(f"schema {schema!r} is not like 'norm double': {cause}") from None
     if not isinstance(parsed, DataType):
         raise SMDebugTypeError(f"schema is a string like 'norm double' or a type, not {schema!r}")
-    results = (
-        parsed if isinstance(parsed, StructType) else StructType([StructField("value", parsed)])
-    )
+    results = parsed if isinstance(parsed, StructType) else StructType().add("value", parsed)
     taken = set(_tasks.KEY_COLUMNS)
     for name in results.names:
         if name.lower() in taken:

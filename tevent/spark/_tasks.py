@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from tevent._store.files.folder import RunFolder
 from tevent._store.read.inventory import Span, read_span
-from tevent._store.read.tensor_slices import read_stretches
-from tevent._store.read.values import VALUE_COLUMNS, read_value
+from tevent._store.read.values import VALUE_COLUMNS, read_in_pieces, read_value
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
 from tevent.spark._runs import Run
 
@@ -61,17 +60,7 @@ def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
         yield batch.filter(pc.is_in(batch["name"], names.filter(pa.array(matches, pa.bool_()))))
 
 
-def decode_chunks(runs: Mapping[str, Run], batches: Batches) -> Batches:
-    return _with_keys(runs, _chunks, CHUNK_SCHEMA, batches)
-
-
-def apply_to_tensors(
-    runs: Mapping[str, Run], fn: Callable[[NDArray[Any]], Any], schema: pa.Schema, batches: Batches
-) -> Batches:
-    return _with_keys(runs, functools.partial(_apply, fn, schema), schema, batches)
-
-
-def _with_keys(
+def for_each_tensor(
     runs: Mapping[str, Run],
     results_of: Callable[[RunFolder, Row], Iterator[list[pa.Array]]],
     schema: pa.Schema,
@@ -104,11 +93,11 @@ def _joined(
     return joined
 
 
-def _chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
+def chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
     offset = 0
-    for stretch in read_stretches(folder, row):
-        for start in range(0, max(len(stretch), 1), CHUNK_ELEMENTS):  # an empty tensor has one
-            chunk = stretch[start : start + CHUNK_ELEMENTS]
+    for piece in read_in_pieces(folder, row):
+        for start in range(0, max(len(piece), 1), CHUNK_ELEMENTS):  # one if it is empty
+            chunk = piece[start : start + CHUNK_ELEMENTS]
             is_complex, is_wide = chunk.dtype.kind == "c", row["dtype"] in ("int64", "uint64")
             yield [
                 pa.array([offset], pa.int64()),
@@ -132,7 +121,7 @@ def _no_list(element: pa.DataType) -> pa.Array:
     return pa.nulls(1, pa.list_(element))
 
 
-def _apply(
+def apply(
     fn: Callable[[NDArray[Any]], Any], schema: pa.Schema, folder: RunFolder, row: Row
 ) -> Iterator[list[pa.Array]]:
     what = f"{row['name']!r} at step {row['step']} of the run {row['run']!r}"

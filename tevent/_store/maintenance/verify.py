@@ -16,14 +16,12 @@ from tevent._store.format import (
     HEADS,
     LIVE,
     NO_EVENTS,
-    TENSOR_FILE_PATH,
-    TENSORS,
     EventFile,
     collections_path,
 )
 from tevent._store.heads import head_numbers
 from tevent._store.parquet.event_files import read_whole
-from tevent._store.parquet.tensor_files import check_whole
+from tevent._store.parquet.tensor_files import check_whole, tensor_paths
 from tevent._store.read.catalog import Catalog, by_writer, gaps, list_event_files
 from tevent._store.read.firings import firing_paths, read_firings
 from tevent._store.read.misplaced import misplaced_files
@@ -83,8 +81,7 @@ class _Verifier:
         self._column_sets: set[frozenset[str]] = set()
 
     def run(self) -> Verification:
-        catalog, result = Catalog(self._folder), self._result
-        catalog.relist([writer.head for writer in self._roster.writers.values()], thorough=True)
+        catalog, result = self._roster.catalog(), self._result
         result.problems += self._roster.damage.values()
         for path, content in self._folder.read_many(firing_paths(self._folder)).items():
             try:
@@ -92,14 +89,12 @@ class _Verifier:
             except DamagedRunError as error:
                 result.problems.append(str(error))
         result.problems += self._accounts(catalog)
-        groups = RowGroups(self._folder)
-        groups.relist(catalog.sizes)
         files = [file for files in catalog.files.values() for file in files]
         # Live files first, since they are the ones that vanish.
         for file in sorted(files, key=lambda file: file.folder != LIVE):
             result.files += 1
             try:
-                result.problems += self._event_file(file, groups)
+                result.problems += self._event_file(file, catalog.groups)
             except DamagedRunError as error:
                 result.problems.append(str(error))
             except FileNotFoundError:
@@ -107,24 +102,23 @@ class _Verifier:
                     raise _Merged from None
                 result.problems.append(f"{self._folder.url}/{file.path} cannot be opened")
         try:
-            self._judge_plain_reading(catalog, groups)
+            self._judge_plain_reading(catalog)
         except FileNotFoundError:
             raise _Merged from None
-        for name in self._folder.list(TENSORS):
-            if TENSOR_FILE_PATH.fullmatch(f"{TENSORS}/{name}"):
-                result.files += 1
-                try:
-                    check_whole(self._folder, f"{TENSORS}/{name}")
-                except DamagedRunError as error:
-                    if f"{TENSORS}/{name}" in self._tensor_files:
-                        result.problems.append(str(error))
-                    else:  # a kill has cut it short, on a store without a rename
-                        result.notes.append(f"no row needs it, but {error}")
+        for path in tensor_paths(self._folder):
+            result.files += 1
+            try:
+                check_whole(self._folder, path)
+            except DamagedRunError as error:
+                if path in self._tensor_files:
+                    result.problems.append(str(error))
+                else:  # a kill has cut it short, on a store without a rename
+                    result.notes.append(f"no row needs it, but {error}")
         result.problems = list(dict.fromkeys(result.problems))
         result.blobs = len(self._blobs)
         return result
 
-    def _judge_plain_reading(self, catalog: Catalog, groups: RowGroups) -> None:
+    def _judge_plain_reading(self, catalog: Catalog) -> None:
         """That events/ is the run is promised once that has ended, and from format 2 on."""
         roster, result, listed = self._roster, self._result, by_writer(catalog.sizes)
         formats = {writer.start.format_version for writer in roster.writers.values()}
@@ -133,7 +127,7 @@ class _Verifier:
         current = [writer for writer in roster.current() if writer]
         for id, writer in roster.writers.items():
             who = f"{writer.start.worker} (writer {id})"
-            misplaced = misplaced_files(writer, listed.get(id, []), groups)
+            misplaced = misplaced_files(writer, listed.get(id, []), catalog.groups)
             faults = []
             if missed := [f for f in catalog.files.get(id, []) if f.folder == LIVE]:
                 rows = sum(file.last_seq - file.first_seq + 1 for file in missed)
@@ -207,9 +201,6 @@ class _Verifier:
         head = self._roster.heads.get(file.writer)
         expected = set(range(file.first_seq, file.last_seq + 1))
         dropped = (range(first, last + 1) for first, last in (head.dropped_ranges if head else []))
-        if (
-            len(set(seqs)) != len(seqs)
-            or set(seqs) - expected
-            or expected.difference(seqs, *dropped)
-        ):
+        found = set(seqs)
+        if len(found) != len(seqs) or found - expected or expected.difference(found, *dropped):
             yield f"{where} does not hold the rows that its name says, once each"

@@ -13,8 +13,13 @@ from numpy.typing import NDArray
 from tevent._store.format import EVENTS_SCHEMA
 
 
+def from_buffers(kind: pa.DataType, length: int, *buffers: object) -> pa.Array:
+    """An array without nulls, over these buffers."""
+    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
+
+
 def from_integers(values: NDArray[np.int64]) -> pa.Array:
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
+    return from_buffers(pa.int64(), len(values), values)
 
 
 def to_integers(column: pa.ChunkedArray) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from tevent._core.scan import COUNTS, STATISTICS
 from tevent._store import records
-from tevent._store.files.content import Overtaken
+from tevent._store.files.content import Content, Overtaken
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
@@ -63,6 +63,11 @@ def write_events(
             writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
             del window  # before the next one is read
         writer.add_key_value_metadata({"tevent": records.encode(record)})
+
+
+def events_content(tables: Sequence[pa.Table], record: FileRecord) -> Content:
+    """An uncompressed file of rows that are in memory."""
+    return lambda sink: write_events(sink, tables, record, None)
 
 
 def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:

@@ -17,7 +17,8 @@ from tevent._core.staging import Segment
 from tevent._store.files.content import Content
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
-from tevent._store.format import TENSOR_FILE_PATH, TENSORS_SCHEMA
+from tevent._store.format import TENSOR_FILE_PATH, TENSORS, TENSORS_SCHEMA
+from tevent._store.parquet.columns import from_buffers, from_integers
 from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent._store.parquet.plain_parquet import CHUNK_RANGES_KEY, lay_out
 from tevent.exceptions import DamagedRunError
@@ -32,14 +33,10 @@ Part = Mapping[str, Any]
 """An element of a row's `blob_parts`."""
 
 
-def _wrap(kind: pa.DataType, length: int, *buffers: object) -> pa.Array:
-    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
-
-
 def _strings(values: list[str]) -> pa.Array:
     """For ASCII. `pa.array` would import pandas, which is slow, and fails at interpreter exit."""
     bounds = np.array([0, *itertools.accumulate(map(len, values))], np.int32)
-    return _wrap(pa.string(), len(values), bounds, "".join(values).encode("ascii"))
+    return from_buffers(pa.string(), len(values), bounds, "".join(values).encode("ascii"))
 
 
 def segment_content(segment: Segment, compression: str | None) -> Content:
@@ -53,8 +50,8 @@ def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -
     columns = [
         _strings(segment.blobs),
         _strings(segment.dtypes),
-        _wrap(pa.int64(), chunks, np.array(segment.offsets, np.int64)),
-        _wrap(pa.binary(), chunks, np.array(segment.bounds, np.int32), segment.memory),
+        from_integers(np.array(segment.offsets, np.int64)),
+        from_buffers(pa.binary(), chunks, np.array(segment.bounds, np.int32), segment.memory),
     ]
     table = pa.Table.from_arrays(columns, schema=TENSORS_SCHEMA)
     with parquet_writer(
@@ -68,6 +65,11 @@ def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -
     ) as writer:
         for start, end in itertools.pairwise([*segment.group_starts, chunks]):
             writer.write_table(table.slice(start, end - start))
+
+
+def tensor_paths(folder: RunFolder) -> list[str]:
+    paths = (f"{TENSORS}/{name}" for name in folder.list(TENSORS))
+    return sorted(filter(TENSOR_FILE_PATH.fullmatch, paths))
 
 
 def most_bytes(folder: RunFolder, parts: Sequence[Part]) -> int:

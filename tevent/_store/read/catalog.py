@@ -13,6 +13,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
 from tevent._store.format import ABANDONED, EVENTS, LIVE, ROW_FOLDERS, EventFile
 from tevent._store.parquet.footers import damage_named
+from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import RUNNING, Head
 from tevent.exceptions import DamagedRunError
 
@@ -69,9 +70,8 @@ def uncovered(wanted: Span, spans: Iterable[Span]) -> list[Span]:
 
 def gaps(files: Sequence[EventFile], head: Head) -> list[Span]:
     """The ranges that were published, by the head or by a later file, and that no file holds."""
-    spans = [(file.first_seq, file.last_seq) for file in files]
-    last_seq = max([head.last_seq, *(last for _, last in spans)])
-    return uncovered((0, last_seq), [*spans, *((a, b) for a, b in head.dropped_ranges)])
+    last_seq = max([head.last_seq, *(file.last_seq for file in files)])
+    return uncovered((0, last_seq), [file.seqs for file in files] + head.dropped_ranges)
 
 
 def is_unconfirmed(file: EventFile, head: Head) -> bool:
@@ -81,14 +81,14 @@ def is_unconfirmed(file: EventFile, head: Head) -> bool:
 
 class Catalog:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+        self._folder, self.groups = folder, RowGroups(folder)
         self._settled: dict[EventFile, int] = {}
         self._whole: dict[EventFile, int] = {}
         self._missing: set[tuple[str, Span]] = set()
         self.sizes: dict[EventFile, int] = {}
         self.files: dict[str, list[EventFile]] = {}
 
-    def relist(self, heads: list[Head], thorough: bool) -> None:
+    def relist(self, heads: Sequence[Head] = (), thorough: bool = True) -> None:
         """Unless `thorough`, only live/ is listed, as long as no rows are missing then."""
         by_id = {head.writer: head for head in heads}
         began = time.monotonic()
@@ -115,6 +115,7 @@ class Catalog:
             elif not self._folder.await_return():
                 break
         self._missing = missing
+        self.groups.relist(self.sizes)
         self._whole = dict(self._whole.items() & self.sizes.items())
 
     def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:

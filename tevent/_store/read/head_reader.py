@@ -69,11 +69,9 @@ class HeadReader:
             if id in numbers:
                 newest = numbers[id][0]
                 version = entries[_name(head_path(id, newest))].version
-                is_unchanged = version is not None and (newest, version) == (
-                    known.number,
-                    known.version,
-                )
-                if is_unchanged or newest < known.number:  # else the listing is stale
+                is_unchanged = newest == known.number and version == known.version
+                is_stale = newest < known.number  # the listing is older than the last one
+                if (is_unchanged and version is not None) or is_stale:
                     found[id] = known
 
         faults: dict[str, str] = {}

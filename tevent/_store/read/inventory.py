@@ -15,7 +15,6 @@ from tevent._store.parquet.event_files import read_whole
 from tevent._store.read.catalog import Catalog
 from tevent._store.read.misplaced import misplaced_files, narrow_files
 from tevent._store.read.roster import Roster, status_of
-from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import RUNNING
 from tevent.exceptions import DamagedRunError
 
@@ -54,17 +53,14 @@ class Inventory:
 
 
 def take_inventory(roster: Roster) -> Inventory:
-    inventory, catalog = Inventory(), Catalog(roster.folder)
     # Judged before the listing, so that a writer found dead has moved its last file.
     running = any(status_of(head) == RUNNING for head in roster.heads.values())
-    catalog.relist([writer.head for writer in roster.writers.values()], thorough=True)
-    groups = RowGroups(roster.folder)
-    groups.relist(catalog.sizes)
+    inventory, catalog = Inventory(), roster.catalog()
     for id, writer in roster.writers.items():
         files = catalog.files.get(id, [])
         try:
-            narrow = narrow_files(files, groups) if running else []
-            moving = set(misplaced_files(writer, files, groups, narrow) if running else ())
+            narrow = narrow_files(files, catalog.groups) if running else []
+            moving = set(misplaced_files(writer, files, catalog.groups, narrow) if running else ())
         except FileNotFoundError:
             moving = set(files)
         inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
@@ -100,5 +96,5 @@ def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
             raise DamagedRunError(
                 f"no file of {folder.url} holds row {next_seq} of writer {span.writer} any more"
             )
-        catalog.relist([], thorough=True)
+        catalog.relist()
         listings += 1

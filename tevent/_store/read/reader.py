@@ -24,7 +24,6 @@ from tevent._store.parquet.columns import from_integers, to_integers, within
 from tevent._store.read.catalog import Catalog, gaps
 from tevent._store.read.firings import StoredFirings
 from tevent._store.read.roster import Roster, Writer, status_of
-from tevent._store.read.row_groups import RowGroups
 from tevent._store.read.values import read_value
 from tevent._store.records import FINISHED, RUNNING, CollectionsRecord
 from tevent.exceptions import DamagedRunError, TeventWarning
@@ -49,7 +48,7 @@ class RunReader:
         """Goes up when rows that were visible may have become hidden."""
         self.steps = steps
         self._catalog = Catalog(folder)
-        self._groups = RowGroups(folder)
+        self._groups = self._catalog.groups
         self._listed_for: dict[str, tuple[int, str]] = {}
         self._hidden_from: dict[str, float] = {}
         self._collections: dict[str, list[dict[str, Any]]] = {}
@@ -94,7 +93,6 @@ class RunReader:
 
     def _relist(self, thorough: bool) -> None:
         self._catalog.relist([writer.head for writer in self.roster.writers.values()], thorough)
-        self._groups.relist(self._catalog.sizes)
 
     def _catch_head_up(self, writer: Writer) -> None:
         """The writer is, or died, between its last file and its head."""
@@ -107,10 +105,8 @@ class RunReader:
                 except (FileNotFoundError, DamagedRunError):
                     continue  # the scan that needs the file will say so
                 if record.last_ended_step > head.last_ended_step:
-                    head.last_ended_step, head.mode_steps = (
-                        record.last_ended_step,
-                        record.mode_steps,
-                    )
+                    head.last_ended_step = record.last_ended_step
+                    head.mode_steps = record.mode_steps
                 return
 
     def _warn_once(self, key: object, message: str) -> None:
@@ -223,8 +219,7 @@ class RunReader:
     def last_rows(self, writer: str, columns: Sequence[str]) -> list[pa.Table]:
         """Those of the writer's last file that can be read."""
         for file in reversed(self._catalog.files.get(writer, [])):
-            seqs = file.first_seq, file.last_seq
-            if tables := list(self._tables(writer, columns, None, ALL_STEPS, *seqs)):
+            if tables := list(self._tables(writer, columns, None, ALL_STEPS, *file.seqs)):
                 return tables
         return []
 

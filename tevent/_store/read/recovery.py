@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 
 from tevent._store.files.folder import RunFolder
 from tevent._store.parquet.event_files import read_whole
@@ -22,18 +23,7 @@ def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
             row = min((row for rows in groups for row in rows), key=lambda row: row["seq"])
             rank = int(row["worker"].rpartition("_")[2])
             # Its time is 0, so that any sound record of its attempt gives the number of workers.
-            return StartRecord(
-                writer,
-                row["worker"],
-                rank,
-                row["attempt"],
-                rank + 1,
-                rank + 1,
-                row["step"],
-                {},
-                0,
-                [],
-                {},
-                format_version=1,  # at worst, its files are rewritten needlessly
-            )
+            start = StartRecord.plain(writer, rank, workers=rank + 1, began=0)
+            # If the format was newer than 1, the files are only rewritten needlessly.
+            return replace(start, attempt=row["attempt"], first_step=row["step"], format_version=1)
     return None

@@ -13,6 +13,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.files.retries import retried
 from tevent._store.format import head_path, start_path
 from tevent._store.liveness import heartbeat_is_fresh, seems_alive
+from tevent._store.read.catalog import Catalog
 from tevent._store.read.head_reader import HeadReader
 from tevent._store.read.recovery import start_from_rows
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED, Head, StartRecord
@@ -113,6 +114,12 @@ class Roster:
                 if start.time:  # else it was recovered, and its number of workers is a guess
                     count = start.writing_workers
                     by_count[count] = min(by_count[count], start.first_step)
+
+    def catalog(self) -> Catalog:
+        """Lists the files of the writers that have begun."""
+        catalog = Catalog(self.folder)
+        catalog.relist([writer.head for writer in self.writers.values()])
+        return catalog
 
     @property
     def newest_attempt(self) -> int:

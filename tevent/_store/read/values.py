@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from tevent._store.files.folder import RunFolder
-from tevent._store.parquet.tensor_files import Part, most_bytes, read_blob
+from tevent._store.parquet.tensor_files import ROW_GROUP_BYTES, Part, most_bytes, read_blob
 from tevent.exceptions import DamagedRunError, SMDebugTypeError
 
 BlobReader = Callable[[RunFolder, Sequence[Part], memoryview], Iterator[memoryview]]
 
 VALUE_COLUMNS = ("name", "step", "dtype", "shape", "numel", "digest", "data", "blob_parts")
+WHOLE_BYTES = 64 << 20
 
 
 def has_value(row: Mapping[str, Any]) -> bool:
@@ -39,35 +40,67 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def _describe(folder: RunFolder, row: Mapping[str, Any]) -> str:
+    return f"{row['name']!r} at step {row['step']} of {folder.url}"
+
+
+def _checked_size(
+    folder: RunFolder, row: Mapping[str, Any], pieces: Iterable[memoryview], size: int | None
+) -> int:
+    """Counts the bytes, and raises unless they have the row's digest and, if given, that size."""
+    hasher, filled = xxhash.xxh3_64(), 0
+    for piece in pieces:
+        hasher.update(piece)
+        filled += len(piece)
+    if size not in (None, filled) or hasher.intdigest() != row["digest"] % 2**64:
+        files = "".join(sorted({f", in {part['file']}," for part in row["blob_parts"] or ()}))
+        raise DamagedRunError(
+            f"the bytes of {_describe(folder, row)}{files} are not those that were recorded"
+        )
+    return filled
+
+
 def read_value(
     folder: RunFolder, row: Mapping[str, Any], read: BlobReader = read_blob
 ) -> NDArray[Any]:
     """A fresh, writable array, checked against the row's digest."""
-    what = f"{row['name']!r} at step {row['step']} of {folder.url}"
     inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
     dtype = np.dtype(np.uint8) if is_text else numpy_dtype(row["dtype"])
     room = most_bytes(folder, parts) if inline is None else len(inline)
     size = room if is_text else row["numel"] * dtype.itemsize
     if not 0 <= size <= room or math.prod(row["shape"]) != row["numel"]:
-        raise DamagedRunError(
-            f"{what} claims the shape {row['shape']}, which its bytes cannot have"
-        )
+        claim = f"claims the shape {row['shape']}, which its bytes cannot have"
+        raise DamagedRunError(f"{_describe(folder, row)} {claim}")
 
     raw = np.empty(size, np.uint8)
     if inline is not None:
         raw[:] = np.frombuffer(inline, np.uint8, size)
 
-    def fill() -> tuple[int, int]:
-        hasher, filled = xxhash.xxh3_64(), 0
-        for stretch in [raw.data] if inline is not None else read(folder, parts, raw.data):
-            hasher.update(stretch)
-            filled += len(stretch)
-        return filled, hasher.intdigest()
+    def fill() -> int:
+        pieces = [raw.data] if inline is not None else read(folder, parts, raw.data)
+        return _checked_size(folder, row, pieces, None if is_text else size)
 
-    filled, digest = folder.reading(fill)
-    if (filled != size and not is_text) or digest != row["digest"] % 2**64:
-        files = "".join(sorted({f", in {part['file']}," for part in parts or ()}))
-        raise DamagedRunError(f"the bytes of {what}{files} are not those that were recorded")
+    filled = folder.reading(fill)
     if is_text:
         return np.array(json.loads(raw[:filled].tobytes()), dtype=str).reshape(row["shape"])
     return raw.view(dtype).reshape(row["shape"])
+
+
+def read_in_pieces(folder: RunFolder, row: Mapping[str, Any]) -> Iterator[NDArray[Any]]:
+    """Yields a numeric tensor's elements in order, as flat arrays, in bounded memory.
+
+    Each array is valid until the next is taken. The digest is checked before the first is given, so
+    a tensor above `WHOLE_BYTES` is read twice.
+    """
+    dtype = numpy_dtype(row["dtype"])
+    if (size := row["numel"] * dtype.itemsize) <= WHOLE_BYTES:
+        yield read_value(folder, row).reshape(-1)
+        return
+    memory = np.empty(ROW_GROUP_BYTES, np.uint8).data
+
+    def pieces() -> Iterator[memoryview]:
+        for part in row["blob_parts"] or ():
+            yield from read_blob(folder, [part], memory)
+
+    _checked_size(folder, row, pieces(), size)
+    yield from (np.frombuffer(piece, dtype) for piece in pieces())

@@ -45,6 +45,5 @@ def training_has_ended(
     if not roster.writers:
         folder.create()
         id, now = secrets.token_hex(8), time.time()
-        start = StartRecord(id, "worker_0", 0, 0, 1, 1, 0, {}, now, [], {})
-        folder.add(start_path(id), records.encode(start))
+        folder.add(start_path(id), records.encode(StartRecord.plain(id, 0, 1, now)))
         folder.add(head_path(id), records.encode(Head(id, {}, 0, now, FINISHED, started=True)))

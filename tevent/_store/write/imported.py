@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,8 @@ from tevent._store import records
 from tevent._store.files.content import Content
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import EVENTS, EVENTS_SCHEMA, FOLDERS, EventFile, head_path, start_path
-from tevent._store.parquet.event_files import write_events
+from tevent._store.parquet.columns import with_column
+from tevent._store.parquet.event_files import events_content
 from tevent._store.records import FileRecord, Head, StartRecord
 from tevent._store.write.uploads import Uploads
 from tevent.exceptions import SMDebugValueError
@@ -47,16 +48,16 @@ class ImportedRun:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        is_whole = False
-        try:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._undo)
             if kind is None:
                 for head in self.heads:
                     self.send(head_path(head.writer), records.encode(head))
-                is_whole = True
-        finally:
-            if not is_whole:
-                with contextlib.suppress(OSError):
-                    self.folder.remove(reversed(self._written))
+                on_failure.pop_all()
+
+    def _undo(self) -> None:
+        with contextlib.suppress(OSError):
+            self.folder.remove(reversed(self._written))
 
     def send(self, path: str, content: Content) -> None:
         self._written.append(path)
@@ -139,19 +140,9 @@ class ImportedWorker:
         self, workers: int, collections: list[dict[str, Any]], environment: dict[str, Any]
     ) -> None:
         self._store_rows()
-        start = StartRecord(
-            writer=self._id,
-            worker=self.name,
-            rank=self._rank,
-            attempt=0,
-            world_size=workers,
-            writing_workers=workers,
-            first_step=0,
-            mode_steps={},
-            time=self._first_time / 1e6 if self._first_time else time.time(),
-            collections=collections,
-            environment=environment,
-        )
+        began = self._first_time / 1e6 if self._first_time else time.time()
+        start = StartRecord.plain(self._id, self._rank, workers, began)
+        start = replace(start, collections=collections, environment=environment)
         self._run.send(start_path(self._id), records.encode(start))
         self.head.heartbeat = time.time()
         self._run.heads.append(self.head)
@@ -174,13 +165,11 @@ class ImportedWorker:
             return
         recorded = pa.table(pa.record_batch(self._recorder.take()))
         for column, stamps in self._stamps.items():
-            index, field = EVENTS_SCHEMA.get_field_index(column), EVENTS_SCHEMA.field(column)
-            recorded = recorded.set_column(index, field, pa.array(stamps, field.type))
+            stamped = pa.array(stamps, EVENTS_SCHEMA.field(column).type)
+            recorded = with_column(recorded, column, stamped)
             stamps.clear()
         tables = [recorded, pa.Table.from_pylist(self._summaries, EVENTS_SCHEMA)]
         record = FileRecord(head.last_ended_step, head.mode_steps)
-        self._run.send(
-            EventFile(EVENTS, self._id, self._stored_rows, head.last_seq).path,
-            functools.partial(write_events, tables=tables, record=record, compression=None),
-        )
+        file = EventFile(EVENTS, self._id, self._stored_rows, head.last_seq)
+        self._run.send(file.path, events_content(tables, record))
         self._summaries, self._stored_rows = [], head.last_seq + 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from collections import deque
 from typing import Any
@@ -28,7 +27,7 @@ from tevent._store.format import (
 )
 from tevent._store.heads import head_numbers
 from tevent._store.liveness import HEARTBEAT_SECONDS, this_process
-from tevent._store.parquet.event_files import write_events
+from tevent._store.parquet.event_files import events_content
 from tevent._store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
 from tevent._store.write.delivery import Delivery, RunDeleted
 from tevent._store.write.merger import Merger
@@ -141,10 +140,7 @@ class Publisher:
     def _store_no_events(self, record: FileRecord) -> None:
         with contextlib.suppress(OSError, DamagedRunError):
             if not self._folder.list(EVENTS):
-                content = functools.partial(
-                    write_events, tables=[], record=record, compression=None
-                )
-                self.delivery.send_replacement(NO_EVENTS, content)
+                self.delivery.send_replacement(NO_EVENTS, events_content([], record))
 
     def _give_up(self) -> None:
         """Counts the files that were only in memory, and tells readers if the store lets it."""
@@ -186,7 +182,7 @@ class Publisher:
         rows = self._outbox.release(recorder.take(), hold_seconds) if recorder else None
         self.uploads.settle()
         failure = self._store_meta()
-        self._store_signals()
+        self._store_firings_and_stop()
         while self.unrecorded:
             count, cause = self.unrecorded.popleft()
             self.head.rows_dropped += count
@@ -236,7 +232,7 @@ class Publisher:
             self._stored_collections = collections
         return None
 
-    def _store_signals(self) -> None:
+    def _store_firings_and_stop(self) -> None:
         if not self.start:
             return
         files = []
@@ -250,8 +246,7 @@ class Publisher:
                 warn_safely(f"cannot store {path}: {self._folder.describe(error)}")
 
     def _store_live(self, file: EventFile, rows: pa.Table, record: FileRecord) -> None:
-        content = functools.partial(write_events, tables=[rows], record=record, compression=None)
-        if error := self._try_to_send(file.path, content):
+        if error := self._try_to_send(file.path, events_content([rows], record)):
             self._drop(file, error)
         else:
             self._merger.add(file, rows.get_total_buffer_size(), record)
@@ -259,9 +254,9 @@ class Publisher:
     def _drop(self, file: EventFile, cause: Exception) -> None:
         ranges = self.head.dropped_ranges
         if ranges and ranges[-1][1] + 1 == file.first_seq:
-            ranges[-1][1] = file.last_seq
+            ranges[-1] = ranges[-1][0], file.last_seq
         else:
-            ranges.append([file.first_seq, file.last_seq])
+            ranges.append(file.seqs)
         self.head.rows_dropped += file.last_seq - file.first_seq + 1
         self._note_loss(cause)
 

@@ -112,17 +112,15 @@ class Settling:
 
     def _check_no_rival(self, target: EventFile) -> None:
         """Stops the copies of the same rows that are staged, and looks for those that arrived."""
+
+        def is_rival(file: EventFile | None) -> bool:
+            return bool(file and file != target and file.overlaps(target))
+
         for name in self._folder.list(STAGING):
-            rival = EventFile.parse(target.folder, name.rsplit(".", 2)[0])
-            if (
-                rival
-                and rival != target
-                and rival.writer == target.writer
-                and rival.overlaps(target)
-            ):
+            if is_rival(EventFile.parse(target.folder, name.rsplit(".", 2)[0])):
                 self._folder.remove([f"{STAGING}/{name}"])
         for file in list_event_files(self._folder, [EVENTS, ABANDONED]).keys() - self._files:
-            if file != target and file.writer == target.writer and file.overlaps(target):
+            if is_rival(file):
                 raise Overtaken(f"{file.path} has appeared")
 
     def _settle(self, writer: Writer, files: list[EventFile]) -> None:
@@ -170,9 +168,7 @@ class Settling:
         if is_unconfirmed(file, head) and all(f.last_seq <= last_seq for f in self._files):
             last_seq = head.last_seq
         others = [f for f in self._files if f.overlaps(file) and self._is_sound(f)]
-        spans = [(f.first_seq, f.last_seq) for f in others] + [
-            (a, b) for a, b in head.dropped_ranges
-        ]
+        spans = [f.seqs for f in others] + head.dropped_ranges
         if not uncovered((file.first_seq, last_seq), spans):
             del self.damage[file]
             self._placed.remove(file)
@@ -188,8 +184,7 @@ class Settling:
         )
 
     def _unplaced(self, first: EventFile, last: EventFile) -> list[tuple[int, int]]:
-        placed = ((file.first_seq, file.last_seq) for file in self._placed)
-        return uncovered((first.first_seq, last.last_seq), placed)
+        return uncovered((first.first_seq, last.last_seq), (file.seqs for file in self._placed))
 
     def _targets(self, sources: list[EventFile]) -> Iterator[EventFile]:
         """A file for each run of rows that go to one folder."""
@@ -254,7 +249,7 @@ class Settling:
             for file in filter(target.overlaps, sources):
                 for rows in read_source(self._folder, file, self._schema):
                     if file.first_seq < target.first_seq or file.last_seq > target.last_seq:
-                        rows = within(rows, {"seq": (target.first_seq, target.last_seq)})
+                        rows = within(rows, {"seq": target.seqs})
                     yield rows if self._writer.start.format_version > 1 else _from_format_1(rows)
 
         write_events(sink, tables(), record, self._compression, schema=self._schema)
