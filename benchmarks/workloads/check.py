@@ -14,7 +14,7 @@ from benchmarks.harness import Settings, in_turn, scratch, seconds
 from benchmarks.results import Report, verify
 from tevent.exceptions import TeventWarning
 from tevent.rules import Firing
-from tevent.rules._checking import DEFAULT_RULES, RunCheck
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck
 
 LAYERS = 100
 ROWS_PER_STEP = 2 * LAYERS + 1
@@ -46,7 +46,7 @@ def record(out_dir: str, steps: int, rules: Sequence[str] = ()) -> None:
 
 def check(out_dir: str, steps: int, rules: Sequence[str]) -> None:
     found: list[Firing] = []
-    RunCheck(tevent.create_trial(out_dir), rules, found=found.extend).poll()
+    RunCheck(tevent.create_trial(out_dir), rules, announce=found.append).poll()
     fired = [(firing.rule, firing.step) for firing in found]
     verify(fired == [("ExplodingTensor", steps - 1)], "the one NaN was found, and nothing else")
 

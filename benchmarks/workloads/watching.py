@@ -11,7 +11,7 @@ from unittest import mock
 from benchmarks.harness import Settings, in_turn, seconds
 from benchmarks.results import Report, verify
 from benchmarks.workloads.training import Training
-from tevent._watching.runner import RuleRunner
+from tevent.hook._rule_runner import RuleRunner
 from tevent.pytorch._snapshots import Snapshots
 
 # The targets are random, so some gradients do fall under the default threshold.

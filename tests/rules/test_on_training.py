@@ -12,7 +12,7 @@ from tests.rules.training import CLASSES, Job, at_step  # noqa: E402
 from tests.rules.verdicts import firings, steps_of  # noqa: E402
 from tevent.exceptions import InsufficientInformationForRuleInvocation  # noqa: E402
 from tevent.rules import SimilarAcrossRuns  # noqa: E402
-from tevent.rules._checking import DEFAULT_RULES, RunCheck  # noqa: E402
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck  # noqa: E402
 from tevent.rules._specs import BUILT_IN  # noqa: E402
 
 STATISTICS = {"reduction_config": tevent.ReductionConfig()}
@@ -48,11 +48,10 @@ def healthy(tmp_path_factory):
 
 
 def default_firings(trial):
-    found = []
-    check = RunCheck(trial, found=found.extend)
+    check = RunCheck(trial)
     check.poll()
-    assert [outcome.error for outcome in check.outcomes if outcome.error] == []
-    return found
+    assert [rule._ledger.error for rule in check.rules if rule._ledger.error] == []
+    return sorted((f for rule in check.rules for f in rule._ledger.kept), key=lambda f: f.step)
 
 
 def test_all_rules_are_tried_on_healthy_training():

@@ -11,6 +11,7 @@ from tevent._session.counters import GLOBAL, counters_at
 from tevent._session.environment import describe_environment
 from tevent._session.ranks import Rank, current_rank
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.spooled import spooled_files
 from tevent._store.liveness import is_gone
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import status_of
@@ -22,7 +23,7 @@ from tevent._store.write.attempts import (
     refuse_finished,
 )
 from tevent._store.write.options import StoreOptions
-from tevent._store.write.spool import has_ended_in_spool, send_spooled, spooled_files
+from tevent._store.write.spool import has_ended_in_spool, send_spooled
 from tevent._store.write.writer import RunWriter
 from tevent.exceptions import StoreUnavailable
 
@@ -91,7 +92,7 @@ class Attempt:
             self.writer = RunWriter(self.folder, self._options)
 
     def _send_earlier_spools(self) -> None:
-        """Stores the files that this worker's earlier attempts left on this machine in an outage."""
+        """Stores what this worker's earlier attempts left on this machine in an outage."""
         for id, head in list(self._roster.heads.items()):
             if writer := self._roster.writers.get(id):
                 is_own = writer.start.rank == self.rank.index

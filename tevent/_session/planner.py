@@ -15,9 +15,10 @@ from tevent.config._collection import (
     Collection,
     CollectionKeys,
     CollectionManager,
+    collection_names,
 )
-from tevent.config._edits import clock
 from tevent.config._selection import Selection, resolved
+from tevent.config._snapshot import Snapshot
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import InvalidCollectionConfiguration, TeventWarning
 
@@ -35,7 +36,7 @@ def _selects_nothing(collection: Collection) -> bool:
 class Settings(Protocol):
     """The attributes of a hook that say what to record."""
 
-    collection_manager: CollectionManager
+    collection_manager: Any
     include_collections: Any
     save_all: Any
     save_config: Any
@@ -55,7 +56,7 @@ class Planner:
         """Whether a layer's outputs, `<prefix>_<k>`, may be losses."""
         self.has_new_names = False
         """Whether `enrol` has added a name since the last call of `documents`."""
-        self._planned_at = -1
+        self._snapshot = Snapshot()
         self._has_own_patterns = False
         self._plans: dict[int, Plan] = {}
         self._matched: set[str] = set()
@@ -65,27 +66,28 @@ class Planner:
 
     def is_stale(self) -> bool:
         """Whether the script has edited the settings since the last `update`."""
-        return self._planned_at != clock.count
+        return self._snapshot.has_changed()
 
     def update(self) -> None:
         settings = self.settings
         collections = settings.collection_manager.collections
-        included = [*settings.include_collections, CollectionKeys.LOSSES]
+        included = collection_names([settings.include_collections, CollectionKeys.LOSSES])
         for name in (*included, CollectionKeys.DEFAULT, CollectionKeys.ALL):
             settings.collection_manager.get(name)
         if settings.save_all or CollectionKeys.ALL in included:
             collections[CollectionKeys.ALL].include(".*")
+        snapshot = Snapshot(settings)
         save_config, reduction_config = settings.save_config, settings.reduction_config
-        snapshot = {
+        copies = {
             name: resolved(own, self._layer_patterns(own), save_config, reduction_config)
             for name, own in collections.items()
         }
         implied = collections.keys() - OPT_IN_PATTERNS.keys() if settings.save_all else set()
         draws_histograms = settings.tensorboard_dir is not None and not settings.dry_run
-        self.selection = Selection(snapshot, {*included, *implied}, draws_histograms)
+        self.selection = Selection(copies, {*included, *implied}, draws_histograms)
         self.gives_loss = functools.cache(self.selection.gives_loss)
         self._has_own_patterns = self._selects_single_tensors()
-        self._planned_at = clock.count
+        self._snapshot = snapshot
         self.forget_plans()
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
-from tevent._session import arguments, lifetime
+from tevent._session import lifetime
 from tevent._session.attempt import Attempt
 from tevent._session.clock import Clock
 from tevent._session.counters import GLOBAL, advanced, counters_before
@@ -21,7 +21,8 @@ from tevent._session.sink import Sink
 from tevent._warnings import warn_safely
 from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
-from tevent.exceptions import SMDebugValueError
+from tevent.config._validators import tensor_name
+from tevent.exceptions import SMDebugError, SMDebugValueError
 
 _L = TypeVar("_L", bound=Listener)
 _EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
@@ -183,7 +184,7 @@ class Session:
             name: The script's name for it.
             nested: A tensor, or tuples, lists, dicts and dataclasses of them.
         """
-        prefix = f"{arguments.tensor_name(name)}_output"
+        prefix = f"{tensor_name(name)}_output"
         if plan := self.plan_for_saving():
             self.record_layer(plan, prefix, "output", nested)
 
@@ -198,7 +199,7 @@ class Session:
         try:
             request = self._scalars[name]
         except (KeyError, TypeError):
-            full_name = f"scalar/{arguments.tensor_name(name)}"
+            full_name = f"scalar/{tensor_name(name)}"
             request = self._scalars[name] = Request(full_name, "scalar", keep=True)
         number = value if type(value) is float else self.sink.number(name, value)
         if number is not None and (self.clock.in_step or self.plan_for_saving()):
@@ -381,7 +382,10 @@ class Session:
         if doubt := clock.doubt_about_last_step():
             warn_safely(doubt)
         if self.planner.is_stale() or self.planner.has_new_names:
-            self.replan()
+            try:
+                self.replan()
+            except SMDebugError as error:  # a bad edit in place must not cost the last step
+                warn_safely(f"while closing the hook: {error}")
         # A restart that did nothing leaves the earlier attempt as it is.
         if attempt.writer and not attempt.begun and not attempt.continuation.attempt:
             self._begin_attempt(None)

@@ -16,11 +16,17 @@ from tevent._session.sources import asnumpy, bytes_reached, refuse_storage
 from tevent._warnings import warn_safely
 from tevent.adapter._names import unused_label
 from tevent.adapter._trainer import TrainerLink
+from tevent.config._modes import checked_mode
+from tevent.config._naming import FINAL
+from tevent.config._spelling import did_you_mean
+from tevent.config._validators import flag as checked_flag
+from tevent.config._validators import text as checked_text
 from tevent.hook import Hook
 from tevent.hook._capture import NonfiniteCapture
 from tevent.hook._hook import current_hook, del_hook, set_hook
 
 __all__ = [
+    "FINAL",
     "Clock",
     "Hook",
     "Listener",
@@ -33,8 +39,12 @@ __all__ = [
     "TrainerLink",
     "asnumpy",
     "bytes_reached",
+    "checked_flag",
+    "checked_mode",
+    "checked_text",
     "current_hook",
     "del_hook",
+    "did_you_mean",
     "leaves_of_type",
     "refuse_storage",
     "require",

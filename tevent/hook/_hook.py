@@ -8,32 +8,39 @@ from types import TracebackType
 from typing import Any, ClassVar, TypeVar
 
 from tevent._devices.paths import wanted_path
-from tevent._session import arguments, lifetime
+from tevent._session import lifetime
 from tevent._session.attempt import Attempt
 from tevent._session.counters import counters_of_state, whole_number
 from tevent._session.nested import named_leaves
 from tevent._session.session import Session
 from tevent._session.sink import Sink
 from tevent._store.files.folder import Location, RunFolder
+from tevent._store.write.options import StoreOptions
 from tevent._tensorboard import destination, sagemaker_arguments
-from tevent.config import _literals
-from tevent.config._collection import (
-    LOSS_REGEX,
+from tevent.config import (
     Collection,
     CollectionKeys,
     CollectionManager,
+    ModeKeys,
+    ReductionConfig,
+    _validators,
+)
+from tevent.config._collection import (
+    LOSS_REGEX,
     checked_reduction_config,
+    collection_name,
+    collection_names,
 )
 from tevent.config._document import ConfigSource, read_config
-from tevent.config._edits import Setting
-from tevent.config._hook_settings import HookSettings
-from tevent.config._json_file import config_file_path, read_hook_settings
-from tevent.config._modes import ModeKeys, checked_mode
-from tevent.config._reductions import ReductionConfig
+from tevent.config._modes import checked_mode
+from tevent.config._options import HookSettings, checked_options
+from tevent.config._sagemaker import config_file_path, read_hook_settings
+from tevent.config._schedule import as_save_config
+from tevent.config._snapshot import Setting
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
 from tevent.hook._capture import NonfiniteCapture
 from tevent.hook._export import Export
-from tevent.hook._rules import Rules
+from tevent.hook._rules import Rules, checked_specs
 from tevent.hook._sagemaker import find_checkpoints
 from tevent.hook._stops import Stop
 
@@ -85,10 +92,11 @@ class Hook:
     sink_class: ClassVar[type[Sink]] = Sink
     loss_regex: ClassVar[str] = LOSS_REGEX
 
-    save_config = Setting(arguments.save_config)
+    save_config = Setting(as_save_config)
     reduction_config = Setting(checked_reduction_config)
-    include_collections = Setting(arguments.collection_names)
-    save_all = Setting(_literals.flag)
+    include_collections = Setting(collection_names)
+    save_all = Setting(_validators.flag)
+    collection_manager = Setting[CollectionManager](lambda manager, name: manager)
 
     def __init__(
         self,
@@ -118,37 +126,47 @@ class Hook:
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
         folder = RunFolder(out_dir, storage_options)
         self.out_dir = os.path.expanduser(os.fspath(out_dir))
-        self.dry_run = _literals.flag(dry_run, "dry_run")
+        options = checked_options(
+            dry_run=dry_run,
+            include_workers=include_workers,
+            resume=resume,
+            on_error=on_error,
+            sync_stop=sync_stop,
+            capture_on_nonfinite=capture_on_nonfinite,
+        )
+        store_options = checked_options(
+            flush_seconds=flush_seconds,
+            max_buffer_bytes=max_buffer_bytes,
+            compression=compression,
+            fsync=fsync,
+        )
+        self.dry_run = options["dry_run"]
         self.save_config = save_config
         self.reduction_config = reduction_config
         self.save_all = save_all
-        self.include_workers = arguments.choice(include_workers, "include_workers", ("one", "all"))
+        self.include_workers = options["include_workers"]
 
         self.collection_manager = CollectionManager(loss_regex=self.loss_regex)
-        included = [*arguments.flattened(include_collections), CollectionKeys.LOSSES]
+        included = [*_validators.flattened(include_collections), CollectionKeys.LOSSES]
         if include_regex:
             self.get_collection(CollectionKeys.DEFAULT).include(include_regex)
             included.append(CollectionKeys.DEFAULT)
         self.include_collections = included
         for collection in included:
-            self.collection_manager.add(collection)  # type: ignore[arg-type]
+            self.collection_manager.add(collection)
 
         self.tensorboard_dir = destination(out_dir, export_tensorboard, tensorboard_dir)
-        options = arguments.store_options(flush_seconds, max_buffer_bytes, compression, fsync)
-        resume = _literals.flag(resume, "resume")
-        strict = arguments.choice(on_error, "on_error", ("warn", "raise")) == "raise"
-        rules = arguments.rule_specs(rules)
-        sync_stop = _literals.flag(sync_stop, "sync_stop")
-        captures = _literals.flag(capture_on_nonfinite, "capture_on_nonfinite")
+        rules = checked_specs(rules)
         wanted_path()  # a wrong setting raises now, and not at each tensor
         exported_to = None if self.dry_run else self.tensorboard_dir
         checkpoints = find_checkpoints(folder.root, exported_to)
+        all_workers, strict = self.include_workers == "all", options["on_error"] == "raise"
 
         # Nothing touches the store before this, so a wrong argument leaves no run behind.
-        attempt = Attempt(folder, options, self.include_workers == "all", resume)
+        attempt = Attempt(folder, StoreOptions(**store_options), all_workers, options["resume"])
         session = self.session = Session(self, attempt, self.sink_class, strict)
-        self._stop = Stop(session, sync_stop)
-        if captures:  # before the rules, which judge its rows too
+        self._stop = Stop(session, options["sync_stop"])
+        if options["capture_on_nonfinite"]:  # before the rules, which judge its rows too
             session.listen(NonfiniteCapture(session))
         if rules:  # before the stop, so that a rule's stop applies at once
             session.listen(Rules(session, rules, self._stop.request))
@@ -292,12 +310,12 @@ class Hook:
             >>> with Hook("runs/tensor") as hook:
             ...     hook.save_tensor("labels", [3, 1, 4])
         """
-        session, name = self.session, arguments.tensor_name(tensor_name)
+        session, name = self.session, _validators.tensor_name(tensor_name)
         if type(collections_to_write) is str:
             collections: tuple[str, ...] = (collections_to_write,)
         else:
-            given = arguments.flattened(collections_to_write)
-            collections = tuple(map(arguments.collection_name, given)) or (CollectionKeys.DEFAULT,)
+            given = _validators.flattened(collections_to_write)
+            collections = tuple(map(collection_name, given)) or (CollectionKeys.DEFAULT,)
         if tensor_value is None:
             session.warn_once(("skipped", name), f"{name!r} is not recorded: its value is None")
             return
@@ -319,14 +337,14 @@ class Hook:
             >>> with Hook("runs/tensors") as hook:
             ...     hook.save_tensors({"dense": {"kernel": 0.5}})  # saved as dense.kernel
         """
-        collections = list(arguments.flattened(collections_to_write))
+        collections = list(_validators.flattened(collections_to_write))
         for name, value in named_leaves(nested):
             if value is nested:
                 raise SMDebugTypeError(
                     f"save_tensors takes a dict, list or dataclass, not a {type(nested).__name__}; "
                     "save_tensor takes one tensor"
                 )
-            self.save_tensor(name, value, collections)  # type: ignore[arg-type]
+            self.save_tensor(name, value, collections)
 
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None

@@ -10,7 +10,18 @@ from tevent._session.listener import Listener
 from tevent._session.session import Session
 
 if TYPE_CHECKING:
-    from tevent._watching.runner import RuleRunner
+    from tevent.hook._rule_runner import RuleRunner
+
+
+def checked_specs(value: object) -> list[object]:
+    """One rule, or several. Their faults show now, though they are bound at the first step."""
+    specs = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if specs:
+        from tevent.rules._specs import check_spec
+
+        for spec in specs:
+            check_spec(spec)
+    return specs
 
 
 class Rules(Listener):
@@ -21,7 +32,7 @@ class Rules(Listener):
         self._runner: RuleRunner | None = None
 
     def attempt_began(self) -> None:
-        from tevent._watching.runner import RuleRunner  # only a hook with rules pays for it
+        from tevent.hook._rule_runner import RuleRunner  # only a hook with rules pays for it
 
         recorder, writer = self._sink.recorder, self._sink.attempt.writer
         if writer and isinstance(recorder, Recorder):

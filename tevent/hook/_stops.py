@@ -45,7 +45,8 @@ class Stop(Listener):
                 writer.request_stop(reason)
 
     def _wanted(self) -> str | None:
-        writer = self._attempt.writer
+        # After going back, the writer is still the old attempt's until the next step.
+        writer = self._attempt.writer if self._attempt.begun else None
         return self._own or (writer.requested_stop if writer else None)
 
     @property

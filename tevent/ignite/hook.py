@@ -11,7 +11,7 @@ import ignite.distributed as idist
 from ignite.engine import Engine
 
 from tevent import adapter, pytorch
-from tevent.config import ModeKeys, checked_mode
+from tevent.config import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.ignite._engines import Engines
 from tevent.ignite._handlers import Handlers
@@ -81,13 +81,13 @@ class Hook(pytorch.Hook):
         if any(other.engine is engine for other in engines.attached):
             raise SMDebugValueError("the hook is already attached to this engine")
         guess = ModeKeys.EVAL if engines.trainers() else ModeKeys.TRAIN
-        chosen = guess if mode is None else checked_mode(mode)
-        tag = chosen.name.lower() if tag is None else _literals.text(tag, "tag")
+        chosen = guess if mode is None else adapter.checked_mode(mode)
+        tag = chosen.name.lower() if tag is None else adapter.checked_text(tag, "tag")
         if any(other.tag == tag for other in engines.attached):
             raise SMDebugValueError(
                 f"another engine's results are already named {tag!r}; give this one its own tag"
             )
-        closes = chosen is ModeKeys.TRAIN if close is None else _literals.flag(close, "close")
+        closes = chosen is ModeKeys.TRAIN if close is None else adapter.checked_flag(close, "close")
         handlers = Handlers(engines, engine, chosen, tag, closes)
         handlers.mode_is_guessed = mode is None
         engines.add(handlers)

@@ -6,7 +6,7 @@ from mxnet.gluon import Block
 from mxnet.gluon.loss import Loss
 
 from tevent import adapter
-from tevent.config import MXNET_LOSS_REGEX, CollectionKeys
+from tevent.config import CollectionKeys
 from tevent.mxnet._blocks import Blocks
 from tevent.mxnet._names import checked_block
 from tevent.mxnet._parameters import Parameters
@@ -30,7 +30,7 @@ class Hook(adapter.Hook):
     """
 
     sink_class = MXNetSink
-    loss_regex = MXNET_LOSS_REGEX
+    loss_regex = r"loss(?:\d+|.)_(?!input).*output"  # Gluon numbers its blocks, as in l2loss0
 
     def add_listeners(self, session: adapter.Session) -> None:
         self._blocks = session.listen(Blocks(session))

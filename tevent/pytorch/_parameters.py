@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from tevent.adapter import Listener, NonfiniteCapture, Plan, Request, Session
-from tevent.config import FINAL, CollectionKeys
+from tevent.adapter import FINAL, Listener, NonfiniteCapture, Plan, Request, Session
+from tevent.config import CollectionKeys
 from tevent.pytorch._due import DueParameters, due_parameters
 from tevent.pytorch._memory import require_memory
 from tevent.pytorch._models import Models

@@ -10,27 +10,25 @@ import pyarrow.compute as pc
 
 from tevent._store import records
 from tevent._store.files.folder import Location, RunFolder
-from tevent._store.firings import firing_paths, read_firings
+from tevent._store.files.spooled import spool_folder, spooled_files
 from tevent._store.format import (
     EVENTS,
     HEADS,
     LIVE,
     NO_EVENTS,
-    TENSOR_FILE_PATH,
-    TENSORS,
     EventFile,
     collections_path,
 )
 from tevent._store.heads import head_numbers
 from tevent._store.parquet.event_files import read_whole
-from tevent._store.parquet.tensor_files import check_whole
+from tevent._store.parquet.tensor_files import check_whole, tensor_paths
 from tevent._store.read.catalog import Catalog, by_writer, gaps, list_event_files
+from tevent._store.read.firings import firing_paths, read_firings
+from tevent._store.read.misplaced import misplaced_files
 from tevent._store.read.roster import Roster
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.read.values import VALUE_COLUMNS, read_value
 from tevent._store.records import FAILED, FINISHED, RUNNING
-from tevent._store.write.settling import misplaced_files
-from tevent._store.write.spool import spool_folder, spooled_files
 from tevent._store.write.writer import flush_writers_of
 from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
 
@@ -80,10 +78,10 @@ class _Verifier:
         self._result = Verification(roster.status())
         self._blobs: set[str] = set()
         self._tensor_files: set[str] = set()
+        self._column_sets: set[frozenset[str]] = set()
 
     def run(self) -> Verification:
-        catalog, result = Catalog(self._folder), self._result
-        catalog.relist([writer.head for writer in self._roster.writers.values()], thorough=True)
+        catalog, result = self._roster.catalog(), self._result
         result.problems += self._roster.damage.values()
         for path, content in self._folder.read_many(firing_paths(self._folder)).items():
             try:
@@ -91,14 +89,12 @@ class _Verifier:
             except DamagedRunError as error:
                 result.problems.append(str(error))
         result.problems += self._accounts(catalog)
-        groups = RowGroups(self._folder)
-        groups.relist(catalog.sizes)
         files = [file for files in catalog.files.values() for file in files]
         # Live files first, since they are the ones that vanish.
         for file in sorted(files, key=lambda file: file.folder != LIVE):
             result.files += 1
             try:
-                result.problems += self._event_file(file, groups)
+                result.problems += self._event_file(file, catalog.groups)
             except DamagedRunError as error:
                 result.problems.append(str(error))
             except FileNotFoundError:
@@ -106,24 +102,23 @@ class _Verifier:
                     raise _Merged from None
                 result.problems.append(f"{self._folder.url}/{file.path} cannot be opened")
         try:
-            self._judge_plain_reading(catalog, groups)
+            self._judge_plain_reading(catalog)
         except FileNotFoundError:
             raise _Merged from None
-        for name in self._folder.list(TENSORS):
-            if TENSOR_FILE_PATH.fullmatch(f"{TENSORS}/{name}"):
-                result.files += 1
-                try:
-                    check_whole(self._folder, f"{TENSORS}/{name}")
-                except DamagedRunError as error:
-                    if f"{TENSORS}/{name}" in self._tensor_files:
-                        result.problems.append(str(error))
-                    else:  # a kill has cut it short, on a store without a rename
-                        result.notes.append(f"no row needs it, but {error}")
+        for path in tensor_paths(self._folder):
+            result.files += 1
+            try:
+                check_whole(self._folder, path)
+            except DamagedRunError as error:
+                if path in self._tensor_files:
+                    result.problems.append(str(error))
+                else:  # a kill has cut it short, on a store without a rename
+                    result.notes.append(f"no row needs it, but {error}")
         result.problems = list(dict.fromkeys(result.problems))
         result.blobs = len(self._blobs)
         return result
 
-    def _judge_plain_reading(self, catalog: Catalog, groups: RowGroups) -> None:
+    def _judge_plain_reading(self, catalog: Catalog) -> None:
         """That events/ is the run is promised once that has ended, and from format 2 on."""
         roster, result, listed = self._roster, self._result, by_writer(catalog.sizes)
         formats = {writer.start.format_version for writer in roster.writers.values()}
@@ -132,7 +127,7 @@ class _Verifier:
         current = [writer for writer in roster.current() if writer]
         for id, writer in roster.writers.items():
             who = f"{writer.start.worker} (writer {id})"
-            misplaced = misplaced_files(writer, listed.get(id, []), groups)
+            misplaced = misplaced_files(writer, listed.get(id, []), catalog.groups)
             faults = []
             if missed := [f for f in catalog.files.get(id, []) if f.folder == LIVE]:
                 rows = sum(file.last_seq - file.first_seq + 1 for file in missed)
@@ -148,6 +143,11 @@ class _Verifier:
                 writer.head.status != RUNNING or writer not in current
             )
             (result.problems if is_promised and is_closed else result.notes).extend(faults)
+        if len(self._column_sets) > 1:
+            result.notes.append(
+                "the files of events/ differ in their columns, so plain readers may fail or drop "
+                "some; `tevent repair` adds those that this version of tevent knows"
+            )
         for name in self._folder.list(EVENTS):
             is_ours = EventFile.parse(EVENTS, name) or f"{EVENTS}/{name}" == NO_EVENTS
             if not is_ours and not name.startswith((".", "_")):
@@ -195,13 +195,12 @@ class _Verifier:
                     except (DamagedRunError, SMDebugTypeError) as error:
                         yield str(error)
 
+        if file.folder == EVENTS:
+            self._column_sets.add(frozenset(groups.schema(file).names))
         self._result.rows += len(seqs)
         head = self._roster.heads.get(file.writer)
         expected = set(range(file.first_seq, file.last_seq + 1))
         dropped = (range(first, last + 1) for first, last in (head.dropped_ranges if head else []))
-        if (
-            len(set(seqs)) != len(seqs)
-            or set(seqs) - expected
-            or expected.difference(seqs, *dropped)
-        ):
+        found = set(seqs)
+        if len(found) != len(seqs) or found - expected or expected.difference(found, *dropped):
             yield f"{where} does not hold the rows that its name says, once each"

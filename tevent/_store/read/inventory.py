@@ -10,13 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import EventFile
+from tevent._store.format import EVENTS_SCHEMA, EventFile
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.read.catalog import Catalog
+from tevent._store.read.misplaced import misplaced_files, narrow_files
 from tevent._store.read.roster import Roster, status_of
-from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import RUNNING
-from tevent._store.write.settling import misplaced_files
 from tevent.exceptions import DamagedRunError
 
 _SPAN_BYTES = 32 << 20
@@ -54,16 +53,14 @@ class Inventory:
 
 
 def take_inventory(roster: Roster) -> Inventory:
-    inventory, catalog = Inventory(), Catalog(roster.folder)
     # Judged before the listing, so that a writer found dead has moved its last file.
     running = any(status_of(head) == RUNNING for head in roster.heads.values())
-    catalog.relist([writer.head for writer in roster.writers.values()], thorough=True)
-    groups = RowGroups(roster.folder)
-    groups.relist(catalog.sizes)
+    inventory, catalog = Inventory(), roster.catalog()
     for id, writer in roster.writers.items():
         files = catalog.files.get(id, [])
         try:
-            moving = set(misplaced_files(writer, files, groups) if running else ())
+            narrow = narrow_files(files, catalog.groups) if running else []
+            moving = set(misplaced_files(writer, files, catalog.groups, narrow) if running else ())
         except FileNotFoundError:
             moving = set(files)
         inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
@@ -88,7 +85,8 @@ def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
             wanted = (pc.field("seq") >= next_seq) & (pc.field("seq") <= span.last_seq)
             try:
                 # A file is fetched whole, so it cannot vanish after its first rows.
-                yield from (table.filter(wanted) for table in read_whole(folder, file))
+                for table in read_whole(folder, file):
+                    yield table.select(EVENTS_SCHEMA.names).filter(wanted)
             except FileNotFoundError:
                 pass
             else:
@@ -98,5 +96,5 @@ def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
             raise DamagedRunError(
                 f"no file of {folder.url} holds row {next_seq} of writer {span.writer} any more"
             )
-        catalog.relist([], thorough=True)
+        catalog.relist()
         listings += 1

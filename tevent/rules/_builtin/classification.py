@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tevent.exceptions import SMDebugValueError
-from tevent.rules._builtin.base import BuiltIn, Finding
-from tevent.rules._builtin.parameters import (
+from tevent.config._validators import (
     Count,
     Flag,
     Magnitude,
@@ -23,8 +21,10 @@ from tevent.rules._builtin.parameters import (
     Share,
     Text,
 )
+from tevent.exceptions import SMDebugValueError
+from tevent.rules._builtin.base import BuiltIn, Finding
 from tevent.rules._builtin.selection import Role, Selection
-from tevent.rules._rows import TRAIN, Column, Rows
+from tevent.trials._rows import TRAIN, Column, Rows
 
 _LEAST_FOR_ERROR_RATE = 10
 _LEAST_FOR_CONFUSION = 50

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent._store.format import CAPTURE
 from tevent.analysis._names import (
     LOSS_SCALE,
     STEP_SKIPPED,
@@ -16,11 +15,12 @@ from tevent.analysis._names import (
 )
 from tevent.analysis._overflows import LONGEST_BACKOFF, PERSISTENT
 from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS
+from tevent.config._validators import Flag
 from tevent.rules._builtin.base import Finding, Selective
-from tevent.rules._builtin.parameters import Flag
 from tevent.rules._builtin.selection import EVERYTHING, GRADIENTS, LOSSES
 from tevent.rules._ledger import Verdict
-from tevent.rules._rows import Mask, Rows
+from tevent.trials._rows import Mask, Rows
+from tevent.trials._run import CAPTURE
 
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
 

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from tevent.config._collection import CollectionManager
-from tevent.config._hook_settings import parse_hook_settings
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
+from tevent.config._sagemaker import parse_hook_settings
 from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugValueError, TeventWarning
 
@@ -207,7 +207,7 @@ def test_unknown_keys_warn(doc, message):
         (document({}, "x"), "CollectionParameters must be"),
         ({"LocalPath": ""}, "LocalPath must be"),
         ({"CollectionConfigurations": "weights"}, "must be a list, not 'weights'"),
-        ({"CollectionConfigurations": ["weights"]}, r"\[0\] must be a JSON object"),
+        ({"CollectionConfigurations": ["weights"]}, r"\[0\] must be a dict"),
         ({"CollectionConfigurations": [{}]}, r"\[0\] has no CollectionName"),
     ],
 )

@@ -9,12 +9,12 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tevent.config._modes import ModeKeys
+from tevent.config._validators import Count, Flag, Magnitude, Mode
 from tevent.rules._builtin.base import Finding, Selective
-from tevent.rules._builtin.losses import Loss, Losses
-from tevent.rules._builtin.parameters import Count, Flag, Magnitude, Mode
+from tevent.rules._builtin.loss_series import Loss, Losses
 from tevent.rules._builtin.selection import LOSSES
-from tevent.rules._rows import Rows
 from tevent.trials._index import MODES
+from tevent.trials._rows import Rows
 
 _STANDARD_ERRORS = 4
 _LEAST_PATIENCE = 5

@@ -12,7 +12,6 @@ from tests.runs import eventually, every_step, record_steps
 from tevent.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
-    NoMoreProfilerData,
     RuleEvaluationConditionMet,
     SMDebugError,
     StepUnavailable,
@@ -30,6 +29,7 @@ from tevent.rules import (
     VanishingGradient,
     invoke_rule,
 )
+from tevent.rules._driver import Driver
 from tevent.rules._specs import BUILT_IN, check_spec, rule_from
 
 NAN = float("nan")
@@ -125,13 +125,12 @@ def test_a_rule_that_counts_for_itself_is_not_counted_twice(trial):
     assert (rule.report["RuleTriggered"], rule.report["Violations"]) == (2, 2)
 
 
-@pytest.mark.parametrize("end", [RuleEvaluationConditionMet("R", 2, True), NoMoreProfilerData(0)])
 @pytest.mark.parametrize("method", ["invoke", "invoke_at_step"])
-def test_a_rule_may_end_itself(trial, end, method):
+def test_a_rule_may_end_itself(trial, method):
     def judge(self, step):
         self.seen.append(step)
         if step == 2:
-            raise end
+            raise RuleEvaluationConditionMet("R", 2, True)
 
     invoke_rule(rule := type("Ending", (Above,), {method: judge})(trial))
     assert rule.seen == ([0, 1, 2] if method == "invoke" else [0, 2])
@@ -209,7 +208,7 @@ def test_a_rule_that_always_fires_is_thinned_out(out_dir):
     trial = recorded(out_dir, [{f"x{n}": NAN for n in range(12)}] * 130)
     rule, called = ExplodingTensor(trial, actions=lambda firing: called.append(firing.step)), []
     for step in range(130):
-        rule._check_steps([step])
+        Driver(trial, [rule]).feed([step])
     assert called == list(range(130))
     assert (rule.report["RuleTriggered"], rule.report["Violations"]) == (130, 130 * 12)
     assert [f.step for f in trial.firings()] == sorted([*range(32), 63, 127] * 10)
@@ -220,7 +219,7 @@ def test_firings_that_cannot_be_stored_warn_once(trial, monkeypatch):
     def refuse(firings):
         raise StoreUnavailable("read-only")
 
-    monkeypatch.setattr(trial, "_store_firings", refuse)
+    monkeypatch.setattr(trial._run, "store_firings", refuse)
     with pytest.warns(TeventWarning, match="could not be stored: read-only") as warned:
         invoke_rule(rule := Above(trial), end_step=9)
     assert (len(warned), rule.report["RuleTriggered"]) == (1, 2)

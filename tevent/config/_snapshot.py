@@ -1,0 +1,131 @@
+"""Configuration objects, and the snapshot by which a hook notices that a script edited them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+_T = TypeVar("_T")
+_C = TypeVar("_C", bound="Config")
+
+# An object in a snapshot holds an empty list under this key, until it is edited.
+_MARK = "_edits"
+
+
+class Setting(Generic[_T]):
+    """An attribute that validates whatever is assigned to it."""
+
+    def __init__(self, validate: Callable[[Any, str], _T]) -> None:
+        self.validate = validate
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: object, value: object) -> None:
+        vars(instance)[self._name] = self.validate(value, self._name)
+        mark_edited(instance)
+
+    if TYPE_CHECKING:
+        # Without __get__, Python reads the instance's dict directly, which is much faster.
+        def __get__(self, instance: object, owner: type | None = None) -> _T: ...
+
+
+def mark_edited(instance: object) -> None:
+    """Makes every snapshot that holds `instance` report a change."""
+    vars(instance).pop(_MARK, []).append(True)
+
+
+def _settings(instance: object) -> dict[str, Setting[Any]]:
+    found = {name: getattr(type(instance), name, None) for name in list(vars(instance))}
+    return {name: setting for name, setting in found.items() if isinstance(setting, Setting)}
+
+
+class Config:
+    """The base of the configuration classes, which are compared and printed by their settings."""
+
+    def to_json_dict(self) -> dict[str, Any]:
+        """Returns the settings as plain dicts, lists and numbers, which `from_dict` reads back."""
+        return {name: getattr(self, name) for name in _settings(self)}
+
+    def to_json(self) -> str:
+        """Returns the settings as JSON text, which `from_json` reads back."""
+        return json.dumps(self.to_json_dict())
+
+    @classmethod
+    def from_json(cls: type[_C], json_str: str) -> _C:
+        """Builds an object from JSON text.
+
+        Args:
+            json_str: What `to_json` returned.
+
+        Example:
+            >>> from tevent import SaveConfig
+            >>> SaveConfig.from_json(SaveConfig(save_interval=5).to_json()).save_interval
+            5
+        """
+        return cls.from_dict(json.loads(json_str))
+
+    if TYPE_CHECKING:
+
+        @classmethod
+        def from_dict(cls: type[_C], params: Mapping[str, Any]) -> _C: ...
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return NotImplemented
+        return all(getattr(self, name) == getattr(other, name) for name in _settings(self))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in _settings(self))
+        return f"{type(self).__name__}({fields})"
+
+
+class Snapshot:
+    """The state of the settings of `root`, and of all the configuration objects that they hold.
+
+    Lists, sets and dicts are copied, so that an edit in place shows in a comparison. Taking a
+    snapshot validates them, since nothing did when they were edited. A snapshot of nothing counts
+    as changed.
+    """
+
+    def __init__(self, root: object = None) -> None:
+        self._empty: list[Any] = []  # kept apart, since testing them is faster than comparing
+        self._live: list[Any] = []
+        self._copies: list[Any] = []
+        if root is None:
+            self._empty.append([True])
+        else:
+            self._add(root)
+
+    def has_changed(self) -> bool:
+        """A hook asks at every step and every `save_tensor`, so this loops in C only."""
+        return any(self._empty) or self._live != self._copies
+
+    def _add(self, instance: object) -> None:
+        self._add_container(vars(instance).setdefault(_MARK, []))
+        for name, setting in _settings(instance).items():
+            value = getattr(instance, name)
+            if isinstance(value, list | set | dict):
+                valid = setting.validate(value.copy(), name)
+                if valid != value:  # such as "MAX" for "max"; the script may still hold `value`
+                    value.clear()
+                    (value.extend if isinstance(value, list) else value.update)(valid)
+                if hasattr(value, "marks_edits"):
+                    self._add(value)
+                else:
+                    self._add_container(value)
+            for item in list(value.values()) if isinstance(value, dict) else [value]:
+                if _is_configuration(item):
+                    self._add(item)
+
+    def _add_container(self, container: Any) -> None:
+        if copy := container.copy():
+            self._live.append(container)
+            self._copies.append(copy)
+        else:
+            self._empty.append(container)
+
+
+def _is_configuration(value: object) -> bool:
+    return hasattr(value, "__dict__") and bool(_settings(value))
