@@ -1,4 +1,4 @@
-"""smdebug's import paths, as `tevent.<path>` and, after `install()`, as `smdebug.<path>`."""
+"""Serves smdebug's import paths as `tevent.<path>` and, after `install()`, as `smdebug.<path>`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ENDING = {"_store.write.ending": "has_training_ended training_has_ended check_d
 _COLLECTIONS = {"config._collection": "Collection CollectionKeys CollectionManager"}
 _SINGLETON = "get_hook set_hook del_hook"
 
-# The paths that are no module of tevent's: where their names live, and the names.
+# Each of smdebug's paths that tevent lacks, with the modules that its names come from.
 _PATHS: dict[str, dict[str, str]] = {
     "analysis.utils": {
         "analysis._refreshing": "no_refresh refresh",
@@ -58,6 +58,8 @@ _PATHS: dict[str, dict[str, str]] = {
 
 
 class _OtherPaths(MetaPathFinder, Loader):
+    """Builds the modules of `_PATHS` when they are imported."""
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -74,7 +76,7 @@ class _OtherPaths(MetaPathFinder, Loader):
 
 
 class _SmdebugAlias(MetaPathFinder, Loader):
-    """Hands out tevent's own modules, so that each class exists once."""
+    """Answers `import smdebug.x` with the module `tevent.x` itself, so each class exists once."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -99,11 +101,21 @@ def _serve(finder: type[MetaPathFinder]) -> None:
 
 
 def install() -> None:
-    """Makes `import smdebug` give tevent, whether smdebug is installed or not."""
+    """Makes `import smdebug` give tevent, whether smdebug is installed or not.
+
+    It holds for this process and for the children that multiprocessing starts.
+
+    Raises:
+        SMDebugRuntimeError: The real smdebug has already been imported.
+
+    Example:
+        >>> tevent.compat.install()  # doctest: +SKIP
+        >>> from smdebug.trials import create_trial  # doctest: +SKIP
+    """
     if sys.modules.get("smdebug", sys.modules["tevent"]) is not sys.modules["tevent"]:
         raise SMDebugRuntimeError("smdebug itself is already imported; call install() before that")
     _serve(_SmdebugAlias)
-    if SHIM_PATH not in sys.path:  # which multiprocessing hands on to the children that it spawns
+    if SHIM_PATH not in sys.path:  # multiprocessing passes sys.path to spawned children
         sys.path.insert(0, SHIM_PATH)
 
 

@@ -107,7 +107,7 @@ cdef class Row:
 
     @property
     def nonfinite_counts(self):
-        """NaN, +Inf and -Inf."""
+        """The counts of NaN, +Inf and -Inf."""
         return self.statistics.counts[0], self.statistics.counts[1], self.statistics.counts[2]
 
 
@@ -272,7 +272,7 @@ cdef class Recorder:
         return other
 
     def add(self, Row row not None):
-        """At this recorder's position, and without a call of `on_nonfinite`."""
+        """Appends a finished row at this recorder's step, without calling `on_nonfinite`."""
         if self.admits(row.request, row.row.statistics):
             self.append(row.request, &row.row, row.extras, row.blob)
             self.report_if_full()
@@ -282,7 +282,7 @@ cdef class Recorder:
         self.pool.run, self.pool.threads = <te_pool_run><void *>gomp_parallel, threads
 
     def settle(self):
-        """No row made so far will be superseded."""
+        """Promises that no row made so far will be superseded."""
         self.replaceable.clear()
 
     cpdef record(self, Request request, source, microseconds=None):

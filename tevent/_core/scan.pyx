@@ -32,12 +32,15 @@ cdef object hash_at_once = xxhash.xxh3_64_intdigest
 
 
 def instruction_set():
-    """The name of the vector instruction set that the kernels run on."""
+    """Returns the name of the vector instruction set that the kernels run on, such as "avx2".
+
+    The variable `TEVENT_ISA` forces one.
+    """
     return kernels.name.decode()
 
 
 def supported_instruction_sets():
-    """Widest first."""
+    """The instruction sets that this processor has kernels for, widest first."""
     names = []
     while te_supported_kernels(len(names)):
         names.append(te_supported_kernels(len(names)).name.decode())
@@ -142,7 +145,7 @@ cdef class Scan:
         return hash_of(te_cursor_read(&self.cursor, count, scratch), count * size)
 
     cdef int add_parts(self, const double[:, ::1] parts) except -1:
-        """In place of a pass: takes each row as a te_part."""
+        """Takes a device's results in place of a pass. Each row is a te_part."""
         cdef const te_part *part
         cdef double counted = 0
         cdef Py_ssize_t index
@@ -208,7 +211,7 @@ def summarize(source):
 
 
 def summarize_parts(parts, int64_t numel):
-    """The same, of what a device reported."""
+    """As `summarize`, from the partial results that a device reported."""
     cdef Scan scan = scan_of(view_without_memory("uint8", (numel,)), False)
     scan.add_parts(parts)
     return summary_of(scan)

@@ -57,7 +57,7 @@ cdef int define_all() except -1:
 
 
 cdef int fill_table(DType dtype) except -1:
-    """At first use, since importing ml_dtypes takes longer than all the rest of tevent."""
+    """Runs at first use, since ml_dtypes is slow to import."""
     import ml_dtypes
 
     codes = numpy.arange(256, dtype=numpy.uint8)

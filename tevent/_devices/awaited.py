@@ -44,7 +44,8 @@ _DEVICE = cast(Device, _Awaited())
 
 
 def awaited_tensor(value: Any) -> DeviceTensor | None:
-    """None for any other value, and for an array whose copy would take much device memory."""
+    """Wraps a small JAX array on an accelerator. None for any other value, and for an array whose
+    copy would take much device memory."""
     if (
         hasattr(value, "copy_to_host_async")
         and value.size <= MOST_ELEMENTS_COPIED_FREELY

@@ -19,7 +19,7 @@ from tevent.exceptions import DataLossError, SMDebugRuntimeError
 POLL_SECONDS = 0.0005
 
 _abandoned: list[Job] = []
-"""Never freed, since a device may yet write to their buffers."""
+"""Jobs that were given up. They are never freed, since a device may yet write to them."""
 
 
 def _is_unfetched(job: Job) -> TypeGuard[Reduction]:
@@ -27,10 +27,12 @@ def _is_unfetched(job: Job) -> TypeGuard[Reduction]:
 
 
 class Collector:
-    """Callers wait by polling, and hold no lock of the thread's, so a signal handler may drain.
+    """Finishes jobs in order, on a thread of its own.
 
-    `add` gets each row, and `lose` the number and cause of those that cannot be had. Work that is
+    `add` gets each row, and `lose` the number and cause of those that never came. Work that is
     `overdue_seconds` old is fetched without waiting for its step to end.
+
+    Callers wait by polling and hold none of the thread's locks, so a signal handler may drain.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Collector:
     ) -> None:
         self._add, self._lose, self._overdue_seconds = add, lose, overdue_seconds
         self._jobs: deque[Job] = deque()
-        """A job stays here until it is done, so while this is empty, the thread is idle."""
+        """A job stays here until it is done, so the thread is idle while this is empty."""
         self._done = 0
         self._given_up: Exception | None = None
         self._delivering = threading.Lock()
@@ -54,11 +56,12 @@ class Collector:
         return len(self._jobs)
 
     def require_working(self) -> None:
-        """Before work is queued on a device."""
+        """Raises if the collector has given up. Call it before queueing work on a device."""
         if self._given_up:
             raise SMDebugRuntimeError(f"rows no longer come back from devices: {self._given_up}")
 
     def put(self, job: Job) -> None:
+        """Queues a job. A host row or a mark that has nothing to wait for is handled at once."""
         if self._given_up:
             self._salvage(job, self._given_up)
         elif self._jobs or not isinstance(job, Mark | Row):
@@ -69,7 +72,7 @@ class Collector:
             job.call()
 
     def fetch(self) -> None:
-        """Starts one copy for each device, and lets the thread go on."""
+        """Starts one copy of the waiting results from each device, and wakes the thread."""
         if self._jobs:
             self._fetch(beside_training=False)
             self._wakes.put(True)
@@ -86,15 +89,17 @@ class Collector:
     def wait_for(
         self, condition: Callable[[], object], seconds: float = math.inf, patience: float = math.inf
     ) -> bool:
-        """True once the condition holds or no job is left. False after `seconds` in all, or after
-        `patience` in which no job was done."""
+        """Waits until the condition holds or no job is left, and returns True.
+
+        Returns False after `seconds` in all, or after `patience` seconds in which no job was done.
+        """
         began = progressed = time.monotonic()
         done = self._done
         self.fetch()
         while self._jobs and not condition():
             time.sleep(POLL_SECONDS)
             with contextlib.suppress(IndexError):
-                if _is_unfetched(self._jobs[0]):  # another thread's
+                if _is_unfetched(self._jobs[0]):  # another thread has queued it since
                     self.fetch()
             now = time.monotonic()
             if done != self._done:
@@ -112,7 +117,10 @@ class Collector:
         return self.wait_for(lambda: reached, seconds, patience)
 
     def finish(self, patience: float) -> None:
-        """Drains, or gives up for good: then what the host holds is recorded, but no step ends."""
+        """Drains the jobs, or gives up for good after `patience` seconds without progress.
+
+        After giving up, rows that are on the host are still recorded, but no further step ends.
+        """
         if self.drain(patience=patience):
             return
         can_record = self._delivering.acquire(timeout=1.0)  # if not, it is the store that hangs
@@ -158,6 +166,7 @@ class Collector:
                 self._abandon(error, can_record=False)
 
     def _advance(self) -> bool:
+        """Finishes the oldest job, if its results have been fetched. Returns whether it did."""
         jobs = self._jobs
         if self._given_up or not jobs:
             return False

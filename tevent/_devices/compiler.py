@@ -29,7 +29,7 @@ def nvrtc_version() -> str:
 
 
 def require_driver(cuda_version: int) -> None:
-    """The driver's own complaint would be of an invalid image."""
+    """Raises if the driver is too old for NVRTC. The driver would only report an invalid image."""
     if _checked(nvrtc.nvrtcVersion())[0] > cuda_version:
         raise SMDebugRuntimeError(
             f"NVRTC {nvrtc_version()} is too new for a driver of CUDA {cuda_version}; update the "
@@ -46,7 +46,7 @@ def cache_folder() -> Path:
 
 
 def _target(architecture: int) -> str:
-    """Machine code if NVRTC knows the device, and else PTX that the driver finishes."""
+    """NVRTC's target: machine code if it knows the device, else PTX that the driver compiles."""
     known = _checked(nvrtc.nvrtcGetSupportedArchs())
     if architecture in known:
         return f"sm_{architecture}"
@@ -78,7 +78,7 @@ def _compile(source: bytes, target: str) -> bytes:
 
 
 def image_for(architecture: int) -> bytes:
-    """What the driver loads. `architecture` is 90 for compute capability 9.0."""
+    """The compiled kernel, from the cache if it is there. Compute capability 9.0 is 90."""
     source, target = kernel.source(), _target(architecture)
     name = f"{hashlib.sha256(source).hexdigest()[:16]}-{nvrtc_version()}-{target}"
     path = cache_folder() / name

@@ -12,7 +12,7 @@ from tevent.exceptions import SMDebugRuntimeError
 
 PART_FIELDS = 13
 MOST_ELEMENTS_COPIED_FREELY = 1 << 16
-"""So few can travel to the host at every step."""
+"""A tensor of up to this size is cheap enough to copy to the host at every step."""
 
 Bytes = NDArray[np.uint8]
 Parts = NDArray[np.float64]
@@ -35,14 +35,18 @@ class GraphCapture(SMDebugRuntimeError):
 
 
 class Device(Protocol):
-    """Work is queued behind whatever produces the tensor, and ahead of whatever may change or reuse
-    its memory. No method waits for the device; the functions that they return do, on any thread."""
+    """An accelerator, as a framework or the CUDA driver offers it.
+
+    Work is queued behind whatever produces the tensor, and ahead of whatever may change or reuse
+    its memory. No method waits for the device. The functions that they return do, and any thread
+    may call those.
+    """
 
     def reduces(self, dtype: str) -> bool:
-        """If not, the values travel to the host."""
+        """Whether it can reduce this dtype. If not, the values travel to the host."""
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> Any:
-        """Returns the work. No tensor is empty."""
+        """Queues the reduction of these tensors, none of them empty. Returns a work for `fetch`."""
 
     def may_fetch(self, beside_training: bool) -> bool:
         """Whether this thread may call `fetch` now."""
@@ -51,15 +55,17 @@ class Device(Protocol):
         """Queues one copy of all their results. A work may be fetched more than once."""
 
     def pin(self, size: int) -> Bytes:
-        """Host memory that any device can write to without holding up its caller."""
+        """Allocates host memory that any device can write to without holding up its caller."""
 
     def reader(self, tensor: DeviceTensor) -> Reader: ...
 
 
 class DeviceTensor(NamedTuple):
+    """A tensor that lies on a device."""
+
     device: Device
     dtype: str
     shape: tuple[int, ...]
     numel: int
     handle: Any
-    """The device's own way to the elements."""
+    """Whatever the device needs to reach the elements."""

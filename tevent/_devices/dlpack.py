@@ -23,6 +23,7 @@ _CUDA, _CUDA_MANAGED = 2, 13
 
 
 def cuda_index(value: Any) -> int | None:
+    """The index of the CUDA device that holds the array, or None."""
     try:
         kind, index = value.__dlpack_device__()
     except Exception:  # it is no DLPack array, or spans several devices
@@ -35,7 +36,7 @@ def _located(tensors: Sequence[DeviceTensor], in_order: bool) -> list[Memory]:
 
 
 def _checked_fused(index: int) -> Device:
-    """With no framework to ask, it is held to the CPU kernel."""
+    """The fused kernel on this GPU, after a check of its results against the CPU kernel's."""
     from tevent._devices.fused import FusedDevice, Memory
 
     launcher = paths.launcher_of(index)
@@ -58,8 +59,8 @@ def choice_for(index: int) -> paths.Choice:
 
 
 def _current_stream(value: Any) -> int | None:
-    """CuPy and Numba name it in version 3 of the CUDA array interface."""
-    if type(value).__module__.startswith("jax"):  # whose interface waits, and names none
+    """The stream that orders the array's use. CuPy and Numba name it; others give None."""
+    if type(value).__module__.startswith("jax"):  # its interface waits, and names no stream
         return None
     stream: int | None = getattr(value, "__cuda_array_interface__", {}).get("stream")
     return stream
@@ -73,7 +74,7 @@ def _exported(value: Any, stream: int) -> object:
 
 
 def device_tensor(value: Any, index: int) -> DeviceTensor | None:
-    """None if the fused kernel is not available."""
+    """Wraps a CUDA array of the GPU `index`. None if the fused kernel is not available."""
     if (device := choice_for(index).device) is None:
         return None
     # CuPy names the stream of its current device, and copies to that device.

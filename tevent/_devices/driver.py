@@ -66,8 +66,8 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Relaxed, since otherwise a wait or an allocation would void a graph that any thread is
-        capturing meanwhile."""
+        """Makes this GPU's context current, in the relaxed capture mode. In any other mode, a wait
+        or an allocation would void a graph that some thread is capturing."""
         mode = call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
         try:
             call(cu.cuCtxPushCurrent, self._context)
@@ -91,7 +91,7 @@ class Gpu:
         return call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image), name)
 
     def new_stream(self) -> int:
-        """One that the legacy default stream does not wait for."""
+        """Creates a stream that the legacy default stream does not wait for."""
         stream = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         return int(get_cuda_native_handle(stream))
 
@@ -99,7 +99,8 @@ class Gpu:
         return int(call(cu.cuMemAlloc, size))
 
     def pin(self, size: int) -> Bytes:
-        """Reused after the last view of it is gone. Freeing it would wait for the device."""
+        """Pinned memory. It is reused after its last view is gone, and never freed, since freeing
+        would wait for the device."""
         idle = self._idle_pinned.setdefault(size, [])
         try:
             address = idle.pop()
@@ -141,6 +142,7 @@ class Event:
         call(cu.cuEventRecord, self._handle, stream)
 
     def hold_up(self, stream: int) -> None:
+        """Makes `stream` wait for this event."""
         call(cu.cuStreamWaitEvent, stream, self._handle, 0)
 
     def wait(self) -> None:

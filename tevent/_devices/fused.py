@@ -37,7 +37,7 @@ class Memory(NamedTuple):
 
 
 Locate = Callable[[Sequence[DeviceTensor], bool], list[Memory]]
-"""With True, the elements must lie in C order."""
+"""Gives each tensor's memory. If its second argument is True, the elements must be in C order."""
 
 
 class _Sheet:
@@ -63,7 +63,7 @@ class _Span(NamedTuple):
 
 
 class Launcher:
-    """One for each GPU. Any thread, and a signal handler, may call it: it takes no locks."""
+    """Launches the kernel on one GPU. It takes no locks, so a signal handler may call it."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -100,7 +100,7 @@ class Launcher:
         return _Sheet(self._pool, buffers)
 
     def launch(self, operands: Sequence[Operand], stream: int, owners: list[object]) -> list[_Span]:
-        """`owners` live for as long as the spans do."""
+        """Queues the kernel on `stream`. The spans that it returns keep `owners` alive."""
         gpu, spans = self.gpu, []
         identity = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
         with gpu.current():
@@ -119,7 +119,8 @@ class Launcher:
         return spans
 
     def fetch(self, works: Sequence[list[_Span]]) -> Transfer:
-        """On a stream of its own, since a producer's may be gone by now, or capturing a graph."""
+        """Queues a copy of the results. It uses a stream of its own, since the producer's may be
+        gone by now, or capturing a graph."""
         gpu, spans = self.gpu, list(itertools.chain.from_iterable(works))
         extents: dict[_Sheet, tuple[int, int]] = {}
         for span in spans:
@@ -147,8 +148,11 @@ class Launcher:
 
 
 class FusedDevice:
-    """With `stream_ordered`, freed memory is only reused by later work on the same stream, so its
-    owner need not outlive the launch."""
+    """A `Device` that runs the fused kernel.
+
+    `stream_ordered` says that freed memory is reused only by later work on the same stream, so that
+    a tensor need not be kept alive until the kernel has run.
+    """
 
     def __init__(self, launcher: Launcher, locate: Locate, stream_ordered: bool) -> None:
         self._launcher, self._locate, self._stream_ordered = launcher, locate, stream_ordered
@@ -188,7 +192,7 @@ class FusedDevice:
 
             def wait() -> object:
                 copied.wait()
-                return owner  # which thus lives until the copy is done
+                return owner  # the closure keeps it alive until the copy is done
 
             return wait
 

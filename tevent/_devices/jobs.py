@@ -1,4 +1,4 @@
-"""What waits its turn behind a device."""
+"""The jobs that wait in the collector's queue: reductions, copies, host rows and marks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def now_microseconds() -> int:
 
 
 def _may_be_stored(request: Request) -> bool:
-    """If so, a failure to read the tensor counts as a dropped row."""
+    """Whether the tensor could become a row, so that failing to read it drops one."""
     return request.due or request.loss
 
 
@@ -27,6 +27,8 @@ class Mark(NamedTuple):
 
 
 class _Fetch:
+    """One copy of several works' results. An error is kept until the results are asked for."""
+
     def __init__(self, device: Device, works: list[Any]) -> None:
         self._works = works  # the results lie in their buffers
         self._results: list[list[Parts]] | None = None

@@ -22,7 +22,7 @@ MOST_BLOCKS = 16384
 
 COUNTER_BYTES = 4 * MOST_TENSORS
 WORKSPACE_BYTES = COUNTER_BYTES + MOST_BLOCKS * PART_BYTES
-"""For one stream. It starts with the counters, which must be zeroed once."""
+"""The scratch memory of one stream. It starts with the counters, which must be zeroed once."""
 
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16"),
@@ -35,7 +35,7 @@ LAUNCH_BYTES = _HEADER.size + MOST_TENSORS * _TENSOR.size
 
 
 class Operand(NamedTuple):
-    """Dense, and aligned to its elements."""
+    """A tensor for the kernel. Its memory is dense, and aligned to its elements."""
 
     address: int
     numel: int

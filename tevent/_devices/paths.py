@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 FUSED, PORTABLE, HOST = "fused", "portable", "host"
 TOLERANCE = 2e-6
-"""Each path is within half of this of the truth."""
+"""How far two paths may differ. Each is within half of this of the true value."""
 _MOMENTS = ("mean", "std", "abs_mean", "l2")
 
 Summary = dict[str, float | None]
@@ -69,7 +69,10 @@ def launcher_of(index: int) -> Launcher:
 
 
 def choose(label: str, checked_fused: Callable[[], Device], fallback: Device | None) -> Choice:
-    """`checked_fused` raises if the kernel cannot be used."""
+    """Takes the fused kernel if it can be used, and else `fallback`.
+
+    `checked_fused` returns the fused device, or raises if it does not work.
+    """
     path = PORTABLE if fallback else HOST
     if obstacle := _why_not_fused():
         return Choice(fallback, path, f"not run: {obstacle}")
@@ -82,7 +85,7 @@ def choose(label: str, checked_fused: Callable[[], Device], fallback: Device | N
 
 
 def samples() -> list[NDArray[Any]]:
-    """Small, yet they take the kernel through several blocks, its careful path and a tail."""
+    """Small tensors that take the kernel through several blocks, its careful path and a tail."""
     normal = np.random.default_rng(0).standard_normal(BLOCK_BYTES // 2 + 5)
     spoilt = normal[:3001].copy()
     spoilt[[7, 700, 1500, 3000]] = np.nan, np.inf, -np.inf, 0
@@ -96,7 +99,7 @@ def samples() -> list[NDArray[Any]]:
 
 
 def summaries(device: Device, tensors: Sequence[DeviceTensor]) -> list[Summary]:
-    """Waits for the device."""
+    """The tensors' statistics as the device computes them. It waits for the device."""
     work = device.reduce(tensors)
     (results,) = device.fetch([work])()
     return [summarize_parts(p, tensor.numel) for p, tensor in zip(results, tensors, strict=True)]

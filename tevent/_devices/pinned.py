@@ -14,12 +14,12 @@ ALIGNMENT = 64
 
 
 def _power_of_two_within(size: int) -> int:
-    """PyTorch rounds pinned memory up to one."""
+    """The largest power of two up to `size`. PyTorch rounds pinned memory up to one."""
     return 1 << size.bit_length() - 1
 
 
 class _Ring:
-    """Buffers are released in the order in which they were taken."""
+    """A ring buffer of pinned memory, whose parts are released in the order of their taking."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -59,7 +59,7 @@ class PinnedBuffers:
         self._lock = threading.Lock()
 
     def take(self, size: int, device: Device) -> Bytes | None:
-        """None if there is no room now. The buffer is in use while that very array lives."""
+        """A buffer, or None if there is no room now. It is in use while that very array lives."""
         # A signal handler may have interrupted the lock's holder.
         if not self._lock.acquire(blocking=False):
             return None

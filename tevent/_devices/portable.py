@@ -28,18 +28,21 @@ smallest magnitudes, and each other from its key on."""
 class _Work(NamedTuple):
     sums: list[Any]
     sizes: list[int]
-    """Of the piece that each row of the sums covers."""
+    """The number of elements that each row of the sums covers."""
     rows: list[slice]
-    """Of each tensor."""
+    """The rows of the sums that belong to each tensor."""
     mark: Any
 
 
 class PortableDevice(abc.ABC):
-    """Pieces of one size and dtype are stacked, since each operation costs the host a launch."""
+    """Reduces tensors with a framework's own operations.
+
+    Pieces of one size and dtype are stacked, since each operation costs the host a launch.
+    """
 
     @abc.abstractmethod
     def _flat(self, tensor: DeviceTensor) -> Any:
-        """Its elements along one axis, in any order."""
+        """The tensor's elements along one axis, in any order."""
 
     @abc.abstractmethod
     def _sums(self, pieces: list[Any]) -> Any:

@@ -39,7 +39,10 @@ class Writer(Protocol):
 
 
 class Scheduler:
-    """A tensor on the host is read at once, as ever, but its row waits behind those of devices."""
+    """A recorder that also takes device tensors, and keeps all rows in the order of their capture.
+
+    A tensor on the host is still read at once, but its row waits behind those of devices.
+    """
 
     def __init__(
         self, recorder: Recorder, writer: Writer, step: int, on_nonfinite: OnNonfinite | None
@@ -62,7 +65,7 @@ class Scheduler:
         self._collector.require_working()
         at = now_microseconds() if microseconds is None else microseconds
         if not request.due and source.numel > MOST_ELEMENTS_COPIED_FREELY:
-            # Its statistics must do.
+            # Too large to copy at every step, so only its statistics are taken.
             request = Request(
                 request.name, request.kind, shard=request.shard, loss=request.loss, due=False
             )
@@ -75,7 +78,7 @@ class Scheduler:
             self._host.record_pieces(request, source.dtype, source.shape, lambda _: nothing, at)
 
     def reduce(self, requests: Sequence[Request], tensors: Sequence[DeviceTensor]) -> None:
-        """In one launch, for tensors that have the same `reducing_device`."""
+        """Records tensors that have the same `reducing_device`, in one launch."""
         self._collector.require_working()
         self._put(Reduction(requests, tensors, now_microseconds()))
 
@@ -93,7 +96,7 @@ class Scheduler:
             self._record_in_pieces(request, tensor, at)
 
     def _buffer(self, size: int, device: Device) -> Bytes | None:
-        """At the cap, training waits."""
+        """A pinned buffer, waiting for room if need be. None if there can be none of that size."""
         pinned = self._pinned
         if pinned is None or size > pinned.largest:
             return None
@@ -109,7 +112,7 @@ class Scheduler:
         return pinned.take(size, device) if buffer is None else buffer
 
     def _record_in_pieces(self, request: Request, tensor: DeviceTensor, at: int) -> None:
-        """Too large to have in flight, so this thread would wait for nearly all of it anyway."""
+        """Copies a tensor that is too large for the pinned buffers, and waits for each piece."""
         self._collector.drain()
         itemsize, read = itemsize_of(tensor.dtype), tensor.device.reader(tensor)
         size = min(PIECE_BYTES, self._pinned.largest if self._pinned else PIECE_BYTES)
@@ -151,8 +154,10 @@ class Scheduler:
             self._collector.wait_for(lambda: writer.ended[0] >= step, patience=HANG_SECONDS)
 
     def finish(self, failed: bool) -> None:
-        """Waits for all rows, or counts them as lost if the device seems to hang. When a job fails
-        or is told to end, that is likelier, and there is less time."""
+        """Waits for all rows, or counts them as lost if the device seems to hang.
+
+        A job that has `failed` waits less: a hang is likelier then, and it may soon be killed.
+        """
         patience = HANG_SECONDS if failed else CLOSE_SECONDS
         self._collector.finish(number_from_environment("TEVENT_CLOSE_SECONDS", patience))
 

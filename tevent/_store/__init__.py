@@ -1,1 +1,5 @@
-"""The format: the only code that touches a run's files, writing and reading."""
+"""The only code that touches a run's files. docs/format.md defines them.
+
+The layers, each of which imports only those after it: `maintenance`, `write`, `read`, `parquet`,
+`files` and `format`.
+"""

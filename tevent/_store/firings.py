@@ -21,7 +21,22 @@ FILE_NAME = re.compile(r"\d+-[0-9a-f]+\.json")
 
 @dataclass(frozen=True)
 class Firing:
-    """One finding of a rule, at a global step. A custom rule may leave the details None."""
+    """One finding of a rule. A custom rule may leave the details None.
+
+    Attributes:
+        rule: The name of the rule.
+        step: The global step at which it fired.
+        tensor: The name of the tensor at fault.
+        worker: The worker that recorded that tensor.
+        value: What the rule measured.
+        threshold: The limit that `value` passed.
+        message: The finding, as a sentence.
+        parameters: The rule's arguments, which tell two rules of one class apart.
+
+    Example:
+        >>> Firing("AllZero", 7, "fc.weight", "worker_0", 100.0, 100.0, "all zero").step
+        7
+    """
 
     rule: str
     step: int
@@ -46,22 +61,25 @@ def _new_path(folder: str, attempt: int) -> str:
 
 
 def firings_file(attempt: int, firings: Iterable[Firing]) -> tuple[str, bytes]:
+    """The path and content of a new file that holds these firings."""
     record = FiringsRecord(attempt, list(map(_as_json, firings)))
     return _new_path(FIRINGS, attempt), records.encode(record)
 
 
 def stop_file(attempt: int, reason: str) -> tuple[str, bytes]:
+    """The path and content of a new file that asks this attempt to stop."""
     return _new_path(STOPS, attempt), records.encode(StopRecord(attempt, time.time(), reason))
 
 
 def requested_stop(folder: RunFolder, attempt: int, since: float = -math.inf) -> str | None:
-    """The reason of a request for this attempt, if there is one. Costs one listing."""
+    """The reason of a request, made at `since` or later, that this attempt stop. None if there is
+    no such request. It costs one listing."""
     for name in sorted(folder.list(STOPS)):
         if name.startswith(f"{attempt}-") and FILE_NAME.fullmatch(name):
             path = f"{STOPS}/{name}"
             try:
                 request = records.decode(StopRecord, folder.read(path), path)
-            except DamagedRunError:  # its name says enough
+            except DamagedRunError:  # the file's name shows that it is a request
                 return f"{path} asks for it"
             if request.time >= since:
                 return request.reason

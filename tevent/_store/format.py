@@ -22,15 +22,15 @@ EVENTS = "events"
 ABANDONED = "abandoned"
 TENSORS = "tensors"
 ROW_FOLDERS = (LIVE, EVENTS, ABANDONED)
-"""In the order in which rows move through them."""
+"""The folders of event rows, in the order in which rows move through them."""
 FOLDERS = (HEADS, STARTS, COLLECTIONS, FIRINGS, STOPS, STAGING, *ROW_FOLDERS, TENSORS)
 NO_EVENTS = f"{EVENTS}/empty.parquet"
-"""Gives other engines the columns of a run that has no rows."""
+"""A file without rows, which gives other engines the columns of an empty run."""
 
 CAPTURE = "capture"
 """The kind of the rows that `capture_on_nonfinite` keeps, and the first part of their names."""
 
-# The core builds the rows, so it holds their one definition.
+# The columns are defined once, in _core/c/rows.c. One that is added there must be nullable.
 EVENTS_SCHEMA = pa.record_batch(Recorder("", 0, "", None, 0, int).take()).schema
 TENSORS_SCHEMA = pa.schema(
     [
@@ -102,6 +102,7 @@ class EventFile:
 
     @classmethod
     def parse(cls, folder: str, name: str) -> EventFile | None:
+        """None unless `name` is exactly how tevent spells an event file."""
         match = _EVENT_FILE_NAME.fullmatch(name)
         file = match and cls(folder, match[1], *(int(n or 0) for n in match.groups()[1:]))
         return file if file and file.path == f"{folder}/{name}" else None

@@ -21,7 +21,7 @@ _NAME = re.compile(rf"({WRITER_ID})(?:-([1-9]\d*))?\.json")
 
 
 def head_numbers(names: Iterable[str]) -> dict[str, list[int]]:
-    """Of each writer in a listing of meta/heads/, the newest first."""
+    """The numbers of each writer's heads, newest first, from a listing of meta/heads/."""
     numbers = defaultdict(list)
     for match in filter(None, map(_NAME.fullmatch, names)):
         numbers[match[1]].append(int(match[2] or 0))
@@ -41,19 +41,20 @@ class HeadFiles:
 
     @property
     def newest(self) -> str:
+        """The path of the last head that was stored."""
         return head_path(self._writer, self._previous)
 
     def put(self, content: bytes) -> None:
-        """Tried once, like `RunFolder.publish`."""
+        """Stores a new head and removes old ones. It makes one try, like `RunFolder.publish`."""
         if self._folder.is_object_store:
             self._folder.publish(head_path(self._writer), content)
             return
-        # Progress can be told from the event files, so a head that adds no more is not synced.
+        # A head that only reports progress is not synced, since the event files show that too.
         head = records.decode(Head, content, self._writer)
         facts = dataclasses.replace(head, heartbeat=0, last_seq=0, last_ended_step=0, mode_steps={})
         syncs = self._fsync or facts != self._synced_facts
         number = max(self._numbers, default=0) + 1
-        self._numbers.add(number)  # now, since a try that fails may leave a part of the file
+        self._numbers.add(number)  # before the write, which may fail and leave a part of the file
         self._folder.publish(head_path(self._writer, number), content, syncs)
         if syncs:
             self._synced, self._synced_facts = number, facts

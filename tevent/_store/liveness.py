@@ -16,7 +16,7 @@ STALL_SECONDS = 60.0
 
 @functools.cache
 def _process_table() -> str | None:
-    """Names the set of process ids that this process sees. None off Linux."""
+    """Identifies the boot and PID namespace in which our process ids count. None off Linux."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_process_table.cache_clear)
 
 
 def _start_ticks(pid: int) -> int | None:
-    """Tells a process from a later one with its id. None if it has exited."""
+    """When the process began, to tell it from a later one with its id. None if it has exited."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -37,12 +37,13 @@ def _start_ticks(pid: int) -> int | None:
 
 
 def this_process() -> dict[str, Any]:
+    """What a head records of its process, so that readers on this machine can look for it."""
     pid = os.getpid()
     return {"table": _process_table(), "pid": pid, "start_ticks": _start_ticks(pid)}
 
 
 def process_runs(head: Head) -> bool | None:
-    """None where this machine cannot tell."""
+    """Whether the head's process still exists. None if this machine cannot tell."""
     table, pid = head.process.get("table"), head.process.get("pid")
     if table is None or table != _process_table() or not isinstance(pid, int):
         return None
@@ -62,7 +63,8 @@ def heartbeat_is_fresh(head: Head) -> bool:
 
 
 def seems_alive(head: Head) -> bool:
-    """A writer that provably exists is alive however silent: it is paused, or cannot write."""
+    """Whether the writer counts as running. One whose thread exists does, however long it has been
+    silent: it is paused, or cannot write."""
     runs = process_runs(head)
     if heartbeat_is_fresh(head):
         return runs is not False
@@ -71,5 +73,5 @@ def seems_alive(head: Head) -> bool:
 
 
 def is_gone(head: Head) -> bool:
-    """Whether it provably writes no more. Of one on another machine, silence is no proof."""
+    """Whether the writer provably writes no more. Silence proves nothing of another machine."""
     return head.status != RUNNING or (process_runs(head) is not None and not seems_alive(head))

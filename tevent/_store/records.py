@@ -18,6 +18,8 @@ RUNNING, FINISHED, FAILED, STALLED = "running", "finished", "failed", "stalled"
 
 @dataclass(frozen=True)
 class StartRecord:
+    """Who a writer is, and where it began. It is stored once, before the writer's first row."""
+
     writer: str
     worker: str
     rank: int
@@ -42,6 +44,8 @@ class StartRecord:
 
 @dataclass
 class Head:
+    """A writer's status and progress. It is stored anew after each flush, and as a heartbeat."""
+
     writer: str
     process: dict[str, Any]
     heartbeat_seconds: float
@@ -53,7 +57,7 @@ class Head:
     last_seq: int = -1
     last_ended_step: int = -1
     mode_steps: dict[str, int] = field(default_factory=dict)
-    """As of `last_ended_step`."""
+    """Each mode's counter at `last_ended_step`."""
     rows_dropped: int = 0
     values_dropped: int = 0
     dropped_ranges: list[tuple[int, int]] = field(default_factory=list)
@@ -102,12 +106,13 @@ _CHECKSUM = re.compile(rb',"crc32":"([0-9a-f]{8})"}\n\Z')
 
 
 def encode(record: Record) -> bytes:
+    """The record as JSON, with the format's version and a checksum."""
     body = json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()[:-1]
     return b'%b,"crc32":"%08x"}\n' % (body, zlib.crc32(body))
 
 
 def decode(kind: type[Record], content: bytes, where: str) -> Record:
-    """Ignores keys that it does not know."""
+    """Parses a record, and ignores keys that it does not know. `where` names it in errors."""
     try:
         checksum = _CHECKSUM.search(content)
         if checksum and int(checksum[1], 16) != zlib.crc32(content[: checksum.start()]):

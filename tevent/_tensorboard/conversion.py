@@ -34,6 +34,8 @@ _BATCH_ROWS = 1024  # converted between two writes
 
 @dataclass
 class Tally:
+    """What has been exported so far, and what could not be."""
+
     scalars: int = 0
     histograms: int = 0
     statistics_only: set[str] = field(default_factory=set)
@@ -42,7 +44,7 @@ class Tally:
 
 
 class Conversion:
-    """`statistics` are columns to write as scalars too, for every tensor."""
+    """Exports one writer's rows. `statistics` are columns to chart as scalars for every tensor."""
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class Conversion:
         self._latest: dict[str, tuple[object, HistogramProto]] = {}
         self._first_seq = 0
         self._done = np.zeros(0, bool)
-        """From `_first_seq` on: the rows that a call converted before it failed."""
+        """For each row from `_first_seq` on, whether a call that failed had converted it."""
 
     def catch_up(self, advance: Callable[[int], object] = int) -> None:
         """Exports what is new in the reader's snapshot. After a failure, call it again."""
@@ -101,7 +103,7 @@ class Conversion:
                 raise StoreUnavailable(f"cannot write {self._destination.url}: {cause}") from None
 
     def _open_destination(self) -> RunFolder:
-        """With the run's `storage_options`, if it lies on the same kind of store."""
+        """The destination gets the run's `storage_options` if it is on the same kind of store."""
         run_url, options = self._reader.folder.address
         same_store = run_url.partition("://")[0] == self._url.partition("://")[0]
         return RunFolder(self._url, options if same_store else None)
@@ -134,7 +136,7 @@ class Conversion:
         if role.histogram_tag and has_histogram and (histogram := self._histogram(row)):
             self._tally.histograms += 1
             yield Summary.Value(tag=role.histogram_tag, histo=histogram)
-        if nonfinite:  # which a histogram cannot show
+        if nonfinite:  # a histogram cannot show these
             yield self._scalar(f"nonfinite/{name}", nonfinite)
         for statistic in self._statistics:
             yield self._scalar(f"{statistic}/{name}", _statistic(row, statistic, nonfinite))

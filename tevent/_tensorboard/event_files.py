@@ -18,7 +18,7 @@ _WRITE_TRIES = 4
 
 
 class EventFiles:
-    """Replaces what an earlier export of the writer left. A failed `flush` can be repeated."""
+    """Writes events over any earlier export of the writer. A failed `flush` can be repeated."""
 
     def __init__(self, destination: RunFolder, folder: str, start: StartRecord) -> None:
         self._destination, self._folder, self._start = destination, folder, start

@@ -17,7 +17,8 @@ _SHORTEST_REMOTE_PAUSE = 10.0  # each round reads the head of every worker
 
 
 class Follower:
-    """Its methods never raise: the run holds everything, and can be exported again."""
+    """Keeps a writer's export up to date. Its methods warn and never raise, since the run holds
+    everything and can be exported again."""
 
     def __init__(
         self, folder: RunFolder, writer_id: str, destination: str, flush_seconds: float
@@ -53,7 +54,7 @@ class Follower:
             )
 
     def _wait_for_a_round(self, seconds: float, last: bool) -> str | None:
-        """Why the export is not up to date, if it is not."""
+        """Waits for one export. Returns why the export is not up to date, or None if it is."""
         if os.getpid() != self._process:
             return None
         if not self._thread.is_alive():

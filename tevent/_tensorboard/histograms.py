@@ -34,9 +34,9 @@ def _histogram(
 
 
 def from_values(row: Mapping[str, Any], values: NDArray[Any]) -> HistogramProto:
-    """Buckets of one width, from the least value to the greatest."""
+    """A histogram with buckets of one width, from the least value to the greatest."""
     low, high, shares = row["min"], row["max"], np.arange(1, BUCKETS) / BUCKETS
-    # Not by way of high - low, which may overflow.
+    # This form avoids high - low, which may overflow.
     inner = np.unique(low * (1 - shares) + high * shares)
     inner = inner[(low < inner) & (inner < high)]
     edges = np.array([-sys.float_info.max, *inner, sys.float_info.max])
@@ -54,7 +54,7 @@ def _bounds(key: int) -> tuple[float, float]:
 
 
 def from_counts(row: Mapping[str, Any]) -> HistogramProto:
-    """A bucket for each power of two, and an empty one for each gap."""
+    """A histogram with a bucket for each power of two, and an empty one for each gap."""
     right_edges: list[float] = []
     counts: list[int] = []
     for key, count in sorted(row["histogram"]):

@@ -19,6 +19,8 @@ _CATCH_ALL = (CollectionKeys.DEFAULT, CollectionKeys.ALL)
 
 @dataclass(frozen=True)
 class Role:
+    """How a tensor is shown. `histogram_tag` is None if it gets no histogram."""
+
     is_scalar: bool
     is_loss: bool
     histogram_tag: str | None

@@ -33,17 +33,25 @@ _WRITERS = pa.schema([("writer", pa.string()), ("run", pa.string()), ("hidden_fr
 _GLOB_CHARACTER = re.compile(r"[][{}*?\\]")
 _READ_OPTIONS = {
     "parquet.page.verify-checksum.enabled": "true",
-    # Whatever the session says, since each would make a silent gap.
+    # Either would make a silent gap, so the session's settings are overridden.
     "ignoreCorruptFiles": "false",
     "ignoreMissingFiles": "false",
 }
 
 
 def events(spark: SparkSession, runs: Runs, *, storage_options: StorageOptions = None) -> DataFrame:
-    """The rows that `Trial.events()` gives at this moment, after a column `run`.
+    """Returns the event rows of some runs as a data frame.
 
-    `runs` is a path or URL, a list of them, or a dict of them by the name that `run` is to hold.
-    `storage_options` are fsspec's; Spark's own reader takes its settings from the session.
+    They are the rows that `Trial.events()` gives at this moment, after a column `run`.
+
+    Args:
+        spark: The session.
+        runs: A path or URL, a list of them, or a dict of them by the name that `run` is to hold.
+        storage_options: Options for fsspec. Spark's own reader takes its settings from the session.
+
+    Example:
+        >>> events(spark, ["runs/a", "runs/b"]).groupBy("run", "name").max("abs_max")
+        DataFrame[run: string, name: string, max(abs_max): double]
     """
     return _events(spark, named_runs(runs, storage_options))
 
@@ -57,11 +65,22 @@ def tensors(
     partitions: int | None = None,
     storage_options: StorageOptions = None,
 ) -> DataFrame:
-    """One row for each chunk of each numeric tensor whose values were kept.
+    """Returns a data frame with one row for each chunk of each kept numeric tensor.
 
     `values` holds doubles, from element `offset` of the flattened tensor on. For complex numbers
     they are the real parts, beside `imaginary`. For 64-bit integers, `integers` has them exactly.
-    `regex` and `steps` choose tensors as in `Trial.events`, before any is read.
+
+    Args:
+        spark: The session.
+        runs: As for `events`.
+        regex: A pattern, or several, that names must match. It applies before any value is read.
+        steps: The global step or steps to read. By default, all.
+        partitions: The number of tasks. By default, twice Spark's default parallelism.
+        storage_options: Options for fsspec, which travel to the executors.
+
+    Example:
+        >>> tensors(spark, "runs/a", regex="weight", steps=0).select("name", "offset")
+        DataFrame[name: string, offset: bigint]
     """
     named = named_runs(runs, storage_options)
     kept = _kept(spark, named, regex, steps, partitions)
@@ -80,10 +99,23 @@ def map_tensors(
     partitions: int | None = None,
     storage_options: StorageOptions = None,
 ) -> DataFrame:
-    """One row for each numeric tensor whose values were kept, with what `fn` makes of the array.
+    """Returns a data frame with one row for each kept numeric tensor, and what `fn` makes of it.
 
-    `schema` describes that, as in "rank int, norm double". `fn` returns a tuple or a dict, or for
-    one column just its value. A bare type such as "double" is the column `value`.
+    Args:
+        spark: The session.
+        runs: As for `events`.
+        fn: Runs on the executors. It takes a NumPy array, and returns a tuple or a dict that fits
+            `schema`, or for one column just its value.
+        schema: The columns of that result, as in "rank int, norm double". A bare type such as
+            "double" makes the column `value`.
+        regex: A pattern, or several, that names must match.
+        steps: The global step or steps to read. By default, all.
+        partitions: The number of tasks. By default, twice Spark's default parallelism.
+        storage_options: Options for fsspec, which travel to the executors.
+
+    Example:
+        >>> map_tensors(spark, "runs/a", np.linalg.norm, "norm double").select("step", "norm")
+        DataFrame[step: bigint, norm: double]
     """
     if not callable(fn):
         raise SMDebugTypeError(f"fn must be a function of one NumPy array, not {fn!r}")
@@ -143,7 +175,11 @@ class _Group:
 
 
 def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
-    """Hadoop takes a path for a glob, and cannot match one with a colon in a folder's name."""
+    """Frames that together read these files.
+
+    Hadoop takes a path for a glob, so special characters are escaped. A glob cannot match a folder
+    with a colon in its name, so such files are read without globbing.
+    """
     patterns, unmatchable = [], []
     for url in urls:
         pattern = _GLOB_CHARACTER.sub(r"\\\g<0>", url)
@@ -160,7 +196,7 @@ def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
 def _kept(
     spark: SparkSession, runs: dict[str, Run], regex: Patterns, steps: Steps, partitions: int | None
 ) -> DataFrame:
-    """The chosen event rows, spread evenly: one small file may point at all of a run's bytes."""
+    """The chosen event rows, spread evenly over tasks: one small file may point at many bytes."""
     if partitions is not None and not (isinstance(partitions, int) and partitions > 0):
         raise SMDebugValueError(f"partitions must be a whole number above 0, not {partitions!r}")
     has_value = F.col("data").isNotNull() | F.col("blob").isNotNull()

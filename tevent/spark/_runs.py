@@ -15,7 +15,7 @@ StorageOptions = Mapping[str, Any] | None
 
 
 class Run:
-    """Travels to the executors, which connect by themselves."""
+    """A run's location, in a form that can be sent to the executors."""
 
     def __init__(self, location: Location, storage_options: StorageOptions) -> None:
         folder = RunFolder(location, storage_options)
@@ -27,7 +27,7 @@ class Run:
 
     @property
     def url(self) -> str:
-        """For Hadoop, whose default filesystem need not be the local one."""
+        """The location with its scheme, since Hadoop's default filesystem need not be local."""
         return self.address if "://" in self.address else f"file://{self.address}"
 
 

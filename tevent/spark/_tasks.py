@@ -25,7 +25,7 @@ KEY_COLUMNS = (
     *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step"),
     *("name", "kind", "dtype", "shape", "shard"),
 )
-"""What a result says of the event row that it came from."""
+"""The columns of the event row that each result repeats."""
 INPUT_COLUMNS = tuple(dict.fromkeys([*KEY_COLUMNS, *VALUE_COLUMNS]))
 
 _WHOLE_NUMBER = pa.decimal128(20, 0)  # holds every int64 and uint64
@@ -43,7 +43,7 @@ _BATCH_ROWS = 4096
 
 
 def read_spans(spans: Sequence[tuple[Run, Span]], batches: Batches) -> Batches:
-    """The input's `id` column says which."""
+    """Yields the rows of the spans whose indices are in the input's `id` column."""
     for batch in batches:
         for index in batch["id"].to_pylist():
             run, span = spans[index]
@@ -52,7 +52,7 @@ def read_spans(spans: Sequence[tuple[Run, Span]], batches: Batches) -> Batches:
 
 
 def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
-    """In Python, since Java reads some patterns differently."""
+    """Keeps the rows whose name matches. Java would read some of Python's patterns differently."""
     compiled = list(map(re.compile, patterns))
     for batch in batches:
         names = batch["name"].unique()
@@ -66,7 +66,10 @@ def for_each_tensor(
     schema: pa.Schema,
     batches: Batches,
 ) -> Batches:
-    """Each result is one row, as arrays of length 1. Batches stay small, for the JVM's heap."""
+    """Calls `results_of` for each event row, and yields its results after the `KEY_COLUMNS`.
+
+    A result is one row, as arrays of length 1. Batches stay small, to spare the JVM's heap.
+    """
     folder = functools.cache(lambda name: runs[name].folder())
     for batch in batches:
         sources: list[int] = []
@@ -94,6 +97,7 @@ def _joined(
 
 
 def chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
+    """Yields a tensor as rows of `CHUNK_SCHEMA`."""
     offset = 0
     for piece in read_in_pieces(folder, row):
         for start in range(0, max(len(piece), 1), CHUNK_ELEMENTS):  # one if it is empty
@@ -124,6 +128,7 @@ def _no_list(element: pa.DataType) -> pa.Array:
 def apply(
     fn: Callable[[NDArray[Any]], Any], schema: pa.Schema, folder: RunFolder, row: Row
 ) -> Iterator[list[pa.Array]]:
+    """Yields what `fn` makes of a tensor, as one row of `schema`."""
     what = f"{row['name']!r} at step {row['step']} of the run {row['run']!r}"
     value = read_value(folder, row)
     try:

@@ -14,11 +14,11 @@ from tevent._store.files.seals import write_sealed
 from tevent.exceptions import SMDebugRuntimeError
 
 Content = bytes | list[bytes | memoryview] | Callable[[pa.NativeFile], None]
-"""The bytes, whole or in pieces, or a function that writes Parquet with a blank seal. It may be
-called again."""
+"""A file's bytes, whole or in pieces, or a function that writes Parquet with a blank seal. A retry
+calls the function again."""
 
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV)
-"""How mounts say that they lack an operation."""
+"""The error numbers by which mounts say that they lack an operation."""
 
 
 class Overtaken(SMDebugRuntimeError):
@@ -27,9 +27,12 @@ class Overtaken(SMDebugRuntimeError):
 
 @dataclass
 class Copy:
-    """The content of a file whose rows another process may be moving too. `check` raises
-    `Overtaken`, and is called at the last moment: where there is a rename, the file is staged by
-    then, so a rival can still stop it by removing that."""
+    """The content of a file whose rows another process may be moving too.
+
+    `check` raises `Overtaken` if one is. It is called just before the file gets its name. On a
+    store with a rename the file is staged by then, so a rival can still stop it by removing the
+    staged file.
+    """
 
     write: Callable[[pa.NativeFile], None]
     check: Callable[[], None]
@@ -39,6 +42,7 @@ class Copy:
 
 
 def confirm(content: Content) -> None:
+    """Runs a `Copy`'s last check. Other content has none."""
     if isinstance(content, Copy):
         content.check()
 

@@ -25,8 +25,10 @@ _OBJECT_STORES = ("s3fs", "gcsfs", "adlfs", "fsspec.implementations.memory")
 
 
 class _LastingExecutor(ThreadPoolExecutor):
-    """Runs a call on the spot once the exiting interpreter refuses new work. asyncio looks up host
-    names through its executor, so an upload at exit would otherwise fail."""
+    """An executor that still works while the interpreter exits, by running calls on the spot.
+
+    asyncio looks up host names through its executor, so an upload at exit would otherwise fail.
+    """
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         try:
@@ -55,8 +57,11 @@ def _accepts_loop(url: str) -> bool:
 
 
 def _close_unless_forked(close: Callable[..., None], owner: int, *session: object) -> None:
-    """A forked child would wait a second for its parent's event loop. It never frees the session,
-    not even at exit, since the sockets are the parent's too."""
+    """Closes an S3 session, but only in the process that opened it.
+
+    A forked child would wait a second for its parent's event loop. The child also keeps the session
+    alive for good, since freeing it would close sockets that its parent uses.
+    """
     if os.getpid() == owner:
         close(*session)
     else:
@@ -72,12 +77,12 @@ def is_object_store(fs: Any) -> bool:
 
 
 def has_one_connection(fs: Any) -> bool:
-    """Then each thread needs a filesystem object of its own."""
+    """Whether threads cannot share the filesystem object, so that each needs its own."""
     return type(fs).__module__ in ("fsspec.implementations.ftp", "fsspec.implementations.sftp")
 
 
 def local_path(path: str) -> str:
-    """Made absolute. It refuses a URL that pathlib has made into a path, by dropping a slash."""
+    """The absolute path. Raises for a URL that pathlib has made into a path by dropping a slash."""
     absolute, parts = os.path.abspath(os.path.expanduser(path)), path.split("/")
     for at, part in enumerate(parts[:-1]):
         is_scheme = part.endswith(":") and part[:-1].split("::")[-1] in fsspec.available_protocols()
@@ -91,7 +96,7 @@ def local_path(path: str) -> str:
 
 
 def without_caches(url: str, storage_options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A cache would keep the first copy of each head for good, so the store behind it is used."""
+    """The URL and options without fsspec's caching layers, which would never see a new head."""
     *layers, last = url.split("::")
     kept = [layer for layer in layers if layer.removesuffix("://") not in _CACHES]
     options = dict(storage_options)
@@ -103,7 +108,7 @@ def without_caches(url: str, storage_options: Mapping[str, Any]) -> tuple[str, d
 
 
 def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The filesystem, and the URL's path on it."""
+    """Returns the filesystem of the URL, and the URL's path on it."""
     if "://" not in url:
         return LocalFileSystem(), url
     options = {**storage_options, "use_listings_cache": False}
@@ -112,7 +117,7 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
         # tevent retries by itself. botocore's retries would multiply the time that an outage takes
         # to notice, and draw their jitter from the training program's random generator.
         config = {"retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
-        options.setdefault("max_concurrency", 1)  # or each read begins by asking for the size
+        options.setdefault("max_concurrency", 1)  # else each read first asks for the size
         options.update(config_kwargs=config, skip_instance_cache=True)
     if _accepts_loop(url):
         options.setdefault("loop", _event_loop(os.getpid()))

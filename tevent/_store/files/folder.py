@@ -41,7 +41,7 @@ _T = TypeVar("_T")
 Location = str | os.PathLike[str]
 
 READ_TRIES = 8
-MOMENT_SECONDS = 2.0  # for which a missing run is waited for by those who must not wait long
+MOMENT_SECONDS = 2.0  # the shortest wait for a run that is missing
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _LARGEST_PUT = 5 << 30
 # A file replaced twice within the clock's resolution would look unchanged.
@@ -50,9 +50,11 @@ _COARSEST_MTIME_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Entry:
+    """A file in a listing."""
+
     size: int
     version: object
-    """Changes when the file does. None where the listing cannot tell."""
+    """A value that changes when the file does. None if the listing cannot tell."""
 
 
 def _version(info: Mapping[str, Any]) -> object:
@@ -65,13 +67,18 @@ def _version(info: Mapping[str, Any]) -> object:
 
 
 class RunFolder:
-    """Reads are retried, and raise `FileNotFoundError` or `StoreUnavailable`. Writes are tried
-    once, and raise whatever the filesystem does: pass that through `describe`."""
+    """Reads and writes the files of one run.
+
+    Reads are retried, and raise `FileNotFoundError` or `StoreUnavailable`. `publish`, `exists` and
+    `remove_once` make one try and raise whatever the filesystem does. Such an error may hold a
+    credential, so show it only through `describe`.
+    """
 
     def __init__(
         self, location: Location, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         url = os.fspath(location) if isinstance(location, os.PathLike) else location
+        """The location for messages, without any user name and password."""
         if not isinstance(url, str):
             raise SMDebugTypeError(f"a run's location is a path or a URL, not {location!r}")
         if not url.strip():
@@ -92,16 +99,17 @@ class RunFolder:
         self.is_local = type(self._fs) is LocalFileSystem
         self.is_remote = not isinstance(self._fs, LocalFileSystem | MemoryFileSystem)
         self.is_object_store = is_object_store(self._fs)
-        """Whether it has no folders, and puts or replaces a file at one stroke."""
+        """Whether the store has no folders, and puts or replaces a file atomically."""
         self._placement = Placement()
         self._held_a_run = False
         self._patient_until = -math.inf
         self._presence: Presence | None = None
         self.last_outage = -math.inf
-        """When a follower last had to wait, by the monotonic clock."""
+        """When a read last had to wait for the store, by the monotonic clock."""
 
     @property
     def fs(self) -> Any:
+        """The filesystem object that this process and thread may use."""
         if self._process != os.getpid():  # a connection does not survive a fork
             self._fs, self._process = connect(*self.address)[0], os.getpid()
             self._own = threading.local()
@@ -112,10 +120,11 @@ class RunFolder:
 
     @property
     def identity(self) -> tuple[object, str]:
-        """Equal for two spellings of one place."""
+        """A value that is equal for two spellings of one location."""
         return type(self._fs), os.path.realpath(self.root) if self.is_local else self.root
 
     def describe(self, error: BaseException) -> str:
+        """The error as text, with credentials masked."""
         return redacted(f"{type(error).__name__}: {error}", *self.address)
 
     def _full(self, path: str) -> str:
@@ -128,8 +137,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def patience(self, seconds: float | None = None) -> Iterator[None]:
-        """Within it, reads wait so long for a store that fails. Followers give None, and wait for
-        good, as the job that they follow does."""
+        """Makes the reads in its block wait up to `seconds` for a store that fails.
+
+        Followers pass None. They wait without limit, as the job that they follow does.
+        """
         before = self._patient_until
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._patient_until = max(before, deadline)
@@ -152,7 +163,10 @@ class RunFolder:
         self.last_outage = time.monotonic()
 
     def await_return(self) -> bool:
-        """For when something is not found. Whether the whole run was missing, and is back."""
+        """Waits for a run that has vanished as a whole. Call it when a file is not found.
+
+        Returns True if the run was missing and is back, so that the read is worth repeating.
+        """
         began, was_missing = time.monotonic(), False
         while self._held_a_run and not self.list(HEADS):
             absence = self._presence.absence() if self._presence else Absence.UNKNOWN
@@ -199,8 +213,8 @@ class RunFolder:
     # Reading
 
     def list(self, folder: str) -> dict[str, Entry]:
-        """The files by name, with symbolic links followed; none for a missing folder."""
-        for _ in range(1 if self.is_object_store else 3):  # a file that vanishes fails a listing
+        """A folder's files by name, with symbolic links followed. A missing one has none."""
+        for _ in range(1 if self.is_object_store else 3):  # a listing fails if a file vanishes
             with contextlib.suppress(FileNotFoundError):
                 listing = self._retried(lambda: self.fs.ls(self._full(folder), detail=True))
                 files = {
@@ -219,7 +233,7 @@ class RunFolder:
         return info
 
     def exists(self, path: str) -> bool:
-        """For writers: tried once, and raises if the store cannot be asked."""
+        """Makes one try, and raises if the store cannot be asked."""
         try:
             self.fs.info(self._full(path))
         except _ABSENT:
@@ -230,7 +244,7 @@ class RunFolder:
         return bytes(self.reading(lambda: self.fs.cat_file(self._full(path))))
 
     def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
-        """All at once where the filesystem can. Leaves out those that do not exist."""
+        """Reads the files, concurrently if the filesystem can. Missing ones are left out."""
         found: dict[str, Any] = {}
         if self.fs.async_impl and len(paths) > 1:
             whole, full = [None] * len(paths), list(map(self._full, paths))
@@ -246,7 +260,7 @@ class RunFolder:
         return found
 
     def open(self, path: str, size: int | None = None) -> pa.NativeFile:
-        """A file that reads only the ranges asked for. A local one does not retry them."""
+        """Opens a file that fetches only the ranges that are read. Remote reads are retried."""
         full = self._full(path)
         if self.is_local:
             return self.reading(lambda: pa.OSFile(os.fsencode(full)))
@@ -260,7 +274,8 @@ class RunFolder:
     # Writing
 
     def create(self) -> None:
-        """Only for one who begins a run or an attempt: a deleted run must stay deleted."""
+        """Makes the run's folders. Call it only to begin a run or an attempt, since a deleted run
+        must stay deleted."""
 
         def make() -> None:
             for folder in FOLDERS:
@@ -273,8 +288,10 @@ class RunFolder:
             self.writing(make)
 
     def publish(self, path: str, content: Content, fsync: bool = False) -> None:
-        """Makes the file appear whole or not at all, on a store that can. A name is only ever
-        used for one content, except on an object store."""
+        """Writes a file, so that it appears whole or not at all if the store allows that.
+
+        Except on an object store, a path must never be given two different contents.
+        """
         if self.is_object_store:
             # One PUT, since an upload in parts would leave them behind if the process died.
             options = {"chunksize": _LARGEST_PUT} if is_s3(self.url) else {}
@@ -314,12 +331,13 @@ class RunFolder:
         return False
 
     def sync(self, path: str) -> None:
-        """For what may have been written without. Other stores are durable once they answer."""
+        """Makes a local file and its name durable. On other stores they are once written."""
         if self.is_local:
             sync(self._full(path))
             sync(os.path.dirname(self._full(path)))
 
     def writing(self, operation: Callable[[], _T]) -> _T:
+        """Retries a write, and raises `StoreUnavailable` if it keeps failing."""
         try:
             return retried(operation, READ_TRIES, final=(FileNotFoundError, SMDebugError))
         except SMDebugError:
@@ -328,7 +346,7 @@ class RunFolder:
             raise StoreUnavailable(f"cannot write to {self.url}: {self.describe(error)}") from None
 
     def add(self, path: str, content: Content, fsync: bool = True) -> None:
-        """`publish` for those without a spool: retried, and else `StoreUnavailable`."""
+        """`publish` with retries, for callers that have no spool."""
         self.writing(lambda: self.publish(path, content, fsync))
 
     def remove_once(self, path: str) -> bool:
@@ -339,6 +357,6 @@ class RunFolder:
         return True
 
     def remove(self, paths: Iterable[str]) -> bool:
-        """Returns whether all were found."""
+        """Removes the files, with retries. Returns whether all of them existed."""
         found = [self.writing(functools.partial(self.remove_once, path)) for path in paths]
         return all(found)

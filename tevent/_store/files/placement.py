@@ -10,15 +10,18 @@ from tevent._store.files.content import UNSUPPORTED, Content, as_bytes, confirm,
 
 
 class Placement:
-    """Learns from the first file whether the store can rename. No rename has to replace a file,
-    though a target may exist, whole or in part, from an earlier try."""
+    """Writes files by a rename where the store has one, and learns that from the first file.
+
+    No rename has to replace a file, though an earlier try may have left all or part of the target.
+    """
 
     def __init__(self) -> None:
         self._renames: bool | None = None
         self._written_in_place: set[str] = set()
-        """Local folders, of which one may be a link to another disk."""
+        """The local folders into which a rename fails, as when one is a link to another disk."""
 
     def on_disk(self, staged: str, target: str, content: Content, fsync: bool) -> None:
+        """Places a file on a local disk or mount."""
         folder = os.path.dirname(target)
         if folder not in self._written_in_place:
             write_file(staged, content, fsync)
@@ -41,6 +44,7 @@ class Placement:
             sync(folder)
 
     def elsewhere(self, fs: Any, staged: str, target: str, content: Content) -> None:
+        """Places a file through fsspec. A target of the right size is from an earlier try."""
         data = as_bytes(content)
         with contextlib.suppress(FileNotFoundError):
             if fs.info(target)["size"] == len(data):

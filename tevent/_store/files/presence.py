@@ -20,7 +20,7 @@ class Absence(enum.Enum):
 
 
 class Presence:
-    """Holds a local folder open, so that it can be asked about once its path leads nowhere."""
+    """Holds a local folder open, to learn what became of it once its path leads nowhere."""
 
     def __init__(self, path: str | None) -> None:
         """`path` is None on other stores, where the reason for an absence is never known."""
@@ -34,13 +34,13 @@ class Presence:
                 self._descriptor = descriptor
 
     def close(self) -> None:
-        """An open folder keeps its disk from being unmounted."""
+        """Lets go of the folder, which until then keeps its disk from being unmounted."""
         self._descriptor = -1
         if self._close:
             self._close()
 
     def absence(self) -> Absence:
-        """Why the run's files would not be found, if there is a visible reason."""
+        """Why the folder is not at its path. UNKNOWN if it is there, or no reason shows."""
         try:
             held = os.fstat(self._descriptor)
             if not held.st_nlink:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def read_range(fs: Any, path: str, size: int, start: int, end: int) -> bytes:
-    """Exactly those bytes, or an error: pyarrow would copy a surplus past the end of its buffer."""
+    """Returns exactly those bytes, or raises. pyarrow would overrun its buffer if given more."""
     if fs.async_impl:
         data = bytes(fs.cat_file(path, start=start, end=end))
     else:  # `cat_file` of fsspec's HDFS ignores a range, or fails on one, depending on its version
@@ -23,6 +23,8 @@ def read_range(fs: Any, path: str, size: int, start: int, end: int) -> bytes:
 
 
 class RangeReader(io.RawIOBase):
+    """A seekable file for pyarrow, which calls `fetch(start, end)` for each read."""
+
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._position = fetch, size, 0
 

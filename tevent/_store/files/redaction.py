@@ -27,6 +27,7 @@ def _secrets(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:
 
 
 def redacted(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
+    """The text with every credential of the URL, the options and the AWS variables masked."""
     secrets = [*_secrets(storage_options), *_USER_INFO.findall(url)]
     secrets += (os.environ.get(variable, "") for variable in _VARIABLES)
     text = _USER_INFO.sub("", text)

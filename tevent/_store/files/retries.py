@@ -17,7 +17,7 @@ _jitter = random.SystemRandom()  # the global generator belongs to the training 
 
 
 def jittered(seconds: float) -> float:
-    """So that workers that failed together do not return together."""
+    """Varies a pause, so that workers that failed together do not retry together."""
     return seconds * _jitter.uniform(0.5, 1.5)
 
 
@@ -28,7 +28,8 @@ def is_lasting(error: Exception) -> bool:
 
 
 def retried(operation: Callable[[], _T], tries: int, final: tuple[type[Exception], ...] = ()) -> _T:
-    """With pauses that double. An error of a `final` type is not retried."""
+    """Calls the operation up to `tries` times, with pauses that double. Errors of a `final` type
+    are not retried."""
     deadline = time.monotonic() + MOST_SECONDS
     for attempt in range(tries - 1):
         try:

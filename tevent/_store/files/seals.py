@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 MAGIC = b"PAR1"
 SEAL_KEY, BLANK_SEAL = b"tevent.seal", b"0" * 32
-WHOLLY_SEALED_BYTES = 1 << 20  # up to this size the seal covers page headers too, and all else
+WHOLLY_SEALED_BYTES = 1 << 20  # up to this size, the seal covers the whole file
 ENDING = struct.Struct("<I4s")  # Parquet's own: the footer's length, and MAGIC
 
 _BEFORE_SEAL = SEAL_KEY + b"\x18\x20"  # in Thrift, "the next field is 32 bytes of text"
@@ -30,7 +30,7 @@ _WRITE_BYTES = 1 << 20  # each write takes the GIL
 
 
 def _checksum(tail: bytes | bytearray, covered: int, seal_from_end: int) -> int:
-    """Of the last `covered` bytes, less the seal's own."""
+    """The CRC-32 of the last `covered` bytes, without the seal itself."""
     view = memoryview(tail)
     before, after = view[-covered:-seal_from_end], view[len(BLANK_SEAL) - seal_from_end :]
     return zlib.crc32(after, zlib.crc32(before))
@@ -48,7 +48,7 @@ def seal(tail: bytearray, file_bytes: int) -> None:
 
 
 class _TailHolder(io.RawIOBase):
-    """Passes on all that is written to it but the last few MiB."""
+    """A stream that passes on what is written to it, but holds back the last few MiB."""
 
     def __init__(self, pass_on: Callable[[bytes], object]) -> None:
         self._pass_on = pass_on
@@ -74,7 +74,8 @@ class _TailHolder(io.RawIOBase):
 def write_sealed(
     write_parquet: Callable[[pa.NativeFile], None], write: Callable[[bytes], object]
 ) -> None:
-    """Gives `write` the file from start to end, since some mounts cannot write anywhere else."""
+    """Writes a Parquet file with its seal filled in. `write` gets the bytes strictly in order,
+    since some mounts cannot seek."""
     holder = _TailHolder(write)
     with pa.output_stream(pa.PythonFile(holder, "w"), buffer_size=_WRITE_BYTES) as sink:
         write_parquet(sink)
@@ -84,7 +85,7 @@ def write_sealed(
 
 
 def open_sealed(source: pa.NativeFile, **options: bool) -> pq.ParquetFile:
-    """Checks the seal, if the file has one, before the footer is parsed."""
+    """Opens a Parquet file. Its seal, if it has one, is checked before the footer is parsed."""
     size = source.size()
     tail = source.read_at(min(size, _FIRST_READ_BYTES), max(0, size - _FIRST_READ_BYTES))
     after = _FORMAT_1_SEAL.size + ENDING.size
@@ -97,7 +98,7 @@ def open_sealed(source: pa.NativeFile, **options: bool) -> pq.ParquetFile:
         covered += after
     elif (found := _SEAL.match(tail, at)) and int(found[3], 16) == size:
         checksum, covered = int(found[1], 16), int(found[2], 16)
-    else:  # it has none, or a tool has written it anew and kept the key
+    else:  # no seal, or another tool has rewritten the file and kept the key
         return pq.ParquetFile(source, **options)
 
     if not footer_bytes <= covered <= size:

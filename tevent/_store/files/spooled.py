@@ -13,6 +13,7 @@ _NAME = re.compile(rf"\d+\+((?:{'|'.join(FOLDERS).replace('/', '[+]')})\+[\w-]+\
 
 
 def spool_folder(writer: str) -> Path:
+    """Where on this machine the writer's files wait."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     parent = os.environ.get("TEVENT_SPOOL_DIR") or f"{cache}/tevent/spool"
     return Path(os.path.abspath(os.path.expanduser(parent)), writer)
@@ -23,7 +24,7 @@ def path_in_run(file: Path) -> str:
 
 
 def spooled_files(writer: str) -> list[Path]:
-    """What a writer on this machine left behind, in the order to send it."""
+    """The files that wait in the writer's spool, in the order to send them."""
     with contextlib.suppress(OSError):
         files = spool_folder(writer).iterdir()
         return sorted(file for file in files if _NAME.fullmatch(file.name) and file.stat().st_size)

@@ -29,22 +29,48 @@ _LONGEST_PAUSE_SECONDS = 30 * 86400
 
 @dataclass
 class Repair:
-    """Paths are relative to the run."""
+    """What `repair` did. Paths are relative to the run.
+
+    Attributes:
+        sent: The files that it sent from a spool on this machine.
+        published: The files that it wrote to events/ and abandoned/.
+        removed: The files that it removed.
+        left: What it could not mend, and why.
+    """
 
     sent: list[str] = field(default_factory=list)
-    """From a spool on this machine."""
     published: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
-    """What could not be mended, and why."""
 
 
 def repair(
     path: Location, dry_run: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> Repair:
-    """Sends what dead writers left in a spool, moves their rows to events/ or abandoned/, and
-    removes files that nothing refers to. It can be interrupted and repeated. `dry_run` only says
-    what it would do."""
+    """Tidies a run whose writers are gone, so that any Parquet reader finds all of it in events/.
+
+    It sends what dead writers left in a spool, moves their rows to events/ or abandoned/, brings
+    older files up to today's format, and removes files that nothing refers to. It may be
+    interrupted and repeated.
+
+    Args:
+        path: The run's path or URL.
+        dry_run: Changes nothing, and only says what would be done.
+        storage_options: Options for fsspec, such as an S3 endpoint.
+
+    Returns:
+        The paths that were `sent`, `published` and `removed`, and in `left` what is still wrong.
+
+    Raises:
+        RunNotFound: There is no run at `path`.
+        SMDebugRuntimeError: The run is still being written.
+
+    Example:
+        >>> with tevent.Hook("runs/repaired") as hook:
+        ...     hook.save_scalar("loss", 0.25)
+        >>> tevent.repair("runs/repaired")  # a run that ended in good order needs none
+        Repair(sent=[], published=[], removed=[], left=[])
+    """
     roster = roster_of(path, storage_options)
     for head in roster.heads.values():
         if status_of(head) == RUNNING and not has_ended_in_spool(head.writer):

@@ -35,20 +35,32 @@ from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
 
 @dataclass
 class Verification:
+    """What `verify` found.
+
+    Attributes:
+        status: The run's status, as `Trial.status` gives it.
+        files: The number of files that were checked.
+        rows: The number of event rows.
+        blobs: The number of distinct tensors in tensors/.
+        problems: What is missing or damaged.
+        notes: What other engines than tevent would get wrong, though the run is sound.
+    """
+
     status: str
     files: int = 0
     rows: int = 0
     blobs: int = 0
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What other engines than tevent would get wrong, though the run is sound."""
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
 
 def roster_of(path: Location, storage_options: Mapping[str, Any] | None) -> Roster:
+    """The run's writers, after a flush of those in this process. Raises if there is no run."""
     roster = Roster(RunFolder(path, storage_options))
     flush_writers_of(roster.folder)
     roster.refresh()
@@ -59,7 +71,27 @@ def roster_of(path: Location, storage_options: Mapping[str, Any] | None) -> Rost
 
 def verify(path: Location, storage_options: Mapping[str, Any] | None = None) -> Verification:
     """Checks that every file opens, no row is missing, and all kept values match their digests.
-    It covers abandoned attempts too, and changes nothing."""
+
+    It reads the whole run, abandoned attempts included, and changes nothing.
+
+    Args:
+        path: The run's path or URL.
+        storage_options: Options for fsspec, such as an S3 endpoint.
+
+    Returns:
+        `ok`, the lists `problems` and `notes`, the run's `status`, and the counts `files`, `rows`
+        and `blobs`.
+
+    Raises:
+        RunNotFound: There is no run at `path`.
+
+    Example:
+        >>> with tevent.Hook("runs/verified") as hook:
+        ...     hook.save_scalar("loss", 0.25)
+        >>> found = tevent.verify("runs/verified")
+        >>> found.ok, found.rows
+        (True, 1)
+    """
     roster = roster_of(path, storage_options)
     while True:
         try:
@@ -119,7 +151,8 @@ class _Verifier:
         return result
 
     def _judge_plain_reading(self, catalog: Catalog) -> None:
-        """That events/ is the run is promised once that has ended, and from format 2 on."""
+        """Reports where events/ is not the whole run. That is a problem in an ended run of format 2
+        or later, and otherwise only a note."""
         roster, result, listed = self._roster, self._result, by_writer(catalog.sizes)
         formats = {writer.start.format_version for writer in roster.writers.values()}
         is_promised = result.status in (FINISHED, FAILED) and max(formats, default=1) > 1
@@ -156,6 +189,7 @@ class _Verifier:
                 )
 
     def _accounts(self, catalog: Catalog) -> Iterator[str]:
+        """Yields the rows and records that the heads tell of, and that are not there."""
         heads = head_numbers(self._folder.list(HEADS)).keys() | self._roster.heads.keys()
         for orphan in catalog.files.keys() - heads:
             yield f"writer {orphan} has rows and no head, so readers do not see them"
@@ -178,6 +212,7 @@ class _Verifier:
                 yield f"{len(spooled)} files of {who} wait in {spool_folder(id)}"
 
     def _event_file(self, file: EventFile, groups: RowGroups) -> Iterator[str]:
+        """Yields what is wrong with one event file, or with the values that it points at."""
         where, seqs = f"{self._folder.url}/{file.path}", []
         for zone, rows in zip(groups.zones(file), read_whole(self._folder, file), strict=True):
             seqs += rows["seq"].to_pylist()

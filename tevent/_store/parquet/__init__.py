@@ -1,1 +1,1 @@
-"""The Parquet of a run: how its files are laid out, sealed and opened."""
+"""Writes and reads the Parquet files of a run, one at a time."""

@@ -23,7 +23,7 @@ def from_integers(values: NDArray[np.int64]) -> pa.Array:
 
 
 def to_integers(column: pa.ChunkedArray) -> NDArray[np.int64]:
-    """For a column of int64 without nulls."""
+    """A column of int64 without nulls, as one NumPy array."""
     chunks = [
         np.frombuffer(chunk.buffers()[1], np.int64, len(chunk), 8 * chunk.offset)
         for chunk in column.chunks
@@ -50,7 +50,7 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def within(table: pa.Table, ranges: Mapping[str, tuple[float, float]]) -> pa.Table:
-    """The rows in which each of these columns lies in its range, both ends included."""
+    """The rows whose columns all lie in the given ranges, both ends included."""
     if not ranges:
         return table
     values = {column: to_integers(table[column]) for column in ranges}

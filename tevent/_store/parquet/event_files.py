@@ -26,7 +26,7 @@ _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
 _COUNTERS = ["seq", "step", "mode_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
-# Their dictionaries can be empty, and fastparquet reads an empty page only if it is compressed.
+# These columns can have empty dictionaries, which fastparquet reads only if they are compressed.
 _MAY_BE_ALL_NULL = [
     "shape.list.element",
     *COUNTS,
@@ -46,8 +46,11 @@ def write_events(
     hurry: bool = False,
     schema: pa.Schema = EVENTS_SCHEMA,
 ) -> None:
-    """Rows are sorted by name within windows, so that one name's rows fill few row groups. With
-    `hurry`, a second thread prepares each window while the last is written."""
+    """Writes an event file. Each of `tables` must have `schema`.
+
+    Rows are sorted by name within windows, so that one name's rows fill few row groups. With
+    `hurry`, a second thread prepares the next window while one is written.
+    """
     with parquet_writer(
         sink,
         schema,
@@ -61,7 +64,7 @@ def write_events(
     ) as writer:
         for window in _one_ahead(_windows(tables)) if hurry else _windows(tables):
             writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
-            del window  # before the next one is read
+            del window  # frees it before the next one is read
         writer.add_key_value_metadata({"tevent": records.encode(record)})
 
 
@@ -71,6 +74,7 @@ def events_content(tables: Sequence[pa.Table], record: FileRecord) -> Content:
 
 
 def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Yields the windows, while a second thread prepares the next."""
     following: Callable[[], pa.Table | None]
     window = next(windows, None)
     with ThreadPoolExecutor(1, "tevent-merge") as helper:
@@ -97,7 +101,8 @@ def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _sorted_by_name(window: list[pa.Table]) -> pa.Table:
-    """Empties `window`, and frees its columns one by one, so that two copies never exist."""
+    """Joins and sorts the tables. It empties `window` and replaces one column at a time, so that
+    the rows are never in memory twice."""
     columns, schema = pa.concat_tables(window).columns, window[0].schema
     window.clear()
     if len(columns[0]) > ROW_GROUP_ROWS:

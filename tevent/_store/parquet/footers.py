@@ -31,7 +31,7 @@ _WRITER_OPTIONS = {
 def parquet_writer(
     sink: pa.NativeFile, schema: pa.Schema, **options: Any
 ) -> Iterator[pq.ParquetWriter]:
-    """The file gets a blank seal."""
+    """A Parquet writer with fixed options. The file gets a blank seal, for `write_sealed`."""
     with pq.ParquetWriter(sink, schema, **_WRITER_OPTIONS, **options) as writer:
         yield writer
         writer.add_key_value_metadata({SEAL_KEY: BLANK_SEAL})
@@ -73,7 +73,8 @@ def check_sizes(
     most_rows: int,
     most_bytes: int,
 ) -> None:
-    """For use within `damage_named`, before a reader allocates what the footer claims."""
+    """Raises if a footer claims impossible sizes, before a reader allocates that much. Call it
+    within `damage_named`."""
     if not 0 <= group.num_rows <= most_rows:
         raise ValueError(f"a row group claims {group.num_rows} rows")
     for column in map(group.column, columns):

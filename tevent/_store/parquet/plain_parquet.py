@@ -103,7 +103,7 @@ def _row_group(rows: int, bounds: list[int]) -> _Value:
 
 
 def lay_out(segment: Segment) -> list[bytes | memoryview]:
-    """The file, in pieces that are valid for as long as the segment's memory is."""
+    """The segment's file, as pieces that stay valid for as long as its memory does."""
     memory, count = memoryview(segment.memory), len(segment.blobs)
     pieces: list[bytes | memoryview] = [MAGIC]
     position, groups, ranges = len(MAGIC), [], []

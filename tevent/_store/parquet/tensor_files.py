@@ -27,14 +27,14 @@ CHUNK_BYTES = 1 << 20
 ROW_GROUP_BYTES = 16 << 20
 _TRUSTED_BYTES = 1 << 30
 
-_parsed_index = functools.lru_cache(4)(json.loads)  # one file's serves many tensors in a row
+_parsed_index = functools.lru_cache(4)(json.loads)  # tensors in a row often share a file
 
 Part = Mapping[str, Any]
 """An element of a row's `blob_parts`."""
 
 
 def _strings(values: list[str]) -> pa.Array:
-    """For ASCII. `pa.array` would import pandas, which is slow, and fails at interpreter exit."""
+    """An array of ASCII strings. `pa.array` would import pandas, which fails at exit."""
     bounds = np.array([0, *itertools.accumulate(map(len, values))], np.int32)
     return from_buffers(pa.string(), len(values), bounds, "".join(values).encode("ascii"))
 
@@ -73,7 +73,7 @@ def tensor_paths(folder: RunFolder) -> list[str]:
 
 
 def most_bytes(folder: RunFolder, parts: Sequence[Part]) -> int:
-    """What these parts can hold. A large claim is checked against the footers of their files."""
+    """The most bytes that these parts can hold. Large claims are checked against the footers."""
     total: int = sum(min(part["rows"] * CHUNK_BYTES, ROW_GROUP_BYTES) for part in parts)
     if total > _TRUSTED_BYTES:
         claimed = {(part["file"], part["row_group"]) for part in parts}
@@ -99,7 +99,7 @@ def _opened(folder: RunFolder, path: str) -> Iterator[tuple[pa.NativeFile, pq.Pa
 
 
 def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iterator[memoryview]:
-    """Fills `out` from its start, and gives each stretch of it as that is filled."""
+    """Reads a tensor's bytes into the start of `out`, and yields each chunk of it once filled."""
     for path, parts_in_file in itertools.groupby(parts, key=lambda part: part["file"]):
         with _opened(folder, path) as (source, parquet):
             index = _parsed_index((parquet.metadata.metadata or {}).get(CHUNK_RANGES_KEY, "null"))
@@ -117,7 +117,7 @@ def read_blob(folder: RunFolder, parts: Sequence[Part], out: memoryview) -> Iter
 
 
 def check_whole(folder: RunFolder, path: str) -> None:
-    """Decodes the file as another engine would, which `read_blob` mostly need not."""
+    """Decodes the whole file as another engine would. `read_blob` usually skips the decoding."""
     with contextlib.suppress(FileNotFoundError):
         content = folder.read(path)
         with damage_named(f"{folder.url}/{path}"):
@@ -140,6 +140,7 @@ def _read_group(
 def _decode(
     parquet: pq.ParquetFile, file_bytes: int, group: int, rows: slice, out: memoryview
 ) -> Iterator[int]:
+    """Decodes chunks through pyarrow into `out`, and yields their sizes."""
     for cell in _read_group(parquet, file_bytes, group, ["data"])["data"][rows]:
         chunk = memoryview(cell.as_buffer()).cast("B")
         out[: len(chunk)], out = chunk, out[len(chunk) :]
@@ -149,7 +150,7 @@ def _decode(
 def _copy(
     source: pa.NativeFile, ranges: list[list[int]], out: memoryview, is_local: bool
 ) -> Iterator[int]:
-    """From a disk, straight into `out`. From elsewhere, by one request."""
+    """Copies uncompressed chunks into `out`, by one request if remote. Yields their sizes."""
     first, span = ranges[0][0], ranges[-1][0] + ranges[-1][1] - ranges[0][0]
     if not (0 <= span <= ROW_GROUP_BYTES and all(0 <= size <= CHUNK_BYTES for _, size in ranges)):
         raise ValueError(f"its index claims {span} bytes in one row group")

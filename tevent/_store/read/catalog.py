@@ -26,7 +26,8 @@ Span = tuple[int, int]
 def list_event_files(
     folder: RunFolder, tables: Sequence[str] = ROW_FOLDERS
 ) -> dict[EventFile, int]:
-    """With their sizes. Rows that move on meanwhile are met twice, and not missed."""
+    """The event files and their sizes. Folders are listed in the order in which rows move, so rows
+    that move meanwhile are seen twice rather than missed."""
     return {
         file: entry.size
         for table in tables
@@ -36,7 +37,7 @@ def list_event_files(
 
 
 def in_order(files: Iterable[EventFile]) -> list[EventFile]:
-    """By `seq`. Of those that begin together, the one to prefer comes first."""
+    """Sorts files by `seq`. Of those that begin at one row, the best to read comes first."""
     return sorted(
         files,
         key=lambda f: (f.first_seq, -f.last_seq, -ROW_FOLDERS.index(f.folder), -f.rewritten_as),
@@ -60,6 +61,7 @@ def cover(files: Iterable[EventFile]) -> list[EventFile]:
 
 
 def uncovered(wanted: Span, spans: Iterable[Span]) -> list[Span]:
+    """The parts of `wanted` that none of `spans` covers."""
     missing, expected = [], wanted[0]
     for first, last in [*sorted(spans), (wanted[1] + 1, wanted[1])]:
         if expected <= (end := min(first - 1, wanted[1])):
@@ -69,17 +71,19 @@ def uncovered(wanted: Span, spans: Iterable[Span]) -> list[Span]:
 
 
 def gaps(files: Sequence[EventFile], head: Head) -> list[Span]:
-    """The ranges that were published, by the head or by a later file, and that no file holds."""
+    """The ranges of `seq` that should exist, by the head or a later file, and are in no file."""
     last_seq = max([head.last_seq, *(file.last_seq for file in files)])
     return uncovered((0, last_seq), [file.seqs for file in files] + head.dropped_ranges)
 
 
 def is_unconfirmed(file: EventFile, head: Head) -> bool:
-    """Whether it is newer than the head, so that a kill or a power cut may have cut it short."""
+    """Whether the file is newer than the head, so that a crash may have cut it short."""
     return head.status == RUNNING and bool(head.process) and file.last_seq > head.last_seq
 
 
 class Catalog:
+    """A listing of a run's event files. `files` has each writer's, without repeats."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.groups = folder, RowGroups(folder)
         self._settled: dict[EventFile, int] = {}
@@ -89,7 +93,10 @@ class Catalog:
         self.files: dict[str, list[EventFile]] = {}
 
     def relist(self, heads: Sequence[Head] = (), thorough: bool = True) -> None:
-        """Unless `thorough`, only live/ is listed, as long as no rows are missing then."""
+        """Lists the files, and lists again while `heads` tell of rows that no file holds.
+
+        Unless `thorough`, the first listing is of live/ alone.
+        """
         by_id = {head.writer: head for head in heads}
         began = time.monotonic()
         for listing in itertools.count(1):
@@ -119,8 +126,11 @@ class Catalog:
         self._whole = dict(self._whole.items() & self.sizes.items())
 
     def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:
-        """Without those that are half written, as they can be where a rename is not atomic. Such a
-        file is among the newest, or is a copy whose source was there when it was begun."""
+        """Leaves out half-written files, which show where a rename is not atomic.
+
+        Only two kinds of file are opened to check: the newest, and copies whose source is still
+        there.
+        """
         if self._folder.is_object_store:
             return files
         copies = {file for file in files if file.folder == LIVE and file.rewritten_as}

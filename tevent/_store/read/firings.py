@@ -32,7 +32,7 @@ def _from_json(document: dict[str, Any]) -> Firing:
 
 
 def read_firings(folder: RunFolder, path: str, content: bytes) -> tuple[int, list[Firing]]:
-    """With the attempt that was the newest when they were stored."""
+    """Returns the attempt that was the newest when the file was stored, and its firings."""
     where = f"{folder.url}/{path}"
     record = records.decode(FiringsRecord, content, where)
     try:
@@ -46,7 +46,7 @@ def firing_paths(folder: RunFolder) -> list[str]:
 
 
 class StoredFirings:
-    """Reads each file once."""
+    """The firings of a run. Each sound file is read only once."""
 
     def __init__(self, roster: Roster) -> None:
         self._roster, self._folder = roster, roster.folder
@@ -54,10 +54,10 @@ class StoredFirings:
         self.damage: list[str] = []
 
     def visible(self) -> list[Firing]:
-        """Without repeats, and without those at steps that a later attempt has replaced."""
+        """Each firing once, except those at steps that a later attempt has replaced."""
         paths = firing_paths(self._folder)
         new = self._folder.read_many([path for path in paths if path not in self._files])
-        damage = []  # read again each time, since a file may be half written
+        damage = []  # such files are read again next time, since they may be half written
         for path, content in new.items():
             try:
                 self._files[path] = read_firings(self._folder, path, content)

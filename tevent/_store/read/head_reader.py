@@ -21,12 +21,14 @@ _START_NAME = re.compile(rf"({WRITER_ID})\.json")
 
 @dataclass
 class Found:
+    """A writer's head, and the file that it came from."""
+
     head: Head
     number: int = 0
     version: object = None
-    """Of its file. None if that is to be read again."""
+    """The file's `Entry.version`. None if the file must be read again."""
     damage: str | None = None
-    """Why `head` is only a stand-in for that of a writer with rows."""
+    """Set if the writer has rows but no sound head, so that `head` is a guess. Says why."""
 
 
 class HeadReader:
@@ -34,10 +36,11 @@ class HeadReader:
         self._folder = folder
         self._found: dict[str, Found] = {}
         self._started: set[str] | None = None
-        """The writers that had a start record at the first look, so that none is overlooked."""
+        """The writers that had a start record at the first read. Each should have a head."""
 
     def read(self, begun: Set[str]) -> dict[str, Found]:
-        """The `begun` writers keep a head for good, so a listing without one is doubted."""
+        """The head of each writer. `begun` names those known to have one, so that a listing without
+        them is taken again."""
         if self._started is None:  # before the heads, since a writer's first head is older
             names = map(_START_NAME.fullmatch, self._folder.list(STARTS))
             self._started = {match[1] for match in names if match}
@@ -63,7 +66,8 @@ class HeadReader:
     def _read_listed(
         self, entries: dict[str, Entry], numbers: dict[str, list[int]]
     ) -> tuple[dict[str, Found], set[str]]:
-        """Also the writers whose newest head failed, as when they have just moved to the next."""
+        """Reads the heads that changed. Also returns the writers whose newest head could not be
+        read, perhaps because they have just replaced it."""
         found: dict[str, Found] = {}
         for id, known in self._found.items():
             if id in numbers:
@@ -96,8 +100,11 @@ class HeadReader:
     def _stand_in(
         self, found: dict[str, Found], listed: Set[str], faults: dict[str, str]
     ) -> set[str]:
-        """A head that says that its writer has begun comes before any row. Returns the writers
-        that have rows without one."""
+        """Adds a guessed head to `found` for each writer without a sound one.
+
+        Returns those of them that have rows. That is damage, since a head that says `started` is
+        stored before any row.
+        """
         started = self._started or set()
         unbegun = (listed | started) - found.keys()
         unbegun |= {

@@ -34,10 +34,10 @@ class Span:
 
 @dataclass
 class Inventory:
-    """Each row is in one file or in one span."""
+    """A run's rows at one moment. Each row is in one of `files` or in one of `spans`."""
 
     files: list[EventFile] = field(default_factory=list)
-    """To be read whole. Only a repair or a later restart removes any of them."""
+    """Files to read whole. Only a repair or a later restart removes any of them."""
     spans: list[Span] = field(default_factory=list)
     """Rows that a merge may move at any moment, or that fill only a part of a file."""
     hidden_from: dict[str, int | None] = field(default_factory=dict)
@@ -66,7 +66,7 @@ def take_inventory(roster: Roster) -> Inventory:
         inventory.hidden_from[id] = int(step) if (step := writer.hidden_from) < math.inf else None
         next_seq = 0
         for file in files:
-            if not (size := catalog.sizes[file]):  # which Spark would pass over
+            if not (size := catalog.sizes[file]):  # Spark would skip an empty file
                 raise DamagedRunError(f"{roster.folder.url}/{file.path} is damaged: it is empty")
             if file.first_seq < next_seq or file in moving:
                 inventory._add_span(Span(id, max(file.first_seq, next_seq), file.last_seq, size))
@@ -77,7 +77,7 @@ def take_inventory(roster: Roster) -> Inventory:
 
 
 def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
-    """Every row of it once, wherever it has been moved."""
+    """Yields each row of the span once, from whichever files hold it now."""
     catalog, next_seq, listings = Catalog(folder), span.first_seq, 0
     while next_seq <= span.last_seq:
         files = catalog.files.get(span.writer, [])

@@ -33,7 +33,8 @@ _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little mor
 
 
 class RunReader:
-    """Rows of abandoned attempts, and those outside `steps` (both ends included), are hidden."""
+    """Reads a snapshot of a run. Abandoned rows are hidden, and so are those outside `steps`, whose
+    ends are both included."""
 
     def __init__(
         self, folder: RunFolder, steps: tuple[float, float] = ALL_STEPS, warns: bool = True
@@ -57,6 +58,7 @@ class RunReader:
         self._gaps: list[str] = []
 
     def refresh(self) -> None:
+        """Moves the snapshot on to what the run holds now."""
         self.roster.refresh()
         if self.status != FINISHED and self.roster.status() == FINISHED:
             self.roster.refresh()  # a successor's head may have come just after the listing
@@ -84,7 +86,7 @@ class RunReader:
         self._hidden_from = hidden_from
 
     def _is_yet_to_hear_from_writers(self) -> bool:
-        """An outage that a follower has sat out has silenced the job too."""
+        """Whether the run only looks ended because an outage has just silenced its writers."""
         return (
             time.monotonic() - self.folder.last_outage < STALL_SECONDS
             and self.roster.status() != RUNNING
@@ -95,7 +97,7 @@ class RunReader:
         self._catalog.relist([writer.head for writer in self.roster.writers.values()], thorough)
 
     def _catch_head_up(self, writer: Writer) -> None:
-        """The writer is, or died, between its last file and its head."""
+        """Takes the writer's progress from its last file, which is newer than its head."""
         head = writer.head
         files = self._catalog.files.get(head.writer, [])
         for file in reversed(files):
@@ -129,7 +131,8 @@ class RunReader:
         return [*self._losses.values(), *self._gaps, *self.firings.damage, *sorted(unseen)]
 
     def _is_replaced_from(self, id: str, seq: int) -> bool:
-        """Whether a restart has run all the steps again that the writer had not ended by then."""
+        """Whether a restart has replaced every step that the rows from `seq` on could belong to.
+        Then their loss does not matter."""
         writer = self.roster.writers[id]
         if writer.hidden_from == math.inf:
             return False
@@ -161,7 +164,7 @@ class RunReader:
             identities.add(identity)
 
     def collections(self) -> list[dict[str, Any]]:
-        """Every writer's, oldest attempt first."""
+        """The stored collections of every writer, oldest attempt first."""
         documents = []
         for id, writer in self.roster.writers.items():
             if revision := writer.head.collections_revision:
@@ -187,7 +190,10 @@ class RunReader:
         steps: tuple[float, float] = ALL_STEPS,
         after: Mapping[str, int] | None = None,
     ) -> Iterator[pa.Table]:
-        """The matching rows, in pieces and in no set order. `after` is an earlier `visible`."""
+        """Yields the matching rows, in pieces and in no set order.
+
+        `after` is an earlier value of `visible`; only the rows that have come since are read.
+        """
         wanted = None if names is None else sorted(names)
         needed = list(dict.fromkeys([*columns, *(["name"] if names is not None else [])]))
         piece: list[pa.Table] = []
@@ -213,18 +219,19 @@ class RunReader:
         steps: tuple[float, float] = ALL_STEPS,
         after: Mapping[str, int] | None = None,
     ) -> pa.Table:
+        """All that `scan` yields, as one table."""
         pieces = list(self.scan(columns, names, steps, after))
         return pa.concat_tables(pieces) if pieces else EVENTS_SCHEMA.empty_table().select(columns)
 
     def last_rows(self, writer: str, columns: Sequence[str]) -> list[pa.Table]:
-        """Those of the writer's last file that can be read."""
+        """The rows of the writer's last readable file."""
         for file in reversed(self._catalog.files.get(writer, [])):
             if tables := list(self._tables(writer, columns, None, ALL_STEPS, *file.seqs)):
                 return tables
         return []
 
     def holds(self, name: str) -> bool:
-        """Reads no further than the first row of that name."""
+        """Whether any visible row has this name. It stops at the first one."""
         return any(
             _only(table, [name], ["name"]).num_rows
             for id, last_seq in self.visible.items()
@@ -232,6 +239,7 @@ class RunReader:
         )
 
     def _shown(self, writer: str, steps: tuple[float, float]) -> tuple[float, float]:
+        """The part of `steps` that is visible for this writer."""
         last = min(steps[1], self.steps[1], self._hidden_from[writer] - 1)
         return max(steps[0], self.steps[0]), last
 
@@ -256,10 +264,13 @@ class RunReader:
         first_seq: int,
         last_seq: int,
     ) -> Iterator[pa.Table]:
-        """One writer's rows within both ranges; `names` only rules out row groups."""
+        """Yields one writer's rows within both ranges, following them if they move to other files.
+
+        `names` only rules out row groups, so rows of other names may come too.
+        """
         vanished: set[EventFile] = set()
         given: list[pa.ChunkedArray] = []  # the `seq` of the rows that came from the present file
-        repeats = np.empty(0, np.int64)  # and of those from files that vanished half read
+        repeats = np.empty(0, np.int64)  # the same, for files that vanished half read
         while first_seq <= last_seq and steps[0] <= steps[1]:
             for file in self._catalog.files.get(writer, []):
                 if file.last_seq < first_seq or file.first_seq > last_seq:
@@ -298,7 +309,10 @@ class RunReader:
         seqs: tuple[int, int],
         needs_seq: bool,
     ) -> Iterator[pa.Table]:
-        """With further columns. `seq` is one of them if the file may vanish between two tables."""
+        """Yields a file's matching rows, a row group at a time, perhaps with further columns.
+
+        `seq` is among those if there are several groups, since the file may vanish between two.
+        """
         zones = enumerate(self._groups.zones(file))
         chosen = [(group, zone) for group, zone in zones if zone.may_hold(names, steps, seqs)]
         if not chosen:

@@ -13,7 +13,10 @@ from tevent.exceptions import DamagedRunError
 
 
 def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
-    """Its collections and the number of workers cannot be known. None if it has no rows."""
+    """Guesses a start record from the writer's first row. None if it has no readable row.
+
+    Its collections and the number of workers cannot be known.
+    """
     files = [file for file in list_event_files(folder) if file.writer == writer]
     for file in sorted(files, key=lambda file: file.first_seq):
         with contextlib.suppress(DamagedRunError, FileNotFoundError):
@@ -22,7 +25,7 @@ def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
             )
             row = min((row for rows in groups for row in rows), key=lambda row: row["seq"])
             rank = int(row["worker"].rpartition("_")[2])
-            # Its time is 0, so that any sound record of its attempt gives the number of workers.
+            # A time of 0 sorts it first, so that a sound record gives the number of workers.
             start = StartRecord.plain(writer, rank, workers=rank + 1, began=0)
             # If the format was newer than 1, the files are only rewritten needlessly.
             return replace(start, attempt=row["attempt"], first_step=row["step"], format_version=1)

@@ -35,12 +35,13 @@ class Writer:
 
     @property
     def mode_steps(self) -> dict[str, int]:
-        """As of `last_ended_step`."""
+        """Each mode's counter at `last_ended_step`."""
         ended_any = self.head.last_ended_step >= self.start.first_step
         return self.head.mode_steps if ended_any else self.start.mode_steps
 
 
 def status_of(head: Head) -> str:
+    """The head's status, or STALLED if it says running and its writer seems dead."""
     return STALLED if head.status == RUNNING and not seems_alive(head) else head.status
 
 
@@ -56,17 +57,19 @@ def latest_by_rank(writers: list[Writer]) -> list[Writer | None]:
 
 
 class Roster:
+    """The writers of a run, as of the last `refresh`."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.heads: dict[str, Head] = {}
         self.writers: dict[str, Writer] = {}
-        """By id, oldest attempt first."""
+        """Those that have begun to record, by id, oldest attempt first."""
         self.damage: dict[str, str] = {}
         """What is wrong with each record that had to be guessed, by its path."""
         self._head_reader = HeadReader(folder)
 
     def refresh(self) -> None:
-        """One listing, and a read of each head that changed. If it raises, nothing has changed."""
+        """Lists the heads and reads those that changed. If it raises, the roster is unchanged."""
         found = self._head_reader.read(self.writers.keys())
         known = set(self.writers)
         new = [id for id, each in found.items() if each.head.started and id not in known]
@@ -98,9 +101,10 @@ class Roster:
             return start_from_rows(self.folder, id)
 
     def _order_attempts(self) -> None:
+        """Sorts the writers by attempt, and sets the step from which each is hidden."""
         ordered = sorted(self.writers.values(), key=lambda w: (w.start.attempt, w.start.time))
         self.writers = {writer.start.writer: writer for writer in ordered}
-        # The first step of any later attempt: of each rank, and of each number of workers.
+        # The lowest first step among later attempts, by rank and by number of workers.
         by_rank: dict[int, float] = defaultdict(lambda: math.inf)
         by_count: dict[int, float] = defaultdict(lambda: math.inf)
         for _, attempt in itertools.groupby(reversed(ordered), key=lambda w: w.start.attempt):
@@ -131,9 +135,11 @@ class Roster:
         return sorted({start.first_step for start in shown if start.seam})
 
     def current(self) -> list[Writer | None]:
+        """The latest writer of each rank that should write, or None for one that never has."""
         return latest_by_rank(list(self.writers.values()))
 
     def status(self) -> str:
+        """The status of the run as a whole."""
         current = self.current()
         heads = [writer.head for writer in current if writer]
         statuses = {status_of(head) for head in heads}

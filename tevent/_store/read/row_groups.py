@@ -51,15 +51,18 @@ class Zone:
 
 
 class RowGroups:
+    """Reads the event files of one listing. A file that has gone raises `FileNotFoundError`."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self.sizes: dict[EventFile, int] = {}
-        """Of every file that may be asked for."""
+        """The size of each file in the listing."""
         self._zones: dict[EventFile, list[Zone]] = {}
         self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._cached_bytes = 0
 
     def relist(self, sizes: dict[EventFile, int]) -> None:
+        """Takes a new listing, and forgets the files that have gone or changed."""
         for file, _ in self.sizes.items() - sizes.items():
             self._zones.pop(file, None)
             self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
@@ -79,7 +82,7 @@ class RowGroups:
             self._cached_bytes -= self._cache.popitem(last=False)[1][1]
 
     def prefetch(self, files: Sequence[EventFile]) -> None:
-        """Fetches the first of the small files that are new, together, where that saves waiting."""
+        """Fetches new small files from a remote store concurrently, up to half of the cache."""
         if not self._folder.is_remote:
             return
         new = [f for f in files if self.sizes[f] <= WHOLE_FILE_BYTES and f not in self._zones]
@@ -96,7 +99,7 @@ class RowGroups:
         return self.sizes[file]
 
     def _parsing(self, file: EventFile, work: Callable[[], _T]) -> _T:
-        """Tells damage from a read that failed, which is tried again."""
+        """Runs `work` on a file. A failed read is retried; bad content is `DamagedRunError`."""
 
         def named() -> _T:
             with damage_named(f"{self._folder.url}/{file.path}"):
@@ -141,7 +144,10 @@ class RowGroups:
         return self._zones[file]
 
     def reading(self, file: EventFile, cache: bool) -> Callable[[int, Sequence[str]], pa.Table]:
-        """Reads columns of a row group. It opens the file once, if the cache falls short."""
+        """Returns a function that reads columns of one of the file's row groups.
+
+        It opens the file only if a column is not cached. With `cache`, it keeps what it reads.
+        """
         size = self._size(file)
         opened: list[pq.ParquetFile] = []
 

@@ -28,7 +28,7 @@ def has_value(row: Mapping[str, Any]) -> bool:
 def numpy_dtype(name: str) -> np.dtype[Any]:
     kind: Any = name
     if name.startswith(("bfloat", "float8")):
-        import ml_dtypes  # which takes longer than all the rest of tevent
+        import ml_dtypes  # only now, since it is slow to import
 
         kind = getattr(ml_dtypes, name, name)
     try:
@@ -63,7 +63,7 @@ def _checked_size(
 def read_value(
     folder: RunFolder, row: Mapping[str, Any], read: BlobReader = read_blob
 ) -> NDArray[Any]:
-    """A fresh, writable array, checked against the row's digest."""
+    """A row's kept values as a new, writable array, checked against the row's digest."""
     inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
     dtype = np.dtype(np.uint8) if is_text else numpy_dtype(row["dtype"])
     room = most_bytes(folder, parts) if inline is None else len(inline)

@@ -19,12 +19,14 @@ from tevent.exceptions import SMDebugRuntimeError
 
 @dataclass(frozen=True)
 class Continuation:
+    """Where a new writer takes up the run."""
+
     attempt: int
     last_step: int
     """The last step that all the earlier workers ended, or -1."""
     mode_steps: dict[str, int]
     reached: dict[str, int] = field(default_factory=dict)
-    """The last step of each mode that any of them began, if only in part."""
+    """The last step of each mode that any earlier worker began, even if it did not end it."""
 
 
 def refuse_finished(roster: Roster) -> None:
@@ -36,6 +38,7 @@ def refuse_finished(roster: Roster) -> None:
 
 
 def refuse_duplicate(roster: Roster, rank: int) -> None:
+    """Raises if another hook is provably writing as this rank."""
     for id, writer in list(roster.writers.items()):
         if writer.start.rank == rank and _is_provably_writing(roster, writer):
             host, pid = writer.start.environment.get("host"), writer.head.process.get("pid")
@@ -47,8 +50,8 @@ def refuse_duplicate(roster: Roster, rank: int) -> None:
 
 
 def _is_provably_writing(roster: Roster, writer: Writer) -> bool:
-    """Of a process on another machine, only a new heartbeat is proof: a job that was killed a
-    moment ago has a recent one too."""
+    """For a process on another machine, this waits for a new heartbeat. A recent one proves
+    nothing, since a job that was killed a moment ago has one too."""
     head = writer.head
     if head.status != RUNNING or has_ended_in_spool(head.writer):
         return False
@@ -78,7 +81,8 @@ def _next_attempt(writers: list[Writer], rank: int) -> int:
 
 
 def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
-    """A writer that was killed may have rows of steps that it did not end."""
+    """The last step of each mode that the writers began. A killed one may have rows of a step that
+    it did not end."""
     steps = [item for writer in writers for item in writer.mode_steps.items()]
     steps += [("GLOBAL", writer.last_ended_step) for writer in writers]
     for writer in writers:
@@ -91,8 +95,8 @@ def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
 
 
 def continuation(reader: RunReader, rank: int) -> Continuation:
-    """Gives every rank of a restarted job the same step, in whatever order they ask. The reader's
-    roster must be fresh."""
+    """Where this rank continues. Every rank of a restarted job gets the same step, in whatever
+    order they ask. Refresh the reader's roster first."""
     roster = reader.roster
     if _next_attempt(list(roster.writers.values()), rank):
         reader.refresh()  # a killed writer's last file may say more than its head

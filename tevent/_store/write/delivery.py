@@ -28,7 +28,7 @@ OVERTAKE_SECONDS = 15.0
 
 
 class RunDeleted(Exception):
-    """It must not be made again."""
+    """The run was deleted, and must not be made again."""
 
 
 class RunMissing(OSError):
@@ -36,18 +36,25 @@ class RunMissing(OSError):
 
 
 class SpoolLost(BaseException):
-    """Ends the writer: it is not an `Exception`, so that nothing takes it for one dropped file."""
+    """The spool cannot be read, which ends the writer.
+
+    It is no `Exception`, so that no handler takes it for one dropped file.
+    """
 
 
 _NO_FAULT_OF_THE_STORE = (RunDeleted, Overtaken, DamagedRunError)
 
 
 class Delivery:
-    """Files that went to the spool arrive in the order in which they were sent, except that rows
-    overtake values for which a nearly full disk has no room."""
+    """Sends files to the store, or keeps them in the spool until the store is back.
+
+    Spooled files arrive in the order in which they were sent. The exception is a nearly full disk,
+    where rows overtake the values that do not fit.
+    """
 
     def __init__(self, folder: RunFolder, head: Head, options: StoreOptions, first_id: str) -> None:
-        """The run is there while the first head of writer `first_id` is, or this one's newest."""
+        """The run counts as present while the first head of the writer `first_id` exists, or this
+        writer's newest head does."""
         self._first_head = head_path(first_id)
         self._folder, self._fsync = folder, options.fsync
         self._head, self._last_head = head_path(head.writer), records.encode(head)
@@ -58,7 +65,7 @@ class Delivery:
         """When a file last arrived."""
         self._failing = self._stopped = self._warned = False
         self._cause = ""
-        """Of the last failure."""
+        """The last failure, as text."""
         self._missing_since = self._beating_since = self._unreadable_since = math.inf
         self._fatal: BaseException | None = None
         self._spool = Spool(head.writer, options.spool_memory_bytes, options.fsync)
@@ -77,7 +84,7 @@ class Delivery:
 
     @property
     def holds_rows(self) -> bool:
-        """Whether the spool does."""
+        """Whether event rows wait in the spool."""
         return self._spool.holds_rows
 
     @property
@@ -113,7 +120,8 @@ class Delivery:
             )
 
     def send_replacement(self, path: str, content: Content) -> None:
-        """For a file whose sources are then removed: it is durable on return, or this raises."""
+        """Stores a file durably, or raises. It is never spooled, since the caller goes on to remove
+        the files that it replaces."""
         if self._fatal:
             raise self._fatal
         if self.holds_rows:
@@ -122,7 +130,7 @@ class Delivery:
         self._send_now(path, content, 1 if self._failing else WRITE_TRIES, fsync=True)
 
     def check_run_remains(self) -> None:
-        """Raises `RunDeleted` or `SpoolLost`. It costs no request."""
+        """Raises `RunDeleted` or `SpoolLost` if either is known. It makes no request."""
         if self._fatal:
             raise self._fatal
         if self._presence.absence() is Absence.DELETED:
@@ -170,8 +178,11 @@ class Delivery:
             self.progress_at = time.monotonic()
 
     def await_spool(self, patience: float = 0.0, since: float = 0.0) -> None:
-        """Until the spool is empty; or a new try has failed, and no file has arrived for `patience`
-        seconds since the moment `since`. A run that seems deleted is not waited for so long."""
+        """Waits for the spool to empty.
+
+        It gives up once a new try has failed and no file has arrived for `patience` seconds,
+        counted from `since` at the earliest. It gives up sooner on a run that seems deleted.
+        """
         with self._changed:
             while self._spool and not (self._fatal or self._stopped):
                 self._rounds_wanted += 1
@@ -203,7 +214,7 @@ class Delivery:
         lost = []
         for waiting in self._spool.empty_memory():
             try:
-                if waiting.path == self._head:  # which has to tell of the others
+                if waiting.path == self._head:  # it must first count the other losses
                     lost.append(waiting.path)
                 else:
                     self._put(waiting.path, waiting.held or b"")
@@ -212,7 +223,8 @@ class Delivery:
         return lost
 
     def send_last_head(self, content: bytes) -> None:
-        """After `give_up`. It goes behind what a repair will send, or else gets one try."""
+        """Stores the head after `give_up`. If files remain in the spool it joins them, for a repair
+        to send. Otherwise it gets one try."""
         with contextlib.suppress(Exception):
             if self._spool:
                 self._spool.add(self._head, content)
@@ -246,7 +258,7 @@ class Delivery:
                 self._changed.notify_all()
 
     def _drain(self) -> bool:
-        """False if the store failed."""
+        """Sends the spool's files, oldest first. Returns False if the store failed."""
         with_values = True
         while not (self._stopped or self._fatal):
             try:
@@ -261,7 +273,7 @@ class Delivery:
                 break
             waiting, content = oldest
             try:
-                if content:  # else a repair has sent it
+                if content:  # it is empty if a repair has sent it
                     self._send_now(waiting.path, content, WRITE_TRIES - 2, fsync=True)
             except Exception:
                 if (has_arrived := self._keep_beating(HEARTBEAT_SECONDS)) is not None:
@@ -279,8 +291,11 @@ class Delivery:
         return with_values and not self._fatal
 
     def _keep_beating(self, after_seconds: float) -> bool | None:
-        """While newer heads have to wait, readers must not take the silence for a stall. Returns
-        whether the store took the head, or None if none was due."""
+        """Repeats the last head with a new heartbeat, if that is over `after_seconds` old.
+
+        Otherwise readers would take the writer for stalled while newer heads wait. Returns whether
+        the store took the head, or None if none was due.
+        """
         with self._head_lock:
             if time.time() - self._head_sent_at <= after_seconds:
                 return None

@@ -19,7 +19,23 @@ from tevent._store.write.writer import flush_writers_of, is_open_here
 def has_training_ended(
     trial_prefix: Location, storage_options: Mapping[str, Any] | None = None
 ) -> bool:
-    """True once the run has finished or failed. False for a path that holds no run."""
+    """Says whether a run has finished or failed.
+
+    Args:
+        trial_prefix: The run's path or URL.
+        storage_options: Options for fsspec, such as an S3 endpoint.
+
+    Returns:
+        False if the run is running or stalled, or if there is no run there.
+
+    Example:
+        >>> hook = tevent.Hook("runs/ending")
+        >>> tevent.has_training_ended("runs/ending")
+        False
+        >>> hook.close()
+        >>> tevent.has_training_ended("runs/ending")
+        True
+    """
     roster = Roster(RunFolder(trial_prefix, storage_options))
     roster.refresh()
     return roster.status() in (FINISHED, FAILED)
@@ -31,7 +47,19 @@ check_dir_exists = has_training_ended  # smdebug's other name for the same quest
 def training_has_ended(
     trial_prefix: Location, storage_options: Mapping[str, Any] | None = None
 ) -> None:
-    """Marks the run's open writers finished. A folder without a run gets an empty, finished one."""
+    """Declares a run finished, so that its readers stop waiting.
+
+    A folder without a run gets an empty, finished one.
+
+    Args:
+        trial_prefix: The run's path or URL.
+        storage_options: Options for fsspec, such as an S3 endpoint.
+
+    Example:
+        >>> training_has_ended("runs/declared")
+        >>> has_training_ended("runs/declared")
+        True
+    """
     folder = RunFolder(trial_prefix, storage_options)
     flush_writers_of(folder)
     roster = Roster(folder)

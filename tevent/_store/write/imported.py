@@ -33,7 +33,7 @@ _STAGING_BYTES = 128 << 20
 
 
 class ImportedRun:
-    """A context manager, which takes back every file it wrote if its block fails."""
+    """A context manager for writing the run. If its block fails, it removes all that it wrote."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -76,7 +76,7 @@ class ImportedWorker:
         self._position: dict[str, Any] = {}
         self._first_time: int | None = None
         self._stored_rows = 0
-        # The rows in no file yet: `seq` and `time` of those in the recorder, and the others whole.
+        # Rows that are in no file yet. The recorder holds those with values, but not their stamps.
         self._stamps: dict[str, list[int]] = {"seq": [], "time": []}
         self._summaries: list[dict[str, Any]] = []
 
@@ -117,7 +117,7 @@ class ImportedWorker:
         reductions: Mapping[str, float],
         micros: int,
     ) -> None:
-        """For a tensor of which nothing else is known. Its counts and statistics stay null."""
+        """Adds a tensor of which only these reductions are known. Its statistics stay null."""
         shape = UNKNOWN_SHAPE if shape is None else shape
         self._summaries.append(
             {

@@ -33,7 +33,8 @@ RETRY_SECONDS = 60.0
 
 @dataclass
 class _Group:
-    """Consecutive rows. A retry covers the same ones, in case the failed try did store them."""
+    """Consecutive files of live/ that become one. A retry merges exactly the same rows, since the
+    failed try may have stored them."""
 
     record: FileRecord
     files: list[EventFile] = field(default_factory=list)
@@ -52,7 +53,8 @@ class _Group:
 
 
 def _precedes(writer: Writer, own: Writer) -> bool:
-    """Rank 0 also takes on the ranks that no longer write."""
+    """Whether `own` must settle `writer`: an earlier attempt of its rank or, for rank 0, of a rank
+    that no longer writes."""
     earlier, later = writer.start, own.start
     is_left_over = not later.rank and earlier.rank >= later.writing_workers
     return earlier.attempt < later.attempt and (earlier.rank == later.rank or is_left_over)
@@ -71,13 +73,14 @@ class Merger:
         self._folder, self._delivery, self._compression = folder, delivery, compression
         self._writer = writer
         self._has_predecessors = False
-        """That are yet to be settled."""
+        """Whether earlier attempts are yet to be settled."""
         self._open: _Group | None = None
         self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
         self._closing = self._has_leftovers = False
         self._has_settled = False
-        """Then it does so again at the end: a folder that was out of sight looked settled."""
+        """Whether it has settled before. If so it settles again at the end, since a folder that was
+        out of sight looks settled."""
         self.error: BaseException | None = None
         """Why the last merge failed, if it did."""
         self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
@@ -95,7 +98,7 @@ class Merger:
             self._open = None
 
     def settle_predecessors(self) -> None:
-        """Once the writer's start record has been sent."""
+        """Starts settling the earlier attempts. Call it once the start record has been sent."""
         self._has_predecessors = True
         self._due.put([])
 
@@ -107,8 +110,10 @@ class Merger:
         self._due.put(None)
 
     def finish(self, record: FileRecord, last: tuple[EventFile, pa.Table] | None = None) -> bool:
-        """Merges all that is left, with `last`, rows that are in no file yet. After a failure it
-        has not stored those, and may be called again."""
+        """Merges all that is left, together with `last`, the rows that are in no file yet.
+
+        Returns False if that failed. `last` is then not stored, and this may be called again.
+        """
         self._closing = True  # training is waiting, so its cores are free
         self.stop()
         self._thread.join()
@@ -120,7 +125,7 @@ class Merger:
         return True
 
     def settle_at_end(self, peers_may_have_died: bool) -> None:
-        """After `finish`."""
+        """Moves to events/ whatever `finish` could not, and the rows of dead writers."""
         try:
             self._check_not_taken()
         except Exception as error:
@@ -130,7 +135,7 @@ class Merger:
             self._settle(lambda w, own: w is own or _precedes(w, own) or _has_died(w))
         elif self._has_leftovers:
             self._settle(operator.is_)
-            self.error = None  # events/ is whole without that
+            self.error = None  # a leftover in live/ does not harm events/
 
     def _check_not_taken(self) -> None:
         """A repair or a restart that takes this writer for dead says so before it moves a file."""
@@ -138,7 +143,7 @@ class Merger:
             raise Overtaken("another process has moved rows of this writer")
 
     def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
-        """`is_chosen` is given each writer, and this one."""
+        """Settles each writer for which `is_chosen(writer, own)`. Returns False if that failed."""
         roster, self._has_settled = Roster(self._folder), True
         settling = Settling(
             roster, self._delivery.send_replacement, self._compression, self._writer
@@ -152,7 +157,7 @@ class Merger:
             self.error = error
             return False
         for file, damage in settling.damage.items():
-            if file.writer == self._writer:  # of the others', readers tell
+            if file.writer == self._writer:  # readers report damage in other writers' files
                 self.error = DamagedRunError(damage)
         return True
 
@@ -176,6 +181,7 @@ class Merger:
         self._unmerged = [group for group in self._unmerged if not self._merge(group)]
 
     def _merge(self, group: _Group) -> bool:
+        """Publishes the group's file and removes its sources. Returns False if that failed."""
         first, last = group.files[0], group.files[-1]
         stored = group.files if group.unstored is None else group.files[:-1]
         merged = EventFile(EVENTS, first.writer, first.first_seq, last.last_seq)

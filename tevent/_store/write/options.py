@@ -20,14 +20,15 @@ class StoreOptions:
 
     @property
     def staging_bytes(self) -> int:
+        """The memory for kept values that wait to be written."""
         return self._cap - 2 * self.row_bytes
 
     @property
     def spool_memory_bytes(self) -> int:
-        """For files that neither the store nor the spool's disk takes. It is beyond the cap."""
+        """The memory, on top of the cap, for files that neither the store nor the spool takes."""
         return self._cap // 2
 
     @property
     def row_bytes(self) -> int:
-        """For the rows not yet taken. As much again may be on its way to a file."""
+        """The memory for rows in the recorder. As much again may be on its way to a file."""
         return min(self._cap // 8, 32 << 20)

@@ -51,7 +51,7 @@ class Outbox:
 
 
 def without_lost_blobs(rows: pa.Table, lost_files: Collection[str]) -> tuple[pa.Table, int]:
-    """Keeps the statistics of rows whose values were lost, and says how many those are."""
+    """Clears the references to lost tensor files. Returns the rows, and how many it changed."""
     parts = rows["blob_parts"].combine_chunks()
     files = pc.list_flatten(parts).field("file").to_pylist()
     owners = pc.list_parent_indices(parts).to_pylist()

@@ -1,4 +1,4 @@
-"""What one flush does, in the order that makes every prefix of it a valid run."""
+"""Does a writer's flushes. Files go in such an order that a crash after any leaves a valid run."""
 
 from __future__ import annotations
 
@@ -55,8 +55,11 @@ def _announce(folder: RunFolder, head: Head) -> None:
 
 
 class Publisher:
-    """Its methods are for the flushing thread. Other threads set `start`, `recorder`,
-    `collections`, `ended` and `own_stop`, each by one assignment, and append to the deques."""
+    """Stores a writer's rows and records. Only the flushing thread calls its methods.
+
+    Other threads may assign `start`, `recorder`, `collections`, `ended` and `own_stop`, and append
+    to `firings` and `unrecorded`.
+    """
 
     def __init__(
         self, folder: RunFolder, writer: str, options: StoreOptions, first_id: str | None
@@ -77,9 +80,9 @@ class Publisher:
         self.firings: deque[Firing] = deque()
         self.unrecorded: deque[tuple[int, BaseException]] = deque()
         self.own_stop: str | None = None
-        """The reason of a request that is yet to be stored."""
+        """The reason of this writer's own stop request, until that is stored."""
         self.requested_stop: str | None = None
-        """The reason of a request that was found in the run."""
+        """The reason of a stop request that was found in the run."""
 
         self.delivery = Delivery(folder, self.head, options, first_id or writer)
         threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
@@ -92,7 +95,10 @@ class Publisher:
         self._stored_head = b"" if first_id else records.encode(self.head)
 
     def flush(self, hold_seconds: float = 0.0) -> None:
-        """Raises only `RunDeleted`. What cannot be stored is counted in the head."""
+        """Stores the new rows, and then the head, which counts whatever could not be stored.
+
+        It raises only `RunDeleted`.
+        """
         last, record = self._collect(hold_seconds)
         if last:
             self._store_live(*last, record)
@@ -100,8 +106,9 @@ class Publisher:
         self._store_head(record)
 
     def finish(self, status: str, error: str | None) -> None:
+        """Stores all that is left, merges it into events/, and records how the writer ended."""
         began, url = time.monotonic(), self._folder.url
-        if self._merger.is_busy:  # which may take longer than a pre-empted job has left
+        if self._merger.is_busy:  # a pre-empted job may be killed before that ends
             self.flush()
         last, record = self._collect(0.0)
         if self.delivery.backlog or not self._merger.finish(record, last):
@@ -143,7 +150,7 @@ class Publisher:
                 self.delivery.send_replacement(NO_EVENTS, events_content([], record))
 
     def _give_up(self) -> None:
-        """Counts the files that were only in memory, and tells readers if the store lets it."""
+        """Stops waiting for the store, and counts the files that only memory held as lost."""
         lost, head = self.delivery.give_up(), self.head
         for path in lost:
             cause = OSError(f"{path} could not be stored, and neither could the spool hold it")
@@ -174,7 +181,7 @@ class Publisher:
         self.delivery.stop()
 
     def _collect(self, hold_seconds: float) -> tuple[tuple[EventFile, pa.Table] | None, FileRecord]:
-        """Takes the new rows, once all that they depend on is stored."""
+        """Takes the new rows, after storing the values and records that they depend on."""
         # Read before the rows are taken, so that no row of an ended step is left behind.
         record = FileRecord(*self.ended)
         recorder = self.recorder
@@ -215,6 +222,7 @@ class Publisher:
         return None
 
     def _store_meta(self) -> Exception | None:
+        """Stores the start record and changed collections. Returns the error, if any."""
         head, start, collections = self.head, self.start, self.collections
         if start and not head.started:
             if error := self._try_to_send(start_path(head.writer), records.encode(start)):
@@ -267,6 +275,7 @@ class Publisher:
             warn_safely(f"{failure} {self._folder.url}, so data is being dropped: {cause}")
 
     def _store_head(self, record: FileRecord) -> bool:
+        """Stores the head if it has changed or a heartbeat is due. Returns False if that failed."""
         head = self.head
         head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
         # A little early, since the flushing thread wakes at just this interval.

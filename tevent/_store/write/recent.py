@@ -41,9 +41,11 @@ def _as_only_worker(writer: Writer) -> Writer:
 
 
 class RecentReader(RunReader):
-    """Shows one worker, up to the last step that it has ended. For the training thread.
+    """Shows one worker's rows, up to the last step that it has ended. Use it only on the training
+    thread.
 
-    Rows in memory keep the number of their capture, which is never below their stored `seq`.
+    A row in memory has the number of its capture as `seq`. That is never below the `seq` that it is
+    stored with, and is above it once rows have been superseded.
     """
 
     def __init__(self, writer: RunWriter) -> None:
@@ -70,11 +72,13 @@ class RecentReader(RunReader):
         self.visible[writer.id] = -1
 
     def refresh(self) -> None:
-        """It moves on by `advance` alone."""
+        """Does nothing: only `advance` moves this reader on."""
 
     def advance(self, batch: Batch, ended: tuple[int, dict[str, int]]) -> list[int]:
-        """Takes the recorder's mirrored rows, and returns the newly ended steps that have any.
-        `ended` is the writer's, from before the batch was taken."""
+        """Takes the recorder's mirrored rows, and returns the newly ended steps that have rows.
+
+        `ended` is `RunWriter.ended`, read before the batch was taken.
+        """
         self._head.last_ended_step, self._head.mode_steps = ended
         rows = self._unended
         if batch.length:
@@ -103,7 +107,7 @@ class RecentReader(RunReader):
         return added
 
     def _forget_old_steps(self) -> None:
-        """Half at a time, and only those that the store can serve."""
+        """Once memory is full, drops the oldest half of the steps, if the store has them."""
         if self._bytes <= MOST_BYTES:
             return
         published, count = self._writer.last_published_step, 0
@@ -127,12 +131,13 @@ class RecentReader(RunReader):
     def _read_blob(
         self, folder: RunFolder, parts: Sequence[Part], out: memoryview
     ) -> Iterator[memoryview]:
-        """What has left the writer's buffers has been stored, so nothing is waited for."""
+        """Reads from the writer's buffers, or else from the store. A buffer is reused only after
+        its file is written, so this never waits."""
         for part in parts:
             staged = self._writer.staging.chunks(**part)
             if staged is not None:
                 out[: len(staged)] = staged
-            # Asked again, since a device's rows are staged by another thread.
+            # Checked again after the copy: a device's thread may have reused the buffer.
             if staged is not None and self._writer.staging.chunks(**part) is not None:
                 size = len(staged)
             else:

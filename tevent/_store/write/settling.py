@@ -50,8 +50,11 @@ _VERSION_ID = f"{FORMAT_VERSION:016x}"
 
 
 class Settling:
-    """`send` stores a file durably, and `own_id` is the writer that settles, if one does. With
-    `dry_run` nothing is changed, and the lists say what would be."""
+    """Settles some of a run's writers.
+
+    `send` stores a file durably. `own_id` is the writer that is settling, if one is. With `dry_run`
+    nothing changes, and `published` and `removed` say what would.
+    """
 
     def __init__(
         self,
@@ -67,10 +70,14 @@ class Settling:
         self.published: list[str] = []
         self.removed: list[str] = []
         self.damage: dict[EventFile, str] = {}
-        """Of the files that had to stay as they are."""
+        """The files that had to stay as they are, each with what is wrong with it."""
 
     def settle(self, is_chosen: Callable[[Writer], bool], last_seq: float = math.inf) -> None:
-        """Leaves alone the files that begin after `last_seq`, and those that a writer adds."""
+        """Moves the chosen writers' rows, in rounds, until a round changes nothing.
+
+        Files that begin after `last_seq` are left alone, and so are those that a writer adds
+        meanwhile.
+        """
         ends: dict[str, float] = {}
         for round_number in range(_MOST_ROUNDS):
             self._groups = RowGroups(self._folder)
@@ -103,7 +110,7 @@ class Settling:
                 self._folder.remove([NO_EVENTS])
 
     def _tell(self, writer: Writer) -> None:
-        """One that is only paused must not merge the same rows when it wakes."""
+        """Marks the writer as taken, so that a paused one does not merge the same rows."""
         id = writer.start.writer
         if not (id in self._told or is_gone(writer.head) or self._dry_run):
             if not self._folder.reading(lambda: self._folder.exists(taken_marker_path(id))):
@@ -111,7 +118,7 @@ class Settling:
             self._told.add(id)
 
     def _check_no_rival(self, target: EventFile) -> None:
-        """Stops the copies of the same rows that are staged, and looks for those that arrived."""
+        """Removes other processes' staged copies of these rows. Raises if one has been finished."""
 
         def is_rival(file: EventFile | None) -> bool:
             return bool(file and file != target and file.overlaps(target))
@@ -149,6 +156,7 @@ class Settling:
             self._move(stretch)
 
     def _is_sound(self, file: EventFile) -> bool:
+        """Reads the file whole, once, and notes its steps or its damage."""
         if file not in self._steps and file not in self.damage:
             try:
                 self._groups.record(file)
@@ -160,7 +168,10 @@ class Settling:
         return file in self._steps
 
     def _make_sure_of(self, file: EventFile) -> None:
-        """Before its sources are removed. One that was half written is removed instead."""
+        """Checks and syncs a placed file before its sources are removed.
+
+        If it is half written and other files hold its rows, it is removed instead.
+        """
         if self._is_sound(file):
             self._folder.sync(file.path)
             return
@@ -175,7 +186,7 @@ class Settling:
             self._remove([file])
 
     def _may_extend(self, stretch: list[EventFile], file: EventFile) -> bool:
-        """A file's name must not claim rows that are missing."""
+        """Whether `file` can join these in one new file, whose name must not claim missing rows."""
         return (
             stretch[-1].folder == file.folder == LIVE
             and file.first_seq == stretch[-1].last_seq + 1
@@ -184,10 +195,11 @@ class Settling:
         )
 
     def _unplaced(self, first: EventFile, last: EventFile) -> list[tuple[int, int]]:
+        """The ranges of `seq`, from `first` to `last`, that no placed file holds yet."""
         return uncovered((first.first_seq, last.last_seq), (file.seqs for file in self._placed))
 
     def _targets(self, sources: list[EventFile]) -> Iterator[EventFile]:
-        """A file for each run of rows that go to one folder."""
+        """The files to make of `sources`: one for each run of rows that go to the same folder."""
         writer = sources[0].writer
         is_renamed = any(f.widened_to or (f.rewritten_as and f in self._narrow) for f in sources)
         width = len(EVENTS_SCHEMA) if is_renamed else 0
@@ -205,7 +217,8 @@ class Settling:
                     yield EventFile(folder, writer, begin, end - 1, FORMAT_VERSION, width)
 
     def _raise_version(self) -> None:
-        """Older releases would miss the new files. A head of today's format makes them refuse."""
+        """Adds a head of today's format to an older run. Older releases then refuse the run, where
+        they would otherwise miss the new files."""
         versions = (writer.start.format_version for writer in self._roster.writers.values())
         if not (self._dry_run or max(versions) == FORMAT_VERSION or _VERSION_ID in self._told):
             head = Head(_VERSION_ID, {}, 0, status=FINISHED)
@@ -262,7 +275,7 @@ class Settling:
 
 
 def _from_format_1(rows: pa.Table) -> pa.Table:
-    """There, a loss with some NaN or Inf had the mean of its other elements."""
+    """Clears the mean of a loss with NaN or Inf. Format 1 stored that of its other elements."""
     nonfinite = pc.add(pc.add(rows["nan_count"], rows["posinf_count"]), rows["neginf_count"])
     is_loss = pc.match_substring_regex(rows["kind"], "^loss$")
     is_spoilt = pc.and_(is_loss, pc.and_kleene(nonfinite.is_valid(), nonfinite.cast(pa.bool_())))

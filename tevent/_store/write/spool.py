@@ -23,7 +23,7 @@ _SHARE_FOR_VALUES = 0.9  # the rest is kept for rows, which say more for their s
 
 
 def _unsent(file: Path) -> bytes:
-    """Nothing if a repair or a restart has sent it meanwhile."""
+    """The file's content, or nothing if a repair or a restart has sent it meanwhile."""
     try:
         return file.read_bytes()
     except FileNotFoundError:
@@ -31,14 +31,18 @@ def _unsent(file: Path) -> bytes:
 
 
 def has_ended_in_spool(writer: str) -> bool:
-    """Whether it closed during an outage, so that the store still has it as running."""
+    """Whether the writer closed during an outage, so that the store still shows it running."""
     heads = [file for file in spooled_files(writer) if path_in_run(file) == head_path(writer)]
     content = _unsent(heads[-1]) if heads else b""
     return bool(content) and decode(Head, content, str(heads[-1])).status != RUNNING
 
 
 def send_spooled(folder: RunFolder, writer: str, is_gone: bool) -> None:
-    """Unless the writer provably `is_gone`, each file is left empty, which tells it so."""
+    """Sends what another writer left in its spool.
+
+    Unless that writer provably `is_gone`, each file is left there empty, to tell it that the file
+    has been sent.
+    """
     is_gone = is_gone or has_ended_in_spool(writer)
     for file in spooled_files(writer):
         if not (content := _unsent(file)):
@@ -48,7 +52,7 @@ def send_spooled(folder: RunFolder, writer: str, is_gone: bool) -> None:
             folder.writing(functools.partial(HeadFiles(folder, writer, True, numbers).put, content))
         else:
             folder.add(path, content)
-        with contextlib.suppress(FileNotFoundError):  # at one stroke, for whoever else reads it
+        with contextlib.suppress(FileNotFoundError):  # by a rename, as others may read it
             (empty := file.with_name(f"sent-{os.getpid()}")).touch()
             empty.replace(file)
     if is_gone:
@@ -57,8 +61,10 @@ def send_spooled(folder: RunFolder, writer: str, is_gone: bool) -> None:
 
 @dataclass(eq=False)
 class Waiting:
+    """A file in the spool."""
+
     path: str
-    """In the run."""
+    """Its path in the run."""
     file: Path
     size: int
     held: bytes | None = None
@@ -70,7 +76,7 @@ class Waiting:
 
 
 class Spool:
-    """Safe to share between threads. Only the newest head is kept."""
+    """The files that wait for the store. Threads may share it. Only the newest head is kept."""
 
     def __init__(self, writer: str, memory_bytes: int, fsync: bool) -> None:
         self.folder = spool_folder(writer)
@@ -79,7 +85,7 @@ class Spool:
         self._most_held_bytes = memory_bytes
         self._lock = threading.Lock()
         self._waiting: dict[str, Waiting] = {}
-        """By path, oldest first."""
+        """The files by path, oldest first."""
         self._bytes = self._held_bytes = self._added = 0
 
     def __len__(self) -> int:
@@ -126,7 +132,7 @@ class Spool:
             staged.unlink(missing_ok=True)
 
     def oldest(self, with_values: bool) -> tuple[Waiting, bytes] | None:
-        """It stays in the spool until it is removed."""
+        """The oldest file and its content. The file stays in the spool until `remove`."""
         with self._lock:
             for waiting in self._waiting.values():
                 if with_values or not waiting.is_values:
@@ -135,7 +141,7 @@ class Spool:
             return None
 
     def empty_memory(self) -> list[Waiting]:
-        """Gives the disk another try. Returns what that still refuses, which leaves the spool."""
+        """Tries again to write the files in memory to disk. Drops and returns those that fail."""
         with self._lock:
             refused = []
             for waiting in list(self._waiting.values()):

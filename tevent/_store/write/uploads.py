@@ -23,7 +23,7 @@ def _yield_to_training() -> None:
 
 
 class Uploads:
-    """Owns the staging pool. A segment is settled once it is stored or given up."""
+    """Writes the staging pool's full segments. A segment is *settled* once it is stored or lost."""
 
     def __init__(
         self, delivery: Delivery, writer: str, max_bytes: int, compression: str | None, threads: int
@@ -34,7 +34,7 @@ class Uploads:
         self._sealed: queue.SimpleQueue[Segment | None] = queue.SimpleQueue()
         self.staging = Staging(max_bytes, writer, self._path, self._sealed, compression is not None)
         self.lost: dict[str, BaseException] = {}
-        """The cause, by the path of each file that was given up."""
+        """The error that lost each file, by its path."""
         self._progress = threading.Condition()
         self._settled: set[str] = set()
         self._awaited = 0
@@ -53,7 +53,7 @@ class Uploads:
                 self._delivery.send(segment.file, segment_content(segment, self._compression))
             except BaseException as error:
                 error.__cause__ = error.__context__ = None
-                self.lost[segment.file] = error.with_traceback(None)  # which would hold the bytes
+                self.lost[segment.file] = error.with_traceback(None)  # its frames hold the bytes
                 self.staging.forget_blobs()
             self.staging.recycle(segment)
             with self._progress:
@@ -61,7 +61,7 @@ class Uploads:
                 self._progress.notify_all()
 
     def settle(self) -> None:
-        """Returns once every chunk staged before the call is settled. For one thread only."""
+        """Waits until every chunk staged so far is settled. Only one thread may call it."""
         sealed = self.staging.seal()
         with self._progress:
             while self._awaited < sealed:

@@ -57,7 +57,10 @@ class _Request:
 
 
 class RunWriter:
-    """Announces itself in the run, whose folder must exist, and takes rows after `begin`."""
+    """Writes one attempt of one worker into a run, whose folder must exist.
+
+    It stores its first head when it is built, and takes rows after `begin`.
+    """
 
     def __init__(
         self, folder: RunFolder, options: StoreOptions, first_id: str | None = None
@@ -70,7 +73,7 @@ class RunWriter:
         self.run_was_deleted = False
         self.flush_seconds = options.flush_seconds
         self.before_flush: Callable[[float], object] | None = None
-        """Waits, for at most so many seconds, for the rows that are still on a device."""
+        """If set, `flush` calls it with a time limit, to wait for the rows still on a device."""
         self._options = options
         self._publisher = Publisher(folder, self.id, options, first_id)
         self._first_id = first_id or self.id
@@ -84,6 +87,7 @@ class RunWriter:
         _open_writers.add(self)
 
     def begin(self, start: StartRecord) -> Recorder:
+        """Stores the start record, and returns the recorder that takes this writer's rows."""
         self.start = start
         publisher = self._publisher
         full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
@@ -96,8 +100,11 @@ class RunWriter:
         return recorder
 
     def successor(self) -> RunWriter:
-        """The writer of the next attempt. This one is closed now, or with that if it has to wait
-        for the store."""
+        """Returns the writer of the next attempt, for a job that goes back to an earlier step.
+
+        This writer is closed now or, if it has files waiting for the store, when the next one
+        closes.
+        """
         self.flush()
         if self.run_was_deleted:
             return self
@@ -112,6 +119,7 @@ class RunWriter:
         self._publisher.collections = collections
 
     def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
+        """Says that the recorder has all the rows of this step."""
         self._publisher.ended = step, mode_steps
 
     @property
@@ -137,18 +145,19 @@ class RunWriter:
         return self._publisher.requested_stop
 
     def count_lost(self, rows: int, cause: BaseException) -> None:
-        """From any thread, for rows that never reached the recorder."""
+        """Counts rows that never reached the recorder as dropped. Any thread may call it."""
         self._publisher.unrecorded.append((rows, cause))
 
     def add_firings(self, firings: Iterable[Firing]) -> None:
         self._publisher.firings.extend(firings)
 
     def request_stop(self, reason: str) -> None:
-        """Tells the other workers, without waiting."""
+        """Stores a request that all workers stop, without waiting for the store."""
         self._publisher.own_stop = reason
         self._ask(_Request())
 
     def flush(self, seconds: float = math.inf) -> None:
+        """Waits, for at most `seconds`, until all that was recorded is stored or spooled."""
         if self.before_flush:
             self.before_flush(seconds)
         self._await(self._ask(_Request(everything=True)), seconds)
@@ -159,7 +168,7 @@ class RunWriter:
         self._await_close(status, error)
 
     def _await_close(self, status: str, error: str | None) -> None:
-        """Gives up on a store that neither answers nor fails, so that the process can exit."""
+        """Closes this writer. It gives up on a store that hangs, so that the process can exit."""
         began, publisher = time.monotonic(), self._publisher
         request = self._ask(_Request(ending=(status, error)))
         patience = publisher.patience + HANG_SECONDS
@@ -169,14 +178,14 @@ class RunWriter:
                 self.disown()
 
     def withdraw(self) -> None:
-        """Leaves no trace of a writer that never began."""
+        """Closes a writer that never began, and removes its heads."""
         self.close(FINISHED)
         with contextlib.suppress(OSError):
             numbers = head_numbers(self.folder.list(HEADS)).get(self.id, [])
             self.folder.remove(head_path(self.id, number) for number in reversed(numbers))
 
     def disown(self) -> None:
-        """For a forked child, which has the object but not the threads."""
+        """Stops using the writer without closing it, as a forked child must: it has no threads."""
         self.stopped = True
         _open_writers.discard(self)
 
@@ -188,12 +197,15 @@ class RunWriter:
 
     @property
     def loss_count(self) -> int:
-        """Grows whenever more is lost."""
+        """A number that grows whenever more data is lost."""
         head = self._publisher.head
         return head.rows_dropped + head.values_dropped + (self._breakdown is not None)
 
     def raise_losses(self, strict: bool = False) -> None:
-        """A run that seems deleted counts as a loss only if `strict`, and if it may come back."""
+        """Raises `DataLossError` if anything was dropped or is left in the spool.
+
+        The spool of a run that seems deleted counts only if `strict`.
+        """
         for earlier in self._earlier:
             earlier.raise_losses(strict)
         head = self._publisher.head
