@@ -23,7 +23,7 @@ def examples(*pages):
         ["README.md", "docs/stopping.md", "docs/diagnosis.md", "docs/report.md"],
         ["docs/api.md", "docs/format.md", "docs/rules.md"],
         ["docs/configuration.md"],
-        ["docs/tensorboard.md"],
+        ["docs/tensorboard.md", "docs/durability.md"],
     ],
     ids=str,
 )

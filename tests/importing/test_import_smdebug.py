@@ -276,10 +276,10 @@ def test_mistakes_get_one_line_and_change_nothing(source, tmp_path, imported):
 
 @pytest.mark.parametrize("failing", ["tensors/", "events/", "meta/heads/"])
 def test_a_failed_import_leaves_no_file_and_can_be_repeated(out_dir, monkeypatch, failing):
-    def publish(folder, path, content, original=RunFolder.publish):
+    def publish(folder, path, content, fsync, original=RunFolder.publish):
         if path.startswith(failing):
             raise OSError("No space left on device")
-        original(folder, path, content)
+        original(folder, path, content, fsync)
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "publish", publish)
