@@ -7,36 +7,36 @@ import logging
 import os
 import sys
 
-from tevent.config._spelling import did_you_mean
-from tevent.exceptions import SMDebugValueError
+from tevent.config._validators import choice
 
-_LEVELS = {
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-    "critical": logging.CRITICAL,
-    "off": logging.CRITICAL + 1,
-}
+_LEVELS = ("debug", "info", "warning", "error", "critical", "off")
 
 
-def _setting(name: str, default: str = "") -> str:
-    value = os.environ.get(f"TEVENT_LOG_{name}") or os.environ.get(f"SMDEBUG_LOG_{name}")
-    return (value or default).strip()
+def _setting(name: str) -> str:
+    return os.environ.get(f"SMDEBUG_LOG_{name}", "").strip()
 
 
 @functools.cache
 def get_logger(name: str = "tevent") -> logging.Logger:
-    """Prints to standard output, or to the file that `SMDEBUG_LOG_PATH` names."""
-    level = _setting("LEVEL", "info").lower()
-    if level not in _LEVELS:
-        raise SMDebugValueError(f"{level!r} is not a log level{did_you_mean(level, _LEVELS)}")
+    """Returns the logger through which rules report.
+
+    It prints to standard output, or to the file that `SMDEBUG_LOG_PATH` names. `SMDEBUG_LOG_LEVEL`
+    sets its level, and `SMDEBUG_LOG_CONTEXT` is added to each line. The first call reads them.
+
+    Args:
+        name: The logger's name.
+
+    Example:
+        >>> get_logger().name
+        'tevent'
+    """
+    level = choice(_setting("LEVEL") or "info", "SMDEBUG_LOG_LEVEL", _LEVELS)
     path = _setting("PATH")
     handler = logging.FileHandler(path) if path else logging.StreamHandler(sys.stdout)
     context = f" {_setting('CONTEXT')}".rstrip().replace("%", "%%")
     handler.setFormatter(logging.Formatter(f"[%(asctime)s{context} %(levelname)s] %(message)s"))
     logger = logging.getLogger(name)
     logger.addHandler(handler)
-    logger.setLevel(_LEVELS[level])
+    logger.setLevel(logging.CRITICAL + 1 if level == "off" else level.upper())
     logger.propagate = False
     return logger

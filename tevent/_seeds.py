@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from importlib.machinery import ModuleSpec
-from types import ModuleType, TracebackType
 from typing import Any, TypeVar, cast, overload
+
+import wrapt
 
 from tevent.config import _validators
 from tevent.exceptions import SMDebugTypeError
@@ -20,7 +21,7 @@ from tevent.exceptions import SMDebugTypeError
 __all__ = ["current_seed", "seeded"]
 
 _VARIABLE = "TEVENT_SEED"
-_SEED_BITS = 32  # NumPy's global generator takes no more
+_SEED_BITS = 32
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Restore = Callable[[], None]
@@ -40,7 +41,7 @@ def _seed_numpy(numpy: Any, seed: int) -> _Restore:
 
 def _seed_torch(torch: Any, seed: int) -> _Restore:
     earlier_seed, state = torch.initial_seed(), torch.get_rng_state()
-    # Asking for these would start CUDA, which a job that forks cannot afford.
+    # Reading these states would initialise CUDA, which breaks a job that forks later.
     cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     torch.manual_seed(seed)
 
@@ -54,16 +55,16 @@ def _seed_torch(torch: Any, seed: int) -> _Restore:
 
 def _seed_mxnet(mxnet: Any, seed: int) -> _Restore:
     mxnet.random.seed(seed)
-    return lambda: None  # its state cannot be read
+    return lambda: None  # MXNet's state cannot be read
 
 
 def _seed_mindspore(mindspore: Any, seed: int) -> _Restore:
-    """It has a generator, a seed for datasets, and one for initialisers and the older operators."""
+    """MindSpore has a generator, a seed for datasets, and one for initialisers and operators."""
     datasets = importlib.import_module("mindspore.dataset").config
     seeds = vars(importlib.import_module("mindspore.common.seed"))  # set_seed cannot unset it
     earlier = {"_GLOBAL_SEED": seeds["_GLOBAL_SEED"], "_KERNEL_SEED": dict(seeds["_KERNEL_SEED"])}
     dataset_seed, state = datasets.get_seed(), mindspore.get_rng_state()
-    # set_seed rewinds these two, which the block may have drawn from before it imported MindSpore.
+    # set_seed also reseeds Python and NumPy. The block may have drawn from them, so put them back.
     others = [_SEEDERS[name](sys.modules[name], seed) for name in ("random", "numpy")]
     mindspore.set_seed(seed)
     mindspore.manual_seed(seed)
@@ -78,7 +79,7 @@ def _seed_mindspore(mindspore: Any, seed: int) -> _Restore:
     return restore
 
 
-# Restored in the opposite order, which matters since MindSpore seeds Python and NumPy too.
+# Each seeds a library, and returns a function that restores it.
 _SEEDERS = {
     "random": _seed_python,
     "numpy": _seed_numpy,
@@ -92,46 +93,33 @@ _SEEDERS = {
 class _Block:
     seed: int
     root_seed: int
-    """What a user gives to get `seed` again. An inner block's may follow from an outer one's."""
+    """The seed that repeats this block: an outer block's, if `seed` was derived from that."""
     advice: str | None
+    """What to print if the block fails."""
     inner_blocks: int = 0
-    restores: list[_Restore] = field(default_factory=list)
+    restores: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def seed_library(self, name: str) -> None:
-        self.restores.append(_SEEDERS[name](sys.modules[name], self.seed))
+        self.restores.callback(_SEEDERS[name](sys.modules[name], self.seed))
 
 
 _blocks: list[_Block] = []
 
 
 def current_seed() -> int | None:
-    """The seed that repeats the present block. None outside any."""
+    """The seed that repeats the innermost open block, or None if there is none."""
     return _blocks[-1].root_seed if _blocks else None
 
 
-class _SeedOnImport:
-    """On `sys.meta_path` while a block is open, for the frameworks that are imported inside it."""
+@functools.cache
+def _seed_on_import(name: str) -> None:
+    """Has the blocks that are open when the library is imported seed it then."""
 
-    @classmethod
-    def find_spec(
-        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _SEEDERS:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not cls)
-        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
-        if spec and spec.loader:
-            loader: Any = spec.loader
-            execute = loader.exec_module
+    def seed_for_each_block(module: object) -> None:
+        for block in _blocks:
+            block.seed_library(name)
 
-            def execute_and_seed(module: ModuleType) -> None:
-                loader.exec_module = execute
-                execute(module)
-                for block in _blocks:
-                    block.seed_library(name)
-
-            loader.exec_module = execute_and_seed
-        return spec
+    wrapt.register_post_import_hook(seed_for_each_block, name)
 
 
 def _new_block(seed: int | None) -> _Block:
@@ -149,54 +137,40 @@ def _new_block(seed: int | None) -> _Block:
     return _Block(seed, seed, f"to repeat this run, set {_VARIABLE}={seed}")
 
 
-def _enter(block: _Block) -> None:
-    if not _blocks:
-        sys.meta_path.insert(0, _SeedOnImport)
-    _blocks.append(block)
-    try:
+@contextlib.contextmanager
+def _opened(block: _Block) -> Iterator[int]:
+    with block.restores:
+        _blocks.append(block)
+        block.restores.callback(_blocks.remove, block)
         for name in _SEEDERS:
             if sys.modules.get(name):
                 block.seed_library(name)
-    except BaseException:
-        _leave(block)
-        raise
-
-
-def _leave(block: _Block) -> None:
-    _blocks.remove(block)
-    if not _blocks and _SeedOnImport in sys.meta_path:
-        sys.meta_path.remove(_SeedOnImport)
-    for restore in reversed(block.restores):
-        restore()
-
-
-def _is_failure(error: BaseException | None) -> bool:
-    if isinstance(error, SystemExit):
-        return bool(error.code)
-    return error is not None and not isinstance(error, GeneratorExit)
+            else:
+                _seed_on_import(name)
+        try:
+            yield block.seed
+        except BaseException as error:
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            if block.advice and not (is_clean_exit or isinstance(error, GeneratorExit)):
+                print(f"tevent: {block.advice}", file=sys.stderr, flush=True)
+            raise
 
 
 class _Seeded:
+    """What `seeded` returns. It may be entered many times, and each time opens a new block."""
+
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
-        self._entered: list[_Block] = []
+        self._entered: list[contextlib.AbstractContextManager[int]] = []
 
     def __enter__(self) -> int:
-        block = _new_block(self._seed)
-        _enter(block)
+        block = _opened(_new_block(self._seed))
+        seed = block.__enter__()
         self._entered.append(block)
-        return block.seed
+        return seed
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        block = self._entered.pop()
-        if block.advice and _is_failure(error):
-            print(f"tevent: {block.advice}", file=sys.stderr, flush=True)
-        _leave(block)
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)
 
     def __call__(self, function: _F) -> _F:
         if (
@@ -223,9 +197,29 @@ def seeded(seed: int | None = None) -> _Seeded: ...
 @overload
 def seeded(seed: _F) -> _F: ...
 def seeded(seed: Any = None) -> Any:
-    """A context manager and decorator that seeds Python, NumPy and the frameworks in use.
+    """Seeds Python, NumPy and the frameworks in use, for a `with` block or a decorated function.
 
-    Without `seed` it takes `TEVENT_SEED`, or else draws one. `with seeded() as seed` gives it.
+    The generators are restored afterwards, except MXNet's. A framework that is imported inside
+    the block is seeded then. If an exception passes through, the seed is printed to stderr.
+
+    Args:
+        seed: A whole number below 2**32. None derives one from an enclosing block, else takes the
+            variable `TEVENT_SEED`, else draws one. In a bare `@seeded`, this is the function.
+
+    Returns:
+        A context manager, which gives the seed and is also a decorator.
+
+    Raises:
+        SMDebugValueError: The seed is not a whole number in that range.
+        SMDebugTypeError: It decorates a class, a generator or a coroutine.
+
+    Example:
+        >>> import random
+        >>> with seeded() as seed:
+        ...     first = random.random()
+        >>> with seeded(seed):
+        ...     random.random() == first
+        True
     """
     if callable(seed):
         return _Seeded(None)(seed)

@@ -30,7 +30,7 @@ def test_a_steps_values_and_what_had_none(run):
         (["-r", "loss"], "run-step-399.npz", 1),
         (["--step", -1, "."], "run-step-399.npz", 1),
         (["--mode", "eval", "-c", "weights"], "run-eval-step-0.npz", 3),
-        (["--mode", "train", "-o", "mine.npz"], "mine.npz", 4),
+        (["--mode", "train", "mine.npz"], "mine.npz", 4),
     ],
 )
 def test_the_step_and_the_path(run, tmp_path, arguments, path, count):
@@ -41,10 +41,10 @@ def test_the_step_and_the_path(run, tmp_path, arguments, path, count):
 @pytest.mark.parametrize(
     ("command", "names"),
     [
-        (["export"], ["last-step-0.npz", "last-step-0-2.npz"]),
-        (["export", "-o", "."], ["./last-step-0.npz", "./last-step-0-2.npz"]),
-        (["export", "--tensorboard"], ["last-tensorboard", "last-tensorboard-2"]),
-        (["report"], ["report.html", "report-2.html"]),
+        (["export", "RUN"], ["last-step-0.npz", "last-step-0-2.npz"]),
+        (["export", "RUN", "."], ["./last-step-0.npz", "./last-step-0-2.npz"]),
+        (["export", "RUN", "--tensorboard"], ["last-tensorboard", "last-tensorboard-2"]),
+        (["report", "RUN"], ["report.html", "report-2.html"]),
     ],
 )
 def test_a_default_name_is_used_again_only_by_the_same_run(command, names):
@@ -52,7 +52,7 @@ def test_a_default_name_is_used_again_only_by_the_same_run(command, names):
         return [file.read_bytes() for file in [name, *sorted(name.rglob("*"))] if file.is_file()]
 
     def written_for(run):
-        return Path(json_of(*command, run)["path"])
+        return Path(json_of(*(run if word == "RUN" else word for word in command))["path"])
 
     for number in (0, 1):
         record_steps(every_step(f"{number}/last"), 1, offset=number).close()

@@ -157,17 +157,21 @@ def test_progress_shows_on_a_terminal_and_nowhere_else():
         _output._PROGRESS_DELAY_SECONDS = 0
         with _output.progress("Reading", 4) as advance:
             advance(1)
+            sys.stdin.readline()
+            _output.print_notice("[/x] :smile: " + "long " * 40)
             sys.stdin.read()
         _output.print_notice("done")
     """
     terminal, device = pty.openpty()
-    with start(python=("-c", script), stdin=subprocess.PIPE, stderr=device) as process:
-        _read_until(terminal, b"Reading 25%")
+    notice, options = b"[/x] :smile: " + b"long " * 40, {"env": {"TERM": "xterm"}, "stderr": device}
+    with start(python=("-c", script), stdin=subprocess.PIPE, **options) as process:
+        _read_until(terminal, b"25%")
         assert process.communicate(timeout=60)[0] == b""
-        assert _read_until(terminal, b"done\r\n").endswith(b"\r\x1b[Kdone\r\n")
+        text = _read_until(terminal, b"done\r\n")
+        assert b"\x1b[2K" + notice + b"\r\n" in text and text.endswith(b"\x1b[2Kdone\r\n")
     os.close(terminal), os.close(device)
     piped = start(python=("-c", script), stdin=subprocess.DEVNULL)
-    assert piped.communicate(timeout=60) == (b"", b"done\n")
+    assert piped.communicate(timeout=60) == (b"", notice + b"\ndone\n")
 
 
 @pytest.mark.slow

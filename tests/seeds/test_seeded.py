@@ -1,6 +1,5 @@
 import random
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -100,10 +99,8 @@ def test_a_bad_seed_is_named(monkeypatch, bad):
     with pytest.raises(SMDebugValueError, match=f"^seed must be.*{bad}"):
         seeded(bad)
     monkeypatch.setenv("TEVENT_SEED", bad)
-    finders = list(sys.meta_path)
     with pytest.raises(SMDebugValueError, match=f"^TEVENT_SEED must be.*{bad}"), seeded():
         pass
-    assert sys.meta_path == finders
 
 
 def test_it_refuses_to_decorate_what_runs_later():
@@ -122,17 +119,26 @@ def test_it_refuses_to_decorate_what_runs_later():
 def test_a_framework_imported_inside_the_block_is_seeded(run_python):
     code = """
         import importlib.util, sys, tevent
-        finders = list(sys.meta_path)
         with tevent.seeded(1):
             with tevent.seeded(2):
                 assert importlib.util.find_spec("torch") and "torch" not in sys.modules
                 import torch
                 print(torch.rand(1).item())
             print(torch.rand(1).item())
-        assert not [f for f in sys.meta_path if "tevent._seeds" in repr(f)]
     """
     expected = [seeded(seed)(draws)()[2] for seed in (2, 1)]
     assert list(map(float, run_python(code).stdout.split())) == expected
+
+
+def test_a_library_imported_after_the_block_is_left_alone(run_python):
+    code = """
+        import sys, tevent
+        with tevent.seeded(1):
+            assert "numpy" not in sys.modules
+        import numpy
+        print(numpy.random.random())
+    """
+    assert float(run_python(code).stdout) != np.random.RandomState(1).random()
 
 
 def train(out_dir, seed):

@@ -190,7 +190,7 @@ def test_a_restart_replaces_the_abandoned_steps(out_dir, tmp_path):
     hook = count(every_step(out_dir, tensorboard_dir=tmp_path / "live"), 6)
     hook.load_state_dict({"step": 1, "mode_steps": {"GLOBAL": 1}})
     count(hook, 2, offset=100).close()
-    lines_of("export", out_dir, "--tensorboard", "-o", tmp_path / "converted")
+    lines_of("export", out_dir, "--tensorboard", tmp_path / "converted")
     for folder in ("live", "converted"):
         assert scalars(tmp_path / folder / "GLOBAL") == {
             "scalar/n": [(0, 0), (1, 1), (2, 102), (3, 103)]

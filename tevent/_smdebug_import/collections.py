@@ -26,12 +26,12 @@ _LAYER_OUTPUT = re.compile(r"_output_\d+$")
 
 
 class Collections:
-    """One worker's. Those that cannot be read are named in `problems`."""
+    """The collections of one worker. `problems` names those that cannot be read."""
 
     def __init__(self, path: str, content: bytes | None) -> None:
         self.by_name: dict[str, Collection] = {}
         self.workers = 1
-        """How many were to write."""
+        """How many workers the job had."""
         self.problems: list[str] = []
         if content is None:
             return
@@ -49,14 +49,14 @@ class Collections:
                 self.problems.append(f"{path}: the collection {name!r} is left out: {error}")
 
     def kind_of(self, name: str) -> str:
-        """smdebug stores none, so this goes by its ways of naming and collecting."""
+        """smdebug stores no kind, so it is inferred from the name and the collections."""
         for kind, pattern in _KIND_BY_NAME.items():
             if pattern.search(name):
                 return kind
         for collection, kind in _KIND_BY_COLLECTION.items():
             if self._holds(collection, name):
                 return kind
-        if _LAYER_OUTPUT.search(name):  # before `weights`, which takes any layer called so too
+        if _LAYER_OUTPUT.search(name):  # first, since `weights` also matches layers so named
             return "output"
         return (
             "parameter" if self._holds("weights", name) or self._holds("biases", name) else "custom"

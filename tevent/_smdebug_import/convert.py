@@ -21,7 +21,7 @@ from tevent.exceptions import SMDebugValueError
 class Outcome:
     has_end_marker: bool
     workers: dict[str, str] = field(default_factory=dict)
-    """Each one's name in the run, by its name in smdebug."""
+    """From each worker's name in smdebug to its name in the run."""
     steps: int = 0
     rows: int = 0
     rows_with_values: int = 0
@@ -31,7 +31,7 @@ class Outcome:
 def convert(
     source: Location, destination: Location, advance: Callable[[int, int], object] = max
 ) -> Outcome:
-    """Imports all that is sound. `advance` is told the bytes of each step, and those of all."""
+    """Imports all that is sound. Calls `advance(step_bytes, total_bytes)` after each step."""
     layout, folder = Layout(RunFolder(source)), RunFolder(destination)
     if folder.identity == layout.folder.identity:
         raise SMDebugValueError(f"{folder.url} cannot be converted in place; name a new folder")
@@ -106,7 +106,7 @@ class _Conversion:
 
 
 def _by_rank(found: list[str], expected: int) -> list[str]:
-    """Workers that are named by their ranks keep them, and others are numbered in name order."""
+    """The workers in rank order. Names other than `worker_<rank>` are ranked by sorting them."""
     ranked = [f"worker_{rank}" for rank in range(max(expected, len(found)))]
     if set(found) <= set(ranked):
         return ranked

@@ -1,4 +1,4 @@
-"""Decodes the one protocol buffer that smdebug stores a tensor in."""
+"""Decodes smdebug's event files: TFRecords, each with a protocol buffer that holds one tensor."""
 
 from __future__ import annotations
 
@@ -13,6 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tevent.config._modes import ModeKeys
+
+# A record is a length, that length's checksum, the payload and a footer. smdebug's footer is always
+# the same, so finding it in its place proves the length right, and no checksum is needed.
+_HEADER = struct.Struct("<Q4x")
+_FOOTER = bytes.fromhex("b3c02d06")
 
 # Field numbers, by message.
 _WALL_TIME, _STEP, _SUMMARY = 1, 2, 5  # Event
@@ -58,11 +63,11 @@ class Event:
     mode_step: int
     seconds: float | None
     value: NDArray[Any]
-    """Strings are objects."""
+    """An array of strings has the dtype object."""
 
 
 class _Message:
-    """The values of each field: whole numbers for varints, and bytes for all else."""
+    """A protocol buffer's fields, by number. A varint is read as an int, and all else as bytes."""
 
     def __init__(self, data: memoryview) -> None:
         self._fields: dict[int, list[Any]] = defaultdict(list)
@@ -106,6 +111,18 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return number, at
     raise ValueError("a number has no end")
+
+
+def record_at(content: memoryview, start: int) -> tuple[memoryview, int]:
+    """Returns a record's payload, and where the next record starts. Raises only `ValueError`."""
+    first = start + _HEADER.size
+    length = _HEADER.unpack_from(content, start)[0] if first <= len(content) else 0
+    end = first + length + len(_FOOTER)
+    if end > len(content):
+        raise ValueError("the file ends inside it")
+    if content[first + length : end] != _FOOTER:
+        raise ValueError("its length does not match where it ends")
+    return content[first : first + length], end
 
 
 def decode_event(payload: memoryview) -> Event | None:

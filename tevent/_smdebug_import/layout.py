@@ -68,7 +68,7 @@ class Layout:
 
     def _list(self) -> dict[str, int]:
         folder, sizes = self.folder, {}
-        # A walk passes over a folder that it may not read. Object stores list without walking.
+        # fsspec skips an unreadable folder unless told to raise. Object stores lack the option.
         options = {} if folder.fs.async_impl else {"on_error": "raise"}
         for top in ("collections", "events", "index"):
             try:
@@ -91,7 +91,7 @@ class Layout:
                 files.index = path
             else:
                 files.events = path
-        elif match["type"] == "json":  # empty until the moment of its renaming
+        elif match["type"] == "json":  # a .tmp index is empty until it is renamed
             files.is_unfinished |= files.index is None
         elif files.events:
             self.strays.append(path)
@@ -100,7 +100,7 @@ class Layout:
         files.size += size
 
     def fetch(self, worker: WorkerFiles) -> Iterator[tuple[StepFiles, dict[str, bytes]]]:
-        """Each step in order, with its files' contents by path. Small ones come many at once."""
+        """Yields each step in order, with its files' contents by path. Reads them in batches."""
         batch: list[StepFiles] = []
         size = 0
         for count, step in enumerate(sorted(worker.steps), 1):
@@ -114,6 +114,6 @@ class Layout:
 
 
 def _worker_name(in_file_name: str) -> str:
-    """TensorFlow's workers are devices, such as /replica:0/task:0/device:GPU:0."""
+    """Undoes the escaping of TensorFlow's workers, such as /replica:0/task:0/device:GPU:0."""
     is_device = in_file_name.startswith("_")
     return in_file_name.replace("_", "/").replace("-", ":") if is_device else in_file_name

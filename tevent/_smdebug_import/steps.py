@@ -11,9 +11,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tevent._smdebug_import.events import Event, decode_event
+from tevent._smdebug_import.events import Event, decode_event, record_at
 from tevent._smdebug_import.layout import StepFiles
-from tevent._smdebug_import.records import record_at
 from tevent.config._modes import ModeKeys
 from tevent.trials._reductions import REDUCTIONS
 
@@ -32,7 +31,7 @@ class Capture:
 
 
 class Step:
-    """Takes every sound record, and says in `problems` what else there should have been."""
+    """The sound records of a step, in `captures`. `problems` says what is damaged or missing."""
 
     def __init__(self, files: StepFiles, contents: Mapping[str, bytes]) -> None:
         self.number, self._files = files.step, files
@@ -91,7 +90,7 @@ class Step:
                 payload, following = record_at(content, at)
                 if event := decode_event(payload):
                     self._add(event, at)
-            except (ValueError, EOFError) as error:
+            except ValueError as error:
                 self.lost_records += 1
                 self.problems.append(f"{self._files.events}, the record at byte {at}: {error}")
                 if following is None:  # only the index can say where the next one is

@@ -5,14 +5,16 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import click
 
 import tevent
-from tevent.cli._output import one_line_errors, one_line_warnings, print_notice
+from tevent.cli._output import CannotRun, print_notice
 from tevent.config._spelling import did_you_mean
+from tevent.exceptions import SMDebugError
 
 __all__ = ["main"]
 
@@ -31,7 +33,7 @@ _COMMANDS = {
     "doctor": "Check this installation and its GPU support.",
 }
 
-# As a shell reports the two signals.
+# The exit codes that a shell gives for SIGINT and SIGPIPE.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
@@ -54,16 +56,19 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        # Caught here, because click would exit with 1, which some commands give a meaning.
+        # click would exit with 1 for these errors, but 1 means that a command found something.
         try:
-            with one_line_errors(), one_line_warnings():
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: print_notice(f"Warning: {message}")
                 return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
         except BrokenPipeError:
-            # Python flushes stdout once more as it exits.
+            # Python flushes stdout once more as it exits, which must not fail again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
+        except (SMDebugError, OSError, ImportError, ValueError) as error:
+            raise CannotRun(str(error)) from None
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> NoReturn:
         for stream in ("stdout", "stderr"):

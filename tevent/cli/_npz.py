@@ -16,14 +16,15 @@ from numpy.typing import NDArray
 from tevent.cli._output import CannotRun
 
 _LONGEST_NAME_BYTES = 0xFFFF
-# What could lead out of a folder, and the ending that numpy.load takes for the file's own.
+# Characters that could lead out of a folder when the file is unzipped, and the dot of a final
+# ".npy", which numpy.load would strip from the key.
 _UNSAFE = re.compile(
     r"[%\\]|^/|(?<=/)/|/\Z|(?:^|(?<=/))\.(?=\.?(?:/|\Z))|(?<=^[A-Za-z]):|\.(?=npy\Z)"
 )
 
 
 def key_of(name: str) -> str:
-    """An ordinary name stays as it is. `urllib.parse.unquote` restores the others."""
+    """Percent-encodes the unsafe characters of a name. `urllib.parse.unquote` restores them."""
 
     def quoted(text: str) -> str:
         return "".join(f"%{byte:02X}" for byte in text.encode())

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
 
 
 def open_run(run: str, wait: float | None = 0) -> Trial:
-    """A wrong path fails at once, unless `wait` gives the seconds that a job may take to start."""
+    """Waits up to `wait` seconds for the run to appear. By default a wrong path fails at once."""
     from tevent.trials.trial import create_trial
 
     return create_trial(run, timeout=wait)
 
 
 def open_snapshot(run: str, wait: float | None = 0) -> Trial:
-    """Its answers agree with one another, since it sees no new rows until it is told to refresh."""
+    """Opens a trial that sees no new rows until it is refreshed, so that its answers agree."""
     trial = open_run(run, wait)
     trial.dynamic_refresh = False
     return trial

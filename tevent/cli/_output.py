@@ -5,29 +5,20 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import shutil
 import sys
 import threading
-import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import click
 
-from tevent.exceptions import SMDebugError
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 _PROGRESS_DELAY_SECONDS = 0.5
-_REDRAW_SECONDS = 0.2
-_CLEAR_LINE = "\r\x1b[K"
-_terminal = threading.Lock()
-_progress_is_drawn = False
 
 
 class CannotRun(click.ClickException):
-    """A mistake, told in one line."""
+    """Ends the command with a one-line error and exit code 2."""
 
     exit_code = 2
 
@@ -40,29 +31,18 @@ def printable(text: str, stream: Any = None) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _erase_progress() -> None:
-    global _progress_is_drawn
-    if _progress_is_drawn:
-        sys.stderr.write(_CLEAR_LINE)
-        sys.stderr.flush()
-        _progress_is_drawn = False
-
-
 def _write(lines: Iterable[str], stream: Any) -> None:
-    text = "".join(f"{printable(line, stream)}\n" for line in lines)
-    with _terminal:
-        _erase_progress()
-        stream.write(text)
-        stream.flush()
+    stream.write("".join(f"{printable(line, stream)}\n" for line in lines))
+    stream.flush()
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """Each item stays one line, whatever it holds."""
+    """Prints the result to stdout. A line break within an item is escaped."""
     _write(lines, sys.stdout)
 
 
 def print_notice(line: str) -> None:
-    """For what is not the result, and so goes to stderr."""
+    """Prints a warning, an error or a remark to stderr."""
     _write([line], sys.stderr)
 
 
@@ -91,57 +71,33 @@ def print_json(document: Any) -> None:
 
 
 @contextlib.contextmanager
-def one_line_errors() -> Iterator[None]:
-    """Every command runs within this already."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except (SMDebugError, OSError, ImportError, ValueError) as error:
-        raise CannotRun(str(error)) from None
-
-
-@contextlib.contextmanager
-def one_line_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print_notice(f"Warning: {message}")
-        yield
-
-
-@contextlib.contextmanager
 def progress(label: str, total: float | None = None) -> Iterator[Callable[..., None]]:
-    """Gives `advance(amount=1, total=None)`, which may be left uncalled.
+    """Shows a progress bar if stderr is a terminal and the work lasts, and erases it at the end.
 
-    Shows the time taken, and the share done if there is a total, but only if stderr is a terminal
-    and the work lasts. The line is erased at the end.
+    Gives `advance(amount=1, total=None)`. Without a total, the bar shows only the time taken.
     """
-    done, whole, began, over = 0.0, total, time.monotonic(), threading.Event()
-
-    def advance(amount: float = 1, total: float | None = None) -> None:
-        nonlocal done, whole
-        done, whole = done + amount, total or whole
-
-    def draw() -> None:
-        global _progress_is_drawn
-        over.wait(_PROGRESS_DELAY_SECONDS)
-        while not over.is_set():
-            share = f" {min(done / whole, 1):.0%}" if whole else ""
-            line = printable(f"{label}{share} ({time.monotonic() - began:.0f} s)", sys.stderr)
-            with _terminal:
-                sys.stderr.write(_CLEAR_LINE + line[1 - shutil.get_terminal_size().columns :])
-                sys.stderr.flush()
-                _progress_is_drawn = True
-            over.wait(_REDRAW_SECONDS)
-
     if not sys.stderr.isatty():
-        yield advance
+        yield lambda amount=1, total=None: None
         return
-    drawer = threading.Thread(target=draw, name="tevent-progress", daemon=True)
-    drawer.start()
+    from rich import progress as bars
+    from rich.console import Console
+
+    bar = bars.Progress(
+        label,
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        # While the bar shows, rich takes over sys.stderr, and prints its lines above the bar.
+        console=Console(file=sys.stderr, markup=False, emoji=False, soft_wrap=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(label, total=total)
+    timer = threading.Timer(_PROGRESS_DELAY_SECONDS, bar.start)
+    timer.start()
     try:
-        yield advance
+        yield lambda amount=1, total=None: bar.update(task, advance=amount, total=total or None)
     finally:
-        over.set()
-        drawer.join()
-        with _terminal:
-            _erase_progress()
+        timer.cancel()
+        timer.join()
+        bar.live.stop()

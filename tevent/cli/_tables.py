@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shutil
 import sys
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+
+from rich.cells import cell_len
 
 from tevent.cli._output import printable
 
@@ -14,21 +15,12 @@ _TEXT_COLUMNS = {"name", "worker", "mode", "dtype", "shape", "trend", "non-finit
 _WIDEST_PADDING = 80  # one very long name must not push every line apart
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(
-        0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
-        for c in text
-    )
-
-
 def table_lines(
     columns: Mapping[str, Sequence[str]], dispensable: Sequence[str] = ()
 ) -> Iterator[str]:
-    """A terminal that is too narrow loses the `dispensable` columns, from the first on."""
+    """Yields the titles, then the rows. A narrow terminal drops `dispensable` columns, in order."""
     cells = {title: [title, *map(printable, column)] for title, column in columns.items()}
-    widths = {title: min(max(map(_width, cells[title])), _WIDEST_PADDING) for title in cells}
+    widths = {title: min(max(map(cell_len, cells[title])), _WIDEST_PADDING) for title in cells}
     if sys.stdout.isatty():
         room = shutil.get_terminal_size().columns + len(_GAP)
         for title in dispensable:
@@ -36,7 +28,7 @@ def table_lines(
                 widths.pop(title, None)
 
     def padded(title: str, text: str) -> str:
-        padding = " " * (widths[title] - _width(text))
+        padding = " " * (widths[title] - cell_len(text))
         return text + padding if title in _TEXT_COLUMNS else padding + text
 
     for line in zip(*(cells[title] for title in widths), strict=True):
@@ -44,5 +36,6 @@ def table_lines(
 
 
 def fact_lines(facts: Mapping[str, str]) -> Iterator[str]:
+    """Yields a line for each label and its text."""
     width = max(map(len, facts))
     return (f"{label:{width}}{_GAP}{text}" for label, text in facts.items())

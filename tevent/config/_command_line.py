@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-__all__ = ["without_values"]
-
 _MASK = "***"
 _NAME = re.compile(
     r"""--[A-Za-z][\w.-]*(?:=|\Z)           # --name, or --name=value
@@ -14,8 +12,8 @@ _NAME = re.compile(
       | [+~]*[A-Za-z_][\w.-]*=(?=[^=])      # name=value, but not the padding of Base64""",
     re.VERBOSE | re.ASCII,
 )
-# What follows an option may be its value, even with a dash. There, a name may have capitals or
-# digits, but not both, as a random token has.
+# What follows an option may be its value, even if it starts with a dash. So the test for a name is
+# stricter there: a mix of capitals and digits is taken for a random token.
 _NAME_AFTER_OPTION = re.compile(r"--(?:[a-z][a-z0-9_.-]*|[A-Za-z][A-Za-z_.-]*)(?:=|\Z)|-[A-Za-z]\Z")
 
 

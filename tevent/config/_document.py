@@ -53,7 +53,7 @@ def _save_config(value: Any, key: str) -> SaveConfig:
     lowered: dict[str, Any] = {}
     for spelling, own in mapping(value, key).items():
         name = str(getattr(spelling, "name", spelling)).lower()
-        # An override of `eval` adds to a file's `EVAL`.
+        # Keys that differ only in case are merged, so an override of `eval` adds to `EVAL`.
         is_addition = isinstance(own, Mapping) and isinstance(lowered.get(name), Mapping)
         lowered[name] = {**lowered[name], **own} if is_addition else own
     read = _read(lowered, key, {**SCHEDULE_FIELDS, **dict.fromkeys(_MODE_KEYS, _schedule)})
@@ -139,11 +139,14 @@ def _document(source: ConfigSource) -> tuple[Mapping[str, Any], str]:
 
 
 def read_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> HookSettings:
-    """An override replaces the value of its key. A key such as "save_config.save_interval" reaches
-    inside a section."""
+    """Reads what `Hook.from_config` is given.
+
+    An override replaces the value of its key. A dotted key, such as "save_config.save_interval",
+    reaches inside a section.
+    """
     document, name = _document(source)
     for key, value in (overrides or {}).items():
-        is_null = isinstance(value, str) and value in ("null", "None")  # as a command line has it
+        is_null = isinstance(value, str) and value in ("null", "None")  # from a command line
         document = _overridden(document, key.split("."), None if is_null else value, key)
     arguments = _read(document, f"{name}, as overridden" if overrides else name, _HOOK_KEYS)
     collections = arguments.pop("collections", {})

@@ -7,12 +7,12 @@ import re
 
 GRADIENT_KINDS = ("gradient", "activation_gradient")
 HAND_SAVED_KINDS = ("custom", "scalar")
-FINAL = "final/"  # before the name of a parameter as the job left it
+FINAL = "final/"  # the prefix of a parameter that is saved as the job ends
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _GRADIENT = re.compile(r"\bgrad(ient)?s?(norms?)?\b")
 _LOSS = re.compile(r"(?<!\b[fg])loss(es)?\b(?!.* (scal|weight|bias|coef|mask|input|grad))")
-_remembered = functools.lru_cache(1 << 16)  # each piece of a run asks of the same names
+_remembered = functools.lru_cache(1 << 16)  # readers ask about the same names again and again
 
 
 def _words(name: str) -> str:

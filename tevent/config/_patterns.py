@@ -7,8 +7,6 @@ from collections.abc import Iterable, Mapping
 
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
-__all__ = ["checked_pattern", "checked_patterns", "split_patterns"]
-
 _TOKEN = re.compile(
     r"""
       \\.                                  # an escaped character
@@ -21,8 +19,7 @@ _TOKEN = re.compile(
 _GLOB_WILDCARD = re.compile(r"(?:^|[|(])\*|^\?|\*\*")
 
 
-def checked_pattern(pattern: object) -> str:
-    """`pattern`, if it is a valid regular expression."""
+def _checked(pattern: object) -> str:
     if not isinstance(pattern, str):
         raise SMDebugTypeError(f"a regex must be a string, not {pattern!r}")
     try:
@@ -44,8 +41,8 @@ def _glob_hint(pattern: str) -> str:
 def checked_patterns(patterns: str | Iterable[str]) -> list[str]:
     """The patterns as a list, if all are valid. A bare string is one pattern."""
     if isinstance(patterns, str | bytes | Mapping) or not isinstance(patterns, Iterable):
-        return [checked_pattern(patterns)]
-    return [checked_pattern(pattern) for pattern in patterns]
+        return [_checked(patterns)]
+    return [_checked(pattern) for pattern in patterns]
 
 
 def split_patterns(joined: str) -> list[str]:

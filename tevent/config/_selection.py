@@ -23,6 +23,8 @@ _OF_TRAINING_ONLY = (
 
 @dataclass(frozen=True)
 class Wanted:
+    """What to store of a tensor. `keep` means its values."""
+
     keep: bool
     reductions: tuple[str, ...]
     digest: bool
@@ -35,7 +37,7 @@ def resolved(
     save_config: SaveConfig,
     reduction_config: ReductionConfig | None,
 ) -> Collection:
-    """A copy that has inherited what it lacks from the hook."""
+    """A copy of the collection, with the hook's schedule and reductions where it has none."""
     schedule = collection.save_config
     reductions = collection.reduction_config or reduction_config
     return Collection(
@@ -49,9 +51,10 @@ def resolved(
 
 
 class Selection:
-    """A snapshot of resolved collections. A set of them is an int, with a bit for each.
+    """The resolved collections of a hook, until the next edit.
 
-    With `histograms`, a tensor whose values are not kept gets one for TensorBoard to draw.
+    A set of collections is an int, with a bit for each. With `histograms`, a tensor whose values
+    are not kept gets a histogram for TensorBoard to draw.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class Selection:
             for selector in (*collection.include_regex, *collection.tensor_names)
         ]
         """The patterns and names of the active collections."""
+        # `holding_any` tries index 0, and each that a selector names, as "fc_output_2" does.
         endings = (text.partition("put")[2] for text in self.selectors)
         self._indices = {0, *(int(n) for ending in endings for n in re.findall(r"\d+", ending))}
         self.opted_in = {
@@ -79,6 +83,7 @@ class Selection:
         self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
 
     def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
+        """Each schedule once, with the collections that have it, so that `due` asks it once."""
         schedules: list[tuple[SaveConfigMode, int]] = []
         for name, collection in self.collections.items():
             if name in _OF_TRAINING_ONLY and mode in _MODES_WITHOUT_GRADIENTS:
@@ -97,7 +102,7 @@ class Selection:
         return [self.collections[name] for name, bit in self._bits.items() if bit & bits]
 
     def due(self, mode_name: str, mode_step: int) -> int:
-        """Inactive collections count too, since `save_tensor` may name them."""
+        """The collections that are due. Inactive ones count, since `save_tensor` may name them."""
         due = 0
         for schedule, bits in self._schedules[mode_name]:
             if schedule.should_save_step(mode_step):
@@ -112,7 +117,7 @@ class Selection:
         return self._members[tensor_name]
 
     def holding_any(self, prefix: str) -> int:
-        """Those that any of a layer's tensors, `<prefix>_<k>`, belongs to."""
+        """The active collections that any of a layer's tensors, `<prefix>_<k>`, belongs to."""
         bits = 0
         for index in self._indices:
             bits |= self.holding(f"{prefix}_{index}")

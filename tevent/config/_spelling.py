@@ -6,15 +6,15 @@ import difflib
 import re
 from collections.abc import Iterable
 
-__all__ = ["did_you_mean", "quoted"]
-
 _MOST_NAMES_LISTED = 12
 _REST_OF_URL = re.compile(r"(?:[/\\?#]|%2[Ff]|:[^\s/]*@).*", re.DOTALL)
 
 
 def quoted(value: object) -> str:
-    """Its repr, up to where a URL's path or password could begin. A value in the wrong place may
-    be a webhook's address, or hold one, and that is a secret however badly it is spelt."""
+    """The value's repr, cut where a URL's path or password could begin.
+
+    A value in the wrong place may be a webhook's address, which is a secret even if misspelt.
+    """
     return _REST_OF_URL.sub("...", repr(value))
 
 

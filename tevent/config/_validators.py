@@ -72,7 +72,7 @@ def byte_count(value: object, name: str) -> int:
 
 def flag(value: object, name: str) -> bool:
     word = str(value).strip().lower()
-    return _FLAGS[word if word in _FLAGS else choice(word, name, ("true", "false"))]
+    return _FLAGS[word if word in _FLAGS else choice(value, name, ("true", "false"))]
 
 
 def choice(value: object, name: str, valid: Sequence[str]) -> str:

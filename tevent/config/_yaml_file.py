@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Hashable
 from typing import Any
 
 import yaml
@@ -17,8 +16,11 @@ _DIGITS = r"(?:0|[1-9][0-9_]*)"
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as people mean them. To YAML 1.1, 1e-3 is a string, 010 is 8, 1:30 is 90 and
-    2026-01-31 is a date; here the first is a number and the others stay as they are written."""
+    """Reads numbers as people mean them.
+
+    To YAML 1.1, 1e-3 is a string, 010 is 8, 1:30 is 90 and 2026-01-31 is a date. Here the first is
+    a number, and the others stay text.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [entry for entry in entries if entry[0].endswith((":null", ":bool", ":merge"))]
@@ -30,7 +32,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
-            if isinstance(key.value, Hashable):
+            if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"the key {quoted(key.value)} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)

@@ -57,14 +57,9 @@ def _dlpack_devices() -> _Found:
         yield f"cuda:{index}", driver.Gpu(index).name, dlpack.choice_for(index)
 
 
-def _nvrtc_version() -> str:
-    from tevent._devices.compiler import nvrtc_version
-
-    return nvrtc_version()
-
-
 @contextlib.contextmanager
 def _noted(notes: dict[str, str], subject: str) -> Iterator[None]:
+    """Turns an error into a note, so that one broken library does not hide the others."""
     try:
         yield
     except Exception as error:
@@ -82,7 +77,9 @@ def examine() -> dict[str, Any]:
     if paths.has_cuda_extra():
         finders["dlpack"] = _dlpack_devices
         with _noted(notes, "nvrtc"):
-            nvrtc = _nvrtc_version()
+            from tevent._devices.compiler import nvrtc_version
+
+            nvrtc = nvrtc_version()
     else:
         notes["nvrtc"] = "the 'cuda' extra is not installed"
 

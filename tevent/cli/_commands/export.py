@@ -38,8 +38,7 @@ Result = tuple[dict[str, Any], list[str]]
 @click.command("export")
 @click.argument("run")
 @click.argument("out", required=False)
-@click.option("-o", "--output", metavar="OUT", help="Another way to give OUT.")
-@click.option("-s", "--step", type=int, help="By default, the last that kept a tensor's values.")
+@click.option("--step", type=int, help="By default, the last that kept a tensor's values.")
 @_choosing.regex_option
 @_choosing.collection_option
 @_choosing.mode_option
@@ -56,7 +55,6 @@ Result = tuple[dict[str, Any], list[str]]
 def command(
     run: str,
     out: str | None,
-    output: str | None,
     step: int | None,
     regex: tuple[str, ...],
     collection: str | None,
@@ -71,12 +69,10 @@ def command(
     OUT is by default named after the run, in the current folder, with a number if that name is
     another run's. With --mode, steps are counted as that mode counts them.
     """
-    if out is not None and output is not None:
-        raise click.UsageError("give OUT or --output, not both")
     if tensorboard:
         if step is not None or regex or collection or worker or mode is not ModeKeys.GLOBAL:
             raise click.UsageError("--tensorboard converts every step, tensor, mode and worker")
-        trial, out = open_snapshot(run), out or output
+        trial = open_snapshot(run)
         unnamed = default_board(f"{_file_stem(trial)}-tensorboard", trial)
         with contextlib.nullcontext(out) if out else unnamed as folder:
             document, lines = _for_tensorboard(trial, folder, statistics)
@@ -87,7 +83,7 @@ def command(
             trial = open_snapshot(run)
             subset = _choosing.chosen_subset(trial, mode, worker, regex, collection)
             step = _step_to_export(trial, subset, step)
-        document, lines = _as_npz(trial, subset, step, out or output)
+        document, lines = _as_npz(trial, subset, step, out)
     if as_json:
         print_json(document)
     else:

@@ -12,8 +12,7 @@ from tevent.cli._output import CannotRun, json_option, print_json, print_lines, 
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @click.option(
     "-o",
-    "--output",
-    "--out",
+    "output",
     metavar="FILE",
     help="By default report.html, if no other run has it.",
 )

@@ -43,7 +43,7 @@ def _step_range(_context: object, _option: object, text: str | None) -> tuple[fl
 @click.command("show")
 @click.argument("run")
 @click.argument("name")
-@click.option("-s", "--step", type=int, help="Show the value at this step; -1 is the last.")
+@click.option("--step", type=int, help="Show the value at this step; -1 is the last.")
 @click.option(
     "--steps", metavar="A:B", callback=_step_range, help="List the steps from A to before B."
 )

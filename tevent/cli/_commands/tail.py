@@ -25,7 +25,7 @@ from tevent.cli._output import CannotRun, print_json, print_lines
 @click.option("--statistic", type=_choosing.STATISTICS, help="What to show of each tensor.")
 @click.option(
     "-n",
-    "--lines",
+    "lines",
     type=click.IntRange(0),
     default=10,
     show_default=True,
