@@ -1,4 +1,4 @@
-"""The phases of a job. Each counts its own steps and has its own schedule."""
+"""Reads and checks modes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,18 @@ ALLOWED_MODE_NAMES = [mode.name for mode in ModeKeys]
 
 
 def str_to_mode_keys(s: str) -> ModeKeys:
-    """The mode with this name, in any letter case."""
+    """Returns the mode of a name.
+
+    Args:
+        s: The name, in any letter case.
+
+    Raises:
+        SMDebugValueError: No mode has that name.
+
+    Example:
+        >>> str_to_mode_keys("train")
+        <ModeKeys.TRAIN: 1>
+    """
     mode = ModeKeys.__members__.get(str(s).strip().upper())
     if mode is None:
         raise SMDebugValueError(f"{quoted(s)} is not a mode{did_you_mean(s, ALLOWED_MODE_NAMES)}")
