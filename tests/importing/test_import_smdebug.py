@@ -255,6 +255,19 @@ def test_no_cut_passes_unnoticed_and_no_changed_byte_crashes():
             assert step.problems or len(step.captures) == 5
 
 
+def test_a_length_that_reaches_the_next_footer_is_noticed():
+    events, index = (
+        next(FIXTURES.glob(f"devices/{top}/*/*GPU-1*")).read_bytes() for top in ("events", "index")
+    )
+    starts = sorted(entry["start_idx"] for entry in json.loads(index)["tensor_payload"])
+    for start, after_next in zip(starts, starts[2:], strict=False):
+        length = (after_next - start - 16).to_bytes(8, "little")
+        changed = events[:start] + length + events[start + 8 :]
+        step = Step(StepFiles("worker", 7, "events", "index"), {"events": changed, "index": index})
+        assert step.problems and step.lost_records
+    assert len(starts) > 2
+
+
 def test_mistakes_get_one_line_and_change_nothing(source, tmp_path, imported):
     run, new = imported["mxnet"].path, tmp_path / "new"
     (tmp_path / "file").touch()
