@@ -13,7 +13,6 @@ import click
 
 import tevent
 from tevent.cli._output import CannotRun, print_notice
-from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugError
 
 __all__ = ["main"]
@@ -46,6 +45,8 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             if ctx.resilient_parsing:
                 return None
+            from tevent.config._spelling import did_you_mean  # --help need not load config
+
             ctx.fail(f"there is no command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS)}")
         module = importlib.import_module(f"{__name__}._commands.{cmd_name.replace('-', '_')}")
         command: click.Command = module.command
