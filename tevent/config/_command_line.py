@@ -20,8 +20,8 @@ _NAME_AFTER_OPTION = re.compile(r"--(?:[a-z][a-z0-9_.-]*|[A-Za-z][A-Za-z_.-]*)(?
 def without_values(command: Sequence[object]) -> list[str]:
     """The script and the names of its options.
 
-    >>> without_values(["train.py", "data/", "--lr", "0.1", "-phunter2", "model.depth=4"])
-    ['train.py', '***', '--lr', '***', '-p***', 'model.depth=***']
+    >>> without_values(["train.py", "data/", "--lr", "0.1", "model.depth=4", "-phunter2"])
+    ['train.py', '***', '--lr', '***', 'model.depth=***', '-p***']
     """
     arguments = list(map(str, command))
     # The script's path may not be Unicode.
