@@ -8,7 +8,6 @@ import pytest
 from tevent.config._collection import (
     BUILT_IN_COLLECTIONS,
     LOSS_REGEX,
-    MXNET_LOSS_REGEX,
     Collection,
     CollectionManager,
 )
@@ -38,12 +37,6 @@ def memberships(name, loss_regex=LOSS_REGEX):
 )
 def test_built_in_collections(name, expected):
     assert memberships(name) == expected
-
-
-@pytest.mark.parametrize("number", [0, 9, 10, 12345])
-def test_d9_mxnet_losses_have_any_numeric_suffix(number):
-    assert memberships(f"l2loss{number}_output_0", MXNET_LOSS_REGEX) == ["losses"]
-    assert memberships(f"l2loss{number}_input_0", MXNET_LOSS_REGEX) == []
 
 
 @pytest.mark.parametrize(

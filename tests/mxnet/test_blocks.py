@@ -234,3 +234,11 @@ def test_a_copy_is_inert_and_uses_its_own_weights(tmp_path, clone):
 def test_get_hook_gives_the_last_hook_or_none(out_dir, tmp_path):
     assert tmx.get_hook(tmp_path / "absent.json") is None
     assert hooked(out_dir) is tmx.get_hook()
+
+
+@pytest.mark.parametrize("number", [0, 9, 10, 12345])
+def test_losses_have_any_numeric_suffix(out_dir, number):
+    with tevent.mxnet.Hook(out_dir) as hook:
+        losses = hook.get_collection("losses")
+        assert losses.matches(f"l2loss{number}_output_0")
+        assert not losses.matches(f"l2loss{number}_input_0")

@@ -34,7 +34,7 @@ class Plan:
     """
 
     def __init__(self, selection: Selection, due: int, matched: set[str]) -> None:
-        self._selection, self._matched = selection, matched
+        self.selection, self._matched = selection, matched
         self.due = due
         self._derived: tuple[object, Any] = (None, None)
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
@@ -79,7 +79,7 @@ class Plan:
         return result
 
     def _decide(self, name: str, kind: str, collections: tuple[str, ...]) -> Request | None:
-        selection = self._selection
+        selection = self.selection
         holding = selection.holding(name)
         if not (holding and collections == (CollectionKeys.DEFAULT,)):
             holding |= selection.bits_of(collections)

@@ -1,6 +1,6 @@
 """What an adapter needs to have tensors reduced on their own device. See docs/gpu.md."""
 
-from tevent._core.view import itemsize_of
+from tevent._core.view import itemsize_of, locate
 from tevent._devices import kernel, paths
 from tevent._devices.device import (
     Bytes,
@@ -27,5 +27,6 @@ __all__ = [
     "Wait",
     "itemsize_of",
     "kernel",
+    "locate",
     "paths",
 ]

@@ -15,7 +15,6 @@ from tevent.config._validators import flag, flattened, listed, mapping
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 LOSS_REGEX = r"[Ll]oss_(?!input).*output"
-MXNET_LOSS_REGEX = r"loss(?:\d+|.)_(?!input).*output"
 
 
 class CollectionKeys:

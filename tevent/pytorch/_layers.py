@@ -98,7 +98,7 @@ class Layers(Listener):
         if not (ran or any(each.fired for each in taps.values())):
             return
         self._checked.add((root, plan.due))
-        if names := uncalled_layers(root, taps, plan, self._session.planner.selection):
+        if names := uncalled_layers(root, taps, plan):
             listed = ", ".join(map(repr, names[:5])) + (" and more" if names[5:] else "")
             self._session.warn_once(
                 "unseen calls" if self._clock.calls_missed else ("uncalled", root.label),

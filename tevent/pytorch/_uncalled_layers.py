@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from torch import nn
 
 from tevent.adapter import Plan
-from tevent.config import CollectionKeys, Selection
+from tevent.config import CollectionKeys
 from tevent.pytorch._names import Root
 from tevent.pytorch._taps import Taps
 
 
-def uncalled_layers(
-    root: Root, taps: dict[str, Taps], plan: Plan, selection: Selection
-) -> list[str]:
+def uncalled_layers(root: Root, taps: dict[str, Taps], plan: Plan) -> list[str]:
     """Most models have a layer that is never called, so a pattern that selects all layers alike
     counts only where a whole model, or a whole compiled part, was not called."""
+    selection = plan.selection
 
     def holders(name: str) -> int:
         probes = f"{name}_input_0", f"{name}_output_0", f"activation_gradient/{name}_output_0"
