@@ -7,7 +7,6 @@ import pytest
 
 from tevent.config._collection import (
     BUILT_IN_COLLECTIONS,
-    LOSS_REGEX,
     Collection,
     CollectionManager,
 )
@@ -17,8 +16,8 @@ from tevent.config._schedule import SaveConfig, SaveConfigMode
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 
-def memberships(name, loss_regex=LOSS_REGEX):
-    collections = CollectionManager(loss_regex=loss_regex).get_collections()
+def memberships(name):
+    collections = CollectionManager().get_collections()
     return [collection.name for collection in collections.values() if collection.matches(name)]
 
 

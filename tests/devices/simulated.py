@@ -9,6 +9,7 @@ import tevent
 from tests.devices.shim import HostKernel
 from tevent._devices import kernel
 from tevent._devices.device import DeviceTensor, GraphCapture
+from tevent.adapter import Sink
 
 
 class SimulatedDevice:
@@ -82,11 +83,15 @@ class Array:
         return self
 
 
-class SimulatedHook(tevent.Hook):
-    def _source(self, value):
+class SimulatedSink(Sink):
+    def source(self, value):
         if not isinstance(value, Array):
-            return super()._source(value)
+            return super().source(value)
         if value.device.capturing:
             raise GraphCapture
         values = value.values
         return DeviceTensor(value.device, values.dtype.name, values.shape, values.size, values)
+
+
+class SimulatedHook(tevent.Hook):
+    sink_class = SimulatedSink

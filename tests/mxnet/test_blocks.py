@@ -238,7 +238,7 @@ def test_get_hook_gives_the_last_hook_or_none(out_dir, tmp_path):
 
 @pytest.mark.parametrize("number", [0, 9, 10, 12345])
 def test_losses_have_any_numeric_suffix(out_dir, number):
-    with tevent.mxnet.Hook(out_dir) as hook:
+    with tmx.Hook(out_dir) as hook:
         losses = hook.get_collection("losses")
         assert losses.matches(f"l2loss{number}_output_0")
         assert not losses.matches(f"l2loss{number}_input_0")
