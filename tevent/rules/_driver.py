@@ -120,7 +120,7 @@ class Driver:
 
     def _conclude(self, rule: Rule) -> None:
         if isinstance(rule, BuiltIn):
-            self._record(rule, rule._last_verdicts())
+            self._record(rule, rule._collect(rule._finish))
         if lack := rule._lack():
             raise InsufficientInformationForRuleInvocation(rule.rule_name, lack)
         if not rule._ledger.announce and (note := rule._doubt() or rule._caveat()):

@@ -11,18 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tevent.rules
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.base import BUILT_IN, BuiltIn
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
-
-BUILT_IN: dict[str, type[BuiltIn]] = {
-    name: kind
-    for name, kind in vars(tevent.rules).items()
-    if isinstance(kind, type) and issubclass(kind, BuiltIn)
-}
 
 _SPEC = re.compile(r"(?P<name>[^=]*?\.py:\w+|[^:]*)(?::(?P<parameters>.*))?", re.DOTALL)
 _NEXT_KEY = re.compile(r",(?=\s*\w+\s*=)")  # any other comma is a part of a value
@@ -30,12 +23,14 @@ _ACTION_KEY = re.compile(r"(?<![?&\w])action(s|_str)?\s*=")
 
 
 def _split(spec: str) -> tuple[str, dict[str, Any]]:
+    """The name and the parameters in `NAME:key=value,key=value`."""
     match = _SPEC.fullmatch(spec.strip())
-    assert match  # it takes any string
+    assert match  # the pattern matches every string
     parameters: dict[str, Any] = {}
     for pair in filter(str.strip, _NEXT_KEY.split(match["parameters"] or "")):
         key, equals, value = (part.strip() for part in pair.partition("="))
-        # Without its comma, an action would be shown and stored as a part of another value.
+        # An action that lacks its comma would become a part of another value, and values are
+        # shown and stored. It may hold a webhook's secret.
         is_pair = equals and key.isidentifier() and not _ACTION_KEY.search(value)
         if not is_pair or key in parameters:
             problem = f"gives {key} twice" if is_pair else "must read NAME:key=value,key=value"
@@ -45,6 +40,7 @@ def _split(spec: str) -> tuple[str, dict[str, Any]]:
 
 
 def _module_from(path: Path) -> Any:
+    """Imports a file, once."""
     name = f"_tevent_rules_{abs(hash(path.resolve()))}"
     if name not in sys.modules:
         if not path.is_file():
@@ -125,8 +121,12 @@ def check_spec(spec: object) -> None:
 
 
 def rule_from(spec: object, trial: Trial) -> Rule:
-    """`spec` is a rule, which begins anew on `trial`; its class; `"NAME:key=value,key=value"`; or a
-    mapping of "name" and parameters. NAME may be `module.Class` or `file.py:Class`."""
+    """Makes a rule for this trial.
+
+    `spec` is a rule's class, `"NAME:key=value,key=value"`, or a mapping of "name" and parameters.
+    NAME may be `module.Class` or `file.py:Class`. A `spec` that is a rule already is reset, and
+    moved to the trial.
+    """
     if isinstance(spec, Rule):
         spec._bind_trial(trial)
         return spec

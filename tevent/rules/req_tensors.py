@@ -29,7 +29,7 @@ class RequiredTensorsForTrial:
         trial: The run that must hold the tensors.
 
     Example:
-        >>> required = RequiredTensorsForTrial(tevent.create_trial("runs/today"))
+        >>> required = RequiredTensorsForTrial(trial)
         >>> required.add("scalar/loss", steps=[0, 1])
         >>> required.fetch()
     """
@@ -116,7 +116,7 @@ class RequiredTensors:
         other_trials: The other trials that they may be given.
 
     Example:
-        >>> required = RequiredTensors(tevent.create_trial("runs/today"))
+        >>> required = RequiredTensors(trial)
         >>> required.add("scalar/loss", steps=[0, 1])
         >>> list(required.get_names()), required.get_tensor_steps("scalar/loss")
         (['scalar/loss'], [0, 1])
@@ -152,7 +152,7 @@ class RequiredTensors:
             TensorUnavailable: `name` is no pattern, and the trial has no such tensor.
 
         Example:
-            >>> required = RequiredTensors(tevent.create_trial("runs/today"))
+            >>> required = RequiredTensors(trial)
             >>> required.add("^gradient/", steps=[0], should_match_regex=True)
         """
         self._of(trial).add(name, steps, should_match_regex)
@@ -200,7 +200,7 @@ class RequiredTensors:
             StepNotYetAvailable: A step is still to come, and `wait` is false.
 
         Example:
-            >>> required = RequiredTensors(tevent.create_trial("runs/today"))
+            >>> required = RequiredTensors(trial)
             >>> required.add("scalar/loss", steps=[0])
             >>> required.fetch()
         """

@@ -41,7 +41,7 @@ class Rule(ABC):
         >>> class LossAbove5(Rule):
         ...     def invoke_at_step(self, step):
         ...         return self.base_trial.tensor("scalar/loss").reduction_value(step, "max") > 5
-        >>> invoke_rule(LossAbove5(tevent.create_trial("runs/today")), end_step=100)
+        >>> invoke_rule(LossAbove5(trial), end_step=100)
     """
 
     _FROM_OUTSIDE: ClassVar[bool] = False
@@ -103,7 +103,7 @@ class Rule(ABC):
             NoMoreData: The run ended before the step.
 
         Example:
-            >>> ExplodingTensor(tevent.create_trial("runs/today")).invoke(0)
+            >>> ExplodingTensor(trial).invoke(0)
         """
         self._ledger.invocations += 1
         await_step(self._bound_trial(), step)

@@ -42,7 +42,7 @@ def invoke_rule(
             rule that skipped every step gives a `TeventWarning` instead.
 
     Example:
-        >>> rule = ExplodingTensor(tevent.create_trial("runs/today"))
+        >>> rule = ExplodingTensor(trial)
         >>> invoke_rule(rule, end_step=100)
         >>> rule.report["RuleTriggered"]
         0

@@ -26,15 +26,28 @@ def _count_by_unit(marked: Mask) -> tuple[Column, int]:
 
 @dataclass(eq=False, repr=False)
 class DeadRelu(BuiltIn):
-    """Fires when over `threshold_layer` percent of a layer's units are active in under
-    `threshold_inactivity` percent of the samples."""
+    """Fires when too many of a layer's units are almost never active.
+
+    A unit is a channel (axis 1) in four or more dimensions, and else an index of the last axis.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        tensor_regex: Patterns of the names of the layers' outputs.
+        threshold_inactivity: A unit is dead if it is non-zero in under this percentage of the
+            samples.
+        threshold_layer: It fires if over this percentage of a layer's units are dead.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(DeadRelu(trial, tensor_regex="relu.*_output"), end_step=1000)
+    """
 
     tensor_regex: Patterns = ".*relu_output"
     threshold_inactivity: Percent = 1.0
     threshold_layer: Percent = 50.0
 
     def _begin(self) -> None:
-        self._chosen = self._selection(None, patterns=self.tensor_regex)
         self._gathered: dict[Hashable, tuple[Column, int]] = {}
 
     def _judge(self, rows: Rows) -> None:
@@ -53,7 +66,7 @@ class DeadRelu(BuiltIn):
                 key = series[at], len(counts)
                 earlier = self._gathered.pop(key, (0, 0))
                 counts, samples = counts + earlier[0], samples + earlier[1]
-                # Zeros alone are as telling in few samples of many units.
+                # Steps are pooled until there are enough samples. If all are zero, units count too.
                 if samples * (1 if counts.any() else len(counts)) < _LEAST_SAMPLES:
                     self._gathered[key] = counts, samples
                     continue
@@ -75,8 +88,28 @@ class DeadRelu(BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class SaturatedActivation(BuiltIn):
-    """Fires when over `threshold_layer` percent of a layer's units get over `threshold_inactivity`
-    percent of their inputs from beyond the limits: sigmoid's if the name says so, else tanh's."""
+    """Fires when too many of a layer's units get inputs at which tanh or sigmoid is flat.
+
+    The limits are sigmoid's if the tensor's name has `sigmoid`, and else tanh's. Units are as in
+    `DeadRelu`.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, besides what `tensor_regex` matches.
+        tensor_regex: Patterns of the names of the activations' inputs.
+        threshold_tanh_min: The lower limit for tanh.
+        threshold_tanh_max: The upper limit for tanh.
+        threshold_sigmoid_min: The lower limit for sigmoid.
+        threshold_sigmoid_max: The upper limit for sigmoid.
+        threshold_inactivity: A unit is saturated if over this percentage of its inputs lie beyond
+            the limits.
+        threshold_layer: It fires if over this percentage of a layer's units are saturated.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(SaturatedActivation(trial, threshold_layer=20), end_step=1000)
+    """
 
     _NEEDS = ("min", "max")
 
@@ -89,7 +122,7 @@ class SaturatedActivation(BuiltIn):
     threshold_inactivity: Percent = 1.0
     threshold_layer: Percent = 50.0
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         self._limits = {
             "tanh": (self.threshold_tanh_min, self.threshold_tanh_max),
             "sigmoid": (self.threshold_sigmoid_min, self.threshold_sigmoid_max),
@@ -97,9 +130,6 @@ class SaturatedActivation(BuiltIn):
         for name, (low, high) in self._limits.items():
             if low >= high:
                 raise SMDebugValueError(f"threshold_{name}_min must be under threshold_{name}_max")
-
-    def _begin(self) -> None:
-        self._chosen = self._selection(None, self.collection_names, self.tensor_regex)
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()

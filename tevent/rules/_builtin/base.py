@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import typing
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._spelling import quoted
-from tevent.config._validators import Names, Patterns
+from tevent.config._validators import Names, Patterns, Validator
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.selection import Role, Selection
 from tevent.rules._chunks import chunks
@@ -21,24 +22,36 @@ from tevent.rules._ledger import Verdict
 from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
-from tevent.trials._rows import Mask, Rows
+from tevent.trials._rows import Column, Mask, Rows
 from tevent.trials._run import Firing, Run
 from tevent.trials.trial import run_of
 
-MOST_PER_STEP = 10
+BUILT_IN: dict[str, type[BuiltIn]] = {}
+"""Every built-in rule, by name."""
 KEEP_VALUES = "keep the values with ReductionConfig(save_raw_tensor=True)"
+_MOST_PER_STEP = 10  # firings; any more violations are only counted
 
 Finding = tuple[float | None, float | None, str]
 """A value, the threshold that it crossed, and what to say after the tensor's name."""
 
 
+def crossing(values: Column, threshold: float, words: str) -> Callable[[int], Finding]:
+    """Findings for `_fire_where`. `words` has two fields: a row's value, and the threshold."""
+    return lambda at: (values[at], threshold, words.format(values[at], threshold))
+
+
 @functools.cache
-def _readers(kind: type) -> dict[str, Callable[[Any, str], Any]]:
+def _validators(kind: type) -> dict[str, Validator]:
     hints = typing.get_type_hints(kind, include_extras=True)
     return {name: h.__metadata__[0] for name, h in hints.items() if hasattr(h, "__metadata__")}
 
 
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value == "None")
+
+
 def _spelt(value: object) -> str:
+    """A parameter's value as `--rule` takes it."""
     if isinstance(value, list):
         return ",".join(map(_spelt, value))
     return str(run_of(value).url if isinstance(value, Trial) else getattr(value, "name", value))
@@ -46,13 +59,18 @@ def _spelt(value: object) -> str:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class BuiltIn(Rule):
-    """A subclass is a dataclass whose fields are its parameters. Its verdicts must not depend on
-    how the steps are cut into chunks, so whatever it remembers is running state from `_begin`."""
+    """A subclass is a dataclass whose fields are its parameters, and implements `_judge`.
 
-    _RECALLS: ClassVar[bool] = False
-    """Whether its history is cheap and long enough to be read again when a job restarts."""
+    Its verdicts must not depend on how the steps are cut into chunks, so it carries what it needs
+    of earlier steps in a history, which `_begin` sets up.
+    """
+
+    _ROLE: ClassVar[Role | None] = None
+    """The tensors that it judges, unless `collection_names` or `tensor_regex` choose others."""
     _NEEDS: ClassVar[tuple[str, ...]] = ()
     """The reductions that let it judge a tensor that was imported without its values."""
+    _RECALLS: ClassVar[bool] = False
+    """Whether a hook builds its history again from the steps before a restart."""
     _JUDGES_NONFINITE: ClassVar[bool] = False
     """Whether a tensor that holds NaN or Inf still gets a verdict from it."""
     _COVERS_THE_RUN: ClassVar[bool] = True
@@ -62,6 +80,11 @@ class BuiltIn(Rule):
     action_str: object = dataclasses.field(default="", kw_only=True)
     actions: object = dataclasses.field(default=None, kw_only=True)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(f"{__package__}.") and not inspect.isabstract(cls):
+            BUILT_IN[cls.__name__] = cls
+
     def __post_init__(self) -> None:
         name, spelt = type(self).__name__, []
         if not isinstance(self.base_trial, Trial | None):
@@ -69,82 +92,83 @@ class BuiltIn(Rule):
                 f"{name} takes a trial first, not {quoted(self.base_trial)}; "
                 "give parameters by keyword"
             )
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        for key, read in _readers(type(self)).items():
+        for key, validate in _validators(type(self)).items():
             given = getattr(self, key)
-            if defaults[key] is None and (
-                given is None or (isinstance(given, str) and given == "None")
-            ):
+            if self.__dataclass_fields__[key].default is None and _is_none(given):
                 setattr(self, key, None)
-                continue
-            setattr(self, key, read(given, f"{name}'s {key}"))
-            spelt.append(f"{key}={_spelt(getattr(self, key))}")
-        self._parameters = ",".join(spelt)
-        self._validate()
+            else:
+                setattr(self, key, validate(given, f"{name}'s {key}"))
+                spelt.append(f"{key}={_spelt(getattr(self, key))}")
         others = getattr(self, "other_trials", None)
         Rule.__init__(self, self.base_trial, [self.action_str, self.actions], others)
-        self.report["RuleParameters"] = self._parameters
+        self.report["RuleParameters"] = self._parameters = ",".join(spelt)
 
     def __repr__(self) -> str:
         return f"<{self.rule_name}:{self._parameters}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the parameters and the trial, and begins anew."""
-        return {
-            key: value for key, value in vars(self).items() if key[0] != "_" and key != "report"
-        }
+        """A copy has the parameters and the trial, but no history and no findings."""
+        return {k: v for k, v in vars(self).items() if k[0] != "_" and k != "report"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
 
-    def _validate(self) -> None:
-        """Raises if the parameters do not go together."""
+    def invoke_at_step(self, step: int) -> Any:
+        """Judges one step. A subclass may override this to refine the answer.
 
-    @abstractmethod
+        Args:
+            step: A saved global step.
+
+        Returns:
+            The step's first `Firing`, or False.
+
+        Example:
+            >>> class LateExplosion(tevent.rules.ExplodingTensor):
+            ...     def invoke_at_step(self, step):
+            ...         return step >= 100 and super().invoke_at_step(step)
+        """
+        return next((verdict.firings[0] for verdict in self._verdicts([step])), False)
+
+    # What a rule provides
+
+    def _prepare(self) -> None:
+        """Raises if the parameters do not go together. Sets what lasts across seams, such as
+        selections other than `_chosen`, and totals."""
+
     def _begin(self) -> None:
-        """Sets the running state, which includes `self._chosen`."""
+        """Sets up an empty history: at the start, and again at each seam."""
 
     @abstractmethod
     def _judge(self, rows: Rows) -> None:
-        """Calls `_fire` or `_fire_where`, and adds what it judged to `self._judged`."""
+        """Fires on what is wrong in the next steps' rows, and adds what it judged to `_judged`."""
 
     def _finish(self) -> None:
-        """Judges what was waiting for more steps."""
+        """Judges what was waiting for more steps: at the end, and at each seam."""
 
     def _shortfall(self) -> str:
         """What is missing, given that tensors were selected and none could be judged."""
         return f"too few steps have been saved; {self._chosen.more_steps()}"
 
-    def _bind_trial(self, trial: Trial | None) -> None:
-        super()._bind_trial(trial)
-        self._start_over()
+    def _remedy(self) -> str:
+        """What to save, given that the statistics of some tensor were not enough."""
+        return KEEP_VALUES
 
-    def _start_over(self) -> None:
-        self._chosen: Selection
-        self._found: dict[int, Verdict] = {}
-        self._judged = 0
-        self._seam: tuple[int, int] | None = None
-        """The last seam that it has crossed, and what `_judged` was then."""
-        self._seen: tuple[int, int] | None = None
-        """The first and the last step that the running state covers."""
-        self._valueless: dict[str, None] = {}
-        """The tensors that could not be judged, at some step, without their values."""
-        self._begin()
+    # What a rule calls
 
-    def _selection(
-        self,
-        default: Role | None,
-        collections: Sequence[str] | None = None,
-        patterns: Sequence[str] | None = None,
-    ) -> Selection:
-        role = None if collections or patterns else default
-        return Selection(self.base_trial, role, collections, patterns, self._NEEDS)
+    def _selection(self, role: Role | None, patterns: Sequence[str] | None = None) -> Selection:
+        return Selection(self.base_trial, role, None, patterns, self._NEEDS)
+
+    def _value(self, rows: Rows, at: int) -> Column | None:
+        """A row's values. If they were not kept, the rule will say that it could not settle it."""
+        if (value := rows.value(at)) is None:
+            self._valueless[rows.text("name", at)] = None
+        return value
 
     def _fire(self, step: int, tensor: str | None, worker: str | None, finding: Finding) -> None:
         verdict = self._found.setdefault(step, Verdict([], 0))
         verdict.violations += 1
-        if len(verdict.firings) < MOST_PER_STEP:
+        if len(verdict.firings) < _MOST_PER_STEP:
             value, threshold = (None if n is None else float(n) for n in finding[:2])
             message = f"{tensor} {finding[2]}" if tensor else finding[2]
             fields = step, tensor, worker, value, threshold, message, self._parameters
@@ -155,28 +179,65 @@ class BuiltIn(Rule):
         self._fire(int(rows["step"][at]), rows.text("name", at), worker, finding)
 
     def _fire_where(self, rows: Rows, fires: Mask, finding: Callable[[int], Finding]) -> None:
+        """Counts all the rows as judged. `finding` is given the index of a row that fires."""
         self._judged += len(rows)
         if not fires.any():
             return
         indexes = np.flatnonzero(fires)
         for span in rows.take(indexes).by_step():
-            listed = indexes[span.start : span.stop][:MOST_PER_STEP].tolist()
+            listed = indexes[span.start : span.stop][:_MOST_PER_STEP].tolist()
             for at in listed:
                 self._fire_at(rows, at, finding(at))
             self._found[int(rows["step"][listed[0]])].violations += len(span) - len(listed)
 
+    # What the driver and `Rule` call
+
+    def _bind_trial(self, trial: Trial | None) -> None:
+        super()._bind_trial(trial)
+        self._start_over()
+
+    def _start_over(self) -> None:
+        names, patterns = (getattr(self, key, None) for key in ("collection_names", "tensor_regex"))
+        role = None if names or patterns else self._ROLE
+        self._chosen = Selection(self.base_trial, role, names, patterns, self._NEEDS)
+        self._found: dict[int, Verdict] = {}
+        self._judged = 0
+        self._seam: tuple[int, int] | None = None
+        """The last seam that it has crossed, and what `_judged` was then."""
+        self._seen: tuple[int, int] | None = None
+        """The first and the last step that it has been given."""
+        self._valueless: dict[str, None] = {}
+        """The tensors that could not be judged, at some step, without their values."""
+        self._prepare()
+        self._begin()
+
+    def _is_customised(self) -> bool:
+        """Whether a user's subclass must be called step by step."""
+        return type(self).invoke_at_step is not BuiltIn.invoke_at_step
+
+    def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
+        return super()._verdicts_at(step, wait) if self._is_customised() else self._verdicts([step])
+
     def _verdicts(self, steps: list[int]) -> list[Verdict]:
+        """Judges ascending steps. If they go back, as after a restart, the history is first built
+        again from the steps before them."""
         run = run_of(self._bound_trial())
         with no_refresh(self.trials), np.errstate(all="ignore"):
-            if steps and self._seen and steps[0] <= self._seen[1]:  # a restart, or a step back
+            if steps and self._seen and steps[0] <= self._seen[1]:
                 first = self._seen[0]
                 self._start_over()
                 for earlier in chunks(run, first, steps[0]):
-                    self._judge_by_stretch(run, earlier)
-            return self._collect(lambda: self._judge_by_stretch(run, steps))
+                    self._judge_between_seams(run, earlier)
+            return self._collect(lambda: self._judge_between_seams(run, steps))
 
-    def _judge_by_stretch(self, run: Run, steps: list[int]) -> None:
-        """At each seam the rule settles what it holds, as at the end of a run, and begins anew."""
+    def _collect(self, judge: Callable[[], None]) -> list[Verdict]:
+        """The verdicts that this call comes to, by step."""
+        before, self._found = self._judged, {}
+        judge()
+        self._ledger.count("Datapoints", self._judged - before)
+        return [self._found[step] for step in sorted(self._found)]
+
+    def _judge_between_seams(self, run: Run, steps: list[int]) -> None:
         rows = run.rows_at(steps)
         if steps:
             first, last = self._seen or (steps[0], steps[0])
@@ -191,26 +252,8 @@ class BuiltIn(Rule):
 
     def _cross_seam(self, seam: int) -> None:
         self._finish()
-        # A selection holds no history, and remembers what it has matched.
-        selections = {key: s for key, s in vars(self).items() if isinstance(s, Selection)}
         self._begin()
-        vars(self).update(selections)
         self._seam = seam, self._judged
-
-    def _collect(self, judge: Callable[[], None]) -> list[Verdict]:
-        before, self._found = self._judged, {}
-        judge()
-        self._ledger.count("Datapoints", self._judged - before)
-        return [self._found[step] for step in sorted(self._found)]
-
-    def _is_customised(self) -> bool:
-        return type(self).invoke_at_step is not BuiltIn.invoke_at_step
-
-    def invoke_at_step(self, step: int) -> Any:
-        return next((verdict.firings[0] for verdict in self._verdicts([step])), False)
-
-    def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
-        return super()._verdicts_at(step, wait) if self._is_customised() else self._verdicts([step])
 
     def _lack(self) -> str | None:
         if self._judged or self._ledger.firing_steps:
@@ -233,10 +276,7 @@ class BuiltIn(Rule):
         if not self._valueless:
             return None
         names = some(list(self._valueless), 1)
-        return f"statistics alone cannot settle {names}; {KEEP_VALUES} in that collection"
-
-    def _last_verdicts(self) -> list[Verdict]:
-        return self._collect(self._finish)
+        return f"statistics alone cannot settle {names}; {self._remedy()} in that collection"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -246,9 +286,6 @@ class Selective(BuiltIn):
     collection_names: Names = None
     tensor_regex: Patterns = None
 
-    def _select(self, default: Role | None = None) -> Selection:
-        return self._selection(default, self.collection_names, self.tensor_regex)
-
     def _require_selection(self) -> None:
         if not (self.collection_names or self.tensor_regex):
-            raise SMDebugValueError(f"{type(self).__name__} needs collection_names or tensor_regex")
+            raise SMDebugValueError(f"{self.rule_name} needs collection_names or tensor_regex")

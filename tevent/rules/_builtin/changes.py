@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,35 +11,50 @@ from dataclasses import dataclass
 import numpy as np
 
 from tevent.config._validators import Flag, Magnitude, OptionalCount, Several
-from tevent.exceptions import SMDebugValueError
+from tevent.exceptions import SMDebugValueError, TensorUnavailableForStep
 from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Finding, Selective
-from tevent.rules._builtin.selection import UPDATES, WEIGHTS, is_included, skipped_steps
-from tevent.rules._builtin.tolerance import COMPARED, Tolerance, value_at
+from tevent.rules._builtin.selection import UPDATES, WEIGHTS, skipped_steps
+from tevent.rules._builtin.tolerance import COMPARED, Tolerance
 from tevent.trials._descriptions import some
-from tevent.trials._rows import TRAIN, Column, Rows
+from tevent.trials._rows import TRAIN, Column, Rows, as_real
+from tevent.trials.trial import run_of
 
 
 @dataclass(eq=False, repr=False)
 class WeightUpdateRatio(BuiltIn):
-    """Fires when the L2 norm of a weight's change, over that of the weight, leaves the band."""
+    """Fires when the L2 norm of a weight's change, over that of the weight, leaves a band.
+
+    The change comes from the collection `updates`, or else from the weights' kept values.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        num_steps: The fewest steps over which to measure a change. More than 1 needs the values.
+        large_threshold: The greatest healthy ratio.
+        small_threshold: The least healthy ratio.
+        epsilon: Added to the weight's norm before dividing.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(WeightUpdateRatio(trial, large_threshold=0.1), end_step=1000)
+    """
+
+    _ROLE = WEIGHTS
 
     num_steps: OptionalCount = None
     large_threshold: Magnitude = 10.0
     small_threshold: Magnitude = 1e-8
     epsilon: Magnitude = 1e-9
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         if self.small_threshold > self.large_threshold:
             raise SMDebugValueError("WeightUpdateRatio's small_threshold is above large_threshold")
-
-    def _begin(self) -> None:
-        self._chosen, self._updates = self._selection(WEIGHTS), self._selection(UPDATES)
-        self._earlier: dict[Hashable, tuple[int, Column]] = {}
-
-    def _start_over(self) -> None:
-        super()._start_over()
+        self._updates = self._selection(UPDATES)
         self._updated: set[str] = set()
         """The weights that have a row in `updates` at some step."""
+
+    def _begin(self) -> None:
+        self._earlier: dict[Hashable, tuple[int, Column]] = {}
 
     def _judge(self, rows: Rows) -> None:
         rows = rows.training()
@@ -59,10 +75,9 @@ class WeightUpdateRatio(BuiltIn):
         weights, ratios = weights.take(known), (changes / (norms + self.epsilon))[known]
 
         def finding(at: int) -> Finding:
-            large = ratios[at] > self.large_threshold
-            side, bound = (
-                ("over", self.large_threshold) if large else ("under", self.small_threshold)
-            )
+            side, bound = "under", self.small_threshold
+            if ratios[at] > self.large_threshold:
+                side, bound = "over", self.large_threshold
             if not ratios[at]:
                 return 0, bound, "did not change: it is frozen, or no update reaches it"
             return ratios[at], bound, f"changed by {ratios[at]:.3g} of its norm, {side} {bound:g}"
@@ -86,12 +101,12 @@ class WeightUpdateRatio(BuiltIn):
         return np.array([norms.get((s, w, names[n]), np.nan) for s, w, n in keys], np.float64)
 
     def _measured_change(self, weights: Rows, at: int, series: Hashable) -> tuple[float, float]:
+        """From kept values: the norms of a weight's change and of its earlier value, or NaN."""
         step = int(weights["mode_step"][at])
         then, earlier = self._earlier.get(series, (None, None))
         if then is not None and step - then < (self.num_steps or 1):
             return math.nan, math.nan
-        if (value := weights.value(at)) is None:
-            self._valueless[weights.text("name", at)] = None
+        if (value := self._value(weights, at)) is None:
             return math.nan, math.nan
         self._earlier[series] = step, value
         if earlier is None or earlier.shape != value.shape:
@@ -100,15 +115,15 @@ class WeightUpdateRatio(BuiltIn):
         return float(np.linalg.norm(value - before)), float(np.linalg.norm(before))
 
     def _without_values(self) -> str | None:
-        if self._updated:  # the optimizer's steps were seen, so what has none got no update
-            return None
-        words = super()._without_values()
-        if not words or (self.num_steps or 1) > 1:
-            return words
-        wanted = 'save "updates" too'
-        if is_included(self.base_trial, "updates"):
-            wanted = "register the optimizer, so that its updates are seen"
-        return words.replace(KEEP_VALUES, f"{wanted}, or {KEEP_VALUES}")
+        # Once the optimizer's steps have been seen, a weight without an update got none.
+        return None if self._updated else super()._without_values()
+
+    def _remedy(self) -> str:
+        if (self.num_steps or 1) > 1:
+            return KEEP_VALUES
+        if run_of(self.base_trial).includes("updates"):
+            return f"register the optimizer, so that its updates are seen, or {KEEP_VALUES}"
+        return f'save "updates" too, or {KEEP_VALUES}'
 
     def _shortfall(self) -> str:
         if self._updated:
@@ -124,8 +139,23 @@ class WeightUpdateRatio(BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class UnchangedTensor(Selective):
-    """Fires when `numpy.allclose` holds between neighbours in a tensor's last `num_steps` saved
-    steps."""
+    """Fires when a tensor has stayed the same over its last `num_steps` saved steps.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge. This or `tensor_regex` is required.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        num_steps: How many saved steps in a row must each be close to the one before, counting the
+            first.
+        rtol: The relative tolerance, as in `numpy.allclose`.
+        atol: The absolute tolerance.
+        equal_nan: Whether NaN counts as close to NaN.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(UnchangedTensor(trial, collection_names="weights"), end_step=1000)
+    """
 
     _JUDGES_NONFINITE = True
 
@@ -134,12 +164,11 @@ class UnchangedTensor(Selective):
     atol: Magnitude = 1e-8
     equal_nan: Flag = False
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         self._require_selection()
         self._tolerance = Tolerance(self.rtol, self.atol, self.equal_nan)
 
     def _begin(self) -> None:
-        self._chosen = self._select()
         self._carried: dict[str, Column] = {}
         self._streaks: dict[Hashable, tuple[int, int]] = defaultdict(lambda: (-1, 1))
         self._compared_steps = 0
@@ -172,7 +201,7 @@ class UnchangedTensor(Selective):
         return f"it takes {self.num_steps} saved steps; {self._chosen.more_steps()}"
 
     def _with_previous(self, rows: Rows) -> tuple[Rows, dict[str, Column]]:
-        """The rows that have a forerunner in their series, and the columns of those."""
+        """The rows that follow another of their series, and the columns of those others."""
         carried = len(self._carried.get("step", ()))
         both = {
             column: np.concatenate([self._carried.get(column, rows[column][:0]), rows[column]])
@@ -190,10 +219,12 @@ class UnchangedTensor(Selective):
         return rows.take(has_one), {c: values[forerunner[has_one]] for c, values in both.items()}
 
     def _compare_values(self, rows: Rows, at: int, before: int) -> tuple[bool | None, float]:
+        """Whether a row's values are close to those at step `before`; None if not kept."""
         name, value = rows.text("name", at), rows.value(at)
         if value is not None:
-            earlier = value_at(self.base_trial, name, before, rows.text("worker", at))
-            if earlier is not None:
-                return self._tolerance.compare(value, earlier)
+            with contextlib.suppress(TensorUnavailableForStep):
+                # The earlier row may have moved to another file, so it is looked up again.
+                earlier = self.base_trial.tensor(name).value(before, worker=rows.text("worker", at))
+                return self._tolerance.compare(value, as_real(earlier))
         self._valueless[name] = None
         return None, math.nan

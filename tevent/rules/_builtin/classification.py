@@ -29,6 +29,9 @@ from tevent.trials._rows import TRAIN, Column, Rows
 _LEAST_FOR_ERROR_RATE = 10
 _LEAST_FOR_CONFUSION = 50
 
+_Counts = dict[Hashable, dict[int, Counter[int]]]
+"""By mode and worker, and then by label: how often each class was predicted."""
+
 
 @dataclass(frozen=True)
 class _Batch:
@@ -40,7 +43,10 @@ class _Batch:
 
 
 def _classes(labels: Column, scores: Column | None, argmax: bool) -> tuple[Column, Column | None]:
-    """Both as flat class numbers. Scores have the classes on their last axis, or on axis 1."""
+    """Labels and predictions as flat class numbers.
+
+    Scores have the classes on their last axis, or on axis 1.
+    """
     if scores is not None:
         if scores.size != labels.size and scores.ndim > 1:
             last = scores.shape[: labels.ndim] == labels.shape or scores.ndim == 2
@@ -59,18 +65,16 @@ def _is_one_hot(labels: Column, scores: Column) -> bool:
     return scores.dtype.kind == "f" and bool(np.allclose(labels.sum(-1), 1))
 
 
-@dataclass(eq=False, repr=False)
 class _OnClasses(BuiltIn):
+    """Pairs the labels (`_chosen`) with the predictions of the same step and worker."""
+
     def _begin(self) -> None:
         self._predictions: Selection
-        self._confused: dict[Hashable, dict[int, Counter[int]]] = defaultdict(
-            lambda: defaultdict(Counter)
-        )
-        """By mode and worker, and then by label: how often each class was predicted."""
+        self._confused: _Counts = defaultdict(lambda: defaultdict(Counter))
 
     @abstractmethod
     def _judge_batch(self, batch: _Batch, labels: Column) -> None:
-        """Its predictions, if it has any, are in `_confused`."""
+        """The batch's predictions, if it has any, have been counted in `_confused`."""
 
     def _judge(self, rows: Rows) -> None:
         labels, predictions = self._chosen(rows), self._predictions(rows)
@@ -85,11 +89,6 @@ class _OnClasses(BuiltIn):
                 name = None if pair is None or scores is None else predictions.text("name", pair)
                 batch = _Batch(step, mode, labels.text("worker", at), labels.text("name", at), name)
                 self._add(batch, *_classes(truth, scores, getattr(self, "argmax", False)))
-
-    def _value(self, rows: Rows, at: int) -> Column | None:
-        if (value := rows.value(at)) is None:
-            self._valueless[rows.text("name", at)] = None
-        return value
 
     def _add(self, batch: _Batch, labels: Column, predicted: Column | None) -> None:
         counted = labels >= 0  # frameworks mark padding with a negative label
@@ -115,8 +114,24 @@ class _Tally:
 
 @dataclass(eq=False, repr=False)
 class ClassImbalance(_OnClasses):
-    """After each `samples` labels, fires if a class has been `threshold_imbalance` times as common
-    as another, or if over the share `threshold_misprediction` of a class was mispredicted."""
+    """Fires when one class is far more common than another, or is mostly mispredicted.
+
+    It needs the values of the labels, and for the second test those of the predictions.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        threshold_imbalance: The greatest healthy ratio of the commonest class to the rarest.
+        threshold_misprediction: The greatest share of a class that may be mispredicted.
+        samples: It judges after each this many labels.
+        argmax: Whether labels are scores by class, such as one-hot rows.
+        labels_regex: Patterns of the names of the labels.
+        predictions_regex: Patterns of the names of the predictions.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(ClassImbalance(trial, threshold_imbalance=5), end_step=1000)
+    """
 
     threshold_imbalance: Magnitude = 10
     threshold_misprediction: Share = 0.7
@@ -125,10 +140,12 @@ class ClassImbalance(_OnClasses):
     labels_regex: Patterns = ".*labels"
     predictions_regex: Patterns = ".*predictions"
 
+    def _prepare(self) -> None:
+        self._chosen = self._selection(None, self.labels_regex)
+        self._predictions = self._selection(None, self.predictions_regex)
+
     def _begin(self) -> None:
         super()._begin()
-        self._chosen = self._selection(None, patterns=self.labels_regex)
-        self._predictions = self._selection(None, patterns=self.predictions_regex)
         self._tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
 
     def _judge_batch(self, batch: _Batch, labels: Column) -> None:
@@ -146,8 +163,7 @@ class ClassImbalance(_OnClasses):
             ratio, others = math.inf, "none of any other"
         if ratio > (bound := self.threshold_imbalance):
             words = f"has had {most} of class {common} and {others}, a ratio over {bound:g}"
-            finding = ratio, bound, words
-            self._fire(batch.step, batch.labels_name, batch.worker, finding)
+            self._fire(batch.step, batch.labels_name, batch.worker, (ratio, bound, words))
         confused, limit = self._confused[batch.mode, batch.worker], self.threshold_misprediction
         for label in sorted(confused):
             if (total := confused[label].total()) >= _LEAST_FOR_ERROR_RATE:
@@ -170,8 +186,25 @@ class ClassImbalance(_OnClasses):
 
 @dataclass(eq=False, repr=False)
 class Confusion(_OnClasses):
-    """Fires if under the share `min_diag` of a class is predicted as itself, or over `max_off_diag`
-    as any one other class."""
+    """Fires when a class is too seldom predicted as itself, or too often as one other class.
+
+    It needs the values of labels and predictions. An untrained model fires, so start late.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        category_no: The number of classes. If given, a label beyond it is an error.
+        labels: The name of the labels.
+        predictions: The name of the predictions.
+        labels_collection: Collections that hold labels too.
+        predictions_collection: Collections that hold predictions too.
+        min_diag: The least share of a class that must be predicted as itself.
+        max_off_diag: The greatest share that may be predicted as any one other class.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(Confusion(trial, min_diag=0.8), start_step=900, end_step=1000)
+    """
 
     category_no: OptionalCount = None
     labels: Text = "labels"
@@ -181,15 +214,15 @@ class Confusion(_OnClasses):
     min_diag: Share = 0.9
     max_off_diag: Share = 0.1
 
+    def _prepare(self) -> None:
+        self._chosen, self._predictions = self._named("labels"), self._named("predictions")
+
     def _begin(self) -> None:
         super()._begin()
-        self._chosen = self._named(self.labels, self.labels_collection, "labels")
-        self._predictions = self._named(
-            self.predictions, self.predictions_collection, "predictions"
-        )
         self._last: dict[Hashable, _Batch] = {}
 
-    def _named(self, name: str, collections: Names, what: str) -> Selection:
+    def _named(self, what: str) -> Selection:
+        name, collections = getattr(self, what), getattr(self, f"{what}_collection")
         pattern = re.compile(rf"{re.escape(name)}(_\d+)?")
         advice = f'no {what} have been saved; call hook.save_tensor("{name}", {what}, "{what}")'
         role = Role(advice, also=lambda candidate, kind: bool(pattern.fullmatch(candidate)))

@@ -13,7 +13,7 @@ import numpy as np
 from tevent.config import _validators
 from tevent.config._validators import Magnitude, Names, Patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Selective
+from tevent.rules._builtin.base import BuiltIn, Finding, Selective
 from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
 from tevent.rules._builtin.tolerance import Tolerance
 from tevent.trials import Trial, create_trial
@@ -32,8 +32,25 @@ def _trials(value: object, name: str) -> list[Trial]:
 
 @dataclass(eq=False, repr=False)
 class SimilarAcrossRuns(BuiltIn):
-    """Fires when a tensor is not close to that of the same name, step and worker in another run."""
+    """Fires when a tensor is not close to that of the same name, step and worker in another run.
 
+    Without values on both sides, it compares their statistics.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        other_trials: The runs to compare with, as trials or paths. Required.
+        collection_names: Collections to judge, in place of all tensors.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        rtol: The relative tolerance, as in `numpy.allclose`.
+        atol: The absolute tolerance.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(SimilarAcrossRuns(trial, "runs/baseline", "weights"), end_step=1000)
+    """
+
+    _ROLE = EVERYTHING
     _JUDGES_NONFINITE = True
 
     other_trials: Annotated[Any, _trials] = None
@@ -42,46 +59,38 @@ class SimilarAcrossRuns(BuiltIn):
     rtol: Magnitude = 1e-5
     atol: Magnitude = 1e-8
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         if not self.other_trials:
             raise SMDebugValueError("SimilarAcrossRuns needs other_trials")
         self._tolerance = Tolerance(self.rtol, self.atol, equal_nan=True)
-
-    def _begin(self) -> None:
-        self._chosen = self._selection(EVERYTHING, self.collection_names, self.tensor_regex)
-
-    def _start_over(self) -> None:
-        super()._start_over()
         self._unmatched = 0
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()
         for other in self.other_trials if len(rows) else ():
-            run_of(other).refresh(force=True)
-            ours, theirs = self._paired(rows, other)
-            same, apart, gaps = self._tolerance.settle(ours, theirs)
-            for at in np.flatnonzero(~same & ~apart & (ours["digest"] != 0)).tolist():
-                a, b = ours.value(at), theirs.value(at)
-                if a is not None and b is not None:
-                    close, gaps[at] = self._tolerance.compare(a, b)
-                    apart[at] = not close
-            largest = np.fmax(np.abs(theirs["min"]), np.abs(theirs["max"]))
-            self._report(ours, apart, gaps, self.atol + self.rtol * largest, other.name)
+            self._compare(rows, other)
 
-    def _report(self, rows: Rows, apart: Any, gaps: Any, bounds: Any, other: str) -> None:
-        def words(at: int) -> str:
-            extent = f"by {gaps[at]:.3g} or more" if gaps[at] > 0 else "in shape, NaN or Inf"
-            return f"differs from that of the run {other} {extent}"
-
-        self._fire_where(rows, apart, lambda at: (gaps[at], bounds[at], words(at)))
-
-    def _paired(self, rows: Rows, other: Trial) -> tuple[Rows, Rows]:
-        theirs = run_of(other).rows_at(np.unique(rows["step"]).tolist())
+    def _compare(self, rows: Rows, other: Trial) -> None:
+        theirs = run_of(other).refresh(force=True).rows_at(np.unique(rows["step"]).tolist())
         theirs = theirs.take(theirs["counted"])
         places = {key: at for at, key in enumerate(_identities(theirs))}
         found = np.array([places.get(key, -1) for key in _identities(rows)], np.int64)
         self._unmatched += int((found < 0).sum())
-        return rows.take(found >= 0), theirs.take(found[found >= 0])
+        ours, theirs = rows.take(found >= 0), theirs.take(found[found >= 0])
+
+        same, apart, gaps = self._tolerance.settle(ours, theirs)
+        for at in np.flatnonzero(~same & ~apart & (ours["digest"] != 0)).tolist():
+            a, b = ours.value(at), theirs.value(at)
+            if a is not None and b is not None:
+                close, gaps[at] = self._tolerance.compare(a, b)
+                apart[at] = not close
+        bounds = self.atol + self.rtol * np.fmax(np.abs(theirs["min"]), np.abs(theirs["max"]))
+
+        def finding(at: int) -> Finding:
+            extent = f"by {gaps[at]:.3g} or more" if gaps[at] > 0 else "in shape, NaN or Inf"
+            return gaps[at], bounds[at], f"differs from that of the run {other.name} {extent}"
+
+        self._fire_where(ours, apart, finding)
 
     def _shortfall(self) -> str:
         return "the runs share no tensor at any step; save the same collections at the same steps"
@@ -103,14 +112,24 @@ def _identities(rows: Rows) -> Sequence[tuple[int, str, str]]:
 
 @dataclass(eq=False, repr=False)
 class ReplicaMismatch(Selective):
-    """Fires when workers hold different bytes for one parameter, or one shard of it. It names the
-    workers that differ from the majority."""
+    """Fires when workers hold different bytes for one parameter, or for one shard of it.
 
+    It names the workers that differ from the majority. The job needs `include_workers="all"`.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, in place of the parameters.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(ReplicaMismatch(trial), end_step=1000)
+    """
+
+    _ROLE = PARAMETERS
     _FROM_OUTSIDE = True
     _JUDGES_NONFINITE = True
-
-    def _begin(self) -> None:
-        self._chosen = self._select(PARAMETERS)
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()
@@ -138,9 +157,8 @@ class ReplicaMismatch(Selective):
             for at in (at for at, version in versions.items() if version != usual):
                 self._fire_at(rows, at, (len(counts), 1, words))
 
-    def _without_values(self) -> str | None:
-        words = super()._without_values()
-        return words and words.replace(KEEP_VALUES, "use ReductionConfig(digest=True)")
+    def _remedy(self) -> str:
+        return "use ReductionConfig(digest=True)"
 
     def _shortfall(self) -> str:
         starts = [writer.start for writer in run_of(self.base_trial).writers.values()]

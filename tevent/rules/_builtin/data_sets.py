@@ -14,7 +14,8 @@ from collections.abc import Mapping, Sequence
 from tevent.config._naming import names_a_loss
 
 DataSet = tuple[str, int]
-"""The name of a result that it ends with, and how many before it in the stretch have that name."""
+"""Identifies a data set by the name of a result that was saved at its end, and by how many
+earlier data sets of the stretch ended with that name."""
 
 UNNAMED: DataSet = "", 0
 
@@ -24,8 +25,8 @@ def is_result(name: str) -> bool:
 
 
 def _ends_marked(name: str, steps: Sequence[int], start: int, since: int) -> Sequence[int]:
-    """`steps` are those with the result. The stretch began after `start`, and `since` is the last
-    step before them that has any result."""
+    """Those of a result's `steps` at which a data set ends. The stretch began after `start`, and
+    `since` is the last step before `steps` that has any result."""
     gaps = {b - a for a, b in itertools.pairwise(steps)}
     if gaps == {1} and (len(steps) > 2 or steps[0] - since == 1):
         return steps[-1:]
@@ -41,7 +42,7 @@ def data_sets(results: Mapping[str, Sequence[int]], start: int) -> dict[int, Dat
     names: dict[int, str] = {}
     for name, steps in results.items():
         since = marked[max(bisect.bisect_left(marked, steps[0]) - 1, 0)]
-        # Others, such as the best accuracy so far, may not be saved each time.
+        # Other results, such as the best accuracy so far, may not be saved each time.
         is_regular = names_a_loss(name) or name.count("/") > 1
         for end in _ends_marked(name, steps, start, since):
             names[end] = names.get(end) or (name if is_regular else "")

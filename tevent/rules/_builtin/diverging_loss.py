@@ -46,9 +46,9 @@ class _Curve:
         self.levels: list[float] = []
         """The median of each span."""
         self.lows: list[float] = []
-        """What nine in ten of its values reach."""
+        """The tenth percentile of each span."""
         self.counts: list[int] = []
-        """Of the values up to each span's end."""
+        """How many values had come by the end of each span."""
         self.starts: list[int] = []
         self.ends: list[int] = []
         self.lowest = math.inf
@@ -56,7 +56,7 @@ class _Curve:
         self._open: list[float] = []
 
     def add(self, step: int, value: float) -> bool:
-        """Whether that ended a span."""
+        """Returns whether this value ended a span."""
         if not (value or self.starts):  # a term that is switched off has set no level
             return False
         if not self._open:
@@ -83,11 +83,9 @@ class _Curve:
 
     def change(self, level: float | None = None) -> float:
         """From the first value to `level`, or to the latest one, as a share of the first."""
-        if not self.levels:
+        if not (levels := self.levels):
             return 0
-        return ((self.levels[-1] if level is None else level) - self.levels[0]) / abs(
-            self.levels[0]
-        )
+        return ((levels[-1] if level is None else level) - levels[0]) / abs(levels[0])
 
     def references(self) -> tuple[Column, Column]:
         """For each span but the first: the best level before it, and the noise to allow for."""
@@ -110,20 +108,36 @@ class _Curve:
 
 @dataclass(eq=False, repr=False)
 class DivergingLoss(Selective):
-    """Fires when a training loss has risen over its best level by the share `threshold`, has given
-    up a third of its progress, and stays there for `patience` steps or until the run ends.
+    """Fires when a training loss rises and stays up.
 
-    >>> invoke_rule(DivergingLoss(trial, threshold=1), end_step=1000)
+    The loss must have risen by more than its noise, and have given up a third of its progress.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, in place of the training losses.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        threshold: The least rise, as a share of the best level.
+        patience: The fewest steps for which the loss must stay up, unless it explodes or the run
+            ends.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(DivergingLoss(trial, threshold=1), end_step=1000)
     """
 
+    _ROLE = LOSSES
     _RECALLS = True
     _NEEDS = ("mean",)
 
     threshold: Magnitude = 0.5
     patience: Count = 100
 
+    def _prepare(self) -> None:
+        self._told: dict[tuple[str, str], int] = {}
+        """The last step at which each loss fired, so that the end does not repeat it."""
+
     def _begin(self) -> None:
-        self._chosen = self._select(LOSSES)
         self._curves: dict[str, dict[str, _Curve]] = defaultdict(lambda: defaultdict(_Curve))
         """By worker and name. Of a loss that repeats within a step, the least value counts."""
         self._greatest: dict[tuple[str, str], _Curve] = defaultdict(_Curve)
@@ -161,7 +175,7 @@ class DivergingLoss(Selective):
         least = max(
             self.threshold * _scale_of(curve.lowest), (curve.levels[0] - curve.lowest) / 100
         )
-        if curve.lows[-1] <= curve.lowest + least / 2:  # which spares most spans the work below
+        if curve.lows[-1] <= curve.lowest + least / 2:  # most spans stop here
             return
         limits = self._limits(curve, at_end)
         if self._has_rivals(worker, name):
@@ -170,8 +184,7 @@ class DivergingLoss(Selective):
         floors = np.minimum.accumulate(curve.lows[:0:-1])[::-1]
         if not len(rises := np.flatnonzero(floors > limits)):
             return
-        told = self._told.get((worker, name))
-        if told != curve.last_step:
+        if self._told.get((worker, name)) != curve.last_step:
             self._told[worker, name] = curve.last_step
             since, value, limit = curve.starts[rises[0] + 1], curve.levels[-1], limits[rises[0]]
             words = (
@@ -181,7 +194,8 @@ class DivergingLoss(Selective):
             self._fire(curve.last_step, name, worker, (value, limit, words))
 
     def _limits(self, curve: _Curve, at_end: bool) -> Column:
-        """For each span but the first, what the loss must have stayed over since then."""
+        """For each span but the first, the level that the loss must have stayed over since then
+        for the rule to fire. docs/rules.md gives the terms."""
         best, noise = curve.references()
         start, starts = curve.levels[0], np.array(curve.starts[1:])
         steps, before = curve.last_step - starts + 1, np.array(curve.counts[:-1])
@@ -200,7 +214,7 @@ class DivergingLoss(Selective):
             usual = max(size, float(np.mean(np.abs(curve.levels[:-1]))))  # the first may be lucky
             far = np.maximum(best + margin, start + _FAR * usual)
             limits = np.where(values > 1, best + margin * np.maximum(1, _LEAST / values), far)
-            # Otherwise it is a spike that the end has cut short.
+            # A shorter rise may be a spike that the end of the run has cut short.
             stays = curve.last_step - np.array(curve.ends[:-1]) >= min(20, max(2, curve.age / 3))
             return np.where(stays, limits, np.inf)
         # Warm restarts grow longer as a run goes on.
@@ -218,11 +232,6 @@ class DivergingLoss(Selective):
         if own.change() < -0.1:
             return any(other.change() > 0.5 for other in others)
         return own.change(own.lowest) > -0.5 and any(other.change() < -0.1 for other in others)
-
-    def _start_over(self) -> None:
-        super()._start_over()
-        self._told: dict[tuple[str, str], int] = {}
-        """The last step at which each loss fired, so that the end does not repeat it."""
 
     def _shortfall(self) -> str:
         advice = self._chosen.more_steps() if self._curves else "only validation losses were saved"

@@ -11,10 +11,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tevent.config._validators import Count, Magnitude, Patterns, Whole
-from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._builtin.loss_series import Loss, Losses
-from tevent.rules._builtin.selection import LOSSES
-from tevent.trials._rows import EVAL, Rows
+from tevent.rules._builtin.loss_series import Loss, OnLosses
+from tevent.trials._rows import EVAL
 
 _VALIDATION = "val|valid|validation|eval|test"
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({_VALIDATION}|train|training)(?![a-z])")
@@ -22,8 +20,8 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({_VALIDATION}|train|training)(?![a-z])")
 
 @functools.lru_cache(maxsize=4096)
 def _stem_and_split(name: str) -> tuple[str, bool | None]:
-    """`val_loss` has the stem of `train/loss` and `loss`, and is a validation loss by its name.
-    The split is None where the name does not tell."""
+    """A loss's name without words such as `val` and `train`, and whether those words make it a
+    validation loss (None if it has none). `val_loss`, `train/loss` and `loss` share one stem."""
     lower = name.lower().removeprefix("scalar/")
     words = _SPLIT_WORD.findall(lower)
     validates = any(not word.startswith("train") for word in words) if words else None
@@ -54,7 +52,7 @@ class _Phase:
 
 @dataclass
 class _Epoch:
-    """Its phases, each by its series."""
+    """The phases of one epoch, by the series of their losses."""
 
     training: dict[Hashable, _Phase] = field(default_factory=dict)
     validation: dict[Hashable, _Phase] = field(default_factory=dict)
@@ -76,17 +74,17 @@ class _Epoch:
         return not _validates(loss) and min(steps) < loss.step
 
     def pairs(self) -> Iterator[tuple[_Phase, _Phase]]:
-        """Each validation with the training loss that it measures again."""
+        """Pairs of a training phase and a validation of the same loss."""
         training: dict[str, _Phase] = {}
         for phase in sorted(self.training.values(), key=lambda phase: phase.last.mode):
-            training.setdefault(phase.stem, phase)  # an evaluation of the training set comes last
+            training.setdefault(phase.stem, phase)  # an EVAL of the training set is second best
         by_data_set = defaultdict(list)
         for phase in self.validation.values():
             by_data_set[phase.last.data_set].append(phase)
         for phases in by_data_set.values():
             others = training.keys() - {phase.stem for phase in phases}
             for phase in phases:
-                # As `loss` is in `eval_news_loss`. One of each are a pair, whatever their names.
+                # `eval_news_loss` goes with `loss`. A lone pair goes together whatever its names.
                 is_alone = len(training) == len(phases) == 1
                 stems = [stem for stem in others if is_alone or stem in phase.stem]
                 if phase.stem in training:
@@ -95,16 +93,12 @@ class _Epoch:
                     yield training[stems[0]], phase
 
 
-@dataclass(eq=False, repr=False)
-class _ByEpoch(BuiltIn):
+class _ByEpoch(OnLosses):
     """An epoch is a stretch of training and the validation after it. It ends when training goes on
     at a later step."""
 
-    _RECALLS = True
-    _NEEDS = ("mean",)
-
     def _begin(self) -> None:
-        self._losses = Losses()
+        super()._begin()
         self._epochs: dict[str, _Epoch] = defaultdict(_Epoch)
 
     @abstractmethod
@@ -112,9 +106,6 @@ class _ByEpoch(BuiltIn):
 
     def _judge_step(self, loss: Loss) -> None:
         """Sees each training loss as it comes."""
-
-    def _judge(self, rows: Rows) -> None:
-        self._judge_losses(self._losses.of(rows, self._chosen))
 
     def _judge_losses(self, losses: Iterable[Loss]) -> None:
         for loss in sorted(losses, key=lambda loss: (loss.step, _validates(loss))):
@@ -127,7 +118,7 @@ class _ByEpoch(BuiltIn):
                 self._judge_step(loss)
 
     def _finish(self) -> None:
-        self._judge_losses(self._losses.at_end(apart=False))
+        self._judge_losses(self._last_points(apart=False))
         for worker, epoch in sorted(self._epochs.items()):
             if epoch.validation:
                 self._judge_epoch(epoch)
@@ -136,8 +127,22 @@ class _ByEpoch(BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class Overfit(_ByEpoch):
-    """Fires when the validation loss exceeds the training loss by the share `ratio_threshold`, in
-    more than `patience` epochs in a row."""
+    """Fires when the validation loss stays well above the training loss.
+
+    An epoch is a stretch of training and the validation after it.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        tensor_regex: Patterns of names to judge, in place of the losses.
+        start_step: The global step from which to judge.
+        patience: It fires after more than this many such epochs in a row.
+        ratio_threshold: The greatest healthy gap, as a share of the training loss.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(Overfit(trial, ratio_threshold=0.2), end_step=1000)
+    """
 
     tensor_regex: Patterns = None
     start_step: Whole = 0
@@ -146,7 +151,6 @@ class Overfit(_ByEpoch):
 
     def _begin(self) -> None:
         super()._begin()
-        self._chosen = self._selection(LOSSES, patterns=self.tensor_regex)
         self._streaks: Counter[Hashable] = Counter()
         self._compared: Counter[Hashable] = Counter()
 
@@ -189,8 +193,22 @@ class _Record:
 
 @dataclass(eq=False, repr=False)
 class Overtraining(_ByEpoch):
-    """Fires when a loss has not beaten its best epoch by `delta` for so many epochs. Before any
-    validation each step counts as an epoch, unless the loss moves by more than `delta`."""
+    """Fires when a loss has not beaten its best epoch for several epochs.
+
+    An epoch is a stretch of training and the validation after it. Before the first validation each
+    saved step counts as one, and a move of more than `delta` restarts the count.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        patience_train: How many epochs without a new best make a training loss fire.
+        patience_validation: The same for a validation loss.
+        delta: By how much a loss must beat its best.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(Overtraining(trial, patience_validation=3), end_step=1000)
+    """
 
     patience_train: Count = 5
     patience_validation: Count = 10
@@ -198,10 +216,9 @@ class Overtraining(_ByEpoch):
 
     def _begin(self) -> None:
         super()._begin()
-        self._chosen = self._selection(LOSSES)
         self._records: dict[Hashable, _Record] = defaultdict(_Record)
         self._validations = 0
-        """The most that any one validation loss has had."""
+        """The most epochs that any one validation loss has had."""
 
     def _judge_step(self, loss: Loss) -> None:
         if not self._validations:
@@ -223,9 +240,9 @@ class Overtraining(_ByEpoch):
         record.count += 1
         self._judged += record.count > patience
         record.last, needed = loss, record.best - self.delta
-        record.best, record.misses = (
-            (loss, 0) if loss < needed else (record.best, record.misses + 1)
-        )
+        record.misses += 1
+        if loss < needed:
+            record.best, record.misses = loss, 0
         if record.misses >= patience:
             words = (
                 f"is {loss:.4g}, and has not fallen below {needed:.4g} in {record.misses} {what}"

@@ -20,9 +20,23 @@ _FLAT = 1e-3
 
 @dataclass(eq=False, repr=False)
 class PoorWeightInitialization(BuiltIn):
-    """In the first `steps` training steps, fires if the variance of the activations' inputs changes
-    `threshold`-fold between two layers, if the median layer's gradient is too narrow, or if the
-    loss stays flat for `patience` steps."""
+    """Fires when the variances, gradients or loss of the first training steps show a bad start.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        activation_inputs_regex: Patterns of the names of the activations' inputs.
+        threshold: It fires if the variances of two neighbouring inputs differ by more than this
+            factor.
+        distribution_range: It fires if the median layer's weight gradient spans less than this from
+            its 5th to its 95th percentile.
+        patience: It fires if the loss moves by under 0.1% in this many saved steps.
+        steps: How many training steps to judge.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(PoorWeightInitialization(trial), end_step=10)
+    """
 
     _COVERS_THE_RUN = False
 
@@ -32,9 +46,11 @@ class PoorWeightInitialization(BuiltIn):
     patience: Count = 5
     steps: Count = 10
 
-    def _begin(self) -> None:
-        self._chosen = self._selection(None, patterns=self.activation_inputs_regex)
+    def _prepare(self) -> None:
+        self._chosen = self._selection(None, self.activation_inputs_regex)
         self._gradients, self._losses = self._selection(WEIGHT_GRADIENTS), self._selection(LOSSES)
+
+    def _begin(self) -> None:
         self._recent: dict[Hashable, deque[float]] = defaultdict(deque)
 
     def _judge(self, rows: Rows) -> None:

@@ -15,8 +15,22 @@ from tevent.trials._rows import Column, Rows
 
 @dataclass(eq=False, repr=False)
 class CheckInputImages(BuiltIn):
-    """Fires when, over `threshold_samples` images, a channel's mean is further than
-    `threshold_mean` from 0. Without values it takes the mean of all channels."""
+    """Fires when the input images are not centred on zero.
+
+    It judges each channel if the values were kept, and else the mean of all channels.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        threshold_mean: How far from 0 a channel's mean may be.
+        threshold_samples: Over how many images a mean is taken.
+        regex: Patterns of the names of the model's input.
+        channel: The axis of the channels.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(CheckInputImages(trial, regex="^Net_input_0$"), end_step=1000)
+    """
 
     _JUDGES_NONFINITE = True
 
@@ -25,8 +39,10 @@ class CheckInputImages(BuiltIn):
     regex: Patterns = ".*hybridsequential0_input_0"
     channel: Whole = 1
 
+    def _prepare(self) -> None:
+        self._chosen = self._selection(None, self.regex)
+
     def _begin(self) -> None:
-        self._chosen = self._selection(None, patterns=self.regex)
         self._gathered: dict[Hashable, tuple[Column, int]] = {}
 
     def _judge(self, rows: Rows) -> None:

@@ -11,10 +11,8 @@ from dataclasses import dataclass, field
 from tevent.config._modes import ModeKeys
 from tevent.config._validators import Count, Flag, Magnitude, Mode
 from tevent.rules._builtin.base import Finding, Selective
-from tevent.rules._builtin.loss_series import Loss, Losses
-from tevent.rules._builtin.selection import LOSSES
+from tevent.rules._builtin.loss_series import Loss, OnLosses
 from tevent.trials._index import MODES
-from tevent.trials._rows import Rows
 
 _STANDARD_ERRORS = 4
 _LEAST_PATIENCE = 5
@@ -22,7 +20,7 @@ _LEAST_PATIENCE = 5
 
 @dataclass
 class _Course:
-    """One loss, in windows."""
+    """The history of one loss, in windows of `num_steps` steps."""
 
     window: list[float] = field(default_factory=list)
     opened_at: int | None = None
@@ -32,7 +30,7 @@ class _Course:
     windows_since: int = 0
 
     def close_window(self) -> tuple[float, float]:
-        """Its mean, and how far noise may put that from another window's."""
+        """Returns the window's mean, and how far noise alone may move it."""
         values, self.window = self.window, []
         chain = values if self.previous is None else [self.previous, *values]
         self.previous = values[-1]
@@ -42,11 +40,26 @@ class _Course:
 
 
 @dataclass(eq=False, repr=False)
-class LossNotDecreasing(Selective):
-    """Compares a loss's mean over each `num_steps` steps with the best such mean so far."""
+class LossNotDecreasing(Selective, OnLosses):
+    """Fires when a loss's mean over a window of steps no longer beats the best window.
 
-    _RECALLS = _JUDGES_NONFINITE = True
-    _NEEDS = ("mean",)
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, in place of the losses.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        use_losses_collection: False makes `collection_names` or `tensor_regex` required.
+        num_steps: The length of a window, in steps of the loss's mode.
+        diff_percent: By how many percent a window must beat the best one.
+        increase_threshold_percent: A rise of more than this, beyond the noise, fires at once.
+        mode: The one mode to judge. GLOBAL judges each mode by itself.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(LossNotDecreasing(trial, num_steps=100, mode="TRAIN"), end_step=1000)
+    """
+
+    _JUDGES_NONFINITE = True
 
     use_losses_collection: Flag = True
     num_steps: Count = 10
@@ -54,19 +67,13 @@ class LossNotDecreasing(Selective):
     increase_threshold_percent: Magnitude = 5
     mode: Mode = ModeKeys.GLOBAL
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         if not self.use_losses_collection:
             self._require_selection()
 
     def _begin(self) -> None:
-        self._chosen, self._losses = self._select(LOSSES), Losses()
+        super()._begin()
         self._courses: dict[Hashable, _Course] = defaultdict(_Course)
-
-    def _judge(self, rows: Rows) -> None:
-        self._judge_losses(self._losses.of(rows, self._chosen))
-
-    def _finish(self) -> None:
-        self._judge_losses(self._losses.at_end(apart=not self._judged))
 
     def _judge_losses(self, losses: Iterable[Loss]) -> None:
         for loss in losses:

@@ -1,23 +1,27 @@
-"""A run's losses, as points that can be compared with each other."""
+"""The base of the rules on losses, which turns rows into points that can be compared."""
 
 from __future__ import annotations
 
 import bisect
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.data_sets import UNNAMED, DataSet, data_sets, is_result
-from tevent.rules._builtin.selection import Selection
+from tevent.rules._builtin.selection import LOSSES
 from tevent.trials._rows import TRAIN, Rows
 
 _LONGEST_EVALUATION = 10_000
 
 
 class Loss(NamedTuple):
+    """One point of a loss's curve."""
+
     name: str
     mode: int
     worker: str
@@ -26,7 +30,7 @@ class Loss(NamedTuple):
     value: float
     data_set: DataSet = UNNAMED
     steps: int = 1
-    """How many the value is the mean of."""
+    """How many steps the value is the mean of."""
 
     @property
     def series(self) -> tuple[str, int, str, DataSet]:
@@ -45,18 +49,18 @@ def _mean(losses: list[Loss]) -> Loss:
 
 @dataclass
 class _Stretch:
-    """One worker's steps outside training, by their mode's numbers."""
+    """One worker's consecutive EVAL or PREDICT steps. Its steps are numbered within that mode."""
 
     key: tuple[int, int]
     start: int
-    """It began after this step: the last that is known of the mode's stretch before."""
+    """The last known step of this mode before the stretch."""
     last: int = -1
     steps: int = 0
     losses: list[Loss] = field(default_factory=list)
     results: dict[str, list[int]] = field(default_factory=dict)
 
     def evaluations(self) -> list[list[Loss]]:
-        """The steps of each loss on each data set."""
+        """For each loss and data set, its values by step."""
         found = data_sets(self.results, self.start)
         ends, parts = list(found), defaultdict(list)
         unfinished = "", sum(name == "" for name, _ in found.values())
@@ -67,18 +71,32 @@ class _Stretch:
         return list(parts.values())
 
 
-class Losses:
-    """Each training step is a point. So is a whole evaluation of one data set, once it has ended:
-    its steps differ only in their batches, which are often sorted by class or by length."""
+class OnLosses(BuiltIn):
+    """Each training step is a point. A whole evaluation of one data set is one point too, once it
+    has ended: its steps differ only in their batches, which are often sorted by class or length."""
 
-    def __init__(self) -> None:
+    _ROLE = LOSSES
+    _NEEDS = ("mean",)
+    _RECALLS = True
+
+    def _begin(self) -> None:
         self._open: dict[str, _Stretch] = {}
         self._last_steps: dict[tuple[str, int], int] = {}
         self._are_results = np.zeros(0, bool)
         self._is_first = True
 
-    def of(self, rows: Rows, chosen: Selection) -> Iterator[Loss]:
-        is_loss, names = chosen.mask(rows), rows.source.names
+    @abstractmethod
+    def _judge_losses(self, losses: Iterable[Loss]) -> None:
+        """Judges the next points."""
+
+    def _judge(self, rows: Rows) -> None:
+        self._judge_losses(self._points(rows))
+
+    def _finish(self) -> None:
+        self._judge_losses(self._last_points(apart=not self._judged))
+
+    def _points(self, rows: Rows) -> Iterator[Loss]:
+        is_loss, names = self._chosen.mask(rows), rows.source.names
         if new := names[len(self._are_results) :]:
             self._are_results = np.append(self._are_results, list(map(is_result, new)))
         is_marker = self._are_results[rows["name"]] & (rows["mode"] > TRAIN)
@@ -111,8 +129,9 @@ class Losses:
         if is_result(row.name):
             stretch.results.setdefault(row.name, []).append(row.mode_step)
 
-    def at_end(self, apart: bool) -> Iterator[Loss]:
-        """The last evaluations. If they are the only ones, `apart` gives their steps instead."""
+    def _last_points(self, apart: bool) -> Iterator[Loss]:
+        """The evaluations that are still open. With `apart`, if there were none before them, each
+        of their steps is a point."""
         left, self._open = self._open, {}
         for evaluation in (one for stretch in left.values() for one in stretch.evaluations()):
             yield from evaluation if apart and self._is_first else [_mean(evaluation)]

@@ -58,6 +58,7 @@ class ExplodingTensor(Selective):
     With `allow_overflow`, infinite gradients fire only once it is clear that they do not recover.
     """
 
+    _ROLE = EVERYTHING
     _NEEDS = ("finiteness",)
     _JUDGES_NONFINITE = True
 
@@ -65,7 +66,6 @@ class ExplodingTensor(Selective):
     allow_overflow: Flag = False
 
     def _begin(self) -> None:
-        self._chosen = self._select(EVERYTHING)
         self._losses, self._gradients = self._selection(LOSSES), self._selection(GRADIENTS)
         self._first_fault = math.inf
         self._scaler = _Scaler()

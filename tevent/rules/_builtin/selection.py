@@ -22,8 +22,9 @@ from tevent.trials.trial import run_of
 
 @dataclass(frozen=True)
 class Role:
-    """The tensors that a rule takes unless it is told which: those of `kinds`, and those saved by
-    hand that are in `collection`."""
+    """A rule's default tensors: those of `kinds`, those saved by hand into `collection`, and those
+    whose name and kind `also` accepts, less any with `without` in the name. `advice` says how to
+    save them."""
 
     advice: str
     kinds: tuple[str, ...] = ()
@@ -81,7 +82,7 @@ class Selection:
         """The imported tensors that lacked what is needed, at some step."""
 
     def mask(self, rows: Rows) -> Mask:
-        """Rows without statistics or elements are left out."""
+        """Which rows it takes. Rows without statistics or without elements are never taken."""
         codes, source = rows["name"], rows.source
         if needs_collections := self._collections or (self._role and self._role.collection):
             writers = run_of(self._trial).writers.values()
@@ -122,19 +123,20 @@ class Selection:
         return any(map(is_in, self._collections)) or any(re.search(p, name) for p in self._patterns)
 
     def advice(self) -> str:
-        """For a selection that has matched nothing."""
+        """What to save, if the selection has matched nothing."""
         if self.left_out:
             return self.imported_lack()
         if self._chosen.any():
             return "the tensors that it selects are empty, or hold no numbers"
-        stored, parts = run_of(self._trial).collections(), []
+        run, parts = run_of(self._trial), []
+        stored = run.collections()
         if role := self._role:
-            included = is_included(self._trial, role.collection, "all")
+            included = run.includes(role.collection, "all")
             parts.append(role.if_included if included and role.if_included else role.advice)
         for name in self._collections:
             if name not in stored:
                 parts.append(f'the run has no collection "{name}"{did_you_mean(name, stored)}')
-            elif is_included(self._trial, name):
+            elif run.includes(name):
                 parts.append(f'"{name}" is included, but nothing of it came when it was due')
             else:
                 parts.append(
@@ -160,11 +162,6 @@ class Selection:
         steps = np.unique(run.read(["step"], names[:1])["step"])
         is_dense = np.median(np.diff(steps, prepend=-1, append=run.last_step() + 1)) <= 1
         return "the run is too short" if is_dense else "lower save_interval"
-
-
-def is_included(trial: Trial, *collections: str | None) -> bool:
-    """Whether the job was told to save one of these."""
-    return run_of(trial).includes(*collections)
 
 
 def skipped_steps(rows: Rows) -> list[int]:

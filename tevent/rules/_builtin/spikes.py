@@ -13,8 +13,8 @@ import numpy as np
 from tevent.config._validators import Magnitude, Several
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import Selective
-from tevent.rules._builtin.loss_series import Loss, Losses
-from tevent.rules._builtin.selection import GRADIENTS, LOSSES
+from tevent.rules._builtin.loss_series import Loss, OnLosses
+from tevent.rules._builtin.selection import GRADIENTS
 from tevent.trials._descriptions import some
 from tevent.trials._rows import Rows
 
@@ -25,6 +25,8 @@ _Series = tuple[Any, ...]
 
 
 class _Baseline:
+    """The last `window` values of one series."""
+
     def __init__(self, window: int) -> None:
         self.values: deque[float] = deque(maxlen=window)
         self._changes: deque[float] = deque(maxlen=window)
@@ -40,10 +42,10 @@ class _Baseline:
         self.peak = max(self.peak, abs(self.median if is_spike else value))
 
     def deviation(self, least: float) -> float:
-        """Of the noise, from the changes between neighbours, so that a trend does not count.
+        """The size of the noise. It comes from changes between neighbours, so a trend is no noise.
 
-        A smooth series gets the share `least` of its level. A converged one has a heavy tail that
-        no median sees, so the noisier it is, the more of its earlier peak it gets.
+        It is at least the share `least` of the series' level. A converged series has a heavy tail
+        that a median misses, so a share of the earlier peak is a floor too, and grows with noise.
         """
         noise = sorted(self._changes)[len(self._changes) // 2] / _MEDIAN_STEP
         level = abs(self.median)
@@ -63,22 +65,23 @@ class _Spike(Selective):
     window: Several = 50
     warmup: Several = 10
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         if self.warmup > self.window:
-            raise SMDebugValueError(f"{type(self).__name__}'s warmup cannot exceed its window")
+            raise SMDebugValueError(f"{self.rule_name}'s warmup cannot exceed its window")
 
     def _begin(self) -> None:
+        super()._begin()
         self._baselines: dict[_Series, _Baseline] = defaultdict(lambda: _Baseline(self.window))
 
     def _crossed(self, series: _Series, value: float) -> tuple[float, str] | None:
-        """Adds the value to its series. If it is a spike, returns the limit and words on it."""
+        """Adds the value to its series. If it is a spike, returns the limit and what to say."""
         baseline, crossed = self._baselines[series], None
         if value and not baseline.peak:  # a term that was switched off has set no scale
             baseline = self._baselines[series] = _Baseline(self.window)
         if len(baseline.values) >= self.warmup:
             self._judged += 1
             median, least = baseline.median, self._LEAST_DEVIATION
-            if value > median + self.threshold * least * abs(median):  # spares most a sort
+            if value > median + self.threshold * least * abs(median):  # most values stop here
                 limit = median + self.threshold * baseline.deviation(least)
                 if value > limit:
                     crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
@@ -90,22 +93,25 @@ class _Spike(Selective):
 
 
 @dataclass(eq=False, repr=False)
-class LossSpike(_Spike):
-    """Fires when a loss is `threshold` deviations above the median of its last `window` values."""
+class LossSpike(_Spike, OnLosses):
+    """Fires when a loss jumps far above its recent median, or is not finite.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, in place of the losses.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        threshold: How many deviations above the median a spike lies.
+        window: How many of the latest values the median and the deviation come from.
+        warmup: How many values it takes before any is judged.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(LossSpike(trial, threshold=5), end_step=1000)
+    """
 
     _LEAST_DEVIATION = 0.05
-    _NEEDS = ("mean",)
     _JUDGES_NONFINITE = True
-
-    def _begin(self) -> None:
-        super()._begin()
-        self._chosen, self._losses = self._select(LOSSES), Losses()
-
-    def _judge(self, rows: Rows) -> None:
-        self._judge_losses(self._losses.of(rows, self._chosen))
-
-    def _finish(self) -> None:
-        self._judge_losses(self._losses.at_end(apart=not self._judged))
 
     def _caveat(self) -> str | None:
         longest: dict[str, int] = defaultdict(int)
@@ -127,14 +133,27 @@ class LossSpike(_Spike):
 
 @dataclass(eq=False, repr=False)
 class GradientSpike(_Spike):
-    """As `LossSpike`, for the norm of all of a worker's gradients. It names the largest of them."""
+    """Fires when the norm of all of a worker's gradients jumps far above its recent median.
+
+    It names the largest gradient, and leaves NaN and Inf to `ExplodingTensor`.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, in place of the gradients.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        threshold: How many deviations above the median a spike lies.
+        window: How many of the latest values the median and the deviation come from.
+        warmup: How many values it takes before any is judged.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(GradientSpike(trial, window=100), end_step=1000)
+    """
 
     _LEAST_DEVIATION = 0.5
+    _ROLE = GRADIENTS
     _NEEDS = ("l2",)
-
-    def _begin(self) -> None:
-        super()._begin()
-        self._chosen = self._select(GRADIENTS)
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).whole()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tevent.config._validators import Flag, Magnitude
-from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.base import BuiltIn, crossing
 from tevent.trials._rows import Rows
 from tevent.trials._run import RUNNING, STALLED
 from tevent.trials.trial import run_of
@@ -17,8 +17,19 @@ from tevent.trials.trial import run_of
 
 @dataclass(eq=False, repr=False)
 class StalledTrainingRule(BuiltIn):
-    """Fires once for each silence of over `threshold` seconds, past or present, and as soon as a
-    writer is found dead. `training_job_name_prefix` is smdebug's, and has no effect."""
+    """Fires once for each long silence, past or present, and as soon as a writer is found dead.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        threshold: How many seconds may pass without a new tensor.
+        stop_training_on_fire: Whether to add the action "stoptraining".
+        training_job_name_prefix: smdebug's; it has no effect.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(StalledTrainingRule(trial, threshold=600), end_step=1000)
+    """
 
     _FROM_OUTSIDE = True
     _COVERS_THE_RUN = False
@@ -40,7 +51,7 @@ class StalledTrainingRule(BuiltIn):
     def _judge(self, rows: Rows) -> None:
         if len(rows):
             self._judge_pauses(rows)
-        else:  # which is how a follower says that there is nothing new
+        else:  # the driver has found nothing new
             self._judge_present()
 
     def _judge_pauses(self, rows: Rows) -> None:
@@ -53,10 +64,8 @@ class StalledTrainingRule(BuiltIn):
         pauses = np.diff(times)
         fires = (pauses > self.threshold) & (np.diff(attempts, prepend=self._last_attempt) == 0)
         fires &= times[:-1] != self._told_of
-        words = f"came after {{:.1f}} s without a new tensor, over {self.threshold:g} s"
-        self._fire_where(
-            rows, fires, lambda at: (pauses[at], self.threshold, words.format(pauses[at]))
-        )
+        words = "came after {:.1f} s without a new tensor, over {:g} s"
+        self._fire_where(rows, fires, crossing(pauses, self.threshold, words))
         self._last_step, self._last_time = int(rows["step"][-1]), float(times[-1])
         self._last_attempt = int(attempts[-1])
 
@@ -86,7 +95,7 @@ class StalledTrainingRule(BuiltIn):
         self._judge_present()
 
     def _cross_seam(self, seam: int) -> None:
-        """It measures no pause between two attempts as it is."""
+        """The history may stay, since no pause is measured between two attempts anyway."""
 
     def _doubt(self) -> str | None:
         return None

@@ -9,19 +9,31 @@ import numpy as np
 
 from tevent.config._validators import Magnitude, Names, OptionalMagnitude, Patterns, Percent
 from tevent.exceptions import SMDebugValueError
-from tevent.rules._builtin.base import BuiltIn, Finding, Selective
+from tevent.rules._builtin.base import BuiltIn, Finding, Selective, crossing
 from tevent.rules._builtin.selection import GRADIENTS, WEIGHT_GRADIENTS
 from tevent.trials._rows import Rows
 
 
 @dataclass(eq=False, repr=False)
 class VanishingGradient(BuiltIn):
-    """Fires when a gradient's mean magnitude is under `threshold`.
+    """Fires when a finite gradient's mean magnitude is under `threshold`.
 
-    With `relative_threshold`, it must also be a weight's, not zero, and under that share of the
-    step's largest. That spares a converged model, and layers behind one that begins at zero.
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        threshold: The least healthy mean magnitude.
+        collection_names: Collections to judge, in place of the gradients.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        relative_threshold: If given, a gradient must also be under this share of the step's
+            largest, and be neither zero nor a bias's. That spares a converged model, and the layers
+            behind one that begins at zero.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(VanishingGradient(trial, threshold=1e-9), end_step=1000)
     """
 
+    _ROLE = GRADIENTS
     _NEEDS = ("abs_mean",)
 
     threshold: Magnitude = 1e-7
@@ -29,9 +41,9 @@ class VanishingGradient(BuiltIn):
     tensor_regex: Patterns = None
     relative_threshold: OptionalMagnitude = None
 
-    def _begin(self) -> None:
-        role = GRADIENTS if self.relative_threshold is None else WEIGHT_GRADIENTS
-        self._chosen = self._selection(role, self.collection_names, self.tensor_regex)
+    def _prepare(self) -> None:
+        if self.relative_threshold is not None and not (self.collection_names or self.tensor_regex):
+            self._chosen = self._selection(WEIGHT_GRADIENTS)
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).whole()
@@ -43,12 +55,8 @@ class VanishingGradient(BuiltIn):
                 own = sizes[span.start : span.stop]
                 limit = self.relative_threshold * np.fmax.reduce(own)
                 fires[span.start : span.stop] &= (own > 0) & (own < limit)
-
-        def finding(at: int) -> Finding:
-            words = f"has a mean magnitude of {sizes[at]:.3g}, under {self.threshold:g}"
-            return sizes[at], self.threshold, words
-
-        self._fire_where(rows, fires, finding)
+        words = "has a mean magnitude of {:.3g}, under {:g}"
+        self._fire_where(rows, fires, crossing(sizes, self.threshold, words))
 
     def _shortfall(self) -> str:
         return "no gradient was finite"
@@ -56,32 +64,50 @@ class VanishingGradient(BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class AllZero(Selective):
-    """Fires when `threshold` percent of a tensor's elements, or more, are zero."""
+    """Fires when `threshold` percent of a tensor's elements, or more, are zero.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge. This or `tensor_regex` is required.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        threshold: The percentage of zeros at which it fires.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(AllZero(trial, collection_names="gradients"), end_step=1000)
+    """
 
     _JUDGES_NONFINITE = True
 
     threshold: Percent = 100
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         self._require_selection()
-
-    def _begin(self) -> None:
-        self._chosen = self._select()
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).whole()
         shares = 100 * rows["zero_count"] / rows["numel"]
-
-        def finding(at: int) -> Finding:
-            words = f"is {shares[at]:.4g}% zeros, which reaches {self.threshold:g}%"
-            return shares[at], self.threshold, words
-
+        finding = crossing(shares, self.threshold, "is {:.4g}% zeros, which reaches {:g}%")
         self._fire_where(rows, shares >= self.threshold, finding)
 
 
 @dataclass(eq=False, repr=False)
 class TensorVariance(Selective):
-    """Fires when the variance of a tensor's finite elements leaves the band."""
+    """Fires when the variance of a tensor's finite elements leaves a band, or none is finite.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge. This or `tensor_regex` is required.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        max_threshold: The greatest healthy variance. This or `min_threshold` is required.
+        min_threshold: The least healthy variance.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(TensorVariance(trial, "weights", max_threshold=10), end_step=1000)
+    """
 
     _NEEDS = ("std",)
     _JUDGES_NONFINITE = True
@@ -89,7 +115,7 @@ class TensorVariance(Selective):
     max_threshold: OptionalMagnitude = None
     min_threshold: OptionalMagnitude = None
 
-    def _validate(self) -> None:
+    def _prepare(self) -> None:
         self._require_selection()
         if self.max_threshold is None and self.min_threshold is None:
             raise SMDebugValueError("TensorVariance needs max_threshold or min_threshold")
@@ -97,9 +123,6 @@ class TensorVariance(Selective):
         self._high = math.inf if self.max_threshold is None else self.max_threshold
         if self._low > self._high:
             raise SMDebugValueError("TensorVariance's min_threshold is above its max_threshold")
-
-    def _begin(self) -> None:
-        self._chosen = self._select()
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).whole()

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.exceptions import TensorUnavailableForStep
-from tevent.trials import Trial
-from tevent.trials._rows import Column, Mask, Rows, as_real
+from tevent.trials._rows import Column, Mask, Rows
 
 _EXTREMES, _AVERAGES = ("min", "max"), ("mean", "abs_mean", "std")
 _STATISTICS_ERROR = 2e-6
@@ -49,11 +47,3 @@ class Tolerance:
             return False, np.nan
         close = np.allclose(a, b, self.rtol, self.atol, self.equal_nan)
         return close, float(np.fmax.reduce(np.abs(np.subtract(a, b, dtype=np.float64)), axis=None))
-
-
-def value_at(trial: Trial, name: str, step: int, worker: str) -> Column | None:
-    """For a row of an earlier chunk, whose address may have changed since."""
-    try:
-        return as_real(trial.tensor(name).value(step, worker=worker))
-    except TensorUnavailableForStep:
-        return None
