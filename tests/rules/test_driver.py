@@ -29,8 +29,8 @@ from tevent.rules import (
     VanishingGradient,
     invoke_rule,
 )
-from tevent.rules._driver import Driver
 from tevent.rules._builtin.base import BUILT_IN
+from tevent.rules._driver import Driver
 from tevent.rules._specs import check_spec, rule_from
 
 NAN = float("nan")

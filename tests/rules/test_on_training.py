@@ -12,8 +12,8 @@ from tests.rules.training import CLASSES, Job, at_step  # noqa: E402
 from tests.rules.verdicts import firings, steps_of  # noqa: E402
 from tevent.exceptions import InsufficientInformationForRuleInvocation  # noqa: E402
 from tevent.rules import SimilarAcrossRuns  # noqa: E402
-from tevent.rules._run_check import DEFAULT_RULES, RunCheck  # noqa: E402
 from tevent.rules._builtin.base import BUILT_IN  # noqa: E402
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck  # noqa: E402
 
 STATISTICS = {"reduction_config": tevent.ReductionConfig()}
 WEIGHTS = {"save_all": False, "include_collections": ["weights"]}
