@@ -111,6 +111,19 @@ def test_a_custom_rule_may_print_or_fail(tmp_path):
     assert "could not be built: KeyError" in error_of("check", "good", "--rule", rule + "6")
 
 
+def test_a_custom_rule_that_gave_up_halfway_is_not_healthy(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from tevent.exceptions import InsufficientInformationForRuleInvocation as Lack\n"
+        "from tevent.rules import Rule\n"
+        "class Mine(Rule):\n"
+        "    def invoke_at_step(self, step):\n"
+        "        if step == 8:\n"
+        "            raise Lack(self.rule_name, 'no labels')\n"
+    )
+    _, line = lines_of("check", "good", "--rule", f"{tmp_path}/mine.py:Mine", code=2)
+    assert line == "  not checked  Mine: no labels"
+
+
 def test_a_live_run_is_checked_as_far_as_it_has_come(out_dir):
     record(every_step(out_dir), losses([1, 1, 1]))
     assert "healthy (running, 2 saved steps of 3, " in lines_of("check", out_dir)[0]
