@@ -23,7 +23,7 @@ from tevent.analysis._rows import (
 )
 from tevent.exceptions import DamagedRunError, SMDebugValueError, TeventWarning
 from tevent.trials import Trial
-from tevent.trials._row_statistics import NONFINITE_COUNTS, Flags
+from tevent.trials._imported import NONFINITE_COUNTS, Flags
 
 _COLUMNS = ("step", *ORDER_COLUMNS, *COMPARED_COLUMNS)
 

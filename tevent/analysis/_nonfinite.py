@@ -13,10 +13,10 @@ import pyarrow as pa
 from tevent._store.read.reader import RunReader
 from tevent.analysis import _masks
 from tevent.analysis._captures import Capture, Captures
+from tevent.analysis._loss_scaler import PERSISTENT, STUCK, first_fault, last_skips
 from tevent.analysis._names import STEP_SKIPPED, Patterns, chooser
 from tevent.analysis._order import ORDER_COLUMNS, Row, by_worker, earliest
 from tevent.analysis._origins import Surroundings
-from tevent.analysis._overflows import PERSISTENT, STUCK, first_fault, last_skips
 from tevent.analysis._rows import (
     rows_between,
     scan,
@@ -27,7 +27,7 @@ from tevent.analysis._rows import (
 from tevent.analysis._survey import SIGN_COLUMNS, SKIPPED, SURVEYED_COLUMNS, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.trials import Trial, _descriptions
-from tevent.trials._row_statistics import NONFINITE_COUNTS, are_nonfinite
+from tevent.trials._imported import NONFINITE_COUNTS, are_nonfinite
 
 _UNCOUNTED = "{:,} rows have no counts of NaN and Inf, and were not examined."
 _SIGNS = ("nonfinite", "gradient", "maybe_mask", "additive_mask", "doubtful")

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tevent.analysis._rows import Labels, counts, floats
+from tevent.trials._imported import NONFINITE_COUNTS, Flags
 from tevent.trials._index import Integers
-from tevent.trials._row_statistics import NONFINITE_COUNTS, Flags
 
 # Each statistic, and those whose size a relative tolerance refers to. A mean near zero has no
 # digits of its own to compare.

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from tevent._store.format import CAPTURE, EVENTS_SCHEMA
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent.trials import Trial
+from tevent.trials._imported import Flags
 from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
-from tevent.trials._row_statistics import Flags
 from tevent.trials.trial import run_of
 
 WINDOW_ROWS = 1 << 18

@@ -16,8 +16,8 @@ from tevent.analysis._rows import (
     with_names,
 )
 from tevent.config import _naming
+from tevent.trials._imported import NONFINITE_COUNTS, Flags
 from tevent.trials._index import Integers
-from tevent.trials._row_statistics import NONFINITE_COUNTS, Flags
 
 # What a step holds, on any worker
 FAULT = 1  # a non-finite value that is neither a gradient nor possibly a mask

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tevent._store.read.reader import RunReader
 from tevent.analysis._rows import counts, floats, scan
 from tevent.report._catalog import KEY_COLUMNS, Catalog
+from tevent.trials._imported import NONFINITE_COUNTS
 from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
-from tevent.trials._row_statistics import NONFINITE_COUNTS
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
 _SERIES_BYTES = 90  # of JSON, besides its name

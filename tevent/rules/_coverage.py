@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from tevent.analysis._overflows import PERSISTENT
+from tevent.analysis._loss_scaler import PERSISTENT
 from tevent.config._naming import is_loss
 from tevent.trials import Trial
 from tevent.trials._rows import Mask, Rows

@@ -20,15 +20,15 @@ from tevent.config._collection import CollectionKeys
 from tevent.config._patterns import checked_patterns
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import TeventWarning
-from tevent.trials._overview import run_error, saved_steps
-from tevent.trials._polling import Patience
-from tevent.trials._row_statistics import (
+from tevent.trials._imported import (
     Flags,
     are_nonfinite,
     statistic_of,
     tracked_columns,
     tracked_of,
 )
+from tevent.trials._overview import run_error, saved_steps
+from tevent.trials._polling import Patience
 
 if TYPE_CHECKING:
     from tevent.trials.trial import Trial

@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 from tevent._store.format import FOLDERS
 from tevent._store.read.reader import ALL_STEPS
 from tevent.config._modes import ModeKeys
-from tevent.trials._index import Integers
-from tevent.trials._row_statistics import (
+from tevent.trials._imported import (
     DESCRIBED_COLUMNS,
     are_nonfinite,
     described,
@@ -25,6 +24,7 @@ from tevent.trials._row_statistics import (
     tracked_of,
     with_shards_joined,
 )
+from tevent.trials._index import Integers
 from tevent.trials._run import Run
 from tevent.trials._trends import Trend, Trends
 

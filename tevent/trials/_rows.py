@@ -15,8 +15,8 @@ from tevent._store.read.reader import RunReader
 from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.config._modes import ModeKeys
 from tevent.trials import _shards
+from tevent.trials._imported import imported_signs, statistic_of
 from tevent.trials._index import MODES
-from tevent.trials._row_statistics import imported_signs, statistic_of
 
 Column = NDArray[Any]
 Mask = NDArray[np.bool_]

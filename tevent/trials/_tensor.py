@@ -58,7 +58,7 @@ class Tensor:
         return f"<Tensor {self.name!r} of {self.trial.name!r}>"
 
     def _repr_html_(self) -> str:
-        from tevent.trials._summaries import tensor_html
+        from tevent.trials._notebook import tensor_html
 
         return tensor_html(self)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.trials._imported import Flags
 from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
-from tevent.trials._row_statistics import Flags
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = "_.-:=+*#"

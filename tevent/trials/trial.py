@@ -110,7 +110,7 @@ class Trial:
         return f"<Trial {self.name!r} at {self._reader.folder.url!r}: {self._reader.status}>"
 
     def _repr_html_(self) -> str:
-        from tevent.trials._summaries import trial_html
+        from tevent.trials._notebook import trial_html
 
         return trial_html(self)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tevent.analysis._loss_scaler import LONGEST_BACKOFF, PERSISTENT
 from tevent.analysis._names import (
     LOSS_SCALE,
     STEP_SKIPPED,
     layer_of,
 )
-from tevent.analysis._overflows import LONGEST_BACKOFF, PERSISTENT
 from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS
 from tevent.config._validators import Flag
 from tevent.rules._builtin.base import Finding, Selective
