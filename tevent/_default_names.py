@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def stamp_of(trials: Sequence[Trial]) -> bytes:
-    """What a file made from these runs ends with. A later run at the same path has another."""
+    """The mark that ends a file made from these runs. A new run at the same path has another."""
     from tevent.trials.trial import run_of
 
     readers = (run_of(trial).reader for trial in trials)
@@ -26,7 +26,10 @@ def stamp_of(trials: Sequence[Trial]) -> bytes:
 def _first_available(
     stem: str, suffix: str, make: Callable[[Path], None], is_own: Callable[[Path], bool]
 ) -> tuple[Path, bool]:
-    """And whether it is new. It is made at once, since other runs may be exported meanwhile."""
+    """The first numbered path that is free or is this run's own, and whether it was free.
+
+    A free path is made at once, since other runs may be exported meanwhile.
+    """
     for number in itertools.count(1):
         path = Path(f"{stem}-{number}{suffix}" if number > 1 else stem + suffix)
         with contextlib.suppress(FileExistsError):
@@ -64,7 +67,8 @@ def default_file(stem: str, suffix: str, stamp: bytes) -> Iterator[str]:
 
 @contextlib.contextmanager
 def default_board(stem: str, trial: Trial) -> Iterator[str]:
-    """Likewise for a folder of TensorBoard's files, whose names hold their writers' ids."""
+    """The first of the folders `stem`, `stem-2` and so on that is free, or that holds only this
+    run's TensorBoard files. Their names hold their writers' ids."""
     from tevent.trials.trial import run_of
 
     def is_own(folder: Path) -> bool:

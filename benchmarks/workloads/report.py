@@ -43,7 +43,7 @@ def write(out_dir: str, page: str) -> dict[str, float]:
     before = reset_peak()
     time = seconds(lambda: write_report(tevent.create_trial(out_dir), page))
     memory = peak_megabytes() - before
-    scanning = seconds(lambda: sum(map(len, tevent.create_trial(out_dir)._reader.scan(_READ))))
+    scanning = seconds(lambda: sum(map(len, tevent.create_trial(out_dir)._run.reader.scan(_READ))))
     return {"time": time, "memory": memory, "scanning": scanning}
 
 

@@ -4,7 +4,7 @@ import pytest
 import tevent
 from tests.analysis.runs import FINE, NAN, write, write_workers
 from tests.runs import every_step
-from tevent.analysis import _rows, compare_runs, first_divergence
+from tevent.analysis import compare_runs, first_divergence
 from tevent.exceptions import TeventWarning
 
 
@@ -124,10 +124,10 @@ def test_shapes_dtypes_and_strings(tmp_path, values, exactly, roughly):
 
 def test_a_long_run_is_read_in_windows_and_only_as_far_as_needed(pair, monkeypatch):
     a, b = pair(run_of(*[FINE] * 60), run_of(*[FINE] * 31, *[NAN] * 29))
-    monkeypatch.setattr(_rows, "WINDOW_ROWS", 10)
-    sizes, table = [], a._reader.table
+    monkeypatch.setattr("tevent.trials._run.WINDOW_ROWS", 10)
+    sizes, table = [], a._run.reader.table
     monkeypatch.setattr(
-        a._reader, "table", lambda *a, **k: sizes.append(len(t := table(*a, **k))) or t
+        a._run.reader, "table", lambda *a, **k: sizes.append(len(t := table(*a, **k))) or t
     )
     found = compare_runs(a, b)
     assert (found.divergence.step, found.by_digest, sizes) == (31, 32, [5] * 7)

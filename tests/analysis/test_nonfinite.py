@@ -165,6 +165,8 @@ def scaled(skipped, gradient=FINE, scale=1024):
         ([scaled(None, INF), scaled(1, INF), scaled(0)], None),
         ([scaled(1, INF, 2.0**-n) for n in range(-30, 0)] + [scaled(0)], None),
         ([scaled(0)] + [scaled(1, NAN, 2.0**-n) for n in range(-3, 3)] + [scaled(0)], 1),
+        ([scaled(0)] + [scaled(1, INF)] * 31, None),
+        ([scaled(0)] + [scaled(1, INF)] * 32, 1),
         ([scaled(0), scaled(0, INF), scaled(0)], 1),
         ([scaled(1, INF), step(a=NAN)], 1),
         ([step(), step(gradient=INF), step()], None),
@@ -175,7 +177,8 @@ def scaled(skipped, gradient=FINE, scale=1024):
     ],
     ids=[
         *("skipped at the end", "crash before the update", "accumulated", "a long backoff"),
-        *("the scale collapses", "not skipped", "a fault just after", "unrecorded scaler"),
+        *("the scale collapses", "may yet recover", "stuck"),
+        *("not skipped", "a fault just after", "unrecorded scaler"),
         *("no sign of a scaler", "no recovery seen", "sparse gradients", "too long for a backoff"),
     ],
 )

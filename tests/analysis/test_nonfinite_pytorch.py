@@ -169,8 +169,8 @@ def test_a_log_of_zero_that_harms_only_the_backward_pass_is_blamed(out_dir, save
 OVERFLOW = in_middle(with_gradient(lambda gradient: gradient.abs() * COLUMN * 1e38 * 1e38))
 
 
-def scaled_job(out_dir, registered):
-    job = Job(out_dir, scaler=torch.amp.GradScaler("cpu"))
+def scaled_job(out_dir, registered, scale=2.0**16):
+    job = Job(out_dir, scaler=torch.amp.GradScaler("cpu", scale))
     if registered:
         job.hook.register_optimizer(job.optimizer, scaler=job.scaler)
     return job
@@ -189,10 +189,10 @@ class TestLossScaler:
         assert place(first_nonfinite(trial)) == (6, "middle_output_0", "forward")
 
     def test_overflow_that_never_ends_is_blamed_where_it_began(self, out_dir, registered):
-        trial = scaled_job(out_dir, registered).train(dict.fromkeys([1, 4, 5, 6, 7], OVERFLOW))
-        found = first_nonfinite(trial)
+        job = scaled_job(out_dir, registered, scale=8.0)
+        found = first_nonfinite(job.train(dict.fromkeys([1, 4, 5, 6, 7], OVERFLOW)))
         assert (found.step, found.origin) == (4, "backward")
-        assert ("not recovered" if registered else "in a row") in str(found)
+        assert ("a scale below 1" if registered else "in a row") in str(found)
 
 
 def test_an_overflow_that_reaches_the_weights_is_blamed(out_dir):
@@ -229,12 +229,24 @@ def test_a_capture_answers_for_a_step_that_was_not_saved(out_dir, interval):
 
 
 def test_a_scaler_that_never_recovers_is_told_of_though_no_gradient_was_saved(out_dir):
-    job = Job(out_dir, 500, scaler=torch.amp.GradScaler("cpu"))
+    job = Job(out_dir, 500, scaler=torch.amp.GradScaler("cpu", 4.0))
     job.hook.register_optimizer(job.optimizer, scaler=job.scaler)
     trial = job.train(dict.fromkeys(range(4, 8), OVERFLOW))
     with pytest.warns(tevent.exceptions.TeventWarning, match="last 4 updates.* at step 4"):
         assert first_nonfinite(trial) is None
     assert explain(trial).verdict == "fired"
+
+
+@pytest.mark.parametrize("interval", [1, 500])
+def test_a_few_skipped_updates_at_the_end_are_told_of_and_not_blamed(out_dir, interval):
+    job = Job(out_dir, interval, scaler=torch.amp.GradScaler("cpu"), save_all=True)
+    job.hook.register_optimizer(job.optimizer, scaler=job.scaler)
+    trial = job.train(dict.fromkeys(range(3, 8), OVERFLOW))
+    with pytest.warns(tevent.exceptions.TeventWarning, match="last 5 updates, from step 3"):
+        assert first_nonfinite(trial) is None
+    found = explain(trial)
+    assert not (found.firings or found.examination.unrecorded)
+    assert "last 5 updates" in found.limits()[-1]
 
 
 def test_steps_after_the_last_record_are_not_vouched_for(out_dir):

@@ -7,7 +7,8 @@ from tests.cli.running import json_of, lines_of
 from tests.runs import every_step, record_steps
 from tevent._store.firings import Firing
 from tevent._store.read import reader
-from tevent.trials._overview import Subset, survey
+from tevent.trials._overview import survey
+from tevent.trials._run import Subset
 from tevent.trials._trends import Trends
 
 STATISTICS = ("min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "l2")
@@ -132,6 +133,8 @@ def test_rows_are_not_kept_in_memory(out_dir, monkeypatch):
             for name in range(100):
                 hook.save_scalar(f"s{name}", 1.0)
     trial, held, before = tevent.create_trial(out_dir), [], pa.total_allocated_bytes()
-    tensors = survey(trial, Subset(), 20, advance=lambda _: held.append(pa.total_allocated_bytes()))
+    tensors = survey(
+        trial._run, Subset(), 20, advance=lambda _: held.append(pa.total_allocated_bytes())
+    )
     assert sum(tensor.rows for tensor in tensors) == 250_000
     assert max(held) - before < 250_000 * 16  # the columns that are read take over 64 bytes a row

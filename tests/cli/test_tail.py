@@ -12,6 +12,7 @@ from tevent._store.firings import Firing
 from tevent.cli._opening import open_snapshot
 from tevent.exceptions import RunNotFound, TeventWarning
 from tevent.trials._live_feed import follow
+from tevent.trials.trial import run_of
 
 
 def test_a_finished_run_gives_its_last_lines(run):
@@ -36,12 +37,12 @@ def test_chosen_tensors_as_json_lines(run):
 
 def test_a_pattern_that_matches_nothing_is_pointed_out(run):
     with pytest.warns(TeventWarning, match="did you mean 'scalar/loss'"):
-        list(follow(open_snapshot(run), ["scalar/los$"], None, 10))
+        list(follow(run_of(open_snapshot(run)), ["scalar/los$"], None, 10))
 
 
 def test_it_follows_rows_firings_and_a_restart_to_the_end(out_dir):
     hook = record_steps(every_step(out_dir), 2)
-    news = follow(open_snapshot(out_dir), ["x"], None, 1)
+    news = follow(run_of(open_snapshot(out_dir)), ["x"], None, 1)
     assert next(news)["values"] == {"x": 1}
 
     record_steps(hook, 2)
@@ -99,7 +100,7 @@ def test_it_waits_for_a_job_if_asked(out_dir):
 @pytest.mark.filterwarnings("ignore:.*deleted")
 def test_it_ends_when_the_run_is_deleted(out_dir):
     record_steps(every_step(out_dir), 1)
-    news = follow(open_snapshot(out_dir), [], None, 1)
+    news = follow(run_of(open_snapshot(out_dir)), [], None, 1)
     next(news)
     shutil.rmtree(out_dir)
     with pytest.raises(RunNotFound, match="deleted"):

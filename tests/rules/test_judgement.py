@@ -330,7 +330,7 @@ def test_the_history_of_a_nan_begins_at_the_seam(out_dir):
 
 def test_overflows_do_not_add_up_across_a_seam(tmp_path):
     fine = {"gradient/w": [1.0], "scalar/step_skipped": 0}
-    skipped = {"gradient/w": [INF], "scalar/step_skipped": 1}
+    skipped = {"gradient/w": [INF], "scalar/step_skipped": 1, "scalar/loss_scale": 0.5}
     parts = [fine, skipped, skipped], [skipped, skipped]
     assert first_nonfinite(recorded(tmp_path / "one", [*parts[0], *parts[1]])).step == 1
     found = explain(attempts(tmp_path / "two", *parts))

@@ -341,7 +341,7 @@ def test_a_result_fits_its_schema_or_is_refused(result, types, cells):
     trial = tevent.create_trial(FORMAT_1)
     row = {"run": "r", **trial.events("mark").to_pylist()[0]}
     schema = pa.schema([(f"c{index}", kind) for index, kind in enumerate(types)])
-    results = apply(lambda _: result, schema, trial._reader.folder, row)
+    results = apply(lambda _: result, schema, trial._run.reader.folder, row)
     if cells is None:
         with pytest.raises(TypeError, match="result for 'scalar/mark' at step 0 .* does not fit"):
             next(results)

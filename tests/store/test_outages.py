@@ -191,7 +191,7 @@ def test_a_follower_outlasts_an_outage_and_the_silence_that_it_caused(out_dir, m
     kill(out_dir, hook := record_steps(every_step(out_dir), 2, name="loss"), heartbeat=2e9)
     trial = tevent.create_trial(out_dir)
     trial.dynamic_refresh = False
-    news = follow(trial, [], None, 1)
+    news = follow(trial._run, [], None, 1)
     next(news)
     edit_head(file := head_file(out_dir, hook), heartbeat=0.0, process=ANOTHER_MACHINE)
     failing(monkeypatch, LocalFileSystem, "ls", 2 * folder.READ_TRIES, ConnectionError("down"))
@@ -268,7 +268,7 @@ def test_a_file_that_vanishes_half_read_gives_no_row_twice(out_dir, monkeypatch)
     state = hook.state_dict()
     record_steps(hook, 10).close()
     url = faulty(out_dir, lambda path: None)
-    reader = tevent.create_trial(url["out_dir"], storage_options=url["storage_options"])._reader
+    reader = tevent.create_trial(url["out_dir"], storage_options=url["storage_options"])._run.reader
     pieces = reader.scan(["step"])
     steps = next(pieces)["step"].to_pylist()
     with every_step(out_dir, resume=True) as hook:
@@ -341,7 +341,7 @@ def test_a_follower_waits_for_a_listing_that_is_out_of_date(out_dir, monkeypatch
         ),
     )
     trial.wait_for_steps(2)
-    assert not answers and trial._reader.losses == []
+    assert not answers and trial._run.reader.losses == []
 
 
 def test_a_torn_file_whose_steps_were_all_run_again_is_no_loss(out_dir):
@@ -353,4 +353,4 @@ def test_a_torn_file_whose_steps_were_all_run_again_is_no_loss(out_dir):
         hook.load_state_dict({"step": 1, "mode_steps": {}})
         record_steps(hook, 5)
     trial = tevent.create_trial(out_dir)
-    assert (trial.events()["step"].to_pylist(), trial._reader.losses) == (list(range(7)), [])
+    assert (trial.events()["step"].to_pylist(), trial._run.reader.losses) == (list(range(7)), [])

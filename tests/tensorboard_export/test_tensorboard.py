@@ -260,7 +260,7 @@ def test_a_damaged_value_costs_only_its_histogram(out_dir, tmp_path):
     count(record_steps(every_step(out_dir), 1, size=5000), 1).close()
     shutil.rmtree(out_dir / "tensors")
     with pytest.warns(TeventWarning, match="a histogram is left out"):
-        reader = tevent.create_trial(out_dir)._reader
+        reader = tevent.create_trial(out_dir)._run.reader
         conversion.Conversion(reader, next(iter(reader.visible)), str(tmp_path)).catch_up()
     assert scalars(tmp_path / "GLOBAL") == {"scalar/n": [(1, 1)]}
 

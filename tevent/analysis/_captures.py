@@ -1,5 +1,7 @@
-"""What capture_on_nonfinite left. It also looks at steps that save nothing, so it may hold the only
-record of a fault."""
+"""Reads what `capture_on_nonfinite` left in a run.
+
+The hook also looks at steps that save nothing, so a capture may be the only record of a fault.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +12,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from tevent._store.format import CAPTURE, EVENTS_SCHEMA
-from tevent._store.read.reader import RunReader
-from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.analysis._names import layer_of
+from tevent.trials._run import CAPTURE, Run
 
 _CAUSE, _OFFENDER = f"{CAPTURE}/cause", f"{CAPTURE}/offender"
 _CALL = re.compile(rf"{CAPTURE}/[^/]+/call")
@@ -24,7 +24,7 @@ class Capture:
     step: int
     worker: str
     tensor: str | None
-    """The one that set it off."""
+    """The tensor that set the capture off."""
     replayable: bool
 
     def __str__(self) -> str:
@@ -36,37 +36,30 @@ class Capture:
 
 
 class Captures:
-    def __init__(self, reader: RunReader) -> None:
+    """`columns` are those that `offenders` will have. They include `name`, `kind` and `step`."""
+
+    def __init__(self, run: Run, columns: Sequence[str]) -> None:
         self.made: list[Capture] = []
         self.uncounted: list[Capture] = []
-        """Those of a result that has no row at all, as on a GPU."""
-        self._offenders: list[pa.Table] = []
-        for cause in reader.table(
-            ["step", "worker", "writer", *VALUE_COLUMNS], [_CAUSE]
-        ).to_pylist():
-            said = json.loads(reader.value(cause).item()) if has_value(cause) else {}
-            step, tensor = said.get("step", cause["step"]), said.get("tensor")
-            steps = step, cause["step"]
-            rows = reader.table(["name", "writer"], steps=steps).to_pylist()
-            names = {row["name"] for row in rows if row["writer"] == cause["writer"]}
-            capture = Capture(step, cause["worker"], tensor, any(map(_CALL.fullmatch, names)))
-            self.made.append(capture)
+        """Those whose tensor has no row at all, as on a GPU."""
+        self.offenders: list[tuple[int, pa.Table]] = []
+        """The step and the row of each captured tensor that was not saved, under its own name."""
+        causes = run.read(["step", "worker", "writer", "seq", "name", "digest"], [_CAUSE])
+        for at, stored_at in enumerate(causes["step"].tolist()):
+            said = {} if (cause := causes.value(at)) is None else json.loads(cause.item())
+            step, tensor = said.get("step", stored_at), said.get("tensor")
+            rows = run.read([*columns, "writer"], steps=(step, stored_at))
+            rows = rows.take(rows.map("writer", causes.text("writer", at).__eq__))
+            names = rows.distinct("name")
+            replayable = any(map(_CALL.fullmatch, names))
+            self.made.append(Capture(step, causes.text("worker", at), tensor, replayable))
             if tensor is None or tensor in names or not layer_of(tensor):
                 continue
-            kind = "loss" if "loss" in tensor.lower() else "output"
-            kept = reader.table(EVENTS_SCHEMA.names, [_OFFENDER], steps)
-            for at, writer in enumerate(kept["writer"].to_pylist()):
-                if writer == cause["writer"]:
-                    row = kept.slice(at, 1).drop_columns(["name", "kind"])
-                    self._offenders.append(
-                        row.append_column("name", [[tensor]]).append_column("kind", [[kind]])
-                    )
-            if _OFFENDER not in names:
-                self.uncounted.append(capture)
+            if kept := rows.named(_OFFENDER):
+                kind = "loss" if "loss" in tensor.lower() else "output"
+                row = kept.arrow().slice(0, 1).drop_columns(["name", "kind"])
+                row = row.append_column("name", [[tensor]]).append_column("kind", [[kind]])
+                self.offenders.append((int(kept["step"][0]), row))
+            else:
+                self.uncounted.append(self.made[-1])
         self.made.sort(key=lambda capture: (capture.step, capture.worker))
-
-    def unsaved_rows(self, columns: Sequence[str], steps: tuple[float, float]) -> list[pa.Table]:
-        """Each offender that has no row of its own, under its own name and kind."""
-        schema = pa.schema(map(EVENTS_SCHEMA.field, columns))
-        within = (row for row in self._offenders if steps[0] <= row["step"][0].as_py() <= steps[1])
-        return [row.select(columns).cast(schema) for row in within]

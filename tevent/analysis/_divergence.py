@@ -8,29 +8,33 @@ from dataclasses import dataclass, field
 from numbers import Real
 
 import numpy as np
-import pyarrow as pa
 
 from tevent.analysis._names import Patterns, chooser
 from tevent.analysis._order import ORDER_COLUMNS, by_worker, earliest
-from tevent.analysis._pairs import COMPARED_COLUMNS, Tolerance, differences, has_digests, paired
-from tevent.analysis._rows import (
-    counts,
-    lost_rows,
-    rows_between,
-    snapshot,
-    step_windows,
-    with_names,
-)
+from tevent.analysis._pairs import COMPARED_COLUMNS, Tolerance, differences, have_digests, paired
 from tevent.exceptions import DamagedRunError, SMDebugValueError, TeventWarning
 from tevent.trials import Trial
-from tevent.trials._imported import NONFINITE_COUNTS, Flags
+from tevent.trials._rows import NONFINITE_COUNTS, Mask, Rows
+from tevent.trials._run import step_windows
+from tevent.trials.trial import run_of
 
-_COLUMNS = ("step", *ORDER_COLUMNS, *COMPARED_COLUMNS)
+_COLUMNS = (*ORDER_COLUMNS, *COMPARED_COLUMNS)
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """The first tensor at which two runs differ. docs/diagnosis.md describes the fields."""
+    """The first tensor at which two runs differ. `str()` tells it in words.
+
+    Attributes:
+        step: The global step.
+        name: The tensor's name.
+        worker: The worker that recorded it.
+        kind: Its kind, such as `output` or `gradient`.
+        column: The column of the events table that differs, such as `mean` or `digest`.
+        a: That column's value in the first run.
+        b: Its value in the second.
+        notes: Sentences on where to look for the cause.
+    """
 
     step: int
     name: str
@@ -43,6 +47,7 @@ class Divergence:
 
     @property
     def headline(self) -> str:
+        """One sentence that says which tensor differs, where and how."""
         is_value = self.kind == "scalar" and self.column in ("mean", "min")
         how = f"its {'value' if is_value else self.column} is {self.a} against {self.b}"
         if self.column == "digest":
@@ -55,7 +60,18 @@ class Divergence:
 
 @dataclass
 class Comparison:
-    """The counts are of rows, up to and including the step of the divergence."""
+    """What `compare_runs` found. The counts are of rows, up to the step of the divergence.
+
+    Attributes:
+        divergence: The first difference, or None.
+        by_digest: How many pairs of rows were compared exactly.
+        by_statistics: How many were compared by their statistics.
+        only_in_a: How many rows of the first run had nothing to be compared with.
+        only_in_b: The same for the second run.
+        names_only_in_a: The first run's tensors of which no row could be compared.
+        names_only_in_b: The same for the second run.
+        lost: A sentence for each thing that either run dropped, or that is missing or unreadable.
+    """
 
     divergence: Divergence | None = None
     by_digest: int = 0
@@ -63,10 +79,8 @@ class Comparison:
     only_in_a: int = 0
     only_in_b: int = 0
     names_only_in_a: list[str] = field(default_factory=list)
-    """Those of which no row could be compared."""
     names_only_in_b: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
-    """A sentence for each thing that either run dropped, or that is missing or unreadable."""
 
 
 def first_divergence(
@@ -80,9 +94,31 @@ def first_divergence(
 ) -> Divergence | None:
     """The first tensor, in order of execution, that both runs recorded and that differs.
 
-    Without a tolerance, digests are compared, and statistics where there are none; if those show
-    no difference, a warning says that this proves no equality. With one, only statistics are.
-    Raises `DamagedRunError` if it finds no difference and either run has lost rows.
+    Without a tolerance, digests are compared, and statistics where there are none. If statistics
+    show no difference, a `TeventWarning` says that this proves no equality.
+
+    Args:
+        a: One run.
+        b: The other.
+        rtol: A relative tolerance. With this or `atol`, only statistics are compared.
+        atol: An absolute tolerance.
+        regex: Patterns of the names to compare. None compares all.
+        ignore: Patterns of names to leave out, such as those of scalars that hold times.
+
+    Returns:
+        The first difference, or None.
+
+    Raises:
+        DamagedRunError: If it finds no difference, and either run has lost rows.
+        SMDebugValueError: If the runs have no row in common.
+
+    Example:
+        >>> for path, rate in (("runs/fast", 0.5), ("runs/slow", 0.25)):
+        ...     with tevent.Hook(path) as hook:
+        ...         hook.save_scalar("rate", rate)
+        >>> a, b = tevent.create_trial("runs/fast"), tevent.create_trial("runs/slow")
+        >>> first_divergence(a, b).headline
+        'scalar/rate first differs at step 0 on worker_0: its value is 0.5 against 0.25.'
     """
     found = compare_runs(a, b, rtol=rtol, atol=atol, regex=regex, ignore=ignore)
     if found.divergence is None and found.lost:
@@ -109,42 +145,55 @@ def compare_runs(
     regex: Patterns = None,
     ignore: Patterns = None,
 ) -> Comparison:
-    """`first_divergence`, with an account of what was and was not compared."""
+    """`first_divergence`, with an account of what was and was not compared. It does not warn.
+
+    Args:
+        a: One run.
+        b: The other.
+        rtol: A relative tolerance. With this or `atol`, only statistics are compared.
+        atol: An absolute tolerance.
+        regex: Patterns of the names to compare. None compares all.
+        ignore: Patterns of names to leave out, such as those of scalars that hold times.
+
+    Raises:
+        SMDebugValueError: If the runs have no row in common.
+
+    Example:
+        >>> found = compare_runs(trial, trial)
+        >>> found.divergence, found.by_digest, found.only_in_a
+        (None, 8, 0)
+    """
     tolerance = None
     if rtol is not None or atol is not None:
         tolerance = Tolerance(_checked_tolerance("rtol", rtol), _checked_tolerance("atol", atol))
     is_chosen = chooser(regex, ignore)
-    readers = snapshot(a), snapshot(b)
+    runs = run_of(a).refresh(), run_of(b).refresh()
     found = Comparison()
-    seen: tuple[set[str], set[str], set[str]] = set(), set(), set()
-    for window in step_windows(readers):
-        tables = [rows_between(reader, _COLUMNS, window) for reader in readers]
-        left, right = (with_names(table, is_chosen) for table in tables)
-        left, right, in_left, in_right = paired(left, right)
-        pairs = left.take(in_left), right.take(in_right)
-        differing = differences(*pairs, tolerance)
-        steps = counts(pairs[0], "step")
-        last = min(
-            (steps[rows].min() for rows in differing.values() if rows.any()), default=math.inf
-        )
+    seen: tuple[set[str], set[str], set[str]] = set(), set(), set()  # in a, in b, and compared
+    for window in step_windows(runs):
+        of_a, of_b = (run.read(_COLUMNS, steps=window) for run in runs)
+        both = of_a.followed_by(of_b.arrow())
+        both = both.replacing({"side": both["row"] >= len(of_a)}).without_captures()
+        both, left, right = paired(both.take(both.map("name", is_chosen)))
+        differing = differences(left, right, tolerance)
+        differs = np.logical_or.reduce(list(differing.values()))
+        last = left["step"][differs].min() if differs.any() else math.inf
 
-        compared = steps <= last
-        exact = int((compared & has_digests(*pairs)).sum()) if tolerance is None else 0
-        left, right = (table.filter(counts(table, "step") <= last) for table in (left, right))
+        compared = left.take(left["step"] <= last)
+        of_a, of_b = (both.take((both["side"] == side) & (both["step"] <= last)) for side in (0, 1))
+        exact = 0 if tolerance else int((have_digests(left, right) & (left["step"] <= last)).sum())
         found.by_digest += exact
-        found.by_statistics += int(compared.sum()) - exact
-        found.only_in_a += left.num_rows - int(compared.sum())
-        found.only_in_b += right.num_rows - int(compared.sum())
-        for names, table in zip(seen, (left, right, pairs[0].filter(compared)), strict=True):
-            names.update(table["name"].unique().to_pylist())
-        if last < math.inf:
-            at_last = steps == last
-            columns = {column: rows[at_last] for column, rows in differing.items()}
-            found.divergence = _first(pairs[0].filter(at_last), pairs[1].filter(at_last), columns)
+        found.by_statistics += len(compared) - exact
+        found.only_in_a += len(of_a) - len(compared)
+        found.only_in_b += len(of_b) - len(compared)
+        for names, rows in zip(seen, (of_a, of_b, compared), strict=True):
+            names.update(rows.distinct("name"))
+        if differs.any():
+            found.divergence = _first(left, right, differing, differs)
             break
 
-    for trial, reader in zip((a, b), readers, strict=True):
-        losses = reader.losses if found.divergence else lost_rows(reader)
+    for trial, run in zip((a, b), runs, strict=True):
+        losses = run.lost_rows(thorough=not found.divergence)
         found.lost += [f"{trial.name}: {loss}" for loss in losses]
     if not found.by_digest + found.by_statistics:
         chosen = " chosen" if regex is not None or ignore else ""
@@ -176,12 +225,12 @@ _HINTS = {
 }
 
 
-def _first(left: pa.Table, right: pa.Table, differing: dict[str, Flags]) -> Divergence:
-    """Of the pairs of one step."""
-    marked = left.append_column("differs", [np.logical_or.reduce(list(differing.values()))])
-    row = earliest(by_worker(marked.append_column("at", [np.arange(left.num_rows)])), "differs")[0]
+def _first(left: Rows, right: Rows, differing: dict[str, Mask], differs: Mask) -> Divergence:
+    """The pair that differs first, in the order of execution."""
+    at = np.flatnonzero(left["step"] == left["step"][differs].min())
+    row = earliest(by_worker(left.take(at), (), at=at, differs=differs[at]), "differs")[0]
     column = next(column for column, rows in differing.items() if rows[row["at"]])
-    other = right[column][row["at"]].as_py()
+    a, b = (rows.arrow(column)[column][row["at"]].as_py() for rows in (left, right))
     hint = _HINTS.get(row["kind"])
     if column == "mode":
         hint = "Steps are matched by their global number, and the runs change mode at other ones."
@@ -190,4 +239,4 @@ def _first(left: pa.Table, right: pa.Table, differing: dict[str, Flags]) -> Dive
     elif column in ("dtype", "shape"):
         hint = None
     place = row["step"], row["name"], row["worker"], row["kind"]
-    return Divergence(*place, column, row[column], other, (hint,) if hint else ())
+    return Divergence(*place, column, a, b, (hint,) if hint else ())

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.trials import Tensor
+from tevent.trials._tensor import rows_behind
 
-_BIAS = 1075
+_BIAS = 1075  # a stored key is the sign times the sum of this and the power of two
 _FORMATS = (
     *("float32", "float16", "bfloat16"),
     *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
@@ -20,7 +21,13 @@ _FORMATS = (
 
 
 class Estimate(NamedTuple):
-    """The true answer lies between `low` and `high`, both included."""
+    """An answer from a histogram, with its bounds. `float()` gives its `value`.
+
+    Attributes:
+        value: The answer, if each bin is evenly filled.
+        low: The true answer is not below this.
+        high: The true answer is not above this.
+    """
 
     value: float
     low: float
@@ -40,16 +47,39 @@ class Bin(NamedTuple):
 
 @dataclass(frozen=True)
 class Histogram:
-    """Of a tensor's finite values, in order. Shares are of those, zeros included."""
+    """A tensor's finite values, counted by sign and power of two. `histogram` gives it.
+
+    Shares are of the finite values, zeros included.
+
+    Attributes:
+        bins: `(low, high, size)` of each bin, in order.
+
+    Example:
+        The examples of the methods use these values.
+
+        >>> config = tevent.ReductionConfig(histogram=True)
+        >>> with tevent.Hook("runs/spread", reduction_config=config) as hook:
+        ...     hook.save_tensor("x", np.array([1e-9, 0.5, 3.0, 1e6]))
+        >>> spread = histogram(tevent.create_trial("runs/spread").tensor("x"), 0)
+    """
 
     bins: tuple[Bin, ...]
 
     @property
     def size(self) -> int:
+        """How many finite values there are."""
         return sum(bin.size for bin in self.bins)
 
     def quantile(self, q: float) -> Estimate:
-        """The bounds hold for `numpy.quantile` of the finite values."""
+        """A quantile of the finite values. The bounds hold for `numpy.quantile`.
+
+        Args:
+            q: From 0 to 1. Both ends are exact.
+
+        Example:
+            >>> spread.quantile(1).value
+            1000000.0
+        """
         if not isinstance(q, Real) or not 0 <= q <= 1:
             raise SMDebugValueError(f"a quantile lies between 0 and 1, and {q!r} does not")
         place = q * (self.size - 1)
@@ -69,12 +99,30 @@ class Histogram:
         raise AssertionError(rank)
 
     def underflow(self, dtype: object = "float16", scale: float = 1.0) -> Estimate:
-        """The share that is not zero, but rounds to zero in `dtype` once multiplied by `scale`."""
+        """The share that is not zero, but rounds to zero in a narrower format.
+
+        Args:
+            dtype: `float16`, `bfloat16`, `float32` or a float8 format, as a name or a dtype.
+            scale: What the values are multiplied by first, such as a loss scale.
+
+        Example:
+            >>> spread.underflow("float16").value, spread.underflow("float16", scale=1024).value
+            (0.25, 0.0)
+        """
         limit = float(_limits(dtype).smallest_subnormal) / 2
         return self._share(0.0, limit, scale)  # a tie rounds to zero, which is even
 
     def overflow(self, dtype: object = "float16", scale: float = 1.0) -> Estimate:
-        """The share that rounds beyond the largest number of `dtype` once multiplied by `scale`."""
+        """The share that rounds beyond the largest number of a narrower format.
+
+        Args:
+            dtype: `float16`, `bfloat16`, `float32` or a float8 format, as a name or a dtype.
+            scale: What the values are multiplied by first, such as a loss scale.
+
+        Example:
+            >>> spread.overflow("float16").value
+            0.25
+        """
         info = _limits(dtype)
         largest = float(info.max)
         spacing = 2.0 ** (math.frexp(largest)[1] - 1 - info.nmant)
@@ -83,7 +131,7 @@ class Histogram:
         return self._share(math.nextafter(tie, 0) if tie_rounds_up else tie, math.inf, scale)
 
     def _share(self, least: float, most: float, scale: float) -> Estimate:
-        """Of the values whose scaled magnitude is above `least`, and not above `most`."""
+        """The share whose scaled magnitude is above `least`, and not above `most`."""
         if not isinstance(scale, Real) or not 0 < scale < math.inf:
             raise SMDebugValueError(f"a scale is a positive, finite number, and {scale!r} is not")
         likely = surely = possibly = 0.0
@@ -112,14 +160,25 @@ def _limits(dtype: object) -> Any:
 def histogram(
     tensor: Tensor, step: int, mode: ModeKeys = ModeKeys.GLOBAL, worker: str | None = None
 ) -> Histogram:
-    """Of one step. Without `worker`, the shards of a distributed tensor are taken together."""
+    """The histogram that `ReductionConfig(histogram=True)` recorded of a tensor at one step.
+
+    Args:
+        tensor: What `trial.tensor(name)` gave.
+        step: The step.
+        mode: The mode that counts it.
+        worker: The worker whose tensor, or shard, is wanted. None takes all shards together.
+
+    Raises:
+        SMDebugValueError: If no histogram was recorded, or the tensor has no finite value.
+        ShardsMissing: If only some of its shards were saved.
+
+    Example:
+        >>> histogram(tevent.create_trial("runs/spread").tensor("x"), 0).size  # see `Histogram`
+        4
+    """
     if not isinstance(tensor, Tensor):
         raise SMDebugTypeError(f"expected a Tensor, such as trial.tensor(name), not {tensor!r}")
-    columns = ["histogram", "numel", "min", "max", "abs_min", "shard"]
-    positions, at = tensor._find(step, mode, worker)
-    rows = [tensor._read(positions, at, columns)]
-    if worker is None and rows[0]["shard"]:
-        rows = tensor._parts(positions, at, step, mode, columns)
+    rows = rows_behind(tensor, step, mode, worker, ["histogram", "min", "max", "abs_min"])
     if any(row["histogram"] is None for row in rows):
         raise SMDebugValueError(
             f"{tensor.name!r} has no histogram at step {step}; "

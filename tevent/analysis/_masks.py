@@ -1,56 +1,54 @@
-"""Tells a deliberate -inf, such as an attention mask's, from a fault, such as log(0)."""
+"""Which non-finite values are deliberate: a mask's -inf, and what overflows under a loss scaler.
+
+These decisions need no rows, so the hook's capture shares them with the rules and with
+`first_nonfinite`. This module must stay quick to import.
+"""
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
-from tevent._store.read.reader import RunReader
-from tevent.analysis._order import Row
-from tevent.analysis._rows import counts
-from tevent.analysis._survey import GRADIENT, OUTCOME, SIGN_COLUMNS, Signs, Survey
+from tevent.config import _naming
 
 
-def first_stray_step(reader: RunReader, survey: Survey, fault: int | None) -> int | None:
-    """The first step before the fault at which a tensor held a -inf that is no mask's."""
-    end = math.inf if fault is None else fault
-    for name, onset in sorted(survey.first_doubtful.items(), key=lambda item: item[1]):
-        if onset < end and not is_mask(reader, survey, name, end):
-            return onset
-    return None
+def is_gradient(name: str, kind: str) -> bool:
+    """By its kind or, if it was saved by hand, by its name."""
+    by_hand = kind in _naming.HAND_SAVED_KINDS
+    return kind in _naming.GRADIENT_KINDS or (by_hand and _naming.names_a_gradient(name))
 
 
-def is_mask(reader: RunReader, survey: Survey, name: str, end: float) -> bool:
-    """By what the steps before `end` show."""
-    from_start = survey.first_masked.get(name) == survey.first_seen[name] < end
-    if from_start and not survey.was_plain(name, end):
-        return True
-    table = reader.table(
-        ["step", "kind", *SIGN_COLUMNS], [name], (survey.start, min(end - 1, survey.last))
-    )
-    if {"parameter", "buffer"}.intersection(table["kind"].unique().to_pylist()):
-        return False  # these do not depend on the batch
-    steps = counts(table, "step")
-    masked = np.unique(steps[Signs(table).maybe_mask])
-    if not len(masked):
-        return False
-    between = np.unique(steps[(steps >= masked[0]) & (steps <= masked[-1])])
-    comes_and_goes = len(masked) > 1 and (from_start or len(between) > len(masked))
-    # A finite loss leaves the backward pass in doubt, until the next step has gone well too.
-    return comes_and_goes or any(
-        survey.has(step, OUTCOME) and (step + 1 < end or survey.has(step, GRADIENT))
-        for step in masked.tolist()
-    )
+def may_overflow(name: str, kind: str) -> bool:
+    """Whether a loss scaler's overflow may spoil it by design.
+
+    That is so for gradients, and for all that is saved by hand except losses, since it may be a
+    norm of the gradients under any name. It suits whoever must decide at once, within the job.
+    """
+    by_hand = kind in _naming.HAND_SAVED_KINDS
+    return kind in _naming.GRADIENT_KINDS or (by_hand and not _naming.names_a_loss(name))
 
 
-def is_absorbed(row: Row, later: list[Row]) -> bool:
-    """For a tensor without a past: whether a layer turned finite again before anything worse."""
-    if row["kind"] == "parameter":
-        return bool(row["additive_mask"])
-    for other in later:
-        if other["nonfinite"] and not other["maybe_mask"]:
-            break
-        if other["kind"] in ("output", "loss", "custom") and not other["nonfinite"]:
-            return True
-    return False
+def may_be_masked(name: str, kind: str) -> bool:
+    """Whether -inf in it, with no NaN or +Inf, may be a mask: not in a loss, scalar or gradient."""
+    if kind == "custom":
+        return not (_naming.names_a_loss(name) or _naming.names_a_gradient(name))
+    return kind in ("input", "output", "buffer", "parameter")
+
+
+class Masks:
+    """Remembers since when each tensor has been masked. Steps may come in any order."""
+
+    def __init__(self) -> None:
+        self.first_seen: dict[str, int] = {}
+        self.first_masked: dict[str, int] = {}
+        """The first step at which a name held -inf beside finite values, and nothing worse."""
+
+    def saw(self, name: str, step: int, masked: bool = False) -> None:
+        for firsts in (self.first_seen, self.first_masked) if masked else (self.first_seen,):
+            firsts[name] = min(step, firsts.get(name, step))
+
+    def from_start(self, name: str) -> bool:
+        """Whether it was masked at the first step at which it was seen."""
+        return name in self.first_masked and self.first_masked[name] == self.first_seen[name]
+
+    def spares(self, name: str, kind: str) -> bool:
+        """Whether to pass over the -inf of a tensor that `may_be_masked`, without seeing what
+        follows. If a layer's -inf does harm, a NaN or an infinite loss will show it."""
+        return kind in ("input", "output", "buffer") or self.from_start(name)

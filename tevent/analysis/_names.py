@@ -18,7 +18,7 @@ _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
 
 
 def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
-    """Whether a name matches one of `regex`, if that is given, and none of `ignore`."""
+    """A test of whether a name matches one of `regex`, if that is given, and none of `ignore`."""
     wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
     unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
     return functools.cache(

@@ -6,36 +6,47 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import pyarrow as pa
-
-from tevent._store.read.reader import RunReader
-from tevent.analysis import _masks
 from tevent.analysis._captures import Capture, Captures
-from tevent.analysis._loss_scaler import PERSISTENT, STUCK, first_fault, last_skips
-from tevent.analysis._names import STEP_SKIPPED, Patterns, chooser
+from tevent.analysis._loss_scaler import PERSISTENT, STUCK, LossScaler, first_fault
+from tevent.analysis._masks import is_gradient
+from tevent.analysis._names import LOSS_SCALE, STEP_SKIPPED, Patterns, chooser
 from tevent.analysis._order import ORDER_COLUMNS, Row, by_worker, earliest
-from tevent.analysis._origins import Surroundings
-from tevent.analysis._rows import (
-    rows_between,
-    scan,
-    snapshot,
-    stretches,
-    with_names,
-)
-from tevent.analysis._survey import SIGN_COLUMNS, SKIPPED, SURVEYED_COLUMNS, Signs, Survey
+from tevent.analysis._origins import Suspect
+from tevent.analysis._survey import SURVEYED_COLUMNS, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.trials import Trial, _descriptions
-from tevent.trials._imported import NONFINITE_COUNTS, are_nonfinite
+from tevent.trials._rows import NONFINITE_COUNTS, Rows, Source
+from tevent.trials._run import Run, Steps
+from tevent.trials.trial import run_of
 
-_UNCOUNTED = "{:,} rows have no counts of NaN and Inf, and were not examined."
-_SIGNS = ("nonfinite", "gradient", "maybe_mask", "additive_mask", "doubtful")
+_ROW_FIELDS = ("step", "name", "worker", "kind", "mode", "mode_step", "numel", *NONFINITE_COUNTS)
+_COLUMNS = (*_ROW_FIELDS, *ORDER_COLUMNS, *SURVEYED_COLUMNS)
 
 
 @dataclass(frozen=True)
 class NonFinite:
-    """The first tensor that held NaN or Inf. docs/diagnosis.md describes the fields."""
+    """The first tensor that held NaN or Inf, from `first_nonfinite`. `str()` tells it in words.
+
+    Attributes:
+        step: The global step.
+        name: The tensor's name.
+        worker: The worker that recorded it.
+        kind: Its kind, such as `output` or `gradient`.
+        mode: The step's mode, such as `TRAIN`.
+        mode_step: The step, as that mode counts.
+        numel: How many elements the tensor has.
+        nan_count: How many of them are NaN.
+        posinf_count: How many are +Inf.
+        neginf_count: How many are -Inf.
+        origin: `data`, `forward`, `backward`, `optimizer`, or `unknown`.
+        module: The layer that the tensor belongs to, or None.
+        inputs_finite: Whether that layer's inputs were finite, masks aside. None if none was
+            recorded before the tensor.
+        history: `(step, abs_max)` at up to 10 earlier records of the tensor, since the last seam.
+        notes: Sentences on where it came from, and on what the record leaves open.
+    """
 
     step: int
     name: str
@@ -55,6 +66,7 @@ class NonFinite:
 
     @property
     def headline(self) -> str:
+        """One sentence that says which tensor held what, and where."""
         values = _descriptions.counted(self.numel, "value")
         held = f"{_descriptions.nonfinite(vars(self))} among {values}"
         return f"{self.name} held {held} at step {self.step} on {self.worker}."
@@ -63,7 +75,7 @@ class NonFinite:
         return " ".join([self.headline, *self.notes])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Examination:
     """The first fault, and the non-finite values before it that are not blamed."""
 
@@ -75,6 +87,8 @@ class Examination:
     unrecorded: tuple[str, ...] = ()
     """Signs of a fault before `first`, of which no tensor was recorded."""
     captures: tuple[Capture, ...] = ()
+    unsettled: tuple[str, ...] = ()
+    """What was seen at the end of the record, and may or may not be a fault."""
 
     def remarks(self) -> list[str]:
         remarks = list(self.unrecorded)
@@ -82,8 +96,8 @@ class Examination:
             remarks.append(
                 f"Not blamed: -inf that acts as a mask, in {_descriptions.some(self.masks)}."
             )
-        if steps := list(map(str, self.overflow_steps)):
-            where = f"{'step' if len(steps) == 1 else 'steps'} {_descriptions.some(steps)}"
+        if self.overflow_steps:
+            where = _descriptions.steps(self.overflow_steps)
             remarks.append(f"Not blamed: gradients that overflowed and did no harm, at {where}.")
         return remarks
 
@@ -91,122 +105,150 @@ class Examination:
 def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | None:
     """The first recorded tensor, in order of execution on any worker, that held NaN or Inf.
 
-    Deliberate -inf masks and a loss scaler's isolated overflows are passed over, and so are the
-    names that match `ignore`.
+    Deliberate -inf masks and the overflows that a loss scaler absorbs are passed over. Signs of a
+    fault that have no tensor to blame, and rows that could not be examined, give a `TeventWarning`.
+
+    Args:
+        trial: The run.
+        ignore: Patterns of names that may be non-finite, such as a best score that starts at Inf.
+
+    Returns:
+        The tensor and what is known of its origin, or None if there is none to blame.
+
+    Example:
+        >>> with tevent.Hook("runs/nan") as hook:
+        ...     hook.save_tensor("logits", np.array([1.0, np.nan]))
+        >>> first_nonfinite(tevent.create_trial("runs/nan")).headline
+        'logits held 1 NaN among 2 values at step 0 on worker_0.'
     """
     found = examine(trial, ignore)
-    if found.uncounted_rows:
-        warnings.warn(_UNCOUNTED.format(found.uncounted_rows), TeventWarning, stacklevel=2)
-    for sign in found.unrecorded:
+    uncounted = (
+        f"{found.uncounted_rows:,} rows have no counts of NaN and Inf, and were not examined."
+    )
+    for sign in [uncounted] * bool(found.uncounted_rows) + [*found.unrecorded, *found.unsettled]:
         warnings.warn(sign, TeventWarning, stacklevel=2)
     return found.first
 
 
 def examine(trial: Trial, ignore: Patterns = None) -> Examination:
     """Each stretch between seams is examined by itself, up to the first with a tensor to blame."""
-    reader, is_chosen = snapshot(trial), chooser(ignore=ignore)
-    captures, found = Captures(reader), Examination()
-    for stretch in stretches(reader):
-        part = _examine_stretch(reader, captures, is_chosen, stretch)
-        found = Examination(
-            part.first,
-            tuple(sorted({*found.masks, *part.masks})),
-            found.overflow_steps + part.overflow_steps,
-            found.uncounted_rows + part.uncounted_rows,
-            found.unrecorded + part.unrecorded,
-        )
+    run, is_chosen = run_of(trial).refresh(), chooser(ignore=ignore)
+    captures = Captures(run, _COLUMNS)
+    found = Examination(captures=tuple(captures.made))
+    for stretch in run.between_seams():
+        _examine_stretch(found, run, captures, is_chosen, stretch)
         if found.first:
             break
-    return replace(found, captures=tuple(captures.made))
+    return found
 
 
 def _examine_stretch(
-    reader: RunReader,
+    found: Examination,
+    run: Run,
     captures: Captures,
     is_chosen: Callable[[str], bool],
-    stretch: tuple[float, float],
-) -> Examination:
-    found, (start, last) = Examination(), stretch
-    tables = reader.scan(NONFINITE_COUNTS, steps=stretch)
-    if any(t["nan_count"].null_count or are_nonfinite(t).any() for t in tables):
-        unsaved = captures.unsaved_rows(["kind", *SURVEYED_COLUMNS], stretch)
-        rows = itertools.chain(scan(reader, SURVEYED_COLUMNS, stretch), unsaved)
-        found = _judged(reader, Survey(rows, is_chosen, stretch), captures)
+    stretch: Steps,
+) -> None:
+    start, last = stretch
+    scaler_names = list(filter(is_chosen, (STEP_SKIPPED, LOSS_SCALE)))
+    scaler_rows = run.read(["step", "name", "max"], scaler_names, stretch)
+    # Most runs hold nothing non-finite, and three columns are enough to show that.
+    pieces = run.scan(NONFINITE_COUNTS, steps=stretch)
+    if any(rows.nonfinite().any() or not rows["counted"].all() for rows in pieces):
+        unsaved = [
+            Source(run.reader).rows_of(r) for s, r in captures.offenders if start <= s <= last
+        ]
+        pieces = itertools.chain(run.scan(SURVEYED_COLUMNS, steps=stretch), unsaved)
+        _judge(found, Survey(run, pieces, is_chosen, stretch), scaler_rows, captures)
 
     end = found.first.step if found.first else last + 1
-    unrecorded = [
+    found.unrecorded += tuple(
         f"{capture.tensor} held NaN or Inf at step {capture.step}, at which it was not recorded."
         for capture in captures.uncounted
         if start <= capture.step < end and is_chosen(capture.tensor or "")
-    ]
-    skips = last_skips(reader, stretch) if is_chosen(STEP_SKIPPED) else []
-    if len(skips) >= PERSISTENT and skips[0] < end:
-        began = f"That began at step {skips[0]}, whose non-finite gradients were not recorded."
-        unrecorded.append(f"{STUCK.format(len(skips))} {began}")
-    return replace(found, unrecorded=tuple(unrecorded))
-
-
-def _judged(reader: RunReader, survey: Survey, captures: Captures) -> Examination:
-    verdict = first_fault(survey)
-    stray = _masks.first_stray_step(reader, survey, verdict.step)
-    step = verdict.step if stray is None else stray
-    end = math.inf if step is None else step
-    masked = {name for name, onset in survey.first_masked.items() if onset < end}
-    overflows = tuple(overflow for overflow in verdict.overflows if overflow < end)
-    if step is None:
-        return Examination(None, tuple(sorted(masked)), overflows, survey.uncounted_rows)
-
-    workers = _judged_rows(reader, survey, captures, step, verdict.step)
-    blamed = [row for rows in workers.values() for row in rows if row["blamed"]]
-    # Gradients that the scaler threw away matter only if nothing else is wrong with the step.
-    discarded = step in verdict.overflows or survey.has(step, SKIPPED)
-    if discarded and not all(row["gradient"] for row in blamed):
-        for row in blamed:
-            row["blamed"] = not row["gradient"]
-    culprits = earliest(workers, "blamed")
-    row = culprits[0]
-    around = Surroundings(reader, survey, workers, culprits)
-    origin, notes = around.origin()
-    if verdict.remark and row["gradient"]:
-        notes.append(verdict.remark)
-    masked.update(r["name"] for r in around.before if r["maybe_mask"])
-    first = NonFinite(
-        **{field: row[field] for field in ("step", "name", "worker", "kind", "mode", "mode_step")},
-        **{field: row[field] for field in ("numel", *NONFINITE_COUNTS)},
-        origin=origin,
-        module=around.module,
-        inputs_finite=around.inputs_finite,
-        history=around.history,
-        notes=(*notes, *around.growth()),
     )
-    return Examination(first, tuple(sorted(masked)), overflows, survey.uncounted_rows)
+    scaler = LossScaler()
+    for step in scaler.read(scaler_rows):
+        scaler.follow(step)
+    if len(skips := scaler.skips) < PERSISTENT or skips[0] >= end:
+        return
+    if scaler.is_stuck():
+        began = f"That began at step {skips[0]}, whose non-finite gradients were not recorded."
+        found.unrecorded += (f"{STUCK.format(len(skips))} {began}",)
+    else:
+        found.unsettled += (
+            f"Not blamed: the loss scaler skipped its last {len(skips)} updates, from step "
+            f"{skips[0]} on. The record ends before it shows whether the scaler recovers.",
+        )
+
+
+def _judge(found: Examination, survey: Survey, scaler_rows: Rows, captures: Captures) -> None:
+    """Adds the stretch's first fault, if it has one, and what was passed over before it."""
+    fault = first_fault(survey.flags, scaler_rows, survey.suggests_scaler)
+    fault_step = math.inf if fault.step is None else fault.step
+    stray = survey.first_stray_step(fault_step)
+    step = fault_step if stray is None else stray
+    masked = {name for name, onset in survey.masks.first_masked.items() if onset < step}
+    found.overflow_steps += tuple(overflow for overflow in fault.overflows if overflow < step)
+    found.uncounted_rows += survey.uncounted_rows
+    if step < math.inf:
+        workers = _judged_rows(survey, captures, step, fault_step)
+        blamed = [row for rows in workers.values() for row in rows if row["blamed"]]
+        # Gradients that the scaler threw away matter only if nothing else is wrong with the step.
+        skipped = scaler_rows.named(STEP_SKIPPED)
+        discarded = step in fault.overflows or step in skipped["step"][skipped["max"] > 0]
+        if discarded and not all(row["gradient"] for row in blamed):
+            for row in blamed:
+                row["blamed"] = not row["gradient"]
+        culprits = earliest(workers, "blamed")
+        suspect = Suspect(survey, workers, culprits)
+        origin, notes = suspect.origin()
+        if fault.remark and culprits[0]["gradient"]:
+            notes.append(fault.remark)
+        masked.update(row["name"] for row in suspect.before if row["maybe_mask"])
+        found.first = NonFinite(
+            **{field: culprits[0][field] for field in _ROW_FIELDS},
+            origin=origin,
+            module=suspect.module,
+            inputs_finite=suspect.inputs_finite,
+            history=suspect.history,
+            notes=(*notes, *suspect.growth()),
+        )
+    found.masks = tuple(sorted({*found.masks, *masked}))
 
 
 def _judged_rows(
-    reader: RunReader, survey: Survey, captures: Captures, step: int, fault: int | None
+    survey: Survey, captures: Captures, step: float, fault_step: float
 ) -> dict[str, list[Row]]:
     """The rows of one step by worker, each with its signs and whether it is `blamed`."""
-    columns = dict.fromkeys(["step", "mode", "mode_step", *ORDER_COLUMNS, *SIGN_COLUMNS])
-    table = rows_between(reader, list(columns), (step, step))
-    unsaved = captures.unsaved_rows(table.column_names, (step, step))
-    table = with_names(pa.concat_tables([table, *unsaved]), survey.is_chosen)
-    signs = Signs(table)
-    for sign in _SIGNS:
-        table = table.append_column(sign, [getattr(signs, sign)])
-    workers = by_worker(table)
+    unsaved = (row for at, row in captures.offenders if at == step)
+    table = survey.run.read(_COLUMNS, steps=(step, step)).followed_by(*unsaved).without_captures()
+    table = table.take(table.map("name", survey.is_chosen))
+    workers = by_worker(table, _ROW_FIELDS, gradient=table.where(is_gradient), **vars(Signs(table)))
 
-    end = math.inf if fault is None else fault
     doubtful = {
         row["name"]
         for rows in workers.values()
         for row in rows
         if row["doubtful"] or (row["maybe_mask"] and survey.was_plain(row["name"], step))
     }
-    strays = {name for name in doubtful if not _masks.is_mask(reader, survey, name, end)}
+    strays = {name for name in doubtful if not survey.is_mask(name, fault_step)}
     for rows in workers.values():
         for at, row in enumerate(rows):
             row["blamed"] = row["nonfinite"] and not row["maybe_mask"]
             if row["maybe_mask"] and row["name"] in strays:
-                has_no_past = survey.first_seen[row["name"]] == step == fault
-                row["blamed"] = not (has_no_past and _masks.is_absorbed(row, rows[at + 1 :]))
+                has_no_past = survey.masks.first_seen[row["name"]] == step == fault_step
+                row["blamed"] = not (has_no_past and _is_absorbed(row, rows[at + 1 :]))
     return workers
+
+
+def _is_absorbed(row: Row, later: list[Row]) -> bool:
+    """For a -inf without a past: whether a layer turned finite again before anything worse came."""
+    if row["kind"] == "parameter":
+        return bool(row["additive_mask"])
+    for other in later:
+        if other["nonfinite"] and not other["maybe_mask"]:
+            break
+        if other["kind"] in ("output", "loss", "custom") and not other["nonfinite"]:
+            return True
+    return False

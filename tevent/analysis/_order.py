@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
 from tevent.analysis._names import LAYER_KINDS
 from tevent.config._naming import GRADIENT_KINDS, is_loss
+from tevent.trials._rows import Column, Rows, rank_order
 
 Row = dict[str, Any]
-ORDER_COLUMNS = ("worker", "attempt", "seq", "time", "name")
+ORDER_COLUMNS = ("step", "worker", "attempt", "seq", "time", "name", "kind")
 
 # What one worker does in a phase reaches the others in a later one, as averaged gradients do.
 _KINDS_BY_PHASE = (
@@ -24,19 +26,17 @@ _KINDS_BY_PHASE = (
 _PHASES = {kind: phase for phase, kinds in enumerate(_KINDS_BY_PHASE) for kind in kinds}
 
 
-def rank_order(worker: str) -> tuple[int, str]:
-    """Puts worker_2 before worker_10."""
-    return len(worker), worker
+def by_worker(rows: Rows, columns: Sequence[str], **more: Column) -> dict[str, list[Row]]:
+    """Each worker's rows of one step as dicts, in the order of execution.
 
-
-def by_worker(table: pa.Table) -> dict[str, list[Row]]:
-    """Each worker's rows of one step in the order of execution, with their `phase` added."""
-    times = table["time"].cast(pa.int64())  # which needs no database of time zones
-    rows = table.drop_columns("time").append_column("time", times).to_pylist()
+    A dict has those `columns`, the `ORDER_COLUMNS`, its share of `more`, and its `phase`.
+    """
+    # `time` is taken as a number, which needs no database of time zones.
+    stored = rows.arrow(*{*columns, *ORDER_COLUMNS} - {"time"}).to_pylist()
+    added = {key: column.tolist() for key, column in {**more, "time": rows["time"]}.items()}
     grouped = defaultdict(list)
-    for row in sorted(
-        rows, key=lambda row: (rank_order(row["worker"]), row["attempt"], row["seq"])
-    ):
+    for at in np.lexsort((rows["seq"], rows["attempt"], rows.ranks("worker", rank_order))).tolist():
+        row = stored[at] | {key: column[at] for key, column in added.items()}
         grouped[row["worker"]].append(row)
     return {worker: _executed(captured) for worker, captured in grouped.items()}
 

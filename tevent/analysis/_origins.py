@@ -6,11 +6,10 @@ import itertools
 
 import numpy as np
 
-from tevent._store.read.reader import RunReader
 from tevent.analysis import _names
+from tevent.analysis._loss_scaler import BAD_GRADIENT, GRADIENT
 from tevent.analysis._order import Row
-from tevent.analysis._rows import Labels, counts, floats
-from tevent.analysis._survey import BAD_GRADIENT, GRADIENT, Survey
+from tevent.analysis._survey import Survey
 from tevent.config import _naming
 
 HISTORY_STEPS = 10
@@ -18,13 +17,14 @@ HISTORY_STEPS = 10
 _Origin = tuple[str, list[str]]
 
 
-class Surroundings:
-    """`culprits` is the first blamed row, then the same tensor on the workers that tie with it."""
+class Suspect:
+    """The first non-finite row, among the other rows of its step.
 
-    def __init__(
-        self, reader: RunReader, survey: Survey, workers: dict[str, list[Row]], culprits: list[Row]
-    ) -> None:
-        self._reader, self._survey, self._workers = reader, survey, workers
+    `culprits` is that row, then the same tensor on the workers that tie with it.
+    """
+
+    def __init__(self, survey: Survey, workers: dict[str, list[Row]], culprits: list[Row]) -> None:
+        self._survey, self._workers = survey, workers
         self._culprits = culprits
         self._row = row = culprits[0]
         self._rows = workers[row["worker"]]
@@ -44,7 +44,7 @@ class Surroundings:
         return row["kind"] in kinds and _names.layer_of(row["name"]) == self.module
 
     def _inputs_of_call(self) -> list[Row]:
-        """For an output, those of its own call; else those of all the module's calls so far."""
+        """The module's inputs: of the same call for an output, and else of all calls so far."""
         if self.module is None:
             return []
         earlier = self.before[::-1]
@@ -60,17 +60,18 @@ class Surroundings:
     def _history(self) -> tuple[tuple[int, float], ...]:
         row = self._row
         columns = ["step", "worker", "mode", "abs_max"]
-        table = self._reader.table(columns, [row["name"]], (self._survey.start, row["step"] - 1))
-        steps, sizes = counts(table, "step"), floats(table, "abs_max")
-        own = Labels(table["worker"]).among(row["worker"])
+        rows = self._survey.run.read(columns, [row["name"]], (self._survey.start, row["step"] - 1))
+        steps, sizes = rows["step"], rows["abs_max"]
+        own = rows.map("worker", row["worker"].__eq__)
         self._last_seen = int(steps[own].max()) if own.any() else None
         alike = own & ~np.isnan(sizes)
-        if (same_mode := alike & Labels(table["mode"]).among(row["mode"])).any():
+        if (same_mode := alike & rows.map("mode", row["mode"].__eq__)).any():
             alike = same_mode
         recent = np.unique(steps[alike])[-HISTORY_STEPS:].tolist()
         return tuple((step, float(sizes[alike & (steps == step)].max())) for step in recent)
 
     def growth(self) -> list[str]:
+        """Notes on how the tensor's magnitude moved before."""
         notes = []
         if len(self.history) > 1:
             (first_step, first), (last_step, last) = self.history[0], self.history[-1]
@@ -84,6 +85,7 @@ class Surroundings:
         return notes
 
     def origin(self) -> _Origin:
+        """`NonFinite.origin`, and the notes that give the reason."""
         kind = self._row["kind"]
         if kind == "input":
             return self._of_input()
@@ -100,7 +102,7 @@ class Surroundings:
     def _of_input(self) -> _Origin:
         layers = [row for row in self._rows if row["kind"] in _names.LAYER_KINDS]
         call = list(itertools.takewhile(lambda r: not self._is_own(r, "output", "loss"), layers))
-        # A model's layers are not named after it, as those of an inner block are.
+        # An inner block's layers are named after it, and a whole model's are not.
         inner = [row["name"] for row in call if not self._is_own(row, "input")]
         is_model = self._is_own(layers[0], "input") and (
             any(not name.startswith(f"{self.module}.") for name in inner)
@@ -144,7 +146,7 @@ class Surroundings:
         gradients = [row["name"] for row in self.before if row["kind"] == self._row["kind"]]
         if gradients:
             notes.append(f"The gradient computed before it, {gradients[-1]}, was finite.")
-        writers = self._reader.roster.writers.values()
+        writers = self._survey.run.writers.values()
         world_size = max(
             w.start.world_size for w in writers if w.start.attempt == self._row["attempt"]
         )
@@ -174,7 +176,7 @@ class Surroundings:
         if self._last_seen is None:
             record = "its first record" + (" since the seam" if self._survey.start else "")
             return "unknown", [f"This is {record}: check how it was initialised or loaded."]
-        gradients = self._survey.steps.get(step - 1, 0) & (GRADIENT | BAD_GRADIENT)
+        gradients = self._survey.flags[step - 1] & (GRADIENT | BAD_GRADIENT)
         if self._last_seen == step - 1 and gradients == GRADIENT:
             return "optimizer", [
                 f"It and the gradients were finite at step {step - 1}, so it arose in the "

@@ -5,12 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from tevent.analysis._rows import Labels, counts, floats
-from tevent.trials._imported import NONFINITE_COUNTS, Flags
-from tevent.trials._index import Integers
+from tevent.trials._rows import GLOBAL, NONFINITE_COUNTS, Mask, Rows
 
 # Each statistic, and those whose size a relative tolerance refers to. A mean near zero has no
 # digits of its own to compare.
@@ -34,85 +30,58 @@ class Tolerance(NamedTuple):
     absolute: float
 
 
-def paired(left: pa.Table, right: pa.Table) -> tuple[pa.Table, pa.Table, Integers, Integers]:
-    """Both tables without superseded gradients, and the indices of the rows that correspond: those
-    of one step, worker and name, and of one turn where a name repeats."""
-    both = pa.concat_tables([left, right])
-    key = np.unique(counts(both, "step"), return_inverse=True)[1]
-    for column in ("worker", "name"):
-        labels = Labels(both[column])
-        key = key * len(labels.distinct) + labels.codes
-    key = np.unique(key, return_inverse=True)[1]
-    left, left_key = _with_turns(left, key[: left.num_rows], len(key))
-    right, right_key = _with_turns(right, key[len(key) - right.num_rows :], len(key))
-    _, in_left, in_right = np.intersect1d(left_key, right_key, True, return_indices=True)
-    columns = ["shard", "shape", "digest", "nan_count"]
-    pairs = left.select(columns).take(in_left), right.select(columns).take(in_right)
-    alike = _same_part(*pairs) & (has_digests(*pairs) | _both_have("nan_count", *pairs))
-    return left, right, in_left[alike], in_right[alike]
+def paired(both: Rows) -> tuple[Rows, Rows, Rows]:
+    """Pairs the rows of one step, worker and name; by their turns where a name repeats.
 
-
-def _with_turns(table: pa.Table, key: Integers, most_turns: int) -> tuple[pa.Table, Integers]:
-    order = np.lexsort((counts(table, "seq"), counts(table, "attempt"), key))
+    `both` has a column "side", which is 0 or 1. Returns it without superseded gradients, then the
+    left and the right rows of the pairs that can be compared.
+    """
+    key = 2 * both.groups("step", "worker", "name")[0] + both["side"]
+    rows = both.replacing({"key": key}).sorted(key, both["attempt"], both["seq"])
     # Whether a micro-batch's gradient is stored beside the step's last depends on the flush timer.
-    repeats = np.append(key[order][1:] == key[order][:-1], False)[: len(order)]
-    order = order[~(repeats & Labels(table["kind"]).among("gradient")[order])]
-    key = key[order]
-    turns = np.arange(len(key)) - np.searchsorted(key, key)
-    return table.take(order), key * most_turns + turns
+    rows = rows.take(~((np.diff(rows["key"], append=-1) == 0) & rows.of_kind("gradient")))
+    key = rows["key"]
+    turn = np.arange(len(rows)) - np.searchsorted(key, key)
+    partner = np.searchsorted(key, key + 1) + turn
+    is_paired = (rows["side"] == 0) & (partner < np.searchsorted(key, key + 2))
+    left, right = rows.take(is_paired), rows.take(partner[is_paired])
 
-
-def _texts(lists: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.binary_join(lists.cast(pa.list_(pa.string())), ",").fill_null("none")
-
-
-def _unequal(left: pa.ChunkedArray, right: pa.ChunkedArray) -> Flags:
-    """False where either is null."""
-    return np.asarray(pc.not_equal(left, right).fill_null(False).to_numpy(), bool)
-
-
-def _same_part(left: pa.Table, right: pa.Table) -> Flags:
-    """Runs of different world sizes cut a tensor into shards that cannot be compared."""
-    sharded: Flags = np.asarray(pc.or_(left["shard"].is_valid(), right["shard"].is_valid()), bool)
-    if not sharded.any():
-        return ~sharded
-    offsets = (_texts(pc.struct_field(table["shard"], "offsets")) for table in (left, right))
-    return ~(
-        sharded & (_unequal(*offsets) | _unequal(_texts(left["shape"]), _texts(right["shape"])))
+    # Runs of different world sizes cut a tensor into shards that cannot be compared.
+    same_part = (left["part"] == right["part"]) & (
+        (left["part"] == 0) | (left["shape"] == right["shape"])
     )
+    alike = same_part & (have_digests(left, right) | (left["counted"] & right["counted"]))
+    return rows, left.take(alike), right.take(alike)
 
 
-def _both_have(column: str, left: pa.Table, right: pa.Table) -> Flags:
-    return np.asarray(pc.and_(left[column].is_valid(), right[column].is_valid()), bool)
+def have_digests(left: Rows, right: Rows) -> Mask:
+    return np.asarray((left["digest"] != 0) & (right["digest"] != 0))
 
 
-def has_digests(left: pa.Table, right: pa.Table) -> Flags:
-    return _both_have("digest", left, right)
+def differences(left: Rows, right: Rows, tolerance: Tolerance | None) -> dict[str, Mask]:
+    """For each column, the pairs that differ in it. The most telling column comes first."""
 
+    def unequal(column: str) -> Mask:
+        """False where either is NaN, which stands for null."""
+        return np.asarray((left[column] < right[column]) | (left[column] > right[column]))
 
-def differences(left: pa.Table, right: pa.Table, tolerance: Tolerance | None) -> dict[str, Flags]:
-    """For each column, the pairs that differ in it; the most telling column first."""
-
-    def unequal(column: str) -> Flags:
-        return _unequal(left[column], right[column])
-
-    has_modes = ~(Labels(left["mode"]).among("GLOBAL") | Labels(right["mode"]).among("GLOBAL"))
-    strings = Labels(left["dtype"]).among("string") | Labels(right["dtype"]).among("string")
+    counted, digested = left["counted"] & right["counted"], have_digests(left, right)
+    strings = left.map("dtype", "string".__eq__) | right.map("dtype", "string".__eq__)
     exactly = strings | (tolerance is None)
     found = {
-        "mode": unequal("mode") & has_modes,
-        "shape": _unequal(_texts(left["shape"]), _texts(right["shape"])),
+        "mode": unequal("mode") & (left["mode"] != GLOBAL) & (right["mode"] != GLOBAL),
+        "shape": unequal("shape"),
         "dtype": unequal("dtype") & exactly,
-        **{column: unequal(column) for column in NONFINITE_COUNTS},
+        **{column: unequal(column) & counted for column in NONFINITE_COUNTS},
     }
-    undecided = unequal("digest") | ~has_digests(left, right)
+    undecided = (unequal("digest") | ~digested) & counted
     relative, absolute = tolerance or (0.0, 0.0)
     for column, scales in _SCALES.items():
-        scale = np.maximum.reduce([floats(table, s) for table in (left, right) for s in scales])
+        scale = np.maximum.reduce([rows[s] for rows in (left, right) for s in scales])
         with np.errstate(over="ignore", invalid="ignore"):
-            apart = np.abs(floats(left, column) - floats(right, column))
+            apart = np.abs(left[column] - right[column])
             noise = 0.0 if column in _EXACT else _SUMMING_ERROR * scale
             found[column] = undecided & (apart > np.maximum(absolute + relative * scale, noise))
     if tolerance is None:
         found.update({column: undecided & unequal(column) for column in (*_EXACT, "zero_count")})
-    return {**found, "digest": unequal("digest") & exactly}
+    return {**found, "digest": unequal("digest") & digested & exactly}

@@ -25,8 +25,27 @@ def _with_refresh(trials: _Trials, enabled: bool) -> Iterator[_Trials]:
 
 
 def no_refresh(trials: _Trials) -> AbstractContextManager[_Trials]:
+    """A block in which queries see no new data, so that their answers agree with one another.
+
+    Args:
+        trials: One trial, or a list of them.
+
+    Example:
+        >>> with no_refresh(trial):
+        ...     last_loss = trial.tensor("scalar/loss").value(trial.steps()[-1])
+    """
     return _with_refresh(trials, False)
 
 
 def refresh(trials: _Trials) -> AbstractContextManager[_Trials]:
+    """The opposite of `no_refresh`: a block in which queries pick up new data.
+
+    Args:
+        trials: One trial, or a list of them.
+
+    Example:
+        >>> with no_refresh(trial), refresh(trial):
+        ...     trial.dynamic_refresh
+        True
+    """
     return _with_refresh(trials, True)

@@ -2,130 +2,113 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 import numpy as np
-import pyarrow as pa
 
-from tevent.analysis import _names
-from tevent.analysis._rows import (
-    Labels,
-    counts,
-    floats,
-    with_names,
-)
-from tevent.config import _naming
-from tevent.trials._imported import NONFINITE_COUNTS, Flags
-from tevent.trials._index import Integers
+from tevent.analysis._loss_scaler import GRADIENT, OUTCOME, StepFlags
+from tevent.analysis._masks import Masks, is_gradient, may_be_masked
+from tevent.analysis._names import LOSS_SCALE
+from tevent.trials._fold import NEVER, Fold
+from tevent.trials._rows import NONFINITE_COUNTS, Mask, Rows
+from tevent.trials._run import Run, Steps
 
-# What a step holds, on any worker
-FAULT = 1  # a non-finite value that is neither a gradient nor possibly a mask
-GRADIENT = 2
-BAD_GRADIENT = 4
-INFINITE_GRADIENT = 8
-OUTCOME = 16  # a loss or gradient that the model computed, finite or not
-UPDATED = 32  # a loss scaler let an update through
-SKIPPED = 64
-
-SIGN_COLUMNS = ("name", "numel", "zero_count", *NONFINITE_COUNTS)
-SURVEYED_COLUMNS = ("step", "dtype", "max", *SIGN_COLUMNS)
-_MASK_KINDS = ("input", "output", "custom", "buffer", "parameter")
+SURVEYED_COLUMNS = ("step", "name", "kind", "dtype", "numel", "zero_count", *NONFINITE_COUNTS)
 
 
 class Signs:
     """What the counts of each row suggest."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self.name, kind = Labels(table["name"]), Labels(table["kind"])
-        nans, highs, lows = (counts(table, column) for column in NONFINITE_COUNTS)
-        numel, zeros = counts(table, "numel"), counts(table, "zero_count")
-        self.nonfinite: Flags = nans + highs + lows > 0
-        self.infinite: Flags = highs + lows > 0
-        self.outcome = kind.among("loss", "gradient")
-        self.gradient: Flags = kind.among(*_naming.GRADIENT_KINDS) | (
-            kind.among(*_naming.HAND_SAVED_KINDS) & self.name.where(_naming.names_a_gradient)
-        )
-        self.maybe_mask: Flags = (lows > 0) & (nans + highs == 0)
+    def __init__(self, rows: Rows) -> None:
+        spoilt, lows = rows.nonfinite(), rows["neginf_count"]
+        numel, zeros = rows["numel"], rows["zero_count"]
+        self.nonfinite: Mask = spoilt > 0
+        self.infinite: Mask = spoilt > rows["nan_count"]
+        self.maybe_mask: Mask = (lows > 0) & (lows == spoilt)
         if self.maybe_mask.any():
-            losses = kind.among("custom") & self.name.where(_naming.names_a_loss)
-            self.maybe_mask &= kind.among(*_MASK_KINDS) & ~self.gradient & ~losses
-        self.additive_mask: Flags = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
+            self.maybe_mask &= rows.where(may_be_masked)
+        self.additive_mask: Mask = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
         """Nothing but 0 and -inf."""
-        self.doubtful: Flags = self.maybe_mask & (~self.additive_mask | kind.among("parameter"))
-        self.partly_finite: Flags = nans + highs + lows < numel
-        self.plain: Flags = ~self.nonfinite & (zeros < numel)
-        """Finite, and not all zero: an additive mask is never so."""
+        self.doubtful: Mask = self.maybe_mask & (~self.additive_mask | rows.of_kind("parameter"))
+        """A mask that needs more to speak for it than its own values."""
+        self.plain: Mask = ~self.nonfinite & (zeros < numel)
+        """Finite, and not all zero, which an additive mask never is."""
+
+
+def note_masks(masks: Masks, rows: Rows, signs: Signs) -> None:
+    """`Masks.saw` for many rows at once."""
+    partly_finite = rows["neginf_count"] < rows["numel"]
+    _note_first_steps(masks.first_seen, rows)
+    _note_first_steps(masks.first_masked, rows.take(signs.maybe_mask & partly_finite))
+
+
+def _note_first_steps(firsts: dict[str, int], rows: Rows) -> None:
+    """Lowers each name's entry to the first step at which these rows hold it."""
+    lowest = Fold(np.minimum, NEVER)
+    lowest.add(rows["name"], rows["step"])
+    names = rows.source.names
+    for name, step in zip(names, lowest.first(len(names)).tolist(), strict=True):
+        if step < firsts.get(name, NEVER):
+            firsts[name] = step
 
 
 class Survey:
-    """Of one stretch between seams, from the step `start` to the step `last`."""
+    """Of the chosen names in one stretch between seams, from the step `start` to `last`."""
 
     def __init__(
-        self,
-        tables: Iterable[pa.Table],
-        is_chosen: Callable[[str], bool],
-        stretch: tuple[float, float],
+        self, run: Run, pieces: Iterable[Rows], is_chosen: Callable[[str], bool], stretch: Steps
     ) -> None:
-        self.is_chosen = is_chosen
+        self.run, self.is_chosen = run, is_chosen
         self.start, self.last = stretch
-        self.steps: dict[int, int] = defaultdict(int)
-        """The flags above."""
-        self.scales: dict[int, float] = {}
+        self.flags, self.masks = StepFlags(), Masks()
         self.suggests_scaler = False
         """Whether there is a float16 tensor or a logged loss scale."""
-        self.first_seen: dict[str, int] = {}
-        self.first_masked: dict[str, int] = {}
-        """The first step at which a name held -inf beside finite values, and nothing worse."""
-        self.first_doubtful: dict[str, int] = {}
-        self.first_plain: dict[str, int] = {}
         self.uncounted_rows = 0
-        for table in tables:
-            self._add(with_names(table, is_chosen))
-        for name, onset in self.first_masked.items():
+        self._first_doubtful: dict[str, int] = {}
+        self._first_plain: dict[str, int] = {}
+        for rows in pieces:
+            self._add(rows.take(rows.map("name", is_chosen)).without_captures())
+        for name, onset in self.masks.first_masked.items():
             if self.was_plain(name, onset):
-                self.first_doubtful[name] = min(onset, self.first_doubtful.get(name, onset))
+                self._first_doubtful[name] = min(onset, self._first_doubtful.get(name, onset))
 
-    def _add(self, table: pa.Table) -> None:
-        signs, steps, values = Signs(table), counts(table, "step"), floats(table, "max")
-        verdicts, scales = (
-            signs.name.among(_names.STEP_SKIPPED),
-            signs.name.among(_names.LOSS_SCALE),
-        )
-        for flag, rows in (
-            (FAULT, signs.nonfinite & ~signs.gradient & ~signs.maybe_mask),
-            (GRADIENT, signs.gradient),
-            (BAD_GRADIENT, signs.gradient & signs.nonfinite),
-            (INFINITE_GRADIENT, signs.gradient & signs.infinite),
-            (OUTCOME, signs.outcome),
-            (UPDATED, verdicts & (values == 0)),
-            (SKIPPED, verdicts & (values > 0)),
-        ):
-            for step in table["step"].filter(rows).unique().to_pylist():
-                self.steps[step] |= flag
-        self.scales.update(zip(steps[scales].tolist(), values[scales].tolist(), strict=True))
-        dtypes = Labels(table["dtype"])
-        self.suggests_scaler |= bool(scales.any()) or "float16" in dtypes.distinct
-        self.uncounted_rows += table["nan_count"].null_count - int(dtypes.among("string").sum())
-        _lower(self.first_seen, signs.name, steps, np.ones(len(steps), bool))
-        _lower(self.first_masked, signs.name, steps, signs.maybe_mask & signs.partly_finite)
-        _lower(self.first_doubtful, signs.name, steps, signs.doubtful)
-        _lower(self.first_plain, signs.name, steps, signs.plain)
+    def _add(self, rows: Rows) -> None:
+        signs, gradient = Signs(rows), rows.where(is_gradient)
+        fault = signs.nonfinite & ~gradient & ~signs.maybe_mask
+        self.flags.add(rows, fault, gradient, gradient & signs.nonfinite, gradient & signs.infinite)
+        self.suggests_scaler |= bool(rows.named(LOSS_SCALE)) or "float16" in rows.distinct("dtype")
+        self.uncounted_rows += int((~rows["counted"] & rows.map("dtype", "string".__ne__)).sum())
+        note_masks(self.masks, rows, signs)
+        _note_first_steps(self._first_doubtful, rows.take(signs.doubtful))
+        _note_first_steps(self._first_plain, rows.take(signs.plain))
 
     def was_plain(self, name: str, before: float) -> bool:
-        """If so, its 0 and -inf make no additive mask: log([1, 0]) gives them too."""
-        return self.first_plain.get(name, before) < before
+        """Whether it held ordinary values earlier. If so, 0 and -inf do not prove an additive
+        mask, since log([1, 0]) gives them too."""
+        return self._first_plain.get(name, before) < before
 
-    def has(self, step: int, flag: int) -> bool:
-        return bool(self.steps.get(step, 0) & flag)
+    def first_stray_step(self, end: float) -> int | None:
+        """The first step before `end` at which a tensor held a -inf that is no mask's."""
+        for name, onset in sorted(self._first_doubtful.items(), key=lambda item: item[1]):
+            if onset < end and not self.is_mask(name, end):
+                return onset
+        return None
 
-
-def _lower(firsts: dict[str, int], labels: Labels, steps: Integers, rows: Flags) -> None:
-    if not rows.any():
-        return
-    never = np.iinfo(np.int64).max
-    lowest = np.full(len(labels.distinct), never)
-    np.minimum.at(lowest, labels.codes[rows], steps[rows])
-    for name, step in zip(labels.distinct, lowest.tolist(), strict=True):
-        if step < firsts.get(name, never):
-            firsts[name] = step
+    def is_mask(self, name: str, end: float) -> bool:
+        """Judges a tensor's -inf with hindsight, by what the steps before `end` show."""
+        from_start = self.masks.from_start(name) and self.masks.first_seen[name] < end
+        if from_start and not self.was_plain(name, end):
+            return True
+        rows = self.run.read(SURVEYED_COLUMNS, [name], (self.start, min(end - 1, self.last)))
+        steps = rows["step"]
+        masked = np.unique(steps[Signs(rows).maybe_mask])
+        # Parameters and buffers do not depend on the batch, so their masks do not come and go.
+        if not len(masked) or rows.of_kind("parameter", "buffer").any():
+            return False
+        between = np.unique(steps[(steps >= masked[0]) & (steps <= masked[-1])])
+        comes_and_goes = len(masked) > 1 and (from_start or len(between) > len(masked))
+        # A finite loss leaves the backward pass in doubt, until the next step has gone well too.
+        return comes_and_goes or any(
+            self.flags[step] & OUTCOME and (step + 1 < end or self.flags[step] & GRADIENT)
+            for step in masked.tolist()
+        )

@@ -13,7 +13,7 @@ from tevent.config._modes import ALLOWED_MODE_NAMES, ModeKeys
 from tevent.config._spelling import did_you_mean
 
 if TYPE_CHECKING:
-    from tevent.trials._overview import Subset
+    from tevent.trials._run import Subset
     from tevent.trials.trial import Trial
 
 # The statistics columns, listed here so that --help need not load the core.
@@ -42,7 +42,7 @@ def chosen_subset(
     regex: Sequence[str] = (),
     collection: str | None = None,
 ) -> Subset:
-    from tevent.trials._overview import Subset
+    from tevent.trials._run import Subset
 
     if worker is not None and worker not in trial.workers():
         raise CannotRun(f"the run has no worker {worker!r}{did_you_mean(worker, trial.workers())}")

@@ -16,13 +16,13 @@ from tevent._default_names import default_file, stamp_of
 from tevent._extras import require
 from tevent.analysis._names import Patterns, chooser
 from tevent.analysis._refreshing import no_refresh
-from tevent.analysis._rows import snapshot
 from tevent.exceptions import SMDebugValueError
 from tevent.report._catalog import Catalog
 from tevent.report._thinning import Cells, spans_within
 from tevent.rules._judgement import Judgement
 from tevent.rules._run_check import explain
 from tevent.trials import Trial
+from tevent.trials.trial import run_of
 
 PAGE_BYTES = 14_500_000
 _RULES, _FIRINGS_OF_A_RULE, _MESSAGE_CHARACTERS = 50, 20, 500
@@ -35,15 +35,32 @@ def write_report(
     *,
     regex: Patterns = None,
 ) -> Path:
-    """Replaces the file at `path`. Without one it writes report.html, or report-2.html and so on
-    if that is another run's. `regex` chooses the tensors that are drawn beside the losses."""
+    """Writes one HTML file that works offline: findings, losses, heat maps and every tensor.
+
+    Args:
+        trials: One run, or several to overlay.
+        path: The local file to write or replace. None writes report.html, or report-2.html and so
+            on if that is another run's.
+        regex: Patterns of the names that are drawn beside the losses. Findings cover all names.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        SMDebugValueError: If `path` is a folder or a URL, or no name matches `regex`.
+        ModuleNotFoundError: If the `report` extra is not installed.
+
+    Example:
+        >>> write_report(trial, "demo.html").name
+        'demo.html'
+    """
     require("plotly", "report")
     from plotly.offline import get_plotlyjs
 
     trials = (
         [trials] if isinstance(trials, str) or not isinstance(trials, Iterable) else list(trials)
     )
-    readers, is_chosen = list(map(snapshot, trials)), chooser(regex)
+    stored, is_chosen = [run_of(trial).refresh() for trial in trials], chooser(regex)
     if not trials:
         raise SMDebugValueError("a report needs at least one run")
     if path is None:
@@ -51,7 +68,7 @@ def write_report(
             return write_report(trials, name, regex=regex)
     target = _checked_target(path)
 
-    catalogs = [Catalog(reader, is_chosen) for reader in readers]
+    catalogs = [Catalog(run, is_chosen) for run in stored]
     names = (series.name for catalog in catalogs for series in catalog.series)
     if regex is not None and not any(map(is_chosen, names)):
         raise SMDebugValueError(f"no tensor matches {regex!r}")
@@ -62,14 +79,14 @@ def write_report(
     scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
     room = PAGE_BYTES - len(_page(scripts, runs))
     spans = spans_within(catalogs, room)
-    for run, reader, catalog in zip(runs, readers, catalogs, strict=True):
-        run.update(Cells(reader, catalog, spans, set(run["masks"])).document())
+    for run, found, catalog in zip(runs, findings, catalogs, strict=True):
+        run.update(Cells(catalog, spans, set(run["masks"]), found.facts["workers"]).document())
     target.write_bytes(_page(scripts, runs))
     return target
 
 
 def _checked_target(path: str | os.PathLike[str]) -> Path:
-    """Fails before the long work, and not after it."""
+    """Refuses a path that cannot be written, before the long work begins."""
     if "://" in os.fspath(path):
         raise SMDebugValueError(f"a report is written to a local file, and {path} is a URL")
     target = Path(path).expanduser()
@@ -82,7 +99,10 @@ def _checked_target(path: str | os.PathLike[str]) -> Path:
 def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
     facts, first = found.facts, found.examination.first
     namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
-    rules, is_open = found.by_rule(), found.gaps() or found.examination.uncounted_rows
+    rules, is_open = (
+        found.by_rule(),
+        found.gaps() or found.examination.uncounted_rows or found.examination.unsettled,
+    )
     return {
         "name": facts["name" if len(namesakes) == 1 else "path"],
         "status": facts["status"],

@@ -9,26 +9,23 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from tevent._store.read.reader import RunReader
-from tevent.analysis._rows import counts, floats, scan
-from tevent.report._catalog import KEY_COLUMNS, Catalog
-from tevent.trials._imported import NONFINITE_COUNTS
+from tevent.report._catalog import Catalog
+from tevent.trials._fold import NEVER, Fold
 from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
+from tevent.trials._rows import NONFINITE_COUNTS, Rows, rank_order
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
 _SERIES_BYTES = 90  # of JSON, besides its name
 _MOST_SPANS, _MOST_CURVE_SPANS, _CURVE_DETAIL = 1000, 2000, 10
 _MOST_CELLS_IN_MEMORY = 1 << 20
-_NEVER = np.iinfo(np.int64).max
 
 
 def spans_within(catalogs: Sequence[Catalog], budget: float) -> int:
     """The most spans of steps for which all the runs' cells fit in `budget` bytes; at least 1."""
-    series = [(s, catalog) for catalog in catalogs for s in catalog.series if s.is_chosen]
+    series = [(s, catalog) for catalog in catalogs for s in catalog.series]
     budget -= sum(_SERIES_BYTES + 2 * len(ascii(s.name)) for s, _ in series)
     lengths = [(min(s.rows, len(catalog.steps[s.is_curve])), s.is_curve) for s, catalog in series]
     # A span's first and last step take no more room than a cell.
@@ -46,7 +43,7 @@ def _curve_spans(spans: int) -> int:
 
 
 class _Spans:
-    """Each holds the same number of recorded steps."""
+    """Cuts the recorded steps into at most `most` spans, each with the same number of them."""
 
     def __init__(self, steps: Integers, most: int) -> None:
         stride = math.ceil(len(steps) / most) or 1
@@ -60,70 +57,72 @@ class _Spans:
 
 
 class Cells:
-    """`masks` names the tensors whose -inf is deliberate, and is not marked."""
+    """The cells of one run. `masks` names the tensors whose -inf is deliberate, and not marked."""
 
     def __init__(
-        self, reader: RunReader, catalog: Catalog, spans: int, masks: Collection[str]
+        self, catalog: Catalog, spans: int, masks: Collection[str], workers: Collection[str]
     ) -> None:
-        self._catalog = catalog
+        self._series, self._masks = catalog.series, masks
+        self._ranks = {worker: at for at, worker in enumerate(sorted(workers, key=rank_order))}
         self._spans = {
             True: _Spans(catalog.steps[True], _curve_spans(spans)),
             False: _Spans(catalog.steps[False], spans),
         }
-        series = catalog.series
-        self._chosen = np.array([s.is_chosen for s in series], bool)
-        self._curves = np.array([s.is_curve for s in series], bool)
-        self._masks = np.array([s.name in masks for s in series], bool)
-        lengths = [len(self._spans[s.is_curve].first) * s.is_chosen for s in series]
-        self._starts = np.cumsum([0, *lengths])
+        lengths, self._curves, self._first_steps = np.zeros((3, catalog.numbers), np.int64)
+        for series in catalog.series:
+            lengths[series.number] = len(self._spans[series.is_curve].first)
+            self._curves[series.number] = series.is_curve
+            self._first_steps[series.number] = series.first_step
+        self._starts = np.append(0, np.cumsum(lengths))
         size = self._starts[-1]
         self._lows = {name: np.full(size, np.nan) for name in ("rms", "mean", "min")}
         self._highs = {name: np.full(size, np.nan) for name in ("rms", "mean", "max", "zeros")}
         self._marks = np.zeros(size, np.uint8)
-        self._peak, self._peak_step = np.full(size, -1.0), np.full(size, _NEVER)
-        columns = ["step", "numel", "zero_count", "mean", "std", "min", "max", *NONFINITE_COUNTS]
-        for table in scan(reader, [*KEY_COLUMNS, *columns]):
-            self._add(table)
+        self._peak, self._peak_step = np.full(size, -1.0), np.full(size, NEVER)
+        self._first_rows = Fold(np.minimum, NEVER)
+        """Each series' first row within its first step: the worker's rank, then `seq`."""
+        columns = ["worker", "seq", "numel", "zero_count", "mean", "std", "min", "max"]
+        for rows, numbers in catalog.scan([*columns, *NONFINITE_COUNTS]):
+            self._add(rows, numbers)
 
-    def _add(self, table: pa.Table) -> None:
-        numbers, codes = self._catalog.numbers(table)
-        series = numbers[codes]
-        if not (chosen := self._chosen[series]).all():
-            table, series = table.filter(chosen), series[chosen]
-        steps = counts(table, "step")
+    def _add(self, rows: Rows, series: Integers) -> None:
+        steps = rows["step"]
         span = np.where(self._curves[series], *(self._spans[c].index(steps) for c in (True, False)))
         cells = self._starts[series] + span
+        if first := rows.take(is_first := steps == self._first_steps[series]):
+            ranks = first.map("worker", lambda worker: self._ranks.get(worker, 0), int)
+            self._first_rows.add(series[is_first], (ranks << 44) + first["seq"])
 
-        values = {name: floats(table, name) for name in ("mean", "min", "max")}
-        values["rms"] = np.hypot(values["mean"], floats(table, "std"))
-        values["zeros"] = counts(table, "zero_count") / np.maximum(counts(table, "numel"), 1)
+        rms, zeros = np.hypot(rows["mean"], rows["std"]), rows["zero_count"]
+        rows = rows.replacing({"rms": rms, "zeros": zeros / np.maximum(rows["numel"], 1)})
         for extremes, fold in ((self._lows, np.fmin), (self._highs, np.fmax)):
             for name, folded in extremes.items():
-                fold.at(folded, cells, values[name])
+                fold.at(folded, cells, rows[name])
 
-        nans, highs, lows = (counts(table, column) > 0 for column in NONFINITE_COUNTS)
-        lows &= ~self._masks[series]
-        for bit, rows in enumerate((nans, highs, lows)):
-            self._marks[cells[rows]] |= 1 << bit
-        self._place_peaks(cells, steps, np.where(nans | highs | lows, np.inf, values["rms"]))
+        nans, highs, lows = (rows[column] > 0 for column in NONFINITE_COUNTS)
+        lows &= ~rows.map("name", self._masks.__contains__)
+        for bit, marked in enumerate((nans, highs, lows)):
+            self._marks[cells[marked]] |= 1 << bit
+        self._place_peaks(cells, steps, np.where(nans | highs | lows, np.inf, rms))
 
     def _place_peaks(self, cells: Integers, steps: Integers, heights: Floats) -> None:
         """A cell is drawn at its first non-finite step, or else at that of its largest RMS."""
         before = self._peak[cells]
         np.fmax.at(self._peak, cells, heights)
         peaks = self._peak[cells]
-        self._peak_step[cells[peaks > before]] = _NEVER
+        self._peak_step[cells[peaks > before]] = NEVER
         np.minimum.at(self._peak_step, cells[heights == peaks], steps[heights == peaks])
 
     def document(self) -> dict[str, Any]:
-        """The series in order of execution. Each has a run of the cells, without its empty ones."""
-        filled = self._peak_step != _NEVER
+        """What data.js decodes: the series in order of execution, and the cells that are filled."""
+        filled = self._peak_step != NEVER
         offsets = np.append(0, np.cumsum(filled))[self._starts].tolist()
+        first_rows = self._first_rows.first(len(offsets))
         listed = [
             {"name": s.name, "mode": s.mode, "kind": s.kind, "loss": s.is_loss}
-            | {"curve": s.is_curve, "from": offsets[at], "to": offsets[at + 1]}
-            for at, s in sorted(enumerate(self._catalog.series), key=lambda entry: entry[1].first)
-            if offsets[at] < offsets[at + 1]
+            | {"curve": s.is_curve, "from": offsets[s.number], "to": offsets[s.number + 1]}
+            for s in sorted(self._series, key=lambda s: (s.first_step, first_rows[s.number]))
+            if offsets[s.number] < offsets[s.number + 1]
         ]
         drawn = {entry["name"] for entry in listed}
         numbers = {
@@ -132,12 +131,12 @@ class Cells:
             for name, values in extremes.items()
             if name != "zeros"
         }
-        # Half per cents. Only a tensor of nothing but zeros reaches 100, and only one without 0.
+        # In half per cents, rounded so that 100% means all zeros, and 0% means none.
         zeros = self._highs["zeros"][filled]
         halves = np.clip(np.rint(zeros * 200), zeros > 0, 200 - (zeros < 1))
         return {
             "series": listed,
-            "undrawn": len({s.name for s in self._catalog.series if s.is_chosen} - drawn),
+            "undrawn": len({s.name for s in self._series} - drawn),
             "spans": {
                 label: {"first": spans.first.tolist(), "last": spans.last.tolist()}
                 for label, spans in zip(("curves", "tensors"), self._spans.values(), strict=True)
@@ -150,7 +149,8 @@ class Cells:
 
 
 def _upper_halves(values: Floats) -> NDArray[np.uint32]:
-    """Six digits and all of float64's range, which an exploding tensor may need, in four bytes."""
+    """The upper four bytes of each float64. They keep six digits, and the whole range, which an
+    exploding tensor may need."""
     bits = values.view(np.uint64)
     rounded = np.where(np.abs(values) < 1e308, bits + np.uint64(1 << 31), bits)
     return (rounded >> np.uint64(32)).astype("<u4")

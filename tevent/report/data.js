@@ -1,5 +1,5 @@
 "use strict";
-// Decodes what thinning.py wrote, and holds what all parts of the page share.
+// Decodes what _thinning.py wrote, and holds what all parts of the page share.
 
 const RUN_COLOURS = ["#2f74e0", "#ee8412", "#12a17a", "#9a5bd6", "#8c6d4f", "#19a9c9", "#9aa316", "#6b7686"];
 const MARK_NAMES = ["NaN", "+Inf", "-Inf"];

@@ -17,13 +17,9 @@ _HOOKS_OWN = re.compile(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)")
 
 
 def are_telling(rows: Rows) -> Mask:
-    """Losses and tensors. Other scalars, such as a learning rate, are saved at every step and say
-    nothing of the model."""
-    scalars = rows.of_kind("scalar")
-    losses = [
-        c for c in np.unique(rows["name"][scalars]) if is_loss(rows.source.names[c], "scalar")
-    ]
-    return ~scalars | np.isin(rows["name"], losses)
+    """Marks the losses and tensors. Other scalars, such as a learning rate, are saved at every
+    step and say nothing of the model."""
+    return ~rows.of_kind("scalar") | rows.where(is_loss)
 
 
 def unwatched(trial: Trial, first: int, last: int) -> str | None:
@@ -46,7 +42,11 @@ def unwatched(trial: Trial, first: int, last: int) -> str | None:
 
 
 class Coverage:
-    """Follows the rows that a built-in rule selects."""
+    """Follows the rows that a built-in rule selects, to tell whether "healthy" would be earned.
+
+    `judges_nonfinite` says that a tensor with NaN or Inf still gets a verdict from the rule, and
+    `takes_all` that the rule selects every tensor.
+    """
 
     def __init__(self, judges_nonfinite: bool, takes_all: bool) -> None:
         self._judges_nonfinite, self._takes_all = judges_nonfinite, takes_all
@@ -57,8 +57,9 @@ class Coverage:
 
     def add(self, rows: Rows) -> None:
         telling = rows.take(are_telling(rows))
-        own = [c for c in np.unique(rows["name"]) if _HOOKS_OWN.fullmatch(rows.source.names[c])]
-        others = rows.take(~np.isin(rows["name"], own)) if self._takes_all else rows
+        others = rows
+        if self._takes_all:
+            others = rows.take(rows.map("name", lambda name: not _HOOKS_OWN.fullmatch(name)))
         for is_telling, some in ((True, telling), (False, others)):
             for trains, steps in ((True, some.training()["step"]), (False, some["step"])):
                 if len(steps):
@@ -84,6 +85,7 @@ class Coverage:
                     self._spoilt[names[code], mode] = since
 
     def doubt(self, trial: Trial) -> str | None:
+        """Why the rule saw too little to speak for the run, if it did."""
         if not self._spans:
             return "only the learning rate or the loss scale was saved" if self._takes_all else None
         first, last = self._spans[max(self._spans)]

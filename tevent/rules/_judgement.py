@@ -113,11 +113,11 @@ class Judgement:
                 yield f"{rule.rule_name} could not judge the run: {ledger.error or ledger.lack}"
 
     def limits(self, with_rules: bool = True) -> list[str]:
-        """The gaps, and the seams. `with_rules=False` leaves out the gaps of single rules."""
+        """The gaps, seams and open ends. `with_rules=False` leaves out the gaps of single rules."""
         limits = self.gaps() if with_rules else self._unread()
         if seams := self.facts.get("seams"):
             limits.append(f"No rule judges across the seam {_descriptions.seams(seams)}.")
-        return limits
+        return [*limits, *self.examination.unsettled]
 
     def nothing_to_blame(self) -> str:
         """What to say if the examination found no first tensor."""

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from tevent.trials._overview import TensorOverview
+from typing import Any
 
 Row = Mapping[str, Any]
 
@@ -68,7 +65,7 @@ def _is_its_mean(row: Row) -> bool:
 
 
 def history_columns(rows: Sequence[Row]) -> list[str]:
-    """Without those that would say the same on every line."""
+    """The columns to list for these rows: not those that would be the same on every line."""
     varying = [c for c in ("worker", "dtype", "shape") if any(r[c] != rows[0][c] for r in rows)]
     modes = ["mode", "mode_step"] if any(row["mode"] != "GLOBAL" for row in rows) else []
     if all(map(_is_its_mean, rows)):
@@ -81,13 +78,16 @@ def firing(found: Row) -> str:
     return f"{found['rule']} fired at step {found['step']}: {found['message']}"
 
 
-def seams(steps: Sequence[int]) -> str:
-    where = f"{'step' if len(steps) == 1 else 'steps'} {some(list(map(str, steps)))}"
-    return f"at {where}, where a restart was not told its step"
+def steps(numbers: Sequence[int]) -> str:
+    return f"{'step' if len(numbers) == 1 else 'steps'} {some(list(map(str, numbers)))}"
+
+
+def seams(numbers: Sequence[int]) -> str:
+    return f"at {steps(numbers)}, where a restart was not told its step"
 
 
 def run_lines(facts: Row) -> dict[str, str]:
-    """From `run_facts`."""
+    """The lines that head `tevent ls`, by their labels, from what `run_facts` gave."""
     status = facts["status"] + (f" ({facts['error']})" if facts["error"] else "")
     if facts["attempts"] > 1:
         status += f", {facts['attempts']} attempts"
@@ -112,10 +112,3 @@ def run_lines(facts: Row) -> dict[str, str]:
         later = f" (and {len(firings) - 1:,} more)" if len(firings) > 1 else ""
         lines["rules"] = firing(firings[0]) + later
     return lines
-
-
-def tensors_line(tensors: Sequence[TensorOverview]) -> str:
-    line = f"{len(tensors):,}, in {counted(sum(tensor.rows for tensor in tensors), 'row')}"
-    if firsts := [t.first_nonfinite_step for t in tensors if t.first_nonfinite_step is not None]:
-        line += f"; {len(firsts):,} with NaN or Inf, first at step {min(firsts)}"
-    return line

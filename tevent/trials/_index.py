@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 
 from tevent._store.read.reader import RunReader
 from tevent.config._modes import ModeKeys
+from tevent.trials._rows import MODES
 
 Integers = NDArray[np.int64]
 
-# GLOBAL comes first, so that of two rows of one step, one in a real mode decides the step's mode.
-MODES = (ModeKeys.GLOBAL, ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
 POSITION_COLUMNS = ("step", "mode", "mode_step", "writer", "seq")
+_MODE_NAMES = [mode.name for mode in MODES]
 
 
 def _codes(column: pa.ChunkedArray, labels: Sequence[str]) -> Integers:
@@ -24,18 +25,9 @@ def _codes(column: pa.ChunkedArray, labels: Sequence[str]) -> Integers:
     return np.asarray(codes.fill_null(0).to_numpy(), np.int64)
 
 
-def _mode_codes(table: pa.Table) -> Integers:
-    return _codes(table["mode"], [mode.name for mode in MODES])
-
-
 def _last_of_each(keys: Integers) -> NDArray[np.bool_]:
-    """For sorted keys."""
+    """Marks the last of each run of equal keys."""
     return np.append(keys[1:] != keys[:-1], True)[: len(keys)]
-
-
-def may_be_sharded(reader: RunReader) -> bool:
-    """Saves reading the `shard` column of a run that had one process."""
-    return any(writer.start.world_size > 1 for writer in reader.roster.writers.values())
 
 
 class _Growing:
@@ -54,20 +46,21 @@ class _Growing:
         self.columns = self._room[:, :total]
 
     def is_followed_by(self, more: Integers) -> bool:
-        """Whether its first column stays strictly ascending."""
+        """Whether the first column would still be strictly ascending with `more` added."""
         return not (self.columns.size and more.size) or bool(self.columns[0, -1] < more[0, 0])
 
 
-class Follower:
+class _Follower:
     """Hands out each visible row once, or all of them anew when a restart has hidden some."""
 
     def __init__(self, reader: RunReader, columns: Sequence[str], name: str | None = None) -> None:
         self._reader, self._columns = reader, columns
         self._names = None if name is None else [name]
         self._seen: dict[str, int] = {}
-        self._generation = reader.generation
+        self._generation = -1
 
     def must_start_over(self, anyway: bool = False) -> bool:
+        """True at the first call too. The caller then forgets what it was handed."""
         if self._generation == self._reader.generation and not anyway:
             return False
         self._seen, self._generation = {}, self._reader.generation
@@ -81,13 +74,14 @@ class Follower:
 
 
 class NameIndex:
+    """The names that hold any row."""
+
     def __init__(self, reader: RunReader) -> None:
-        self._follower = Follower(reader, ["name"])
-        self._names: set[str] = set()
+        self._follower = _Follower(reader, ["name"])
 
     def names(self) -> set[str]:
         if self._follower.must_start_over():
-            self._names = set()
+            self._names: set[str] = set()
         for table in self._follower.new_rows():
             self._names.update(table["name"].unique().to_pylist())
         return self._names
@@ -97,15 +91,20 @@ class StepIndex:
     """The steps that hold any row, in order, as three arrays of one length."""
 
     def __init__(self, reader: RunReader) -> None:
-        self._follower = Follower(reader, ["step", "mode", "mode_step"])
-        self._known = _Growing(np.empty((3, 0), np.int64))
+        self._follower = _Follower(reader, ["step", "mode", "mode_step"])
 
     def update(self) -> StepIndex:
         if self._follower.must_start_over():
             self._known = _Growing(np.empty((3, 0), np.int64))
         pieces = [
             self._distinct(
-                np.stack([t["step"].to_numpy(), _mode_codes(t), t["mode_step"].to_numpy()])
+                np.stack(
+                    [
+                        t["step"].to_numpy(),
+                        _codes(t["mode"], _MODE_NAMES),
+                        t["mode_step"].to_numpy(),
+                    ]
+                )
             )
             for t in self._follower.new_rows()
         ]
@@ -142,26 +141,37 @@ class StepIndex:
 
 
 class Positions:
-    """Where some rows of one tensor lie, and which of them answers for each step."""
+    """Where the rows of one tensor lie, and which of them answers for each step."""
 
-    def __init__(self, reader: RunReader, table: pa.Table) -> None:
-        writers = list(reader.roster.writers.values())
-        self.writer_ids = [writer.start.writer for writer in writers]
-        self.worker_names = sorted({writer.start.worker for writer in writers})
-        workers = [self.worker_names.index(writer.start.worker) for writer in writers]
-        self._worker_of = np.array(workers, np.int64)
-        self._rows = _Growing(np.empty((6, 0), np.int64))
-        self._answers: dict[tuple[ModeKeys, str | None], _Growing] = {}
-        self.extend(table)
+    def __init__(self, reader: RunReader, name: str) -> None:
+        self._reader, self._name = reader, name
+        self._follower = _Follower(reader, POSITION_COLUMNS, name)
+        self._writer_ids: list[str] = []
+
+    def update(self) -> Positions:
+        writers = self._reader.roster.writers
+        if self._follower.must_start_over(anyway=self._writer_ids != list(writers)):
+            self._writer_ids = list(writers)
+            self._worker_names = sorted({writer.start.worker for writer in writers.values()})
+            workers = [self._worker_names.index(w.start.worker) for w in writers.values()]
+            self._worker_of = np.array(workers, np.int64)
+            self._rows = _Growing(np.empty((6, 0), np.int64))
+            self._answers: dict[tuple[ModeKeys, str | None], _Growing] = {}
+        if pieces := list(self._follower.new_rows()):
+            self.extend(pa.concat_tables(pieces))
+        return self
+
+    @property
+    def step(self) -> Integers:
+        """The global step of each row."""
+        return np.asarray(self._rows.columns[0])
 
     def extend(self, table: pa.Table) -> None:
         """Adds rows of the same writers. Earlier rows keep their indexes."""
-        first, writer = self._rows.columns.shape[1], _codes(table["writer"], self.writer_ids)
+        first, writer = len(self.step), _codes(table["writer"], self._writer_ids)
         numbers = (table[column].to_numpy() for column in ("step", "mode_step", "seq"))
-        self._rows.extend(np.stack([*numbers, _mode_codes(table), writer, self._worker_of[writer]]))
-        columns: list[Integers] = list(self._rows.columns)
-        self.step, self._mode_step, self.seq, self._mode, self.writer, self.worker = columns
-        self._latest: Integers | None = None
+        modes = _codes(table["mode"], _MODE_NAMES)
+        self._rows.extend(np.stack([*numbers, modes, writer, self._worker_of[writer]]))
         for key, known in list(self._answers.items()):
             if known.is_followed_by(new := self._answers_from(first, *key)):
                 known.extend(new)
@@ -177,14 +187,15 @@ class Positions:
         return steps, rows
 
     def _answers_from(self, first: int, mode: ModeKeys, worker: str | None) -> Integers:
-        rows = np.arange(first, len(self.step))
+        steps, mode_steps, seqs, modes, writers, workers = self._rows.columns
+        rows = np.arange(first, len(steps))
         if mode is not ModeKeys.GLOBAL:
-            rows = rows[self._mode[rows] == MODES.index(mode)]
+            rows = rows[modes[rows] == MODES.index(mode)]
         if worker is not None:
-            known = worker in self.worker_names
-            rows = rows[self.worker[rows] == (self.worker_names.index(worker) if known else -1)]
-        keys = self.step if mode is ModeKeys.GLOBAL else self._mode_step
-        rows = rows[np.lexsort((self.seq[rows], self.writer[rows], -self.worker[rows], keys[rows]))]
+            known = worker in self._worker_names
+            rows = rows[workers[rows] == (self._worker_names.index(worker) if known else -1)]
+        keys = steps if mode is ModeKeys.GLOBAL else mode_steps
+        rows = rows[np.lexsort((seqs[rows], writers[rows], -workers[rows], keys[rows]))]
         rows = rows[_last_of_each(keys[rows])]
         return np.stack([keys[rows], rows])
 
@@ -193,33 +204,11 @@ class Positions:
         at = np.searchsorted(steps, step)
         return int(rows[at]) if at < len(steps) and steps[at] == step else None
 
-    def peers(self, rows: Integers) -> list[Integers]:
-        """For each of these, the last row of every worker at its step, in the workers' order."""
-        if self._latest is None:
-            order = np.lexsort((self.seq, self.writer, self.worker, self.step))
-            keys = self.step[order] * len(self.worker_names) + self.worker[order]
-            self._latest = order[_last_of_each(keys)]
-        steps = self.step[self._latest]
-        starts, ends = (np.searchsorted(steps, self.step[rows], s) for s in ("left", "right"))
-        return [self._latest[start:end] for start, end in zip(starts, ends, strict=True)]
+    def peers(self, row: int) -> dict[str, int]:
+        """The last row of each worker at the step of this one, in alphabetical order."""
+        found = {w: self.find(self.step[row], ModeKeys.GLOBAL, w) for w in self._worker_names}
+        return {worker: at for worker, at in found.items() if at is not None}
 
-    def workers_at(self, row: int) -> list[str]:
-        """Of all rows at the step of this one."""
-        codes = np.unique(self.worker[self.step == self.step[row]])
-        return [self.worker_names[code] for code in codes]
-
-
-class TensorIndex:
-    def __init__(self, reader: RunReader, name: str) -> None:
-        self._reader = reader
-        self._follower = Follower(reader, POSITION_COLUMNS, name)
-        self._empty = reader.table(POSITION_COLUMNS, names=[], steps=(0, -1))
-        self._positions = Positions(reader, self._empty)
-
-    def positions(self) -> Positions:
-        has_other_writers = self._positions.writer_ids != list(self._reader.roster.writers)
-        if self._follower.must_start_over(anyway=has_other_writers):
-            self._positions = Positions(self._reader, self._empty)
-        if pieces := [table for table in self._follower.new_rows() if table.num_rows]:
-            self._positions.extend(pa.concat_tables(pieces))
-        return self._positions
+    def read(self, row: int, columns: Sequence[str]) -> dict[str, Any]:
+        _, _, seq, _, writer, _ = self._rows.columns[:, row].tolist()
+        return self._reader.row(self._writer_ids[writer], seq, self._name, columns)

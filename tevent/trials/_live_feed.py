@@ -3,135 +3,112 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from tevent._store.format import CAPTURE
-from tevent._store.records import RUNNING
 from tevent.config._collection import CollectionKeys
 from tevent.config._patterns import checked_patterns
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import TeventWarning
-from tevent.trials._imported import (
-    Flags,
-    are_nonfinite,
-    statistic_of,
-    tracked_columns,
-    tracked_of,
-)
-from tevent.trials._overview import run_error, saved_steps
+from tevent.trials._overview import tracked, tracked_columns
 from tevent.trials._polling import Patience
+from tevent.trials._rows import Rows
+from tevent.trials._run import CAPTURE, RUNNING, Run
 
-if TYPE_CHECKING:
-    from tevent.trials.trial import Trial
-
-News = dict[str, Any]
+Event = dict[str, Any]
+"""A line of `tevent tail --json`. Its "event" is "step", "firing", "restart" or "end"."""
 
 _PLACE = ("step", "mode", "mode_step", "worker")
-_ORDER = ("attempt", "step", "worker", "seq")
 
 
-def follow(
-    trial: Trial, regex: Sequence[str], statistic: str | None, backlog: int
-) -> Iterator[News]:
-    """Ends with the run. Rows are told as they are stored, so a step may come in two parts."""
-    with trial._reader.folder.patience():
-        yield from _news(trial, regex, statistic, backlog)
+def follow(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) -> Iterator[Event]:
+    """Begins with the last `backlog` events, and ends with the run.
+
+    Rows are told as they are stored, so a step may come in two parts.
+    """
+    with run.patience():
+        yield from _events(run, regex, statistic, backlog)
 
 
-def _news(
-    trial: Trial, regex: Sequence[str], statistic: str | None, backlog: int
-) -> Iterator[News]:
-    reader, patterns = trial._reader, [re.compile(p) for p in checked_patterns(regex)]
-    columns = list({*_PLACE, *_ORDER, "name", "kind", *tracked_columns(statistic)})
-    seen, attempts, firings = reader.visible, _attempts(trial), trial.firings()
-    names = _matching_so_far(trial, regex) if regex else None
-    steps = (
-        saved_steps(trial) if names is None else np.unique(reader.table(["step"], names)["step"])
-    )
+def _events(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) -> Iterator[Event]:
+    patterns = [re.compile(pattern) for pattern in checked_patterns(regex)]
+    columns = [*_PLACE, "attempt", "seq", "name", "kind", *tracked_columns(statistic)]
+    seen, attempts, firings = run.reader.visible, _first_steps(run), run.firings()
+    names = [name for name in run.names() if _matches(name, patterns)] if regex else None
+    if names == [] and run.names():
+        listed, hint = " or ".join(map(repr, regex)), did_you_mean(regex[0], sorted(run.names()))
+        warnings.warn(f"so far no name matches {listed}{hint}", TeventWarning, stacklevel=2)
+    steps = run.saved_steps() if names is None else np.unique(run.read(["step"], names)["step"])
     if backlog and len(steps):
-        rows = reader.table(columns, names, (steps[-backlog:][0], math.inf))
-        yield from deque(_steps(trial, rows, patterns, statistic), backlog)
+        rows = run.read(columns, names, (steps[-backlog:][0], math.inf))
+        yield from deque(_steps(run, rows, patterns, statistic), backlog)
     yield from map(_firing, deque(firings, backlog))
 
-    # By their text, since a firing's value may be NaN, which equals nothing.
+    # Firings are compared as text, since a firing's value may be NaN, which equals nothing.
     told, patience = set(map(repr, firings)), Patience(None)
-    while reader.status == RUNNING:
+    while run.status == RUNNING:
         patience.pause()
-        trial._refresh(force=True)
-        earlier, attempts = attempts, _attempts(trial)
+        run.refresh(force=True)
+        earlier, attempts = attempts, _first_steps(run)
         for attempt, step in attempts.items():
             if attempt and attempt not in earlier:
-                is_seam = step in reader.roster.seams()
+                is_seam = step in run.seams()
                 yield {"event": "restart", "attempt": attempt, "step": step, "seam": is_seam}
-        if reader.visible != seen:
-            yield from _steps(trial, reader.table(columns, after=seen), patterns, statistic)
-            seen, patience = reader.visible, Patience(None)
-        for firing in trial.firings():
+        if run.reader.visible != seen:
+            yield from _steps(run, run.read(columns, after=seen), patterns, statistic)
+            seen, patience = run.reader.visible, Patience(None)
+        for firing in run.firings():
             if repr(firing) not in told:
                 told.add(repr(firing))
                 yield _firing(firing)
-    yield {"event": "end", "status": reader.status, "error": run_error(trial._run)}
+    yield {"event": "end", "status": run.status, "error": run.error()}
 
 
-def _matching_so_far(trial: Trial, regex: Sequence[str]) -> list[str]:
-    if not (names := trial.tensor_names(regex=regex)) and (others := trial.tensor_names()):
-        listed, hint = " or ".join(map(repr, regex)), did_you_mean(regex[0], others)
-        warnings.warn(f"so far no name matches {listed}{hint}", TeventWarning, stacklevel=2)
-    return names
+def _matches(name: str, patterns: list[re.Pattern[str]]) -> bool:
+    return any(pattern.search(name) for pattern in patterns)
 
 
-def _attempts(trial: Trial) -> dict[int, int]:
-    """The first step of each."""
-    return {w.start.attempt: w.start.first_step for w in trial._reader.roster.writers.values()}
+def _first_steps(run: Run) -> dict[int, int]:
+    """By attempt."""
+    return {writer.start.attempt: writer.start.first_step for writer in run.writers.values()}
 
 
-def _firing(firing: Any) -> News:
+def _firing(firing: Any) -> Event:
     return {"event": "firing", **dataclasses.asdict(firing)}
 
 
-def _are_named(rows: pa.Table, is_wanted: Callable[[str], bool]) -> Flags:
-    names = pa.array(filter(is_wanted, rows["name"].unique().to_pylist()), pa.string())
-    return np.array(pc.is_in(rows["name"], names))
-
-
 def _steps(
-    trial: Trial, rows: pa.Table, patterns: list[re.Pattern[str]], statistic: str | None
-) -> Iterator[News]:
-    """One for each step and worker, and a further one whenever a shown name comes again."""
-    rows = rows.sort_by([(column, "ascending") for column in _ORDER])
-    if not rows.num_rows:
-        return
-    losses = trial._run.collections().get(CollectionKeys.LOSSES)
-    is_loss = _are_named(rows, losses.matches if losses else lambda _: False)
-    is_loss |= pc.equal(rows["kind"], "loss").to_numpy()
+    run: Run, rows: Rows, patterns: list[re.Pattern[str]], statistic: str | None
+) -> Iterator[Event]:
+    """An event for each step and worker, and a further one whenever a shown name comes again."""
+    rows = rows.sorted(rows["attempt"], rows["step"], rows.ranks("worker"), rows["seq"])
+    is_loss = rows.of_kind("loss")
+    if losses := run.collections().get(CollectionKeys.LOSSES):
+        is_loss |= rows.map("name", losses.matches)
     if patterns:
-        shown = _are_named(rows, lambda name: any(p.search(name) for p in patterns))
+        shown = rows.map("name", lambda name: _matches(name, patterns))
     else:
-        shown = is_loss | pc.equal(rows["kind"], "scalar").to_numpy()
+        shown = is_loss | rows.of_kind("scalar")
     # A capture may be all that there is of the first NaN, so only its numbers are left out.
-    shown &= pc.not_equal(rows["kind"], CAPTURE).to_numpy()
-    values, known = tracked_of(rows, statistic)
-    if not statistic:
-        values = np.where(is_loss, statistic_of(rows, "mean")[0], values)
-    nonfinite, name_of = are_nonfinite(rows), rows["name"].combine_chunks()
+    shown &= ~rows.of_kind(CAPTURE)
+    values, known = tracked(rows, statistic, by_mean=is_loss)
+    nonfinite = rows.hold_nonfinite()
 
-    place = [rows[c].combine_chunks().dictionary_encode().indices.to_numpy() for c in _PLACE]
-    starts = np.flatnonzero(np.diff(place, prepend=-1).any(axis=0)).tolist()
-    labels = rows.select(_PLACE).take(starts).to_pylist()
-    for label, start, end in zip(labels, starts, [*starts[1:], rows.num_rows], strict=True):
+    starts = np.flatnonzero(np.diff([rows[c] for c in _PLACE], prepend=-1).any(axis=0))
+    labels = rows.take(starts).arrow(*_PLACE).to_pylist()
+    spans = itertools.pairwise([*starts.tolist(), len(rows)])
+    for label, (start, end) in zip(labels, spans, strict=True):
         numbers: dict[str, float | None] = {}
         spoilt: dict[str, None] = {}
         for at in (start + np.flatnonzero(shown[start:end] | nonfinite[start:end])).tolist():
-            name = name_of[at].as_py()
+            name = rows.text("name", at)
             if shown[at]:
                 if name in numbers:
                     yield _step(label, at - start, numbers, spoilt)
@@ -143,5 +120,7 @@ def _steps(
             yield _step(label, end - start, numbers, spoilt)
 
 
-def _step(label: News, rows: int, values: dict[str, float | None], spoilt: dict[str, None]) -> News:
+def _step(
+    label: Event, rows: int, values: dict[str, float | None], spoilt: dict[str, None]
+) -> Event:
     return {"event": "step", **label, "rows": rows, "values": values, "nonfinite": list(spoilt)}

@@ -5,19 +5,14 @@ from __future__ import annotations
 import html
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tevent.config._modes import ModeKeys
 from tevent.trials import _descriptions
-from tevent.trials._overview import Subset, TensorOverview, history, run_facts, survey
+from tevent.trials._overview import TensorOverview, history, run_facts, survey, tensors_line
+from tevent.trials._run import Run, Subset
 from tevent.trials._trends import Trend, heights
-
-if TYPE_CHECKING:
-    from tevent.trials._tensor import Tensor
-    from tevent.trials.trial import Trial
-
-__all__ = ["tensor_html", "trial_html"]
 
 _MOST_TENSORS = 25
 _LATEST_STEPS = 5
@@ -25,10 +20,10 @@ _COLUMNS = ("name", "shape", "dtype", "step", "mean", "std", "min", "max")
 _LEFT = 'style="text-align:left"'
 
 
-def trial_html(trial: Trial) -> str:
-    facts = _descriptions.run_lines(run_facts(trial._run.refresh(), trial.name))
-    tensors = survey(trial, Subset(), cells=60)
-    facts["tensors"] = _descriptions.tensors_line(tensors)
+def trial_html(run: Run, run_name: str) -> str:
+    facts = _descriptions.run_lines(run_facts(run, run_name))
+    tensors = survey(run, Subset(), cells=60)
+    facts["tensors"] = tensors_line(tensors)
     if len(tensors) > _MOST_TENSORS:
         facts["tensors"] += f"; {_MOST_TENSORS} are shown, and tensor_names() lists all"
     rows = (
@@ -36,15 +31,15 @@ def trial_html(trial: Trial) -> str:
         for t in sorted(tensors, key=_interest)[:_MOST_TENSORS]
     )
     table = _table([*_COLUMNS, "trend"], rows) if tensors else ""
-    return f"<div><b>Trial {_text(trial.name)}</b>{_facts(facts)}{table}</div>"
+    return f"<div><b>Trial {_text(run_name)}</b>{_facts(facts)}{table}</div>"
 
 
-def tensor_html(tensor: Tensor) -> str:
-    trial, subset = tensor.trial, Subset([tensor.name])
-    title = f"<b>Tensor {_text(tensor.name)}</b> of {_text(trial.name)}"
-    if not (steps := tensor.steps(show_incomplete_steps=True)):
+def tensor_html(run: Run, run_name: str, name: str) -> str:
+    subset = Subset([name])
+    title = f"<b>Tensor {_text(name)}</b> of {_text(run_name)}"
+    if not (steps := run.positions(name).answers(ModeKeys.GLOBAL)[0].tolist()):
         return f"<div>{title}: a restart has abandoned all of its steps</div>"
-    (overview,) = survey(trial, subset, cells=240)
+    (overview,) = survey(run, subset, cells=240)
     latest, trend = overview.latest, overview.trend
     facts = {
         "kind": f"{latest['kind']}, {latest['dtype']}, shape {_descriptions.shape(latest)}",
@@ -55,13 +50,14 @@ def tensor_html(tensor: Tensor) -> str:
     if np.isfinite(trend.low).any():
         low, high = (_descriptions.number(x) for x in (np.nanmin(trend.low), np.nanmax(trend.high)))
         facts["value" if latest["numel"] == 1 else "abs_mean"] = f"between {low} and {high}"
-    rows = deque(history(trial, subset, (steps[-_LATEST_STEPS:][0], steps[-1])), _MOST_TENSORS)
+    rows = deque(history(run, subset, (steps[-_LATEST_STEPS:][0], steps[-1])), _MOST_TENSORS)
     columns = _descriptions.history_columns(rows)
     table = _table(columns, ([_text(_descriptions.CELLS[c](row)) for c in columns] for row in rows))
     return f"<div>{title}{_facts(facts)}{_chart(trend, 480, 80)}{table}</div>"
 
 
 def _interest(tensor: TensorOverview) -> tuple[bool, float]:
+    """A sort key: losses first, then the tensors that turned non-finite earliest."""
     first = tensor.first_nonfinite_step
     return tensor.latest["kind"] != "loss", np.inf if first is None else first
 

@@ -1,40 +1,29 @@
-"""A run at a glance, for `tevent ls` and notebooks. Rows are read in pieces, and not kept."""
+"""A run at a glance, for `tevent ls`, `tevent show` and notebooks."""
 
 from __future__ import annotations
 
-import itertools
+import heapq
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
+from tevent._core.scan import COUNTS, STATISTICS
 from tevent._store.format import FOLDERS
-from tevent._store.read.reader import ALL_STEPS
-from tevent.config._modes import ModeKeys
-from tevent.trials._imported import (
-    DESCRIBED_COLUMNS,
-    are_nonfinite,
-    described,
-    tracked_columns,
-    tracked_of,
-    with_shards_joined,
-)
-from tevent.trials._index import Integers
-from tevent.trials._run import Run
+from tevent.trials._descriptions import counted
+from tevent.trials._fold import NEVER, Fold
+from tevent.trials._rows import NONFINITE_COUNTS, Column, Mask, Rows, Source
+from tevent.trials._run import ALL_STEPS, Run, Steps, Subset
 from tevent.trials._trends import Trend, Trends
 
-if TYPE_CHECKING:
-    from tevent.trials.trial import Trial
-
-_NEVER = np.iinfo(np.int64).max
 _MOST_SCANS_FOR_LATEST = 8
 _DESCRIBED_AT_ONCE = 4096
-_ORDER = [(column, "ascending") for column in ("name", "step", "worker", "seq")]
+_LABELS = ("name", "kind", "worker", "step", "mode", "mode_step", "dtype", "shape", "shard")
+_COUNTS = ("numel", *COUNTS)
+_DESCRIBED_COLUMNS = (*_LABELS, *_COUNTS, *STATISTICS, "extra", "writer", "seq")
 
 
 @dataclass(frozen=True)
@@ -43,148 +32,143 @@ class TensorOverview:
     """The row that `Tensor` answers with at the last step, as `described` gives it."""
     rows: int
     first_nonfinite_step: int | None
-    """Like `trend`, it covers every worker."""
+    """On any worker. `trend` covers them all too."""
     trend: Trend
 
 
-@dataclass(frozen=True)
-class Subset:
-    """Some of a run's rows. None means all."""
-
-    names: Collection[str] | None = None
-    mode: ModeKeys = ModeKeys.GLOBAL
-    worker: str | None = None
-
-    @property
-    def step_column(self) -> str:
-        """The one that counts steps as the mode does."""
-        return "step" if self.mode is ModeKeys.GLOBAL else "mode_step"
-
-    def scan(
-        self, trial: Trial, columns: Collection[str], steps: tuple[float, float] = ALL_STEPS
-    ) -> Iterator[pa.Table]:
-        mode = None if self.mode is ModeKeys.GLOBAL else self.mode.name
-        required = {c: value for c, value in (("mode", mode), ("worker", self.worker)) if value}
-        for piece in trial._reader.scan(list({*columns, *required}), self.names, steps):
-            for column, value in required.items():
-                piece = piece.filter(pc.equal(piece[column], value))
-            if piece.num_rows:
-                yield piece
-
-
-def saved_steps(trial: Trial, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
-    """Global steps, with those that have not ended."""
-    return trial._run.saved_steps(mode)
-
-
-def _steps_taken(run: Run, last_saved: int) -> int:
-    """Saved or not. A job may begin at a step other than 0."""
-    began = min((w.start.first_step for w in run.writers.values()), default=0)
-    return max(0, max(run.last_step(), last_saved) + 1 - int(max(began, run.reader.steps[0])))
-
-
-def run_error(run: Run) -> str | None:
-    """What ended a failed run."""
-    return next((w.head.error for w in run.current_writers() if w.head.error), None)
-
-
 def run_facts(run: Run, name: str) -> dict[str, Any]:
-    status, steps = run.status, run.saved_steps()
-    folder, roster = run.reader.folder, run.reader.roster
-    first, last = run.reader.steps
+    """The head of `tevent ls --json`."""
+    steps, (first, last) = run.saved_steps(), run.reader.steps
+    began = min((writer.start.first_step for writer in run.writers.values()), default=0)
+    ended = int(steps.max(initial=run.last_step()))
+    files = (entry for part in FOLDERS for entry in run.reader.folder.list(part).values())
     return {
         "name": name,
-        "path": folder.url,
-        "status": status,
-        "error": run_error(run),
-        "workers": sorted({writer.start.worker for writer in run.writers.values()}),
-        "attempts": len({writer.start.attempt for writer in roster.writers.values()}),
+        "path": run.url,
+        "status": run.status,
+        "error": run.error(),
+        "workers": run.workers(),
+        "attempts": len({writer.start.attempt for writer in run.writers.values()}),
         "steps": len(steps),
-        "steps_taken": _steps_taken(run, int(steps.max(initial=-1))),
-        "seams": [seam for seam in roster.seams() if first < seam <= last],
+        "steps_taken": max(0, ended + 1 - int(max(began, first))),
+        "seams": [seam for seam in run.seams() if first < seam <= last],
         "first_step": int(steps[0]) if len(steps) else None,
         "last_step": int(steps[-1]) if len(steps) else None,
         "modes": {mode.name: len(run.saved_steps(mode)) for mode in run.steps.modes()},
-        "bytes": sum(entry.size for part in FOLDERS for entry in folder.list(part).values()),
+        "bytes": sum(entry.size for entry in files),
         "firings": [asdict(firing) for firing in run.firings()],
     }
 
 
+def tracked_columns(statistic: str | None) -> list[str]:
+    statistics = [statistic] if statistic else ["mean", "abs_mean"]
+    return ["numel", *NONFINITE_COUNTS, *statistics, "extra"]
+
+
+def tracked(rows: Rows, statistic: str | None, by_mean: Mask | bool = False) -> tuple[Column, Mask]:
+    """The one number to follow of each row, and whether the row has it.
+
+    Without a `statistic` that is the value of a single element, the mean where `by_mean` says so,
+    and else `abs_mean`. An empty tensor has none.
+    """
+    values, known = rows.reduction(statistic or "abs_mean")
+    if not statistic:
+        means, has_mean = rows.reduction("mean")
+        by_mean = by_mean | (rows.arrow("numel")["numel"].to_numpy() == 1)
+        values, known = np.where(by_mean, means, values), np.where(by_mean, has_mean, known)
+    return values, known & (rows["numel"] != 0)
+
+
 def survey(
-    trial: Trial,
+    run: Run,
     subset: Subset,
     cells: int,
     statistic: str | None = None,
     advance: Callable[[int], object] = int,
 ) -> list[TensorOverview]:
-    """By name. The trends share one axis: the steps saved in the subset's mode."""
-    trends = Trends(saved_steps(trial, subset.mode), cells)
-    numbers: dict[str, int] = {}
-    rows, last_steps, first_nonfinite = np.empty((3, 0), np.int64)
-    columns = ["name", "step", *tracked_columns(statistic)]
-    for piece in subset.scan(trial, columns):
-        names = piece["name"].combine_chunks().dictionary_encode()
-        known = [numbers.setdefault(name, len(numbers)) for name in names.dictionary.to_pylist()]
-        series, steps = np.array(known)[names.indices.to_numpy()], piece["step"].to_numpy()
-        new = (0, len(numbers) - len(rows))
-        rows = np.pad(rows, new) + np.bincount(series, minlength=len(numbers))
-        last_steps = np.pad(last_steps, new)
-        first_nonfinite = np.pad(first_nonfinite, new, constant_values=_NEVER)
+    """Each name's overview. The trends share one axis: the steps saved in the subset's mode.
 
-        values, has_value = tracked_of(piece, statistic)
-        nonfinite = are_nonfinite(piece)
-        np.maximum.at(last_steps, series, steps)
-        np.minimum.at(first_nonfinite, series[nonfinite], steps[nonfinite])
-        trends.add(series, steps, np.where(nonfinite, np.nan, values), has_value | nonfinite)
-        advance(piece.num_rows)
+    Rows are read in pieces, and not kept. `advance` is given the size of each piece.
+    """
+    trends, names = Trends(run.saved_steps(subset.mode), cells), []
+    sizes, last, first_nonfinite = Fold(np.add, 0), Fold(np.maximum, -1), Fold(np.minimum, NEVER)
+    for rows in subset.scan(run, ["name", "step", *tracked_columns(statistic)]):
+        codes, steps, names = rows["name"], rows["step"], rows.source.names
+        (values, known), nonfinite = tracked(rows, statistic), rows.hold_nonfinite()
+        sizes.add(codes, 1)
+        last.add(codes, steps)
+        first_nonfinite.add(codes[nonfinite], steps[nonfinite])
+        trends.add(codes, steps, np.where(nonfinite, np.nan, values), known | nonfinite)
+        advance(len(rows))
 
-    overviews = []
-    for latest in _latest_rows(trial, subset, list(numbers), last_steps):
-        at = numbers[latest["name"]]
-        first = None if first_nonfinite[at] == _NEVER else int(first_nonfinite[at])
-        overviews.append(TensorOverview(latest, int(rows[at]), first, trends.of(at)))
-    return sorted(overviews, key=lambda overview: natural_order(overview.latest["name"]))
+    counts, firsts = (fold.first(len(names)).tolist() for fold in (sizes, first_nonfinite))
+    last_steps = dict(zip(names, last.first(len(names)).tolist(), strict=True))
+    latest = {row["name"]: row for row in _rows_at(run, subset, last_steps)}
+    overviews = [
+        TensorOverview(latest[name], count, None if first == NEVER else first, trends.of(code))
+        for code, (name, count, first) in enumerate(zip(names, counts, firsts, strict=True))
+        if name in latest
+    ]
+    return sorted(overviews, key=lambda overview: _natural_order(overview.latest["name"]))
 
 
-def _latest_rows(
-    trial: Trial, subset: Subset, names: list[str], last_steps: Integers
-) -> Iterator[dict[str, Any]]:
-    listed, distinct = pa.array(names, pa.string()), np.unique(last_steps)
+def _rows_at(run: Run, subset: Subset, step_of: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """The row that answers for each name at its own step. A step of -1 means none."""
+    distinct = np.array(sorted(set(step_of.values()) - {-1}))
     for steps in filter(len, np.array_split(distinct, _MOST_SCANS_FOR_LATEST)):
         found = []
-        for piece in subset.scan(trial, DESCRIBED_COLUMNS, (steps[0], steps[-1])):
-            series = pc.index_in(piece["name"], listed).to_numpy()
-            rows = piece.filter(piece["step"].to_numpy() == last_steps[series]).sort_by(_ORDER)
+        for rows in subset.scan(run, _DESCRIBED_COLUMNS, (steps[0], steps[-1])):
+            rows = rows.take(rows["step"] == rows.map("name", step_of.get, int))
             # A step may hold one name any number of times.
-            keys = pc.binary_join_element_wise(rows["worker"], rows["name"], " ").to_pylist()
-            last = {key: at for at, key in enumerate(keys)}
-            found.append(rows.take(pa.array(last.values(), pa.int64())))
-        for _, rows in itertools.groupby(_in_order(found, subset), operator.itemgetter("name")):
-            yield answering(list(rows))
+            found.append(rows.sorted(rows["seq"]).last_of_each("writer", "name").arrow())
+        if found:
+            rows = Source(run.reader).rows_of(found[0]).followed_by(*found[1:])
+            yield from described(rows.answers("step", joins=subset.worker is None))
 
 
-def history(
-    trial: Trial, subset: Subset, steps: tuple[float, float] = ALL_STEPS
-) -> Iterator[dict[str, Any]]:
-    """The subset's rows as `described` gives them, by name, step, worker and order of capture."""
-    return _in_order(list(subset.scan(trial, DESCRIBED_COLUMNS, steps)), subset)
+def history(run: Run, subset: Subset, steps: Steps = ALL_STEPS) -> Iterator[dict[str, Any]]:
+    """Every row of the subset's one name, described, by step, worker and order of capture.
+
+    Shards that cover their tensor become one row, unless the subset has a worker.
+    """
+    rows = subset.read(run, _DESCRIBED_COLUMNS, steps)
+    rows = rows.sorted(rows["step"], rows.ranks("worker"), rows["seq"])
+    if subset.worker or not rows["part"].any():
+        return described(rows)
+    joined = rows.answers("step", joins=True)
+    joined = joined.take(joined["worker"] == 0)
+    replaced = np.isin(rows["step"], joined["step"]) & np.isin(rows["row"], rows.latest()["row"])
+    both = described(rows.take(~replaced)), described(joined)
+    return heapq.merge(*both, key=operator.itemgetter("step"))
 
 
-def _in_order(pieces: list[pa.Table], subset: Subset) -> Iterator[dict[str, Any]]:
-    if pieces:
-        rows = pa.concat_tables(pieces).sort_by(_ORDER)
-        pieces.clear()
-        rows = rows if subset.worker else with_shards_joined(rows)
-        for at in range(0, rows.num_rows, _DESCRIBED_AT_ONCE):
-            yield from described(rows.slice(at, _DESCRIBED_AT_ONCE))
+def described(all_rows: Rows) -> Iterator[dict[str, Any]]:
+    """Rows as dicts, with statistics as `Tensor` answers them, and None for what is not known."""
+    for start in range(0, len(all_rows), _DESCRIBED_AT_ONCE):
+        rows = all_rows.take(np.arange(start, min(start + _DESCRIBED_AT_ONCE, len(all_rows))))
+        records = rows.arrow(*_LABELS, *_COUNTS).to_pylist()
+        for name in STATISTICS:
+            values, known = tracked(rows, name)
+            for record, value in zip(
+                records, np.ma.array(values, mask=~known).tolist(), strict=True
+            ):
+                record[name] = value
+        for at, record in enumerate(records):
+            if rows["worker"][at] == 0:  # joined shards
+                record.update({count: int(rows[count][at]) for count in _COUNTS})
+                record.update(worker="all", shape=record["shard"]["global_shape"], shard=None)
+            if record["numel"] < 0:  # smdebug did not save the shape
+                record["shape"] = record["numel"] = None
+        yield from records
 
 
-def answering(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of one name's `history` at one step, the row that `Tensor` answers with."""
-    first = min(row["worker"] for row in rows)
-    return [row for row in rows if row["worker"] == first][-1]
+def tensors_line(tensors: Sequence[TensorOverview]) -> str:
+    line = f"{len(tensors):,}, in {counted(sum(tensor.rows for tensor in tensors), 'row')}"
+    if firsts := [t.first_nonfinite_step for t in tensors if t.first_nonfinite_step is not None]:
+        line += f"; {len(firsts):,} with NaN or Inf, first at step {min(firsts)}"
+    return line
 
 
-def natural_order(name: str) -> list[tuple[str, int, str]]:
-    """Puts `layer2` before `layer10`."""
+def _natural_order(name: str) -> list[tuple[str, int, str]]:
+    """A sort key that puts `layer2` before `layer10`."""
     return [(text, len(digits), digits) for text, digits in re.findall(r"(\D*)(\d*)", name)]

@@ -38,6 +38,7 @@ class OwnTrial(Trial):
         self._show(_OwnRun(self.recent, writer, stop))
 
     def release(self) -> None:
+        """Lets go of the writer and of the rows in memory."""
         self.recent = None
         self._show(Run(RunReader(self._run.reader.folder)))
 

@@ -9,6 +9,8 @@ LONGEST_PAUSE = 2.0
 
 
 class Patience:
+    """One wait, of `timeout` seconds or, for None, without end."""
+
     def __init__(self, timeout: float | None) -> None:
         self._began = time.monotonic()
         self._timeout = math.inf if timeout is None else timeout

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ _STATISTIC = {
     "abs_l1": "abs_mean",
     "abs_l2": "l2",
 }
-_TOTALS = ("sum", "abs_sum", "l1", "abs_l1")
+TOTALS = ("sum", "abs_sum", "l1", "abs_l1")
 
 
 def stored_name(name: object, absolute: bool = False, counts: bool = False) -> str:
@@ -44,6 +44,7 @@ def stored_name(name: object, absolute: bool = False, counts: bool = False) -> s
 
 
 def columns_for(name: str) -> list[str]:
+    """The columns that a reduction or count is answered from."""
     if name in COUNT_COLUMNS:
         return ["dtype", name]
     if name in EXTRA_REDUCTIONS:
@@ -80,8 +81,9 @@ def from_imported(
     return np.float64(math.nan if value is None else value)
 
 
-def from_columns(name: str, columns: Mapping[str, Any], integers: Any) -> Floats:
-    """`columns` holds arrays or single values, with NaN for null. `integers` marks the rows of an
+def from_columns(name: str, columns: Any, integers: Any) -> Floats:
+    """`columns` gives arrays or single values by name, with NaN for null.
+    `integers` marks the rows of an
     integer dtype. A reduction that has no value for an empty tensor gives NaN."""
     statistic = _STATISTIC.get(name, name)
     result = np.asarray(columns[statistic], np.float64)
@@ -91,9 +93,9 @@ def from_columns(name: str, columns: Mapping[str, Any], integers: Any) -> Floats
     with np.errstate(all="ignore"):
         if name == "variance":
             result = result * result
-        elif name in _TOTALS:
+        elif name in TOTALS:
             result = np.where(integers, np.rint(result * numel), result * numel)
-        if name in _TOTALS or statistic == "l2":
+        if name in TOTALS or statistic == "l2":
             result = np.where(numel == 0, 0.0, result)
 
         if statistic == "min":
@@ -113,7 +115,17 @@ def from_columns(name: str, columns: Mapping[str, Any], integers: Any) -> Floats
 
 
 def get_numpy_reduction(reduction_name: str, numpy_data: Any, abs: bool = False) -> np.float64:
-    """The reduction of an array, as a `Tensor` that held it would answer."""
+    """The reduction of an array, as a `Tensor` that held it would answer.
+
+    Args:
+        reduction_name: One of those that `Tensor.reduction_value` takes.
+        numpy_data: The array.
+        abs: Whether to reduce the elements' magnitudes.
+
+    Example:
+        >>> float(get_numpy_reduction("max", [1, -3], abs=True))
+        3.0
+    """
     name, values = stored_name(reduction_name, abs), np.asarray(numpy_data)
     if name in EXTRA_REDUCTIONS:
         return np.float64(extra_reductions(values, [name])[name])

@@ -1,7 +1,12 @@
-"""The rows of some steps as NumPy columns, read once for all the rules on a trial."""
+"""The one way to read rows in bulk: pieces of the events table as NumPy columns.
+
+`Run.scan`, `Run.read` and `Run.rows_at` give `Rows`. Rules, analysis, listings, the report and
+`Trial.statistics` are all written against that class.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,26 +15,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tevent._core.scan import STATISTICS
+from tevent._core.extras import EXTRA_REDUCTIONS
+from tevent._store.format import CAPTURE
 from tevent._store.read.reader import RunReader
 from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.config._modes import ModeKeys
-from tevent.trials import _shards
-from tevent.trials._imported import imported_signs, statistic_of
-from tevent.trials._index import MODES
+from tevent.trials import _imported, _reductions, _shards
 
 Column = NDArray[Any]
 Mask = NDArray[np.bool_]
 
-GLOBAL, TRAIN, EVAL = (MODES.index(ModeKeys[name]) for name in ("GLOBAL", "TRAIN", "EVAL"))
-_COLUMNS = (
-    *("step", "mode", "mode_step", "worker", "writer", "seq", "time", "name", "kind"),
-    *("digest", "shard", "extra", *_shards.MERGED_COLUMNS),
-)
+# GLOBAL comes first, so that of two rows of one step, one in a real mode decides the step's mode.
+MODES = (ModeKeys.GLOBAL, ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
+GLOBAL, TRAIN, EVAL = range(3)
+NONFINITE_COUNTS = ("nan_count", "posinf_count", "neginf_count")
+_SHARD_FIELDS = {"part": "offsets", "whole_shape": "global_shape"}
 
 
-class _Labels:
-    """Gives each string a number that lasts."""
+def rank_order(worker: str) -> tuple[int, str]:
+    """A sort key that puts worker_2 before worker_10."""
+    return len(worker), worker
+
+
+class Labels:
+    """Numbers strings in the order in which it first sees them."""
 
     def __init__(self, *known: str) -> None:
         self.texts = list(known)
@@ -45,51 +54,43 @@ class _Labels:
 
 
 class Source:
-    """A reader's rows. Their columns of strings are indexes into `labels`."""
+    """Turns a reader's tables into `Rows`, in all of which a string has the same number."""
 
     def __init__(self, reader: RunReader) -> None:
-        self._reader = reader
-        self.labels = {column: _Labels() for column in ("name", "kind", "writer")}
-        self.labels["mode"] = _Labels(*(mode.name for mode in MODES))
-        self.labels["worker"] = _Labels("")  # which stands for several
-        self.labels["part"] = _Labels("")  # the offsets of a shard
+        self.reader = reader
+        self.labels = {column: Labels() for column in ("name", "kind", "writer", "dtype", "shape")}
+        self.labels["mode"] = Labels(*(mode.name for mode in MODES))
+        # Number 0 means the workers together, and that a row is no shard.
+        self.labels.update({column: Labels("") for column in ("worker", *_SHARD_FIELDS)})
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
-        """Of each name, as first seen."""
+        """That of each name's first row, provided that `kind` is always read with `name`."""
 
     def rows_of(self, table: pa.Table) -> Rows:
-        return Rows(self, table.num_rows, lambda column: self._column(table, column))
-
-    def in_order(self, steps: list[int]) -> Rows:
-        table = self._reader.table(_COLUMNS, steps=(steps[0], steps[-1]) if steps else (0, -1))
-        rows = self.rows_of(table)
-        codes = rows["name"]
-        if len(self.kinds) < len(self.names):
-            distinct, first = np.unique(codes, return_index=True)
-            self.kinds += table["kind"].take(first[distinct >= len(self.kinds)]).to_pylist()
-
-        keys = [rows["seq"]]
-        if len(self._reader.roster.writers) > 1:
-            workers, known = rows["worker"], self.labels["worker"].texts
-            ranked = sorted(known, key=lambda worker: (len(worker), worker))
-            keys.append(np.array([ranked.index(worker) for worker in known])[workers])
-        if len(steps) == 1:
-            is_in_order = len(keys) == 1 and (keys[0][1:] > keys[0][:-1]).all()
-            return rows if is_in_order else rows.take(np.lexsort(keys))
-        rows = rows.take(np.lexsort([*keys, rows["step"]]))
-        return rows.take(np.isin(rows["step"], steps))
+        rows = Rows(self, table.num_rows, lambda column: self._column(table, column), table)
+        if {"name", "kind"} <= set(table.column_names):
+            codes = rows["name"]
+            if len(self.kinds) < len(self.names):
+                distinct, first = np.unique(codes, return_index=True)
+                self.kinds += table["kind"].take(first[distinct >= len(self.kinds)]).to_pylist()
+        return rows
 
     def _column(self, table: pa.Table, name: str) -> Column:
+        if name == "row":
+            return np.arange(table.num_rows)
         if name == "counted":
             return np.asarray(table["nan_count"].is_valid().to_numpy())
-        if name.startswith("has "):
-            return _imported_has(table, name.removeprefix("has "))
-        column = table["shard" if name == "part" else name]
-        if name == "part":
-            if column.null_count == len(column):
-                return np.zeros(len(column), np.int64)
-            offsets = pc.struct_field(column, "offsets").cast(pa.list_(pa.string()))
-            column = pc.binary_join(offsets, ",").fill_null("")
+        if " " in name:
+            question, what = name.split()
+            return (_imported.has if question == "has" else _imported.saved)(table, what)
+        if name in _SHARD_FIELDS:
+            if table["shard"].null_count == table.num_rows:
+                return np.zeros(table.num_rows, np.int64)
+            column = pc.struct_field(table["shard"], _SHARD_FIELDS[name])
+        else:
+            column = table[name]
+        if pa.types.is_list(column.type):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), " ").fill_null("")
         if name in self.labels:
             return self.labels[name].codes(column)
         if name == "time":
@@ -97,31 +98,18 @@ class Source:
         if column.null_count and pa.types.is_integer(column.type):
             column = column.fill_null(0)
         values = np.asarray(column.to_numpy())
-        if "nan_count" in table.column_names and table["nan_count"].null_count:
-            return np.where(self._column(table, "counted"), values, _imported(table, name, values))
+        if name in _shards.MERGED_COLUMNS and _has_imported_rows(table):
+            estimated = _imported.estimate(table, name, values)
+            return np.where(self._column(table, "counted"), values, estimated)
         return values
 
-    def stored(self, writer: str, seq: int, name: str) -> dict[str, Any]:
-        return dict(self._reader.row(writer, seq, name, VALUE_COLUMNS))
-
     def value(self, stored: dict[str, Any]) -> Column | None:
-        return as_real(self._reader.value(stored)) if has_value(stored) else None
+        """The kept values of what `Rows.stored` gave, if there are any."""
+        return as_real(self.reader.value(stored)) if has_value(stored) else None
 
 
-def _imported(table: pa.Table, name: str, values: Column) -> Column:
-    """A column as far as smdebug's reductions give it. A count is then 1 for "some"."""
-    if name in ("nan_count", "posinf_count"):
-        return imported_signs(table)[name]
-    if name == "numel":
-        return np.abs(values)  # an unknown shape counts as one element
-    return statistic_of(table, name)[0] if name in STATISTICS else values
-
-
-def _imported_has(table: pa.Table, need: str) -> Mask:
-    """`need` is a statistic, or "finiteness"."""
-    if need == "finiteness":
-        return np.asarray(np.any(list(imported_signs(table).values()), axis=0))
-    return statistic_of(table, need)[1]
+def _has_imported_rows(table: pa.Table) -> bool:
+    return "extra" in table.column_names and bool(table["nan_count"].null_count)
 
 
 def as_real(value: Column) -> Column:
@@ -133,14 +121,23 @@ def as_real(value: Column) -> Column:
 
 
 class Rows:
-    """Columns are made on first use. A null is NaN, or 0 in a column of integers.
+    """Some rows of a run. `rows["step"]` is a NumPy column, which is made on first use.
 
-    Strings, and tensors that were imported without their values, are not `counted`. Of the latter,
-    a column such as "has mean" says which reductions smdebug saved.
+    A null is NaN, or 0 in a column of integers. A string or a shape is its number in
+    `source.labels`, and `time` is in seconds. These columns are derived:
+
+    - "counted": whether the row has counts. Strings have none, nor have tensors that were imported
+      from smdebug without their values. If `extra` was read, the counts and statistics of the
+      latter are estimated from the reductions that smdebug saved.
+    - "has mean", "saved mean" and the like: what `extra` holds. See `_imported`.
+    - "part" and "whole_shape": a shard's offsets and its tensor's shape; 0 if it is no shard.
+    - "row": the row's position in the table that was read.
     """
 
-    def __init__(self, source: Source, length: int, make: Callable[[str], Column]) -> None:
-        self.source, self._length, self._make = source, length, make
+    def __init__(
+        self, source: Source, length: int, make: Callable[[str], Column], table: pa.Table = None
+    ) -> None:
+        self.source, self._table, self._length, self._make = source, table, length, make
         self._columns: dict[str, Column] = {}
 
     def __len__(self) -> int:
@@ -151,24 +148,19 @@ class Rows:
             self._columns[column] = self._make(column)
         return self._columns[column]
 
+    # Choosing rows
+
     def take(self, which: Column) -> Rows:
         """`which` is a mask, or indexes."""
         if which.dtype == bool:
             which = which.nonzero()[0]
             if len(which) == len(self):
                 return self
-        return Rows(self.source, len(which), lambda column: self[column][which])
+        return Rows(self.source, len(which), lambda column: self[column][which], self._table)
 
-    def replacing(self, columns: dict[str, Column]) -> Rows:
-        return Rows(self.source, len(self), lambda c: columns[c] if c in columns else self[c])
-
-    def text(self, column: str, at: int) -> str:
-        code = self[column][at]  # which may add to the labels
-        return str(self.source.labels[column].texts[code])
-
-    def of_kind(self, *kinds: str) -> Mask:
-        codes = self["kind"]
-        return np.array([k in kinds for k in self.source.labels["kind"].texts], bool)[codes]
+    def sorted(self, *keys: Column) -> Rows:
+        """The first key counts most."""
+        return self.take(np.lexsort(keys[::-1]))
 
     def named(self, name: str) -> Rows:
         names = self.source.names
@@ -177,25 +169,105 @@ class Rows:
     def training(self) -> Rows:
         return self.take(self["mode"] <= TRAIN)
 
+    def without_captures(self) -> Rows:
+        """A capture holds copies of tensors that other rows describe."""
+        return self.take(~self.of_kind(CAPTURE))
+
+    def replacing(self, columns: dict[str, Column]) -> Rows:
+        def make(column: str) -> Column:
+            return columns[column] if column in columns else self[column]
+
+        return Rows(self.source, len(self), make, self._table)
+
+    def followed_by(self, *others: pa.Table) -> Rows:
+        """With the rows of tables that have the same columns, and maybe more."""
+        own = self.arrow()
+        more = (table.select(own.column_names).cast(own.schema) for table in others)
+        return self.source.rows_of(pa.concat_tables([own, *more]))
+
+    # Columns of strings
+
+    def text(self, column: str, at: int) -> str:
+        code = self[column][at]  # which may add to the labels
+        return str(self.source.labels[column].texts[code])
+
+    def distinct(self, column: str) -> set[str]:
+        codes = np.flatnonzero(np.bincount(self[column]))
+        return {self.source.labels[column].texts[code] for code in codes}
+
+    def map(self, column: str, function: Callable[[str], object], dtype: type = bool) -> Column:
+        """The function of each row's string. It is called once for each string of the source."""
+        codes, texts = self[column], self.source.labels[column].texts
+        return np.array([function(text) for text in texts], dtype)[codes]
+
+    def where(self, test: Callable[[str, str], bool]) -> Mask:
+        """The test of each row's name and kind. It is called once for each name of the source."""
+        names, kinds = self.source.names, self.source.kinds
+        return np.fromiter(map(test, names, kinds), bool).take(self["name"])
+
+    def of_kind(self, *kinds: str) -> Mask:
+        return self.map("kind", kinds.__contains__)
+
+    def ranks(self, column: str, key: Callable[[str], Any] = str) -> Column:
+        """Numbers that sort as the rows' strings do."""
+        codes, texts = self[column], self.source.labels[column].texts
+        return np.asarray(np.argsort(sorted(range(len(texts)), key=lambda c: key(texts[c])))[codes])
+
+    # Statistics
+
     def nonfinite(self) -> Column:
+        """How many elements are NaN or Inf."""
         return np.asarray(self["nan_count"] + self["posinf_count"] + self["neginf_count"])
+
+    def hold_nonfinite(self) -> Mask:
+        """Also where only smdebug's reductions show it."""
+        found: Mask = self.nonfinite() > 0
+        if _has_imported_rows(self._table):
+            found = (found | self["has infinity"]) & (self["numel"] != 0)
+        return found
+
+    def reduction(self, name: str) -> tuple[Column, Mask]:
+        """A reduction or count as `Tensor` answers it, NaN and Inf included, and whether each row
+        has it. It needs `_reductions.columns_for(name)`, and for a reduction `extra`."""
+        if name in _reductions.COUNT_COLUMNS:
+            known = self[name] >= 0 if name == "numel" else self["counted"]
+            return np.where(known, self[name], np.nan), known
+        if name in EXTRA_REDUCTIONS:  # a shard's is not that of the merged tensor
+            known = self[f"has {name}"] & (self["worker"] > 0)
+            return np.where(known, self[f"saved {name}"], np.nan), known
+        integers = name in _reductions.TOTALS and self.map("dtype", _reductions.is_integer_dtype)
+        values, known = _reductions.from_columns(name, self, integers), self["counted"]
+        if known.all():
+            return values, known
+        return np.where(known, values, self[f"saved {name}"]), known | self[f"has {name}"]
+
+    # Python's objects
 
     def tuples(self, *columns: str) -> list[tuple[Any, ...]]:
         return list(zip(*(self[column].tolist() for column in columns), strict=True))
 
     def series(self) -> list[tuple[Any, ...]]:
-        """For each row, what its history goes by."""
+        """For each row, the key of its history: name, mode and worker."""
         return self.tuples("name", "mode", "worker")
 
+    def arrow(self, *columns: str) -> pa.Table:
+        """Those columns, or all that were read, as they are stored."""
+        return (self._table.select(columns) if columns else self._table).take(self["row"])
+
     def stored(self, at: int) -> dict[str, Any]:
-        """With the shape, and where the values lie."""
-        return self.source.stored(
-            self.text("writer", at), int(self["seq"][at]), self.text("name", at)
-        )
+        """Reads one row's shape, and where its values lie."""
+        address = self.text("writer", at), int(self["seq"][at]), self.text("name", at)
+        return self.source.reader.row(*address, VALUE_COLUMNS)
 
     def value(self, at: int) -> Column | None:
         """None if the values were not kept."""
         return self.source.value(self.stored(at)) if self["digest"][at] else None
+
+    # Repeats, workers and shards. These go by the order that the rows are in.
+
+    def by_step(self) -> Iterator[range]:
+        edges = [0, *(np.flatnonzero(np.diff(self["step"])) + 1).tolist(), len(self)]
+        return map(range, edges, edges[1:]) if len(self) else iter(())
 
     def groups(self, *columns: str) -> tuple[Column, Column]:
         """Each row's group among those that agree in `columns`, and the last row of each group.
@@ -212,11 +284,14 @@ class Rows:
         group[order] = np.argsort(by_position)[np.cumsum(ends) - ends]
         return group, last[by_position]
 
+    def last_of_each(self, *columns: str) -> Rows:
+        return self.take(self.groups(*columns)[1])
+
     def latest(self) -> Rows:
         """Where a worker repeats a name within a step, the last row."""
         if len(self) < 2 or np.bincount(self["name"]).max() == 1:
             return self
-        return self.take(self.groups("step", "worker", "name")[1])
+        return self.last_of_each("step", "worker", "name")
 
     def averaged(self) -> Rows:
         """As `latest`, but `mean` covers the repeats too, and is NaN if any is not finite."""
@@ -226,19 +301,36 @@ class Rows:
         group, last = self.groups("step", "worker", "name")
         return self.take(last).replacing({"mean": np.bincount(group, means) / np.bincount(group)})
 
-    def by_step(self) -> Iterator[range]:
-        edges = [0, *(np.flatnonzero(np.diff(self["step"])) + 1).tolist(), len(self)]
-        return map(range, edges, edges[1:]) if len(self) else iter(())
-
     def whole(self) -> Rows:
-        """The latest rows, with the shards of each tensor merged into one row of no one worker."""
+        """The latest rows, with whatever shards there are of each tensor merged into one row."""
         rows = self.latest()
         if not rows["part"].any():
             return rows
         rows = rows.replacing({"owner": np.where(rows["part"] > 0, 0, rows["worker"])})
-        rows = rows.take(rows.groups("step", "name", "part", "owner")[1])  # one of any replicas
-        group, last = rows.groups("step", "name", "owner")
+        tensor = "step", "name", "owner", "whole_shape"
+        # One of any replicas. An empty shard may have the offsets of another.
+        rows = rows.last_of_each(*tensor, "part", "numel")
+        group, last = rows.groups(*tensor)
         order = np.argsort(group, kind="stable")
         merged = _shards.merged({c: rows[c][order] for c in _shards.MERGED_COLUMNS}, group[order])
         merged["worker"] = np.where(np.bincount(group) > 1, 0, rows["worker"][last])
         return rows.take(last).replacing(merged)
+
+    def answers(self, step_column: str, joins: bool) -> Rows:
+        """For each step and name, the row that `Tensor` answers with, in the order of the steps.
+
+        That is the last row of the first worker in alphabetical order. With `joins`, shards that
+        cover their tensor become one row that is no shard; if some are missing, a shard remains.
+        """
+        attempts = {id: at for at, id in enumerate(self.source.reader.roster.writers)}
+        writers = self.map("writer", attempts.get, int)
+        rows = self.sorted(self[step_column], -self.ranks("worker"), writers, self["seq"])
+        first = rows.last_of_each(step_column, "name")
+        if not (joins and first["part"].any()):
+            return first
+        whole = rows.whole().last_of_each(step_column, "name")  # which lines up with `first`
+        sizes = first.map("whole_shape", lambda shape: math.prod(map(int, shape.split())), int)
+        covered = (first["part"] > 0) & (whole["numel"] == sizes)
+        columns = {c: np.where(covered, whole[c], first[c]) for c in _shards.MERGED_COLUMNS}
+        columns.update({c: np.where(covered, 0, first[c]) for c in ("worker", "part")})
+        return first.replacing(columns)

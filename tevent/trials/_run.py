@@ -6,9 +6,12 @@ itself, so its answers agree with one another until `refresh` is called.
 
 from __future__ import annotations
 
-from collections.abc import Collection as Names
+import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
@@ -20,10 +23,34 @@ from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import RunNotFound
-from tevent.trials._index import Integers, StepIndex
-from tevent.trials._rows import Mask, Rows, Source
+from tevent.trials._index import Integers, NameIndex, Positions, StepIndex
+from tevent.trials._rows import Mask, Rows, Source, rank_order
+from tevent.trials._shards import MERGED_COLUMNS
 
 __all__ = ["ALL_STEPS", "CAPTURE", "FAILED", "FINISHED", "RUNNING", "STALLED", "Firing", "Run"]
+
+Steps = tuple[float, float]
+"""A range of global steps, with both ends included."""
+
+WINDOW_ROWS = 1 << 18
+_RULES_COLUMNS = (
+    *("step", "mode", "mode_step", "worker", "writer", "seq", "time", "name", "kind"),
+    *("digest", "shard", "extra", *MERGED_COLUMNS),
+)
+
+
+class StepState(Enum):
+    """Whether a step can be read, as `Trial.has_passed_step` tells it.
+
+    Attributes:
+        UNAVAILABLE: The step was not saved, or the job ended before it.
+        AVAILABLE: It was saved, and every worker has ended it.
+        NOT_YET_AVAILABLE: It may still come.
+    """
+
+    UNAVAILABLE = 0
+    AVAILABLE = 1
+    NOT_YET_AVAILABLE = 2
 
 
 class Run:
@@ -38,7 +65,11 @@ class Run:
         self.seams = reader.roster.seams
         self.source = Source(reader)
         """Numbers the names of the rows that `rows_at` gives."""
+        self.value = reader.value
+        """The kept values of a row that has the `VALUE_COLUMNS`."""
+        self.names = NameIndex(reader).names
         self._steps = StepIndex(reader)
+        self._positions: dict[str, Positions] = {}
         self._last_rows: tuple[object, Rows] | None = None
 
     def refresh(self, force: bool = False) -> Run:
@@ -77,6 +108,17 @@ class Run:
         """The current writers that died without closing."""
         return [writer for writer in self.current_writers() if status_of(writer.head) == STALLED]
 
+    def workers(self) -> list[str]:
+        return sorted({writer.start.worker for writer in self.writers.values()})
+
+    def error(self) -> str | None:
+        """What ended a failed run."""
+        return next((w.head.error for w in self.current_writers() if w.head.error), None)
+
+    def may_be_sharded(self) -> bool:
+        """False saves reading the `shard` column."""
+        return any(writer.start.world_size > 1 for writer in self.writers.values())
+
     def collections(self) -> dict[str, Collection]:
         """As last configured, but selecting all that any worker or attempt selected."""
         merged: dict[str, Collection] = {}
@@ -108,6 +150,24 @@ class Run:
             complete &= (steps < begin) | (steps >= end)
         return complete
 
+    def complete_steps(self, mode: ModeKeys) -> Integers:
+        """The saved steps that every worker has ended, by the mode's own numbers."""
+        steps, global_steps = self.steps.of_mode(mode)
+        return steps[self.are_complete(global_steps)]
+
+    def state_of(self, step: int, mode: ModeKeys) -> StepState:
+        """`step` is the mode's own number."""
+        complete = self.complete_steps(mode)
+        if step in complete:
+            return StepState.AVAILABLE
+        if self.status != RUNNING or (complete > step).any():
+            return StepState.UNAVAILABLE
+        return StepState.NOT_YET_AVAILABLE
+
+    def between_seams(self) -> list[Steps]:
+        edges = [0, *self.seams(), math.inf]
+        return [(first, end - 1) for first, end in itertools.pairwise(edges)]
+
     def first_open_step(self) -> float:
         """The first step that some current worker has yet to end."""
         return self.reader.roster.incomplete_ranges()[0][0]
@@ -126,21 +186,25 @@ class Run:
     def scan(
         self,
         columns: Sequence[str],
-        names: Names[str] | None = None,
-        steps: tuple[float, float] = ALL_STEPS,
+        names: Sequence[str] | None = None,
+        steps: Steps = ALL_STEPS,
+        source: Source | None = None,
     ) -> Iterator[Rows]:
-        """Pieces of bounded size, in no set order. Both ends of `steps` are included."""
-        source = Source(self.reader)
-        return map(source.rows_of, self.reader.scan(columns, names, steps))
+        """Pieces of bounded size, in no set order. Give two scans one `source` if their strings
+        must have the same numbers."""
+        tables = self.reader.scan(list(dict.fromkeys(columns)), names, steps)
+        return map((source or Source(self.reader)).rows_of, tables)
 
     def read(
         self,
         columns: Sequence[str],
-        names: Names[str] | None = None,
-        steps: tuple[float, float] = ALL_STEPS,
+        names: Sequence[str] | None = None,
+        steps: Steps = ALL_STEPS,
+        after: Mapping[str, int] | None = None,
     ) -> Rows:
-        """What `scan` gives, in one piece."""
-        return Source(self.reader).rows_of(self.reader.table(columns, names, steps))
+        """What `scan` gives, in one piece. `after` is an earlier `reader.visible`."""
+        table = self.reader.table(list(dict.fromkeys(columns)), names, steps, after)
+        return Source(self.reader).rows_of(table)
 
     def rows_at(self, steps: list[int]) -> Rows:
         """All rows of these ascending steps, by step, worker and order of capture.
@@ -150,12 +214,25 @@ class Run:
         key = list(steps), self.generation, dict(self.reader.visible)
         if self._last_rows is None or self._last_rows[0] != key:
             self._last_rows = None  # so that two chunks are never held
-            self._last_rows = key, self.source.in_order(steps)
+            self._last_rows = key, self._read_in_order(steps)
         return self._last_rows[1]
 
-    def value(self, row: Mapping[str, Any]) -> Any:
-        """The kept values of a row that has the `VALUE_COLUMNS`."""
-        return self.reader.value(row)
+    def _read_in_order(self, steps: list[int]) -> Rows:
+        bounds = (steps[0], steps[-1]) if steps else (0, -1)
+        rows = self.source.rows_of(self.reader.table(_RULES_COLUMNS, steps=bounds))
+        seqs, ranks = rows["seq"], []
+        if len(self.writers) > 1:
+            ranks.append(rows.ranks("worker", rank_order))
+        elif len(steps) == 1 and (seqs[1:] > seqs[:-1]).all():  # as inside training
+            return rows
+        rows = rows.sorted(rows["step"], *ranks, seqs)
+        return rows.take(np.isin(rows["step"], steps))
+
+    def positions(self, name: str) -> Positions:
+        """For looking up single rows of one tensor."""
+        if name not in self._positions:
+            self._positions[name] = Positions(self.reader, name)
+        return self._positions[name].update()
 
     def lost_rows(self, thorough: bool = False) -> list[str]:
         """A sentence for each thing that was dropped, is missing or could not be read.
@@ -185,3 +262,50 @@ class Run:
         if not self.reader.folder.list(HEADS):
             raise RunNotFound(f"the run at {self.url} has been deleted")
         self.reader.folder.add(path, content)
+
+
+@dataclass(frozen=True)
+class Subset:
+    """A choice among a run's rows. None and GLOBAL mean all."""
+
+    names: Sequence[str] | None = None
+    mode: ModeKeys = ModeKeys.GLOBAL
+    worker: str | None = None
+
+    @property
+    def step_column(self) -> str:
+        """The column that counts steps as the mode does."""
+        return "step" if self.mode is ModeKeys.GLOBAL else "mode_step"
+
+    def scan(self, run: Run, columns: Sequence[str], steps: Steps = ALL_STEPS) -> Iterator[Rows]:
+        return map(self._chosen, run.scan([*columns, *self._required()], self.names, steps))
+
+    def read(self, run: Run, columns: Sequence[str], steps: Steps = ALL_STEPS) -> Rows:
+        return self._chosen(run.read([*columns, *self._required()], self.names, steps))
+
+    def _required(self) -> dict[str, str]:
+        mode = None if self.mode is ModeKeys.GLOBAL else self.mode.name
+        return {column: text for column, text in (("mode", mode), ("worker", self.worker)) if text}
+
+    def _chosen(self, rows: Rows) -> Rows:
+        for column, text in self._required().items():
+            rows = rows.take(rows.map(column, text.__eq__))
+        return rows
+
+
+def step_windows(
+    runs: Sequence[Run], names: Sequence[str] | None = None, steps: Steps = ALL_STEPS
+) -> Iterator[Steps]:
+    """Ranges of whole steps, in order, in which the runs together hold about WINDOW_ROWS rows."""
+    sizes: Counter[int] = Counter()
+    for rows in (rows for run in runs for rows in run.scan(["step"], names, steps)):
+        distinct, counts = np.unique(rows["step"], return_counts=True)
+        sizes.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+    first, held = steps[0], 0
+    for step in sorted(sizes):
+        held += sizes[step]
+        if held >= WINDOW_ROWS:
+            yield first, step
+            first, held = step + 1, 0
+    if held:
+        yield first, max(sizes)

@@ -1,6 +1,7 @@
 """Puts a distributed tensor together from the rows of its shards.
 
-The functions on columns take many tensors at once: `group` is sorted, and numbers them from 0.
+`merged` takes many tensors at once: `group` is sorted, and numbers them from 0. The other functions
+take the rows of one tensor as dicts.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tevent.exceptions import DamagedRunError
-from tevent.trials._index import Integers
 from tevent.trials._reductions import COUNT_COLUMNS, Floats
 
 Row = Mapping[str, Any]
@@ -38,7 +38,7 @@ def covering(shards: Sequence[Row | None], numels: Sequence[int]) -> list[int] |
     return list(parts.values()) or [first]
 
 
-def merged(columns: Mapping[str, Any], group: Integers) -> dict[str, NDArray[Any]]:
+def merged(columns: Mapping[str, Any], group: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
     """The `MERGED_COLUMNS` of each whole tensor from those of its parts, with NaN for null."""
     starts = np.flatnonzero(np.diff(group, prepend=-1))
     whole = {name: np.add.reduceat(np.asarray(columns[name]), starts) for name in COUNT_COLUMNS}

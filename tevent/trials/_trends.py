@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.trials._imported import Flags
+from tevent.trials._fold import Fold
 from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
+from tevent.trials._rows import Mask
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = "_.-:=+*#"
@@ -25,7 +26,7 @@ class Trend:
     high: Floats
     peak: Floats
     """`high`, unless `low` lies much further from the cell's mean."""
-    nonfinite: Flags
+    nonfinite: Mask
 
     def sparkline(self, blocks: str = BLOCKS) -> str:
         """A cell in which nothing was saved is blank."""
@@ -51,34 +52,25 @@ class Trends:
 
     def __init__(self, steps: Integers, most_cells: int) -> None:
         self._steps, self._cells = steps, max(min(most_cells, len(steps)), 1)
-        self._low, self._high, self._total, self._count = np.empty((4, 0))
-        self._nonfinite = np.empty(0, bool)
+        self._low, self._high = Fold(np.fmin, np.nan), Fold(np.fmax, np.nan)
+        self._total, self._count, self._nonfinite = (Fold(np.add, 0.0) for _ in range(3))
 
-    def add(self, series: Integers, steps: Integers, values: Floats, known: Flags) -> None:
+    def add(self, series: Integers, steps: Integers, values: Floats, known: Mask) -> None:
         """`series` numbers the series from 0."""
-        if (missing := (series.max(initial=-1) + 1) * self._cells - len(self._low)) > 0:
-            self._low, self._high = (
-                np.pad(extremes, (0, missing), constant_values=np.nan)
-                for extremes in (self._low, self._high)
-            )
-            self._total, self._count, self._nonfinite = (
-                np.pad(sums, (0, missing)) for sums in (self._total, self._count, self._nonfinite)
-            )
         places = np.minimum(np.searchsorted(self._steps, steps), len(self._steps) - 1)
         cells = series * self._cells + places * self._cells // len(self._steps)
         finite = known & np.isfinite(values)
-        self._nonfinite[cells[known & ~finite]] = True
+        self._nonfinite.add(cells[known & ~finite], 1.0)
         cells, values = cells[finite], values[finite]
-        with np.errstate(all="ignore"):
-            np.fmin.at(self._low, cells, values)
-            np.fmax.at(self._high, cells, values)
-            self._total += np.bincount(cells, values, len(self._total))
-        self._count += np.bincount(cells, minlength=len(self._count))
+        for fold in (self._low, self._high, self._total):
+            fold.add(cells, values)
+        self._count.add(cells, 1.0)
 
     def of(self, series: int) -> Trend:
-        cells = slice(series * self._cells, (series + 1) * self._cells)
-        low, high = self._low[cells], self._high[cells]
+        folds = self._low, self._high, self._total, self._count, self._nonfinite
+        end = (series + 1) * self._cells
+        low, high, total, count, nonfinite = (fold.first(end)[-self._cells :] for fold in folds)
         with np.errstate(all="ignore"):
-            mean = self._total[cells] / self._count[cells]
+            mean = total / count
             peak = np.where(mean - low > _DIP_FACTOR * (high - mean), low, high)
-        return Trend(low, high, peak, self._nonfinite[cells])
+        return Trend(low, high, peak, nonfinite > 0)

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._store.files.folder import Location, RunFolder
@@ -37,16 +36,17 @@ from tevent.exceptions import (
     TeventWarning,
     WaitTimeout,
 )
-from tevent.trials._index import Integers, NameIndex
+from tevent.trials._notebook import trial_html
 from tevent.trials._opening import OPEN_TIMEOUT, wait_for_run
 from tevent.trials._polling import Patience
-from tevent.trials._run import Run
-from tevent.trials._tensor import GLOBAL, StepState, Tensor
-
-_EVENT_ORDER = ("step", "worker", "attempt", "writer", "seq")
+from tevent.trials._reductions import stored_name
+from tevent.trials._run import Run, StepState, Subset
+from tevent.trials._series import Statistics, statistics
+from tevent.trials._tensor import GLOBAL, Tensor, check_worker
 
 
 def step_list(steps: int | Iterable[int]) -> list[int]:
+    """One step or several, as a list of Python's integers."""
     try:
         return [
             operator.index(step) for step in (steps if isinstance(steps, Iterable) else [steps])
@@ -63,12 +63,44 @@ def _name_hint(wanted: str, names: list[str]) -> str:
 
 
 class Trial:
-    """Queries pick up new data by themselves until the run has finished. For one thread at a time.
+    """A run, opened for reading. `create_trial` is the usual way to get one.
 
-    Step numbers are the mode's own; GLOBAL means any mode, by global step. `range_steps` is a
-    half-open range of global steps, outside which nothing is seen. `timeout` is how many seconds
-    to wait for a run to appear; None waits for good. The other options are smdebug's, and have no
-    effect.
+    Queries pick up new data by themselves until the run has finished. Step numbers are those of
+    `mode`; GLOBAL, the default, means any mode, by global step. A trial serves one thread at a
+    time, and can be pickled.
+
+    Args:
+        name: What messages call the run. None takes the folder's name.
+        dirname: The run's folder: a path or an fsspec URL.
+        range_steps: A half-open range of global steps, outside which nothing is seen.
+        parallel: smdebug's, and without effect, as are the next three.
+        check: Without effect.
+        index_mode: Without effect.
+        cache: Without effect.
+        storage_options: Passed to fsspec.
+        timeout: How many seconds to wait for a run to appear. None waits for good.
+
+    Attributes:
+        name: The name.
+        path: `dirname`, as a string.
+
+    Raises:
+        RunNotFound: If there is no run in time.
+
+    Example:
+        The examples of the methods read this run, of four TRAIN steps and one EVAL step.
+
+        >>> import numpy as np
+        >>> import tevent
+        >>> with tevent.Hook("runs/demo", save_config=tevent.SaveConfig(save_interval=2)) as hook:
+        ...     for step in range(5):
+        ...         hook.set_mode(tevent.modes.TRAIN if step < 4 else tevent.modes.EVAL)
+        ...         hook.begin_step()
+        ...         hook.save_tensor("weight", np.array([step, -2.0 * step]))
+        ...         hook.save_scalar("loss", 8 - step)
+        >>> trial = tevent.create_trial("runs/demo")
+        >>> trial.status
+        'finished'
     """
 
     def __init__(
@@ -101,18 +133,15 @@ class Trial:
         self.name = folder.root.rpartition("/")[2] if name is None else name
 
     def _show(self, run: Run) -> None:
-        self._run, self._reader = run, run.reader
-        self._names = NameIndex(self._reader)
+        self._run = run
         self._tensors: dict[str, Tensor] = {}
-        self._found: dict[str, int] = {}  # the reader's generation in which each name was seen
+        self._found: dict[str, int] = {}  # the run's generation in which each name was seen
 
     def __repr__(self) -> str:
-        return f"<Trial {self.name!r} at {self._reader.folder.url!r}: {self._reader.status}>"
+        return f"<Trial {self.name!r} at {self._run.url!r}: {self._run.status}>"
 
     def _repr_html_(self) -> str:
-        from tevent.trials._notebook import trial_html
-
-        return trial_html(self)
+        return trial_html(self._run.refresh(), self.name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Trial) and (self.name, self.path) == (other.name, other.path)
@@ -125,41 +154,42 @@ class Trial:
 
     @property
     def dynamic_refresh(self) -> bool:
+        """Whether queries pick up new data. It can be set; `no_refresh` does so for a block."""
         return self._run.follows
 
     @dynamic_refresh.setter
     def dynamic_refresh(self, follows: bool) -> None:
         self._run.follows = follows
 
-    def _refresh(self, force: bool = False) -> None:
-        self._run.refresh(force)
-
     @property
     def status(self) -> str:
-        """`running`, `finished`, `failed`, or `stalled` if a writer died without a word."""
-        self._refresh()
-        return self._reader.status
+        """`running`, `finished`, `failed`, or `stalled` if a writer died without closing."""
+        return self._run.refresh().status
 
     @property
     def loaded_all_steps(self) -> bool:
+        """Whether the job has finished or failed, so that no more steps will come."""
         return self.status in (FINISHED, FAILED)
 
     @property
     def num_workers(self) -> int:
         """How many workers are expected to write."""
-        self._refresh()
-        return len(self._reader.roster.current())
+        return len(self._run.refresh().reader.roster.current())
 
     def workers(self) -> list[str]:
-        self._refresh()
-        return sorted({writer.start.worker for writer in self._reader.roster.writers.values()})
+        """The names of the workers that have written, in alphabetical order.
+
+        Example:
+            >>> trial.workers()
+            ['worker_0']
+        """
+        return self._run.refresh().workers()
 
     @property
     def environment(self) -> dict[str, Any]:
         """The seed, versions, command line and so on of the newest attempt's first worker."""
-        self._refresh()
-        newest = next(filter(None, self._reader.roster.current()), None)
-        environment = copy.deepcopy(newest.start.environment) if newest else {}
+        writers = self._run.refresh().current_writers()
+        environment = copy.deepcopy(writers[0].start.environment) if writers else {}
         if isinstance(command := environment.get("command"), list):  # format 1 stored the values
             environment["command"] = without_values(command)
         return environment
@@ -169,34 +199,56 @@ class Trial:
 
         What follows such a step may not continue what precedes it, so no rule compares the two.
 
-        >>> create_trial("runs/interrupted-and-run-again").seams()
-        [30]
+        Example:
+            >>> trial.seams()  # this run was never restarted
+            []
         """
-        self._refresh()
-        return self._reader.roster.seams()
-
-    # Rules
+        return self._run.refresh().seams()
 
     def firings(self) -> list[Firing]:
-        """What rules have found and stored, by step."""
+        """What rules have found and stored in the run, by step.
+
+        Example:
+            >>> [(firing.step, firing.rule) for firing in trial.firings()]  # this run had no rules
+            []
+        """
         return self._run.refresh().firings()
 
     # Tensors and collections
 
     def tensor(self, tname: str) -> Tensor:
+        """One tensor's history.
+
+        Args:
+            tname: Its name.
+
+        Raises:
+            TensorUnavailable: If nothing has been saved under that name.
+
+        Example:
+            >>> trial.tensor("weight")
+            <Tensor 'weight' of 'demo'>
+        """
         if not self.has_tensor(tname):
-            raise TensorUnavailable(tname, _name_hint(tname, sorted(self._names.names())))
-        if tname not in self._tensors:
-            self._tensors[tname] = Tensor(tname, self)
-        return self._tensors[tname]
+            raise TensorUnavailable(tname, _name_hint(tname, sorted(self._run.names())))
+        return self._tensors.setdefault(tname, Tensor(tname, self))
 
     def has_tensor(self, tname: str) -> bool:
+        """Whether anything has been saved under a name.
+
+        Args:
+            tname: The name.
+
+        Example:
+            >>> trial.has_tensor("loss"), trial.has_tensor("scalar/loss")
+            (False, True)
+        """
         if not isinstance(tname, str):
             raise SMDebugTypeError(f"a tensor's name must be a string, not {tname!r}")
-        self._refresh()
-        if self._found.get(tname) != self._reader.generation and self._reader.holds(tname):
-            self._found[tname] = self._reader.generation
-        return self._found.get(tname) == self._reader.generation
+        run = self._run.refresh()
+        if self._found.get(tname) != run.generation and run.reader.holds(tname):
+            self._found[tname] = run.generation
+        return self._found.get(tname) == run.generation
 
     def tensor_names(
         self,
@@ -207,22 +259,31 @@ class Trial:
         regex: str | Iterable[str] | None = None,
         collection: str | Collection | None = None,
     ) -> list[str]:
-        self._refresh()
-        if step is not None:
-            saved = self._global_step(checked_mode(mode), step)
-            names = set() if saved is None else self._names_at((saved, saved), GLOBAL)
-        elif checked_mode(mode) is not GLOBAL:
-            names = self._names_at(ALL_STEPS, mode)
-        else:
-            names = self._names.names()
-        return self._matching(names, regex, collection)
+        """The names of the saved tensors, sorted.
 
-    def _names_at(self, steps: tuple[float, float], mode: ModeKeys) -> set[str]:
-        names: set[str] = set()
-        for table in self._reader.scan(["name", "mode"], steps=steps):
-            rows = table if mode is GLOBAL else table.filter(pc.equal(table["mode"], mode.name))
-            names.update(rows["name"].unique().to_pylist())
-        return names
+        Args:
+            show_prefixed_tensors: smdebug's, and without effect.
+            step: Only those saved at this step of `mode`.
+            mode: Only those saved in this mode.
+            regex: Only those in which one of these patterns is found.
+            collection: Only those of this collection. It cannot be given with `regex`.
+
+        Example:
+            >>> trial.tensor_names()
+            ['scalar/loss', 'weight']
+            >>> trial.tensor_names(step=1)
+            ['scalar/loss']
+        """
+        run, mode = self._run.refresh(), checked_mode(mode)
+        if step is None and mode is GLOBAL:
+            return self._matching(run.names(), regex, collection)
+        if step is None:
+            pieces = Subset(mode=mode).scan(run, ["name"])
+        else:
+            saved = self._global_step(mode, step)
+            pieces = run.scan(["name"], steps=(0, -1) if saved is None else (saved, saved))
+        names = {name for rows in pieces for name in rows.distinct("name")}
+        return self._matching(names, regex, collection)
 
     def _matching(
         self,
@@ -250,19 +311,81 @@ class Trial:
         return Collection(name)
 
     def collections(self) -> dict[str, Collection]:
-        """Copies, whose `tensor_names` include every stored name that they select."""
-        self._refresh()
-        collections = self._run.collections()
+        """Copies of the run's collections, by name.
+
+        The `tensor_names` of each include every stored name that it selects.
+
+        Example:
+            >>> "losses" in trial.collections()
+            True
+        """
+        collections = self._run.refresh().collections()
         for collection in collections.values():
-            collection.tensor_names.update(self._matching(self._names.names(), None, collection))
+            collection.tensor_names.update(self._matching(self._run.names(), None, collection))
         return collections
 
     def collection(self, coll_name: str) -> Collection:
+        """One of `collections()`.
+
+        Args:
+            coll_name: Its name.
+
+        Raises:
+            SMDebugValueError: If the run has no such collection.
+
+        Example:
+            >>> "weight" in trial.collection("default").tensor_names
+            True
+        """
         collections = self.collections()
         if coll_name not in collections:
             hint = did_you_mean(coll_name, collections)
             raise SMDebugValueError(f"the run has no collection {coll_name!r}{hint}")
         return collections[coll_name]
+
+    def statistics(
+        self,
+        reduction_name: str = "mean",
+        *,
+        regex: str | Iterable[str] | None = None,
+        collection: str | Collection | None = None,
+        steps: int | Iterable[int] | None = None,
+        mode: ModeKeys = GLOBAL,
+        worker: str | None = None,
+    ) -> Statistics:
+        """One statistic of many tensors over many steps, as an array of steps by names.
+
+        Each column holds what `Tensor.series` gives for that name. The run is read in pieces, so
+        memory grows only with the result. Kept values are never read, so `prod`, `median`,
+        `abs_std` and `abs_variance` are known only where a `ReductionConfig` named them.
+
+        Args:
+            reduction_name: A reduction or count that `Tensor.series` takes.
+            regex: Only the tensors in whose name one of these patterns is found.
+            collection: Only this collection's tensors. It cannot be given with `regex`.
+            steps: Only these steps of `mode`.
+            mode: The mode whose steps are read, by its own numbers.
+            worker: The worker whose tensors, or shards, are reduced.
+
+        Raises:
+            ShardsMissing: If only some shards of a chosen tensor were saved.
+            InvalidWorker: If the run has no such worker.
+
+        Example:
+            >>> values, steps, names, known = trial.statistics("abs_max", steps=[1, 2])
+            >>> steps.tolist(), names
+            ([1, 2], ['scalar/loss', 'weight'])
+            >>> values.tolist()  # the weight was not saved at step 1
+            [[7.0, nan], [6.0, 4.0]]
+        """
+        run, reduction = self._run.refresh(), stored_name(reduction_name, counts=True)
+        check_worker(run, worker)
+        subset = Subset(self._matching(run.names(), regex, collection), checked_mode(mode), worker)
+        own_steps, global_steps = run.steps.of_mode(mode)
+        if steps is not None:
+            wanted = steps if isinstance(steps, range) else set(step_list(steps))
+            global_steps = global_steps[[step in wanted for step in own_steps.tolist()]]
+        return statistics(run, subset, reduction, global_steps)
 
     def events(
         self,
@@ -271,8 +394,22 @@ class Trial:
         steps: int | Iterable[int] | None = None,
         columns: str | Sequence[str] | None = None,
     ) -> pa.Table:
-        """Rows of the events table, by step, worker and order of capture. `steps` are global."""
-        self._refresh()
+        """Rows of the events table as they are stored, by step, worker and order of capture.
+
+        Every worker, shard and repeat has its own row, and the statistics cover the finite
+        elements only.
+
+        Args:
+            regex: Only the tensors in whose name one of these patterns is found.
+            collection: Only this collection's tensors. It cannot be given with `regex`.
+            steps: Only these global steps.
+            columns: Only these columns.
+
+        Example:
+            >>> trial.events(steps=2, columns=["name", "max"]).to_pylist()
+            [{'name': 'weight', 'max': 2.0}, {'name': 'scalar/loss', 'max': 6.0}]
+        """
+        run = self._run.refresh()
         wanted = [columns] if isinstance(columns, str) else list(columns or EVENTS_SCHEMA.names)
         for column in wanted:
             if column not in EVENTS_SCHEMA.names:
@@ -280,7 +417,7 @@ class Trial:
                 raise SMDebugValueError(f"the events table has no column {column!r}{hint}")
         names = None
         if regex is not None or collection is not None:
-            names = self._matching(self._names.names(), regex, collection)
+            names = self._matching(run.names(), regex, collection)
 
         bounds, listed = ALL_STEPS, None
         if isinstance(steps, range) and steps.step == 1:
@@ -288,19 +425,37 @@ class Trial:
         elif steps is not None:
             listed = step_list(steps)
             bounds = min(listed, default=0), max(listed, default=-1)
-        table = self._reader.table(list(dict.fromkeys([*wanted, *_EVENT_ORDER])), names, bounds)
+        rows = run.read([*wanted, "step", "worker", "attempt", "writer", "seq"], names, bounds)
         if listed is not None:
-            table = table.filter(pc.is_in(table["step"], pa.array(listed, pa.int64())))
-        order = pc.sort_indices(table, [(column, "ascending") for column in _EVENT_ORDER])
-        return table.select(wanted).take(order)
+            rows = rows.take(np.isin(rows["step"], listed))
+        writer = rows.ranks("worker"), rows["attempt"], rows.ranks("writer")
+        return rows.sorted(rows["step"], *writer, rows["seq"]).arrow(*wanted)
 
     def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        """The values saved at a step as `model_input`, or as `model_input_0` and so on.
+
+        Args:
+            step: The step.
+            mode: The mode that counts it.
+        """
         return self._values_named("model_input", step, mode)
 
     def labels(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        """The values saved at a step as `labels`, or as `labels_0` and so on.
+
+        Args:
+            step: The step.
+            mode: The mode that counts it.
+        """
         return self._values_named("labels", step, mode)
 
     def predictions(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        """The values saved at a step as `predictions`, or as `predictions_0` and so on.
+
+        Args:
+            step: The step.
+            mode: The mode that counts it.
+        """
         return self._values_named("predictions", step, mode)
 
     def _values_named(self, stem: str, step: int, mode: ModeKeys) -> list[NDArray[Any]]:
@@ -310,28 +465,77 @@ class Trial:
     # Steps
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
-        self._refresh()
-        steps, global_steps = self._run.steps.of_mode(checked_mode(mode))
-        complete = slice(None) if show_incomplete_steps else self._run.are_complete(global_steps)
-        return list(np.unique(steps[complete]).tolist())
+        """The steps at which anything was saved, in order.
+
+        Args:
+            mode: The mode whose steps are listed, by its own numbers.
+            show_incomplete_steps: Whether to list steps that some worker has not ended.
+
+        Example:
+            >>> trial.steps(), trial.steps(tevent.modes.EVAL)
+            ([0, 1, 2, 3, 4], [0])
+        """
+        run, mode = self._run.refresh(), checked_mode(mode)
+        steps = run.steps.of_mode(mode)[0] if show_incomplete_steps else run.complete_steps(mode)
+        return list(np.unique(steps).tolist())
 
     def modes(self) -> KeysView[ModeKeys]:
-        """Those that hold data; never GLOBAL."""
-        self._refresh()
-        return dict.fromkeys(self._run.steps.modes()).keys()
+        """The modes that hold data. GLOBAL is never among them.
+
+        Example:
+            >>> [mode.name for mode in trial.modes()]
+            ['TRAIN', 'EVAL']
+        """
+        return dict.fromkeys(self._run.refresh().steps.modes()).keys()
 
     def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
-        self._refresh()
-        return self._run.steps.position(global_step) or (None, None)
+        """The mode of a step and its number in that mode; or `(None, None)` if it was not saved.
+
+        Args:
+            global_step: The step.
+
+        Example:
+            >>> trial.mode_modestep(4) == (tevent.modes.EVAL, 0)
+            True
+        """
+        return self._run.refresh().steps.position(global_step) or (None, None)
 
     def mode(self, global_step: int) -> ModeKeys | None:
+        """The mode of a step, or None if it was not saved.
+
+        Args:
+            global_step: The step.
+
+        Example:
+            >>> trial.mode(4).name
+            'EVAL'
+        """
         return self.mode_modestep(global_step)[0]
 
     def mode_step(self, global_step: int) -> int | None:
+        """The number of a step in its own mode, or None if it was not saved.
+
+        Args:
+            global_step: The step.
+
+        Example:
+            >>> trial.mode_step(4)
+            0
+        """
         return self.mode_modestep(global_step)[1]
 
     def global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
-        self._refresh()
+        """The global number of a mode's step, or None if it was not saved.
+
+        Args:
+            mode: The mode. For GLOBAL, `mode_step` is returned as it is.
+            mode_step: The step, as that mode counts.
+
+        Example:
+            >>> trial.global_step(tevent.modes.EVAL, 0)
+            4
+        """
+        self._run.refresh()
         return self._global_step(checked_mode(mode), mode_step)
 
     def _global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
@@ -341,21 +545,18 @@ class Trial:
         matching = global_steps[steps == mode_step]
         return int(matching[-1]) if len(matching) else None
 
-    def _complete_steps(self, mode: ModeKeys) -> Integers:
-        steps, global_steps = self._run.steps.of_mode(mode)
-        return steps[self._run.are_complete(global_steps)]
-
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
-        self._refresh()
-        return self._state_of(step, checked_mode(mode))
+        """Whether a step can be read now, never, or perhaps later.
 
-    def _state_of(self, step: int, mode: ModeKeys) -> StepState:
-        complete = self._complete_steps(mode)
-        if step in complete:
-            return StepState.AVAILABLE
-        if self._reader.status != RUNNING or (complete > step).any():
-            return StepState.UNAVAILABLE
-        return StepState.NOT_YET_AVAILABLE
+        Args:
+            step: The step.
+            mode: The mode that counts it.
+
+        Example:
+            >>> trial.has_passed_step(2).name, trial.has_passed_step(9).name
+            ('AVAILABLE', 'UNAVAILABLE')
+        """
+        return self._run.refresh().state_of(step, checked_mode(mode))
 
     def wait_for_steps(
         self,
@@ -363,29 +564,38 @@ class Trial:
         mode: ModeKeys = GLOBAL,
         timeout: float | None = None,
     ) -> None:
-        """Raises `StepUnavailable` for a step that was skipped, `NoMoreData` for one that a run
-        which has ended or stalled never reached, and `WaitTimeout` after `timeout` seconds."""
-        with self._reader.folder.patience(timeout if self._reader.status == RUNNING else 0):
-            self._wait_for(step_list(required_steps), mode, timeout)
+        """Returns once every worker has ended these steps.
 
-    def _wait_for(self, steps: list[int], mode: ModeKeys, timeout: float | None) -> None:
-        patience = Patience(timeout)
-        for step in steps:
-            state = self.has_passed_step(step, mode)
-            while state is StepState.NOT_YET_AVAILABLE:
-                if not patience.pause():
-                    raise WaitTimeout(
-                        f"{mode.name} step {step} has not arrived after {timeout:g} s"
-                    )
-                self._refresh(force=True)
-                state = self._state_of(step, mode)
-            if state is StepState.UNAVAILABLE:
-                last = int(self._complete_steps(mode).max(initial=-1))
-                raise NoMoreData(step, mode, last) if step > last else StepUnavailable(step, mode)
+        Args:
+            required_steps: One step, or several.
+            mode: The mode that counts them.
+            timeout: How many seconds to wait in all. None waits for good.
+
+        Raises:
+            StepUnavailable: If a step was skipped.
+            NoMoreData: If the job ended or stalled before a step.
+            WaitTimeout: If the time is up.
+
+        Example:
+            >>> trial.wait_for_steps([0, 4], timeout=60)
+        """
+        run, patience = self._run, Patience(timeout)
+        with run.patience(timeout if run.status == RUNNING else 0):
+            for step in step_list(required_steps):
+                state = self.has_passed_step(step, mode)
+                while state is StepState.NOT_YET_AVAILABLE:
+                    if not patience.pause():
+                        late = f"{mode.name} step {step} has not arrived after {timeout:g} s"
+                        raise WaitTimeout(late)
+                    state = run.refresh(force=True).state_of(step, mode)
+                if state is StepState.UNAVAILABLE:
+                    if step > (last := int(run.complete_steps(mode).max(initial=-1))):
+                        raise NoMoreData(step, mode, last)
+                    raise StepUnavailable(step, mode)
 
 
 def run_of(trial: Trial) -> Run:
-    """The trial's run as it was last refreshed: the way in for the rest of tevent."""
+    """The trial's run as it was last refreshed. It is for the rest of tevent, and not for users."""
     if not isinstance(trial, Trial):
         raise SMDebugTypeError(f"expected a Trial, not {trial!r}; tevent.create_trial() opens one")
     return trial._run
@@ -398,7 +608,22 @@ def create_trial(
     output_dir: object = None,
     **options: Any,
 ) -> Trial:
-    """Opens the run at `path`. `options` are those of `Trial`."""
+    """Opens a run, finished or running. In the training process, it first flushes that run's hook.
+
+    Args:
+        path: The run's folder: a path or an fsspec URL.
+        name: What messages call the run. None takes the folder's name.
+        profiler: smdebug's. True raises `SMDebugNotImplementedError`.
+        output_dir: smdebug's, and without effect.
+        **options: `range_steps`, `storage_options` and `timeout`, as for `Trial`.
+
+    Raises:
+        RunNotFound: If there is no run at `path` within `timeout`, which is 10 seconds by default.
+
+    Example:
+        >>> tevent.create_trial("runs/demo", range_steps=(1, 3)).steps()
+        [1, 2]
+    """
     if profiler:
         raise SMDebugNotImplementedError("tevent has no profiler")
     return Trial(name, path, **options)

@@ -26,7 +26,7 @@ from tevent.config._modes import ModeKeys
 from tevent.exceptions import ShardsMissing, StepNotYetAvailable, TensorUnavailableForStep
 
 if TYPE_CHECKING:
-    from tevent.trials._overview import Subset
+    from tevent.trials._run import Subset
     from tevent.trials.trial import Trial
 
 _HOW_TO_KEEP = "ReductionConfig(save_raw_tensor=True) keeps them beside the statistics"
@@ -95,7 +95,7 @@ def _file_stem(trial: Trial) -> str:
 
 
 def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
-    import pyarrow.compute as pc
+    from tevent.trials.trial import run_of
 
     if wanted is not None:
         saved = trial.steps(subset.mode, show_incomplete_steps=True)
@@ -103,11 +103,11 @@ def _step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
     column = subset.step_column
     # Scalars and losses are kept at many steps that hold nothing else.
     last = {True: -1, False: -1}
-    for piece in subset.scan(trial, [column, "kind", "data", "blob"]):
-        kept = piece.filter(pc.or_(piece["data"].is_valid(), piece["blob"].is_valid()))
-        minor = pc.or_(pc.equal(kept["kind"], "scalar"), pc.equal(kept["kind"], "loss"))
+    for rows in subset.scan(run_of(trial), [column, "kind", "data", "blob"]):
+        inline, blob = (c.is_valid().to_numpy() for c in rows.arrow("data", "blob").columns)
+        kept = rows.take(inline | blob)
         for is_minor in last:
-            steps = kept[column].filter(pc.equal(minor, is_minor)).to_numpy()
+            steps = kept[column][kept.of_kind("scalar", "loss") == is_minor]
             last[is_minor] = int(steps.max(initial=last[is_minor]))
     if max(last.values()) < 0:
         raise CannotRun(f"there are no values to export; {_HOW_TO_KEEP}")
@@ -146,8 +146,8 @@ def _as_npz(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
     at = trial.global_step(mode, step)
     assert at is not None
     run_of(trial).reader.steps = at, at  # or each tensor would index its whole history
-    pieces = subset.scan(trial, ["name"])
-    names = sorted({name for piece in pieces for name in piece["name"].unique().to_pylist()})
+    pieces = subset.scan(run_of(trial), ["name"])
+    names = sorted({name for piece in pieces for name in piece.distinct("name")})
     if not names:
         raise CannotRun(f"none of those tensors was saved at step {step}")
 

@@ -43,7 +43,7 @@ def command(
     the most extreme value of its steps, or ! if any of them held a NaN or an Inf.
     """
     from tevent.trials import _descriptions
-    from tevent.trials._overview import run_facts, survey
+    from tevent.trials._overview import run_facts, survey, tensors_line
     from tevent.trials.trial import run_of
 
     with progress("Reading") as advance:
@@ -52,11 +52,11 @@ def command(
         facts = run_facts(run_of(trial), trial.name)
         if subset.names is None:
             advance(0, run_of(trial).row_count())
-        tensors = survey(trial, subset, _TREND_CELLS, statistic, advance)
+        tensors = survey(run_of(trial), subset, _TREND_CELLS, statistic, advance)
     if as_json:
         print_json({**facts, "tensors": [_document(tensor) for tensor in tensors]})
     else:
-        lines = {**_descriptions.run_lines(facts), "tensors": _descriptions.tensors_line(tensors)}
+        lines = {**_descriptions.run_lines(facts), "tensors": tensors_line(tensors)}
         print_lines([*fact_lines(lines), *(["", *_table(tensors)] if tensors else [])])
 
 

@@ -23,7 +23,7 @@ from tevent.exceptions import StepNotYetAvailable, TensorUnavailableForStep
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tevent.trials._overview import Subset
+    from tevent.trials._run import Subset
     from tevent.trials._tensor import Tensor
 
 Row = dict[str, Any]
@@ -80,13 +80,16 @@ def command(
 
 
 def _pages(tensor: Tensor, subset: Subset, first: float, end: float) -> Iterator[list[Row]]:
-    """At least one. A long history is never held as Python objects all at once."""
+    """The rows in pages, at least one, so that a long history is never all Python objects."""
     from tevent.trials._overview import history
+    from tevent.trials.trial import run_of
 
     if subset.mode is ModeKeys.GLOBAL:
-        rows = history(tensor.trial, subset, (first, end - 1))
+        rows = history(run_of(tensor.trial), subset, (first, end - 1))
     else:
-        rows = (row for row in history(tensor.trial, subset) if first <= row["mode_step"] < end)
+        rows = (
+            row for row in history(run_of(tensor.trial), subset) if first <= row["mode_step"] < end
+        )
     if not (page := list(itertools.islice(rows, _PAGE_ROWS))):
         raise CannotRun(f"{tensor.name!r} was not saved at the steps and by the workers chosen")
     while page:
@@ -119,14 +122,14 @@ def _show_history(
 
 def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json: bool) -> None:
     from tevent.trials._descriptions import CELLS, history_columns
-    from tevent.trials._overview import answering
+    from tevent.trials.trial import run_of
 
-    column = subset.step_column
-    saved = sorted(
-        {at for p in subset.scan(tensor.trial, [column]) for at in p[column].to_pylist()}
-    )
+    positions = run_of(tensor.trial).positions(tensor.name)
+    saved = positions.answers(subset.mode, subset.worker)[0].tolist()
     step = _choosing.chosen_step(wanted, saved, repr(tensor.name), subset.mode)
-    row = answering([row for page in _pages(tensor, subset, step, step + 1) for row in page])
+    rows = itertools.chain(*_pages(tensor, subset, step, step + 1))
+    # The first worker's last row answers. "all", of joined shards, sorts before every real worker.
+    row = min(reversed(list(rows)), key=lambda row: row["worker"])
     try:
         value, absence = tensor.value(step, subset.mode, subset.worker), ""
     except (TensorUnavailableForStep, StepNotYetAvailable) as error:
@@ -144,7 +147,7 @@ def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json:
 
 
 def _json(value: NDArray[Any]) -> Iterator[str]:
-    """In lines, since Python's numbers and their text take some 30 times the array's memory."""
+    """An array as JSON, in pieces: as Python's numbers it would take 30 times the memory."""
     yield "["
     rows = _PAGE_ELEMENTS // value[0].size
     for at in range(0, len(value), rows or 1):

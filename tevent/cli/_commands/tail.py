@@ -51,35 +51,35 @@ def command(
     from tevent.trials.trial import run_of
 
     trial = open_snapshot(run, wait)
-    for news in follow(trial, regex, statistic, min(lines, sys.maxsize)):
+    for event in follow(run_of(trial), regex, statistic, min(lines, sys.maxsize)):
         if as_json:
-            print_json(news)
+            print_json(event)
         else:
-            print_lines([_line(news, with_worker=trial.num_workers > 1)])
+            print_lines([_line(event, with_worker=trial.num_workers > 1)])
     if trial.status != "finished":
         raise SystemExit(1)
     if lost := run_of(trial).lost_rows():
         raise CannotRun(f"{run} has finished, but rows are lost: {lost[0]}")
 
 
-def _line(news: Mapping[str, Any], with_worker: bool) -> str:
+def _line(event: Mapping[str, Any], with_worker: bool) -> str:
     from tevent.trials import _descriptions
 
-    if news["event"] == "firing":
-        return _descriptions.firing(news)
-    if news["event"] == "restart":
-        seam = ", but may not continue what came before" if news["seam"] else ""
-        return f"attempt {news['attempt']} goes on from step {news['step']}{seam}"
-    if news["event"] == "end":
-        return f"the run has {news['status']}" + (f": {news['error']}" if news["error"] else "")
-    parts = [f"step {news['step']}"]
-    if news["mode"] != "GLOBAL":
-        parts.append(f"{news['mode']} {news['mode_step']}")
+    if event["event"] == "firing":
+        return _descriptions.firing(event)
+    if event["event"] == "restart":
+        seam = ", but may not continue what came before" if event["seam"] else ""
+        return f"attempt {event['attempt']} goes on from step {event['step']}{seam}"
+    if event["event"] == "end":
+        return f"the run has {event['status']}" + (f": {event['error']}" if event["error"] else "")
+    parts = [f"step {event['step']}"]
+    if event["mode"] != "GLOBAL":
+        parts.append(f"{event['mode']} {event['mode_step']}")
     if with_worker:
-        parts.append(news["worker"])
-    parts += [f"{name}={_descriptions.number(value, 6)}" for name, value in news["values"].items()]
-    if not news["values"]:
-        parts.append(_descriptions.counted(news["rows"], "tensor"))
-    if news["nonfinite"]:
-        parts.append(f"NON-FINITE: {_descriptions.some(news['nonfinite'], 3)}")
+        parts.append(event["worker"])
+    parts += [f"{name}={_descriptions.number(value, 6)}" for name, value in event["values"].items()]
+    if not event["values"]:
+        parts.append(_descriptions.counted(event["rows"], "tensor"))
+    if event["nonfinite"]:
+        parts.append(f"NON-FINITE: {_descriptions.some(event['nonfinite'], 3)}")
     return "  ".join(parts)

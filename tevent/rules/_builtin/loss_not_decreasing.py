@@ -12,7 +12,7 @@ from tevent.config._modes import ModeKeys
 from tevent.config._validators import Count, Flag, Magnitude, Mode
 from tevent.rules._builtin.base import Finding, Selective
 from tevent.rules._builtin.loss_series import Loss, OnLosses
-from tevent.trials._index import MODES
+from tevent.trials._rows import MODES
 
 _STANDARD_ERRORS = 4
 _LEAST_PATIENCE = 5

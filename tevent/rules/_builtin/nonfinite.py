@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.analysis._loss_scaler import LONGEST_BACKOFF, PERSISTENT
-from tevent.analysis._names import (
-    LOSS_SCALE,
-    STEP_SKIPPED,
-    layer_of,
-)
-from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS
+from tevent.analysis._loss_scaler import LossScaler, StepFlags
+from tevent.analysis._masks import Masks, may_overflow
+from tevent.analysis._names import STEP_SKIPPED, layer_of
+from tevent.analysis._survey import Signs, note_masks
+from tevent.config._naming import GRADIENT_KINDS
 from tevent.config._validators import Flag
 from tevent.rules._builtin.base import Finding, Selective
 from tevent.rules._builtin.selection import EVERYTHING, GRADIENTS, LOSSES
@@ -23,31 +21,6 @@ from tevent.trials._rows import Mask, Rows
 from tevent.trials._run import CAPTURE
 
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
-
-
-class _Scaler:
-    """Follows the rows of a registered loss scaler."""
-
-    def __init__(self) -> None:
-        self._scale, self._skips, self._copes = math.inf, 0, False
-
-    def absorbing_steps(self, rows: Rows) -> list[int]:
-        """The steps at which a non-finite gradient is no more than an overflow. Between two
-        updates, the scaler has yet to decide."""
-        flags, scales = (
-            dict(zip(named["step"].tolist(), named["mean"].tolist(), strict=True))
-            for named in (rows.named(STEP_SKIPPED), rows.named(LOSS_SCALE))
-        )
-        absorbing = []
-        for step in np.unique(rows["step"]).tolist():
-            self._scale = scales.get(step, self._scale)
-            if step in flags:
-                self._skips = self._skips + 1 if flags[step] else 0
-                patience = PERSISTENT if self._scale < 1 else 2 * LONGEST_BACKOFF
-                self._copes = self._skips < patience
-            if self._copes and flags.get(step, True):
-                absorbing.append(step)
-        return absorbing
 
 
 @dataclass(eq=False, repr=False)
@@ -68,23 +41,28 @@ class ExplodingTensor(Selective):
     def _begin(self) -> None:
         self._losses, self._gradients = self._selection(LOSSES), self._selection(GRADIENTS)
         self._first_fault = math.inf
-        self._scaler = _Scaler()
-        self._began_masked: dict[int, bool] = {}
+        self._scaler, self._masks = LossScaler(), Masks()
         self._in_doubt: dict[int, Verdict] = {}
+        """What `allow_overflow` holds back, by step, until it is clear whether it does harm."""
 
     def _judge(self, rows: Rows) -> None:
         chosen = self._chosen(rows)
         counts = chosen["nan_count"] if self.only_nan else chosen.nonfinite()
         fires = counts > 0
-        absorbing = self._scaler.absorbing_steps(rows) if STEP_SKIPPED in rows.source.names else []
+        absorbing: list[int] = []
+        if STEP_SKIPPED in rows.source.names:
+            self._scaler.read(rows)
+            absorbing = list(filter(self._scaler.follow, np.unique(rows["step"]).tolist()))
         takes_all = not (self.collection_names or self.tensor_regex)
-        if spares_masks := takes_all and not self.only_nan:
-            self._note_new_names(chosen)
+        spares_masks = takes_all and not self.only_nan
+        if spares_masks and len(self._masks.first_seen) < len(rows.source.names):
+            note_masks(self._masks, chosen, Signs(chosen))
         if fires.any():
-            excused = chosen.of_kind(*GRADIENT_KINDS, *HAND_SAVED_KINDS)
-            excused &= np.isin(chosen["step"], absorbing)
+            excused = np.isin(chosen["step"], absorbing) & chosen.where(may_overflow)
             if spares_masks:
-                excused |= self._masks(chosen) & ~self._gradients.mask(chosen)
+                signs = Signs(chosen)
+                masks = signs.additive_mask | (signs.maybe_mask & chosen.where(self._masks.spares))
+                excused |= masks & ~self._gradients.mask(chosen)
             fires &= ~excused | self._losses.mask(chosen)
 
         def finding(at: int) -> Finding:
@@ -120,36 +98,23 @@ class ExplodingTensor(Selective):
                     self._fire(cause["step"], name, causes.text("worker", at), finding)
                     verdict.firings.sort(key=lambda firing: firing.tensor != name)
 
-    def _note_new_names(self, rows: Rows) -> None:
-        if len(self._began_masked) < len(rows.source.names):
-            names, first = np.unique(rows["name"], return_index=True)
-            masked = (rows["neginf_count"] > 0) & (rows["neginf_count"] < rows["numel"])
-            new = dict(zip(names.tolist(), masked[first].tolist(), strict=True))
-            self._began_masked = {**new, **self._began_masked}
-
-    def _masks(self, rows: Rows) -> Mask:
-        """If a layer's -Inf does harm, a NaN or an infinite loss follows, and fires."""
-        hidden, zeros = rows["neginf_count"], rows["zero_count"]
-        additive = (zeros > 0) & (zeros + hidden == rows["numel"])
-        from_start = np.isin(rows["name"], [n for n, was in self._began_masked.items() if was])
-        deliberate = rows.of_kind("input", "output", "buffer")
-        deliberate |= rows.of_kind("custom", "parameter") & (from_start | additive)
-        masks: Mask = deliberate & (hidden == rows.nonfinite())
-        return masks
-
     def _await_recovery(self, rows: Rows, fires: Mask) -> None:
-        steps, is_gradient = rows["step"], rows.of_kind(*GRADIENT_KINDS)
-        infinite = set(steps[fires & is_gradient & (rows.nonfinite() > rows["nan_count"])].tolist())
-        follows = is_gradient | rows.of_kind("scalar") & ~self._losses.mask(rows)
-        harmed = set(steps[fires & ~follows].tolist())
-        for step in sorted({*self._found, *np.unique(steps[is_gradient]).tolist()}):
-            if step not in self._found:
-                self._in_doubt.clear()
-            elif step in harmed or len(self._in_doubt) >= LONGEST_BACKOFF:
-                self._finish()
-            elif step in infinite or self._in_doubt:
+        """Moves the verdicts on overflows from `_found` to `_in_doubt`, and back if they harm."""
+        gradient, flags = rows.of_kind(*GRADIENT_KINDS), StepFlags()
+        follows = gradient | (rows.of_kind("scalar") & ~self._losses.mask(rows))
+        infinite = fires & gradient & (rows.nonfinite() > rows["nan_count"])
+        flags.add(rows, fires & ~follows, gradient, fires & follows, infinite)
+        for step in sorted(flags):
+            self._release(self._scaler.await_recovery(step, flags[step]))
+            if step in self._scaler.in_doubt:
                 self._in_doubt[step] = self._found.pop(step)
 
+    def _release(self, blamed: list[int]) -> None:
+        """Fires what was held back of those steps, and forgets what is no longer in doubt."""
+        self._found.update(
+            {step: self._in_doubt[step] for step in blamed if step in self._in_doubt}
+        )
+        self._in_doubt = {s: v for s, v in self._in_doubt.items() if s in self._scaler.in_doubt}
+
     def _finish(self) -> None:
-        self._found.update(self._in_doubt)
-        self._in_doubt.clear()
+        self._release(self._scaler.settle())

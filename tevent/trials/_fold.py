@@ -1,0 +1,29 @@
+"""Running sums and extremes, for reading a run in pieces without keeping its rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+NEVER = np.iinfo(np.int64).max
+"""Where the least of some steps starts."""
+
+
+class Fold:
+    """One running result in each of any number of cells, which are numbered from 0."""
+
+    def __init__(self, operation: np.ufunc, initial: float) -> None:
+        self._operation, self._initial = operation, initial
+        self._results = np.full(0, initial)
+
+    def first(self, count: int) -> NDArray[Any]:
+        """A view of the first `count` cells."""
+        if (missing := count - len(self._results)) > 0:
+            self._results = np.append(self._results, np.full(missing, self._initial))
+        return self._results[:count]
+
+    def add(self, cells: NDArray[Any], values: Any) -> None:
+        with np.errstate(all="ignore"):
+            self._operation.at(self.first(cells.max(initial=-1) + 1), cells, values)
