@@ -18,6 +18,7 @@ CASES = {
     "32 skips at the end": ([scaled(0)] + [scaled(1, INF)] * 32, True),
     "an overflow after which losses stay finite": ([step(gradient=INF), step()[:-1]], False),
     "an overflow at the last step": ([step(), step(gradient=INF)], True),
+    "an overflow that was not skipped": ([scaled(0, INF), step()[:-1]], True),
     "three overflows": ([step(gradient=INF)] * 3 + [step()[:-1]], True),
     "a mask saved by hand": ([[("scores", "custom", MASKED)]] * 2, False),
     "a gradient saved by hand": ([[("w_grad", "custom", MASKED)]] * 2, True),
@@ -44,9 +45,9 @@ def test_five_skipped_updates_at_the_end_are_told_of_and_not_blamed(out_dir, com
 def test_a_mask_is_from_the_start_whichever_step_is_heard_of_first():
     masks = Masks()
     masks.saw("a", 3, masked=True)
-    assert masks.from_start("a") and masks.spares("a", "custom")
+    assert masks.from_start("a")
     masks.saw("a", 2)
-    assert not masks.spares("a", "custom") and masks.spares("a", "output")
+    assert not masks.from_start("a")
 
 
 def test_the_decisions_without_rows_load_nothing_heavy(run_python):

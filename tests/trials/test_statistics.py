@@ -120,15 +120,15 @@ def test_imported_rows_have_what_smdebug_saved(out_dir):
     source = ROOT / "tests/fixtures/smdebug/pytorch"
     lines_of("import-smdebug", source, out_dir)
     trial = tevent.create_trial(out_dir)
-    rows = trial.events(columns=["name", "step", "dtype", "extra"]).to_pylist()
-    imported = [row for row in rows if row["dtype"] == "unknown"]
+    rows = trial.events(columns=["name", "step", "worker", "dtype", "extra"]).to_pylist()
+    imported = [row for row in rows if (row["dtype"], row["worker"]) == ("unknown", "worker_0")]
     seen = set()
     for reduction in ("max", "abs_max", "l2", "abs_min"):
-        found = trial.statistics(reduction)
+        found = trial.statistics(reduction, worker="worker_0")
         for row in imported:
             cell = found.steps.tolist().index(row["step"]), found.names.index(row["name"])
             saved = dict(row["extra"] or ())
             seen.add(reduction in saved)
             assert found.known[cell] == (reduction in saved)
-            np.testing.assert_equal(found.values[cell], saved.get(reduction, np.nan))
+            np.testing.assert_equal(found.values[cell], np.float64(saved.get(reduction)))
     assert seen == {True, False}

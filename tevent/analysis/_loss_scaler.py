@@ -60,11 +60,13 @@ class LossScaler:
         self._scales: dict[int, float] = {}
         self._scale, self._suspected = math.inf, suspected
         self._copes = self._went_on = False
+        self._first_decision = math.inf
 
     def read(self, rows: Rows) -> list[int]:
         """Takes the scaler's own rows from among these, and returns their steps in order."""
         decisions = sorted(rows.named(STEP_SKIPPED).tuples("step", "max"))
         self.skipped = {step: flag > 0 for step, flag in decisions}  # on any worker
+        self._first_decision = min([self._first_decision, *self.skipped])
         self._scales = dict(rows.named(LOSS_SCALE).tuples("step", "max"))
         return sorted({*self.skipped, *self._scales})
 
@@ -108,7 +110,8 @@ class LossScaler:
             self.recovered += self.in_doubt
             self.in_doubt = []
         elif flags & OUTCOME:
-            self._went_on = True
+            # A registered scaler says itself what it skipped, so a finite loss excuses nothing.
+            self._went_on = step < self._first_decision
         return []
 
     def settle(self) -> list[int]:

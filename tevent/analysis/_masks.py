@@ -32,6 +32,11 @@ def may_be_masked(name: str, kind: str) -> bool:
     return kind in ("input", "output", "buffer", "parameter")
 
 
+MASKED_AT_WILL = ("input", "output", "buffer")
+"""The kinds whose -inf is passed over by whoever cannot see what follows. If it does harm, a NaN
+or an infinite loss will show that. Any other kind must have been masked from the start."""
+
+
 class Masks:
     """Remembers since when each tensor has been masked. Steps may come in any order."""
 
@@ -47,8 +52,3 @@ class Masks:
     def from_start(self, name: str) -> bool:
         """Whether it was masked at the first step at which it was seen."""
         return name in self.first_masked and self.first_masked[name] == self.first_seen[name]
-
-    def spares(self, name: str, kind: str) -> bool:
-        """Whether to pass over the -inf of a tensor that `may_be_masked`, without seeing what
-        follows. If a layer's -inf does harm, a NaN or an infinite loss will show it."""
-        return kind in ("input", "output", "buffer") or self.from_start(name)

@@ -44,12 +44,11 @@ def note_masks(masks: Masks, rows: Rows, signs: Signs) -> None:
 
 def _note_first_steps(firsts: dict[str, int], rows: Rows) -> None:
     """Lowers each name's entry to the first step at which these rows hold it."""
-    lowest = Fold(np.minimum, NEVER)
-    lowest.add(rows["name"], rows["step"])
-    names = rows.source.names
-    for name, step in zip(names, lowest.first(len(names)).tolist(), strict=True):
-        if step < firsts.get(name, NEVER):
-            firsts[name] = step
+    fold, names = Fold(np.minimum, NEVER), rows.source.names
+    fold.add(rows["name"], rows["step"])
+    lowest = fold.first(len(names))
+    for code in np.flatnonzero(lowest < NEVER).tolist():
+        firsts[names[code]] = min(int(lowest[code]), firsts.get(names[code], NEVER))
 
 
 class Survey:

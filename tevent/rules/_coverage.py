@@ -13,7 +13,9 @@ from tevent.trials._rows import Mask, Rows
 from tevent.trials._tensor import GLOBAL
 from tevent.trials.trial import run_of
 
-_HOOKS_OWN = re.compile(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)")
+
+def _is_hooks_own(name: str, kind: str) -> bool:
+    return bool(re.fullmatch(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)", name))
 
 
 def are_telling(rows: Rows) -> Mask:
@@ -57,9 +59,7 @@ class Coverage:
 
     def add(self, rows: Rows) -> None:
         telling = rows.take(are_telling(rows))
-        others = rows
-        if self._takes_all:
-            others = rows.take(rows.map("name", lambda name: not _HOOKS_OWN.fullmatch(name)))
+        others = rows.take(~rows.where(_is_hooks_own)) if self._takes_all else rows
         for is_telling, some in ((True, telling), (False, others)):
             for trains, steps in ((True, some.training()["step"]), (False, some["step"])):
                 if len(steps):

@@ -65,6 +65,8 @@ class Source:
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
         """That of each name's first row, provided that `kind` is always read with `name`."""
+        self.tested: dict[object, Mask] = {}
+        """For `Rows.where`: each test's answers, by the number of the name."""
 
     def rows_of(self, table: pa.Table) -> Rows:
         rows = Rows(self, table.num_rows, lambda column: self._column(table, column), table)
@@ -109,7 +111,7 @@ class Source:
 
 
 def _has_imported_rows(table: pa.Table) -> bool:
-    return "extra" in table.column_names and bool(table["nan_count"].null_count)
+    return table.schema.get_field_index("extra") >= 0 and bool(table["nan_count"].null_count)
 
 
 def as_real(value: Column) -> Column:
@@ -201,9 +203,13 @@ class Rows:
         return np.array([function(text) for text in texts], dtype)[codes]
 
     def where(self, test: Callable[[str, str], bool]) -> Mask:
-        """The test of each row's name and kind. It is called once for each name of the source."""
-        names, kinds = self.source.names, self.source.kinds
-        return np.fromiter(map(test, names, kinds), bool).take(self["name"])
+        """The test of each row's name and kind. The source remembers each name's answer."""
+        source = self.source
+        known = source.tested.get(test, np.zeros(0, bool))
+        if (at := len(known)) < len(source.kinds):
+            new = map(test, source.names[at:], source.kinds[at:])
+            known = source.tested[test] = np.append(known, np.fromiter(new, bool))
+        return known.take(self["name"])
 
     def of_kind(self, *kinds: str) -> Mask:
         return self.map("kind", kinds.__contains__)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tevent.analysis._loss_scaler import LossScaler, StepFlags
-from tevent.analysis._masks import Masks, may_overflow
+from tevent.analysis._masks import MASKED_AT_WILL, Masks, may_overflow
 from tevent.analysis._names import STEP_SKIPPED, layer_of
 from tevent.analysis._survey import Signs, note_masks
 from tevent.config._naming import GRADIENT_KINDS
@@ -61,8 +61,9 @@ class ExplodingTensor(Selective):
             excused = np.isin(chosen["step"], absorbing) & chosen.where(may_overflow)
             if spares_masks:
                 signs = Signs(chosen)
-                masks = signs.additive_mask | (signs.maybe_mask & chosen.where(self._masks.spares))
-                excused |= masks & ~self._gradients.mask(chosen)
+                deliberate = chosen.of_kind(*MASKED_AT_WILL) | signs.additive_mask
+                deliberate |= chosen.map("name", self._masks.from_start)
+                excused |= signs.maybe_mask & deliberate & ~self._gradients.mask(chosen)
             fires &= ~excused | self._losses.mask(chosen)
 
         def finding(at: int) -> Finding:
