@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 from tevent.config._modes import ALLOWED_MODE_NAMES
-from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.config._validators import step_number
+from tevent.exceptions import SMDebugValueError
 
 GLOBAL = "GLOBAL"
-
-
-def whole_number(value: Any, name: str, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise SMDebugTypeError(f"{name} must be a whole number, not {value!r}") from None
-    if not least <= number < 2**62:
-        raise SMDebugValueError(f"{name} must be {least} or more and fit 62 bits, not {number}")
-    return number
 
 
 def counters_at(step: int, mode_steps: Mapping[str, int]) -> dict[str, int]:
@@ -52,6 +42,6 @@ def counters_of_state(state: Mapping[str, Any]) -> dict[str, int]:
             f"expected what Hook.state_dict() returns, with 'step' and 'mode_steps', not {state!r}"
         ) from None
     return counters_at(
-        whole_number(step, "step", -1),
-        {mode: whole_number(count, f"the {mode} step", -1) for mode, count in mode_steps.items()},
+        step_number(step, "step", -1),
+        {mode: step_number(count, f"the {mode} step", -1) for mode, count in mode_steps.items()},
     )

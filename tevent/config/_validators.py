@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
@@ -57,6 +58,17 @@ seed = _numeric(int, "a whole number below 2**32", ge=0, lt=2**32)  # NumPy take
 magnitude = _numeric(float, "a number, 0 or more", ge=0)
 _positive = _numeric(float, "above zero", gt=0)
 _finite = _numeric(float, "finite", le=sys.float_info.max)
+
+
+def step_number(value: Any, name: str, least: int) -> int:
+    """A training loop may count in a NumPy integer or a tensor, but not in text or floats."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise SMDebugTypeError(f"{name} must be a whole number, not {value!r}") from None
+    if not least <= number < 2**62:
+        raise SMDebugValueError(f"{name} must be {least} or more and fit 62 bits, not {number}")
+    return number
 
 
 def positive_number(value: object, name: str) -> float:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from tevent._devices.paths import wanted_path
 from tevent._session import lifetime
 from tevent._session.attempt import Attempt
-from tevent._session.counters import counters_of_state, whole_number
+from tevent._session.counters import counters_of_state
 from tevent._session.nested import named_leaves
 from tevent._session.session import Session
 from tevent._session.sink import Sink
@@ -289,7 +289,9 @@ class Hook:
             100
         """
         if self.session.require_open():
-            self.session.begin_step(None if step is None else whole_number(step, "step", 0))
+            self.session.begin_step(
+                None if step is None else _validators.step_number(step, "step", 0)
+            )
 
     def save_tensor(
         self,
