@@ -21,6 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 OTHER_TARGETS := --ignore tests/mxnet --ignore tests/mindspore --ignore tests/test_packaging.py
 # Two processes with two threads each would spend their time waiting for each other.
 PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_TARGETS)
+# These hold no quick test, and merely importing them takes seconds.
+NOT_QUICK := gpu huggingface ignite jax s3 spark sql torture
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
 .PHONY: test-packaging test-gpu test-neon torture programs clean
@@ -35,7 +37,7 @@ test:
 
 quick: $(MAIN)/.ready build/.core
 	$(MAIN)/bin/ruff check .
-	$(PYTEST) -x -m "not slow"
+	$(PYTEST) -x -m "not slow" $(addprefix --ignore tests/,$(NOT_QUICK))
 
 # make bench ARGS="saving --out s3://bucket/prefix"
 bench: $(MAIN)/.ready build/.core $(MINIO) $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)

@@ -63,6 +63,7 @@ def test_explain_counts_a_failed_job_as_a_fault(out_dir):
     assert "failed with KeyError" in output
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tevent.exceptions.TeventWarning")
 def test_explain_does_not_pass_a_run_that_dropped_rows(out_dir, monkeypatch):
     monkeypatch.setenv("TEVENT_SPOOL_BYTES", "0")
@@ -92,6 +93,7 @@ def test_explain_does_not_pass_an_empty_or_missing_run(out_dir):
     assert "no rows" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "digest", "options", "code", "said"),
     [

@@ -43,6 +43,7 @@ def test_without_digests_one_unit_in_the_last_place_of_an_extreme_shows(pair):
     assert (place(found), found.a, found.b) == ((1, "x", "max"), 2, nudged[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tolerance", "step"),
     [({"rtol": 1e-6}, 1), ({"rtol": 1e-3}, 2), ({"atol": 1e-3}, 2), ({"rtol": 0.5}, None)],
@@ -103,6 +104,7 @@ def test_shards_that_were_cut_differently_are_not_compared(pair):
     assert (found.divergence, found.names_only_in_a) == (None, ["w"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "exactly", "roughly"),
     [

@@ -12,6 +12,7 @@ def original(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("run"), digest=True).train()
 
 
+@pytest.mark.slow
 def test_a_repeated_run_is_equal(original, out_dir):
     assert first_divergence(original, Job(out_dir, digest=True).train()) is None
 

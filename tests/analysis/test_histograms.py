@@ -50,6 +50,7 @@ def test_shares_bound_a_real_cast(out_dir, values, scale):
             assert estimate.value == pytest.approx(truth, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tie"),
     [

@@ -89,6 +89,7 @@ def test_captures_and_abandoned_attempts_are_ignored(out_dir):
     assert place(trial) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "blamed"),
     [
@@ -157,6 +158,7 @@ def scaled(skipped, gradient=FINE, scale=1024):
     return [*step(gradient=gradient), *([] if skipped is None else [norm, *rows])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "blamed"),
     [

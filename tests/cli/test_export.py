@@ -38,6 +38,7 @@ def test_the_step_and_the_path(run, tmp_path, arguments, path, count):
     assert [file.name for file in tmp_path.iterdir()] == [path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "names"),
     [

@@ -86,6 +86,7 @@ def test_a_mistake_about_the_run_is_one_line(run, arguments, words):
     assert words in error_of(arguments[0], run, *arguments[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("charset", ["utf-8", "ascii", "latin-1"])
 def test_names_and_values_never_steer_the_terminal(odd_run, odd_values, charset):
     commands = [["ls"], ["ls", "--json"], ["export"], ["tail", "--regex", "."], ["verify"]]

@@ -35,6 +35,7 @@ def sharded(out_dir, monkeypatch):
     return out_dir
 
 
+@pytest.mark.slow
 def test_shards_are_listed_as_the_whole_tensor(sharded):
     listed = json_of("ls", sharded)["tensors"][-1]
     (shown,) = json_of("show", sharded, "w")["rows"]

@@ -40,6 +40,7 @@ def test_a_pattern_that_matches_nothing_is_pointed_out(run):
         list(follow(run_of(open_snapshot(run)), ["scalar/los$"], None, 10))
 
 
+@pytest.mark.slow
 def test_it_follows_rows_firings_and_a_restart_to_the_end(out_dir):
     hook = record_steps(every_step(out_dir), 2)
     news = follow(run_of(open_snapshot(out_dir)), ["x"], None, 1)

@@ -55,11 +55,13 @@ def check_distributions(summarize, rng, dtype, sizes, **options):
             assert_within_bound(summarize(values, **options), values, distribution)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
 def test_vector_kernels_keep_the_bound_at_every_edge(summarize, rng, dtype):
     check_distributions(summarize, rng, dtype, [*EDGE_SIZES, rng.integers(3 * BLOCK, 6 * BLOCK)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if name not in VECTOR_DTYPES])
 def test_widened_dtypes_keep_the_bound(summarize, rng, dtype):
     sizes = [rng.integers(1, 70), rng.integers(1023, 1026), BLOCK + rng.integers(-1, 2)]
@@ -72,6 +74,7 @@ def test_error_does_not_grow_with_the_size(summarize, rng, dtype):
     check_distributions(summarize, rng, dtype, [rng.integers(500_000, 1_000_000)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*VECTOR_DTYPES, *COMPLEX_DTYPES])
 def test_subnormals_count_in_a_thread_that_flushes_them(summarize, rng, dtype):
     check_distributions(summarize, rng, dtype, [3, BLOCK + 77], flush_subnormals=True)
@@ -83,6 +86,7 @@ def test_empty_tensor_has_counts_and_no_statistics(summarize, dtype):
     assert summarize(np.zeros(0, dtype_of(dtype))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if name not in COMPLEX_DTYPES])
 def test_random_bits_keep_the_bound(summarize, rng, dtype):
     for size in EDGE_SIZES[::2]:

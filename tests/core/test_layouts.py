@@ -60,6 +60,7 @@ def check(source, values):
     assert np.array_equal(widen(source), as_float64(values), equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layout(rng, layout):
     for dtype in ["int8", "bfloat16", "float32", "float64", "complex128"]:  # each element size

@@ -56,6 +56,7 @@ def test_source_is_released_on_every_error():
         assert sys.getrefcount(source) == references, caught
 
 
+@pytest.mark.slow
 def test_steady_recording_holds_no_more_python_memory():
     rig, values = Rig(), np.arange(2000.0)
 
@@ -108,6 +109,7 @@ def test_batches_free_their_columns_whether_imported_or_not(run_python):
     assert int(run_python(script, env=no_quarantine).stdout) < 30  # a leak holds 100 MiB
 
 
+@pytest.mark.slow
 def test_recorder_in_a_cycle_is_collected():
     class Writer:
         def __init__(self):

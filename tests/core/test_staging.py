@@ -58,6 +58,7 @@ def test_chunks_hold_whole_elements_and_at_most_1_mib(rng, dtype):
         assert row["digest"] == digest_of(values.tobytes())
 
 
+@pytest.mark.slow
 def test_row_groups_are_bounded_and_parts_cover_each_chunk_once(rng):
     rig = Rig()
     sizes = [*rng.integers(4 * KIB + 1, 200 * KIB, 40), 37 * MIB + 5, MIB, 3 * MIB]
@@ -249,6 +250,7 @@ def frequent_switches():
     sys.setswitchinterval(interval)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("frequent_switches")
 def test_threads_record_while_another_takes_and_seals(rng):
     rig, batches = Rig(MIB), []

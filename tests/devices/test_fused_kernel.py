@@ -33,6 +33,7 @@ def mixed_tensors(rng, count):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "launches"), [(2, 1), (160, 1), (161, 2)])
 def test_many_tensors_share_a_launch(rng, count, launches):
     host, arrays = HostKernel(), mixed_tensors(rng, count)
@@ -48,6 +49,7 @@ def test_no_bit_depends_on_the_schedule_or_on_the_other_tensors(host, rng):
         assert host.parts([*mixed_tensors(rng, seed), values], seed)[-1].tobytes() == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [2, 31, 33, 256, 257, 600])
 @pytest.mark.parametrize(
     ("dtype", "shape"), [("float32", "mean_1e6"), ("float64", "plateaus_double")]

@@ -161,6 +161,7 @@ def test_a_row_has_the_time_of_its_capture(make_hook, out_dir, device):
 EVERYTHING = {"digest": True, "histogram": True, "reductions": ("median", "abs_std", "max")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"keep": True}, {"digest": True}, {"histogram": True}, EVERYTHING], ids=repr
 )
@@ -235,6 +236,7 @@ def test_scalars_pin_little(make_hook, device):
     assert device.pinned == [1 << 20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "keep", "most"), [(4000, True, 8), (4, False, 300)])
 def test_at_the_cap_training_waits(make_hook, out_dir, device, size, keep, most):
     hook, offered = make_hook(max_buffer_bytes=512 * KIB), []
@@ -256,6 +258,7 @@ def test_at_the_cap_training_waits(make_hook, out_dir, device, size, keep, most)
     assert rows_of(out_dir, "max") == [(index,) for index in range(2 * most)]
 
 
+@pytest.mark.slow
 def test_threads_that_record_at_once_lose_nothing(make_hook, out_dir):
     with make_hook(max_buffer_bytes=256 * KIB) as hook:
         hook.begin_step()

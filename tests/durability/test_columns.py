@@ -41,6 +41,7 @@ def assert_is_plain(run, steps):
     assert (found.problems, found.notes) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_column_that_files_lack_reads_as_null(run):
     expected = tevent.create_trial(run).events()
     drop_columns(row_files(run))
@@ -80,6 +81,7 @@ def test_so_has_a_run_that_first_ended_without_rows(out_dir):
     assert_is_plain(out_dir, range(2))
 
 
+@pytest.mark.slow
 def test_verify_notes_files_that_differ_and_repair_widens_them(run):
     tevent.repair(run)
     drop_columns(sorted(run.glob("events/*"))[:1])
@@ -90,6 +92,7 @@ def test_verify_notes_files_that_differ_and_repair_widens_them(run):
     assert_is_plain(run, range(7))
 
 
+@pytest.mark.slow
 def test_widening_may_be_cut_short_anywhere(out_dir, tmp_path, monkeypatch):
     hook = every_step(out_dir)
     with monkeypatch.context() as patch:
@@ -131,6 +134,7 @@ def test_repair_keeps_a_column_that_it_does_not_know(run):
     assert marks(run, "events") == [None] * 6 + ["step 6"]
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_it_on_both_sides_of_a_split(run):
     add_column(row_files(run))
     drop_columns(row_files(run))

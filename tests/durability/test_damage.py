@@ -59,6 +59,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize(
     ("folder", "attempt"), [("live", 0), ("events", 1), ("meta/heads", 0), ("meta/starts", 1)]
@@ -87,6 +88,7 @@ def test_a_damaged_collections_record_costs_only_the_later_edits(out_dir, damage
     assert file.name in " ".join(tevent.verify(out_dir).problems)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("damage", ["empty", "truncated", "middle"])
 def test_damaged_values_raise(out_dir, rng, compression, damage):
@@ -160,6 +162,7 @@ def test_an_absurd_size_in_the_chunk_index_is_refused(out_dir):
     assert refused_without_allocating(lambda: tensor.value(0))
 
 
+@pytest.mark.slow
 def test_an_absurd_size_in_a_footer_is_refused(out_dir):
     tensor = stored(out_dir, np.ones(5000), compression="zstd")
     [file] = out_dir.glob("tensors/*")

@@ -46,6 +46,7 @@ def test_it_opens_whole(run):
     assert (found.problems, found.rows, found.blobs) == ([], 134, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["events", "live", "tensors"])
 def test_the_old_seal_is_checked(run, folder):
     """Nothing else covers the name of the program that wrote a file, in its footer."""

@@ -110,6 +110,7 @@ def unsettled(out_dir, monkeypatch):
     return out_dir
 
 
+@pytest.mark.slow
 def test_settling_may_be_cut_short_anywhere(unsettled, tmp_path, monkeypatch):
     expected = tevent.create_trial(unsettled).events()
     assert expected["mean"].to_pylist() == [0, 1, 2, 3, 104, 105]
@@ -142,6 +143,7 @@ def test_settling_may_be_cut_short_anywhere(unsettled, tmp_path, monkeypatch):
     assert allowed >= 8
 
 
+@pytest.mark.slow
 def test_verify_fails_an_ended_run_that_plain_readers_would_get_wrong(unsettled, monkeypatch):
     found = tevent.verify(unsettled)
     assert found.ok and "in live/" in " ".join(found.notes)
@@ -159,6 +161,7 @@ def test_declaring_a_run_ended_settles_it(unsettled):
     assert_is_the_run(unsettled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["events", "abandoned"])
 def test_a_half_written_copy_is_passed_over_and_replaced(unsettled, tmp_path, folder):
     expected = tevent.create_trial(unsettled).events()

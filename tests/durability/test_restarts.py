@@ -27,6 +27,7 @@ def series(out_dir, rank=0):
     return tensor.series(worker=f"worker_{rank}")[1].tolist()
 
 
+@pytest.mark.slow
 def test_abandoned_steps_are_hidden_and_kept_apart(out_dir):
     hook = record_steps(every_step(out_dir), 100)
     checkpoint = hook.state_dict()
@@ -67,6 +68,7 @@ def test_a_restart_that_is_not_told_its_step_repeats_no_step_of_any_mode(out_dir
     assert rows["mode_step"].to_pylist() == [0, 1, 2, 0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "seams"), [(None, [3]), (3, []), (2, []), (0, [])])
 def test_only_an_untold_step_is_a_seam(out_dir, step, seams):
     record_steps(every_step(out_dir), 3)._end("KeyboardInterrupt")
@@ -76,6 +78,7 @@ def test_only_an_untold_step_is_a_seam(out_dir, step, seams):
     assert tevent.create_trial(out_dir).seams() == seams
 
 
+@pytest.mark.slow
 def test_a_worker_on_another_machine_is_refused_only_while_its_heartbeat_moves(out_dir):
     kill(out_dir, hook := record_steps(every_step(out_dir), 3))
     file, stop = head_file(out_dir, hook), threading.Event()
@@ -103,6 +106,7 @@ def test_a_worker_of_another_process_on_this_machine_is_refused(run_python, out_
     assert f"still being written, by process {os.getpid()}" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [[0], [0, 1], [1, 0], [0, 1, 2], [2, 1, 0]])
 def test_all_ranks_of_any_world_go_on_after_the_last_step_that_any_began(out_dir, ranks):
     for hook in [advance(worker(out_dir, rank, 2), last) for rank, last in enumerate([6, 3])]:
@@ -119,6 +123,7 @@ def test_all_ranks_of_any_world_go_on_after_the_last_step_that_any_began(out_dir
     assert trial.tensor("scalar/x").workers(7) == [f"worker_{rank}" for rank in sorted(ranks)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [[0, 1], [1, 0]])
 def test_ranks_agree_on_the_step_after_one_of_them_never_began(out_dir, ranks):
     kill(out_dir, advance(worker(out_dir, 0, 2), 5))

@@ -12,6 +12,7 @@ from tevent._store.files.folder import RunFolder
 from tevent.exceptions import SMDebugValueError, TeventWarning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables",
     [

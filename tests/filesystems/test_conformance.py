@@ -50,6 +50,7 @@ def test_round_trip(run, rng, compression):
     assert (run.verify().problems, run.files("meta/staging")) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_reader_follows_the_writer_through_merges(run, monkeypatch):
     monkeypatch.setattr(merger, "MERGE_FILES", 2)
     hook = record_steps(run.hook(), 1, size=2000)
@@ -64,6 +65,7 @@ def test_a_reader_follows_the_writer_through_merges(run, monkeypatch):
     assert_whole(run, "finished", rows(range(6)))
 
 
+@pytest.mark.slow
 def test_a_reader_never_meets_a_file_half_way(run, monkeypatch):
     monkeypatch.setattr(merger, "MERGE_FILES", 3)
     hook = record_steps(run.hook(flush_seconds=0.01), 2, size=2000)
@@ -106,6 +108,7 @@ def test_an_unchanged_tensor_is_stored_once(run, rng):
     assert np.array_equal(run.trial().tensor("x").value(2), value)
 
 
+@pytest.mark.slow
 def test_a_restart_moves_the_abandoned_steps_aside(run):
     with pytest.raises(KeyError), run.hook() as hook:
         state = record_steps(hook, 2).state_dict()
@@ -122,6 +125,7 @@ def test_a_restart_moves_the_abandoned_steps_aside(run):
         run.hook()
 
 
+@pytest.mark.slow
 def test_a_restart_publishes_what_a_killed_job_left(run, killed):
     run.copy_from(killed)
     with run.hook() as hook:
@@ -130,6 +134,7 @@ def test_a_restart_publishes_what_a_killed_job_left(run, killed):
     assert_whole(run, "finished", [*rows(range(3)), (3, 103)], abandoned=rows([3, 4]))
 
 
+@pytest.mark.slow
 def test_a_restart_that_is_not_told_its_step_hides_nothing(run, killed):
     run.copy_from(killed)
     record_steps(run.hook(), 2, offset=100).close()
@@ -145,6 +150,7 @@ def test_a_rule_in_the_job_stores_its_firing_and_stops_it(run):
     assert (trial.status, [(f.step, f.tensor) for f in trial.firings()]) == ("failed", [(2, "x")])
 
 
+@pytest.mark.slow
 def test_a_reader_stores_a_firing_and_stops_one_attempt(run):
     hook = run.hook(flush_seconds=0.02)
     with_nan_at(hook, 4, bad=[1])
@@ -161,6 +167,7 @@ def test_a_reader_stores_a_firing_and_stops_one_attempt(run):
         assert not restarted.should_stop
 
 
+@pytest.mark.slow
 def test_a_deleted_run_is_not_made_again(run):
     hook = record_steps(run.hook(), 2)
     hook.flush()

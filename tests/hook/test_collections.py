@@ -149,6 +149,7 @@ def test_get_collection_can_refuse_to_create(out_dir):
         tevent.Hook(out_dir).get_collection("bias", create=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["SMDEBUG_CONFIG_FILE_PATH", "TEVENT_CONFIG_FILE_PATH"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_d16_a_hook_from_sagemaker_json(tmp_path, out_dir, monkeypatch, variable, encoding):

@@ -37,6 +37,7 @@ def test_each_of_smdebugs_paths_exists_under_tevent(path):
     assert [name for name in PATHS[path].split() if not hasattr(module, name)] == []
 
 
+@pytest.mark.slow
 def test_install_makes_smdebug_the_very_same_modules(run_python):
     run_python(f"""
         import importlib, tevent.compat

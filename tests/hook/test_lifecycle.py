@@ -111,6 +111,7 @@ def test_an_exception_through_the_block_fails_the_run_and_keeps_its_rows(out_dir
     assert (trial.status, trial.steps()) == ("failed", [0, 1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("pass", "finished"), ("1 / 0", "failed")])
 def test_exit_without_close_keeps_everything(run_python, out_dir, ending, status):
     script = f"""
@@ -165,6 +166,7 @@ def test_a_worker_that_is_being_written_is_refused(out_dir):
         every_step(out_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_hook", [True, False])
 def test_going_back_to_a_checkpoint_hides_the_abandoned_steps(out_dir, same_hook):
     hook = every_step(out_dir)
@@ -189,6 +191,7 @@ def test_load_state_dict_refuses_anything_else(out_dir):
         tevent.Hook(out_dir).load_state_dict({"epoch": 3})
 
 
+@pytest.mark.slow
 def test_many_threads_may_save_at_once(out_dir):
     hook = every_step(out_dir, max_buffer_bytes=1 << 20, flush_seconds=0.01)
     hook.begin_step()
@@ -210,6 +213,7 @@ def test_many_threads_may_save_at_once(out_dir):
         assert (trial.tensor(name).value(0) == 100 * thread + index).all()
 
 
+@pytest.mark.slow
 def test_going_back_never_makes_the_run_look_finished(out_dir):
     ended = []
     hook = every_step(**faulty(out_dir, lambda _: ended.append(tevent.has_training_ended(out_dir))))

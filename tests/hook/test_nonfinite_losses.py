@@ -22,6 +22,7 @@ def steps_of(out_dir, name="loss"):
     return tevent.create_trial(out_dir).tensor(name).steps()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "collection", "expected"),
     [

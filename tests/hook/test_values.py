@@ -19,6 +19,7 @@ DTYPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [3, 40_000], ids=["inline", "chunked"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_d8_every_bit_pattern_comes_back_in_its_dtype(out_dir, rng, dtype, columns):
@@ -30,6 +31,7 @@ def test_d8_every_bit_pattern_comes_back_in_its_dtype(out_dir, rng, dtype, colum
     assert read.flags.writeable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("value", "expected"),
     [

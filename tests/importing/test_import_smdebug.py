@@ -185,6 +185,7 @@ def removed(*patterns):
 
 # A worker saves 5 values, 26 reductions and 2 shapes in each of three steps, and 5, 2 and 2 in
 # the fourth, which evaluates and so has no gradients. It also saves 2 scalars.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message", "lost"),
     [
@@ -294,6 +295,7 @@ def test_a_failed_import_leaves_no_file_and_can_be_repeated(out_dir, monkeypatch
             raise OSError("No space left on device")
         original(folder, path, content, fsync)
 
+    monkeypatch.setattr("tevent._store.files.retries.FIRST_DELAY", 0.001)
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "publish", publish)
         result = run_import(FIXTURES / "mxnet", out_dir)

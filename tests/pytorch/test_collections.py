@@ -59,6 +59,7 @@ def kinds(trial, **query):
     return set(trial.events(**query)["kind"].to_pylist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("collection", "kind"), OPT_IN.items())
 def test_each_is_recorded_when_named_and_joins_no_other_collection(out_dir, collection, kind):
     trial, expected = train(hook_of(out_dir, collection, "weights", "biases", "gradients"))
@@ -132,6 +133,7 @@ class Residual(nn.Module):
         return (y + x).square().sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [None, True, False])
 @pytest.mark.parametrize(
     "layer", [nn.Linear, lambda *sizes: nn.Conv1d(*sizes, 1)], ids=["view", "conv"]
@@ -214,6 +216,7 @@ def test_scripting_a_hooked_model_says_what_to_do(hook):
         torch.jit.script(net)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("scripted", [True, False])
 @pytest.mark.parametrize("with_optimizer", [True, False])

@@ -70,6 +70,7 @@ def test_the_commands_find_it(out_dir, command):
     assert "step 17" in said and "loss_fn_output_0" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "explain"])
 @pytest.mark.parametrize("spoilt", [False, True])
 def test_without_a_loss_the_parameters_show_a_nan_after_the_last_save(out_dir, command, spoilt):

@@ -113,6 +113,7 @@ HOLLOW = {
 }
 
 
+@pytest.mark.slow
 @HOOKS
 @pytest.mark.parametrize("case", READABLE)
 def test_values_are_found(out_dir, case, hook_class):
@@ -122,6 +123,7 @@ def test_values_are_found(out_dir, case, hook_class):
     )
 
 
+@pytest.mark.slow
 @HOOKS
 @pytest.mark.parametrize("case", HOLLOW)
 def test_a_tensor_without_memory_is_skipped_with_one_warning(out_dir, case, hook_class):

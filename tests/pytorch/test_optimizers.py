@@ -88,6 +88,7 @@ def test_superseded_gradients_take_no_space_once_the_rhythm_is_known(out_dir):
     assert stored // 200_000 == 4 + 5 + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unscales", [True, False], ids=["unscale_", "step only"])
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 def test_a_scaler_changes_no_gradient_and_a_skipped_step_is_a_step(tmp_path, seed, unscales, fused):
@@ -145,6 +146,7 @@ def test_sparse_gradients_are_unscaled_too(hook):
     assert gradient[:, 0].tolist() == [0, 2, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scalers", [0, 1, 2])
 @pytest.mark.parametrize("critic_updates", [1, 3])
 def test_a_gan_iteration_is_one_step_and_keeps_the_discriminators_own_gradient(
@@ -391,6 +393,7 @@ def test_a_parameter_that_is_frozen_after_its_backward_pass_has_its_update(out_d
     assert same(finished(hook).tensor(f"update/{WEIGHT}").value(0), net[0].weight - before)
 
 
+@pytest.mark.slow
 def test_a_closed_hook_keeps_no_parameter_alive(hook):
     net, optimizer = watched(hook)
     update(net, optimizer)

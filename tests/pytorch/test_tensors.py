@@ -13,6 +13,7 @@ from tevent.pytorch._threads import gomp_parallel
 HOOKS = pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.pytorch.Hook])
 
 
+@pytest.mark.slow
 @HOOKS
 @pytest.mark.parametrize(
     "dtype",
@@ -45,6 +46,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @HOOKS
 @pytest.mark.parametrize("case", VIEWS | LAYOUTS)
 def test_views_and_layouts(out_dir, case, hook_class):
@@ -91,6 +93,7 @@ def test_statistics_are_the_same_to_the_bit_on_any_number_of_threads(hook):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [

@@ -230,6 +230,7 @@ def test_a_backward_pass_that_raises_costs_no_later_gradient(hook):
     assert same(tensor.value(0), net[2].bias.grad)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_replaced_again_and_again_holds_back_no_other_for_good(out_dir):
     hook = every_step(out_dir, tevent.pytorch.Hook, save_all=True, flush_seconds=0.2)
     trial, once, often = tevent.create_trial(out_dir), nn.Linear(1, 1), mlp()

@@ -118,6 +118,7 @@ def all_that_is_said_by(call):
     return said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "url",
     [

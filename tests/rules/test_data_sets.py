@@ -25,6 +25,7 @@ def evaluation(values, each=None, **results):
 FITS, MISFITS = [1.0] * 30, [1.5] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "evaluations",
     [
@@ -41,6 +42,7 @@ def test_a_large_data_set_does_not_drown_a_small_one(out_dir, evaluations):
     assert [(f.tensor, f.value) for f in found] == [(LOSS, 0.5)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logged", [range(12), range(0, 12, 3), range(2, 12, 3), [0, 8], [0]])
 def test_notes_of_progress_do_not_cut_a_data_set_up(out_dir, logged):
     steps = evaluation([1.5] * 3 + [0.5] * 6 + [1.5] * 3, accuracy=1)
@@ -63,6 +65,7 @@ def test_an_evaluation_of_the_training_set_stands_in_for_an_unsaved_training_los
     assert [(f.step, f.value) for f in found] == [(5, 0.5), (8, 0.5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule", ["Overtraining", "LossNotDecreasing:num_steps=1", "LossSpike:warmup=5"]
 )

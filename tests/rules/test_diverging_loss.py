@@ -34,17 +34,20 @@ SOUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", RISING)
 def test_it_fires_on_a_loss_that_stays_up(out_dir, shape):
     values = RISING[shape]
     assert steps_of("DivergingLoss", recorded(out_dir, losses(values)))[-1] == len(values) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SOUND)
 def test_it_is_quiet_on_a_sound_loss(out_dir, shape):
     assert firings("DivergingLoss", recorded(out_dir, losses(SOUND[shape]))) == []
 
 
+@pytest.mark.slow
 def test_it_fires_while_the_job_runs_once_its_patience_is_over(out_dir):
     trial = recorded(out_dir, losses([1] * 100 + [3] * 300))
     assert 200 <= steps_of("DivergingLoss", trial)[0] < 220
@@ -80,6 +83,7 @@ def test_two_values_show_no_health(out_dir):
         firings("DivergingLoss", far_apart(out_dir, [1, 2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("height", "fires"), [(3, False), (300, True)])
 @pytest.mark.parametrize("names", [("d_loss", "g_loss"), ("loss1", "loss2")], ids=str)
 def test_a_loss_may_rise_at_the_cost_of_another_but_not_far(out_dir, names, height, fires):
@@ -91,6 +95,7 @@ def test_a_loss_may_rise_at_the_cost_of_another_but_not_far(out_dir, names, heig
     assert bool(firings("DivergingLoss", recorded(out_dir, steps))) is fires
 
 
+@pytest.mark.slow
 def test_a_falling_loss_does_not_excuse_the_collapse_of_another(out_dir):
     pairs = zip(FALLING, RISING["back to chance"], strict=True)
     trial = recorded(out_dir, [{"scalar/aux_loss": a, "scalar/loss": b} for a, b in pairs])

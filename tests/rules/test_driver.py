@@ -205,6 +205,7 @@ def test_going_on_after_a_raised_firing_keeps_the_baseline(out_dir):
     assert (fired[1:], rule.report["RuleTriggered"]) == ([12, 15], 2)
 
 
+@pytest.mark.slow
 def test_a_rule_that_always_fires_is_thinned_out(out_dir):
     trial = recorded(out_dir, [{f"x{n}": NAN for n in range(12)}] * 130)
     rule, called = ExplodingTensor(trial, actions=lambda firing: called.append(firing.step)), []
@@ -249,6 +250,7 @@ def test_a_follower_checks_the_steps_that_a_restart_replaces(out_dir):
     assert [firing.step for firing in rule.base_trial.firings()] == [13]
 
 
+@pytest.mark.slow
 def test_a_stall_fires_once_while_it_lasts_and_stops_the_job(out_dir):
     hook = record_steps(every_step(out_dir, flush_seconds=0.05), 2)
     rule = StalledTrainingRule(tevent.create_trial(out_dir), "0.2", stop_training_on_fire="True")
@@ -260,6 +262,7 @@ def test_a_stall_fires_once_while_it_lasts_and_stops_the_job(out_dir):
     assert firing.value > firing.threshold == 0.2 and firing.worker == "worker_0"
 
 
+@pytest.mark.slow
 def test_the_step_that_a_crash_cut_short_is_checked(out_dir, run_python):
     script = """
         import os, sys

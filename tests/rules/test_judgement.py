@@ -89,6 +89,7 @@ def test_a_long_evaluation_at_the_end_hides_no_gradient(out_dir):
     assert named(out_dir, "VanishingGradient", 0)["verdict"] == "healthy"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
     ["VanishingGradient", "GradientSpike", "DeadRelu", "SaturatedActivation", "WeightUpdateRatio"],
@@ -197,6 +198,7 @@ def damaged(request, tmp_path):
     return tmp_path / "damaged"
 
 
+@pytest.mark.slow
 @damage_is_expected
 def test_no_command_passes_a_run_with_lost_rows(damaged, tmp_path):
     assert agreed(damaged, 2).endswith("some rows lost)")
@@ -208,6 +210,7 @@ def test_no_command_passes_a_run_with_lost_rows(damaged, tmp_path):
         first_divergence(tevent.create_trial(whole), tevent.create_trial(damaged))
 
 
+@pytest.mark.slow
 @damage_is_expected
 def test_the_report_tells_of_lost_rows(damaged, tmp_path):
     pytest.importorskip("plotly")
@@ -236,6 +239,7 @@ def imported(out_dir, reductions):
     return out_dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last", "code"),
     [
@@ -272,6 +276,7 @@ def level(value):
     return [{**dict.fromkeys(names, value - step / 100), "same": 1.0} for step in range(20)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
     [

@@ -60,6 +60,7 @@ def test_all_rules_are_tried_on_healthy_training():
     assert len(BUILT_IN) == 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", QUIET)
 def test_quiet_on_healthy_training(healthy, spec):
     assert firings(spec, healthy) == []
@@ -87,11 +88,13 @@ def test_vanishing_gradient_in_a_deep_sigmoid_net(out_dir):
     assert {firing.rule for firing in default_firings(trial)} == {"VanishingGradient"}
 
 
+@pytest.mark.slow
 def test_loss_not_decreasing_without_a_learning_rate(out_dir):
     trial = Job(out_dir, lr=0, **LOSSES).train(150).trial()
     assert firings("LossNotDecreasing", trial)[0].tensor == "CrossEntropyLoss_output_0"
 
 
+@pytest.mark.slow
 def test_the_default_set_fires_on_a_loss_that_climbs_without_a_spike(out_dir):
     job = Job(out_dir, lr=0.003, **LOSSES)
     job.optimizer.param_groups[0]["maximize"] = True
@@ -176,6 +179,7 @@ def test_tensor_variance(out_dir):
     assert firing.value == trial.tensor("Net_b0.fc.weight").reduction_value(2, "variance")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scale", "lr", "tensor"),
     [(10, 0.05, "b1.relu_input_0"), (1e-3, 0.05, "gradient/"), (1e-4, 1e-6, "CrossEntropyLoss")],
@@ -201,6 +205,7 @@ def memorising(tmp_path_factory):
     return Job(out_dir, one_batch, lr=0.3, batch=32, separation=0.2, **LOSSES).epochs(14).trial()
 
 
+@pytest.mark.slow
 def test_overfit(memorising):
     first = firings("Overfit", memorising)[0]
     assert memorising.mode(first.step) is tevent.modes.EVAL
@@ -208,10 +213,12 @@ def test_overfit(memorising):
     assert steps_of("Overfit:start_step=100,patience=0", memorising) == list(range(107, 168, 12))
 
 
+@pytest.mark.slow
 def test_overtraining(memorising):
     assert any("in 10 validations" in f.message for f in firings("Overtraining", memorising))
 
 
+@pytest.mark.slow
 def test_similar_across_runs(tmp_path):
     def run(name, fault=None):
         return Job(tmp_path / name, fault, **WEIGHTS).train(4).trial()
@@ -224,6 +231,7 @@ def test_similar_across_runs(tmp_path):
     assert first.value == pytest.approx(1e-4, 0.01)
 
 
+@pytest.mark.slow
 def test_stalled_training(out_dir):
     trial = Job(out_dir, at_step(2, lambda job: time.sleep(0.3)), **LOSSES).train(3).trial()
     (firing,) = (f for f in firings("StalledTrainingRule:threshold=0.25", trial) if f.step == 2)
@@ -248,6 +256,7 @@ def test_class_imbalance(out_dir):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mislabelled", [False, True])
 def test_confusion(out_dir, mislabelled):
     job = Job(out_dir, separation=2, lr=0.2, **LOSSES).train(30)
@@ -274,6 +283,7 @@ def test_spikes_at_a_corrupt_batch(out_dir):
     assert {firing.rule for firing in default_firings(trial)} == {"LossSpike", "GradientSpike"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drifts", [False, True])
 def test_replica_mismatch(out_dir, monkeypatch, drifts):
     """Three workers average their gradients, and one of them may miss an exchange."""
@@ -319,6 +329,7 @@ def scaled_run(out_dir, overflows, registered, steps=30):
     return job.train(steps).trial()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("registered", [True, False])
 def test_a_scalers_overflows_are_not_blamed(out_dir, registered):
     trial = scaled_run(out_dir, {0, 1, 2, 3, 20}, registered)
@@ -326,6 +337,7 @@ def test_a_scalers_overflows_are_not_blamed(out_dir, registered):
     assert steps_of("ExplodingTensor", trial) == ([] if registered else [0, 1, 2, 3, 20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("registered", "first"), [(True, 22), (False, 5)])
 def test_overflows_that_never_end_are_blamed(out_dir, registered, first):
     trial = scaled_run(out_dir, range(5, 99), registered)
@@ -405,6 +417,7 @@ def sparse(tmp_path_factory):
     return Job(out_dir, lr=0, **WEIGHTS, **STATISTICS).train(4).trial()
 
 
+@pytest.mark.slow
 def test_inside_training_the_verdicts_are_those_on_the_stored_run(out_dir):
     def fault(job):
         if job.step == 14:

@@ -54,6 +54,7 @@ def test_thresholds_at_their_edges(out_dir):
         assert steps_of(spec, trial) == steps, spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "steps"),
     [
@@ -71,12 +72,14 @@ def test_loss_not_decreasing(out_dir, values, steps):
     assert steps_of("LossNotDecreasing", recorded(out_dir, losses(values))) == steps
 
 
+@pytest.mark.slow
 def test_a_noisy_loss_that_keeps_falling_is_decreasing(out_dir):
     noise = np.random.default_rng(0).normal(1, 0.15, 400)
     trial = recorded(out_dir, losses(noise * (1 + np.arange(400)) ** -0.3))
     assert firings("LossNotDecreasing", trial) == firings("LossSpike", trial) == []
 
 
+@pytest.mark.slow
 def test_modes_are_separate_series(out_dir):
     steps = []
     for epoch in range(12):
@@ -216,6 +219,7 @@ def test_a_name_that_joins_a_collection_later_is_picked_up(out_dir):
     assert len(driver.found) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_odd_tensors_break_no_rule(odd, name):
     parameters = {"tensor_regex": ".", "max_threshold": 1, "other_trials": odd, "regex": "."}
@@ -254,6 +258,7 @@ def epochs(validation_levels):
     return steps
 
 
+@pytest.mark.slow
 def test_a_validation_sorted_by_class_is_one_point(tmp_path):
     falling = np.linspace(1, 0.8, 11)
     healthy = recorded(tmp_path / "healthy", epochs(falling))

@@ -130,6 +130,7 @@ def test_a_framework_imported_inside_the_block_is_seeded(run_python):
     assert list(map(float, run_python(code).stdout.split())) == expected
 
 
+@pytest.mark.slow
 def test_a_library_imported_after_the_block_is_left_alone(run_python):
     code = """
         import sys, tevent

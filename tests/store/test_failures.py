@@ -24,6 +24,7 @@ def no_spool(monkeypatch):
     monkeypatch.setenv("TEVENT_SPOOL_BYTES", "0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "most_steps"), [(25_000, 11), (3, 1100)], ids=["values", "rows"])
 def test_training_waits_at_the_cap_and_then_loses_nothing(out_dir, size, most_steps):
     flowing = threading.Event()

@@ -61,6 +61,7 @@ def test_layout_of_a_running_and_of_a_finished_run(out_dir):
     assert start["environment"]["libraries"]["tevent"] == tevent.__version__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [("MERGE_ROWS", 4), ("MERGE_SECONDS", 0), ("MERGE_BYTES", 1)])
 def test_live_files_move_to_events_while_the_job_runs(out_dir, monkeypatch, limit):
     monkeypatch.setattr(merger, *limit)
@@ -83,6 +84,7 @@ def test_other_engines_read_the_tables_as_they_are(out_dir):
     assert polars.read_parquet(out_dir / "tensors")["offset"].to_list() == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_large_tensor_is_chunks_in_small_row_groups(out_dir, rng):
     value = rng.standard_normal(5_000_001)
     stored(out_dir, value)
@@ -165,6 +167,7 @@ def test_unknown_columns_keys_and_files_are_ignored(out_dir):
     assert (trial.tensor("x").value(0), trial.events().schema) == (7, EVENTS_SCHEMA)
 
 
+@pytest.mark.slow
 def test_tevents_own_layout_of_many_chunks_is_parquet_to_every_reader(out_dir, rng):
     values = [rng.bytes(size) for size in rng.integers(4097, 20_000, 1500)]
     with every_step(out_dir) as hook:

@@ -178,6 +178,7 @@ def test_a_run_may_be_moved(tmp_path, out_dir):
     assert tevent.create_trial(tmp_path / "elsewhere").tensor("x").value(1)[0] == 1
 
 
+@pytest.mark.slow
 def test_a_run_of_many_row_groups_answers_like_a_small_one(out_dir):
     names = [f"layer{index}" for index in range(30)]
     with every_step(out_dir) as hook:

@@ -55,6 +55,7 @@ def numpy_answer(name, values, absolute):
         return NUMPY[name](np.abs(values) if absolute else values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("case", VALUES)
 def test_d10_d11_every_reduction_of_every_kind_of_tensor(out_dir, case, config):

@@ -85,6 +85,7 @@ def test_a_trial_held_still_survives_the_merge_of_its_files(out_dir):
     assert trial.events()["step"].to_pylist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_reader_sees_each_row_once_while_files_are_merged_under_it(out_dir, monkeypatch):
     monkeypatch.setattr(merger, "MERGE_FILES", 3)
     hook = every_step(out_dir)
@@ -105,6 +106,7 @@ def test_a_reader_sees_each_row_once_while_files_are_merged_under_it(out_dir, mo
     assert len(list(out_dir.glob("events/*"))) > 10
 
 
+@pytest.mark.slow
 def test_a_trial_says_when_its_run_is_deleted(out_dir):
     hook = record_steps(every_step(out_dir), 1)
     trial = tevent.create_trial(out_dir)
@@ -138,6 +140,7 @@ def test_another_process_follows_the_job(run_python, out_dir):
     trainer.join()
 
 
+@pytest.mark.slow
 def test_a_trial_that_follows_two_workers_answers_like_a_new_one(out_dir, monkeypatch, rng):
     monkeypatch.setenv("WORLD_SIZE", "2")
     hooks, modes = [], [tevent.modes.TRAIN, tevent.modes.EVAL]

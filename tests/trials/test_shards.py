@@ -65,6 +65,7 @@ def matrices(rng):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_answers_are_those_of_one_rank(tmp_path, ranks, matrices, split):
     with every_step(tmp_path / "whole") as hook:

@@ -78,6 +78,7 @@ def test_a_rule_sees_each_step_while_the_store_takes_nothing(out_dir, size):
     hook.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("superseding", [False, True])
 def test_steps_and_values_that_left_memory_come_from_the_run(out_dir, monkeypatch, superseding):
     monkeypatch.setattr(recent, "MOST_BYTES", 200_000)
@@ -152,6 +153,7 @@ def test_a_rule_without_its_data_says_what_to_save(out_dir):
         hook.close()
 
 
+@pytest.mark.slow
 def test_it_says_so_long_before_the_end_of_a_long_run(out_dir):
     hook = every_step(out_dir, rules=["VanishingGradient"])
     with pytest.warns(TeventWarning, match="checked nothing so far.*gradients"):
@@ -173,6 +175,7 @@ def test_a_wrong_rule_raises_before_anything_is_written(out_dir, rules, message)
     assert not out_dir.exists()
 
 
+@pytest.mark.slow
 def test_a_stall_is_noticed_while_the_training_thread_stands_still(out_dir):
     rule = StalledTrainingRule(threshold=0.2, stop_training_on_fire=True)
     with every_step(out_dir, rules=[rule], flush_seconds=0.05) as hook:
@@ -238,6 +241,7 @@ def test_a_callable_may_raise_the_stop(out_dir):
         with_nan_at(hook, 5, bad=[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_told", "later"), [(True, [13, 25]), (False, [25])])
 def test_a_spike_just_after_a_restart_has_a_baseline_unless_there_is_a_seam(
     out_dir, is_told, later

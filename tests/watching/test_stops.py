@@ -67,6 +67,7 @@ def test_a_job_that_rolls_back_after_a_stop_can_be_stopped_again(out_dir):
             assert not hook.should_stop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("include_workers", ["one", "all"])
 def test_with_several_ranks_all_learn_of_it_and_none_raises(out_dir, monkeypatch, include_workers):
     monkeypatch.setenv("WORLD_SIZE", "2")
