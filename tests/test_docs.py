@@ -22,7 +22,7 @@ def examples(*pages):
     [
         ["README.md", "docs/stopping.md", "docs/diagnosis.md", "docs/report.md"],
         ["docs/api.md", "docs/format.md", "docs/rules.md"],
-        ["docs/configuration.md"],
+        ["docs/reading.md", "docs/configuration.md"],
         ["docs/tensorboard.md", "docs/durability.md"],
     ],
     ids=str,
