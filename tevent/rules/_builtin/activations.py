@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,7 +23,6 @@ def _count_by_unit(marked: Mask) -> tuple[Column, int]:
     return counts, marked.size // len(counts)
 
 
-@dataclass(eq=False, repr=False)
 class DeadRelu(BuiltIn):
     """Fires when too many of a layer's units are almost never active.
 
@@ -86,7 +84,6 @@ class DeadRelu(BuiltIn):
         return f"its layers were saved for under {_LEAST_SAMPLES} samples without NaN; {advice}"
 
 
-@dataclass(eq=False, repr=False)
 class SaturatedActivation(BuiltIn):
     """Fires when too many of a layer's units get inputs at which tanh or sigmoid is flat.
 

@@ -8,7 +8,7 @@ import inspect
 import typing
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,11 @@ from tevent.trials._descriptions import some
 from tevent.trials._rows import Column, Mask, Rows
 from tevent.trials._run import Firing, Run
 from tevent.trials.trial import run_of
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # it only informs type checkers, and is not in Python 3.10
+    dataclass_transform = lambda: lambda cls: cls  # noqa: E731
 
 BUILT_IN: dict[str, type[BuiltIn]] = {}
 """Every built-in rule, by name."""
@@ -57,9 +62,10 @@ def _spelt(value: object) -> str:
     return str(run_of(value).url if isinstance(value, Trial) else getattr(value, "name", value))
 
 
+@dataclass_transform()
 @dataclasses.dataclass(eq=False, repr=False)
 class BuiltIn(Rule):
-    """A subclass is a dataclass whose fields are its parameters, and implements `_judge`.
+    """A subclass lists its parameters as the fields of a dataclass, and implements `_judge`.
 
     Its verdicts must not depend on how the steps are cut into chunks, so it carries what it needs
     of earlier steps in a history, which `_begin` sets up.
@@ -82,8 +88,10 @@ class BuiltIn(Rule):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__.startswith(f"{__package__}.") and not inspect.isabstract(cls):
-            BUILT_IN[cls.__name__] = cls
+        if cls.__module__.startswith(f"{__package__}."):  # a user's subclass stays a plain class
+            dataclasses.dataclass(eq=False, repr=False)(cls)
+            if not inspect.isabstract(cls):
+                BUILT_IN[cls.__name__] = cls
 
     def __post_init__(self) -> None:
         name, spelt = type(self).__name__, []
@@ -279,7 +287,6 @@ class BuiltIn(Rule):
         return f"statistics alone cannot settle {names}; {self._remedy()} in that collection"
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Selective(BuiltIn):
     """A rule whose first two parameters choose its tensors."""
 

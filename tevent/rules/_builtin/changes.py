@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from tevent.trials._rows import TRAIN, Column, Rows, as_real
 from tevent.trials.trial import run_of
 
 
-@dataclass(eq=False, repr=False)
 class WeightUpdateRatio(BuiltIn):
     """Fires when the L2 norm of a weight's change, over that of the weight, leaves a band.
 
@@ -137,7 +135,6 @@ class WeightUpdateRatio(BuiltIn):
         return f"passed over as frozen, or in no registered optimizer: {some(frozen, 3)}"
 
 
-@dataclass(eq=False, repr=False)
 class UnchangedTensor(Selective):
     """Fires when a tensor has stayed the same over its last `num_steps` saved steps.
 

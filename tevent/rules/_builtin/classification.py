@@ -112,7 +112,6 @@ class _Tally:
     errors: dict[int, float] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
 class ClassImbalance(_OnClasses):
     """Fires when one class is far more common than another, or is mostly mispredicted.
 
@@ -184,7 +183,6 @@ class ClassImbalance(_OnClasses):
         return None if self._predictions.matched else self._predictions.advice()
 
 
-@dataclass(eq=False, repr=False)
 class Confusion(_OnClasses):
     """Fires when a class is too seldom predicted as itself, or too often as one other class.
 

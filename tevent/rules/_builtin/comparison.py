@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -30,7 +29,6 @@ def _trials(value: object, name: str) -> list[Trial]:
     return [item if isinstance(item, Trial) else create_trial(item, timeout=0) for item in items]
 
 
-@dataclass(eq=False, repr=False)
 class SimilarAcrossRuns(BuiltIn):
     """Fires when a tensor is not close to that of the same name, step and worker in another run.
 
@@ -110,7 +108,6 @@ def _identities(rows: Rows) -> Sequence[tuple[int, str, str]]:
     return [(step, workers[worker], names[name]) for step, worker, name in keys]
 
 
-@dataclass(eq=False, repr=False)
 class ReplicaMismatch(Selective):
     """Fires when workers hold different bytes for one parameter, or for one shard of it.
 

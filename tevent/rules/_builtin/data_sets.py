@@ -20,7 +20,8 @@ earlier data sets of the stretch ended with that name."""
 UNNAMED: DataSet = "", 0
 
 
-def is_result(name: str) -> bool:
+def is_result(name: str, kind: str = "") -> bool:
+    """Goes by the name alone. It takes a kind so that `Rows.where` can call it."""
     return name.startswith(("scalar/", "metrics/"))
 
 

@@ -6,7 +6,6 @@ import functools
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -106,7 +105,6 @@ class _Curve:
         return best, np.maximum(before, np.minimum(overall, np.maximum(abs(best), abs(levels[0]))))
 
 
-@dataclass(eq=False, repr=False)
 class DivergingLoss(Selective):
     """Fires when a training loss rises and stays up.
 

@@ -125,7 +125,6 @@ class _ByEpoch(OnLosses):
             del self._epochs[worker]
 
 
-@dataclass(eq=False, repr=False)
 class Overfit(_ByEpoch):
     """Fires when the validation loss stays well above the training loss.
 
@@ -191,7 +190,6 @@ class _Record:
     count: int = 0
 
 
-@dataclass(eq=False, repr=False)
 class Overtraining(_ByEpoch):
     """Fires when a loss has not beaten its best epoch for several epochs.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,7 +17,6 @@ _NORMAL_RANGE = 3.29  # from the 5th to the 95th percentile, in deviations
 _FLAT = 1e-3
 
 
-@dataclass(eq=False, repr=False)
 class PoorWeightInitialization(BuiltIn):
     """Fires when the variances, gradients or loss of the first training steps show a bad start.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from tevent.rules._builtin.base import BuiltIn
 from tevent.trials._rows import Column, Rows
 
 
-@dataclass(eq=False, repr=False)
 class CheckInputImages(BuiltIn):
     """Fires when the input images are not centred on zero.
 

@@ -39,7 +39,6 @@ class _Course:
         return sum(values) / len(values), _STANDARD_ERRORS * error
 
 
-@dataclass(eq=False, repr=False)
 class LossNotDecreasing(Selective, OnLosses):
     """Fires when a loss's mean over a window of steps no longer beats the best window.
 

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.data_sets import UNNAMED, DataSet, data_sets, is_result
 from tevent.rules._builtin.selection import LOSSES
@@ -82,7 +80,6 @@ class OnLosses(BuiltIn):
     def _begin(self) -> None:
         self._open: dict[str, _Stretch] = {}
         self._last_steps: dict[tuple[str, int], int] = {}
-        self._are_results = np.zeros(0, bool)
         self._is_first = True
 
     @abstractmethod
@@ -97,9 +94,7 @@ class OnLosses(BuiltIn):
 
     def _points(self, rows: Rows) -> Iterator[Loss]:
         is_loss, names = self._chosen.mask(rows), rows.source.names
-        if new := names[len(self._are_results) :]:
-            self._are_results = np.append(self._are_results, list(map(is_result, new)))
-        is_marker = self._are_results[rows["name"]] & (rows["mode"] > TRAIN)
+        is_marker = rows.where(is_result) & (rows["mode"] > TRAIN)
         rows = rows.replacing({"is_loss": is_loss}).take(is_loss | is_marker).averaged()
         columns = rows.tuples("is_loss", "name", "mode", "worker", "step", "mode_step", "mean")
         workers = rows.source.labels["worker"].texts

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,12 +22,24 @@ from tevent.trials._run import CAPTURE
 _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"}
 
 
-@dataclass(eq=False, repr=False)
 class ExplodingTensor(Selective):
-    """Fires on NaN or Inf, but not on an overflow that a registered loss scaler deals with. Unless
-    tensors are chosen, it also passes over masks of -Inf.
+    """Fires when a tensor holds NaN or Inf.
 
-    With `allow_overflow`, infinite gradients fire only once it is clear that they do not recover.
+    It spares an overflow that a registered loss scaler deals with and, unless tensors are chosen,
+    masks of -Inf.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge, in place of all tensors.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        only_nan: Whether to pass over Inf.
+        allow_overflow: Whether infinite gradients fire only once it is clear that they do not
+            recover, as under a loss scaler that is not registered.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(ExplodingTensor(trial, only_nan=True), end_step=1000)
     """
 
     _ROLE = EVERYTHING

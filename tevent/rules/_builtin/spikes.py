@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -56,7 +55,6 @@ class _Baseline:
         return max(noise, least * level, least * self.peak * min(max(roughness, 0.2), _ROUGHEST))
 
 
-@dataclass(eq=False, repr=False)
 class _Spike(Selective):
     _RECALLS = True
     _LEAST_DEVIATION: ClassVar[float]
@@ -92,7 +90,6 @@ class _Spike(Selective):
         return f"it takes more than {self.warmup} saved steps; {self._chosen.more_steps()}"
 
 
-@dataclass(eq=False, repr=False)
 class LossSpike(_Spike, OnLosses):
     """Fires when a loss jumps far above its recent median, or is not finite.
 
@@ -131,7 +128,6 @@ class LossSpike(_Spike, OnLosses):
                 self._fire(loss.step, loss.name, loss.worker, finding)
 
 
-@dataclass(eq=False, repr=False)
 class GradientSpike(_Spike):
     """Fires when the norm of all of a worker's gradients jumps far above its recent median.
 

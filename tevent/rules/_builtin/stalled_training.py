@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from tevent.trials._run import RUNNING, STALLED
 from tevent.trials.trial import run_of
 
 
-@dataclass(eq=False, repr=False)
 class StalledTrainingRule(BuiltIn):
     """Fires once for each long silence, past or present, and as soon as a writer is found dead.
 

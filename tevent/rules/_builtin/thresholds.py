@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from tevent.rules._builtin.selection import GRADIENTS, WEIGHT_GRADIENTS
 from tevent.trials._rows import Rows
 
 
-@dataclass(eq=False, repr=False)
 class VanishingGradient(BuiltIn):
     """Fires when a finite gradient's mean magnitude is under `threshold`.
 
@@ -62,7 +60,6 @@ class VanishingGradient(BuiltIn):
         return "no gradient was finite"
 
 
-@dataclass(eq=False, repr=False)
 class AllZero(Selective):
     """Fires when `threshold` percent of a tensor's elements, or more, are zero.
 
@@ -92,7 +89,6 @@ class AllZero(Selective):
         self._fire_where(rows, shares >= self.threshold, finding)
 
 
-@dataclass(eq=False, repr=False)
 class TensorVariance(Selective):
     """Fires when the variance of a tensor's finite elements leaves a band, or none is finite.
 
