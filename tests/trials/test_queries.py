@@ -26,7 +26,7 @@ from tevent.trials import StepState
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Global steps 0, 2, 4 are TRAIN 0, 2, 4, and 5, 7 are EVAL 0, 2."""
-    path = tmp_path_factory.mktemp("runs") / "first"
+    path = tmp_path_factory.mktemp("queries") / "runs" / "first"
     with tevent.Hook(path, save_config=tevent.SaveConfig(save_interval=2)) as hook:
         for mode in [modes.TRAIN] * 5 + [modes.EVAL] * 3:
             hook.set_mode(mode)
