@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 
 import tevent
-from tests.api.surface import parameters_of, public_modules, public_names
+from tests.api.surface import environment_of, parameters_of, public_modules, public_names
 
 
 def _docstring(thing):
@@ -42,24 +42,28 @@ def undocumented(environment):
 
 
 def _examples(environment):
-    things = {**{m: m.__name__ for m in public_modules(environment)}, **_distinct(environment)}
-    for thing, path in things.items():
-        home = thing if inspect.ismodule(thing) else sys.modules[thing.__module__]
-        names = {**vars(home), "np": np, "tevent": tevent}
-        test = doctest.DocTestParser().get_doctest(thing.__doc__ or "", names, path, None, None)
-        if test.examples:
-            yield test
+    """The docstrings that have examples, by module and in the order of its source."""
+    homes = {module: [module] for module in public_modules(environment)}
+    for thing in _distinct(environment):
+        home = sys.modules[thing.__module__]
+        if environment_of(home.__name__) == environment:
+            homes.setdefault(home, [home]).append(thing)
+    for home, things in homes.items():
+        texts = {thing: thing.__doc__ for thing in things if ">>>" in (thing.__doc__ or "")}
+        ordered = sorted(texts, key=lambda thing: inspect.getsourcelines(thing)[1])
+        yield home, [(getattr(t, "__qualname__", "__doc__"), texts[t]) for t in ordered]
 
 
 def parse_examples(environment):
-    for test in _examples(environment):
-        for example in test.examples:
-            ast.parse(example.source, test.name)
+    for home, texts in _examples(environment):
+        for name, text in texts:
+            for example in doctest.DocTestParser().get_examples(text):
+                ast.parse(example.source, f"{home.__name__}.{name}")
 
 
 def failing_examples(environment, folder, monkeypatch):
-    """Each runs in an empty folder, without a network. One that uses a variable of the reader's,
-    such as `trial` or `model`, runs as far as that."""
+    """The examples of one module share their variables and an empty folder, and have no network.
+    One that uses a variable of the reader's, such as `model`, runs only as far as that."""
 
     def refuse(*_, **__):
         raise PermissionError("an example must not use the network; mark it `# doctest: +SKIP`")
@@ -67,14 +71,19 @@ def failing_examples(environment, folder, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     runner = doctest.DebugRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    for test in _examples(environment):
-        (folder / test.name).mkdir()
-        monkeypatch.chdir(folder / test.name)
-        try:
-            with warnings.catch_warnings():  # which an example may change
-                runner.run(test)
-        except doctest.DocTestFailure as failure:
-            yield f"{test.name}: {failure.example.source.strip()} gives {failure.got.strip()}"
-        except doctest.UnexpectedException as failure:
-            if not isinstance(error := failure.exc_info[1], NameError):
-                yield f"{test.name}: {failure.example.source.strip()} raises {error!r}"
+    for home, texts in _examples(environment):
+        (folder / home.__name__).mkdir()
+        monkeypatch.chdir(folder / home.__name__)
+        variables = {**vars(home), "np": np, "tevent": tevent}
+        for name, text in texts:
+            where = f"{home.__name__}.{name}"
+            test = doctest.DocTestParser().get_doctest(text, variables, where, None, None)
+            try:
+                with warnings.catch_warnings():  # which an example may change
+                    runner.run(test, clear_globs=False)
+            except doctest.DocTestFailure as failure:
+                yield f"{where}: {failure.example.source.strip()} gives {failure.got.strip()}"
+            except doctest.UnexpectedException as failure:
+                if not isinstance(error := failure.exc_info[1], NameError):
+                    yield f"{where}: {failure.example.source.strip()} raises {error!r}"
+            variables = test.globs

@@ -275,11 +275,17 @@ cdef View view_without_memory(str dtype, tuple shape):
 
 
 def itemsize_of(str dtype):
+    """The bytes in one element of the `dtype` with this name, such as 2 for "bfloat16"."""
     return view_without_memory(dtype, ()).native.dtype.size
 
 
 def locate(capsule, bint on_cuda=False):
-    """The address, dtype and shape of a DLPack tensor on any device, and whether it is in C order."""
+    """The address, dtype and shape of a DLPack tensor, and whether it is in C order.
+
+    Args:
+        capsule: What `__dlpack__` returned, for a tensor on any device.
+        on_cuda: Raises unless the tensor is on a CUDA device.
+    """
     cdef View view = View.__new__(View)
     cdef const te_dl_tensor *tensor = description_in(capsule)
     if on_cuda and tensor.device_type not in (CUDA, CUDA_MANAGED):

@@ -43,21 +43,25 @@ class Device(Protocol):
     """
 
     def reduces(self, dtype: str) -> bool:
-        """Whether it can reduce this dtype. If not, the values travel to the host."""
+        """Whether it can reduce this `dtype`. If not, the values travel to the host."""
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> Any:
-        """Queues the reduction of these tensors, none of them empty. Returns a work for `fetch`."""
+        """Queues the reduction of `tensors`, none of them empty. Returns a work for `fetch`."""
 
     def may_fetch(self, beside_training: bool) -> bool:
-        """Whether this thread may call `fetch` now."""
+        """Whether this thread may call `fetch` now.
+
+        `beside_training` is True on the collector's thread, which runs while training goes on.
+        """
 
     def fetch(self, works: Sequence[Any]) -> Transfer:
-        """Queues one copy of all their results. A work may be fetched more than once."""
+        """Queues one copy of the results of all `works`. A work may be fetched more than once."""
 
     def pin(self, size: int) -> Bytes:
-        """Allocates host memory that any device can write to without holding up its caller."""
+        """Allocates `size` bytes of host memory that any device can write to asynchronously."""
 
-    def reader(self, tensor: DeviceTensor) -> Reader: ...
+    def reader(self, tensor: DeviceTensor) -> Reader:
+        """Returns a function that queues copies of the elements of `tensor` to the host."""
 
 
 class DeviceTensor(NamedTuple):

@@ -63,7 +63,7 @@ class _Span(NamedTuple):
 
 
 class Launcher:
-    """Launches the kernel on one GPU. It takes no locks, so a signal handler may call it."""
+    """Launches the kernel on one `gpu`. It takes no locks, so a signal handler may call it."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -100,7 +100,8 @@ class Launcher:
         return _Sheet(self._pool, buffers)
 
     def launch(self, operands: Sequence[Operand], stream: int, owners: list[object]) -> list[_Span]:
-        """Queues the kernel on `stream`. The spans that it returns keep `owners` alive."""
+        """Queues the kernel for `operands` on `stream`. The work that it returns keeps `owners`
+        alive."""
         gpu, spans = self.gpu, []
         identity = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
         with gpu.current():
@@ -119,8 +120,10 @@ class Launcher:
         return spans
 
     def fetch(self, works: Sequence[list[_Span]]) -> Transfer:
-        """Queues a copy of the results. It uses a stream of its own, since the producer's may be
-        gone by now, or capturing a graph."""
+        """Queues a copy of the results of `works`, and returns the wait for it.
+
+        It uses a stream of its own, since the producer's may be gone by now, or capturing a graph.
+        """
         gpu, spans = self.gpu, list(itertools.chain.from_iterable(works))
         extents: dict[_Sheet, tuple[int, int]] = {}
         for span in spans:
@@ -150,20 +153,26 @@ class Launcher:
 class FusedDevice:
     """A `Device` that runs the fused kernel.
 
-    `stream_ordered` says that freed memory is reused only by later work on the same stream, so that
-    a tensor need not be kept alive until the kernel has run.
+    Args:
+        launcher: The launcher of the tensors' GPU.
+        locate: Gives the memory of each tensor.
+        stream_ordered: Whether freed memory is reused only by later work on the same stream. A
+            tensor then need not be kept alive until the kernel has run.
     """
 
     def __init__(self, launcher: Launcher, locate: Locate, stream_ordered: bool) -> None:
         self._launcher, self._locate, self._stream_ordered = launcher, locate, stream_ordered
 
     def reduces(self, dtype: str) -> bool:
+        """Whether the kernel reads this `dtype`."""
         return dtype in kernel.DTYPES
 
     def may_fetch(self, beside_training: bool) -> bool:
+        """True, whether `beside_training` or not: fetches have a stream of their own."""
         return True
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> list[_Span]:
+        """Queues the kernel for `tensors`, each on its own stream. Returns a work for `fetch`."""
         located = list(zip(tensors, self._locate(tensors, False), strict=True))
         spans = []
         for stream, pairs in itertools.groupby(located, lambda pair: pair[1].stream):
@@ -174,13 +183,16 @@ class FusedDevice:
         return spans
 
     def fetch(self, works: Sequence[list[_Span]]) -> Transfer:
+        """Queues one copy of the results of all `works`, and returns the wait for it."""
         return self._launcher.fetch(works)
 
     def pin(self, size: int) -> Bytes:
+        """Allocates `size` bytes of pinned host memory."""
         with self._launcher.gpu.current():
             return self._launcher.gpu.pin(size)
 
     def reader(self, tensor: DeviceTensor) -> Reader:
+        """Returns a function that queues copies of the elements of `tensor` to the host."""
         (memory,) = self._locate([tensor], True)
         gpu, itemsize = self._launcher.gpu, itemsize_of(tensor.dtype)
 

@@ -63,6 +63,7 @@ class PortableDevice(abc.ABC):
         """Queues one copy of the matrices, one below the other."""
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> _Work:
+        """Queues the reduction of `tensors`, and returns a work for `fetch`."""
         sums, rows = [], [slice(0)] * len(tensors)
         sizes: list[int] = []
         alike: dict[tuple[int, str], list[int]] = {}
@@ -85,6 +86,7 @@ class PortableDevice(abc.ABC):
         return _Work(sums, sizes, rows, self._mark())
 
     def fetch(self, works: Sequence[_Work]) -> Transfer:
+        """Queues one copy of the results of all `works`, and returns the wait for it."""
         wait = self._transfer([m for work in works for m in work.sums], [w.mark for w in works])
 
         def transfer() -> list[list[Parts]]:
