@@ -26,7 +26,7 @@ from tevent.trials import StepState
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Global steps 0, 2, 4 are TRAIN 0, 2, 4, and 5, 7 are EVAL 0, 2."""
-    path = tmp_path_factory.mktemp("runs") / "first"
+    path = tmp_path_factory.mktemp("queries") / "runs" / "first"
     with tevent.Hook(path, save_config=tevent.SaveConfig(save_interval=2)) as hook:
         for mode in [modes.TRAIN] * 5 + [modes.EVAL] * 3:
             hook.set_mode(mode)
@@ -178,6 +178,7 @@ def test_a_run_may_be_moved(tmp_path, out_dir):
     assert tevent.create_trial(tmp_path / "elsewhere").tensor("x").value(1)[0] == 1
 
 
+@pytest.mark.slow
 def test_a_run_of_many_row_groups_answers_like_a_small_one(out_dir):
     names = [f"layer{index}" for index in range(30)]
     with every_step(out_dir) as hook:
