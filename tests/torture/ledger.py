@@ -53,6 +53,8 @@ class Ledger:
         self.lives = []
         self.is_harmed = False
         """Whether a power cut has left damage, which readers then report."""
+        self._has_been_cut = False
+        """A file of live/ that a cut has emptied stays, even if no head had claimed its rows."""
         self.was_raced = False
         """Whether two processes have moved rows at once, on a store where neither can stop the
         other's PUT. events/ may then show rows twice, until the run has ended or is repaired."""
@@ -77,7 +79,8 @@ class Ledger:
             assert of_losses(heard) or not lacking, f"silent gaps: {some(lacking)}"
             lost_values = self._check_values(trial, every_new_one=was_cut)
         heard = of_losses(heard) if has_spool else heard
-        folders = self._read_folders(may_be_damaged=was_cut or self.is_harmed)
+        self._has_been_cut |= was_cut
+        folders = self._read_folders(may_be_damaged=self._has_been_cut)
         self._check_rows(folders)
 
         is_whole = was_repaired or self.status in ENDED
