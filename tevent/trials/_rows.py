@@ -70,7 +70,7 @@ class Source:
 
     def rows_of(self, table: pa.Table) -> Rows:
         rows = Rows(self, table.num_rows, lambda column: self._column(table, column), table)
-        if {"name", "kind"} <= set(table.column_names):
+        if min(map(table.schema.get_field_index, ("name", "kind"))) >= 0:  # both were read
             codes = rows["name"]
             if len(self.kinds) < len(self.names):
                 distinct, first = np.unique(codes, return_index=True)
@@ -91,7 +91,7 @@ class Source:
             column = pc.struct_field(table["shard"], _SHARD_FIELDS[name])
         else:
             column = table[name]
-        if pa.types.is_list(column.type):
+        if name == "shape" or name in _SHARD_FIELDS:
             column = pc.binary_join(column.cast(pa.list_(pa.string())), " ").fill_null("")
         if name in self.labels:
             return self.labels[name].codes(column)
