@@ -29,13 +29,19 @@ class Steps(Protocol):
 
 @dataclass(eq=False)
 class OptimizerTurn:
-    """One optimizer's part in the current round."""
+    """One optimizer's part in the current round. `Clock.optimizer_added` makes it.
+
+    Attributes:
+        number: Counts the optimizers from 1.
+        class_name: What a warning calls the optimizer.
+        updates: How often it has updated in this round.
+        is_idle: Whether rounds have stopped waiting for it.
+    """
 
     number: int
     class_name: str
     updates: int = 0
     is_idle: bool = False
-    """Whether rounds have stopped waiting for this optimizer."""
 
 
 class Clock:

@@ -19,7 +19,7 @@ def quoted(value: object) -> str:
 
 
 def did_you_mean(value: object, valid: Iterable[str]) -> str:
-    """The end of an error message: the nearest valid name, else a short list, else nothing."""
+    """The end of an error message: the name in `valid` nearest to `value`, or a short list."""
     names = list(dict.fromkeys(valid))
     by_folded = {name.casefold(): name for name in names}
     nearest = difflib.get_close_matches(str(value).strip().casefold(), by_folded, n=1)

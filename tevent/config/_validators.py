@@ -83,6 +83,7 @@ def byte_count(value: object, name: str) -> int:
 
 
 def flag(value: object, name: str) -> bool:
+    """`value` as a bool; words such as "yes" count. An error calls it `name`."""
     word = str(value).strip().lower()
     return _FLAGS[word if word in _FLAGS else choice(value, name, ("true", "false"))]
 
@@ -95,7 +96,7 @@ def choice(value: object, name: str, valid: Sequence[str]) -> str:
 
 
 def text(value: object, name: str) -> str:
-    """A string that is not blank, without the space around it."""
+    """`value` as a string that is not blank, without the space around it. `name` is for errors."""
     if not isinstance(value, str) or not value.strip():
         raise SMDebugValueError(f"{name} must be a string that is not blank, not {quoted(value)}")
     return value.strip()

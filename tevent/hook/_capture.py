@@ -11,11 +11,10 @@ from tevent._core.recorder import Recorder, Request
 from tevent._session.listener import Listener
 from tevent._session.session import Session
 from tevent._store.format import CAPTURE
-from tevent.config._naming import GRADIENT_KINDS, HAND_SAVED_KINDS, names_a_loss
+from tevent.analysis._masks import Masks, may_be_masked, may_overflow
 
 # How far a device may fall behind before an adapter drops what it holds of a step.
 _MOST_STEPS_BEHIND = 2
-_MAY_BE_MASKED = ("input", "output", "buffer", "custom")
 
 
 class NonfiniteCapture(Listener):
@@ -44,8 +43,7 @@ class NonfiniteCapture(Listener):
         self.settled_step = -1
         self.captured_step: int | None = None
         self._late: tuple[Request, int, bool] | None = None
-        self._watched_since: dict[str, int] = {}
-        self._masked: set[str] = set()
+        self._masks = Masks()
 
     def attempt_began(self) -> None:
         """Has the new recorder report each non-finite tensor."""
@@ -84,7 +82,7 @@ class NonfiniteCapture(Listener):
             name: Such as `Net_output_0`.
             value: The tensor.
         """
-        self._watched_since.setdefault(name, self._clock.step)
+        self._masks.saw(name, self._clock.step)
         self._sink.record(Request(name, "output", due=False), value)
 
     def keep(self, name: str, value: Any) -> None:
@@ -109,25 +107,16 @@ class NonfiniteCapture(Listener):
         except Exception as error:
             self._sink.skip(f"{CAPTURE}/{name}", error)
 
-    def _may_be_mask(self, name: str, step: int) -> bool:
-        """A model's result is masked from its first step on, or not at all. Elsewhere, a -inf that
-        is no mask soon spoils that result."""
-        if step <= self._watched_since.get(name, step):
-            self._masked.add(name)
-        return name in self._masked
-
     def _is_first_fault(self, request: Request, step: int, nans: int, posinfs: int) -> bool:
-        kind = request.kind
-        by_hand = kind in HAND_SAVED_KINDS and not names_a_loss(request.name)
-        return not (
-            self.captured_step is not None
-            or (self.scales_loss and (kind in GRADIENT_KINDS or by_hand))
-            or (
-                kind in _MAY_BE_MASKED
-                and not (nans or posinfs)
-                and self._may_be_mask(request.name, step)
-            )
-        )
+        name, kind = request.name, request.kind
+        if self.captured_step is not None or (self.scales_loss and may_overflow(name, kind)):
+            return False
+        if nans or posinfs or not may_be_masked(name, kind):
+            return True
+        # Only a model's results are seen at every step. Elsewhere, a -inf that is no mask soon
+        # spoils one of those.
+        self._masks.saw(name, step, masked=True)
+        return not self._masks.from_start(name)
 
     def _seen(self, request: Request, value: Any, nans: int, posinfs: int, neginfs: int) -> None:
         if self.step is not None and self._is_first_fault(request, self.step, nans, posinfs):
@@ -149,7 +138,7 @@ class NonfiniteCapture(Listener):
     def _capture(self, request: Request, step: int, only_neginf: bool) -> None:
         self.captured_step = step
         cause = {"tensor": request.name, "step": step}
-        if only_neginf and request.kind in _MAY_BE_MASKED:
+        if only_neginf and may_be_masked(request.name, request.kind):
             cause["may_be_mask"] = True  # worth a capture, but no rule should stop a job for it
         self.keep("cause", cause)
         with self.failures_reported("call"):

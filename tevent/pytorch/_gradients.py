@@ -11,8 +11,7 @@ import torch
 from tevent.adapter import Listener, Plan, Session
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._backward_watch import BackwardWatch
-from tevent.pytorch._due import DueParameters, due_parameters
-from tevent.pytorch._models import UNSEEN_CALLS, Models
+from tevent.pytorch._models import UNSEEN_CALLS, DueParameters, Models
 from tevent.pytorch._optimizers import UNKNOWN_SCALE, Optimizers, OptimizerWatch
 from tevent.pytorch._sink import (
     TEMPORARY_BYTES,
@@ -56,7 +55,7 @@ class Gradients(Listener):
             for root in self._models.roots:
                 self._backward.watch(root.parameters.values())
         elif plan := self._session.plan:
-            self._backward.watch(due_parameters(plan, self._models).differentiated)
+            self._backward.watch(self._models.due(plan).differentiated)
 
     def step_began(self, plan: Plan) -> None:
         self._backward.forget_unfinished()
@@ -96,7 +95,7 @@ class Gradients(Listener):
             return
         self._count_pass()
         plan = self._session.plan
-        if not (plan and (due := due_parameters(plan, self._models)).gradients):
+        if not (plan and (due := self._models.due(plan)).gradients):
             self._idle_passes += 1
             if self._idle_passes >= _PATIENCE and (clock.calls_seen or clock.explicit):
                 self._backward.unwatch(parameters[1:-1])  # the two ends go on counting passes
@@ -205,7 +204,7 @@ class Gradients(Listener):
             return
         else:
             cause = "no backward() was seen to write them; save_tensor() records what is assigned"
-        due = due_parameters(plan, self._models).gradients
+        due = self._models.due(plan).gradients
         if any(id(p) in due and p.grad is not None for p in watch.parameters()):
             message = f"step {self._clock.step} lacks gradients: {cause}"
             self._session.warn_once("no gradients", message)

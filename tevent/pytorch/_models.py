@@ -9,16 +9,60 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tevent.adapter import Listener, Plan, Session, leaves_of_type
+from tevent.adapter import Listener, Plan, Request, Session, leaves_of_type
 from tevent.pytorch._compiling import guard_module_hooks, stop_guarding_module_hooks
 from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
 from tevent.pytorch._taps import Taps, in_backward_pass
+from tevent.pytorch._tensors import is_plain
 from tevent.pytorch._threads import gomp_parallel
 
 UNSEEN_CALLS = (
     "Hooks miss a direct call of forward(), and a graph that was compiled before the model was "
     "registered: call torch.compiler.reset() after registering"
 )
+
+
+_HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+
+
+class DueParameters:
+    """What one plan wants of the registered models' parameters."""
+
+    def __init__(self, plan: Plan, roots: list[Root]) -> None:
+        self.requests: list[Request] = []
+        self.parameters: list[torch.Tensor] = []
+        self.gradients: dict[int, list[Request]] = {}
+        """By the id of the parameter."""
+        self.differentiated: list[torch.Tensor] = []
+        self.names: dict[int, str] = {}
+        """Of all parameters, by id."""
+        self._plain_at: tuple[list[int], list[int]] | None = None
+        for root in roots:
+            for name, parameter in root.parameters.items():
+                self.names.setdefault(id(parameter), name)
+                if request := plan.request(name, "parameter"):
+                    self.requests.append(request)
+                    self.parameters.append(parameter)
+                if request := plan.request(f"gradient/{name}", "gradient"):
+                    self.gradients.setdefault(id(parameter), []).append(request)
+                    self.differentiated.append(parameter)
+
+    def can_be_read_directly(self) -> bool:
+        """Whether the core may take the parameters as they are. Checking each costs more than
+        reducing a small one, so that is repeated only when one of them has moved in memory,
+        or its storage has been resized."""
+        if self._plain_at is None or self._places() != self._plain_at:
+            plain = _HAS_EXCHANGE_API and all(map(is_plain, self.parameters))
+            self._plain_at = self._places() if plain else None
+        return self._plain_at is not None
+
+    def _places(self) -> tuple[list[int], list[int]] | None:
+        try:
+            storages = map(torch.Tensor.untyped_storage, self.parameters)
+            sizes = list(map(torch.UntypedStorage.nbytes, storages))
+            return list(map(torch.Tensor.data_ptr, self.parameters)), sizes
+        except RuntimeError:
+            return None
 
 
 class Models(Listener):
@@ -66,6 +110,9 @@ class Models(Listener):
     def changed(self) -> None:
         self.version = object()
         self._session.replan()
+
+    def due(self, plan: Plan) -> DueParameters:
+        return plan.derived(self.version, lambda: DueParameters(plan, self.roots))
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         layers = [entry for root in self.roots for entry in root.layers.items()]

@@ -10,9 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from tevent.adapter import FINAL, Listener, NonfiniteCapture, Plan, Request, Session
 from tevent.config import CollectionKeys
-from tevent.pytorch._due import DueParameters, due_parameters
 from tevent.pytorch._memory import require_memory
-from tevent.pytorch._models import Models
+from tevent.pytorch._models import DueParameters, Models
 from tevent.pytorch._names import Root
 from tevent.pytorch._shards import local_part
 from tevent.pytorch._sink import Offer, TorchSink
@@ -39,7 +38,7 @@ class Parameters(Listener):
     def step_began(self, plan: Plan) -> None:
         self._lazy = []
         self._evaluated.clear()
-        self._record(plan, due_parameters(plan, self._models), self._models.roots)
+        self._record(plan, self._models.due(plan), self._models.roots)
 
     def record_model(self, plan: Plan, root: Root) -> None:
         self._record(plan, DueParameters(plan, [root]), [root])

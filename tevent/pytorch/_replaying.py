@@ -12,14 +12,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tevent._store.format import CAPTURE
-from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.adapter import did_you_mean
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 from tevent.pytorch import _batches, _generators
 from tevent.pytorch._names import class_name, unwrapped
 from tevent.pytorch._snapshots import device_of, is_compiled, named_buffers, named_parts
 from tevent.trials import Trial
+from tevent.trials._run import CAPTURE, has_value
 from tevent.trials.trial import run_of
 
 
@@ -40,9 +39,7 @@ class _Capture:
             hint = did_you_mean(worker, sorted({cause["worker"] for cause in causes}))
             raise SMDebugValueError(f"{worker!r} made no capture{hint}")
         cause = min(chosen, key=lambda cause: (-cause["attempt"], cause["step"]))
-        rows = trial.events(
-            regex=f"^{CAPTURE}/", steps=cause["step"], columns=["writer", "shard", *VALUE_COLUMNS]
-        )
+        rows = trial.events(regex=f"^{CAPTURE}/", steps=cause["step"])
         self.rows: dict[str, Any] = {
             row["name"].removeprefix(f"{CAPTURE}/"): row
             for row in rows.to_pylist()
@@ -91,10 +88,25 @@ def _is_parallel(module: nn.Module) -> bool:
 def replay(
     trial: Trial, model: nn.Module, *, name: str | None = None, worker: str | None = None
 ) -> Any:
-    """Puts the captured parameters, buffers and training flags into `model`, calls it on the
-    captured batch with the generators as they were, and returns its result.
+    """Repeats the forward pass that first held NaN or Inf, and returns its result.
 
-    `name` chooses among several captured models of one class, and `worker` among several captures.
+    The captured parameters, buffers and training flags are put into `model`, which is then called
+    on the captured batch with the random generators as they were.
+
+    Args:
+        trial: A run whose hook had `capture_on_nonfinite=True`.
+        model: A model like the captured one. It is changed.
+        name: Chooses among several captured models of one class, such as `Net2`.
+        worker: Chooses among several workers' captures. By default the earliest is taken.
+
+    Example:
+        >>> import tevent.pytorch
+        >>> model = torch.nn.Linear(1, 1)
+        >>> with tevent.pytorch.Hook("runs/replay", capture_on_nonfinite=True) as hook:
+        ...     hook.register_module(model)
+        ...     _ = model(torch.tensor([float("nan")]))
+        >>> replay(tevent.create_trial("runs/replay"), torch.nn.Linear(1, 1)).item()
+        nan
     """
     if not isinstance(trial, Trial) or not isinstance(model, nn.Module):
         given = f"{type(trial).__name__} and a {type(model).__name__}"

@@ -10,7 +10,6 @@ from torch.nn.parameter import is_lazy
 
 from tevent.adapter import Listener, Plan, Request, Session
 from tevent.config import CollectionKeys
-from tevent.pytorch._due import due_parameters
 from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch
@@ -112,5 +111,5 @@ class Updates(Listener):
 
     def _named_parameters(self, plan: Plan, watch: OptimizerWatch) -> dict[str, torch.Tensor]:
         """The optimizer's parameters that belong to a registered model."""
-        names = due_parameters(plan, self._models).names
+        names = self._models.due(plan).names
         return {names[id(p)]: p for p in watch.parameters() if id(p) in names and not is_lazy(p)}

@@ -19,6 +19,7 @@ from tevent._store.firings import Firing, firings_file, stop_file
 from tevent._store.format import CAPTURE, EVENTS_SCHEMA, HEADS
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.read.roster import Writer, status_of
+from tevent._store.read.values import has_value
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
@@ -27,7 +28,17 @@ from tevent.trials._index import Integers, NameIndex, Positions, StepIndex
 from tevent.trials._rows import Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
 
-__all__ = ["ALL_STEPS", "CAPTURE", "FAILED", "FINISHED", "RUNNING", "STALLED", "Firing", "Run"]
+__all__ = [
+    "ALL_STEPS",
+    "CAPTURE",
+    "FAILED",
+    "FINISHED",
+    "RUNNING",
+    "STALLED",
+    "Firing",
+    "Run",
+    "has_value",
+]
 
 Steps = tuple[float, float]
 """A range of global steps, with both ends included."""
