@@ -136,4 +136,4 @@ def test_spawned_children_get_smdebug_too(run_python, by_path):
             process.join()
     """
     variables = {"PYTHONPATH": tevent.compat.SHIM_PATH} if by_path else {}
-    assert run_python(script, env=variables).stdout == "tevent.config._modes\n"
+    assert run_python(script, env=variables).stdout == "tevent._modes\n"

@@ -413,7 +413,7 @@ def test_the_benchmark_checks_its_sums(spark, tmp_path):
 
 
 def test_a_column_that_files_lack_is_null_and_an_unknown_one_is_passed_over(spark, out_dir):
-    record_steps(every_step(out_dir), 2)._end("failure")
+    record_steps(every_step(out_dir), 2)._session.end("failure")
     hook = record_steps(every_step(out_dir, flush_seconds=3600), 2)
     hook.flush()
     eventually(lambda: not hook._attempt.writer._publisher._merger.is_busy)

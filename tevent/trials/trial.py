@@ -46,7 +46,7 @@ from tevent.trials._tensor import GLOBAL, Tensor, check_worker
 
 
 def step_list(steps: int | Iterable[int]) -> list[int]:
-    """One step or several, as a list of Python's integers."""
+    """`steps`, which may be one step or several, as a list of Python's integers."""
     try:
         return [
             operator.index(step) for step in (steps if isinstance(steps, Iterable) else [steps])
