@@ -21,7 +21,7 @@ from tevent.exceptions import TeventWarning
 def run(out_dir):
     """Steps 0 to 2 in a file that settling made, 3 and 4 in a writer's own, 5 and 6 in live/."""
     kill(out_dir, record_steps(every_step(out_dir), 3, size=2000))
-    record_steps(every_step(out_dir), 2, size=2000)._session.end("failure")
+    record_steps(every_step(out_dir), 2, size=2000).session.end("failure")
     hook = record_steps(every_step(out_dir), 1, size=2000)
     hook.flush()
     kill(out_dir, record_steps(hook, 1, size=2000))

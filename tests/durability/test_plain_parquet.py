@@ -101,7 +101,7 @@ def unsettled(out_dir, monkeypatch):
     monkeypatch.setattr(merger.Merger, "settle_at_end", lambda self, peers_may_have_died: None)
     hook = record_steps(every_step(out_dir), 4)
     state = hook.state_dict()
-    record_steps(hook, 2)._session.end("failure")
+    record_steps(hook, 2).session.end("failure")
     kill(out_dir, record_steps(every_step(out_dir), 4))
     hook = every_step(out_dir)
     hook.load_state_dict(state)
@@ -177,7 +177,7 @@ def test_a_worker_that_fails_moves_the_rows_of_one_that_was_killed(out_dir):
     killed, failing = (advance(worker(out_dir, rank, 2), 3) for rank in (1, 0))
     kill(out_dir, killed)
     edit_head(head_file(out_dir, killed), process={**liveness.this_process(), "start_ticks": -1})
-    failing._session.end("RuntimeError")
+    failing.session.end("RuntimeError")
     assert tevent.create_trial(out_dir).status == "failed"
     assert_is_the_run(out_dir)
 
@@ -215,7 +215,7 @@ def test_a_paused_process_is_running_however_long_it_is_silent(out_dir, monkeypa
 
 
 def test_late_rows_of_an_earlier_step_stay_in_events(out_dir):
-    record_steps(every_step(out_dir), 4)._session.end("failure")
+    record_steps(every_step(out_dir), 4).session.end("failure")
     [file] = out_dir.glob("events/*")
     rows = pq.read_table(file).to_pylist()
     rows[1]["step"], rows[2]["step"] = 2, 1

@@ -71,7 +71,7 @@ def test_a_restart_that_is_not_told_its_step_repeats_no_step_of_any_mode(out_dir
 @pytest.mark.slow
 @pytest.mark.parametrize(("step", "seams"), [(None, [3]), (3, []), (2, []), (0, [])])
 def test_only_an_untold_step_is_a_seam(out_dir, step, seams):
-    record_steps(every_step(out_dir), 3)._session.end("KeyboardInterrupt")
+    record_steps(every_step(out_dir), 3).session.end("KeyboardInterrupt")
     with every_step(out_dir) as hook:
         hook.begin_step(step)
         hook.save_scalar("x", 1.0)

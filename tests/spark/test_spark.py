@@ -413,10 +413,10 @@ def test_the_benchmark_checks_its_sums(spark, tmp_path):
 
 
 def test_a_column_that_files_lack_is_null_and_an_unknown_one_is_passed_over(spark, out_dir):
-    record_steps(every_step(out_dir), 2)._session.end("failure")
+    record_steps(every_step(out_dir), 2).session.end("failure")
     hook = record_steps(every_step(out_dir, flush_seconds=3600), 2)
     hook.flush()
-    eventually(lambda: not hook._attempt.writer._publisher._merger.is_busy)
+    eventually(lambda: not hook.session.attempt.writer._publisher._merger.is_busy)
     expected = trial_rows({"run": out_dir})
     files = [*out_dir.glob("events/*"), *out_dir.glob("live/*")]
     drop_columns(files)
