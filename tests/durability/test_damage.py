@@ -179,7 +179,9 @@ def test_a_run_is_not_healthy_without_its_firings_or_a_writers_records(out_dir, 
     record_steps(every_step(out_dir, resume=True), 30).close()
     for file in out_dir.glob("meta/firings/*"):
         file.write_bytes(b"{") if lost == "firings" else file.unlink()
-    for file in out_dir.glob(f"meta/*/{first._attempt.writer.id}*") if lost == "records" else ():
+    for file in (
+        out_dir.glob(f"meta/*/{first.session.attempt.writer.id}*") if lost == "records" else ()
+    ):
         file.unlink()
     result = CliRunner().invoke(main, ["check", str(out_dir)])
     assert (

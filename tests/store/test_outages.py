@@ -240,7 +240,7 @@ def test_a_run_reads_whole_as_other_tools_leave_it(out_dir, tmp_path):
 def test_a_writer_whose_head_is_lost_is_not_overlooked(out_dir, heads):
     record_steps(first := every_step(out_dir), 2).close()
     record_steps(every_step(out_dir, resume=True), 2).close()
-    for file in out_dir.glob(f"meta/heads/{first._attempt.writer.id}{heads}"):
+    for file in out_dir.glob(f"meta/heads/{first.session.attempt.writer.id}{heads}"):
         file.unlink()
     with pytest.warns(TeventWarning, match="lacks the last head"):
         assert tevent.create_trial(out_dir).events()["step"].to_pylist() == [0, 1, 2, 3]
