@@ -26,6 +26,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_rule_and_the_search_agree(out_dir, case):
     steps, is_fault = CASES[case]

@@ -17,6 +17,7 @@ def test_a_repeated_run_is_equal(original, out_dir):
     assert first_divergence(original, Job(out_dir, digest=True).train()) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "name"),
     [

@@ -63,6 +63,7 @@ def test_each_worker_has_its_line(sharded):
     assert lines_of("show", sharded, "scalar/rank")[-1].split() == ["0", "worker_2", "2"]
 
 
+@pytest.mark.slow
 def test_imported_reductions_are_shown_and_the_rest_is_unknown(out_dir):
     lines_of("import-smdebug", ROOT / "tests/fixtures/smdebug/pytorch", out_dir)
     trial = tevent.create_trial(out_dir)

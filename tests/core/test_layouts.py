@@ -69,6 +69,7 @@ def test_layout(rng, layout):
             check(LAYOUTS[layout](values), LAYOUTS[layout](values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_big_endian_is_stored_little_endian(rng, dtype):
     values = draw(rng, "one_nonfinite", dtype, 9000).reshape(90, 100)
@@ -76,6 +77,7 @@ def test_big_endian_is_stored_little_endian(rng, dtype):
     check(swapped(values)[::-7, :3].T, values[::-7, :3].T)
 
 
+@pytest.mark.slow
 def test_random_views(rng):
     for _ in range(150):
         shape = rng.integers(1, 9, rng.integers(1, 7))

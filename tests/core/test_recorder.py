@@ -171,6 +171,7 @@ def test_histogram_keys(rig):
     assert rig.row_of(math.nan, histogram=True)["histogram"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if "complex" not in name])
 def test_histogram_counts_each_finite_element_once(rig, rng, dtype):
     values = random_bits(rng, dtype, 9000)

@@ -128,6 +128,7 @@ def test_blobs_are_shared_neither_across_names_nor_across_a_loss():
     assert len({row["blob"] for row in rows}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [16 * KIB, 100_000, 6 * MIB])
 def test_tensor_larger_than_the_cap_goes_through_within_the_cap(rng, cap):
     rig, values = Rig(cap), random_bits(rng, "float64", 3 * cap // 8 + 1)

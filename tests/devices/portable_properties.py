@@ -20,6 +20,7 @@ class PortableProperties:
 
         return check
 
+    @pytest.mark.slow
     def test_bound_for_tensors_reduced_together(self, check, rng, dtype):
         sizes = 1, 2, 17, int(rng.integers(1000, 9000))
         check({(d, n): draw(rng, d, dtype, n) for d in DISTRIBUTIONS for n in sizes})

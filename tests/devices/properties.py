@@ -30,6 +30,7 @@ class KernelProperties:
         cpu.test_vector_kernels_keep_the_bound_at_every_edge(summarize, rng, dtype)
 
     @pytest.mark.parametrize("dtype", [*INTEGER_DTYPES, "bool"])
+    @pytest.mark.slow
     def test_bound_for_integers(self, summarize, rng, dtype):
         cpu.test_widened_dtypes_keep_the_bound(summarize, rng, dtype)
 
@@ -48,10 +49,12 @@ class KernelProperties:
         cpu.test_empty_tensor_has_counts_and_no_statistics(summarize, dtype)
 
     @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
+    @pytest.mark.slow
     def test_no_element_of_a_short_tensor_is_missed(self, summarize, dtype):
         cpu.test_no_lane_or_tail_element_is_missed(summarize, dtype)
 
     @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
+    @pytest.mark.slow
     def test_no_element_of_a_vector_load_is_missed(self, summarize, rng, dtype):
         plain = np.resize([2.0, -3.0, 4.0], ROUND_BYTES // dtype_of(dtype).itemsize + 9)
         specials = np.resize([np.nan, np.inf, -np.inf, -0.0, 0.5, 9.0, -9.0], plain.size)

@@ -40,6 +40,7 @@ def test_an_image_is_compiled_once_for_each_source_and_architecture(compilations
     assert compilations == ["sm_80", "sm_90", "sm_80"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [0, 20, -1])
 def test_a_damaged_image_is_compiled_again(compilations, cache, kept):
     image = compiler.image_for(80)

@@ -211,6 +211,7 @@ def test_only_the_last_gradient_of_a_step_is_kept(make_hook, out_dir, device):
     assert rows_of(out_dir, "seq", "step", "max") == [(0, 0, 2.0), (1, 1, 12.0)]
 
 
+@pytest.mark.slow
 def test_pinned_buffers_are_reused_and_share_the_cap(make_hook, out_dir, device, rng):
     cap, sizes = 512 * KIB, rng.integers(1, 12_000, 300)
     with make_hook(max_buffer_bytes=cap) as hook:

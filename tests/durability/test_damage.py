@@ -120,6 +120,7 @@ def test_after_any_flipped_bit_each_answer_is_right_or_reported(out_dir, rng):
             assert file.name in said, flip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nearby", [b"\x18\trow_group", b"\x18\x05numel"])
 def test_a_column_whose_repetition_is_flipped_in_the_footer_is_damage(run, nearby):
     rows, _, _ = read_all(run)

@@ -34,6 +34,7 @@ def assert_holds_the_released_rows(trial, marks=MARKS):
     assert firings == [("ExplodingTensor", 7, "probe", "worker_0")]
 
 
+@pytest.mark.slow
 def test_it_opens_whole(run):
     trial = tevent.create_trial(run)
     assert (trial.status, trial.workers()) == ("finished", ["worker_0", "worker_1"])

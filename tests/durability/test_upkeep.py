@@ -47,6 +47,7 @@ def test_what_cannot_run_says_why_in_one_line(tmp_path, monkeypatch, name, path)
     assert (code, output.count("\n")) == (2, 1) and output.startswith("Error: ")
 
 
+@pytest.mark.slow
 def test_repair_publishes_live_rows_and_removes_only_orphans(run):
     events, tensors = tevent.create_trial(run).events(), set(run.glob("tensors/*"))
     orphan = shutil.copy(min(tensors), run / "tensors" / f"{min(tensors).name[:16]}-99.parquet")
@@ -63,6 +64,7 @@ def test_repair_publishes_live_rows_and_removes_only_orphans(run):
     assert command("repair", run) == (0, "nothing to do\n")
 
 
+@pytest.mark.slow
 def test_an_interrupted_repair_doubles_nothing_and_can_be_repeated(run, monkeypatch):
     events = tevent.create_trial(run).events()
 

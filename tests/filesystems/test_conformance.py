@@ -192,6 +192,7 @@ def test_verify_finds_damaged_values(run):
         run.trial().tensor("x").value(0)
 
 
+@pytest.mark.slow
 def test_repair_publishes_live_rows_and_removes_orphans(run, killed):
     run.copy_from(killed)
     kept = run.files("tensors")

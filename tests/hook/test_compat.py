@@ -67,6 +67,7 @@ def test_importing_tevent_loads_no_framework_and_no_s3_client(run_python):
     assert run_python(script).stdout.strip() == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("adapter", "package"), [("pytorch", "torch"), ("mxnet", "mxnet")])
 def test_a_missing_framework_names_its_extra(run_python, adapter, package):
     script = f"import sys; sys.modules[{package!r}] = None; import tevent.{adapter}"

@@ -57,6 +57,7 @@ def test_numbers_lists_and_strings(out_dir, value, expected):
     assert np.array_equal(read, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["zstd", "lz4", "snappy", "gzip"])
 def test_compression_shrinks_the_files_and_keeps_the_values(out_dir, compression):
     value = np.arange(500_000) % 7

@@ -62,6 +62,7 @@ def contents(trial):
     return facts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pytorch", "mxnet", "devices"])
 def test_a_run_answers_as_smdebug_did(imported, name):
     trial, smdebug = imported[name], json.loads((FIXTURES / f"{name}.json").read_text())

@@ -268,6 +268,7 @@ def test_an_optimizer_that_calls_its_parents_step_makes_one_whole_update(out_dir
     assert same(trial.tensor(f"update/{WEIGHT}").value(1), net[0].weight - before)
 
 
+@pytest.mark.slow
 def test_a_new_optimizer_for_some_of_the_parameters_takes_over(hook):
     net, optimizer = watched(hook)
     update(net, optimizer)
@@ -312,6 +313,7 @@ def test_steps_do_not_wait_for_good_for_an_unused_optimizer(hook):
     assert finished(hook).steps() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calls", [5, MOST_CALLS_IN_A_STEP])
 def test_an_optimizer_that_was_replaced_without_a_word_is_reported(out_dir, calls):
     hook = tevent.pytorch.Hook(out_dir)

@@ -15,6 +15,7 @@ from tests.runs import eventually, every_step
 from tevent.exceptions import TeventWarning
 
 
+@pytest.mark.slow
 def test_a_hooked_run_ends_with_exactly_the_weights_of_an_unhooked_one(hook, seed):
     def train(hook):
         torch.manual_seed(seed)

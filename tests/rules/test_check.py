@@ -67,6 +67,7 @@ def test_a_threshold_is_tried_on_several_runs():
     assert document["runs"][2]["rules"][0]["firings"][0]["value"] == "NaN"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code"),
     [

@@ -63,6 +63,7 @@ def far_apart(out_dir, values):
     return tevent.create_trial(out_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "fires"),
     [([1, 400], True), ([1, 4, 16], True), ([2.3, 0.4, 0.2, 2.3, 2.3], True), ([1, 0.5, 2], False)],
@@ -102,6 +103,7 @@ def test_a_falling_loss_does_not_excuse_the_collapse_of_another(out_dir):
     assert {firing.tensor for firing in firings("DivergingLoss", trial)} == {"scalar/loss"}
 
 
+@pytest.mark.slow
 def test_a_validation_loss_counts_only_if_it_is_chosen(out_dir):
     trial = recorded(out_dir, [{"scalar/loss": 1, "scalar/val_loss": 1 + n} for n in range(30)])
     assert firings("DivergingLoss", trial) == []

@@ -61,6 +61,7 @@ def attempts(out_dir, *parts, **arguments):
 # How much was looked at
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "lr", "code", "headline"),
     [
@@ -306,6 +307,7 @@ def test_a_custom_rule_skips_the_steps_that_reach_across_a_seam(out_dir, mine):
     assert "across the seam at step 3" in named(out_dir, f"{mine}:pattern=loss,back=1", 0)["note"]
 
 
+@pytest.mark.slow
 def test_what_waits_at_a_seam_is_settled_there(out_dir):
     trial = attempts(out_dir, losses([1] * 20 + [1.9] * 30), losses([1] * 30))
     assert [firing.step for firing in firings("DivergingLoss", trial)] == [49]
@@ -316,6 +318,7 @@ def test_the_attempt_before_a_seam_does_not_speak_for_the_one_after(out_dir):
     assert "since the seam at step 30" in named(out_dir, "LossSpike", 2)["note"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [0, 1])
 def test_a_rerun_that_saved_next_to_nothing_is_not_checked(out_dir, saved):
     attempts(out_dir, losses([1] * 30), [*losses([1] * saved), *[{}] * 9])

@@ -101,6 +101,7 @@ def test_the_default_set_fires_on_a_loss_that_climbs_without_a_spike(out_dir):
     assert {firing.rule for firing in default_firings(job.train(350).trial())} == {"DivergingLoss"}
 
 
+@pytest.mark.slow
 def test_the_default_set_is_quiet_on_warm_restarts(out_dir):
     def restart(job):
         job.optimizer.param_groups[0]["lr"] = 0.3 * (1 + math.cos(math.pi * (job.step % 60) / 60))
@@ -268,6 +269,7 @@ def test_confusion(out_dir, mislabelled):
     assert all("of class 2" in f.message and "for class 1" in f.message for f in found[:1])
 
 
+@pytest.mark.slow
 def test_spikes_at_a_corrupt_batch(out_dir):
     def corrupt(job):
         job.labels = (job.labels + 1) % CLASSES
@@ -344,6 +346,7 @@ def test_overflows_that_never_end_are_blamed(out_dir, registered, first):
     assert steps_of(DEFAULT_RULES[0], trial) == list(range(first, 30))
 
 
+@pytest.mark.slow
 def test_the_default_set_is_quiet_on_healthy_training(healthy):
     assert default_firings(healthy) == []
 
@@ -357,6 +360,7 @@ def test_the_default_set_is_quiet_on_noisy_and_on_converged_losses(out_dir, batc
     assert default_firings(job.train(600).trial()) == []
 
 
+@pytest.mark.slow
 def test_the_default_set_is_quiet_on_masked_attention(out_dir):
     """Its key's bias has no gradient, and at first nor has anything before the zeroed head."""
     torch.manual_seed(0)

@@ -159,6 +159,7 @@ def test_check_input_images_goes_by_channel(out_dir):
     assert firing.value == -0.5 and "in channel 1" in firing.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["classes", "scores", "one-hot", "probabilities", "logits"])
 def test_confusion_reads_each_form_of_prediction(out_dir, form):
     labels, predicted = np.repeat([0, 1], 10), np.repeat([0, 1], [13, 7])

@@ -163,6 +163,7 @@ def failing(monkeypatch, owner, method, times, error):
     return left
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [1, 100])
 @pytest.mark.parametrize("method", ["ls", "cat_file"])
 def test_no_failed_read_ends_the_job_at_its_first_step(out_dir, monkeypatch, method, times):

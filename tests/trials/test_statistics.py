@@ -53,11 +53,13 @@ def assert_as_each_tensor(trial, reduction, mode=GLOBAL, worker=None):
             np.testing.assert_allclose(values[known], singly, 1e-12)
 
 
+@pytest.mark.slow
 def test_every_reduction_and_count(trial):
     for reduction in (*NAMES, "median"):
         assert_as_each_tensor(trial, reduction)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [GLOBAL, TRAIN, EVAL])
 @pytest.mark.parametrize("worker", [None, "worker_1"])
 def test_modes_and_workers_in_small_pieces(trial, monkeypatch, mode, worker):
@@ -102,6 +104,7 @@ def test_mistakes_are_named(trial):
         trial.statistics(worker="worker_2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS)
 def test_shards_answer_as_one(ranks, matrices, split):  # noqa: F811
     trial = recorded(ranks(SPLITS[split]), matrices).trial
