@@ -13,8 +13,7 @@ from tevent._store.write.writer import RunWriter
 from tevent._warnings import warn_safely
 from tevent.exceptions import InsufficientInformationForRuleInvocation, StopTraining
 from tevent.rules import Rule
-from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._chunks import chunks
+from tevent.rules._builtin.base import BuiltIn, chunks
 from tevent.rules._driver import Driver
 from tevent.rules._specs import rule_from
 from tevent.trials._own_trial import OwnTrial

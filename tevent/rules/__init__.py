@@ -2,19 +2,21 @@
 
 from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import RuleEvaluationConditionMet
-from tevent.rules._builtin.activations import DeadRelu, SaturatedActivation
-from tevent.rules._builtin.changes import UnchangedTensor, WeightUpdateRatio
-from tevent.rules._builtin.classification import ClassImbalance, Confusion
-from tevent.rules._builtin.comparison import ReplicaMismatch, SimilarAcrossRuns
+from tevent.rules._builtin.comparison import ReplicaMismatch, SimilarAcrossRuns, UnchangedTensor
+from tevent.rules._builtin.data import CheckInputImages, ClassImbalance, Confusion
 from tevent.rules._builtin.diverging_loss import DivergingLoss
 from tevent.rules._builtin.generalization import Overfit, Overtraining
-from tevent.rules._builtin.initialization import PoorWeightInitialization
-from tevent.rules._builtin.input_images import CheckInputImages
+from tevent.rules._builtin.layers import DeadRelu, PoorWeightInitialization, SaturatedActivation
 from tevent.rules._builtin.loss_not_decreasing import LossNotDecreasing
 from tevent.rules._builtin.nonfinite import ExplodingTensor
 from tevent.rules._builtin.spikes import GradientSpike, LossSpike
 from tevent.rules._builtin.stalled_training import StalledTrainingRule
-from tevent.rules._builtin.thresholds import AllZero, TensorVariance, VanishingGradient
+from tevent.rules._builtin.thresholds import (
+    AllZero,
+    TensorVariance,
+    VanishingGradient,
+    WeightUpdateRatio,
+)
 from tevent.rules.action import Actions
 from tevent.rules.req_tensors import RequiredTensors, RequiredTensorsForTrial
 from tevent.rules.rule import Rule

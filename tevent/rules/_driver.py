@@ -15,10 +15,8 @@ from tevent.exceptions import (
     TensorUnavailable,
     TensorUnavailableForStep,
 )
-from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._chunks import chunks
-from tevent.rules._ledger import Verdict
-from tevent.rules.rule import Rule
+from tevent.rules._builtin.base import BuiltIn, chunks
+from tevent.rules.rule import Rule, Verdict
 from tevent.trials import Trial
 from tevent.trials._polling import Patience
 from tevent.trials._run import RUNNING

@@ -7,7 +7,7 @@ import functools
 import inspect
 import typing
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -17,9 +17,7 @@ from tevent.config._spelling import quoted
 from tevent.config._validators import Names, Patterns, Validator
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.selection import Role, Selection
-from tevent.rules._chunks import chunks
-from tevent.rules._ledger import Verdict
-from tevent.rules.rule import Rule
+from tevent.rules.rule import Rule, Verdict
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
 from tevent.trials._rows import Column, Mask, Rows
@@ -296,3 +294,15 @@ class Selective(BuiltIn):
     def _require_selection(self) -> None:
         if not (self.collection_names or self.tensor_regex):
             raise SMDebugValueError(f"{self.rule_name} needs collection_names or tensor_regex")
+
+
+_CHUNK_ROWS = 1 << 18
+
+
+def chunks(run: Run, start: int, end: float) -> Iterator[list[int]]:
+    """The saved global steps from `start` up to `end`. If there are none, one empty chunk."""
+    saved = run.saved_steps()
+    rows_per_step = max(1, run.row_count() // max(1, len(saved)))
+    size = max(1, _CHUNK_ROWS // rows_per_step)
+    steps = saved[np.searchsorted(saved, start) : np.searchsorted(saved, end)]
+    return (steps[at : at + size].tolist() for at in range(0, max(1, len(steps)), size))

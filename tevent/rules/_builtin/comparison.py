@@ -1,23 +1,158 @@
-"""The rules that compare a tensor with its counterpart on another worker, or in another run."""
+"""The rules that compare a tensor with itself at another step, worker or run."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 
 from tevent.config import _validators
-from tevent.config._validators import Magnitude, Names, Patterns
-from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.config._validators import Flag, Magnitude, Names, Patterns, Several
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TensorUnavailableForStep
 from tevent.rules._builtin.base import BuiltIn, Finding, Selective
-from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS
-from tevent.rules._builtin.tolerance import Tolerance
+from tevent.rules._builtin.selection import EVERYTHING, PARAMETERS, skipped_steps
 from tevent.trials import Trial, create_trial
-from tevent.trials._rows import Rows
+from tevent.trials._rows import TRAIN, Column, Mask, Rows, as_real
 from tevent.trials.trial import run_of
+
+_EXTREMES, _AVERAGES = ("min", "max"), ("mean", "abs_mean", "std")
+_STATISTICS_ERROR = 2e-6
+COMPARED = ("numel", "nan_count", "posinf_count", "neginf_count", "digest", *_EXTREMES, *_AVERAGES)
+
+Columns = Rows | dict[str, Column]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """As in `numpy.allclose`."""
+
+    rtol: float
+    atol: float
+    equal_nan: bool
+
+    def settle(self, a: Columns, b: Columns) -> tuple[Mask, Mask, Column]:
+        """For each pair of rows: whether the tensors are surely close, whether they are surely not,
+        and by how much some element differs at least."""
+        largest = np.fmax(np.abs(b["min"]), np.abs(b["max"]))
+        extremes, averages = (
+            np.fmax.reduce([np.abs(a[column] - b[column]) for column in columns])
+            for columns in (_EXTREMES, _AVERAGES)
+        )
+        gaps = np.fmax(extremes, averages - _STATISTICS_ERROR * largest)
+        apart = gaps > self.atol + self.rtol * largest
+        for count in COMPARED[:4]:
+            apart |= a[count] != b[count]
+        if not self.equal_nan:
+            apart |= a["nan_count"] > 0
+        same = (a["digest"] == b["digest"]) & (a["digest"] != 0)
+        same |= (a["min"] == a["max"]) & (b["min"] == b["max"]) & (extremes == 0)
+        return same & ~apart, apart, gaps
+
+    def compare(self, a: Column, b: Column) -> tuple[bool, float]:
+        """Whether the values are close, and their largest difference."""
+        if a.shape != b.shape:
+            return False, np.nan
+        close = np.allclose(a, b, self.rtol, self.atol, self.equal_nan)
+        return close, float(np.fmax.reduce(np.abs(np.subtract(a, b, dtype=np.float64)), axis=None))
+
+
+class UnchangedTensor(Selective):
+    """Fires when a tensor has stayed the same over its last `num_steps` saved steps.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        collection_names: Collections to judge. This or `tensor_regex` is required.
+        tensor_regex: Patterns of names to judge, besides those collections.
+        num_steps: How many saved steps in a row must each be close to the one before, counting the
+            first.
+        rtol: The relative tolerance, as in `numpy.allclose`.
+        atol: The absolute tolerance.
+        equal_nan: Whether NaN counts as close to NaN.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(UnchangedTensor(trial, collection_names="weights"), end_step=1000)
+    """
+
+    _JUDGES_NONFINITE = True
+
+    num_steps: Several = 3
+    rtol: Magnitude = 1e-5
+    atol: Magnitude = 1e-8
+    equal_nan: Flag = False
+
+    def _prepare(self) -> None:
+        self._require_selection()
+        self._tolerance = Tolerance(self.rtol, self.atol, self.equal_nan)
+
+    def _begin(self) -> None:
+        self._carried: dict[str, Column] = {}
+        self._streaks: dict[Hashable, tuple[int, int]] = defaultdict(lambda: (-1, 1))
+        self._compared_steps = 0
+
+    def _judge(self, rows: Rows) -> None:
+        chosen = self._chosen(rows)
+        # Only what depends on the batch is expected to move outside training, or in a skipped step.
+        trains = (chosen["mode"] <= TRAIN) & ~np.isin(chosen["step"], skipped_steps(rows))
+        rows = chosen.take(trains | chosen.of_kind("input", "output", "loss", "scalar")).latest()
+        rows, previous = self._with_previous(rows)
+        self._compared_steps += sum(1 for _ in rows.by_step())
+        same, apart, gaps = self._tolerance.settle(rows, previous)
+        self._judged += int(apart.sum())
+        series = rows.series() if not apart.all() else []
+        for at in np.flatnonzero(~apart).tolist():
+            step, before = int(rows["step"][at]), int(previous["step"][at])
+            close, gap = (True, gaps[at]) if same[at] else self._compare_values(rows, at, before)
+            self._judged += close is not None
+            if close:
+                ended, length = self._streaks[series[at]]
+                length = length + 1 if ended == before else 2
+                self._streaks[series[at]] = step, length
+                if length >= self.num_steps:
+                    words = f"has not changed over its last {length} saved steps"
+                    self._fire_at(rows, at, (np.nan_to_num(gap), self.atol, words))
+
+    def _doubt(self) -> str | None:
+        if (doubt := super()._doubt()) or self._compared_steps + 1 >= self.num_steps:
+            return doubt
+        return f"it takes {self.num_steps} saved steps; {self._chosen.more_steps()}"
+
+    def _with_previous(self, rows: Rows) -> tuple[Rows, dict[str, Column]]:
+        """The rows that follow another of their series, and the columns of those others."""
+        carried = len(self._carried.get("step", ()))
+        both = {
+            column: np.concatenate([self._carried.get(column, rows[column][:0]), rows[column]])
+            for column in ("name", "mode", "worker", "step", *COMPARED)
+        }
+        group, last = Rows(rows.source, carried + len(rows), both.__getitem__).groups(
+            "name", "mode", "worker"
+        )
+        self._carried = {column: values[last] for column, values in both.items()}
+        order = np.argsort(group, kind="stable")
+        forerunner = np.full(len(group), -1)
+        forerunner[order[1:]] = np.where(np.diff(group[order]) == 0, order[:-1], -1)
+        forerunner = forerunner[carried:]
+        has_one = forerunner >= 0
+        return rows.take(has_one), {c: values[forerunner[has_one]] for c, values in both.items()}
+
+    def _compare_values(self, rows: Rows, at: int, before: int) -> tuple[bool | None, float]:
+        """Whether a row's values are close to those at step `before`; None if not kept."""
+        name, value = rows.text("name", at), rows.value(at)
+        if value is not None:
+            with contextlib.suppress(TensorUnavailableForStep):
+                # The earlier row may have moved to another file, so it is looked up again.
+                earlier = self.base_trial.tensor(name).value(before, worker=rows.text("worker", at))
+                return self._tolerance.compare(value, as_real(earlier))
+        self._valueless[name] = None
+        return None, math.nan
+
 
 _EXACT = ("numel", "zero_count", "nan_count", "min", "max")
 

@@ -15,7 +15,7 @@ from tevent.config._naming import GRADIENT_KINDS
 from tevent.config._validators import Flag
 from tevent.rules._builtin.base import Finding, Selective
 from tevent.rules._builtin.selection import EVERYTHING, GRADIENTS, LOSSES
-from tevent.rules._ledger import Verdict
+from tevent.rules.rule import Verdict
 from tevent.trials._rows import Mask, Rows
 from tevent.trials._run import CAPTURE
 

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
-from tevent.config._validators import Magnitude, Names, OptionalMagnitude, Patterns, Percent
+from tevent.config._validators import (
+    Magnitude,
+    Names,
+    OptionalCount,
+    OptionalMagnitude,
+    Patterns,
+    Percent,
+)
 from tevent.exceptions import SMDebugValueError
-from tevent.rules._builtin.base import BuiltIn, Finding, Selective, crossing
-from tevent.rules._builtin.selection import GRADIENTS, WEIGHT_GRADIENTS
-from tevent.trials._rows import Rows
+from tevent.rules._builtin.base import KEEP_VALUES, BuiltIn, Finding, Selective, crossing
+from tevent.rules._builtin.selection import (
+    GRADIENTS,
+    UPDATES,
+    WEIGHT_GRADIENTS,
+    WEIGHTS,
+    skipped_steps,
+)
+from tevent.trials._descriptions import some
+from tevent.trials._rows import Column, Rows
+from tevent.trials.trial import run_of
 
 
 class VanishingGradient(BuiltIn):
@@ -132,3 +148,119 @@ class TensorVariance(Selective):
             return variance, bound, f"has a variance of {variance:.3g}, {side} {bound:g}"
 
         self._fire_where(rows, ~((self._low <= variances) & (variances <= self._high)), finding)
+
+
+class WeightUpdateRatio(BuiltIn):
+    """Fires when the L2 norm of a weight's change, over that of the weight, leaves a band.
+
+    The change comes from the collection `updates`, or else from the weights' kept values.
+
+    Args:
+        base_trial: The run to judge. A hook gives its own to a rule that has none.
+        num_steps: The fewest steps over which to measure a change. More than 1 needs the values.
+        large_threshold: The greatest healthy ratio.
+        small_threshold: The least healthy ratio.
+        epsilon: Added to the weight's norm before dividing.
+        action_str: What to do when the rule fires; see `Actions`. By default it logs.
+        actions: Another name for `action_str`.
+
+    Example:
+        >>> invoke_rule(WeightUpdateRatio(trial, large_threshold=0.1), end_step=1000)
+    """
+
+    _ROLE = WEIGHTS
+
+    num_steps: OptionalCount = None
+    large_threshold: Magnitude = 10.0
+    small_threshold: Magnitude = 1e-8
+    epsilon: Magnitude = 1e-9
+
+    def _prepare(self) -> None:
+        if self.small_threshold > self.large_threshold:
+            raise SMDebugValueError("WeightUpdateRatio's small_threshold is above large_threshold")
+        self._updates = self._selection(UPDATES)
+        self._updated: set[str] = set()
+        """The weights that have a row in `updates` at some step."""
+
+    def _begin(self) -> None:
+        self._earlier: dict[Hashable, tuple[int, Column]] = {}
+
+    def _judge(self, rows: Rows) -> None:
+        rows = rows.training()
+        weights = self._chosen(rows).latest()
+        # A step that a scaler skipped changes nothing, and is no start for a comparison either.
+        weights = weights.take(~np.isin(weights["step"], skipped_steps(rows)))
+        weights = weights.take(weights.nonfinite() == 0)
+        changes = self._recorded_changes(weights, rows)
+        norms = weights["l2"].copy()
+        without = np.isnan(changes) & (weights["digest"] == 0)
+        for code in np.unique(weights["name"][without]):
+            self._valueless[rows.source.names[code]] = None
+        series = weights.series()
+        for at in np.flatnonzero(np.isnan(changes) & ~without).tolist():
+            changes[at], norms[at] = self._measured_change(weights, at, series[at])
+
+        known = (changes >= 0) & (norms > 0)  # a weight that begins at zero has no ratio
+        weights, ratios = weights.take(known), (changes / (norms + self.epsilon))[known]
+
+        def finding(at: int) -> Finding:
+            side, bound = "under", self.small_threshold
+            if ratios[at] > self.large_threshold:
+                side, bound = "over", self.large_threshold
+            if not ratios[at]:
+                return 0, bound, "did not change: it is frozen, or no update reaches it"
+            return ratios[at], bound, f"changed by {ratios[at]:.3g} of its norm, {side} {bound:g}"
+
+        fires = (ratios > self.large_threshold) | (ratios < self.small_threshold)
+        self._fire_where(weights, fires, finding)
+
+    def _recorded_changes(self, weights: Rows, rows: Rows) -> Column:
+        """The norm of each weight's row in `updates`, or NaN."""
+        updates = self._updates(rows)
+        if (self.num_steps or 1) > 1 or not len(updates):
+            return np.full(len(weights), np.nan)
+        names = rows.source.names
+        self._updated.update(names[code].partition("/")[2] for code in np.unique(updates["name"]))
+        updates = updates.replacing({"l2": np.where(updates.nonfinite(), np.inf, updates["l2"])})
+        norms = {
+            (step, worker, names[name].partition("/")[2]): norm
+            for step, worker, name, norm in updates.tuples("step", "worker", "name", "l2")
+        }
+        keys = weights.tuples("step", "worker", "name")
+        return np.array([norms.get((s, w, names[n]), np.nan) for s, w, n in keys], np.float64)
+
+    def _measured_change(self, weights: Rows, at: int, series: Hashable) -> tuple[float, float]:
+        """From kept values: the norms of a weight's change and of its earlier value, or NaN."""
+        step = int(weights["mode_step"][at])
+        then, earlier = self._earlier.get(series, (None, None))
+        if then is not None and step - then < (self.num_steps or 1):
+            return math.nan, math.nan
+        if (value := self._value(weights, at)) is None:
+            return math.nan, math.nan
+        self._earlier[series] = step, value
+        if earlier is None or earlier.shape != value.shape:
+            return math.nan, math.nan
+        before = earlier.astype(np.float64)
+        return float(np.linalg.norm(value - before)), float(np.linalg.norm(before))
+
+    def _without_values(self) -> str | None:
+        # Once the optimizer's steps have been seen, a weight without an update got none.
+        return None if self._updated else super()._without_values()
+
+    def _remedy(self) -> str:
+        if (self.num_steps or 1) > 1:
+            return KEEP_VALUES
+        if run_of(self.base_trial).includes("updates"):
+            return f"register the optimizer, so that its updates are seen, or {KEEP_VALUES}"
+        return f'save "updates" too, or {KEEP_VALUES}'
+
+    def _shortfall(self) -> str:
+        if self._updated:
+            return "no finite weight but zeros was saved at a step that has its update"
+        return super()._shortfall()
+
+    def _caveat(self) -> str | None:
+        frozen = [name for name in self._valueless if name not in self._updated]
+        if not (frozen and self._updated):
+            return None
+        return f"passed over as frozen, or in no registered optimizer: {some(frozen, 3)}"
