@@ -32,11 +32,7 @@ class SMDebugError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses have their own signatures, so unpickling must not call __init__.
-        return _blank, (type(self),), {**vars(self), "args": self.args}
-
-
-def _blank(kind: type[SMDebugError]) -> SMDebugError:
-    return kind.__new__(kind)
+        return type(self).__new__, (type(self),), {**vars(self), "args": self.args}
 
 
 def _at(step: int, mode: ModeKeys) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -41,8 +40,9 @@ class RuleRunner:
         self._writer, self._recorder, self._stop, self._strict = writer, recorder, stop, strict
         self._trial = trial = OwnTrial(writer, stop)
         rules = [rule_from(spec, trial) for spec in specs]
+        inside = [rule for rule in rules if not rule._FROM_OUTSIDE]
         outside = [rule for rule in rules if rule._FROM_OUTSIDE and not writer.start.rank]
-        self._inside = Driver(trial, [rule for rule in rules if not rule._FROM_OUTSIDE])
+        self._inside = Driver(trial, inside, on_error=self._on_error)
         self._outside = Driver(trial, outside, writer.start.first_step, on_error=self._on_error)
         self._boundaries = 0
         self._must_recall = writer.start.first_step > 0 and not writer.start.seam
@@ -53,13 +53,11 @@ class RuleRunner:
         if outside:
             self._follower.start()
 
-    def check(self, may_raise: bool = True) -> None:
+    def check(self) -> None:
         """Judges the steps that have ended since the last call."""
         if not (recent := self._trial.recent):
             return
-        self._inside.on_error = functools.partial(self._on_error, strict=may_raise and self._strict)
-        ended = self._writer.ended
-        if steps := recent.advance(self._recorder.take_mirror(), ended):
+        if steps := recent.advance(self._recorder.take_mirror(), self._writer.ended):
             if self._must_recall:
                 self._recall()
             self._inside.feed(steps)
@@ -70,10 +68,10 @@ class RuleRunner:
                 warn_safely(f"rule {rule.rule_name} has checked nothing so far: {lack}")
 
     def finish(self) -> None:
-        """Call this before the writer closes, so that it stores the last firings. Never raises."""
-        if not self._trial.recent:
-            return
-        self.check(may_raise=False)
+        """Call this once, before the writer closes, so that the last firings are stored. It never
+        raises."""
+        self._strict = False
+        self.check()
         self._closing.set()
         if self._outside.rules:
             self._follower.join(HEARTBEAT_SECONDS)
@@ -99,11 +97,11 @@ class RuleRunner:
             cause = self._writer.folder.describe(error)
             warn_safely(f"the rules go on without the steps before the restart: {cause}")
 
-    def _on_error(self, rule: Rule, error: Exception, strict: bool = False) -> None:
+    def _on_error(self, rule: Rule, error: Exception) -> None:
         """Warns once that a rule lacks data, and once that it has failed."""
         if isinstance(error, StopTraining):
             self._stop(error.reason)
-        elif strict:
+        elif self._strict and not rule._FROM_OUTSIDE:
             raise error
         elif isinstance(error, InsufficientInformationForRuleInvocation):
             if not rule._ledger.lack:

@@ -62,8 +62,8 @@ class Driver:
         """Feeds the steps that the trial newly shows, and returns whether there were any. Returns
         None once no more can come.
 
-        A step that a crash cut short is fed when the run is over. After a restart, the steps that
-        it replaced are fed again.
+        A step that a crash cut short is fed when the run is over. Steps that a restart replaced
+        are fed again.
         """
         run = run_of(self.trial)
         if run.generation != self._generation:
@@ -81,7 +81,7 @@ class Driver:
 
     def feed(self, steps: list[int]) -> None:
         """Has each rule judge these ascending steps. An empty list says that nothing has come."""
-        self._for_each_rule(lambda rule: self._judge(rule, steps))
+        self._for_each_rule(self._judge, steps)
 
     def finish(self) -> None:
         """Has each rule judge what it held back for more steps, and logs what it left out.
@@ -90,11 +90,11 @@ class Driver:
         """
         self._for_each_rule(self._conclude)
 
-    def _for_each_rule(self, work: Callable[[Rule], None]) -> None:
+    def _for_each_rule(self, work: Callable[..., None], *arguments: list[int]) -> None:
         for rule in self.rules:
             try:
                 if not rule._ledger.ended:
-                    work(rule)
+                    work(rule, *arguments)
             except Exception as error:
                 if self.on_error is None:
                     raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,15 +33,16 @@ class Judgement:
     named: int = 0
     """How many of the first rules the user asked for by name."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """From `run_facts`. Empty if the run could not be read."""
+    """What `run_facts` gave, or nothing if the run could not be read."""
     checked_steps: int = 0
     telling_steps: int = 0
     """How many of the checked steps hold a loss or a tensor."""
     unwatched_step: int | None = None
-    """The job's last step, if it holds neither."""
+    """The job's last step, if that holds no loss or tensor."""
     found: list[Firing] = field(default_factory=list)
-    """The firings of this check. `stored` has those that the run held already."""
+    """The firings of this check."""
     stored: list[Firing] = field(default_factory=list)
+    """The firings that the run held already."""
     examination: Examination = field(default_factory=Examination)
     lost: list[str] = field(default_factory=list)
     """A sentence for each thing that was dropped, is missing or cannot be read."""
@@ -51,8 +51,8 @@ class Judgement:
 
     @property
     def is_general(self) -> bool:
-        """With the default rules, the question is whether anything at all is wrong. Without them,
-        it is only whether the named rules fire."""
+        """Whether the check has the default rules, and so asks if anything at all is wrong.
+        Otherwise it asks only if the named rules fire."""
         return len(self.rules) > self.named
 
     @property
@@ -69,9 +69,11 @@ class Judgement:
 
     @property
     def firings(self) -> list[Firing]:
-        """Those found now and those stored, by step, and each once."""
-        both = {_identity(firing): firing for firing in [*self.found, *self.stored]}
-        return sorted(both.values(), key=lambda firing: (firing.step, firing.rule))
+        """The firings found now and those stored, by step, and each once."""
+        both = [*self.found, *self.stored]
+        # The value is no part of the key: it may be NaN, or still growing.
+        distinct = {(f.step, f.rule, f.parameters, f.tensor, f.worker): f for f in both}
+        return sorted(distinct.values(), key=lambda firing: (firing.step, firing.rule))
 
     def by_rule(self) -> list[list[Firing]]:
         """The firings grouped by rule, in the order of each rule's first."""
@@ -84,37 +86,32 @@ class Judgement:
         """A sentence for each fault that this check's rules do not show."""
         fired = {firing.rule for firing in self.found}
         firsts = {firing.rule: firing for firing in reversed(self.stored)}
-        faults = [
-            f"Stored: {_descriptions.firing(vars(firing))}"
-            for rule, firing in reversed(firsts.items())
-            if rule not in fired
-        ]
+        untold = [firing for rule, firing in reversed(firsts.items()) if rule not in fired]
+        faults = [f"Stored: {_descriptions.firing(vars(firing))}" for firing in untold]
         if ExplodingTensor.__name__ not in fired:
             first = self.examination.first
             faults += [*self.examination.unrecorded, *([first.headline] if first else [])]
         return faults
 
-    def gaps(self) -> list[str]:
-        """A sentence for each thing that keeps the run from being called healthy."""
-        return [*self._unread(), *self._unjudged()]
-
-    def _unread(self) -> list[str]:
-        errors = [f"The run could not be read: {self.error}"] if self.error else []
-        return [*(f"Rows are lost: {loss}" for loss in self.lost), *errors]
-
-    def _unjudged(self) -> Iterator[str]:
+    def gaps(self, with_rules: bool = True) -> list[str]:
+        """A sentence for each thing that keeps the run from being called healthy.
+        `with_rules=False` leaves out the rules that could not judge."""
+        gaps = [f"Rows are lost: {loss}" for loss in self.lost]
+        if self.error:
+            gaps.append(f"The run could not be read: {self.error}")
         fired = {firing.rule for firing in self.found}
-        for at, rule in enumerate(self.rules):
+        for at, rule in enumerate(self.rules if with_rules else ()):
             ledger = rule._ledger
             # ExplodingTensor is always needed: every other verdict rests on there being no NaN.
             is_needed = at < self.named or isinstance(rule, ExplodingTensor)
             has_found = ledger.kept and (rule.rule_name in fired or self.examination.first)
-            if ledger.error or (is_needed and ledger.lack and not has_found):
-                yield f"{rule.rule_name} could not judge the run: {ledger.error or ledger.lack}"
+            if cause := ledger.error or (is_needed and not has_found and ledger.lack):
+                gaps.append(f"{rule.rule_name} could not judge the run: {cause}")
+        return gaps
 
     def limits(self, with_rules: bool = True) -> list[str]:
-        """The gaps, seams and open ends. `with_rules=False` leaves out the gaps of single rules."""
-        limits = self.gaps() if with_rules else self._unread()
+        """The gaps, the seams, and what the search for NaN and Inf could not settle."""
+        limits = self.gaps(with_rules)
         if seams := self.facts.get("seams"):
             limits.append(f"No rule judges across the seam {_descriptions.seams(seams)}.")
         return [*limits, *self.examination.unsettled]
@@ -162,8 +159,3 @@ class Judgement:
         if self.lost:
             parts.append("some rows lost")
         return f"{said} ({', '.join(parts)})"
-
-
-def _identity(firing: Firing) -> tuple[object, ...]:
-    """What makes two firings the same. The value is left out: it may be NaN, or still growing."""
-    return firing.step, firing.rule, firing.parameters, firing.tensor, firing.worker

@@ -15,6 +15,7 @@ from tevent.config._naming import is_loss
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.nonfinite import ExplodingTensor
+from tevent.rules._builtin.selection import EVERYTHING
 from tevent.rules._driver import Driver
 from tevent.rules._judgement import Judgement
 from tevent.rules._specs import rule_from
@@ -69,13 +70,13 @@ class RunCheck(Driver):
         rules = [rule_from(spec, trial) for spec in specs]
         super().__init__(trial, rules, waits=follows, on_error=_note_failure)
         self._found, self._last_telling_step = Judgement(rules), -1
-        self._coverage: dict[int, Coverage] = {}
+        self._coverage: dict[int, _Coverage] = {}
         for rule in rules:
             rule._actions._add(list(actions))
             rule._ledger.stores = stores or (follows and trial.status == RUNNING)
             rule._ledger.announce = announce
             if isinstance(rule, BuiltIn) and rule._COVERS_THE_RUN:
-                self._coverage[id(rule)] = Coverage(rule._JUDGES_NONFINITE, rule._chosen.takes_all)
+                self._coverage[id(rule)] = _Coverage(rule)
 
     def poll(self) -> bool | None:
         """Finishes the rules before it returns None. Without `follows`, one call does it all."""
@@ -93,14 +94,11 @@ class RunCheck(Driver):
         self._found.checked_steps += len(steps)
         super().feed(steps)
         rows = run_of(self.trial).rows_at(steps)
-        if len(telling := np.unique(rows["step"][are_telling(rows)])):
+        if len(telling := np.unique(rows["step"][_are_telling(rows)])):
             self._found.telling_steps += len(telling)
             self._last_telling_step = int(telling[-1])
-
-    def _judge(self, rule: Rule, steps: list[int]) -> None:
-        super()._judge(rule, steps)
-        if steps and isinstance(rule, BuiltIn) and (coverage := self._coverage.get(id(rule))):
-            coverage.add(rule._chosen(run_of(self.trial).rows_at(steps)))
+        for coverage in self._coverage.values():
+            coverage.add(rows)
 
     def _conclude(self, rule: Rule) -> None:
         """A rule that has judged something may still have seen too little to say "healthy"."""
@@ -110,7 +108,7 @@ class RunCheck(Driver):
         if coverage := self._coverage.get(id(rule)):
             ledger.lack = ledger.lack or coverage.doubt(self.trial)
         elif ledger.looked_at:
-            ledger.lack = ledger.lack or unwatched(self.trial, *ledger.looked_at)
+            ledger.lack = ledger.lack or _unwatched(self.trial, *ledger.looked_at)
 
     def judgement(self, named: int = 0, ignore: Patterns = None) -> Judgement:
         """The first `named` rules were asked for by name. Tensors that match `ignore` are not
@@ -150,19 +148,15 @@ def explain(trial: Trial, ignore: Patterns = None) -> Judgement:
     return found
 
 
-def _is_hooks_own(name: str, kind: str) -> bool:
-    return bool(re.fullmatch(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)", name))
-
-
-def are_telling(rows: Rows) -> Mask:
+def _are_telling(rows: Rows) -> Mask:
     """Marks the losses and tensors. Other scalars, such as a learning rate, are saved at every
     step and say nothing of the model."""
     return ~rows.of_kind("scalar") | rows.where(is_loss)
 
 
-def unwatched(trial: Trial, first: int, last: int) -> str | None:
-    """Given the first and last step that a rule looked at, says so if more steps came after them
-    than they span. Only the steps since the last seam count."""
+def _unwatched(trial: Trial, first: int, last: int) -> str | None:
+    """A rule looked at the steps from `first` to `last`. If the job then took more steps than
+    those span, returns a sentence that says so. Only the steps since the last seam count."""
     run = run_of(trial)
     end = run.last_step()
     first = max([first, *(seam for seam in run.seams() if seam <= end)])
@@ -179,54 +173,48 @@ def unwatched(trial: Trial, first: int, last: int) -> str | None:
     return f"it had tensors to judge {saved}, and the job went on to step {end}; save more steps"
 
 
-class Coverage:
-    """Follows the rows that a built-in rule selects, to tell whether "healthy" would be earned.
+class _Coverage:
+    """Follows the rows that a built-in rule selects, to tell whether "healthy" would be earned."""
 
-    `judges_nonfinite` says that a tensor with NaN or Inf still gets a verdict from the rule, and
-    `takes_all` that the rule selects every tensor.
-    """
-
-    def __init__(self, judges_nonfinite: bool, takes_all: bool) -> None:
-        self._judges_nonfinite, self._takes_all = judges_nonfinite, takes_all
+    def __init__(self, rule: BuiltIn) -> None:
+        self._rule, self._takes_all = rule, rule._chosen.role is EVERYTHING
         self._spans: dict[tuple[bool, bool], tuple[int, int]] = {}
-        """The first and last step, by whether the rows are telling, and are of training."""
-        self._spoilt: dict[tuple[str, int], int] = {}
-        """By name and mode: the step since which it has held NaN or +Inf."""
+        """The first and last step seen, by whether the rows are telling, and are of training."""
+        self._spoilt: dict[tuple[int, int], int] = {}
+        """By name and mode: the step since which the tensor has held NaN or +Inf."""
 
     def add(self, rows: Rows) -> None:
-        telling = rows.take(are_telling(rows))
+        rows = self._rule._chosen(rows)
+        telling = rows.take(_are_telling(rows))
         others = rows.take(~rows.where(_is_hooks_own)) if self._takes_all else rows
         for is_telling, some in ((True, telling), (False, others)):
             for trains, steps in ((True, some.training()["step"]), (False, some["step"])):
                 if len(steps):
                     first = self._spans.get((is_telling, trains), (int(steps[0]),))[0]
                     self._spans[is_telling, trains] = first, int(steps[-1])
-        if not self._judges_nonfinite:
+        if not self._rule._JUDGES_NONFINITE:
             self._follow_spoilt(rows)
 
     def _follow_spoilt(self, rows: Rows) -> None:
-        spoilt = rows["nan_count"] + rows["posinf_count"] > 0
-        if not (self._spoilt or spoilt.any()):
-            return
-        names = rows.source.names
-        for span in rows.by_step():
-            part = slice(span.start, span.stop)
-            if not (self._spoilt or spoilt[part].any()):
-                continue
-            step, mode = int(rows["step"][span.start]), int(rows["mode"][span.start])
-            bad = set(rows["name"][part][spoilt[part]].tolist())
-            for code in np.unique(rows["name"][part]).tolist():
-                since = self._spoilt.pop((names[code], mode), step)
-                if code in bad:
-                    self._spoilt[names[code], mode] = since
+        bad = set(rows.take(rows["nan_count"] + rows["posinf_count"] > 0).tuples("name", "step"))
+        rows = rows.take(np.isin(rows["name"], [name for name, _ in (*bad, *self._spoilt)]))
+        for step, name, mode in sorted(rows.tuples("step", "name", "mode")):
+            since = self._spoilt.pop((name, mode), step)
+            if (name, step) in bad:
+                self._spoilt[name, mode] = since
 
     def doubt(self, trial: Trial) -> str | None:
         """Why the rule saw too little to speak for the run, if it did."""
         if not self._spans:
             return "only the learning rate or the loss scale was saved" if self._takes_all else None
-        first, last = self._spans[max(self._spans)]
-        for (name, _), since in self._spoilt.items():
+        run, (first, last) = run_of(trial), self._spans[max(self._spans)]
+        for (code, _), since in self._spoilt.items():
             # A loss scaler's overflow may happen to fall on the last steps.
-            if since == first or run_of(trial).last_step() - since + 1 >= PERSISTENT:
+            if since == first or run.last_step() - since + 1 >= PERSISTENT:
+                name = run.source.names[code]
                 return f"{name} holds NaN or Inf from step {since} on, which it cannot judge"
-        return unwatched(trial, first, last)
+        return _unwatched(trial, first, last)
+
+
+def _is_hooks_own(name: str, kind: str) -> bool:
+    return bool(re.fullmatch(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)", name))

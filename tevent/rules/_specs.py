@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import inspect
 import re
@@ -69,9 +68,8 @@ def _class_named(name: object) -> type[Rule]:
     module = _module_from(Path(home)) if separator == ":" else importlib.import_module(home)
     rules = {n: k for n, k in vars(module).items() if isinstance(k, type) and issubclass(k, Rule)}
     if attribute not in rules:
-        raise SMDebugValueError(
-            f"{home} has no rule {quoted(attribute)}{did_you_mean(attribute, rules)}"
-        )
+        hint = did_you_mean(attribute, rules)
+        raise SMDebugValueError(f"{home} has no rule {quoted(attribute)}{hint}")
     return rules[attribute]
 
 
@@ -101,9 +99,8 @@ def _resolved(spec: object) -> tuple[type[Rule], dict[str, Any]]:
         given["action_str"] = given.pop(alias)
     for key in given if taken[-1].kind is not taken[-1].VAR_KEYWORD else ():
         if key not in keys:
-            raise SMDebugValueError(
-                f"{kind.__name__} has no parameter {quoted(key)}{did_you_mean(key, keys)}"
-            )
+            hint = did_you_mean(key, keys)
+            raise SMDebugValueError(f"{kind.__name__} has no parameter {quoted(key)}{hint}")
     for needed in (p.name for p in taken if p.name in keys and p.default is p.empty):
         if needed == "action_str":
             given.setdefault(needed, "")

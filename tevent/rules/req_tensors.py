@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, KeysView, ValuesView
 
 from tevent.config._modes import ModeKeys
@@ -22,92 +23,6 @@ def await_step(trial: Trial, step: int) -> None:
             raise
 
 
-class RequiredTensorsForTrial:
-    """What a rule requires of one trial. `RequiredTensors` holds one for each of its trials.
-
-    Args:
-        trial: The run that must hold the tensors.
-
-    Example:
-        >>> required = RequiredTensorsForTrial(trial)
-        >>> required.add("scalar/loss", steps=[0, 1])
-        >>> required.fetch()
-    """
-
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self._steps: dict[str, list[int]] = {}
-        self._tensors: dict[str, Tensor] = {}
-        self._was_asked = False
-
-    def add(self, name: str, steps: int | Iterable[int], should_match_regex: bool = False) -> None:
-        """Requires a tensor at some steps, as `RequiredTensors.add` does.
-
-        Args:
-            name: The tensor's name, or a pattern.
-            steps: Global steps.
-            should_match_regex: Whether `name` is a pattern.
-        """
-        listed = list(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
-        self._was_asked = True
-        for match in self.trial.tensor_names(regex=[name]) if should_match_regex else [name]:
-            self._tensors[match] = self.trial.tensor(match)
-            self._steps.setdefault(match, []).extend(listed)
-
-    def get_tensor_steps(self, name: str) -> list[int]:
-        """The steps at which a tensor is required.
-
-        Args:
-            name: The tensor's name.
-        """
-        return self._steps[name]
-
-    def get_names(self) -> KeysView[str]:
-        """The names of the required tensors."""
-        return self._steps.keys()
-
-    def get(self) -> ValuesView[Tensor]:
-        """The required tensors."""
-        return self._tensors.values()
-
-    def clear(self) -> None:
-        """Drops all requirements."""
-        self._steps.clear()
-        self._tensors.clear()
-        self._was_asked = False
-
-    def fetch(self, wait: bool = True) -> None:
-        """Raises unless each tensor was saved at each of its steps, as `RequiredTensors.fetch`.
-
-        Args:
-            wait: Whether to wait for a step that is still to come.
-        """
-        for step in self._all_steps():
-            if wait:
-                await_step(self.trial, step)
-            elif self.trial.has_passed_step(step) is StepState.NOT_YET_AVAILABLE:
-                raise StepNotYetAvailable(step, ModeKeys.GLOBAL)
-        for name, steps in self._steps.items():
-            for step in steps:
-                self._tensors[name].workers(step)
-
-    def _all_steps(self) -> list[int]:
-        return sorted({step for steps in self._steps.values() for step in steps})
-
-    def _matches_nothing(self) -> bool:
-        """Whether patterns were added, and no name fits any."""
-        return self._was_asked and not self._steps
-
-    def _refuse_seams(self, step: int) -> None:
-        """Raises if a seam lies between `step` and a required step."""
-        for seam in run_of(self.trial).seams():
-            for other in self._all_steps():
-                if (other < seam) != (step < seam):
-                    absence = StepUnavailable(other, ModeKeys.GLOBAL)
-                    absence.args = (f"step {other} lies across the seam at step {seam}",)
-                    raise absence
-
-
 class RequiredTensors:
     """The tensors that a rule needs in order to judge a step. Each rule has one, `req_tensors`.
 
@@ -124,14 +39,10 @@ class RequiredTensors:
 
     def __init__(self, base_trial: Trial, other_trials: Iterable[Trial] | None = None) -> None:
         self.base_trial = base_trial
-        trials = [base_trial, *(other_trials or ())]
-        self._of_trial = {trial: RequiredTensorsForTrial(trial) for trial in trials}
-
-    def _of(self, trial: Trial | None) -> RequiredTensorsForTrial:
-        found = self._of_trial.get(self.base_trial if trial is None else trial)
-        if found is None:
-            raise SMDebugValueError(f"{trial!r} is neither the base trial nor among other_trials")
-        return found
+        self._trials = [base_trial, *(other_trials or ())]
+        self._tensors: dict[Trial, dict[str, Tensor]] = defaultdict(dict)
+        self._steps: dict[Trial, dict[str, list[int]]] = defaultdict(dict)
+        self._was_asked = False
 
     def add(
         self,
@@ -155,7 +66,12 @@ class RequiredTensors:
             >>> required = RequiredTensors(trial)
             >>> required.add("^gradient/", steps=[0], should_match_regex=True)
         """
-        self._of(trial).add(name, steps, should_match_regex)
+        trial = self._own(trial)
+        listed = list(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
+        self._was_asked |= trial is self.base_trial
+        for match in trial.tensor_names(regex=[name]) if should_match_regex else [name]:
+            self._tensors[trial][match] = trial.tensor(match)
+            self._steps[trial].setdefault(match, []).extend(listed)
 
     def get_tensor_steps(self, name: str, trial: Trial | None = None) -> list[int]:
         """The steps at which a tensor is required.
@@ -164,7 +80,7 @@ class RequiredTensors:
             name: The tensor's name.
             trial: One of the rule's trials; by default the base trial.
         """
-        return self._of(trial).get_tensor_steps(name)
+        return self._steps[self._own(trial)][name]
 
     def get_names(self, trial: Trial | None = None) -> KeysView[str]:
         """The names of the required tensors.
@@ -172,7 +88,7 @@ class RequiredTensors:
         Args:
             trial: One of the rule's trials; by default the base trial.
         """
-        return self._of(trial).get_names()
+        return self._steps[self._own(trial)].keys()
 
     def get(self, trial: Trial | None = None) -> ValuesView[Tensor]:
         """The required tensors.
@@ -180,12 +96,14 @@ class RequiredTensors:
         Args:
             trial: One of the rule's trials; by default the base trial.
         """
-        return self._of(trial).get()
+        return self._tensors[self._own(trial)].values()
 
     def clear(self) -> None:
         """Drops all requirements. A rule does this before each step."""
-        for required in self._of_trial.values():
-            required.clear()
+        for trial in self._trials:
+            self._tensors[trial].clear()
+            self._steps[trial].clear()
+        self._was_asked = False
 
     def fetch(self, wait: bool = True) -> None:
         """Raises unless each tensor was saved at each of its steps. Its statistics are enough.
@@ -204,5 +122,56 @@ class RequiredTensors:
             >>> required.add("scalar/loss", steps=[0])
             >>> required.fetch()
         """
-        for required in self._of_trial.values():
-            required.fetch(wait)
+        for trial in self._trials:
+            for step in self._all_steps(trial):
+                if wait:
+                    await_step(trial, step)
+                elif trial.has_passed_step(step) is StepState.NOT_YET_AVAILABLE:
+                    raise StepNotYetAvailable(step, ModeKeys.GLOBAL)
+            for name, steps in self._steps[trial].items():
+                for step in steps:
+                    self._tensors[trial][name].workers(step)  # raises if the step lacks it
+
+    def _own(self, trial: Trial | None) -> Trial:
+        if trial is not None and trial not in self._trials:
+            raise SMDebugValueError(f"{trial!r} is neither the base trial nor among other_trials")
+        return self.base_trial if trial is None else trial
+
+    def _all_steps(self, trial: Trial) -> list[int]:
+        return sorted({step for steps in self._steps[trial].values() for step in steps})
+
+    def _refuse_seams(self, step: int) -> None:
+        """Raises if a seam lies between `step` and a step that is required of the base trial."""
+        for seam in run_of(self.base_trial).seams():
+            for other in self._all_steps(self.base_trial):
+                if (other < seam) != (step < seam):
+                    absence = StepUnavailable(other, ModeKeys.GLOBAL)
+                    absence.args = (f"step {other} lies across the seam at step {seam}",)
+                    raise absence
+
+
+class RequiredTensorsForTrial(RequiredTensors):
+    """`RequiredTensors` for one trial, with the signatures that smdebug gives this class.
+
+    Args:
+        trial: The run that must hold the tensors.
+
+    Example:
+        >>> required = RequiredTensorsForTrial(trial)
+        >>> required.add("scalar/loss", steps=[0, 1])
+        >>> required.fetch()
+    """
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        self.trial = trial
+
+    def add(self, name: str, steps: int | Iterable[int], should_match_regex: bool = False) -> None:  # type: ignore[override]
+        """Requires a tensor at some steps, as `RequiredTensors.add` does.
+
+        Args:
+            name: The tensor's name, or a pattern.
+            steps: Global steps.
+            should_match_regex: Whether `name` is a pattern.
+        """
+        super().add(name, steps, self.trial, should_match_regex)

@@ -9,7 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, cast
+from typing import Any, ClassVar, cast
 
 from tevent._logging import get_logger
 from tevent.analysis._refreshing import no_refresh
@@ -48,7 +48,7 @@ class Rule(ABC):
     """
 
     _FROM_OUTSIDE: ClassVar[bool] = False
-    """Whether it needs more than one worker's rows, or must run while training stands still."""
+    """Whether the rule needs several workers' rows, or must run while training stands still."""
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class Rule(ABC):
             with no_refresh(self.trials), self._ledger.custom_code():
                 self.req_tensors.clear()
                 self.set_required_tensors(step)
-                self.req_tensors._of(None)._refuse_seams(step)
+                self.req_tensors._refuse_seams(step)
                 self.req_tensors.fetch(wait)
                 answer = self.invoke_at_step(step)
         except RuleEvaluationConditionMet as met:
@@ -148,7 +148,7 @@ class Rule(ABC):
     def _verdicts_from(self, answer: Any, step: int) -> list[Verdict]:
         """Counts the step as judged, and turns what the subclass answered into a verdict."""
         self._ledger.checked_steps += 1
-        if not self.req_tensors._of(None)._matches_nothing():
+        if self.req_tensors.get_names() or not self.req_tensors._was_asked:
             self._ledger.looked_at = (self._ledger.looked_at or (step,))[0], step
         self._ledger.count("Datapoints", 1)
         if not answer:
@@ -159,7 +159,8 @@ class Rule(ABC):
             answer = Firing(self.rule_name, step, None, None, None, None, message, parameters)
         return [Verdict([answer])]
 
-    # Three degrees of not having seen everything, from the worst. Each is None if it does not hold.
+    # The next three methods tell how much the rule has missed, from most to least. Each returns
+    # None if its case does not apply.
 
     def _lack(self) -> str | None:
         """Why the rule has judged nothing, and what to save."""
@@ -191,24 +192,16 @@ class Verdict:
     violations: int = 1
 
 
-class _Rule(Protocol):
-    """What a ledger reads of its rule each time, since a subclass may replace any of it."""
-
-    rule_name: str
-    base_trial: Trial
-    report: dict[str, Any]
-    _actions: Actions
-
-
 @dataclass
 class Ledger:
-    """The account of one rule on one trial."""
+    """What one rule has found in one trial. The ledger updates the rule's report, stores its
+    firings and runs its actions. This state is kept off the rule, whose names are the user's."""
 
-    rule: _Rule
+    rule: Rule
     stores: bool = True
     """Whether firings are stored with the run."""
     announce: Callable[[Firing], object] | None = None
-    """Takes the place of the log. It is given the first firing of each step that is kept."""
+    """Called instead of logging, with the first firing of each step that is kept."""
     firing_steps: int = 0
     last_firing_step: int | None = None
     kept: list[Firing] = field(default_factory=list)
@@ -233,7 +226,8 @@ class Ledger:
 
     @contextlib.contextmanager
     def custom_code(self) -> Iterator[None]:
-        """Leaves to the rule the counters that this block changes, other than by `Rule.invoke`."""
+        """A block that runs the user's code. If that code changes a counter of the report itself,
+        and not through `Rule.invoke`, the ledger leaves that counter alone from then on."""
         before, invocations = dict(self.rule.report), self.invocations
         try:
             yield
@@ -252,12 +246,18 @@ class Ledger:
         self._detail("skipped", {"steps": self.skipped_steps, "last": step, "why": str(cause)})
 
     def record(self, verdicts: list[Verdict], acts: bool = True) -> None:
-        """Counts and stores the verdicts, and then logs them or, if `acts`, runs the actions."""
+        """Counts, stores and logs the verdicts. With `acts`, it also runs the actions."""
         if not verdicts:
             return
         before, actions = len(self.kept), self.rule._actions
-        are_kept = list(map(self._add, verdicts))
-        unstored = self._store(self.kept[before:])
+        are_kept, warning = list(map(self._add, verdicts)), None
+        try:
+            if self.stores:
+                run_of(self.rule.base_trial).store_firings(self.kept[before:])
+        except OSError as error:
+            if "unstored" not in self.rule.report.get("Details", ()):
+                warning = f"firings of {self.rule.rule_name} could not be stored: {error}"
+            self._detail("unstored", str(error))
         for verdict, is_kept in zip(verdicts, are_kept, strict=True):
             if is_kept and (self.announce or not actions._actions):
                 (self.announce or log)(verdict.firings[0])
@@ -265,11 +265,11 @@ class Ledger:
                 actions._run(verdict.firings[0], is_kept)
         if actions._failed:
             self._detail("failed_actions", dict(actions._failed))
-        if unstored:  # last, since a filter may make the warning an error
-            warnings.warn(unstored, TeventWarning, stacklevel=2)
+        if warning:  # last, since a filter may make the warning an error
+            warnings.warn(warning, TeventWarning, stacklevel=2)
 
     def _add(self, verdict: Verdict) -> bool:
-        """Returns whether its firings are kept."""
+        """Counts a verdict, and returns whether its firings are kept."""
         self.firing_steps += 1
         self.last_firing_step = verdict.firings[0].step
         self.count("RuleTriggered", 1)
@@ -278,18 +278,6 @@ class Ledger:
             self.kept += verdict.firings
             self._detail(f"step_{self.last_firing_step}", headline(verdict.firings[0]))
         return is_kept
-
-    def _store(self, firings: list[Firing]) -> str | None:
-        """Returns a warning's text the first time that storing fails."""
-        try:
-            if self.stores and firings:
-                run_of(self.rule.base_trial).store_firings(firings)
-        except OSError as error:
-            is_first = "unstored" not in self.rule.report.get("Details", ())
-            self._detail("unstored", str(error))
-            if is_first:
-                return f"firings of {self.rule.rule_name} could not be stored: {error}"
-        return None
 
     def _detail(self, key: str, value: object) -> None:
         if isinstance(details := self.rule.report.setdefault("Details", {}), dict):

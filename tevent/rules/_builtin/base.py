@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import typing
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tevent.analysis._refreshing import no_refresh
 from tevent.config._spelling import quoted
-from tevent.config._validators import Names, Patterns, Validator
+from tevent.config._validators import Names, Patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.rules._builtin.selection import Role, Selection
 from tevent.rules.rule import Rule, Verdict
@@ -43,16 +41,6 @@ def crossing(values: Column, threshold: float, words: str) -> Callable[[int], Fi
     return lambda at: (values[at], threshold, words.format(values[at], threshold))
 
 
-@functools.cache
-def _validators(kind: type) -> dict[str, Validator]:
-    hints = typing.get_type_hints(kind, include_extras=True)
-    return {name: h.__metadata__[0] for name, h in hints.items() if hasattr(h, "__metadata__")}
-
-
-def _is_none(value: object) -> bool:
-    return value is None or (isinstance(value, str) and value == "None")
-
-
 def _spelt(value: object) -> str:
     """A parameter's value as `--rule` takes it."""
     if isinstance(value, list):
@@ -65,18 +53,18 @@ def _spelt(value: object) -> str:
 class BuiltIn(Rule):
     """A subclass lists its parameters as the fields of a dataclass, and implements `_judge`.
 
-    Its verdicts must not depend on how the steps are cut into chunks, so it carries what it needs
+    Verdicts must not depend on how the steps are cut into chunks, so a rule carries what it needs
     of earlier steps in a history, which `_begin` sets up.
     """
 
     _ROLE: ClassVar[Role | None] = None
-    """The tensors that it judges, unless `collection_names` or `tensor_regex` choose others."""
+    """The tensors to judge, unless `collection_names` or `tensor_regex` choose others."""
     _NEEDS: ClassVar[tuple[str, ...]] = ()
-    """The reductions that let it judge a tensor that was imported without its values."""
+    """The reductions that let the rule judge a tensor that was imported without its values."""
     _RECALLS: ClassVar[bool] = False
-    """Whether a hook builds its history again from the steps before a restart."""
+    """Whether a hook rebuilds the rule's history from the steps before a restart."""
     _JUDGES_NONFINITE: ClassVar[bool] = False
-    """Whether a tensor that holds NaN or Inf still gets a verdict from it."""
+    """Whether a tensor that holds NaN or Inf still gets a verdict from the rule."""
     _COVERS_THE_RUN: ClassVar[bool] = True
     """False for a rule that needs no tensors of the later steps."""
 
@@ -98,13 +86,15 @@ class BuiltIn(Rule):
                 f"{name} takes a trial first, not {quoted(self.base_trial)}; "
                 "give parameters by keyword"
             )
-        for key, validate in _validators(type(self)).items():
-            given = getattr(self, key)
-            if self.__dataclass_fields__[key].default is None and _is_none(given):
-                setattr(self, key, None)
-            else:
-                setattr(self, key, validate(given, f"{name}'s {key}"))
-                spelt.append(f"{key}={_spelt(getattr(self, key))}")
+        for key, hint in typing.get_type_hints(type(self), include_extras=True).items():
+            if typing.get_origin(hint) is typing.Annotated:
+                given, validate = getattr(self, key), hint.__metadata__[0]
+                is_none = given is None or (isinstance(given, str) and given == "None")
+                if is_none and self.__dataclass_fields__[key].default is None:
+                    setattr(self, key, None)
+                else:
+                    setattr(self, key, validate(given, f"{name}'s {key}"))
+                    spelt.append(f"{key}={_spelt(getattr(self, key))}")
         others = getattr(self, "other_trials", None)
         Rule.__init__(self, self.base_trial, [self.action_str, self.actions], others)
         self.report["RuleParameters"] = self._parameters = ",".join(spelt)
@@ -162,8 +152,10 @@ class BuiltIn(Rule):
 
     # What a rule calls
 
-    def _selection(self, role: Role | None, patterns: Sequence[str] | None = None) -> Selection:
-        return Selection(self.base_trial, role, None, patterns, self._NEEDS)
+    def _selection(
+        self, role: Role | None, patterns: Patterns = None, collections: Names = None
+    ) -> Selection:
+        return Selection(self.base_trial, role, collections or (), patterns or (), self._NEEDS)
 
     def _value(self, rows: Rows, at: int) -> Column | None:
         """A row's values. If they were not kept, the rule will say that it could not settle it."""
@@ -205,13 +197,13 @@ class BuiltIn(Rule):
     def _start_over(self) -> None:
         names, patterns = (getattr(self, key, None) for key in ("collection_names", "tensor_regex"))
         role = None if names or patterns else self._ROLE
-        self._chosen = Selection(self.base_trial, role, names, patterns, self._NEEDS)
+        self._chosen = self._selection(role, patterns, names)
         self._found: dict[int, Verdict] = {}
         self._judged = 0
         self._seam: tuple[int, int] | None = None
-        """The last seam that it has crossed, and what `_judged` was then."""
+        """The last seam that the rule has crossed, and what `_judged` was then."""
         self._seen: tuple[int, int] | None = None
-        """The first and the last step that it has been given."""
+        """The first and the last step that the rule has been given."""
         self._valueless: dict[str, None] = {}
         """The tensors that could not be judged, at some step, without their values."""
         self._prepare()
@@ -228,18 +220,18 @@ class BuiltIn(Rule):
         """Judges ascending steps. If they go back, as after a restart, the history is first built
         again from the steps before them."""
         run = run_of(self._bound_trial())
-        with no_refresh(self.trials), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             if steps and self._seen and steps[0] <= self._seen[1]:
                 first = self._seen[0]
                 self._start_over()
                 for earlier in chunks(run, first, steps[0]):
                     self._judge_between_seams(run, earlier)
-            return self._collect(lambda: self._judge_between_seams(run, steps))
+            return self._collect(self._judge_between_seams, run, steps)
 
-    def _collect(self, judge: Callable[[], None]) -> list[Verdict]:
-        """The verdicts that this call comes to, by step."""
+    def _collect(self, judge: Callable[..., None], *arguments: object) -> list[Verdict]:
+        """Calls `judge`, and returns the verdicts that it came to, by step."""
         before, self._found = self._judged, {}
-        judge()
+        judge(*arguments)
         self._ledger.count("Datapoints", self._judged - before)
         return [self._found[step] for step in sorted(self._found)]
 
@@ -275,9 +267,6 @@ class BuiltIn(Rule):
             return f"it could judge nothing since the seam at step {self._seam[0]}"
         return self._without_values()
 
-    def _caveat(self) -> str | None:
-        return None
-
     def _without_values(self) -> str | None:
         if not self._valueless:
             return None
@@ -300,7 +289,8 @@ _CHUNK_ROWS = 1 << 18
 
 
 def chunks(run: Run, start: int, end: float) -> Iterator[list[int]]:
-    """The saved global steps from `start` up to `end`. If there are none, one empty chunk."""
+    """Cuts the saved global steps from `start` up to `end` into chunks whose rows fit in memory.
+    If there are no such steps, there is one empty chunk."""
     saved = run.saved_steps()
     rows_per_step = max(1, run.row_count() // max(1, len(saved)))
     size = max(1, _CHUNK_ROWS // rows_per_step)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from tevent.analysis._refreshing import no_refresh
 from tevent.config import _validators
 from tevent.config._validators import Flag, Magnitude, Names, Patterns, Several
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TensorUnavailableForStep
@@ -23,20 +24,18 @@ from tevent.trials.trial import run_of
 
 _EXTREMES, _AVERAGES = ("min", "max"), ("mean", "abs_mean", "std")
 _STATISTICS_ERROR = 2e-6
-COMPARED = ("numel", "nan_count", "posinf_count", "neginf_count", "digest", *_EXTREMES, *_AVERAGES)
-
-Columns = Rows | dict[str, Column]
+_COMPARED = ("numel", "nan_count", "posinf_count", "neginf_count", "digest", *_EXTREMES, *_AVERAGES)
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """As in `numpy.allclose`."""
+    """Tells whether two tensors are close as `numpy.allclose` does, by their rows if it can."""
 
     rtol: float
     atol: float
     equal_nan: bool
 
-    def settle(self, a: Columns, b: Columns) -> tuple[Mask, Mask, Column]:
+    def settle(self, a: Rows, b: Rows) -> tuple[Mask, Mask, Column]:
         """For each pair of rows: whether the tensors are surely close, whether they are surely not,
         and by how much some element differs at least."""
         largest = np.fmax(np.abs(b["min"]), np.abs(b["max"]))
@@ -46,7 +45,7 @@ class Tolerance:
         )
         gaps = np.fmax(extremes, averages - _STATISTICS_ERROR * largest)
         apart = gaps > self.atol + self.rtol * largest
-        for count in COMPARED[:4]:
+        for count in _COMPARED[:4]:
             apart |= a[count] != b[count]
         if not self.equal_nan:
             apart |= a["nan_count"] > 0
@@ -94,7 +93,9 @@ class UnchangedTensor(Selective):
 
     def _begin(self) -> None:
         self._carried: dict[str, Column] = {}
+        """The columns of the last row of each series."""
         self._streaks: dict[Hashable, tuple[int, int]] = defaultdict(lambda: (-1, 1))
+        """By series: the last step at which it was unchanged, and for how many saved steps."""
         self._compared_steps = 0
 
     def _judge(self, rows: Rows) -> None:
@@ -124,29 +125,27 @@ class UnchangedTensor(Selective):
             return doubt
         return f"it takes {self.num_steps} saved steps; {self._chosen.more_steps()}"
 
-    def _with_previous(self, rows: Rows) -> tuple[Rows, dict[str, Column]]:
-        """The rows that follow another of their series, and the columns of those others."""
+    def _with_previous(self, rows: Rows) -> tuple[Rows, Rows]:
+        """The rows that follow another of their series, and for each the row that it follows."""
         carried = len(self._carried.get("step", ()))
-        both = {
+        columns = {
             column: np.concatenate([self._carried.get(column, rows[column][:0]), rows[column]])
-            for column in ("name", "mode", "worker", "step", *COMPARED)
+            for column in ("name", "mode", "worker", "step", *_COMPARED)
         }
-        group, last = Rows(rows.source, carried + len(rows), both.__getitem__).groups(
-            "name", "mode", "worker"
-        )
-        self._carried = {column: values[last] for column, values in both.items()}
+        both = Rows(rows.source, carried + len(rows), columns.__getitem__)
+        group, last = both.groups("name", "mode", "worker")
+        self._carried = {column: values[last] for column, values in columns.items()}
         order = np.argsort(group, kind="stable")
         forerunner = np.full(len(group), -1)
         forerunner[order[1:]] = np.where(np.diff(group[order]) == 0, order[:-1], -1)
-        forerunner = forerunner[carried:]
-        has_one = forerunner >= 0
-        return rows.take(has_one), {c: values[forerunner[has_one]] for c, values in both.items()}
+        has_one = forerunner[carried:] >= 0
+        return rows.take(has_one), both.take(forerunner[carried:][has_one])
 
     def _compare_values(self, rows: Rows, at: int, before: int) -> tuple[bool | None, float]:
         """Whether a row's values are close to those at step `before`; None if not kept."""
         name, value = rows.text("name", at), rows.value(at)
         if value is not None:
-            with contextlib.suppress(TensorUnavailableForStep):
+            with no_refresh(self.base_trial), contextlib.suppress(TensorUnavailableForStep):
                 # The earlier row may have moved to another file, so it is looked up again.
                 earlier = self.base_trial.tensor(name).value(before, worker=rows.text("worker", at))
                 return self._tolerance.compare(value, as_real(earlier))

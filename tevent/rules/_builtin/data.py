@@ -30,8 +30,17 @@ from tevent.trials._rows import TRAIN, Column, Rows
 _LEAST_FOR_ERROR_RATE = 10
 _LEAST_FOR_CONFUSION = 50
 
-_Counts = dict[Hashable, dict[int, Counter[int]]]
-"""By mode and worker, and then by label: how often each class was predicted."""
+
+@dataclass
+class _Tally:
+    """What has been counted for one mode and worker."""
+
+    confused: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    """By label: how often each class was predicted, since that label was last judged."""
+    labels: Counter[int] = field(default_factory=Counter)
+    unjudged: int = 0
+    errors: dict[int, float] = field(default_factory=dict)
+    """By label: the share that was mispredicted when it was last judged."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +80,11 @@ class _OnClasses(BuiltIn):
 
     def _begin(self) -> None:
         self._predictions: Selection
-        self._confused: _Counts = defaultdict(lambda: defaultdict(Counter))
+        self._tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
 
     @abstractmethod
     def _judge_batch(self, batch: _Batch, labels: Column) -> None:
-        """The batch's predictions, if it has any, have been counted in `_confused`."""
+        """The batch's predictions, if it has any, have been counted in its tally."""
 
     def _judge(self, rows: Rows) -> None:
         labels, predictions = self._chosen(rows), self._predictions(rows)
@@ -99,18 +108,11 @@ class _OnClasses(BuiltIn):
                     f"at step {batch.step}, {batch.labels_name} has {len(labels)} labels but "
                     f"{batch.predictions_name} has {len(predicted)} predictions"
                 )
-            confused = self._confused[batch.mode, batch.worker]
+            confused = self._tallies[batch.mode, batch.worker].confused
             pairs = zip(labels[counted].tolist(), predicted[counted].tolist(), strict=True)
             for (label, prediction), count in Counter(pairs).items():
                 confused[label][prediction] += count
         self._judge_batch(batch, labels[counted])
-
-
-@dataclass
-class _Tally:
-    labels: Counter[int] = field(default_factory=Counter)
-    unjudged: int = 0
-    errors: dict[int, float] = field(default_factory=dict)
 
 
 class ClassImbalance(_OnClasses):
@@ -122,7 +124,7 @@ class ClassImbalance(_OnClasses):
         base_trial: The run to judge. A hook gives its own to a rule that has none.
         threshold_imbalance: The greatest healthy ratio of the commonest class to the rarest.
         threshold_misprediction: The greatest share of a class that may be mispredicted.
-        samples: It judges after each this many labels.
+        samples: How many labels come between two judgements.
         argmax: Whether labels are scores by class, such as one-hot rows.
         labels_regex: Patterns of the names of the labels.
         predictions_regex: Patterns of the names of the predictions.
@@ -144,10 +146,6 @@ class ClassImbalance(_OnClasses):
         self._chosen = self._selection(None, self.labels_regex)
         self._predictions = self._selection(None, self.predictions_regex)
 
-    def _begin(self) -> None:
-        super()._begin()
-        self._tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
-
     def _judge_batch(self, batch: _Batch, labels: Column) -> None:
         tally = self._tallies[batch.mode, batch.worker]
         tally.labels.update(labels.tolist())
@@ -164,7 +162,7 @@ class ClassImbalance(_OnClasses):
         if ratio > (bound := self.threshold_imbalance):
             words = f"has had {most} of class {common} and {others}, a ratio over {bound:g}"
             self._fire(batch.step, batch.labels_name, batch.worker, (ratio, bound, words))
-        confused, limit = self._confused[batch.mode, batch.worker], self.threshold_misprediction
+        confused, limit = tally.confused, self.threshold_misprediction
         for label in sorted(confused):
             if (total := confused[label].total()) >= _LEAST_FOR_ERROR_RATE:
                 wrong = 1 - confused.pop(label)[label] / total
@@ -225,7 +223,7 @@ class Confusion(_OnClasses):
         pattern = re.compile(rf"{re.escape(name)}(_\d+)?")
         advice = f'no {what} have been saved; call hook.save_tensor("{name}", {what}, "{what}")'
         role = Role(advice, also=lambda candidate, kind: bool(pattern.fullmatch(candidate)))
-        return Selection(self.base_trial, role, collections)
+        return self._selection(role, collections=collections)
 
     def _judge_batch(self, batch: _Batch, labels: Column) -> None:
         if self.category_no and labels.max(initial=0) >= self.category_no:
@@ -243,7 +241,7 @@ class Confusion(_OnClasses):
             self._judge_classes(batch, 1)
 
     def _judge_classes(self, batch: _Batch, least: int) -> None:
-        confused = self._confused[batch.mode, batch.worker]
+        confused = self._tallies[batch.mode, batch.worker].confused
         for label in sorted(label for label, row in confused.items() if row.total() >= least):
             self._judged += 1
             if finding := self._fault(label, confused.pop(label)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections import defaultdict
@@ -27,9 +26,8 @@ _MOST_IN_A_SPAN = 100
 _NOISE_SPANS = 20
 
 
-@functools.lru_cache(4096)
-def _is_named(pattern: re.Pattern[str], name: str) -> bool:
-    return bool(pattern.search(_naming._words(name)))
+def _is_validation(name: str, kind: str) -> bool:
+    return bool(_VALIDATION.search(_naming._words(name)))
 
 
 def _scale_of(level: Any) -> Any:
@@ -139,25 +137,22 @@ class DivergingLoss(Selective):
         self._curves: dict[str, dict[str, _Curve]] = defaultdict(lambda: defaultdict(_Curve))
         """By worker and name. Of a loss that repeats within a step, the least value counts."""
         self._greatest: dict[tuple[str, str], _Curve] = defaultdict(_Curve)
-        """The greatest of such repeats: a GAN's two sides often share one criterion."""
+        """The greatest of a step's repeats, since a GAN's two sides often share one criterion."""
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).training()
+        if self._chosen.role:  # a validation loss that the user chose is judged
+            rows = rows.take(~rows.where(_is_validation))
         rows = rows.take(rows.nonfinite() == 0)
-        repeats: dict[tuple[int, ...], list[float]] = defaultdict(list)
-        for *key, mean in rows.tuples("step", "worker", "name", "mean"):
-            repeats[tuple(key)].append(mean)
         names, workers = rows.source.names, rows.source.labels["worker"].texts
-        takes_all = not (self.collection_names or self.tensor_regex)
-        for (step, worker, code), values in repeats.items():
-            if not (takes_all and _is_named(_VALIDATION, names[code])):
-                self._add(step, workers[worker], names[code], values)
-
-    def _add(self, step: int, worker: str, name: str, values: list[float]) -> None:
-        if len(values) > 1:
-            self._greatest[worker, name].add(step, max(values))
-        if self._curves[worker][name].add(step, min(values)):
-            self._judge_curve(worker, name, at_end=False)
+        repeats = defaultdict(list)
+        for step, worker, name, mean in rows.tuples("step", "worker", "name", "mean"):
+            repeats[step, workers[worker], names[name]].append(mean)
+        for (step, worker, name), values in repeats.items():
+            if len(values) > 1:
+                self._greatest[worker, name].add(step, max(values))
+            if self._curves[worker][name].add(step, min(values)):
+                self._judge_curve(worker, name, at_end=False)
 
     def _finish(self) -> None:
         for worker, curves in self._curves.items():
@@ -222,8 +217,8 @@ class DivergingLoss(Selective):
         return np.where(values >= _LEAST, limits, np.inf)
 
     def _has_rivals(self, worker: str, name: str) -> bool:
-        """Whether it trades off against another loss, as a generator's or a KL term does."""
-        if _is_named(_RIVAL, name):
+        """Whether the loss trades off against another loss, as a generator's or a KL term does."""
+        if _RIVAL.search(_naming._words(name)):
             return True
         curves = self._curves[worker]
         own, others = curves[name], [*curves.values(), self._greatest[worker, name]]

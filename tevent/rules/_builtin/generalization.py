@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tevent.config._validators import Count, Magnitude, Patterns, Whole
-from tevent.rules._builtin.loss_series import Loss, OnLosses
+from tevent.rules._builtin.loss_series import Loss, OnLosses, pooled
 from tevent.trials._rows import EVAL
 
 _VALIDATION = "val|valid|validation|eval|test"
@@ -33,64 +33,49 @@ def _validates(loss: Loss) -> bool:
     return loss.mode == EVAL if by_name is None else by_name
 
 
-@dataclass
-class _Phase:
-    """One loss over an epoch's training, or over its validation on one data set."""
-
-    last: Loss
-    total: float = 0.0
-    count: int = 0
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.count
-
-    @property
-    def stem(self) -> str:
-        return _stem_and_split(self.last.name)[0]
+def _stem(loss: Loss) -> str:
+    return _stem_and_split(loss.name)[0]
 
 
 @dataclass
 class _Epoch:
-    """The phases of one epoch, by the series of their losses."""
+    """Each series of losses, pooled over the epoch's training or over its validation."""
 
-    training: dict[Hashable, _Phase] = field(default_factory=dict)
-    validation: dict[Hashable, _Phase] = field(default_factory=dict)
+    training: dict[Hashable, Loss] = field(default_factory=dict)
+    validation: dict[Hashable, Loss] = field(default_factory=dict)
     last: Loss | None = None
 
     def add(self, loss: Loss) -> None:
-        phases = self.validation if _validates(loss) else self.training
-        phase = phases.setdefault(loss.series, _Phase(loss))
-        phase.total += loss.value * loss.steps
-        phase.count += loss.steps
-        self.last = phase.last = loss
+        phase = self.validation if _validates(loss) else self.training
+        earlier = phase.get(loss.series)
+        self.last = phase[loss.series] = pooled([earlier, loss]) if earlier else loss
 
     def is_over_at(self, loss: Loss) -> bool:
         if not (self.validation and self.last):
             return False
         if loss.mode == EVAL:  # the training in between may have saved no loss
             return self.last.mode == EVAL and self.last.stretch != loss.stretch
-        steps = (phase.last.step for phase in self.validation.values())
+        steps = (validation.step for validation in self.validation.values())
         return not _validates(loss) and min(steps) < loss.step
 
-    def pairs(self) -> Iterator[tuple[_Phase, _Phase]]:
-        """Pairs of a training phase and a validation of the same loss."""
-        training: dict[str, _Phase] = {}
-        for phase in sorted(self.training.values(), key=lambda phase: phase.last.mode):
-            training.setdefault(phase.stem, phase)  # an EVAL of the training set is second best
+    def pairs(self) -> Iterator[tuple[Loss, Loss]]:
+        """Pairs of a training loss and the validation of the same loss on one data set."""
+        training: dict[str, Loss] = {}
+        for loss in sorted(self.training.values(), key=lambda loss: loss.mode):
+            training.setdefault(_stem(loss), loss)  # an EVAL of the training set is second best
         by_data_set = defaultdict(list)
-        for phase in self.validation.values():
-            by_data_set[phase.last.data_set].append(phase)
-        for phases in by_data_set.values():
-            others = training.keys() - {phase.stem for phase in phases}
-            for phase in phases:
+        for loss in self.validation.values():
+            by_data_set[loss.data_set].append(loss)
+        for losses in by_data_set.values():
+            others = training.keys() - map(_stem, losses)
+            for loss in losses:
                 # `eval_news_loss` goes with `loss`. A lone pair goes together whatever its names.
-                is_alone = len(training) == len(phases) == 1
-                stems = [stem for stem in others if is_alone or stem in phase.stem]
-                if phase.stem in training:
-                    yield training[phase.stem], phase
+                is_alone = len(training) == len(losses) == 1
+                stems = [stem for stem in others if is_alone or stem in _stem(loss)]
+                if _stem(loss) in training:
+                    yield training[_stem(loss)], loss
                 elif len(stems) == 1:
-                    yield training[stems[0]], phase
+                    yield training[stems[0]], loss
 
 
 class _ByEpoch(OnLosses):
@@ -154,21 +139,20 @@ class Overfit(_ByEpoch):
         self._compared: Counter[Hashable] = Counter()
 
     def _judge_epoch(self, epoch: _Epoch) -> None:
-        for training, validation in epoch.pairs():
-            last, gap = validation.last, validation.mean - training.mean
-            if last.step < self.start_step or math.isnan(gap) or math.isinf(training.mean):
+        for training, loss in epoch.pairs():
+            gap, key = loss.value - training.value, loss.series
+            if loss.step < self.start_step or math.isnan(gap) or math.isinf(training.value):
                 continue
-            key = last.series
             self._compared[key] += 1
             self._judged += self._compared[key] > self.patience
-            ratio = gap / abs(training.mean) if training.mean else gap * math.inf
+            ratio = gap / abs(training.value) if training.value else gap * math.inf
             self._streaks[key] = self._streaks[key] + 1 if ratio > self.ratio_threshold else 0
             if self._streaks[key] > self.patience:
                 words = (
-                    f"averages {validation.mean:.4g} in validation and {training.mean:.4g} in "
+                    f"averages {loss.value:.4g} in validation and {training.value:.4g} in "
                     f"training, a gap of {ratio:.0%}, over {100 * self.ratio_threshold:g}%"
                 )
-                self._fire(last.step, last.name, last.worker, (ratio, self.ratio_threshold, words))
+                self._fire(loss.step, loss.name, loss.worker, (ratio, self.ratio_threshold, words))
 
     def _shortfall(self) -> str:
         if self._compared:
@@ -223,29 +207,26 @@ class Overtraining(_ByEpoch):
             record = self._records[loss.series, "steps"]
             if abs(loss.value - record.last) > self.delta:
                 record.best = math.inf
-            self._compare(record, loss, loss.value, self.patience_train, "training steps")
+            self._compare(record, loss, self.patience_train, "training steps")
 
     def _judge_epoch(self, epoch: _Epoch) -> None:
-        for series, phase in epoch.training.items():
-            record = self._records[series]
-            self._compare(record, phase.last, phase.mean, self.patience_train, "epochs of training")
-        for series, phase in epoch.validation.items():
-            record = self._records[series]
-            self._compare(record, phase.last, phase.mean, self.patience_validation, "validations")
-            self._validations = max(self._validations, record.count)
+        for series, loss in epoch.training.items():
+            self._compare(self._records[series], loss, self.patience_train, "epochs of training")
+        for series, loss in epoch.validation.items():
+            self._compare(self._records[series], loss, self.patience_validation, "validations")
+            self._validations = max(self._validations, self._records[series].count)
 
-    def _compare(self, record: _Record, at: Loss, loss: float, patience: int, what: str) -> None:
+    def _compare(self, record: _Record, at: Loss, patience: int, what: str) -> None:
         record.count += 1
         self._judged += record.count > patience
-        record.last, needed = loss, record.best - self.delta
+        loss = record.last = at.value
+        needed = record.best - self.delta
         record.misses += 1
         if loss < needed:
             record.best, record.misses = loss, 0
         if record.misses >= patience:
-            words = (
-                f"is {loss:.4g}, and has not fallen below {needed:.4g} in {record.misses} {what}"
-            )
-            self._fire(at.step, at.name, at.worker, (loss, needed, words))
+            words = f"has not fallen below {needed:.4g} in {record.misses} {what}"
+            self._fire(at.step, at.name, at.worker, (loss, needed, f"is {loss:.4g}, and {words}"))
 
     def _lack(self) -> str | None:
         """The steps before the first validation say nothing of the epochs after it."""

@@ -10,11 +10,13 @@ import numpy as np
 
 from tevent.config._validators import Count, Magnitude, Names, Number, Patterns, Percent
 from tevent.exceptions import SMDebugValueError
-from tevent.rules._builtin.base import BuiltIn, Finding
+from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.selection import LOSSES, WEIGHT_GRADIENTS
 from tevent.trials._rows import Column, Mask, Rows
 
 _LEAST_SAMPLES = 16
+_NORMAL_RANGE = 3.29  # from the 5th to the 95th percentile, in deviations
+_FLAT = 1e-3
 
 
 def _count_by_unit(marked: Mask) -> tuple[Column, int]:
@@ -134,35 +136,28 @@ class SaturatedActivation(BuiltIn):
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()
         rows = rows.take(rows["nan_count"] == 0)
-        sigmoid = [c for c in np.unique(rows["name"]) if "sigmoid" in rows.source.names[c].lower()]
-        limits = np.array(list(self._limits.values()))[np.isin(rows["name"], sigmoid).astype(int)]
+        is_sigmoid = rows.map("name", lambda name: "sigmoid" in name.lower())
+        limits = np.where(is_sigmoid[:, None], self._limits["sigmoid"], self._limits["tanh"])
         within = (limits[:, 0] <= rows["min"]) & (rows["max"] <= limits[:, 1])
         within &= rows.nonfinite() == 0  # the extremes are those of the finite elements
         self._judged += int(within.sum())
         for at in np.flatnonzero(~within).tolist():
-            if finding := self._saturation(rows, at, *limits[at]):
-                self._fire_at(rows, at, finding)
+            low, high = limits[at]
+            if (value := rows.value(at)) is not None:
+                counts, samples = _count_by_unit((value < low) | (value > high))
+                share = 100 * np.mean(100 * counts > self.threshold_inactivity * samples)
+            elif rows["min"][at] > high or rows["max"][at] < low:
+                share = 100
+            else:
+                self._valueless[rows.text("name", at)] = None
+                continue
+            self._judged += 1
+            if share > (bound := self.threshold_layer):
+                words = f"drives {share:.3g}% of the units outside [{low:g}, {high:g}]"
+                self._fire_at(rows, at, (share, bound, f"{words}, over {bound:g}%"))
 
     def _shortfall(self) -> str:
         return "all of its inputs hold NaN"
-
-    def _saturation(self, rows: Rows, at: int, low: float, high: float) -> Finding | None:
-        if (value := rows.value(at)) is not None:
-            counts, samples = _count_by_unit((value < low) | (value > high))
-            share = 100 * np.mean(100 * counts > self.threshold_inactivity * samples)
-        elif rows["min"][at] > high or rows["max"][at] < low:
-            share = 100
-        else:
-            self._valueless[rows.text("name", at)] = None
-            return None
-        self._judged += 1
-        words = f"drives {share:.3g}% of the units outside [{low:g}, {high:g}]"
-        finding = share, self.threshold_layer, f"{words}, over {self.threshold_layer:g}%"
-        return finding if share > self.threshold_layer else None
-
-
-_NORMAL_RANGE = 3.29  # from the 5th to the 95th percentile, in deviations
-_FLAT = 1e-3
 
 
 class PoorWeightInitialization(BuiltIn):

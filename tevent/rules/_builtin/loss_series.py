@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,15 +21,16 @@ DataSet = tuple[str, int]
 earlier data sets of the stretch ended with that name."""
 
 UNNAMED: DataSet = "", 0
+_LONGEST_EVALUATION = 10_000
 
 
-def is_result(name: str, kind: str = "") -> bool:
-    """Goes by the name alone. It takes a kind so that `Rows.where` can call it."""
+def _is_result(name: str, kind: str = "") -> bool:
+    """Whether the name is that of a scalar or a metric. `Rows.where` also passes a kind."""
     return name.startswith(("scalar/", "metrics/"))
 
 
 def _ends_marked(name: str, steps: Sequence[int], start: int, since: int) -> Sequence[int]:
-    """Those of a result's `steps` at which a data set ends. The stretch began after `start`, and
+    """The `steps` of a result at which a data set ends. The stretch began after `start`, and
     `since` is the last step before `steps` that has any result."""
     gaps = {b - a for a, b in itertools.pairwise(steps)}
     if gaps == {1} and (len(steps) > 2 or steps[0] - since == 1):
@@ -38,11 +40,15 @@ def _ends_marked(name: str, steps: Sequence[int], start: int, since: int) -> Seq
     return () if is_progress or is_opening else steps
 
 
-def data_sets(results: Mapping[str, Sequence[int]], start: int) -> dict[int, DataSet]:
-    """Each data set by its last step, ascending. `results` has the steps of each name, in the order
-    of their first rows, and the stretch began after the step `start`."""
+def _data_sets(results: Mapping[str, Sequence[int]], start: int) -> dict[float, DataSet]:
+    """Cuts an unbroken stretch of evaluation into data sets, and returns each by its last step.
+
+    A script or a trainer saves its results for a data set in the last step of that data set.
+    Scalars that are saved at every batch mark the end by ceasing. `results` has the steps of each
+    name, in the order of their first rows, and the stretch began after the step `start`.
+    """
     marked = sorted({start, *itertools.chain(*results.values())})
-    names: dict[int, str] = {}
+    names = {math.inf: ""}  # the steps after the last result are a data set too
     for name, steps in results.items():
         since = marked[max(bisect.bisect_left(marked, steps[0]) - 1, 0)]
         # Other results, such as the best accuracy so far, may not be saved each time.
@@ -51,13 +57,10 @@ def data_sets(results: Mapping[str, Sequence[int]], start: int) -> dict[int, Dat
             names[end] = names.get(end) or (name if is_regular else "")
     seen: Counter[str] = Counter()
     found = {}
-    for end, name in sorted(names.items()):
-        found[end] = name, seen[name]
+    for last, name in sorted(names.items()):
+        found[last] = name, seen[name]
         seen[name] += 1
     return found
-
-
-_LONGEST_EVALUATION = 10_000
 
 
 class Loss(NamedTuple):
@@ -68,10 +71,14 @@ class Loss(NamedTuple):
     worker: str
     step: int
     mode_step: int
-    value: float
+    total: float
     data_set: DataSet = UNNAMED
     steps: int = 1
-    """How many steps the value is the mean of."""
+    """How many steps `total` is the sum of."""
+
+    @property
+    def value(self) -> float:
+        return self.total / self.steps
 
     @property
     def series(self) -> tuple[str, int, str, DataSet]:
@@ -79,13 +86,14 @@ class Loss(NamedTuple):
 
     @property
     def stretch(self) -> tuple[int, int]:
-        """The same for steps of one mode, until a step of another mode comes between them."""
+        """A key that steps of one mode share, until a step of another mode comes between them."""
         return self.mode, self.step - self.mode_step
 
 
-def _mean(losses: list[Loss]) -> Loss:
-    total = sum(loss.value for loss in losses)
-    return losses[-1]._replace(value=total / len(losses), steps=len(losses))
+def pooled(losses: Sequence[Loss]) -> Loss:
+    """One point for all of these, which lies at the last one's step."""
+    total, steps = sum(loss.total for loss in losses), sum(loss.steps for loss in losses)
+    return losses[-1]._replace(total=total, steps=steps)
 
 
 @dataclass
@@ -102,12 +110,10 @@ class _Stretch:
 
     def evaluations(self) -> list[list[Loss]]:
         """For each loss and data set, its values by step."""
-        found = data_sets(self.results, self.start)
+        found = _data_sets(self.results, self.start)
         ends, parts = list(found), defaultdict(list)
-        unfinished = "", sum(name == "" for name, _ in found.values())
         for loss in self.losses:
-            at = bisect.bisect_left(ends, loss.mode_step)
-            data_set = found[ends[at]] if at < len(ends) else unfinished
+            data_set = found[ends[bisect.bisect_left(ends, loss.mode_step)]]
             parts[data_set, loss.name].append(loss._replace(data_set=data_set))
         return list(parts.values())
 
@@ -137,7 +143,7 @@ class OnLosses(BuiltIn):
 
     def _points(self, rows: Rows) -> Iterator[Loss]:
         is_loss, names = self._chosen.mask(rows), rows.source.names
-        is_marker = rows.where(is_result) & (rows["mode"] > TRAIN)
+        is_marker = rows.where(_is_result) & (rows["mode"] > TRAIN)
         rows = rows.replacing({"is_loss": is_loss}).take(is_loss | is_marker).averaged()
         columns = rows.tuples("is_loss", "name", "mode", "worker", "step", "mode_step", "mean")
         workers = rows.source.labels["worker"].texts
@@ -150,7 +156,7 @@ class OnLosses(BuiltIn):
             ):
                 self._is_first = self._is_first and not stretch.losses
                 self._last_steps[row.worker, stretch.key[0]] = stretch.last
-                yield from map(_mean, self._open.pop(row.worker).evaluations())
+                yield from map(pooled, self._open.pop(row.worker).evaluations())
             if mode <= TRAIN:
                 yield row
             else:
@@ -164,7 +170,7 @@ class OnLosses(BuiltIn):
         stretch.steps, stretch.last = stretch.steps + (row.mode_step > stretch.last), row.mode_step
         if is_loss:
             stretch.losses.append(row)
-        if is_result(row.name):
+        if _is_result(row.name):
             stretch.results.setdefault(row.name, []).append(row.mode_step)
 
     def _last_points(self, apart: bool) -> Iterator[Loss]:
@@ -172,4 +178,4 @@ class OnLosses(BuiltIn):
         of their steps is a point."""
         left, self._open = self._open, {}
         for evaluation in (one for stretch in left.values() for one in stretch.evaluations()):
-            yield from evaluation if apart and self._is_first else [_mean(evaluation)]
+            yield from evaluation if apart and self._is_first else [pooled(evaluation)]

@@ -86,9 +86,10 @@ class ExplodingTensor(Selective):
         self._fire_where(chosen, fires, finding)
         if self.allow_overflow and (self._found or self._in_doubt):
             self._await_recovery(chosen, fires)
-        # A loss is stored at an unsaved step too, and then only a capture can name the layer.
-        beyond_losses = set(chosen["step"][fires & ~self._losses.mask(chosen)].tolist())
-        self._first_fault = min([self._first_fault, *(beyond_losses & self._found.keys())])
+        if self._found:
+            # A loss is stored at an unsaved step too, and then only a capture can name the layer.
+            beyond_losses = set(chosen["step"][fires & ~self._losses.mask(chosen)].tolist())
+            self._first_fault = min([self._first_fault, *(beyond_losses & self._found.keys())])
         if takes_all and f"{CAPTURE}/cause" in rows.source.names:
             self._judge_captures(rows)
 
@@ -122,10 +123,9 @@ class ExplodingTensor(Selective):
                 self._in_doubt[step] = self._found.pop(step)
 
     def _release(self, blamed: list[int]) -> None:
-        """Fires what was held back of those steps, and forgets what is no longer in doubt."""
-        self._found.update(
-            {step: self._in_doubt[step] for step in blamed if step in self._in_doubt}
-        )
+        """Fires what was held back of the blamed steps, and forgets what is no longer in doubt."""
+        for step in self._in_doubt.keys() & blamed:
+            self._found[step] = self._in_doubt[step]
         self._in_doubt = {s: v for s, v in self._in_doubt.items() if s in self._scaler.in_doubt}
 
     def _finish(self) -> None:

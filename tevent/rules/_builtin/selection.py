@@ -22,9 +22,12 @@ from tevent.trials.trial import run_of
 
 @dataclass(frozen=True)
 class Role:
-    """A rule's default tensors: those of `kinds`, those saved by hand into `collection`, and those
-    whose name and kind `also` accepts, less any with `without` in the name. `advice` says how to
-    save them."""
+    """A rule's default tensors.
+
+    A tensor belongs if it is of one of `kinds`, was saved by hand into `collection`, or has a name
+    and kind that `also` accepts; but not if `without` is in its name. `advice` tells the user how
+    to save such tensors.
+    """
 
     advice: str
     kinds: tuple[str, ...] = ()
@@ -59,45 +62,43 @@ LOSSES = Role(
 )
 
 
+@dataclass(eq=False)
 class Selection:
     """The union of a role, collections and patterns. Each name is tested once.
 
     A row that was imported without its values is taken only if it has all that `needs` names.
     """
 
-    def __init__(
-        self,
-        trial: Trial,
-        role: Role | None = None,
-        collections: Sequence[str] | None = None,
-        patterns: Sequence[str] | None = None,
-        needs: Sequence[str] = (),
-    ) -> None:
-        self._trial, self._role, self._needs = trial, role, needs
-        self._collections, self._patterns = list(collections or ()), list(patterns or ())
+    trial: Trial
+    role: Role | None
+    collections: Sequence[str]
+    patterns: Sequence[str]
+    needs: Sequence[str]
+
+    def __post_init__(self) -> None:
         self._chosen = np.zeros(0, bool)
         self._revisions: object = None
-        self.takes_all, self.matched = role is EVERYTHING, False
+        self.matched = False
         self.left_out: dict[str, None] = {}
         """The imported tensors that lacked what is needed, at some step."""
 
     def mask(self, rows: Rows) -> Mask:
-        """Which rows it takes. Rows without statistics or without elements are never taken."""
+        """Marks the selected rows. Rows without statistics or without elements are never taken."""
         codes, source = rows["name"], rows.source
-        if needs_collections := self._collections or (self._role and self._role.collection):
-            writers = run_of(self._trial).writers.values()
+        if needs_collections := self.collections or (self.role and self.role.collection):
+            writers = run_of(self.trial).writers.values()
             revisions = [writer.head.collections_revision for writer in writers]
             if revisions != self._revisions:
                 self._chosen, self._revisions = self._chosen[:0], revisions
         if (known := len(self._chosen)) < len(source.names):
-            stored = run_of(self._trial).collections() if needs_collections else {}
+            stored = run_of(self.trial).collections() if needs_collections else {}
             new = zip(source.names[known:], source.kinds[known:], strict=True)
             self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
         mask: Mask = self._chosen[codes] & (rows["numel"] > 0)
         if not (usable := rows["counted"]).all():
             imported = mask & ~usable & (rows["digest"] == 0)  # strings have a digest
-            if self._needs and imported.any():
-                has = np.all([rows[f"has {need}"] for need in self._needs], axis=0)
+            if self.needs and imported.any():
+                has = np.all([rows[f"has {need}"] for need in self.needs], axis=0)
                 usable = usable | (imported & has)
             lacking = np.unique(codes[imported & ~usable])
             self.left_out.update(dict.fromkeys(source.names[code] for code in lacking))
@@ -109,18 +110,17 @@ class Selection:
         return rows.take(self.mask(rows))
 
     def _takes(self, name: str, kind: str, stored: dict[str, Collection]) -> bool:
-        def is_in(collection: str | None) -> bool:
-            return collection in stored and (
-                collection == "all" or stored[collection].matches(name)
-            )
+        def is_in(group: str | None) -> bool:
+            return group in stored and (group == "all" or stored[group].matches(name))
 
-        if kind == CAPTURE or (self._role and self._role.without and self._role.without in name):
+        role = self.role
+        if kind == CAPTURE or (role and role.without and role.without in name):
             return False
-        if (role := self._role) and (kind in role.kinds or role.also(name, kind)):
+        if role and (kind in role.kinds or role.also(name, kind)):
             return True
         if role and kind in HAND_SAVED_KINDS and is_in(role.collection):
             return True
-        return any(map(is_in, self._collections)) or any(re.search(p, name) for p in self._patterns)
+        return any(map(is_in, self.collections)) or any(re.search(p, name) for p in self.patterns)
 
     def advice(self) -> str:
         """What to save, if the selection has matched nothing."""
@@ -128,12 +128,12 @@ class Selection:
             return self.imported_lack()
         if self._chosen.any():
             return "the tensors that it selects are empty, or hold no numbers"
-        run, parts = run_of(self._trial), []
+        run, parts = run_of(self.trial), []
         stored = run.collections()
-        if role := self._role:
+        if role := self.role:
             included = run.includes(role.collection, "all")
             parts.append(role.if_included if included and role.if_included else role.advice)
-        for name in self._collections:
+        for name in self.collections:
             if name not in stored:
                 parts.append(f'the run has no collection "{name}"{did_you_mean(name, stored)}')
             elif run.includes(name):
@@ -143,21 +143,21 @@ class Selection:
                     f'nothing in the collection "{name}" has been saved; add it to '
                     "include_collections"
                 )
-        if self._patterns:
+        if self.patterns:
             parts.append(
-                f"no saved tensor matches '{'|'.join(self._patterns)}'; save a collection with "
+                f"no saved tensor matches '{'|'.join(self.patterns)}'; save a collection with "
                 "that include_regex, or give the rule a pattern that fits your names"
             )
         return "; ".join(parts)
 
     def imported_lack(self) -> str:
-        needs = " and ".join(self._needs).replace("finiteness", "a finite mean, sum or norm")
+        needs = " and ".join(self.needs).replace("finiteness", "a finite mean, sum or norm")
         lack = f"values or {needs}" if needs else "values"
         return f"{some(list(self.left_out), 1)} came from smdebug without {lack}"
 
     def more_steps(self) -> str:
-        """How to get more steps of the tensors that it has matched."""
-        run = run_of(self._trial)
+        """How to get more steps of the selected tensors."""
+        run = run_of(self.trial)
         names = list(itertools.compress(run.source.names, self._chosen))
         steps = np.unique(run.read(["step"], names[:1])["step"])
         is_dense = np.median(np.diff(steps, prepend=-1, append=run.last_step() + 1)) <= 1

@@ -95,8 +95,5 @@ class StalledTrainingRule(BuiltIn):
     def _cross_seam(self, seam: int) -> None:
         """The history may stay, since no pause is measured between two attempts anyway."""
 
-    def _doubt(self) -> str | None:
-        return None
-
     def _lack(self) -> str | None:
         return None if self._judged else "the run has ended without a saved tensor"

@@ -232,16 +232,13 @@ class WeightUpdateRatio(BuiltIn):
     def _measured_change(self, weights: Rows, at: int, series: Hashable) -> tuple[float, float]:
         """From kept values: the norms of a weight's change and of its earlier value, or NaN."""
         step = int(weights["mode_step"][at])
-        then, earlier = self._earlier.get(series, (None, None))
-        if then is not None and step - then < (self.num_steps or 1):
-            return math.nan, math.nan
-        if (value := self._value(weights, at)) is None:
-            return math.nan, math.nan
-        self._earlier[series] = step, value
-        if earlier is None or earlier.shape != value.shape:
-            return math.nan, math.nan
-        before = earlier.astype(np.float64)
-        return float(np.linalg.norm(value - before)), float(np.linalg.norm(before))
+        then, earlier = self._earlier.get(series, (-math.inf, None))
+        if step - then >= (self.num_steps or 1) and (value := self._value(weights, at)) is not None:
+            self._earlier[series] = step, value
+            if earlier is not None and earlier.shape == value.shape:
+                before = earlier.astype(np.float64)
+                return float(np.linalg.norm(value - before)), float(np.linalg.norm(before))
+        return math.nan, math.nan
 
     def _without_values(self) -> str | None:
         # Once the optimizer's steps have been seen, a weight without an update got none.

@@ -49,7 +49,7 @@ def log(firing: Firing) -> None:
 
 
 def _stop(firing: Firing) -> None:
-    """The action "stoptraining". It asks in the same way as a user's callable."""
+    """The action "stoptraining". A user's callable asks for a stop in the same way."""
     raise StopTraining(firing.message, firing.step)
 
 
