@@ -22,7 +22,7 @@ OTHER_TARGETS := --ignore tests/mxnet --ignore tests/mindspore --ignore tests/te
 # Two processes with two threads each would spend their time waiting for each other.
 PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_TARGETS)
 # These hold no quick test, and merely importing them takes seconds.
-NOT_QUICK := gpu huggingface ignite jax s3 spark sql torture
+NOT_QUICK := gpu huggingface ignite importing jax s3 spark sql tensorboard_export torture
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
 .PHONY: test-packaging test-gpu test-neon torture programs clean

@@ -6,18 +6,18 @@ import torch
 from tests.analysis.training import Job, in_middle, with_gradient
 from tevent.analysis import first_divergence
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("run"), digest=True).train()
 
 
-@pytest.mark.slow
 def test_a_repeated_run_is_equal(original, out_dir):
     assert first_divergence(original, Job(out_dir, digest=True).train()) is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "name"),
     [

@@ -12,6 +12,8 @@ from tevent.analysis._captures import Capture
 from tevent.analysis._nonfinite import examine
 from tevent.rules._run_check import explain
 
+pytestmark = pytest.mark.slow
+
 COLUMN = torch.arange(8) == 3
 NAN_IN_MIDDLE = in_middle(lambda x: x.masked_fill(COLUMN, math.nan))
 
@@ -280,7 +282,6 @@ TWO_RANKS = """
 """
 
 
-@pytest.mark.slow
 def test_ddp_spreads_a_nan_and_its_rank_is_still_named(run_python, tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     run_python(TWO_RANKS, tmp_path / "rendezvous", env=env)

@@ -10,6 +10,8 @@ from tests.devices.shim import HostKernel, library
 from tevent._core.scan import summarize_parts
 from tevent._devices import kernel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def host():
@@ -33,7 +35,6 @@ def mixed_tensors(rng, count):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("count", "launches"), [(2, 1), (160, 1), (161, 2)])
 def test_many_tensors_share_a_launch(rng, count, launches):
     host, arrays = HostKernel(), mixed_tensors(rng, count)
@@ -49,7 +50,6 @@ def test_no_bit_depends_on_the_schedule_or_on_the_other_tensors(host, rng):
         assert host.parts([*mixed_tensors(rng, seed), values], seed)[-1].tobytes() == alone
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [2, 31, 33, 256, 257, 600])
 @pytest.mark.parametrize(
     ("dtype", "shape"), [("float32", "mean_1e6"), ("float64", "plateaus_double")]
@@ -63,7 +63,6 @@ def test_any_number_of_blocks_is_merged(host, rng, monkeypatch, blocks, dtype, s
     assert not host.workspace[: kernel.COUNTER_BYTES].any()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
 @pytest.mark.parametrize("shape", ["huge_outlier_first", "mean_1e6", "nearly_constant_double"])
 def test_bound_when_each_thread_reads_as_much_as_of_a_16_gib_tensor(

@@ -14,6 +14,8 @@ from tevent._devices import kernel, paths
 from tevent.pytorch._device_portable import TorchPortable, in_memory_order
 from tevent.pytorch._devices import described
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

@@ -15,6 +15,8 @@ from tests.durability.test_format_1_restarted import (
 )
 from tests.runs import every_step
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = ["writer", "seq", "attempt", "step", "mode_step", "name", "numel", "mean"]
 
 
@@ -61,14 +63,12 @@ def test_verify_notes_the_rows_that_plain_readers_miss(run):  # noqa: F811
     assert snapshot(run) == before
 
 
-@pytest.mark.slow
 def test_repair_makes_it_plain(run):  # noqa: F811
     assert tevent.repair(run).left == []
     assert_holds_the_released_rows(tevent.create_trial(run))
     assert_plain_readers_agree(run, abandoned=20)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("first_step", "abandoned"), [(12, 20), (9, 36)])
 def test_it_can_be_continued(run, first_step, abandoned):  # noqa: F811
     state = {"step": first_step - 1, "mode_steps": {"GLOBAL": first_step - 1}}

@@ -37,6 +37,8 @@ from tevent._store.write.ending import training_has_ended
 from tevent._store.write.settling import Settling
 from tevent.exceptions import SMDebugRuntimeError
 
+pytestmark = pytest.mark.slow
+
 
 def assert_is_the_run(out_dir):
     assert identities(plain_rows(out_dir)) == identities(tevent.create_trial(out_dir).events())
@@ -110,7 +112,6 @@ def unsettled(out_dir, monkeypatch):
     return out_dir
 
 
-@pytest.mark.slow
 def test_settling_may_be_cut_short_anywhere(unsettled, tmp_path, monkeypatch):
     expected = tevent.create_trial(unsettled).events()
     assert expected["mean"].to_pylist() == [0, 1, 2, 3, 104, 105]
@@ -143,7 +144,6 @@ def test_settling_may_be_cut_short_anywhere(unsettled, tmp_path, monkeypatch):
     assert allowed >= 8
 
 
-@pytest.mark.slow
 def test_verify_fails_an_ended_run_that_plain_readers_would_get_wrong(unsettled, monkeypatch):
     found = tevent.verify(unsettled)
     assert found.ok and "in live/" in " ".join(found.notes)
@@ -161,7 +161,6 @@ def test_declaring_a_run_ended_settles_it(unsettled):
     assert_is_the_run(unsettled)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["events", "abandoned"])
 def test_a_half_written_copy_is_passed_over_and_replaced(unsettled, tmp_path, folder):
     expected = tevent.create_trial(unsettled).events()
@@ -197,7 +196,6 @@ def test_a_writer_that_repair_took_for_dead_goes_on_unharmed(out_dir, rows_after
     assert_is_the_run(out_dir)
 
 
-@pytest.mark.slow
 def test_a_paused_process_is_running_however_long_it_is_silent(out_dir, monkeypatch):
     script = "import sys, tevent; tevent.Hook(sys.argv[1]).begin_step(); input('\\n')"
     job = subprocess.Popen([sys.executable, "-c", script, out_dir], stdin=-1, stdout=-1)
@@ -230,7 +228,6 @@ def test_late_rows_of_an_earlier_step_stay_in_events(out_dir):
     assert_is_the_run(out_dir)
 
 
-@pytest.mark.slow
 def test_settling_at_exit_needs_no_pandas(run, run_python):
     script = """
         import atexit, sys

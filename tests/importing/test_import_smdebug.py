@@ -26,6 +26,8 @@ from tevent.exceptions import (
     TeventWarning,
 )
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = ROOT / "tests/fixtures/smdebug"
 EVENTS = "events/000000000002/000000000002_worker_0.tfevents"
 INDEX = "index/000000000/000000000002_worker_0.json"
@@ -62,7 +64,6 @@ def contents(trial):
     return facts
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pytorch", "mxnet", "devices"])
 def test_a_run_answers_as_smdebug_did(imported, name):
     trial, smdebug = imported[name], json.loads((FIXTURES / f"{name}.json").read_text())
@@ -186,7 +187,6 @@ def removed(*patterns):
 
 # A worker saves 5 values, 26 reductions and 2 shapes in each of three steps, and 5, 2 and 2 in
 # the fourth, which evaluates and so has no gradients. It also saves 2 scalars.
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message", "lost"),
     [
@@ -240,7 +240,6 @@ def test_the_last_step_of_a_killed_job_is_kept_and_incomplete(source, out_dir, i
     np.testing.assert_array_equal(*(w.value(4, tevent.modes.TRAIN, "worker_0") for w in weights))
 
 
-@pytest.mark.slow
 def test_no_cut_passes_unnoticed_and_no_changed_byte_crashes():
     files = StepFiles("worker", 7, "events", "index")
     events, index = (
@@ -305,7 +304,6 @@ def test_a_failed_import_leaves_no_file_and_can_be_repeated(out_dir, monkeypatch
     assert run_import(FIXTURES / "mxnet", out_dir).exit_code == 0
 
 
-@pytest.mark.slow
 def test_the_manual_without_smdebug_or_protobuf(run_python, tmp_path, imported):
     shutil.copytree(FIXTURES / "pytorch", tmp_path / "old/debug-output")
     command = (ROOT / "docs/importing.md").read_text().split("```sh\n")[1].splitlines()[0]

@@ -16,6 +16,8 @@ from tests.runs import every_step
 from tevent.cli import main
 from tevent.report import _thinning, write_report
 
+pytestmark = pytest.mark.slow
+
 
 def embedded(path):
     return json.loads(re.search(r'id="runs">(.*?)</script>', path.read_text("utf-8"))[1])
@@ -39,7 +41,6 @@ def document(tmp_path):
     return lambda trial, **options: embedded(write_report(trial, tmp_path / "r.html", **options))[0]
 
 
-@pytest.mark.slow
 def test_each_cell_holds_the_extremes_of_its_steps(out_dir, rng, document, monkeypatch):
     monkeypatch.setattr(_thinning, "_MOST_SPANS", 7)
     monkeypatch.setattr("tevent._store.read.reader._PIECE_ROWS", 1)
@@ -96,13 +97,11 @@ def test_a_loss_saved_by_hand_is_a_loss_and_a_loss_scale_is_not(out_dir, documen
     assert [(s["name"], s["kind"]) for s in series if s["loss"]] == [("val_loss", "loss")]
 
 
-@pytest.mark.slow
 def test_a_run_without_rows_is_not_shown_as_sound(tmp_path, document):
     assert document(write(tmp_path / "a", [[("x", "custom", 1)]]))["tone"] == "good"
     assert document(write(tmp_path / "b", []))["tone"] == ""
 
 
-@pytest.mark.slow
 def test_many_small_runs_keep_all_their_steps(out_dir, tmp_path, monkeypatch):
     monkeypatch.setattr("tevent.report._page.PAGE_BYTES", 5_500_000)  # as if there were many more
     trial = write(out_dir, [[("x", "custom", step)] for step in range(5)])
@@ -110,7 +109,6 @@ def test_many_small_runs_keep_all_their_steps(out_dir, tmp_path, monkeypatch):
     assert cells_of(runs[-1], "x")["step"].tolist() == list(range(5))
 
 
-@pytest.mark.slow
 def test_two_full_runs_fill_the_page_and_do_not_pass_15_mb(tmp_path):
     record(tmp_path / "run", 1000, 220)  # more cells than fit, as with any longer run
     trials = [tevent.create_trial(tmp_path / "run") for _ in range(2)]
@@ -119,7 +117,6 @@ def test_two_full_runs_fill_the_page_and_do_not_pass_15_mb(tmp_path):
     assert cells_of(embedded(path)[1], "layer3_output_0")["maxHigh"].max() == 1e6
 
 
-@pytest.mark.slow
 def test_the_default_name_spares_another_runs_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = (write(tmp_path / name, [[("x", "custom", 1)]]) for name in "ab")
@@ -144,7 +141,6 @@ def test_mistakes_are_named_and_nothing_is_written(out_dir, tmp_path, monkeypatc
     assert not path.exists()
 
 
-@pytest.mark.slow
 def test_the_command_takes_runs_and_a_range_of_steps(tmp_path):
     for folder in "ab":
         write(tmp_path / folder / "run", [[("x", "custom", step)] for step in range(9)])

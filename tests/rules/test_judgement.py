@@ -19,6 +19,8 @@ from tevent.analysis import first_divergence, first_nonfinite
 from tevent.exceptions import DamagedRunError
 from tevent.rules._run_check import explain
 
+pytestmark = pytest.mark.slow
+
 NAN, INF = math.nan, math.inf
 TRAIN, EVAL = tevent.modes.TRAIN, tevent.modes.EVAL
 STATISTICS = {"reduction_config": tevent.ReductionConfig()}
@@ -61,7 +63,6 @@ def attempts(out_dir, *parts, **arguments):
 # How much was looked at
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "lr", "code", "headline"),
     [
@@ -90,7 +91,6 @@ def test_a_long_evaluation_at_the_end_hides_no_gradient(out_dir):
     assert named(out_dir, "VanishingGradient", 0)["verdict"] == "healthy"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
     ["VanishingGradient", "GradientSpike", "DeadRelu", "SaturatedActivation", "WeightUpdateRatio"],
@@ -199,7 +199,6 @@ def damaged(request, tmp_path):
     return tmp_path / "damaged"
 
 
-@pytest.mark.slow
 @damage_is_expected
 def test_no_command_passes_a_run_with_lost_rows(damaged, tmp_path):
     assert agreed(damaged, 2).endswith("some rows lost)")
@@ -211,7 +210,6 @@ def test_no_command_passes_a_run_with_lost_rows(damaged, tmp_path):
         first_divergence(tevent.create_trial(whole), tevent.create_trial(damaged))
 
 
-@pytest.mark.slow
 @damage_is_expected
 def test_the_report_tells_of_lost_rows(damaged, tmp_path):
     pytest.importorskip("plotly")
@@ -240,7 +238,6 @@ def imported(out_dir, reductions):
     return out_dir
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last", "code"),
     [
@@ -277,7 +274,6 @@ def level(value):
     return [{**dict.fromkeys(names, value - step / 100), "same": 1.0} for step in range(20)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
     [
@@ -307,7 +303,6 @@ def test_a_custom_rule_skips_the_steps_that_reach_across_a_seam(out_dir, mine):
     assert "across the seam at step 3" in named(out_dir, f"{mine}:pattern=loss,back=1", 0)["note"]
 
 
-@pytest.mark.slow
 def test_what_waits_at_a_seam_is_settled_there(out_dir):
     trial = attempts(out_dir, losses([1] * 20 + [1.9] * 30), losses([1] * 30))
     assert [firing.step for firing in firings("DivergingLoss", trial)] == [49]
@@ -318,7 +313,6 @@ def test_the_attempt_before_a_seam_does_not_speak_for_the_one_after(out_dir):
     assert "since the seam at step 30" in named(out_dir, "LossSpike", 2)["note"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("saved", [0, 1])
 def test_a_rerun_that_saved_next_to_nothing_is_not_checked(out_dir, saved):
     attempts(out_dir, losses([1] * 30), [*losses([1] * saved), *[{}] * 9])

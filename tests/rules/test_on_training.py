@@ -15,6 +15,8 @@ from tevent.rules import SimilarAcrossRuns  # noqa: E402
 from tevent.rules._builtin.base import BUILT_IN  # noqa: E402
 from tevent.rules._run_check import DEFAULT_RULES, RunCheck  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 STATISTICS = {"reduction_config": tevent.ReductionConfig()}
 WEIGHTS = {"save_all": False, "include_collections": ["weights"]}
 GRADIENTS = {"save_all": False, "include_collections": ["gradients"], **STATISTICS}
@@ -60,7 +62,6 @@ def test_all_rules_are_tried_on_healthy_training():
     assert len(BUILT_IN) == 21
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("spec", QUIET)
 def test_quiet_on_healthy_training(healthy, spec):
     assert firings(spec, healthy) == []
@@ -88,20 +89,17 @@ def test_vanishing_gradient_in_a_deep_sigmoid_net(out_dir):
     assert {firing.rule for firing in default_firings(trial)} == {"VanishingGradient"}
 
 
-@pytest.mark.slow
 def test_loss_not_decreasing_without_a_learning_rate(out_dir):
     trial = Job(out_dir, lr=0, **LOSSES).train(150).trial()
     assert firings("LossNotDecreasing", trial)[0].tensor == "CrossEntropyLoss_output_0"
 
 
-@pytest.mark.slow
 def test_the_default_set_fires_on_a_loss_that_climbs_without_a_spike(out_dir):
     job = Job(out_dir, lr=0.003, **LOSSES)
     job.optimizer.param_groups[0]["maximize"] = True
     assert {firing.rule for firing in default_firings(job.train(350).trial())} == {"DivergingLoss"}
 
 
-@pytest.mark.slow
 def test_the_default_set_is_quiet_on_warm_restarts(out_dir):
     def restart(job):
         job.optimizer.param_groups[0]["lr"] = 0.3 * (1 + math.cos(math.pi * (job.step % 60) / 60))
@@ -180,7 +178,6 @@ def test_tensor_variance(out_dir):
     assert firing.value == trial.tensor("Net_b0.fc.weight").reduction_value(2, "variance")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scale", "lr", "tensor"),
     [(10, 0.05, "b1.relu_input_0"), (1e-3, 0.05, "gradient/"), (1e-4, 1e-6, "CrossEntropyLoss")],
@@ -206,7 +203,6 @@ def memorising(tmp_path_factory):
     return Job(out_dir, one_batch, lr=0.3, batch=32, separation=0.2, **LOSSES).epochs(14).trial()
 
 
-@pytest.mark.slow
 def test_overfit(memorising):
     first = firings("Overfit", memorising)[0]
     assert memorising.mode(first.step) is tevent.modes.EVAL
@@ -214,12 +210,10 @@ def test_overfit(memorising):
     assert steps_of("Overfit:start_step=100,patience=0", memorising) == list(range(107, 168, 12))
 
 
-@pytest.mark.slow
 def test_overtraining(memorising):
     assert any("in 10 validations" in f.message for f in firings("Overtraining", memorising))
 
 
-@pytest.mark.slow
 def test_similar_across_runs(tmp_path):
     def run(name, fault=None):
         return Job(tmp_path / name, fault, **WEIGHTS).train(4).trial()
@@ -232,7 +226,6 @@ def test_similar_across_runs(tmp_path):
     assert first.value == pytest.approx(1e-4, 0.01)
 
 
-@pytest.mark.slow
 def test_stalled_training(out_dir):
     trial = Job(out_dir, at_step(2, lambda job: time.sleep(0.3)), **LOSSES).train(3).trial()
     (firing,) = (f for f in firings("StalledTrainingRule:threshold=0.25", trial) if f.step == 2)
@@ -257,7 +250,6 @@ def test_class_imbalance(out_dir):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mislabelled", [False, True])
 def test_confusion(out_dir, mislabelled):
     job = Job(out_dir, separation=2, lr=0.2, **LOSSES).train(30)
@@ -269,7 +261,6 @@ def test_confusion(out_dir, mislabelled):
     assert all("of class 2" in f.message and "for class 1" in f.message for f in found[:1])
 
 
-@pytest.mark.slow
 def test_spikes_at_a_corrupt_batch(out_dir):
     def corrupt(job):
         job.labels = (job.labels + 1) % CLASSES
@@ -285,7 +276,6 @@ def test_spikes_at_a_corrupt_batch(out_dir):
     assert {firing.rule for firing in default_firings(trial)} == {"LossSpike", "GradientSpike"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("drifts", [False, True])
 def test_replica_mismatch(out_dir, monkeypatch, drifts):
     """Three workers average their gradients, and one of them may miss an exchange."""
@@ -331,7 +321,6 @@ def scaled_run(out_dir, overflows, registered, steps=30):
     return job.train(steps).trial()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("registered", [True, False])
 def test_a_scalers_overflows_are_not_blamed(out_dir, registered):
     trial = scaled_run(out_dir, {0, 1, 2, 3, 20}, registered)
@@ -339,19 +328,16 @@ def test_a_scalers_overflows_are_not_blamed(out_dir, registered):
     assert steps_of("ExplodingTensor", trial) == ([] if registered else [0, 1, 2, 3, 20])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("registered", "first"), [(True, 22), (False, 5)])
 def test_overflows_that_never_end_are_blamed(out_dir, registered, first):
     trial = scaled_run(out_dir, range(5, 99), registered)
     assert steps_of(DEFAULT_RULES[0], trial) == list(range(first, 30))
 
 
-@pytest.mark.slow
 def test_the_default_set_is_quiet_on_healthy_training(healthy):
     assert default_firings(healthy) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "separation", "lr"), [(2, 0.6, 0.02), (8, 1.2, 0.05), (64, 3, 0.3)], ids=str
 )
@@ -360,7 +346,6 @@ def test_the_default_set_is_quiet_on_noisy_and_on_converged_losses(out_dir, batc
     assert default_firings(job.train(600).trial()) == []
 
 
-@pytest.mark.slow
 def test_the_default_set_is_quiet_on_masked_attention(out_dir):
     """Its key's bias has no gradient, and at first nor has anything before the zeroed head."""
     torch.manual_seed(0)
@@ -421,7 +406,6 @@ def sparse(tmp_path_factory):
     return Job(out_dir, lr=0, **WEIGHTS, **STATISTICS).train(4).trial()
 
 
-@pytest.mark.slow
 def test_inside_training_the_verdicts_are_those_on_the_stored_run(out_dir):
     def fault(job):
         if job.step == 14:

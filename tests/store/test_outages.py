@@ -26,6 +26,8 @@ from tevent.exceptions import (
 )
 from tevent.trials._live_feed import follow
 
+pytestmark = pytest.mark.slow
+
 EVERYWHERE = ("heads", "collections", "live", "events", "tensors")
 
 
@@ -113,7 +115,6 @@ def test_a_restart_sends_what_the_last_attempt_had_to_leave(out_dir, spool, monk
     assert not any(spool.iterdir())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("moved", ["mount", "mount/run", "mount/run/meta"])
 def test_a_folder_that_comes_back_is_written_again(tmp_path, moved, steps_before):
@@ -163,7 +164,6 @@ def failing(monkeypatch, owner, method, times, error):
     return left
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("times", [1, 100])
 @pytest.mark.parametrize("method", ["ls", "cat_file"])
 def test_no_failed_read_ends_the_job_at_its_first_step(out_dir, monkeypatch, method, times):
@@ -189,7 +189,6 @@ def test_one_empty_listing_is_not_a_deleted_run(out_dir, monkeypatch):
     assert trial.steps() == [0, 1]
 
 
-@pytest.mark.slow
 def test_a_follower_outlasts_an_outage_and_the_silence_that_it_caused(out_dir, monkeypatch):
     kill(out_dir, hook := record_steps(every_step(out_dir), 2, name="loss"), heartbeat=2e9)
     trial = tevent.create_trial(out_dir)
@@ -204,7 +203,6 @@ def test_a_follower_outlasts_an_outage_and_the_silence_that_it_caused(out_dir, m
     assert len(warned) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tevent.exceptions.TeventWarning")
 def test_a_wait_outlasts_a_missing_folder_but_not_for_good(out_dir, monkeypatch):
     hook = record_steps(every_step(out_dir), 2)
@@ -283,7 +281,6 @@ def test_a_file_that_vanishes_half_read_gives_no_row_twice(out_dir, monkeypatch)
     assert sorted(steps) == list(range(20))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["full disk", "missing folder"])
 def test_going_back_to_a_checkpoint_outlasts_an_outage(out_dir, outage):
     hook = record_steps(every_step(**faulty(out_dir, disk := FullDisk())), 2, size=5000)
@@ -324,7 +321,6 @@ def test_one_failed_read_of_the_spool_loses_nothing(out_dir, monkeypatch):
     assert_whole(out_dir, 4)
 
 
-@pytest.mark.slow
 def test_close_waits_for_room_to_merge(out_dir):
     hook = record_steps(every_step(**faulty(out_dir, disk := FullDisk())), 3)
     disk.full = ("events",)
@@ -333,7 +329,6 @@ def test_close_waits_for_room_to_merge(out_dir):
     assert_whole(out_dir, 3)
 
 
-@pytest.mark.slow
 def test_a_follower_waits_for_a_listing_that_is_out_of_date(out_dir, monkeypatch):
     hook = record_steps(every_step(out_dir), 2)
     trial = tevent.create_trial(out_dir)

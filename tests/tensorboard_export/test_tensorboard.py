@@ -19,6 +19,8 @@ from tests.s3.server import BUCKET, environment_for, options_for, s3_server
 from tevent._tensorboard import conversion, event_files
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
+pytestmark = pytest.mark.slow
+
 
 def board(folder):
     return EventAccumulator(str(folder), {"scalars": 0, "histograms": 0}).Reload()
@@ -293,7 +295,6 @@ def test_wrong_arguments_and_a_missing_package_raise_at_once(out_dir, tmp_path, 
     assert "'tensorboard' extra" in error_of("export", out_dir, "--tensorboard", tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)"])
 def test_a_script_that_never_closes_its_hook(run_python, tmp_path, ending):
     script = f"""
@@ -309,7 +310,6 @@ def test_a_script_that_never_closes_its_hook(run_python, tmp_path, ending):
     assert scalars(tmp_path / "run/tensorboard/GLOBAL") == counted(3)
 
 
-@pytest.mark.slow
 def test_a_run_on_s3_is_exported_beside_itself_even_at_exit(run_python, tmp_path):
     url = f"s3://{BUCKET}/run"
     with s3_server() as server:
