@@ -18,8 +18,9 @@ from tests.durability.jobs import (
     plain_rows,
     worker,
 )
-from tests.runs import every_step, record_steps
-from tevent.exceptions import SMDebugRuntimeError, TeventWarning
+from tests.runs import eventually, every_step, record_steps
+from tevent._store.files.folder import RunFolder
+from tevent.exceptions import SMDebugRuntimeError, StoreUnavailable, TeventWarning
 
 
 def series(out_dir, rank=0):
@@ -52,6 +53,32 @@ def test_a_kill_between_a_file_and_its_head_loses_no_step(out_dir):
     edit_head(head_file(out_dir, hook), last_seq=-1, last_ended_step=-1, mode_steps={})
     assert tevent.create_trial(out_dir).steps() == [0, 1, 2, 3]
     assert every_step(out_dir).step == 4
+
+
+def test_a_follower_keeps_the_rows_that_no_head_claims_when_a_restart_moves_them(out_dir):
+    kill(out_dir, hook := record_steps(every_step(out_dir), 5))
+    edit_head(head_file(out_dir, hook), last_seq=-1, last_ended_step=-1, mode_steps={})
+    trial, live = tevent.create_trial(out_dir), list((out_dir / "live").iterdir())
+    assert trial.events()["step"].to_pylist() == [0, 1, 2, 3, 4]
+    with record_steps(every_step(out_dir), 1) as restarted:
+        restarted.flush()
+        eventually(lambda: not any(file.exists() for file in live))
+        assert trial.events()["step"].to_pylist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_refresh_that_fails_halfway_does_not_freeze_a_finished_run(out_dir, monkeypatch):
+    def listing(folder, path, original=RunFolder.list):
+        if path == "live":
+            raise StoreUnavailable("the store is away")
+        return original(folder, path)
+
+    with record_steps(every_step(out_dir), 2) as hook:
+        trial = tevent.create_trial(out_dir)
+        record_steps(hook, 2)
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(RunFolder, "list", listing)
+        trial.steps()
+    assert trial.events()["step"].to_pylist() == [0, 1, 2, 3]
 
 
 def test_a_restart_that_is_not_told_its_step_repeats_no_step_of_any_mode(out_dir):

@@ -7,6 +7,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tevent._store.files import presence
 from tevent._store.files.folder import RunFolder
@@ -93,11 +94,13 @@ class Catalog:
         self.files: dict[str, list[EventFile]] = {}
 
     def relist(self, heads: Sequence[Head] = (), thorough: bool = True) -> None:
-        """Lists the files, and lists again while `heads` tell of rows that no file holds.
+        """Lists the files, and lists again while rows that should exist are in no file.
 
         Unless `thorough`, the first listing is of live/ alone.
         """
         by_id = {head.writer: head for head in heads}
+        # A killed writer's last file may be newer than its head. Once seen, it must not be missed.
+        heads = [replace(h, last_seq=max(h.last_seq, self.last_seq(h.writer))) for h in heads]
         began = time.monotonic()
         for listing in itertools.count(1):
             before, live = self.sizes, list_event_files(self._folder, [LIVE])

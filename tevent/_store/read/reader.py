@@ -67,7 +67,7 @@ class RunReader:
             self.roster.refresh()
         writers = self.roster.writers
         # Judged before the listing, so that the last files of a writer found dead are in it.
-        self.status = self.roster.status()
+        status = self.roster.status()
         state = {id: (w.head.last_seq, status_of(w.head)) for id, w in writers.items()}
         if state != self._listed_for:
             # A writer that stopped may have left a file that its head does not mention.
@@ -84,6 +84,7 @@ class RunReader:
         if any(hidden_from.get(id) != step for id, step in self._hidden_from.items()):
             self.generation += 1
         self._hidden_from = hidden_from
+        self.status = status  # last, since nobody refreshes a finished run again
 
     def _is_yet_to_hear_from_writers(self) -> bool:
         """Whether the run only looks ended because an outage has just silenced its writers."""
