@@ -98,7 +98,8 @@ class RunCheck(Driver):
             self._found.telling_steps += len(telling)
             self._last_telling_step = int(telling[-1])
         for coverage in self._coverage.values():
-            coverage.add(rows)
+            if not coverage.rule._ledger.ended:
+                coverage.add(rows)
 
     def _conclude(self, rule: Rule) -> None:
         """A rule that has judged something may still have seen too little to say "healthy"."""
@@ -177,14 +178,14 @@ class _Coverage:
     """Follows the rows that a built-in rule selects, to tell whether "healthy" would be earned."""
 
     def __init__(self, rule: BuiltIn) -> None:
-        self._rule, self._takes_all = rule, rule._chosen.role is EVERYTHING
+        self.rule, self._takes_all = rule, rule._chosen.role is EVERYTHING
         self._spans: dict[tuple[bool, bool], tuple[int, int]] = {}
         """The first and last step seen, by whether the rows are telling, and are of training."""
         self._spoilt: dict[tuple[int, int], int] = {}
         """By name and mode: the step since which the tensor has held NaN or +Inf."""
 
     def add(self, rows: Rows) -> None:
-        rows = self._rule._chosen(rows)
+        rows = self.rule._chosen(rows)
         telling = rows.take(_are_telling(rows))
         others = rows.take(~rows.where(_is_hooks_own)) if self._takes_all else rows
         for is_telling, some in ((True, telling), (False, others)):
@@ -192,7 +193,7 @@ class _Coverage:
                 if len(steps):
                     first = self._spans.get((is_telling, trains), (int(steps[0]),))[0]
                     self._spans[is_telling, trains] = first, int(steps[-1])
-        if not self._rule._JUDGES_NONFINITE:
+        if not self.rule._JUDGES_NONFINITE:
             self._follow_spoilt(rows)
 
     def _follow_spoilt(self, rows: Rows) -> None:

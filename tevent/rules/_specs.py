@@ -28,8 +28,8 @@ def _split(spec: str) -> tuple[str, dict[str, Any]]:
     parameters: dict[str, Any] = {}
     for pair in filter(str.strip, _NEXT_KEY.split(match["parameters"] or "")):
         key, equals, value = (part.strip() for part in pair.partition("="))
-        # An action that lacks its comma would become a part of another value, and values are
-        # shown and stored. It may hold a webhook's secret.
+        # An action without a comma before it would become a part of another value. Values are
+        # shown and stored, and an action may hold a webhook's secret, so that is refused.
         is_pair = equals and key.isidentifier() and not _ACTION_KEY.search(value)
         if not is_pair or key in parameters:
             problem = f"gives {key} twice" if is_pair else "must read NAME:key=value,key=value"

@@ -15,7 +15,7 @@ __all__ = ["RequiredTensors", "RequiredTensorsForTrial"]
 
 
 def await_step(trial: Trial, step: int) -> None:
-    """As `Trial.wait_for_steps`, but a step that a crash cut short counts as there."""
+    """Waits for a step. Unlike `Trial.wait_for_steps`, accepts one that a crash cut short."""
     try:
         trial.wait_for_steps([step])
     except (NoMoreData, StepUnavailable):

@@ -108,8 +108,8 @@ def command(
 
 @contextlib.contextmanager
 def _custom_code() -> Iterator[None]:
-    """For building custom rules. They are found in the working directory and print to standard
-    error. Their errors exit with 2, since 1 would mean that a rule fired."""
+    """A block in which custom rules are built. It finds their modules in the working directory,
+    and sends what they print to standard error. Their errors exit with 2, since 1 means "fired"."""
     if "" not in sys.path:
         sys.path.append("")
     try:

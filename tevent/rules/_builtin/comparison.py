@@ -196,6 +196,7 @@ class SimilarAcrossRuns(BuiltIn):
             raise SMDebugValueError("SimilarAcrossRuns needs other_trials")
         self._tolerance = Tolerance(self.rtol, self.atol, equal_nan=True)
         self._unmatched = 0
+        """How many rows had no counterpart in another run."""
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).latest()

@@ -174,8 +174,8 @@ class OnLosses(BuiltIn):
             stretch.results.setdefault(row.name, []).append(row.mode_step)
 
     def _last_points(self, apart: bool) -> Iterator[Loss]:
-        """The evaluations that are still open. With `apart`, if there were none before them, each
-        of their steps is a point."""
+        """Ends the evaluations that are still open. With `apart`, and if no evaluation came
+        before, each of their steps is a point of its own."""
         left, self._open = self._open, {}
         for evaluation in (one for stretch in left.values() for one in stretch.evaluations()):
             yield from evaluation if apart and self._is_first else [pooled(evaluation)]

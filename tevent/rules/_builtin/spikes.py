@@ -111,10 +111,8 @@ class LossSpike(_Spike, OnLosses):
     _JUDGES_NONFINITE = True
 
     def _caveat(self) -> str | None:
-        longest: dict[str, int] = defaultdict(int)
-        for (name, *_), baseline in self._baselines.items():
-            longest[name] = max(longest[name], baseline.added)
-        short = [name for name, added in longest.items() if added <= self.warmup]
+        judged = {key[0] for key, past in self._baselines.items() if past.added > self.warmup}
+        short = list(dict.fromkeys(name for name, *_ in self._baselines if name not in judged))
         if not short or self._ledger.firing_steps:
             return None
         return f"too few values of {some(short, 1)} were saved to judge"

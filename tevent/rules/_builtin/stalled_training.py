@@ -45,6 +45,7 @@ class StalledTrainingRule(BuiltIn):
         self._since = time.time()
         self._last_step, self._last_time, self._last_attempt = -1, math.nan, -1
         self._told_of: float | None = None
+        """When the silence began that last fired, so that it does not fire again as it ends."""
 
     def _judge(self, rows: Rows) -> None:
         if len(rows):
