@@ -32,7 +32,8 @@ class SMDebugError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses have their own signatures, so unpickling must not call __init__.
-        return type(self).__new__, (type(self),), {**vars(self), "args": self.args}
+        base = OSError if isinstance(self, OSError) else Exception  # they differ in memory layout
+        return base.__new__, (type(self),), {**vars(self), "args": self.args}
 
 
 def _at(step: int, mode: ModeKeys) -> str:

@@ -81,6 +81,7 @@ def test_a_missing_framework_names_its_extra(run_python, adapter, package):
         exceptions.NoMoreData(step=3, mode=ModeKeys.EVAL, last_step=1),
         exceptions.RuleEvaluationConditionMet("Rule", step=3),
         exceptions.RunNotFound("nothing here"),
+        exceptions.StoreUnavailable("no such bucket"),
         exceptions.MissingCollectionFiles(),
     ],
     ids=lambda error: type(error).__name__,
