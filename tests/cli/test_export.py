@@ -143,12 +143,12 @@ def test_a_name_that_no_zip_file_can_hold(out_dir):
 
 
 def test_only_the_exported_step_of_each_tensor_is_indexed(run, monkeypatch):
-    indexed, extend = set(), Positions.extend
+    indexed, numbers = set(), Positions._numbers
 
     def watched(positions, table):
         indexed.update(table["step"].to_pylist())
-        extend(positions, table)
+        return numbers(positions, table)
 
-    monkeypatch.setattr(Positions, "extend", watched)
+    monkeypatch.setattr(Positions, "_numbers", watched)
     assert json_of("export", run, "--mode", "eval", "--step", 0)["tensors"]
     assert indexed == {390}

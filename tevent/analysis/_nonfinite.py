@@ -135,8 +135,8 @@ def examine(trial: Trial, ignore: Patterns = None) -> Examination:
     run, is_chosen = run_of(trial).refresh(), chooser(ignore=ignore)
     captures = Captures(run, _COLUMNS)
     found = Examination(captures=tuple(captures.made))
-    for stretch in run.between_seams():
-        _examine_stretch(found, run, captures, is_chosen, stretch)
+    for start, end in itertools.pairwise([0, *run.seams(), math.inf]):
+        _examine_stretch(found, run, captures, is_chosen, (start, end - 1))
         if found.first:
             break
     return found

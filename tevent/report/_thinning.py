@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from tevent.report._catalog import Catalog
 from tevent.trials._fold import NEVER, Fold
-from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
-from tevent.trials._rows import NONFINITE_COUNTS, Rows, rank_order
+from tevent.trials._rows import NONFINITE_COUNTS, Integers, Rows, rank_order
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
 _SERIES_BYTES = 90  # of JSON, besides its name

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tevent.config._modes import ModeKeys
 from tevent.trials import _descriptions
 from tevent.trials._overview import TensorOverview, history, run_facts, survey, tensors_line
 from tevent.trials._run import Run, Subset
@@ -37,7 +36,7 @@ def trial_html(run: Run, run_name: str) -> str:
 def tensor_html(run: Run, run_name: str, name: str) -> str:
     subset = Subset([name])
     title = f"<b>Tensor {_text(name)}</b> of {_text(run_name)}"
-    if not (steps := run.positions(name).answers(ModeKeys.GLOBAL)[0].tolist()):
+    if not (steps := run.positions(name, subset.mode).steps()[0].tolist()):
         return f"<div>{title}: a restart has abandoned all of its steps</div>"
     (overview,) = survey(run, subset, cells=240)
     latest, trend = overview.latest, overview.trend

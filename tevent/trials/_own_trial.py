@@ -32,15 +32,14 @@ class OwnTrial(Trial):
 
     def __init__(self, writer: RunWriter, stop: Callable[[str], None]) -> None:
         location, storage_options = writer.folder.address
-        self._name_after(writer.folder, None, location)
-        self._options = {"storage_options": storage_options}
         self.recent: RecentReader | None = RecentReader(writer)
-        self._show(_OwnRun(self.recent, writer, stop))
+        run = _OwnRun(self.recent, writer, stop)
+        self._attach(run, None, location, {"storage_options": storage_options})
 
     def release(self) -> None:
         """Lets go of the writer and of the rows in memory."""
         self.recent = None
-        self._show(Run(RunReader(self._run.reader.folder)))
+        self._run = Run(RunReader(self._run.reader.folder))
 
     def open_stored(self) -> Trial:
         """A new trial of what all the workers have stored."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,9 @@ from numpy.typing import NDArray
 from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
 from tevent._core.scan import COUNTS, summarize
 from tevent._store.write.imported import UNKNOWN_DTYPE
-from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ALLOWED_NORMS, ALLOWED_REDUCTIONS
 from tevent.config._spelling import did_you_mean
-from tevent.exceptions import SMDebugValueError, TensorUnavailableForStep
+from tevent.exceptions import SMDebugValueError
 
 Floats = NDArray[np.float64]
 
@@ -61,34 +58,15 @@ def is_imported(dtype: str) -> bool:
     return dtype == UNKNOWN_DTYPE
 
 
-def from_imported(
-    name: str,
-    extra: Iterable[tuple[str, float | None]] | None,
-    tensor_name: str,
-    step: int,
-    mode: ModeKeys,
-) -> np.float64:
-    """The reduction as smdebug saved it in such a row's `extra`."""
-    saved = dict(extra or ())
-    if name not in saved:
-        error = TensorUnavailableForStep(tensor_name, step, mode, has_reductions=bool(saved))
-        error.args = (
-            f"{name} of {tensor_name!r} at step {step} of mode {mode.name} is not known: smdebug "
-            f"saved only its {', '.join(saved) or 'shape'}",
-        )
-        raise error
-    value = saved[name]
-    return np.float64(math.nan if value is None else value)
-
-
 def from_columns(name: str, columns: Any, integers: Any) -> Floats:
-    """`columns` gives arrays or single values by name, with NaN for null.
-    `integers` marks the rows of an
-    integer dtype. A reduction that has no value for an empty tensor gives NaN."""
+    """A reduction from stored statistics. One that an empty tensor does not have is NaN.
+
+    `columns` gives arrays or single values by name, with NaN or None for null. `integers` marks the
+    rows of an integer dtype.
+    """
     statistic = _STATISTIC.get(name, name)
     result = np.asarray(columns[statistic], np.float64)
     numel, nans, posinfs, neginfs = (np.asarray(columns[c]) for c in ("numel", *COUNTS[:3]))
-    no_finite = numel == nans + posinfs + neginfs
     high, low = posinfs > 0, neginfs > 0
     with np.errstate(all="ignore"):
         if name == "variance":
@@ -98,19 +76,15 @@ def from_columns(name: str, columns: Any, integers: Any) -> Floats:
         if name in TOTALS or statistic == "l2":
             result = np.where(numel == 0, 0.0, result)
 
-        if statistic == "min":
-            result = np.where(low, -np.inf, np.where(high & no_finite, np.inf, result))
-        elif statistic == "max":
-            result = np.where(high, np.inf, np.where(low & no_finite, -np.inf, result))
-        elif statistic == "mean":
-            infinite = np.where(high, np.inf, 0.0) + np.where(low, -np.inf, 0.0)
-            result = np.where(high | low, infinite, result)
-        elif statistic == "std":
-            result = np.where(high | low, np.nan, result)
-        elif statistic == "abs_min":
-            result = np.where((high | low) & no_finite, np.inf, result)
-        else:
-            result = np.where(high | low, np.inf, result)
+        if (infinite := high | low).any():
+            with_infinity: dict[str, Any] = {
+                "min": np.where(low, -np.inf, np.fmin(result, np.inf)),
+                "max": np.where(high, np.inf, np.fmax(result, -np.inf)),
+                "mean": np.where(high, np.inf, 0.0) + np.where(low, -np.inf, 0.0),
+                "std": np.nan,
+                "abs_min": np.fmin(result, np.inf),
+            }
+            result = np.where(infinite, with_infinity.get(statistic, np.inf), result)
     return np.where(nans > 0, np.nan, result)
 
 

@@ -24,6 +24,7 @@ from tevent.trials import _imported, _reductions, _shards
 
 Column = NDArray[Any]
 Mask = NDArray[np.bool_]
+Integers = NDArray[np.int64]
 
 # GLOBAL comes first, so that of two rows of one step, one in a real mode decides the step's mode.
 MODES = (ModeKeys.GLOBAL, ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)

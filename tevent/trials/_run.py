@@ -6,12 +6,11 @@ itself, so its answers agree with one another until `refresh` is called.
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -24,8 +23,8 @@ from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import RunNotFound
-from tevent.trials._index import Integers, NameIndex, Positions, StepIndex
-from tevent.trials._rows import Mask, Rows, Source, rank_order
+from tevent.trials._index import Index, NameIndex, Positions, StepIndex
+from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
 
 __all__ = [
@@ -42,6 +41,8 @@ __all__ = [
 
 Steps = tuple[float, float]
 """A range of global steps, with both ends included."""
+
+_I = TypeVar("_I", bound=Index)
 
 WINDOW_ROWS = 1 << 18
 _RULES_COLUMNS = (
@@ -76,11 +77,9 @@ class Run:
         self.seams = reader.roster.seams
         self.source = Source(reader)
         """Numbers the names of the rows that `rows_at` gives."""
-        self.value = reader.value
-        """The kept values of a row that has the `VALUE_COLUMNS`."""
-        self.names = NameIndex(reader).names
-        self._steps = StepIndex(reader)
-        self._positions: dict[str, Positions] = {}
+        self._indexes: dict[tuple[object, ...], Index] = {}
+        self._indexed_for = self.generation, len(self.writers)
+        self._held: set[tuple[str, int]] = set()  # names that were found, and in which generation
         self._last_rows: tuple[object, Rows] | None = None
 
     def refresh(self, force: bool = False) -> Run:
@@ -90,6 +89,15 @@ class Run:
             if not self.reader.roster.heads:
                 raise RunNotFound(f"the run at {self.url} has been deleted")
         return self
+
+    def _index(self, kind: type[_I], *arguments: object) -> _I:
+        """The index of that class and those arguments, brought up to the snapshot."""
+        if (version := (self.generation, len(self.writers))) != self._indexed_for:
+            self._indexes, self._indexed_for = {}, version
+        if (key := (kind, *arguments)) not in self._indexes:
+            self._indexes[key] = kind(self.reader, *arguments)
+        self._indexes[key].update()
+        return cast(_I, self._indexes[key])
 
     # Writers
 
@@ -148,7 +156,7 @@ class Run:
 
     @property
     def steps(self) -> StepIndex:
-        return self._steps.update()
+        return self._index(StepIndex)
 
     def saved_steps(self, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
         """The steps of that mode that hold a row, whether they have ended or not."""
@@ -174,10 +182,6 @@ class Run:
         if self.status != RUNNING or (complete > step).any():
             return StepState.UNAVAILABLE
         return StepState.NOT_YET_AVAILABLE
-
-    def between_seams(self) -> list[Steps]:
-        edges = [0, *self.seams(), math.inf]
-        return [(first, end - 1) for first, end in itertools.pairwise(edges)]
 
     def first_open_step(self) -> float:
         """The first step that some current worker has yet to end."""
@@ -239,11 +243,18 @@ class Run:
         rows = rows.sorted(rows["step"], *ranks, seqs)
         return rows.take(np.isin(rows["step"], steps))
 
-    def positions(self, name: str) -> Positions:
-        """For looking up single rows of one tensor."""
-        if name not in self._positions:
-            self._positions[name] = Positions(self.reader, name)
-        return self._positions[name].update()
+    def names(self) -> set[str]:
+        return self._index(NameIndex).names
+
+    def holds(self, name: str) -> bool:
+        """Whether a row has this name. Unlike `names`, it reads no further than the first."""
+        if (name, self.generation) not in self._held and self.reader.holds(name):
+            self._held.add((name, self.generation))
+        return (name, self.generation) in self._held
+
+    def positions(self, name: str, mode: ModeKeys, worker: str | None = None) -> Positions:
+        """An index for looking up single rows of one tensor."""
+        return self._index(Positions, name, mode, worker)
 
     def lost_rows(self, thorough: bool = False) -> list[str]:
         """A sentence for each thing that was dropped, is missing or could not be read.

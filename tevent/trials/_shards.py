@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tevent.exceptions import DamagedRunError
 from tevent.trials._reductions import COUNT_COLUMNS, Floats
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
 
 MERGED_COLUMNS = (
     *COUNT_COLUMNS,
@@ -24,18 +24,18 @@ MERGED_COLUMNS = (
 )
 
 
-def covering(shards: Sequence[Row | None], numels: Sequence[int]) -> list[int] | None:
-    """Given each worker's `shard` and `numel` for one tensor, the indices of the rows that hold
-    each element once, or None if some are missing. Rows with equal offsets are replicas."""
-    first = next(index for index, shard in enumerate(shards) if shard)
-    shape = (shards[first] or {})["global_shape"]
-    parts: dict[tuple[int, ...], int] = {}
-    for index, shard in enumerate(shards):
-        if shard and numels[index] and shard["global_shape"] == shape:
-            parts.setdefault(tuple(shard["offsets"]), index)
-    if sum(numels[index] for index in parts.values()) != math.prod(shape):
-        return None
-    return list(parts.values()) or [first]
+def covering(rows: Sequence[Row]) -> list[Row]:
+    """Of each worker's row of one tensor, those that hold each element once. If some elements are
+    missing, the list is empty. Rows with equal offsets are replicas."""
+    shards = [row for row in rows if row["shard"]]
+    shape = shards[0]["shard"]["global_shape"]
+    parts: dict[tuple[int, ...], Row] = {}
+    for row in shards:
+        if row["numel"] and row["shard"]["global_shape"] == shape:
+            parts.setdefault(tuple(row["shard"]["offsets"]), row)
+    if sum(part["numel"] for part in parts.values()) != math.prod(shape):
+        return []
+    return list(parts.values()) or shards[:1]
 
 
 def merged(columns: Mapping[str, Any], group: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
@@ -72,16 +72,15 @@ def merged_row(parts: Sequence[Row]) -> dict[str, Any]:
     return {name: column[0] for name, column in whole.items()}
 
 
-def merged_extra(name: str, parts: Sequence[Row]) -> float | None:
-    """A reduction in the parts' `extra`. None if one lacks it, or if it takes the values."""
+def merged_extra(name: str, parts: Sequence[Row]) -> dict[str, float]:
+    """The whole tensor's `extra`, with that one reduction. It is empty if a part lacks the
+    reduction, and for a median, which takes the values."""
     saved = [dict(part["extra"] or ()) for part in parts]
     if name.endswith("median") or not all(name in extra for extra in saved):
-        return None
+        return {}
     values = [math.nan if extra[name] is None else extra[name] for extra in saved]
-    if name.endswith("prod"):
-        return float(math.prod(values))
-    if any(map(math.isnan, values)):
-        return math.nan
+    if name.endswith("prod") or any(map(math.isnan, values)):  # the product keeps a NaN
+        return {name: math.prod(values)}
     squared = name == "abs_variance"
     of_magnitudes = [
         {**part, "min": part["abs_min"], "max": part["abs_max"], "mean": part["abs_mean"]}
@@ -89,7 +88,7 @@ def merged_extra(name: str, parts: Sequence[Row]) -> float | None:
         for part, value in zip(parts, values, strict=True)
     ]
     std = float(merged_row(of_magnitudes)["std"])
-    return std * std if squared else std
+    return {name: std * std if squared else std}
 
 
 def assembled(parts: Sequence[Row], read: Callable[[Row], NDArray[Any]]) -> NDArray[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -24,9 +23,10 @@ from tevent.exceptions import (
     TensorUnavailableForStep,
 )
 from tevent.trials import _reductions, _shards
-from tevent.trials._index import Integers, Positions
+from tevent.trials._index import Position
 from tevent.trials._notebook import tensor_html
 from tevent.trials._reductions import COUNT_COLUMNS, Floats
+from tevent.trials._rows import Integers
 from tevent.trials._run import Run, StepState, Subset
 from tevent.trials._series import answering_rows
 
@@ -79,10 +79,9 @@ class Tensor:
             >>> trial.tensor("scalar/loss").steps(tevent.modes.EVAL)
             [0]
         """
-        positions = self._run.refresh().positions(self.name)
-        steps, rows = positions.answers(checked_mode(mode))
+        steps, global_steps = self._run.refresh().positions(self.name, checked_mode(mode)).steps()
         if not show_incomplete_steps:
-            steps = steps[self._run.are_complete(positions.step[rows])]
+            steps = steps[self._run.are_complete(global_steps)]
         return list(steps.tolist())
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
@@ -114,11 +113,9 @@ class Tensor:
             >>> trial.tensor("weight").workers(0)
             ['worker_0']
         """
-        positions = self._run.refresh().positions(self.name)
-        row = positions.find(step_num, checked_mode(mode))
-        if row is None:
-            raise TensorUnavailableForStep(self.name, step_num, mode)
-        return list(positions.peers(row))
+        if position := self._run.refresh().positions(self.name, checked_mode(mode)).find(step_num):
+            return list(self._peers(position))
+        raise TensorUnavailableForStep(self.name, step_num, mode)
 
     def value(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -156,10 +153,9 @@ class Tensor:
             >>> trial.tensor("weight").values()[4].tolist()
             [4.0, -8.0]
         """
-        positions = self._run.refresh().positions(self.name)
-        check_worker(self._run, worker)
-        steps, rows = positions.answers(checked_mode(mode), worker)
-        complete = steps[self._run.are_complete(positions.step[rows])]
+        check_worker(self._run.refresh(), worker)
+        steps, global_steps = self._run.positions(self.name, checked_mode(mode), worker).steps()
+        complete = steps[self._run.are_complete(global_steps)]
         return {step: self._value(step, mode, worker) for step in complete.tolist()}
 
     def shape(
@@ -180,8 +176,8 @@ class Tensor:
             (2,)
         """
         self._run.refresh()
-        positions, at = self._find(step_num, mode, worker, ShapeUnavailableForStep)
-        row = positions.read(at, ["shape", "shard"])
+        position = self._find(step_num, mode, worker, ShapeUnavailableForStep)
+        row = self._read(position, ["shape", "shard"])
         if row["shard"] and worker is None:
             return tuple(row["shard"]["global_shape"])
         if row["shape"] == [-1]:  # imported from smdebug, which did not save it
@@ -233,13 +229,9 @@ class Tensor:
             {}
         """
         self._run.refresh()
-        positions, at = self._find(step_num, mode, worker)
-        return {
-            (name.removeprefix("abs_"), name.startswith("abs_")): self.reduction_value(
-                step_num, name, mode, worker
-            )
-            for name in positions.read(at, ["reductions"])["reductions"]
-        }
+        names = self._read(self._find(step_num, mode, worker), ["reductions"])["reductions"]
+        values = {name: self._reduction(step_num, name, mode, worker) for name in names}
+        return {(n.removeprefix("abs_"), n.startswith("abs_")): x for n, x in values.items()}
 
     def series(
         self, reduction_name: str = "mean", mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -267,9 +259,8 @@ class Tensor:
         steps, (values, known) = rows[subset.step_column], rows.reduction(name)
         self._refuse_strings(name != "numel" and "string" in rows.distinct("dtype"))
         if name not in COUNT_COLUMNS:  # the rest may come from kept values, or else raises
-            values[~known] = [
-                self._reduction(s, name, mode, worker) for s in steps[~known].tolist()
-            ]
+            for at in np.flatnonzero(~known):
+                values[at] = self._reduction(int(steps[at]), name, mode, worker)
         return steps, values
 
     def step(self, *args: object, **kwargs: object) -> NoReturn:
@@ -289,50 +280,56 @@ class Tensor:
             raise SMDebugTypeError(f"{self.name!r} holds strings, which have no statistics")
 
     def _value(self, step: int, mode: ModeKeys, worker: str | None) -> NDArray[Any]:
-        parts, read = self._parts(step, mode, worker, VALUE_COLUMNS), self._run.value
+        parts, read = self._parts(step, mode, worker, VALUE_COLUMNS), self._run.reader.value
         if not all(map(has_value, parts)):
             raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
         return _shards.assembled(parts, read) if parts[0].get("shard") else read(parts[0])
 
     def _reduction(self, step: int, name: str, mode: ModeKeys, worker: str | None) -> np.float64:
-        columns, of_shards = _reductions.columns_for(name), ["extra", *_shards.MERGED_COLUMNS]
-        row, *_ = parts = self._parts(step, mode, worker, columns, of_shards)
+        row, *_ = parts = self._parts(step, mode, worker, _reductions.columns_for(name))
         self._refuse_strings(row["dtype"] == "string")
         if _reductions.is_imported(row["dtype"]):
-            extra = self._parts(step, mode, worker, ["extra"])[0]["extra"]
-            return _reductions.from_imported(name, extra, self.name, step, mode)
+            return self._imported_reduction(step, name, mode, worker)
         if name not in EXTRA_REDUCTIONS:
             integers = _reductions.is_integer_dtype(row["dtype"])
             whole = _shards.merged_row(parts) if row.get("shard") else row
             return np.float64(_reductions.from_columns(name, whole, integers))
-        result = None
-        if row.get("shard"):
-            result = _shards.merged_extra(name, parts)
-        elif name in (extra := dict(row["extra"] or ())):
-            result = math.nan if extra[name] is None else extra[name]
-        if result is None:
-            result = extra_reductions(self._value(step, mode, worker), [name])[name]
-        return np.float64(result)
+        saved = _shards.merged_extra(name, parts) if row.get("shard") else dict(row["extra"] or ())
+        if name not in saved:
+            saved = extra_reductions(self._value(step, mode, worker), [name])
+        return np.float64(saved[name])  # which makes NaN of a null
+
+    def _imported_reduction(
+        self, step: int, name: str, mode: ModeKeys, worker: str | None
+    ) -> np.float64:
+        saved = dict(self._read(self._find(step, mode, worker), ["extra"])["extra"] or ())
+        if name in saved:
+            return np.float64(saved[name])
+        error = TensorUnavailableForStep(self.name, step, mode, has_reductions=bool(saved))
+        error.args = (
+            f"{name} of {self.name!r} at step {step} of mode {mode.name} is not known: smdebug "
+            f"saved only its {', '.join(saved) or 'shape'}",
+        )
+        raise error
 
     def _parts(
-        self,
-        step: int,
-        mode: ModeKeys,
-        worker: str | None,
-        columns: Sequence[str],
-        shard_columns: Sequence[str] = ("numel",),
+        self, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]
     ) -> list[dict[str, Any]]:
-        """The row that answers at a step, or the shards that do together. Only shards to be
-        joined have a `shard` that is set, and only they have the `shard_columns`."""
-        positions, at = self._find(step, mode, worker)
+        """The one row that answers at a step, or the shards that answer together.
+
+        Only such shards have a `shard` that is set. They also have the `MERGED_COLUMNS`, unless
+        their values are asked for.
+        """
+        position = self._find(step, mode, worker)
         joins = worker is None and self._run.may_be_sharded()
-        row = positions.read(at, [*columns, "shard"] if joins else columns)
+        row = self._read(position, [*columns, "shard"] if joins else columns)
         if not row.get("shard"):
             return [row]
-        columns = list({*columns, *shard_columns, "shard"})
-        rows = [positions.read(peer, columns) for peer in positions.peers(at).values()]
-        if covering := _shards.covering([r["shard"] for r in rows], [r["numel"] for r in rows]):
-            return [rows[index] for index in covering]
+        more = () if "data" in columns else _shards.MERGED_COLUMNS
+        columns = list({*columns, *more, "shard"})
+        rows = [self._read(peer, columns) for peer in self._peers(position).values()]
+        if parts := _shards.covering(rows):
+            return parts
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
         raise ShardsMissing(self.name, step, mode)
@@ -343,20 +340,28 @@ class Tensor:
         mode: ModeKeys,
         worker: str | None,
         absent: Callable[[str, int, ModeKeys], Exception] = TensorUnavailableForStep,
-    ) -> tuple[Positions, int]:
+    ) -> Position:
         """The row that answers at a step, or the error that says why there is none."""
         if not isinstance(step, int | np.integer):
             raise SMDebugTypeError(f"a step is a whole number, not {step!r}")
-        positions = self._run.positions(self.name)
-        if (row := positions.find(step, checked_mode(mode), worker)) is not None:
-            return positions, row
-        if worker is not None and (row := positions.find(step, mode)) is not None:
-            raise InvalidWorker(worker, did_you_mean(worker, list(positions.peers(row))))
+        if position := self._run.positions(self.name, checked_mode(mode), worker).find(step):
+            return position
+        if worker is not None and (position := self._run.positions(self.name, mode).find(step)):
+            raise InvalidWorker(worker, did_you_mean(worker, list(self._peers(position))))
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
         if step in self._run.steps.of_mode(mode)[0]:  # whether it ended, or a crash cut it short
             raise absent(self.name, step, mode)
         raise StepUnavailable(step, mode)
+
+    def _peers(self, position: Position) -> dict[str, Position]:
+        """The last row of each worker at the step of this row, in alphabetical order."""
+        run = self._run
+        found = {w: run.positions(self.name, GLOBAL, w).find(position.step) for w in run.workers()}
+        return {worker: peer for worker, peer in found.items() if peer}
+
+    def _read(self, position: Position, columns: Sequence[str]) -> dict[str, Any]:
+        return self._run.reader.row(position.writer, position.seq, self.name, columns)
 
 
 def check_worker(run: Run, worker: str | None) -> None:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tevent.trials._fold import Fold
-from tevent.trials._index import Integers
 from tevent.trials._reductions import Floats
-from tevent.trials._rows import Mask
+from tevent.trials._rows import Integers, Mask
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = "_.-:=+*#"

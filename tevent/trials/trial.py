@@ -48,9 +48,7 @@ from tevent.trials._tensor import GLOBAL, Tensor, check_worker
 def step_list(steps: int | Iterable[int]) -> list[int]:
     """`steps`, which may be one step or several, as a list of Python's integers."""
     try:
-        return [
-            operator.index(step) for step in (steps if isinstance(steps, Iterable) else [steps])
-        ]
+        return list(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
     except TypeError:
         raise SMDebugTypeError(f"steps are whole numbers, not {steps!r}") from None
 
@@ -117,25 +115,19 @@ class Trial:
         timeout: float | None = OPEN_TIMEOUT,
     ) -> None:
         folder = RunFolder(dirname, storage_options)
-        self._name_after(folder, name, dirname)
-        self._options: dict[str, Any] = {
-            "range_steps": range_steps,
-            "storage_options": storage_options,
-        }
         begin, end = range_steps or (None, None)
         reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
         with folder.patience(timeout):
             wait_for_run(reader, timeout)
-        self._show(Run(reader))
+        options = {"range_steps": range_steps, "storage_options": storage_options}
+        self._attach(Run(reader), name, dirname, options)
 
-    def _name_after(self, folder: RunFolder, name: str | None, path: Location) -> None:
+    def _attach(self, run: Run, name: str | None, path: Location, options: dict[str, Any]) -> None:
+        """`options` are those that open the same trial again."""
         self.path = os.fspath(path)
-        self.name = folder.root.rpartition("/")[2] if name is None else name
-
-    def _show(self, run: Run) -> None:
-        self._run = run
+        self.name = run.reader.folder.root.rpartition("/")[2] if name is None else name
+        self._run, self._options = run, options
         self._tensors: dict[str, Tensor] = {}
-        self._found: dict[str, int] = {}  # the run's generation in which each name was seen
 
     def __repr__(self) -> str:
         return f"<Trial {self.name!r} at {self._run.url!r}: {self._run.status}>"
@@ -245,10 +237,7 @@ class Trial:
         """
         if not isinstance(tname, str):
             raise SMDebugTypeError(f"a tensor's name must be a string, not {tname!r}")
-        run = self._run.refresh()
-        if self._found.get(tname) != run.generation and run.reader.holds(tname):
-            self._found[tname] = run.generation
-        return self._found.get(tname) == run.generation
+        return self._run.refresh().holds(tname)
 
     def tensor_names(
         self,
@@ -280,7 +269,7 @@ class Trial:
         if step is None:
             pieces = Subset(mode=mode).scan(run, ["name"])
         else:
-            saved = self._global_step(mode, step)
+            saved = self.global_step(mode, step)
             pieces = run.scan(["name"], steps=(0, -1) if saved is None else (saved, saved))
         names = {name for rows in pieces for name in rows.distinct("name")}
         return self._matching(names, regex, collection)
@@ -498,7 +487,7 @@ class Trial:
             >>> trial.mode_modestep(4) == (tevent.modes.EVAL, 0)
             True
         """
-        return self._run.refresh().steps.position(global_step) or (None, None)
+        return self._run.refresh().steps.mode_and_step(global_step)
 
     def mode(self, global_step: int) -> ModeKeys | None:
         """The mode of a step, or None if it was not saved.
@@ -535,15 +524,10 @@ class Trial:
             >>> trial.global_step(tevent.modes.EVAL, 0)
             4
         """
-        self._run.refresh()
-        return self._global_step(checked_mode(mode), mode_step)
-
-    def _global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
-        if mode is GLOBAL:
+        if checked_mode(mode) is GLOBAL:
             return mode_step
-        steps, global_steps = self._run.steps.of_mode(mode)
-        matching = global_steps[steps == mode_step]
-        return int(matching[-1]) if len(matching) else None
+        steps, global_steps = self._run.refresh().steps.of_mode(mode)
+        return max(global_steps[steps == mode_step].tolist(), default=None)
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
         """Whether a step can be read now, never, or perhaps later.
