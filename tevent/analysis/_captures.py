@@ -10,9 +10,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from tevent.analysis._names import layer_of
+from tevent.trials._rows import Rows, Source
 from tevent.trials._run import CAPTURE, Run
 
 _CAUSE, _OFFENDER = f"{CAPTURE}/cause", f"{CAPTURE}/offender"
@@ -36,14 +35,14 @@ class Capture:
 
 
 class Captures:
-    """`columns` are those that `offenders` will have. They include `name`, `kind` and `step`."""
+    """A run's captures. The `offenders` get the `columns`, which include name, kind and step."""
 
     def __init__(self, run: Run, columns: Sequence[str]) -> None:
         self.made: list[Capture] = []
         self.uncounted: list[Capture] = []
-        """Those whose tensor has no row at all, as on a GPU."""
-        self.offenders: list[tuple[int, pa.Table]] = []
-        """The step and the row of each captured tensor that was not saved, under its own name."""
+        """The captures whose tensor has no row at all, as on a GPU."""
+        self.offenders: list[Rows] = []
+        """The row of each captured tensor that was not saved, under its own name."""
         causes = run.read(["step", "worker", "writer", "seq", "name", "digest"], [_CAUSE])
         for at, stored_at in enumerate(causes["step"].tolist()):
             said = {} if (cause := causes.value(at)) is None else json.loads(cause.item())
@@ -59,7 +58,7 @@ class Captures:
                 kind = "loss" if "loss" in tensor.lower() else "output"
                 row = kept.arrow().slice(0, 1).drop_columns(["name", "kind"])
                 row = row.append_column("name", [[tensor]]).append_column("kind", [[kind]])
-                self.offenders.append((int(kept["step"][0]), row))
+                self.offenders.append(Source(run.reader).rows_of(row))
             else:
                 self.uncounted.append(self.made[-1])
         self.made.sort(key=lambda capture: (capture.step, capture.worker))

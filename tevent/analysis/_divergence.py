@@ -9,13 +9,12 @@ from numbers import Real
 
 import numpy as np
 
-from tevent.analysis._names import Patterns, chooser
 from tevent.analysis._order import ORDER_COLUMNS, by_worker, earliest
-from tevent.analysis._pairs import COMPARED_COLUMNS, Tolerance, differences, have_digests, paired
+from tevent.analysis._pairs import COMPARED_COLUMNS, differences, have_digests, paired
 from tevent.exceptions import DamagedRunError, SMDebugValueError, TeventWarning
 from tevent.trials import Trial
 from tevent.trials._rows import NONFINITE_COUNTS, Mask, Rows
-from tevent.trials._run import step_windows
+from tevent.trials._run import Patterns, chooser, step_windows
 from tevent.trials.trial import run_of
 
 _COLUMNS = (*ORDER_COLUMNS, *COMPARED_COLUMNS)
@@ -165,7 +164,7 @@ def compare_runs(
     """
     tolerance = None
     if rtol is not None or atol is not None:
-        tolerance = Tolerance(_checked_tolerance("rtol", rtol), _checked_tolerance("atol", atol))
+        tolerance = _checked_tolerance("rtol", rtol), _checked_tolerance("atol", atol)
     is_chosen = chooser(regex, ignore)
     runs = run_of(a).refresh(), run_of(b).refresh()
     found = Comparison()

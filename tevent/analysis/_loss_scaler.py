@@ -7,8 +7,8 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,11 +27,8 @@ INFINITE_GRADIENT = 8
 OUTCOME = 16  # a loss or gradient that the model computed, finite or not
 
 
-class StepFlags(defaultdict[int, int]):
-    """The flags above, by step."""
-
-    def __init__(self) -> None:
-        super().__init__(int)
+class StepFlags(Counter[int]):
+    """The flags above, by step. A step that was never added has none."""
 
     def add(self, rows: Rows, fault: Mask, gradient: Mask, bad: Mask, infinite: Mask) -> None:
         """Each mask marks the rows that set the flag of that name."""
@@ -88,7 +85,7 @@ class LossScaler:
         return len(self.skips) >= PERSISTENT and self._scale < 1
 
     def is_stuck(self) -> bool:
-        """Fewer skips than this may be an ordinary search for the right scale."""
+        """Whether it has skipped more updates than a search for the right scale explains."""
         return self.has_collapsed() or len(self.skips) >= 2 * LONGEST_BACKOFF
 
     def await_recovery(self, step: int, flags: int) -> list[int]:
@@ -123,17 +120,16 @@ class LossScaler:
         return []
 
 
-@dataclass
-class FirstFault:
-    step: int | None = None
-    remark: str = ""
-    """Why its gradients are no mere overflow."""
-    overflows: list[int] = field(default_factory=list)
+class FirstFault(NamedTuple):
+    step: int | None
+    remark: str
+    """Why the step's gradients are no mere overflow."""
+    overflows: list[int]
     """The steps before it whose non-finite gradients are not blamed."""
 
 
 def first_fault(flags: StepFlags, scaler_rows: Rows, suspected: bool) -> FirstFault:
-    """With hindsight, so a fault is dated to the first of the overflows that led to it."""
+    """Judges with hindsight, so a fault is dated to the first of the overflows that led to it."""
     scaler = LossScaler(suspected)
     fault = min((step for step in flags if flags[step] & FAULT), default=None)
     steps = sorted(s for s in {*flags, *scaler.read(scaler_rows)} if fault is None or s < fault)

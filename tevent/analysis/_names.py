@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from tevent.config._naming import HAND_SAVED_KINDS
-from tevent.config._patterns import checked_patterns
-
-Patterns = str | Iterable[str] | None
 
 LAYER_KINDS = ("input", "output", "loss")
 LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
 
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
-
-
-def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
-    """A test of whether a name matches one of `regex`, if that is given, and none of `ignore`."""
-    wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
-    unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
-    return functools.cache(
-        lambda name: (
-            any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
-        )
-    )
 
 
 def layer_of(name: str) -> str | None:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tevent.analysis._captures import Capture, Captures
 from tevent.analysis._loss_scaler import PERSISTENT, STUCK, LossScaler, first_fault
 from tevent.analysis._masks import is_gradient
-from tevent.analysis._names import LOSS_SCALE, STEP_SKIPPED, Patterns, chooser
+from tevent.analysis._names import LOSS_SCALE, STEP_SKIPPED
 from tevent.analysis._order import ORDER_COLUMNS, Row, by_worker, earliest
 from tevent.analysis._origins import Suspect
 from tevent.analysis._survey import SURVEYED_COLUMNS, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.trials import Trial, _descriptions
-from tevent.trials._rows import NONFINITE_COUNTS, Rows, Source
-from tevent.trials._run import Run, Steps
+from tevent.trials._rows import NONFINITE_COUNTS, Rows
+from tevent.trials._run import Patterns, chooser
 from tevent.trials.trial import run_of
 
 _ROW_FIELDS = ("step", "name", "worker", "kind", "mode", "mode_step", "numel", *NONFINITE_COUNTS)
@@ -135,42 +134,34 @@ def examine(trial: Trial, ignore: Patterns = None) -> Examination:
     run, is_chosen = run_of(trial).refresh(), chooser(ignore=ignore)
     captures = Captures(run, _COLUMNS)
     found = Examination(captures=tuple(captures.made))
+    scaler_names = list(filter(is_chosen, (STEP_SKIPPED, LOSS_SCALE)))
     for start, end in itertools.pairwise([0, *run.seams(), math.inf]):
-        _examine_stretch(found, run, captures, is_chosen, (start, end - 1))
+        stretch = start, end - 1
+        scaler_rows = run.read(["step", "name", "max"], scaler_names, stretch)
+        # Most runs hold nothing non-finite, and three columns are enough to show that.
+        pieces = run.scan(NONFINITE_COUNTS, steps=stretch)
+        if any(rows.nonfinite().any() or not rows["counted"].all() for rows in pieces):
+            unsaved = [row for row in captures.offenders if start <= row["step"][0] < end]
+            _judge(found, Survey(run, unsaved, is_chosen, stretch), scaler_rows)
+
+        before = found.first.step if found.first else end
+        found.unrecorded += tuple(
+            f"{made.tensor} held NaN or Inf at step {made.step}, at which it was not recorded."
+            for made in captures.uncounted
+            if start <= made.step < before and is_chosen(made.tensor or "")
+        )
+        _note_last_skips(found, scaler_rows, before)
         if found.first:
             break
     return found
 
 
-def _examine_stretch(
-    found: Examination,
-    run: Run,
-    captures: Captures,
-    is_chosen: Callable[[str], bool],
-    stretch: Steps,
-) -> None:
-    start, last = stretch
-    scaler_names = list(filter(is_chosen, (STEP_SKIPPED, LOSS_SCALE)))
-    scaler_rows = run.read(["step", "name", "max"], scaler_names, stretch)
-    # Most runs hold nothing non-finite, and three columns are enough to show that.
-    pieces = run.scan(NONFINITE_COUNTS, steps=stretch)
-    if any(rows.nonfinite().any() or not rows["counted"].all() for rows in pieces):
-        unsaved = [
-            Source(run.reader).rows_of(r) for s, r in captures.offenders if start <= s <= last
-        ]
-        pieces = itertools.chain(run.scan(SURVEYED_COLUMNS, steps=stretch), unsaved)
-        _judge(found, Survey(run, pieces, is_chosen, stretch), scaler_rows, captures)
-
-    end = found.first.step if found.first else last + 1
-    found.unrecorded += tuple(
-        f"{capture.tensor} held NaN or Inf at step {capture.step}, at which it was not recorded."
-        for capture in captures.uncounted
-        if start <= capture.step < end and is_chosen(capture.tensor or "")
-    )
+def _note_last_skips(found: Examination, scaler_rows: Rows, before: float) -> None:
+    """Adds a sentence if the stretch ends in skipped updates that began before that step."""
     scaler = LossScaler()
     for step in scaler.read(scaler_rows):
         scaler.follow(step)
-    if len(skips := scaler.skips) < PERSISTENT or skips[0] >= end:
+    if len(skips := scaler.skips) < PERSISTENT or skips[0] >= before:
         return
     if scaler.is_stuck():
         began = f"That began at step {skips[0]}, whose non-finite gradients were not recorded."
@@ -182,7 +173,7 @@ def _examine_stretch(
         )
 
 
-def _judge(found: Examination, survey: Survey, scaler_rows: Rows, captures: Captures) -> None:
+def _judge(found: Examination, survey: Survey, scaler_rows: Rows) -> None:
     """Adds the stretch's first fault, if it has one, and what was passed over before it."""
     fault = first_fault(survey.flags, scaler_rows, survey.suggests_scaler)
     fault_step = math.inf if fault.step is None else fault.step
@@ -192,7 +183,7 @@ def _judge(found: Examination, survey: Survey, scaler_rows: Rows, captures: Capt
     found.overflow_steps += tuple(overflow for overflow in fault.overflows if overflow < step)
     found.uncounted_rows += survey.uncounted_rows
     if step < math.inf:
-        workers = _judged_rows(survey, captures, step, fault_step)
+        workers = _judged_rows(survey, step, fault_step)
         blamed = [row for rows in workers.values() for row in rows if row["blamed"]]
         # Gradients that the scaler threw away matter only if nothing else is wrong with the step.
         skipped = scaler_rows.named(STEP_SKIPPED)
@@ -217,11 +208,9 @@ def _judge(found: Examination, survey: Survey, scaler_rows: Rows, captures: Capt
     found.masks = tuple(sorted({*found.masks, *masked}))
 
 
-def _judged_rows(
-    survey: Survey, captures: Captures, step: float, fault_step: float
-) -> dict[str, list[Row]]:
+def _judged_rows(survey: Survey, step: float, fault_step: float) -> dict[str, list[Row]]:
     """The rows of one step by worker, each with its signs and whether it is `blamed`."""
-    unsaved = (row for at, row in captures.offenders if at == step)
+    unsaved = (row.arrow() for row in survey.unsaved if row["step"][0] == step)
     table = survey.run.read(_COLUMNS, steps=(step, step)).followed_by(*unsaved).without_captures()
     table = table.take(table.map("name", survey.is_chosen))
     workers = by_worker(table, _ROW_FIELDS, gradient=table.where(is_gradient), **vars(Signs(table)))

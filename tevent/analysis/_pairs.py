@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tevent.trials._rows import GLOBAL, NONFINITE_COUNTS, Mask, Rows
@@ -23,11 +21,6 @@ COMPARED_COLUMNS = (
     *("mode", "dtype", "shape", "shard", "digest", *NONFINITE_COUNTS, "zero_count"),
     *("abs_min", "abs_max", *_SCALES),
 )
-
-
-class Tolerance(NamedTuple):
-    relative: float
-    absolute: float
 
 
 def paired(both: Rows) -> tuple[Rows, Rows, Rows]:
@@ -58,8 +51,11 @@ def have_digests(left: Rows, right: Rows) -> Mask:
     return np.asarray((left["digest"] != 0) & (right["digest"] != 0))
 
 
-def differences(left: Rows, right: Rows, tolerance: Tolerance | None) -> dict[str, Mask]:
-    """For each column, the pairs that differ in it. The most telling column comes first."""
+def differences(left: Rows, right: Rows, tolerance: tuple[float, float] | None) -> dict[str, Mask]:
+    """For each column, the pairs that differ in it. The most telling column comes first.
+
+    `tolerance` is the relative one, then the absolute one.
+    """
 
     def unequal(column: str) -> Mask:
         """False where either is NaN, which stands for null."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -46,18 +47,20 @@ def _note_first_steps(firsts: dict[str, int], rows: Rows) -> None:
     """Lowers each name's entry to the first step at which these rows hold it."""
     fold, names = Fold(np.minimum, NEVER), rows.source.names
     fold.add(rows["name"], rows["step"])
-    lowest = fold.first(len(names))
-    for code in np.flatnonzero(lowest < NEVER).tolist():
-        firsts[names[code]] = min(int(lowest[code]), firsts.get(names[code], NEVER))
+    for code in np.flatnonzero(fold.results < NEVER).tolist():
+        firsts[names[code]] = min(int(fold.results[code]), firsts.get(names[code], NEVER))
 
 
 class Survey:
-    """Of the chosen names in one stretch between seams, from the step `start` to `last`."""
+    """What the chosen names held in one stretch between seams, from the step `start` to `last`.
+
+    `unsaved` are the rows of tensors that only a capture recorded.
+    """
 
     def __init__(
-        self, run: Run, pieces: Iterable[Rows], is_chosen: Callable[[str], bool], stretch: Steps
+        self, run: Run, unsaved: list[Rows], is_chosen: Callable[[str], bool], stretch: Steps
     ) -> None:
-        self.run, self.is_chosen = run, is_chosen
+        self.run, self.unsaved, self.is_chosen = run, unsaved, is_chosen
         self.start, self.last = stretch
         self.flags, self.masks = StepFlags(), Masks()
         self.suggests_scaler = False
@@ -65,7 +68,7 @@ class Survey:
         self.uncounted_rows = 0
         self._first_doubtful: dict[str, int] = {}
         self._first_plain: dict[str, int] = {}
-        for rows in pieces:
+        for rows in itertools.chain(run.scan(SURVEYED_COLUMNS, steps=stretch), unsaved):
             self._add(rows.take(rows.map("name", is_chosen)).without_captures())
         for name, onset in self.masks.first_masked.items():
             if self.was_plain(name, onset):

@@ -9,7 +9,7 @@ import numpy as np
 
 from tevent.config import _naming
 from tevent.trials._fold import NEVER, Fold
-from tevent.trials._rows import MODES, Column, Rows, Source
+from tevent.trials._rows import MODES, Rows, Source, rank_order
 from tevent.trials._run import Run
 
 
@@ -18,52 +18,52 @@ class Series:
     """The rows of one name in one mode, from every worker."""
 
     number: int
-    """What `Catalog.scan` gives for its rows."""
+    """The "series" column of its rows, as `Catalog.scan` gives them."""
     name: str
     mode: str
     kind: str
-    is_loss: bool
-    is_curve: bool
+    loss: bool
+    curve: bool
     rows: int
-    first_step: int
 
 
-def is_curve(name: str, kind: str) -> bool:
-    """Losses and scalars, which are few and get more detail."""
+def _is_curve(name: str, kind: str) -> bool:
+    """Losses and scalars are few, so they are drawn in more detail than other tensors."""
     return kind == "scalar" or _naming.is_loss(name, kind)
 
 
 class Catalog:
-    """The series to draw: the losses, and those whose names are chosen."""
+    """The series to draw, in order of execution: the losses, and those whose names are chosen."""
 
     def __init__(self, run: Run, is_chosen: Callable[[str], bool]) -> None:
         self._run, self._is_chosen, self._source = run, is_chosen, Source(run.reader)
         self.steps = {True: np.empty(0, np.int64), False: np.empty(0, np.int64)}
         """The steps that hold a curve (True), and those that hold another tensor."""
-        sizes, firsts = Fold(np.add, 0), Fold(np.minimum, NEVER)
-        for rows, numbers in self.scan([]):
-            sizes.add(numbers, 1)
-            firsts.add(numbers, rows["step"])
-            curves = rows.where(is_curve)
+        sizes, first_steps = Fold(np.add, 0), Fold(np.minimum, NEVER)
+        first_rows: dict[int, tuple[object, ...]] = {}
+        for rows in self.scan(["worker", "seq"]):
+            sizes.add(rows["series"], 1)
+            first_steps.add(rows["series"], rows["step"])
+            early = rows.take(rows["step"] == first_steps.results[rows["series"]])
+            for at, (number, step, seq) in enumerate(early.tuples("series", "step", "seq")):
+                place = step, rank_order(early.text("worker", at)), seq
+                first_rows[number] = min(place, first_rows.get(number, place))
             for curve, steps in self.steps.items():
-                self.steps[curve] = np.union1d(steps, rows["step"][curves == curve])
+                self.steps[curve] = np.union1d(steps, rows["step"][rows.where(_is_curve) == curve])
+        ordered = sorted(first_rows, key=first_rows.__getitem__)
+        self.series = [self._series(number, int(sizes.results[number])) for number in ordered]
 
-        self.numbers = len(self._source.names) * len(MODES)
-        """Every series' number is below this."""
-        self.series: list[Series] = []
-        for number in np.flatnonzero(sizes.first(self.numbers)).tolist():
-            code, mode = divmod(number, len(MODES))
-            name, kind = self._source.names[code], self._source.kinds[code]
-            is_loss = _naming.is_loss(name, kind)
-            if kind == "custom":
-                kind = "loss" if is_loss else "gradient" if _naming.names_a_gradient(name) else kind
-            size, first = (int(fold.first(self.numbers)[number]) for fold in (sizes, firsts))
-            labels = name, MODES[mode].name, kind, is_loss, is_curve(name, kind)
-            self.series.append(Series(number, *labels, size, first))
+    def _series(self, number: int, rows: int) -> Series:
+        code, mode = divmod(number, len(MODES))
+        name, kind = self._source.names[code], self._source.kinds[code]
+        is_loss = _naming.is_loss(name, kind)
+        if kind == "custom":
+            kind = "loss" if is_loss else "gradient" if _naming.names_a_gradient(name) else kind
+        return Series(number, name, MODES[mode].name, kind, is_loss, _is_curve(name, kind), rows)
 
-    def scan(self, columns: Sequence[str]) -> Iterator[tuple[Rows, Column]]:
-        """The rows to draw in pieces, each with the number of every row's series."""
+    def scan(self, columns: Sequence[str]) -> Iterator[Rows]:
+        """The rows to draw, in pieces. Their column "series" holds `Series.number`."""
         for rows in self._run.scan(["name", "kind", "mode", "step", *columns], source=self._source):
             chosen = rows.map("name", self._is_chosen) | rows.where(_naming.is_loss)
             rows = rows.take(chosen).without_captures()
-            yield rows, rows["name"] * len(MODES) + rows["mode"]
+            yield rows.replacing({"series": rows["name"] * len(MODES) + rows["mode"]})

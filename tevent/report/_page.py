@@ -14,14 +14,15 @@ from typing import Any
 
 from tevent._default_names import default_file, stamp_of
 from tevent._extras import require
-from tevent.analysis._names import Patterns, chooser
 from tevent.analysis._refreshing import no_refresh
+from tevent.config._validators import flattened
 from tevent.exceptions import SMDebugValueError
 from tevent.report._catalog import Catalog
 from tevent.report._thinning import Cells, spans_within
 from tevent.rules._judgement import Judgement
 from tevent.rules._run_check import explain
 from tevent.trials import Trial
+from tevent.trials._run import Patterns, chooser
 from tevent.trials.trial import run_of
 
 PAGE_BYTES = 14_500_000
@@ -57,9 +58,7 @@ def write_report(
     require("plotly", "report")
     from plotly.offline import get_plotlyjs
 
-    trials = (
-        [trials] if isinstance(trials, str) or not isinstance(trials, Iterable) else list(trials)
-    )
+    trials = list(flattened(trials))
     stored, is_chosen = [run_of(trial).refresh() for trial in trials], chooser(regex)
     if not trials:
         raise SMDebugValueError("a report needs at least one run")
@@ -77,10 +76,9 @@ def write_report(
     runs = [_described(found, findings) for found in findings]
 
     scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
-    room = PAGE_BYTES - len(_page(scripts, runs))
-    spans = spans_within(catalogs, room)
-    for run, found, catalog in zip(runs, findings, catalogs, strict=True):
-        run.update(Cells(catalog, spans, set(run["masks"]), found.facts["workers"]).document())
+    spans = spans_within(catalogs, budget=PAGE_BYTES - len(_page(scripts, runs)))
+    for run, catalog in zip(runs, catalogs, strict=True):
+        run.update(Cells(catalog, spans, set(run["masks"])).document())
     target.write_bytes(_page(scripts, runs))
     return target
 
@@ -99,10 +97,8 @@ def _checked_target(path: str | os.PathLike[str]) -> Path:
 def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
     facts, first = found.facts, found.examination.first
     namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
-    rules, is_open = (
-        found.by_rule(),
-        found.gaps() or found.examination.uncounted_rows or found.examination.unsettled,
-    )
+    rules = found.by_rule()
+    is_open = found.gaps() or found.examination.uncounted_rows or found.examination.unsettled
     return {
         "name": facts["name" if len(namesakes) == 1 else "path"],
         "status": facts["status"],

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tevent.report._catalog import Catalog
-from tevent.trials._fold import NEVER, Fold
+from tevent.trials._fold import NEVER
 from tevent.trials._reductions import Floats
-from tevent.trials._rows import NONFINITE_COUNTS, Integers, Rows, rank_order
+from tevent.trials._rows import NONFINITE_COUNTS, Integers, Rows
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
 _SERIES_BYTES = 90  # of JSON, besides its name
@@ -26,7 +26,7 @@ def spans_within(catalogs: Sequence[Catalog], budget: float) -> int:
     """The most spans of steps for which all the runs' cells fit in `budget` bytes; at least 1."""
     series = [(s, catalog) for catalog in catalogs for s in catalog.series]
     budget -= sum(_SERIES_BYTES + 2 * len(ascii(s.name)) for s, _ in series)
-    lengths = [(min(s.rows, len(catalog.steps[s.is_curve])), s.is_curve) for s, catalog in series]
+    lengths = [(min(s.rows, len(catalog.steps[s.curve])), s.curve) for s, catalog in series]
     # A span's first and last step take no more room than a cell.
     lengths += [(len(steps), curve) for c in catalogs for curve, steps in c.steps.items()]
     most, curves = map(np.array, zip(*lengths, strict=True))
@@ -46,10 +46,9 @@ class _Spans:
 
     def __init__(self, steps: Integers, most: int) -> None:
         stride = math.ceil(len(steps) / most) or 1
-        self.first: Integers = steps[::stride]
-        self.last: Integers = steps[
-            np.minimum(np.arange(0, len(steps), stride) + stride, len(steps)) - 1
-        ]
+        starts = np.arange(0, len(steps), stride)
+        self.first: Integers = steps[starts]
+        self.last: Integers = steps[np.minimum(starts + stride, len(steps)) - 1]
 
     def index(self, steps: Integers) -> Integers:
         return np.searchsorted(self.first, steps, "right") - 1
@@ -58,39 +57,31 @@ class _Spans:
 class Cells:
     """The cells of one run. `masks` names the tensors whose -inf is deliberate, and not marked."""
 
-    def __init__(
-        self, catalog: Catalog, spans: int, masks: Collection[str], workers: Collection[str]
-    ) -> None:
+    def __init__(self, catalog: Catalog, spans: int, masks: Collection[str]) -> None:
         self._series, self._masks = catalog.series, masks
-        self._ranks = {worker: at for at, worker in enumerate(sorted(workers, key=rank_order))}
         self._spans = {
             True: _Spans(catalog.steps[True], _curve_spans(spans)),
             False: _Spans(catalog.steps[False], spans),
         }
-        lengths, self._curves, self._first_steps = np.zeros((3, catalog.numbers), np.int64)
+        count = max((series.number + 1 for series in catalog.series), default=0)
+        lengths, self._curves = np.zeros((2, count), np.int64)
         for series in catalog.series:
-            lengths[series.number] = len(self._spans[series.is_curve].first)
-            self._curves[series.number] = series.is_curve
-            self._first_steps[series.number] = series.first_step
+            lengths[series.number] = len(self._spans[series.curve].first)
+            self._curves[series.number] = series.curve
         self._starts = np.append(0, np.cumsum(lengths))
         size = self._starts[-1]
         self._lows = {name: np.full(size, np.nan) for name in ("rms", "mean", "min")}
         self._highs = {name: np.full(size, np.nan) for name in ("rms", "mean", "max", "zeros")}
         self._marks = np.zeros(size, np.uint8)
         self._peak, self._peak_step = np.full(size, -1.0), np.full(size, NEVER)
-        self._first_rows = Fold(np.minimum, NEVER)
-        """Each series' first row within its first step: the worker's rank, then `seq`."""
-        columns = ["worker", "seq", "numel", "zero_count", "mean", "std", "min", "max"]
-        for rows, numbers in catalog.scan([*columns, *NONFINITE_COUNTS]):
-            self._add(rows, numbers)
+        columns = ["numel", "zero_count", "mean", "std", "min", "max", *NONFINITE_COUNTS]
+        for rows in catalog.scan(columns):
+            self._add(rows)
 
-    def _add(self, rows: Rows, series: Integers) -> None:
-        steps = rows["step"]
+    def _add(self, rows: Rows) -> None:
+        steps, series = rows["step"], rows["series"]
         span = np.where(self._curves[series], *(self._spans[c].index(steps) for c in (True, False)))
         cells = self._starts[series] + span
-        if first := rows.take(is_first := steps == self._first_steps[series]):
-            ranks = first.map("worker", lambda worker: self._ranks.get(worker, 0), int)
-            self._first_rows.add(series[is_first], (ranks << 44) + first["seq"])
 
         rms, zeros = np.hypot(rows["mean"], rows["std"]), rows["zero_count"]
         rows = rows.replacing({"rms": rms, "zeros": zeros / np.maximum(rows["numel"], 1)})
@@ -116,11 +107,10 @@ class Cells:
         """What data.js decodes: the series in order of execution, and the cells that are filled."""
         filled = self._peak_step != NEVER
         offsets = np.append(0, np.cumsum(filled))[self._starts].tolist()
-        first_rows = self._first_rows.first(len(offsets))
         listed = [
-            {"name": s.name, "mode": s.mode, "kind": s.kind, "loss": s.is_loss}
-            | {"curve": s.is_curve, "from": offsets[s.number], "to": offsets[s.number + 1]}
-            for s in sorted(self._series, key=lambda s: (s.first_step, first_rows[s.number]))
+            {"name": s.name, "mode": s.mode, "kind": s.kind, "loss": s.loss, "curve": s.curve}
+            | {"from": offsets[s.number], "to": offsets[s.number + 1]}
+            for s in self._series
             if offsets[s.number] < offsets[s.number + 1]
         ]
         drawn = {entry["name"] for entry in listed}

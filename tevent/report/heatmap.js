@@ -72,7 +72,7 @@ function heatMap(card, run, layers, height, relative) {
   const longest = layers.reduce((most, layer) => Math.max(most, visible(rowName(layer)).length), 0), steps = shownSteps([run]);
   const labelWidth = Math.min(LETTER_WIDTH * (longest + 1), card.clientWidth * 0.33);
   const edges = columnEdges(layers, run.spans.tensors, steps, Math.max(60, card.clientWidth - 40 - labelWidth - SCALE_WIDTH));
-  if (!edges.length) return card.append(element("p", { className: "hint" }, "Nothing is recorded at these steps."));
+  if (!edges.length) return card.append(hint("Nothing is recorded at these steps."));
   const perRow = Math.ceil((layers.length * LEAST_PIXELS) / height), rows = [];
   for (let at = 0; at < layers.length; at += perRow) rows.push(layers.slice(at, at + perRow));
   if (perRow > 1) card.firstChild.append(element("span", { className: "hint" }, `each row is the largest of ${perRow}; filter to part them`));
@@ -120,6 +120,6 @@ function drawHeatMaps() {
   for (const { title, absent, series, layers, card } of maps) {
     card.append(element("div", { className: "bar" }, element("h3", {}, title)));
     if (layers.length) heatMap(card, run, layers, height, byId("relative").checked);
-    else card.append(element("p", { className: "hint" }, series.length ? "No layer matches the filter." : absent));
+    else card.append(hint(series.length ? "No layer matches the filter." : absent));
   }
 }

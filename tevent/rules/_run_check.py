@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tevent.analysis._loss_scaler import PERSISTENT
-from tevent.analysis._names import Patterns, chooser
 from tevent.analysis._nonfinite import examine
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._naming import is_loss
@@ -23,7 +22,7 @@ from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._overview import run_facts
 from tevent.trials._rows import Mask, Rows
-from tevent.trials._run import RUNNING, Firing
+from tevent.trials._run import RUNNING, Firing, Patterns, chooser
 from tevent.trials._tensor import GLOBAL
 from tevent.trials.trial import run_of
 

@@ -22,7 +22,7 @@ from tevent.config._patterns import checked_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.spark import _tasks
 from tevent.spark._runs import Run, Runs, StorageOptions, named_runs
-from tevent.trials._opening import wait_for_run
+from tevent.trials._polling import wait_for_run
 from tevent.trials.trial import step_list
 
 Patterns = str | Iterable[str] | None

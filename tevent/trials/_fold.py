@@ -16,13 +16,14 @@ class Fold:
 
     def __init__(self, operation: np.ufunc, initial: float) -> None:
         self._operation, self._initial = operation, initial
-        self._results = np.full(0, initial)
+        self.results = np.full(0, initial)
+        """Reaches at least as far as the last cell that was added to."""
 
     def first(self, count: int) -> NDArray[Any]:
         """A view of the first `count` cells."""
-        if (missing := count - len(self._results)) > 0:
-            self._results = np.append(self._results, np.full(missing, self._initial))
-        return self._results[:count]
+        if (missing := count - len(self.results)) > 0:
+            self.results = np.append(self.results, np.full(missing, self._initial))
+        return self.results[:count]
 
     def add(self, cells: NDArray[Any], values: Any) -> None:
         with np.errstate(all="ignore"):

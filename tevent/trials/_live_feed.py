@@ -5,22 +5,20 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import re
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tevent.config._collection import CollectionKeys
-from tevent.config._patterns import checked_patterns
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import TeventWarning
 from tevent.trials._overview import tracked, tracked_columns
 from tevent.trials._polling import Patience
 from tevent.trials._rows import Rows
-from tevent.trials._run import CAPTURE, RUNNING, Run
+from tevent.trials._run import CAPTURE, RUNNING, Firing, Run, chooser
 
 Event = dict[str, Any]
 """A line of `tevent tail --json`. Its "event" is "step", "firing", "restart" or "end"."""
@@ -29,73 +27,65 @@ _PLACE = ("step", "mode", "mode_step", "worker")
 
 
 def follow(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) -> Iterator[Event]:
-    """Begins with the last `backlog` events, and ends with the run.
+    """Yields the last `backlog` events, and then the new ones until the run ends.
 
     Rows are told as they are stored, so a step may come in two parts.
     """
-    with run.patience():
-        yield from _events(run, regex, statistic, backlog)
-
-
-def _events(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) -> Iterator[Event]:
-    patterns = [re.compile(pattern) for pattern in checked_patterns(regex)]
+    is_chosen = chooser(regex) if regex else None
     columns = [*_PLACE, "attempt", "seq", "name", "kind", *tracked_columns(statistic)]
-    seen, attempts, firings = run.reader.visible, _first_steps(run), run.firings()
-    names = [name for name in run.names() if _matches(name, patterns)] if regex else None
-    if names == [] and run.names():
-        listed, hint = " or ".join(map(repr, regex)), did_you_mean(regex[0], sorted(run.names()))
-        warnings.warn(f"so far no name matches {listed}{hint}", TeventWarning, stacklevel=2)
-    steps = run.saved_steps() if names is None else np.unique(run.read(["step"], names)["step"])
-    if backlog and len(steps):
-        rows = run.read(columns, names, (steps[-backlog:][0], math.inf))
-        yield from deque(_steps(run, rows, patterns, statistic), backlog)
-    yield from map(_firing, deque(firings, backlog))
+    with run.patience():
+        seen, attempts, firings = run.reader.visible, _first_steps(run), run.firings()
+        names = list(filter(is_chosen, run.names())) if regex else None
+        if names == [] and run.names():
+            listed = " or ".join(map(repr, regex)) + did_you_mean(regex[0], sorted(run.names()))
+            warnings.warn(f"so far no name matches {listed}", TeventWarning, stacklevel=2)
+        steps = run.saved_steps() if names is None else np.unique(run.read(["step"], names)["step"])
+        if backlog and len(steps):
+            rows = run.read(columns, names, (steps[-backlog:][0], math.inf))
+            yield from deque(_steps(run, rows, is_chosen, statistic), backlog)
+        yield from map(_firing, deque(firings, backlog))
 
-    # Firings are compared as text, since a firing's value may be NaN, which equals nothing.
-    told, patience = set(map(repr, firings)), Patience(None)
-    while run.status == RUNNING:
-        patience.pause()
-        run.refresh(force=True)
-        earlier, attempts = attempts, _first_steps(run)
-        for attempt, step in attempts.items():
-            if attempt and attempt not in earlier:
-                is_seam = step in run.seams()
-                yield {"event": "restart", "attempt": attempt, "step": step, "seam": is_seam}
-        if run.reader.visible != seen:
-            yield from _steps(run, run.read(columns, after=seen), patterns, statistic)
-            seen, patience = run.reader.visible, Patience(None)
-        for firing in run.firings():
-            if repr(firing) not in told:
-                told.add(repr(firing))
-                yield _firing(firing)
-    yield {"event": "end", "status": run.status, "error": run.error()}
-
-
-def _matches(name: str, patterns: list[re.Pattern[str]]) -> bool:
-    return any(pattern.search(name) for pattern in patterns)
+        # Firings are compared as text, since a firing's value may be NaN, which equals nothing.
+        told, patience = set(map(repr, firings)), Patience(None)
+        while run.status == RUNNING:
+            patience.pause()
+            run.refresh(force=True)
+            earlier, attempts = attempts, _first_steps(run)
+            for attempt, step in attempts.items():
+                if attempt and attempt not in earlier:
+                    is_seam = step in run.seams()
+                    yield {"event": "restart", "attempt": attempt, "step": step, "seam": is_seam}
+            if run.reader.visible != seen:
+                yield from _steps(run, run.read(columns, after=seen), is_chosen, statistic)
+                seen, patience = run.reader.visible, Patience(None)
+            for firing in run.firings():
+                if repr(firing) not in told:
+                    told.add(repr(firing))
+                    yield _firing(firing)
+        yield {"event": "end", "status": run.status, "error": run.error()}
 
 
 def _first_steps(run: Run) -> dict[int, int]:
-    """By attempt."""
+    """The step at which each attempt began."""
     return {writer.start.attempt: writer.start.first_step for writer in run.writers.values()}
 
 
-def _firing(firing: Any) -> Event:
+def _firing(firing: Firing) -> Event:
     return {"event": "firing", **dataclasses.asdict(firing)}
 
 
 def _steps(
-    run: Run, rows: Rows, patterns: list[re.Pattern[str]], statistic: str | None
+    run: Run, rows: Rows, is_chosen: Callable[[str], bool] | None, statistic: str | None
 ) -> Iterator[Event]:
-    """An event for each step and worker, and a further one whenever a shown name comes again."""
+    """An event for each step and worker, and a further one whenever a shown name comes again.
+
+    Without `is_chosen`, the losses and scalars are shown.
+    """
     rows = rows.sorted(rows["attempt"], rows["step"], rows.ranks("worker"), rows["seq"])
     is_loss = rows.of_kind("loss")
     if losses := run.collections().get(CollectionKeys.LOSSES):
         is_loss |= rows.map("name", losses.matches)
-    if patterns:
-        shown = rows.map("name", lambda name: _matches(name, patterns))
-    else:
-        shown = is_loss | rows.of_kind("scalar")
+    shown = rows.map("name", is_chosen) if is_chosen else is_loss | rows.of_kind("scalar")
     # A capture may be all that there is of the first NaN, so only its numbers are left out.
     shown &= ~rows.of_kind(CAPTURE)
     values, known = tracked(rows, statistic, by_mean=is_loss)
@@ -116,7 +106,7 @@ def _steps(
                 numbers[name] = float(values[at]) if known[at] else None
             if nonfinite[at]:
                 spoilt[name] = None
-        if numbers or spoilt or not patterns:
+        if numbers or spoilt or not is_chosen:
             yield _step(label, end - start, numbers, spoilt)
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tevent._core.scan import COUNTS, STATISTICS
 from tevent._store.format import FOLDERS
@@ -32,7 +33,7 @@ class TensorOverview:
     """The row that `Tensor` answers with at the last step, as `described` gives it."""
     rows: int
     first_nonfinite_step: int | None
-    """On any worker. `trend` covers them all too."""
+    """Like `trend`, this covers all workers."""
     trend: Trend
 
 
@@ -146,20 +147,17 @@ def described(all_rows: Rows) -> Iterator[dict[str, Any]]:
     """Rows as dicts, with statistics as `Tensor` answers them, and None for what is not known."""
     for start in range(0, len(all_rows), _DESCRIBED_AT_ONCE):
         rows = all_rows.take(np.arange(start, min(start + _DESCRIBED_AT_ONCE, len(all_rows))))
-        records = rows.arrow(*_LABELS, *_COUNTS).to_pylist()
+        table = rows.arrow(*_LABELS, *_COUNTS)
         for name in STATISTICS:
             values, known = tracked(rows, name)
-            for record, value in zip(
-                records, np.ma.array(values, mask=~known).tolist(), strict=True
-            ):
-                record[name] = value
-        for at, record in enumerate(records):
+            table = table.append_column(name, pa.array(values, mask=~known))
+        for at, record in enumerate(table.to_pylist()):
             if rows["worker"][at] == 0:  # joined shards
                 record.update({count: int(rows[count][at]) for count in _COUNTS})
                 record.update(worker="all", shape=record["shard"]["global_shape"], shard=None)
             if record["numel"] < 0:  # smdebug did not save the shape
                 record["shape"] = record["numel"] = None
-        yield from records
+            yield record
 
 
 def tensors_line(tensors: Sequence[TensorOverview]) -> str:

@@ -6,8 +6,10 @@ itself, so its answers agree with one another until `refresh` is called.
 
 from __future__ import annotations
 
+import functools
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeVar, cast
@@ -22,6 +24,7 @@ from tevent._store.read.values import has_value
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
+from tevent.config._patterns import checked_patterns
 from tevent.exceptions import RunNotFound
 from tevent.trials._index import Index, NameIndex, Positions, StepIndex
 from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
@@ -42,6 +45,7 @@ __all__ = [
 Steps = tuple[float, float]
 """A range of global steps, with both ends included."""
 
+Patterns = str | Iterable[str] | None
 _I = TypeVar("_I", bound=Index)
 
 WINDOW_ROWS = 1 << 18
@@ -71,12 +75,14 @@ class Run:
     def __init__(self, reader: RunReader) -> None:
         self.reader, self.url = reader, reader.folder.url
         self.follows = True
-        """`Trial.dynamic_refresh`."""
+        """Whether `refresh` picks up new data. Users set it as `Trial.dynamic_refresh`."""
         self.patience = reader.folder.patience
         """A context in which reads sit out the store's outages for that many seconds."""
         self.seams = reader.roster.seams
         self.source = Source(reader)
         """Numbers the names of the rows that `rows_at` gives."""
+        self.value = reader.value
+        """Reads the kept values of a row that has the `VALUE_COLUMNS`."""
         self._indexes: dict[tuple[object, ...], Index] = {}
         self._indexed_for = self.generation, len(self.writers)
         self._held: set[tuple[str, int]] = set()  # names that were found, and in which generation
@@ -112,7 +118,7 @@ class Run:
 
     @property
     def writers(self) -> dict[str, Writer]:
-        """By id, oldest attempt first."""
+        """The writers by their ids, oldest attempt first."""
         return self.reader.roster.writers
 
     @property
@@ -135,11 +141,11 @@ class Run:
         return next((w.head.error for w in self.current_writers() if w.head.error), None)
 
     def may_be_sharded(self) -> bool:
-        """False saves reading the `shard` column."""
+        """A run of one worker has no shards, so its `shard` column need not be read."""
         return any(writer.start.world_size > 1 for writer in self.writers.values())
 
     def collections(self) -> dict[str, Collection]:
-        """As last configured, but selecting all that any worker or attempt selected."""
+        """The collections as last configured. Each selects what it did on any worker or attempt."""
         merged: dict[str, Collection] = {}
         for collection in map(Collection.from_dict, self.reader.collections()):
             if earlier := merged.get(collection.name):
@@ -149,7 +155,7 @@ class Run:
         return merged
 
     def includes(self, *collections: str | None) -> bool:
-        """Whether the job was told to save one of these."""
+        """Whether the job was told to save one of these collections."""
         return any(c["name"] in collections and c.get("active") for c in self.reader.collections())
 
     # Steps
@@ -175,7 +181,7 @@ class Run:
         return steps[self.are_complete(global_steps)]
 
     def state_of(self, step: int, mode: ModeKeys) -> StepState:
-        """`step` is the mode's own number."""
+        """Whether a step, as the mode counts it, can be read now, never, or perhaps later."""
         complete = self.complete_steps(mode)
         if step in complete:
             return StepState.AVAILABLE
@@ -205,8 +211,10 @@ class Run:
         steps: Steps = ALL_STEPS,
         source: Source | None = None,
     ) -> Iterator[Rows]:
-        """Pieces of bounded size, in no set order. Give two scans one `source` if their strings
-        must have the same numbers."""
+        """The matching rows, in pieces of bounded size and in no set order.
+
+        Give two scans one `source` if their strings must have the same numbers.
+        """
         tables = self.reader.scan(list(dict.fromkeys(columns)), names, steps)
         return map((source or Source(self.reader)).rows_of, tables)
 
@@ -217,7 +225,10 @@ class Run:
         steps: Steps = ALL_STEPS,
         after: Mapping[str, int] | None = None,
     ) -> Rows:
-        """What `scan` gives, in one piece. `after` is an earlier `reader.visible`."""
+        """What `scan` gives, in one piece.
+
+        If `after` is an earlier `reader.visible`, only the rows that have come since are read.
+        """
         table = self.reader.table(list(dict.fromkeys(columns)), names, steps, after)
         return Source(self.reader).rows_of(table)
 
@@ -284,6 +295,17 @@ class Run:
         if not self.reader.folder.list(HEADS):
             raise RunNotFound(f"the run at {self.url} has been deleted")
         self.reader.folder.add(path, content)
+
+
+def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
+    """A test of whether a name matches one of `regex`, if that is given, and none of `ignore`."""
+    wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
+    unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
+
+    def is_chosen(name: str) -> bool:
+        return any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
+
+    return functools.cache(is_chosen)
 
 
 @dataclass(frozen=True)

@@ -280,7 +280,7 @@ class Tensor:
             raise SMDebugTypeError(f"{self.name!r} holds strings, which have no statistics")
 
     def _value(self, step: int, mode: ModeKeys, worker: str | None) -> NDArray[Any]:
-        parts, read = self._parts(step, mode, worker, VALUE_COLUMNS), self._run.reader.value
+        parts, read = self._parts(step, mode, worker, VALUE_COLUMNS), self._run.value
         if not all(map(has_value, parts)):
             raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
         return _shards.assembled(parts, read) if parts[0].get("shard") else read(parts[0])

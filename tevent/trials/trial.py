@@ -7,7 +7,6 @@ import functools
 import math
 import operator
 import os
-import re
 import warnings
 from collections.abc import Iterable, KeysView, Mapping, Sequence
 from typing import Any
@@ -24,7 +23,6 @@ from tevent._store.records import FAILED, FINISHED, RUNNING
 from tevent.config._collection import Collection
 from tevent.config._command_line import without_values
 from tevent.config._modes import ModeKeys, checked_mode
-from tevent.config._patterns import checked_patterns
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import (
     NoMoreData,
@@ -37,10 +35,9 @@ from tevent.exceptions import (
     WaitTimeout,
 )
 from tevent.trials._notebook import trial_html
-from tevent.trials._opening import OPEN_TIMEOUT, wait_for_run
-from tevent.trials._polling import Patience
+from tevent.trials._polling import Patience, wait_for_run
 from tevent.trials._reductions import stored_name
-from tevent.trials._run import Run, StepState, Subset
+from tevent.trials._run import Patterns, Run, StepState, Subset, chooser
 from tevent.trials._series import Statistics, statistics
 from tevent.trials._tensor import GLOBAL, Tensor, check_worker
 
@@ -112,7 +109,7 @@ class Trial:
         cache: bool = False,
         *,
         storage_options: Mapping[str, Any] | None = None,
-        timeout: float | None = OPEN_TIMEOUT,
+        timeout: float | None = 10.0,
     ) -> None:
         folder = RunFolder(dirname, storage_options)
         begin, end = range_steps or (None, None)
@@ -245,7 +242,7 @@ class Trial:
         *,
         step: int | None = None,
         mode: ModeKeys = GLOBAL,
-        regex: str | Iterable[str] | None = None,
+        regex: Patterns = None,
         collection: str | Collection | None = None,
     ) -> list[str]:
         """The names of the saved tensors, sorted.
@@ -275,20 +272,14 @@ class Trial:
         return self._matching(names, regex, collection)
 
     def _matching(
-        self,
-        names: Iterable[str],
-        regex: str | Iterable[str] | None,
-        collection: str | Collection | None,
+        self, names: Iterable[str], regex: Patterns, collection: str | Collection | None
     ) -> list[str]:
-        if regex is not None and collection is not None:
-            raise SMDebugValueError("give either regex or collection, not both")
+        if collection is None:
+            return sorted(names if regex is None else filter(chooser(regex), names))
         if regex is not None:
-            patterns = [re.compile(pattern) for pattern in checked_patterns(regex)]
-            names = (name for name in names if any(p.search(name) for p in patterns))
-        elif collection is not None:
-            chosen = collection if isinstance(collection, Collection) else self._stored(collection)
-            names = filter(chosen.matches, names)
-        return sorted(names)
+            raise SMDebugValueError("give either regex or collection, not both")
+        chosen = collection if isinstance(collection, Collection) else self._stored(collection)
+        return sorted(filter(chosen.matches, names))
 
     def _stored(self, name: str) -> Collection:
         collections = self._run.collections()
@@ -336,7 +327,7 @@ class Trial:
         self,
         reduction_name: str = "mean",
         *,
-        regex: str | Iterable[str] | None = None,
+        regex: Patterns = None,
         collection: str | Collection | None = None,
         steps: int | Iterable[int] | None = None,
         mode: ModeKeys = GLOBAL,
@@ -378,7 +369,7 @@ class Trial:
 
     def events(
         self,
-        regex: str | Iterable[str] | None = None,
+        regex: Patterns = None,
         collection: str | Collection | None = None,
         steps: int | Iterable[int] | None = None,
         columns: str | Sequence[str] | None = None,
