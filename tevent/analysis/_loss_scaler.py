@@ -49,7 +49,7 @@ class LossScaler:
         self.skipped: dict[int, bool] = {}
         """For each step of the rows last read at which the scaler decided: whether it skipped."""
         self.skips: list[int] = []
-        """The steps of the updates that it has skipped since it last let one through."""
+        """The steps of the updates that the scaler has skipped since it last let one through."""
         self.in_doubt: list[int] = []
         """The steps of the non-finite gradients since the last finite ones."""
         self.recovered: list[int] = []
@@ -81,17 +81,17 @@ class LossScaler:
         return self._copes and self.skipped.get(step, True)
 
     def has_collapsed(self) -> bool:
-        """Whether it keeps skipping at a scale below 1, so that the scale is not the cause."""
+        """Whether the scaler keeps skipping at a scale below 1, so the scale is not the cause."""
         return len(self.skips) >= PERSISTENT and self._scale < 1
 
     def is_stuck(self) -> bool:
-        """Whether it has skipped more updates than a search for the right scale explains."""
+        """Whether the scaler has skipped more updates than a search for the right scale explains."""
         return self.has_collapsed() or len(self.skips) >= 2 * LONGEST_BACKOFF
 
     def await_recovery(self, step: int, flags: int) -> list[int]:
-        """Without a scaler's rows, only a run that goes on unharmed shows a skipped update.
+        """Moves on to a step, and returns the steps whose gradients it shows to be at fault.
 
-        Returns the steps whose gradients this one shows to be at fault.
+        Without a scaler's rows, only a run that goes on unharmed shows that an update was skipped.
         """
         if flags & FAULT:
             return self.settle()

@@ -10,23 +10,23 @@ from tevent.config import _naming
 
 
 def is_gradient(name: str, kind: str) -> bool:
-    """By its kind or, if it was saved by hand, by its name."""
+    """Whether a tensor is a gradient, by its kind or, if it was saved by hand, by its name."""
     by_hand = kind in _naming.HAND_SAVED_KINDS
     return kind in _naming.GRADIENT_KINDS or (by_hand and _naming.names_a_gradient(name))
 
 
 def may_overflow(name: str, kind: str) -> bool:
-    """Whether a loss scaler's overflow may spoil it by design.
+    """Whether a loss scaler's overflow may spoil a tensor by design.
 
     That is so for gradients, and for all that is saved by hand except losses, since it may be a
-    norm of the gradients under any name. It suits whoever must decide at once, within the job.
+    norm of the gradients under any name. This test is for deciding at once, in the job.
     """
     by_hand = kind in _naming.HAND_SAVED_KINDS
     return kind in _naming.GRADIENT_KINDS or (by_hand and not _naming.names_a_loss(name))
 
 
 def may_be_masked(name: str, kind: str) -> bool:
-    """Whether -inf in it, with no NaN or +Inf, may be a mask: not in a loss, scalar or gradient."""
+    """Whether a tensor's -inf may be a mask. That of a loss, scalar or gradient never is."""
     if kind == "custom":
         return not (_naming.names_a_loss(name) or _naming.names_a_gradient(name))
     return kind in ("input", "output", "buffer", "parameter")
@@ -50,5 +50,5 @@ class Masks:
             firsts[name] = min(step, firsts.get(name, step))
 
     def from_start(self, name: str) -> bool:
-        """Whether it was masked at the first step at which it was seen."""
+        """Whether a tensor was masked at the first step at which it was seen."""
         return name in self.first_masked and self.first_masked[name] == self.first_seen[name]

@@ -130,7 +130,7 @@ def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | Non
 
 
 def examine(trial: Trial, ignore: Patterns = None) -> Examination:
-    """Each stretch between seams is examined by itself, up to the first with a tensor to blame."""
+    """Examines each stretch between seams by itself, up to the first with a tensor to blame."""
     run, is_chosen = run_of(trial).refresh(), chooser(ignore=ignore)
     captures = Captures(run, _COLUMNS)
     found = Examination(captures=tuple(captures.made))
@@ -232,7 +232,7 @@ def _judged_rows(survey: Survey, step: float, fault_step: float) -> dict[str, li
 
 
 def _is_absorbed(row: Row, later: list[Row]) -> bool:
-    """For a -inf without a past: whether a layer turned finite again before anything worse came."""
+    """Whether a -inf in a tensor's first record did no harm: a later layer is finite again."""
     if row["kind"] == "parameter":
         return bool(row["additive_mask"])
     for other in later:

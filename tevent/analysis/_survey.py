@@ -29,11 +29,11 @@ class Signs:
         if self.maybe_mask.any():
             self.maybe_mask &= rows.where(may_be_masked)
         self.additive_mask: Mask = self.maybe_mask & (zeros > 0) & (zeros + lows == numel)
-        """Nothing but 0 and -inf."""
+        """The row holds nothing but 0 and -inf."""
         self.doubtful: Mask = self.maybe_mask & (~self.additive_mask | rows.of_kind("parameter"))
-        """A mask that needs more to speak for it than its own values."""
+        """The row may be a mask, but its own values do not prove that."""
         self.plain: Mask = ~self.nonfinite & (zeros < numel)
-        """Finite, and not all zero, which an additive mask never is."""
+        """The row is finite and not all zero, which an additive mask never is."""
 
 
 def note_masks(masks: Masks, rows: Rows, signs: Signs) -> None:
@@ -85,7 +85,7 @@ class Survey:
         _note_first_steps(self._first_plain, rows.take(signs.plain))
 
     def was_plain(self, name: str, before: float) -> bool:
-        """Whether it held ordinary values earlier. If so, 0 and -inf do not prove an additive
+        """Whether a tensor held ordinary values earlier. If so, 0 and -inf do not prove an additive
         mask, since log([1, 0]) gives them too."""
         return self._first_plain.get(name, before) < before
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 NEVER = np.iinfo(np.int64).max
-"""Where the least of some steps starts."""
+"""The initial value of a running minimum of steps. It stays in a cell that gets no step."""
 
 
 class Fold:
@@ -17,7 +17,7 @@ class Fold:
     def __init__(self, operation: np.ufunc, initial: float) -> None:
         self._operation, self._initial = operation, initial
         self.results = np.full(0, initial)
-        """Reaches at least as far as the last cell that was added to."""
+        """The result in each cell, at least up to the last one that was added to."""
 
     def first(self, count: int) -> NDArray[Any]:
         """A view of the first `count` cells."""

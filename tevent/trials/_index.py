@@ -31,6 +31,8 @@ def _greatest_of_each(columns: Integers) -> Integers:
 
 
 class Index:
+    """Follows a reader, and hands each visible row to `_add_rows` once."""
+
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
         self._seen: dict[str, int] = {}
@@ -64,8 +66,11 @@ class _OnePerStep(Index):
         self._columns = self._room = np.empty((width, 0), np.int64)
 
     def _merge(self, pieces: Iterable[Integers]) -> None:
-        """Adding later steps costs the same however many there are already. Arrays that were
-        handed out never change."""
+        """Keeps the greatest row of each step, in order of the steps.
+
+        Spare room makes appending cheap. Any other change is made in a copy, since callers may
+        hold views of the columns.
+        """
         known, new = self._columns, [_greatest_of_each(piece) for piece in pieces if piece.size]
         if not new:
             return

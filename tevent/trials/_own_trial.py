@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from tevent._store.firings import Firing
 from tevent._store.read.reader import RunReader
 from tevent._store.write.recent import RecentReader
 from tevent._store.write.writer import RunWriter
-from tevent.config._modes import ModeKeys
 from tevent.trials._run import Run
 from tevent.trials.trial import Trial
 
 
 class _OwnRun(Run):
     """Hands firings and requests to stop straight to the job, and not through its files."""
+
+    can_wait = False  # no step can end while the training thread waits for it
 
     def __init__(self, recent: RecentReader, writer: RunWriter, stop: Callable[[str], None]):
         super().__init__(recent)
@@ -44,12 +45,3 @@ class OwnTrial(Trial):
     def open_stored(self) -> Trial:
         """A new trial of what all the workers have stored."""
         return Trial(None, self.path, **self._options, timeout=0)
-
-    def wait_for_steps(
-        self,
-        required_steps: int | Iterable[int],
-        mode: ModeKeys = ModeKeys.GLOBAL,
-        timeout: float | None = None,
-    ) -> None:
-        """No step can arrive while the training thread waits for it."""
-        super().wait_for_steps(required_steps, mode, 0 if self.recent else timeout)

@@ -65,7 +65,7 @@ class Source:
         self.labels.update({column: Labels("") for column in ("worker", *_SHARD_FIELDS)})
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
-        """That of each name's first row, provided that `kind` is always read with `name`."""
+        """The kind of each name's first row. Whoever needs it must always read `kind` with `name`."""
         self.tested: dict[object, Mask] = {}
         """For `Rows.where`: each test's answers, by the number of the name."""
 
@@ -116,7 +116,7 @@ def _has_imported_rows(table: pa.Table) -> bool:
 
 
 def as_real(value: Column) -> Column:
-    """In a dtype that NumPy computes well with. Complex numbers count by their magnitude."""
+    """The values in a dtype that NumPy computes well with. A complex one gives its magnitude."""
     if value.dtype.kind == "c":
         return np.asarray(np.abs(value))
     is_narrow = value.dtype.kind not in "iub" and value.dtype.itemsize < 4
@@ -154,7 +154,7 @@ class Rows:
     # Choosing rows
 
     def take(self, which: Column) -> Rows:
-        """`which` is a mask, or indexes."""
+        """The rows that a mask, or an array of indexes, picks."""
         if which.dtype == bool:
             which = which.nonzero()[0]
             if len(which) == len(self):
@@ -162,7 +162,7 @@ class Rows:
         return Rows(self.source, len(which), lambda column: self[column][which], self._table)
 
     def sorted(self, *keys: Column) -> Rows:
-        """The first key counts most."""
+        """The rows in the order of the first key, then of the second, and so on."""
         return self.take(np.lexsort(keys[::-1]))
 
     def named(self, name: str) -> Rows:
@@ -173,7 +173,7 @@ class Rows:
         return self.take(self["mode"] <= TRAIN)
 
     def without_captures(self) -> Rows:
-        """A capture holds copies of tensors that other rows describe."""
+        """Leaves out a capture's rows, which are copies of tensors that other rows describe."""
         return self.take(~self.of_kind(CAPTURE))
 
     def replacing(self, columns: dict[str, Column]) -> Rows:
@@ -183,7 +183,7 @@ class Rows:
         return Rows(self.source, len(self), make, self._table)
 
     def followed_by(self, *others: pa.Table) -> Rows:
-        """With the rows of tables that have the same columns, and maybe more."""
+        """These rows, and then those of tables that have at least the same columns."""
         own = self.arrow()
         more = (table.select(own.column_names).cast(own.schema) for table in others)
         return self.source.rows_of(pa.concat_tables([own, *more]))
@@ -227,7 +227,7 @@ class Rows:
         return np.asarray(self["nan_count"] + self["posinf_count"] + self["neginf_count"])
 
     def hold_nonfinite(self) -> Mask:
-        """Also where only smdebug's reductions show it."""
+        """Whether each row holds NaN or Inf, even if only smdebug's reductions show it."""
         found: Mask = self.nonfinite() > 0
         if _has_imported_rows(self._table):
             found = (found | self["has infinity"]) & (self["numel"] != 0)
@@ -248,7 +248,7 @@ class Rows:
             return values, known
         return np.where(known, values, self[f"saved {name}"]), known | self[f"has {name}"]
 
-    # Python's objects
+    # Rows as Python objects and as tables
 
     def tuples(self, *columns: str) -> list[tuple[Any, ...]]:
         return list(zip(*(self[column].tolist() for column in columns), strict=True))
@@ -258,7 +258,7 @@ class Rows:
         return self.tuples("name", "mode", "worker")
 
     def arrow(self, *columns: str) -> pa.Table:
-        """Those columns, or all that were read, as they are stored."""
+        """A table of the given columns, or of all that were read, as they are stored."""
         return (self._table.select(columns) if columns else self._table).take(self["row"])
 
     def stored(self, at: int) -> dict[str, Any]:
@@ -267,10 +267,10 @@ class Rows:
         return self.source.reader.row(*address, VALUE_COLUMNS)
 
     def value(self, at: int) -> Column | None:
-        """None if the values were not kept."""
+        """One row's values, or None if they were not kept."""
         return self.source.value(self.stored(at)) if self["digest"][at] else None
 
-    # Repeats, workers and shards. These go by the order that the rows are in.
+    # Repeats, workers and shards. In these methods, "last" refers to the present order of the rows.
 
     def by_step(self) -> Iterator[range]:
         edges = [0, *(np.flatnonzero(np.diff(self["step"])) + 1).tolist(), len(self)]
@@ -295,7 +295,7 @@ class Rows:
         return self.take(self.groups(*columns)[1])
 
     def latest(self) -> Rows:
-        """Where a worker repeats a name within a step, the last row."""
+        """Keeps only the last row where a worker repeats a name within a step."""
         if len(self) < 2 or np.bincount(self["name"]).max() == 1:
             return self
         return self.last_of_each("step", "worker", "name")
@@ -315,7 +315,7 @@ class Rows:
             return rows
         rows = rows.replacing({"owner": np.where(rows["part"] > 0, 0, rows["worker"])})
         tensor = "step", "name", "owner", "whole_shape"
-        # One of any replicas. An empty shard may have the offsets of another.
+        # Replicas count once. `numel` tells an empty shard from another at the same offsets.
         rows = rows.last_of_each(*tensor, "part", "numel")
         group, last = rows.groups(*tensor)
         order = np.argsort(group, kind="stable")

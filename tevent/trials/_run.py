@@ -72,6 +72,9 @@ class StepState(Enum):
 class Run:
     """A snapshot of a run: its writers, steps, rows and firings. All steps are global."""
 
+    can_wait = True
+    """Whether a step may arrive while the caller sleeps."""
+
     def __init__(self, reader: RunReader) -> None:
         self.reader, self.url = reader, reader.folder.url
         self.follows = True

@@ -14,7 +14,7 @@ from tevent.trials._run import ALL_STEPS, Run, Steps, Subset, step_windows
 from tevent.trials._shards import MERGED_COLUMNS
 
 ANSWER_COLUMNS = ("name", "step", "mode_step", "worker", "writer", "seq")
-"""Those that `Rows.answers` goes by."""
+"""The columns that `Rows.answers` needs."""
 
 
 class Statistics(NamedTuple):
@@ -60,7 +60,7 @@ def answering_rows(run: Run, subset: Subset, reduction: str, steps: Steps = ALL_
 
 
 def statistics(run: Run, subset: Subset, reduction: str, global_steps: Column) -> Statistics:
-    """`subset` has sorted names. Besides the result, one window of rows is held at a time."""
+    """Fills the result one window of rows at a time. The names of `subset` must be sorted."""
     places = {name: at for at, name in enumerate(subset.names or ())}
     bounds = global_steps.min(initial=np.iinfo(np.int64).max), global_steps.max(initial=-1)
     steps = np.empty(0, np.int64)

@@ -92,7 +92,7 @@ def merged_extra(name: str, parts: Sequence[Row]) -> dict[str, float]:
 
 
 def assembled(parts: Sequence[Row], read: Callable[[Row], NDArray[Any]]) -> NDArray[Any]:
-    """`read` gives the values of one of the `covering` rows."""
+    """The whole tensor's values from its `covering` rows. `read` gives the values of one row."""
     shape, whole = parts[0]["shard"]["global_shape"], None
     for part in parts:
         values = read(part)

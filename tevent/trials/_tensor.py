@@ -372,6 +372,6 @@ def check_worker(run: Run, worker: str | None) -> None:
 def rows_behind(
     tensor: Tensor, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """Those columns of the row that the tensor answers with at a step, or of all its shards."""
+    """The given columns of the row that the tensor answers with at a step, or of its shards."""
     tensor._run.refresh()
     return tensor._parts(step, mode, worker, columns)

@@ -28,7 +28,7 @@ class Trend:
     nonfinite: Mask
 
     def sparkline(self, blocks: str = BLOCKS) -> str:
-        """A cell in which nothing was saved is blank."""
+        """One character for each cell. A cell in which nothing was saved is blank."""
         top = len(blocks) - 1
         return "".join(
             NONFINITE_MARK if bad else " " if math.isnan(height) else blocks[round(height * top)]
@@ -37,7 +37,7 @@ class Trend:
 
 
 def heights(values: Floats) -> Floats:
-    """From 0 at the least to 1 at the greatest. NaN stays."""
+    """Scales the values so that the least is 0 and the greatest is 1. NaN stays NaN."""
     finite = values[np.isfinite(values)]
     if not finite.size or finite.min() == finite.max():
         return values * 0
@@ -55,7 +55,7 @@ class Trends:
         self._total, self._count, self._nonfinite = (Fold(np.add, 0.0) for _ in range(3))
 
     def add(self, series: Integers, steps: Integers, values: Floats, known: Mask) -> None:
-        """`series` numbers the series from 0."""
+        """Adds points. `series` has the number, from 0, of the series that each belongs to."""
         places = np.minimum(np.searchsorted(self._steps, steps), len(self._steps) - 1)
         cells = series * self._cells + places * self._cells // len(self._steps)
         finite = known & np.isfinite(values)

@@ -554,6 +554,7 @@ class Trial:
         Example:
             >>> trial.wait_for_steps([0, 4], timeout=60)
         """
+        timeout = timeout if self._run.can_wait else 0
         run, patience = self._run, Patience(timeout)
         with run.patience(timeout if run.status == RUNNING else 0):
             for step in step_list(required_steps):
