@@ -81,7 +81,7 @@ class LossScaler:
         return self._copes and self.skipped.get(step, True)
 
     def has_collapsed(self) -> bool:
-        """Whether the scaler keeps skipping at a scale below 1, so the scale is not the cause."""
+        """Whether the scaler keeps skipping at a scale below 1, which rules out the scale."""
         return len(self.skips) >= PERSISTENT and self._scale < 1
 
     def is_stuck(self) -> bool:

@@ -30,6 +30,35 @@ def _greatest_of_each(columns: Integers) -> Integers:
     return ordered[:, np.diff(ordered[0], append=-1) != 0]
 
 
+class _OnePerStep:
+    """Columns of integers, of which the first is the step. They hold one row for each step."""
+
+    def __init__(self, width: int) -> None:
+        self.columns = self._room = np.empty((width, 0), np.int64)
+
+    def merge(self, pieces: Iterable[Integers]) -> None:
+        """Keeps the greatest row of each step, in order of the steps.
+
+        Spare room makes appending cheap. Any other change is made in a copy, since callers may
+        hold views of the columns.
+        """
+        known, new = self.columns, [_greatest_of_each(piece) for piece in pieces if piece.size]
+        if not new:
+            return
+        start = np.searchsorted(known[0], min(piece[0, 0] for piece in new))
+        tail = _greatest_of_each(np.hstack([known[:, start:], *new]))
+        end = start + tail.shape[1]
+        if start < known.shape[1] or end > self._room.shape[1]:
+            self._room = np.empty((len(known), end + start // 2), np.int64)
+            self._room[:, :start] = known[:, :start]
+        self._room[:, start:end] = tail
+        self.columns = self._room[:, :end]
+
+    def row_at(self, step: int) -> list[int] | None:
+        at = np.searchsorted(steps := self.columns[0], step)
+        return self.columns[:, at].tolist() if at < len(steps) and steps[at] == step else None
+
+
 class Index:
     """Follows a reader, and hands each visible row to `_add_rows` once."""
 
@@ -58,61 +87,32 @@ class NameIndex(Index):
             self.names.update(table["name"].unique().to_pylist())
 
 
-class _OnePerStep(Index):
-    """Columns of integers, of which the first is the step. They hold one row for each step."""
-
-    def __init__(self, reader: RunReader, width: int) -> None:
-        super().__init__(reader)
-        self._columns = self._room = np.empty((width, 0), np.int64)
-
-    def _merge(self, pieces: Iterable[Integers]) -> None:
-        """Keeps the greatest row of each step, in order of the steps.
-
-        Spare room makes appending cheap. Any other change is made in a copy, since callers may
-        hold views of the columns.
-        """
-        known, new = self._columns, [_greatest_of_each(piece) for piece in pieces if piece.size]
-        if not new:
-            return
-        start = np.searchsorted(known[0], min(piece[0, 0] for piece in new))
-        tail = _greatest_of_each(np.hstack([known[:, start:], *new]))
-        end = start + tail.shape[1]
-        if start < known.shape[1] or end > self._room.shape[1]:
-            self._room = np.empty((len(known), end + start // 2), np.int64)
-            self._room[:, :start] = known[:, :start]
-        self._room[:, start:end] = tail
-        self._columns = self._room[:, :end]
-
-    def _row_at(self, step: int) -> list[int] | None:
-        at = np.searchsorted(steps := self._columns[0], step)
-        return self._columns[:, at].tolist() if at < len(steps) and steps[at] == step else None
-
-
-class StepIndex(_OnePerStep):
+class StepIndex(Index):
     """The global steps that hold any row, each with its mode and its number in that mode."""
 
     def __init__(self, reader: RunReader) -> None:
-        super().__init__(reader, width=3)
+        super().__init__(reader)
+        self._known = _OnePerStep(width=3)
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
-        self._merge(
+        self._known.merge(
             np.stack([t["step"], _codes(t["mode"], _MODE_NAMES), t["mode_step"]])
             for t in self._reader.scan(["step", "mode", "mode_step"], after=after)
         )
 
     def of_mode(self, mode: ModeKeys) -> tuple[Integers, Integers]:
         """The mode's own step numbers, and the global ones beside them."""
-        steps, modes, mode_steps = self._columns
+        steps, modes, mode_steps = self._known.columns
         if mode is ModeKeys.GLOBAL:
             return steps, steps
         chosen = modes == MODES.index(mode)
         return mode_steps[chosen], steps[chosen]
 
     def modes(self) -> list[ModeKeys]:
-        return [MODES[code] for code in np.unique(self._columns[1]) if code]
+        return [MODES[code] for code in np.unique(self._known.columns[1]) if code]
 
     def mode_and_step(self, step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
-        row = self._row_at(step)
+        row = self._known.row_at(step)
         return (MODES[row[1]], row[2]) if row else (None, None)
 
 
@@ -124,39 +124,59 @@ class Position(NamedTuple):
     step: int
 
 
-class Positions(_OnePerStep):
-    """For each step of a mode, the row that answers for one tensor.
+class Positions(Index):
+    """Which row of one tensor answers at each step of a mode.
 
     That is the worker's last row. Without a worker, it is the last row of the first worker in
     alphabetical order that has one.
     """
 
-    def __init__(self, reader: RunReader, name: str, mode: ModeKeys, worker: str | None) -> None:
-        super().__init__(reader, width=4)
-        self._name, self._mode = name, mode
-        workers = {id: writer.start.worker for id, writer in reader.roster.writers.items()}
-        chosen = [id for id in workers if worker in (None, workers[id])]
+    def __init__(self, reader: RunReader, name: str) -> None:
+        super().__init__(reader)
+        self._name = name
         # A later writer in this list wins. One worker's writers stay in the order of attempts.
-        self._writers = sorted(chosen, key=workers.__getitem__, reverse=True)
+        writers = reader.roster.writers
+        self._writers = sorted(writers, key=lambda id: writers[id].start.worker, reverse=True)
+        self._workers = np.array([writers[id].start.worker for id in self._writers], object)
+        self._pieces: list[Integers] = []
+        self._answers: dict[tuple[ModeKeys, str | None], _OnePerStep] = {}
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
-        # Other workers' rows count as seen, so that they are not read.
-        after = self._reader.visible | {id: after.get(id, -1) for id in self._writers}
-        columns = "step", "mode", "mode_step", "writer", "seq"
-        self._merge(map(self._numbers, self._reader.scan(columns, [self._name], after=after)))
+        columns = "step", "mode_step", "seq", "mode", "writer"
+        pieces = list(map(self._numbers, self._reader.scan(columns, [self._name], after=after)))
+        self._pieces += pieces
+        for key, answers in self._answers.items():
+            answers.merge(self._chosen(piece, *key) for piece in pieces)
 
     def _numbers(self, table: pa.Table) -> Integers:
-        own_steps = table["step" if self._mode is ModeKeys.GLOBAL else "mode_step"]
-        writers = _codes(table["writer"], self._writers)
-        numbers = np.stack([own_steps, writers, table["seq"], table["step"]])
-        if self._mode is ModeKeys.GLOBAL:
-            return numbers
-        return numbers[:, _codes(table["mode"], _MODE_NAMES) == MODES.index(self._mode)]
+        codes = _codes(table["mode"], _MODE_NAMES), _codes(table["writer"], self._writers)
+        return np.stack([table["step"], table["mode_step"], table["seq"], *codes])
 
-    def steps(self) -> tuple[Integers, Integers]:
+    def _chosen(self, piece: Integers, mode: ModeKeys, worker: str | None) -> Integers:
+        """The rows of that mode and worker, as the mode's step and the fields of `Position`."""
+        if worker is not None:
+            piece = piece[:, (self._workers == worker)[piece[4]]]
+        steps, mode_steps, seqs, modes, writers = piece
+        if mode is ModeKeys.GLOBAL:
+            return np.stack([steps, writers, seqs, steps])
+        return np.stack([mode_steps, writers, seqs, steps])[:, modes == MODES.index(mode)]
+
+    def _answers_of(self, mode: ModeKeys, worker: str | None) -> _OnePerStep:
+        if (mode, worker) not in self._answers:
+            answers = self._answers[mode, worker] = _OnePerStep(width=4)
+            answers.merge(self._chosen(piece, mode, worker) for piece in self._pieces)
+        return self._answers[mode, worker]
+
+    def steps(self, mode: ModeKeys, worker: str | None = None) -> tuple[Integers, Integers]:
         """The mode's own step numbers, and the global ones beside them."""
-        return self._columns[0], self._columns[3]
+        columns = self._answers_of(mode, worker).columns
+        return columns[0], columns[3]
 
-    def find(self, step: int) -> Position | None:
-        row = self._row_at(step)
+    def find(self, step: int, mode: ModeKeys, worker: str | None = None) -> Position | None:
+        row = self._answers_of(mode, worker).row_at(step)
         return Position(self._writers[row[1]], row[2], row[3]) if row else None
+
+    def peers(self, position: Position) -> dict[str, Position]:
+        """The last row of each worker at the step of this row, in alphabetical order."""
+        found = {w: self.find(position.step, ModeKeys.GLOBAL, w) for w in self._workers[::-1]}
+        return {worker: peer for worker, peer in found.items() if peer}

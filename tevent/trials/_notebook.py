@@ -36,7 +36,7 @@ def trial_html(run: Run, run_name: str) -> str:
 def tensor_html(run: Run, run_name: str, name: str) -> str:
     subset = Subset([name])
     title = f"<b>Tensor {_text(name)}</b> of {_text(run_name)}"
-    if not (steps := run.positions(name, subset.mode).steps()[0].tolist()):
+    if not (steps := run.positions(name).steps(subset.mode)[0].tolist()):
         return f"<div>{title}: a restart has abandoned all of its steps</div>"
     (overview,) = survey(run, subset, cells=240)
     latest, trend = overview.latest, overview.trend

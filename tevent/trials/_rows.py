@@ -65,7 +65,7 @@ class Source:
         self.labels.update({column: Labels("") for column in ("worker", *_SHARD_FIELDS)})
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
-        """The kind of each name's first row. Whoever needs it must always read `kind` with `name`."""
+        """The kind of each name's first row. It is right only if `kind` is read with `name`."""
         self.tested: dict[object, Mask] = {}
         """For `Rows.where`: each test's answers, by the number of the name."""
 

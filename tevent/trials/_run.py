@@ -266,9 +266,9 @@ class Run:
             self._held.add((name, self.generation))
         return (name, self.generation) in self._held
 
-    def positions(self, name: str, mode: ModeKeys, worker: str | None = None) -> Positions:
+    def positions(self, name: str) -> Positions:
         """An index for looking up single rows of one tensor."""
-        return self._index(Positions, name, mode, worker)
+        return self._index(Positions, name)
 
     def lost_rows(self, thorough: bool = False) -> list[str]:
         """A sentence for each thing that was dropped, is missing or could not be read.

@@ -79,7 +79,7 @@ class Tensor:
             >>> trial.tensor("scalar/loss").steps(tevent.modes.EVAL)
             [0]
         """
-        steps, global_steps = self._run.refresh().positions(self.name, checked_mode(mode)).steps()
+        steps, global_steps = self._run.refresh().positions(self.name).steps(checked_mode(mode))
         if not show_incomplete_steps:
             steps = steps[self._run.are_complete(global_steps)]
         return list(steps.tolist())
@@ -113,8 +113,9 @@ class Tensor:
             >>> trial.tensor("weight").workers(0)
             ['worker_0']
         """
-        if position := self._run.refresh().positions(self.name, checked_mode(mode)).find(step_num):
-            return list(self._peers(position))
+        positions = self._run.refresh().positions(self.name)
+        if position := positions.find(step_num, checked_mode(mode)):
+            return list(positions.peers(position))
         raise TensorUnavailableForStep(self.name, step_num, mode)
 
     def value(
@@ -154,7 +155,7 @@ class Tensor:
             [4.0, -8.0]
         """
         check_worker(self._run.refresh(), worker)
-        steps, global_steps = self._run.positions(self.name, checked_mode(mode), worker).steps()
+        steps, global_steps = self._run.positions(self.name).steps(checked_mode(mode), worker)
         complete = steps[self._run.are_complete(global_steps)]
         return {step: self._value(step, mode, worker) for step in complete.tolist()}
 
@@ -327,8 +328,8 @@ class Tensor:
             return [row]
         more = () if "data" in columns else _shards.MERGED_COLUMNS
         columns = list({*columns, *more, "shard"})
-        rows = [self._read(peer, columns) for peer in self._peers(position).values()]
-        if parts := _shards.covering(rows):
+        peers = self._run.positions(self.name).peers(position).values()
+        if parts := _shards.covering([self._read(peer, columns) for peer in peers]):
             return parts
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
@@ -344,21 +345,16 @@ class Tensor:
         """The row that answers at a step, or the error that says why there is none."""
         if not isinstance(step, int | np.integer):
             raise SMDebugTypeError(f"a step is a whole number, not {step!r}")
-        if position := self._run.positions(self.name, checked_mode(mode), worker).find(step):
+        positions = self._run.positions(self.name)
+        if position := positions.find(step, checked_mode(mode), worker):
             return position
-        if worker is not None and (position := self._run.positions(self.name, mode).find(step)):
-            raise InvalidWorker(worker, did_you_mean(worker, list(self._peers(position))))
+        if worker is not None and (position := positions.find(step, mode)):
+            raise InvalidWorker(worker, did_you_mean(worker, list(positions.peers(position))))
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
         if step in self._run.steps.of_mode(mode)[0]:  # whether it ended, or a crash cut it short
             raise absent(self.name, step, mode)
         raise StepUnavailable(step, mode)
-
-    def _peers(self, position: Position) -> dict[str, Position]:
-        """The last row of each worker at the step of this row, in alphabetical order."""
-        run = self._run
-        found = {w: run.positions(self.name, GLOBAL, w).find(position.step) for w in run.workers()}
-        return {worker: peer for worker, peer in found.items() if peer}
 
     def _read(self, position: Position, columns: Sequence[str]) -> dict[str, Any]:
         return self._run.reader.row(position.writer, position.seq, self.name, columns)

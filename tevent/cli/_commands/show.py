@@ -124,8 +124,8 @@ def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json:
     from tevent.trials._descriptions import CELLS, history_columns
     from tevent.trials.trial import run_of
 
-    positions = run_of(tensor.trial).positions(tensor.name, subset.mode, subset.worker)
-    saved = positions.steps()[0].tolist()
+    positions = run_of(tensor.trial).positions(tensor.name)
+    saved = positions.steps(subset.mode, subset.worker)[0].tolist()
     step = _choosing.chosen_step(wanted, saved, repr(tensor.name), subset.mode)
     rows = itertools.chain(*_pages(tensor, subset, step, step + 1))
     # The first worker's last row answers. "all", of joined shards, sorts before every real worker.
