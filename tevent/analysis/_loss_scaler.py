@@ -85,7 +85,7 @@ class LossScaler:
         return len(self.skips) >= PERSISTENT and self._scale < 1
 
     def is_stuck(self) -> bool:
-        """Whether the scaler has skipped more updates than a search for the right scale explains."""
+        """Whether the scaler has skipped more updates than a search for its scale explains."""
         return self.has_collapsed() or len(self.skips) >= 2 * LONGEST_BACKOFF
 
     def await_recovery(self, step: int, flags: int) -> list[int]:

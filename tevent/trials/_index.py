@@ -27,7 +27,7 @@ def _codes(column: pa.ChunkedArray, labels: Sequence[str]) -> Integers:
 def _greatest_of_each(columns: Integers) -> Integers:
     """For each value of the first column, in order, the row that sorts last by the others."""
     ordered = columns[:, np.lexsort(columns[::-1])]
-    return ordered[:, np.diff(ordered[0], append=-1) != 0]
+    return ordered[:, np.append(ordered[0, 1:] != ordered[0, :-1], True)]
 
 
 class _OnePerStep:
@@ -138,7 +138,7 @@ class Positions(Index):
         writers = reader.roster.writers
         self._writers = sorted(writers, key=lambda id: writers[id].start.worker, reverse=True)
         self._workers = np.array([writers[id].start.worker for id in self._writers], object)
-        self._pieces: list[Integers] = []
+        self._pieces = [np.empty((5, 0), np.int64)]
         self._answers: dict[tuple[ModeKeys, str | None], _OnePerStep] = {}
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
@@ -164,7 +164,7 @@ class Positions(Index):
     def _answers_of(self, mode: ModeKeys, worker: str | None) -> _OnePerStep:
         if (mode, worker) not in self._answers:
             answers = self._answers[mode, worker] = _OnePerStep(width=4)
-            answers.merge(self._chosen(piece, mode, worker) for piece in self._pieces)
+            answers.merge([self._chosen(np.hstack(self._pieces), mode, worker)])
         return self._answers[mode, worker]
 
     def steps(self, mode: ModeKeys, worker: str | None = None) -> tuple[Integers, Integers]:
