@@ -133,8 +133,8 @@ def test_any_text_round_trips(text):
 
 
 def test_manager_starts_with_the_built_in_collections():
-    assert BUILT_IN_COLLECTIONS == ("weights", "biases", "gradients", "losses", "default", "all")
-    assert tuple(CollectionManager().collections) == BUILT_IN_COLLECTIONS
+    names = ["weights", "biases", "gradients", "losses", "default", "all"]
+    assert list(CollectionManager().collections) == list(BUILT_IN_COLLECTIONS) == names
     assert CollectionManager(create_default=False).collections == {}
     own = Collection("weights", "kernel")
     assert CollectionManager({"weights": own}).get("weights") is own
@@ -147,7 +147,7 @@ def test_manager_creates_only_when_asked():
     assert manager == CollectionManager()
     created = manager.get("new")
     manager.add("new")
-    assert manager.create_collection("new") is created
+    assert manager.get("new") is created
     replacement = Collection("new", "x")
     manager.add(replacement)
     assert manager.get("new", create=False) is replacement

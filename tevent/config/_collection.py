@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tevent.config._patterns import checked_patterns
@@ -13,6 +14,8 @@ from tevent.config._snapshot import Config, Setting
 from tevent.config._spelling import did_you_mean
 from tevent.config._validators import flag, flattened, listed, mapping
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+
+_Strings = str | Iterable[str] | None
 
 LOSS_REGEX = r"[Ll]oss_(?!input).*output"
 
@@ -52,18 +55,15 @@ class CollectionKeys:
     OPTIMIZER_VARIABLES = "optimizer_variables"
 
 
-def _built_in_patterns(loss_regex: str) -> dict[str, list[str]]:
-    return {
-        CollectionKeys.WEIGHTS: [r"^(?!gradient).*weight"],
-        CollectionKeys.BIASES: [r"^(?!gradient).*bias"],
-        CollectionKeys.GRADIENTS: [r"^gradient"],
-        CollectionKeys.LOSSES: [loss_regex],
-        CollectionKeys.DEFAULT: [],
-        CollectionKeys.ALL: [],
-    }
-
-
-BUILT_IN_COLLECTIONS = tuple(_built_in_patterns(LOSS_REGEX))
+BUILT_IN_COLLECTIONS = {
+    CollectionKeys.WEIGHTS: [r"^(?!gradient).*weight"],
+    CollectionKeys.BIASES: [r"^(?!gradient).*bias"],
+    CollectionKeys.GRADIENTS: [r"^gradient"],
+    CollectionKeys.LOSSES: [LOSS_REGEX],
+    CollectionKeys.DEFAULT: [],
+    CollectionKeys.ALL: [],
+}
+"""The collections that always exist, with their patterns."""
 
 # A name that starts with one of these is selected only by a pattern that spells the prefix out.
 # Otherwise `weights` would match `update/Net_fc.weight`, and `save_all` would triple a run's cost.
@@ -148,13 +148,13 @@ class Collection(Config):
         True
     """
 
-    name = Setting(_collection_name)
-    include_regex = Setting(_patterns)
-    tensor_names = Setting(_tensor_names)
-    reduction_config = Setting(checked_reduction_config)
-    save_config = Setting(_save_config)
-    save_histogram = Setting(flag)
-    layers = Setting(lambda value, name: _LayerList(value))
+    name: Setting[str, str] = Setting(_collection_name)
+    include_regex: Setting[list[str], _Strings] = Setting(_patterns)
+    tensor_names: Setting[set[str], _Strings] = Setting(_tensor_names)
+    reduction_config: Setting[ReductionConfig | None, object] = Setting(checked_reduction_config)
+    save_config: Setting[SaveConfig | None, object] = Setting(_save_config)
+    save_histogram: Setting[bool, bool] = Setting(flag)
+    layers: Setting[_LayerList, object] = Setting(lambda value, name: _LayerList(value))
     """The `(layer, inputs, outputs)` that were added. The hook turns them into tensor names."""
 
     def __init__(
@@ -301,6 +301,7 @@ def _collections_by_name(value: object, name: str) -> dict[str, Collection]:
     return collections
 
 
+@dataclass(init=False, repr=False)
 class CollectionManager:
     """A hook's collections, by name. They are in the dict `collections`.
 
@@ -314,7 +315,7 @@ class CollectionManager:
         ['weights', 'biases', 'gradients', 'losses', 'default', 'all']
     """
 
-    collections = Setting(_collections_by_name)
+    collections: Setting[dict[str, Collection], object] = Setting(_collections_by_name)
 
     def __init__(
         self,
@@ -322,11 +323,9 @@ class CollectionManager:
         create_default: bool = True,
         loss_regex: str = LOSS_REGEX,
     ) -> None:
-        built_in = _built_in_patterns(loss_regex) if create_default else {}
-        self.collections = {
-            **{name: Collection(name, patterns) for name, patterns in built_in.items()},
-            **({} if collections is None else mapping(collections, "collections")),
-        }
+        patterns = {**BUILT_IN_COLLECTIONS, CollectionKeys.LOSSES: [loss_regex]}
+        built_in = {name: Collection(name, patterns[name]) for name in patterns if create_default}
+        self.collections = {**built_in, **mapping(collections or {}, "collections")}
 
     def get(self, name: str, create: bool = True) -> Collection:
         """Returns a collection.
@@ -346,14 +345,6 @@ class CollectionManager:
             self.collections[name] = Collection(name)
         return self.collections[name]
 
-    def create_collection(self, name: str) -> Collection:
-        """Returns a collection, and makes it first if there is none.
-
-        Args:
-            name: Its name.
-        """
-        return self.get(name)
-
     def add(self, arg: Collection | str) -> None:
         """Adds a collection.
 
@@ -369,11 +360,6 @@ class CollectionManager:
     def get_collections(self) -> dict[str, Collection]:
         """Returns the dict `collections` itself, so that edits to it count."""
         return self.collections
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, CollectionManager):
-            return NotImplemented
-        return self.collections == other.collections
 
     def __repr__(self) -> str:
         return f"<CollectionManager of {', '.join(map(repr, self.collections))}>"

@@ -19,7 +19,7 @@ from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-_MODE_KEYS = {mode.name.lower(): mode for mode in ModeKeys}
+_MODE_KEYS = [mode.name.lower() for mode in ModeKeys]
 
 
 def _read(section: object, where: str, validators: Mapping[str, Validator]) -> dict[str, Any]:
@@ -41,9 +41,8 @@ def _refuse_unknown(key: str, valid: Mapping[str, Validator], where: str) -> Non
 
 
 def _schedule(value: object, key: str) -> dict[str, Any]:
-    if isinstance(value, SaveConfigMode):
-        return value.to_json_dict()
-    return _read(value, key, SCHEDULE_FIELDS)
+    fields = value.to_json_dict() if isinstance(value, SaveConfigMode) else value
+    return _read(fields, key, SCHEDULE_FIELDS)
 
 
 def _save_config(value: Any, key: str) -> SaveConfig:
@@ -58,13 +57,8 @@ def _save_config(value: Any, key: str) -> SaveConfig:
         lowered[name] = {**lowered[name], **own} if is_addition else own
     read = _read(lowered, key, {**SCHEDULE_FIELDS, **dict.fromkeys(_MODE_KEYS, _schedule)})
     shared = {name: read[name] for name in SCHEDULE_FIELDS if name in read}
-    return SaveConfig(
-        {
-            mode: SaveConfigMode(**{**shared, **read.get(name, {})})
-            for name, mode in _MODE_KEYS.items()
-            if shared or name in read
-        }
-    )
+    given = _MODE_KEYS if shared else read
+    return SaveConfig.from_dict({mode: read.get(mode, {}) for mode in given}, shared)
 
 
 def _reduction_config(value: object, key: str) -> ReductionConfig:

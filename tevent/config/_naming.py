@@ -21,13 +21,13 @@ def _words(name: str) -> str:
 
 @_remembered
 def names_a_loss(name: str) -> bool:
-    """`val_loss` or `loss/train`, but not `loss_scale` or `loss_fn.weight`."""
+    """True for `val_loss` or `loss/train`, but not for `loss_scale` or `loss_fn.weight`."""
     return bool(_LOSS.search(_words(name)))
 
 
 @_remembered
 def names_a_gradient(name: str) -> bool:
-    """`grads.w` or `scalar/gradNorm`, but not `grad_penalty_loss`."""
+    """True for `grads.w` or `scalar/gradNorm`, but not for `grad_penalty_loss`."""
     return bool(_GRADIENT.search(_words(name))) and not names_a_loss(name)
 
 

@@ -27,7 +27,7 @@ def location(value: object, name: str) -> str:
 
 
 def file_patterns(value: Any, name: str) -> list[str]:
-    """In a file, blank patterns and the space around a pattern are dropped."""
+    """Validates the patterns of a file. Blank ones, and the space around each, are dropped."""
     if not isinstance(value, str):
         items = (i.strip() if isinstance(i, str) else i for i in _validators.listed(value))
         value = [item for item in items if item != ""]
@@ -85,7 +85,7 @@ class HookSettings:
     """For each collection, the attributes that the file sets."""
 
     def apply_to(self, manager: CollectionManager) -> None:
-        """Patterns and names add to those of the collection. Managers share no object after it."""
+        """Copies the attributes to the collections. Patterns and names add to those there."""
         for name, attributes in copy.deepcopy(self.collections).items():
             collection = manager.get(name)
             collection.include(attributes.pop("include_regex", []))

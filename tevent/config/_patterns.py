@@ -25,17 +25,12 @@ def _checked(pattern: object) -> str:
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
-        raise SMDebugValueError(
-            f"{pattern!r} is not a valid regex: {error}{_glob_hint(pattern)}"
-        ) from None
+        message = f"{pattern!r} is not a valid regex: {error}"
+        if _GLOB_WILDCARD.search(pattern):
+            translated = re.sub(r"\*+", ".*", pattern.replace(".", r"\.").replace("?", "."))
+            message += f"; patterns are not globs: did you mean {translated!r}?"
+        raise SMDebugValueError(message) from None
     return str(pattern)
-
-
-def _glob_hint(pattern: str) -> str:
-    if not _GLOB_WILDCARD.search(pattern):
-        return ""
-    translated = re.sub(r"\*+", ".*", pattern.replace(".", r"\.").replace("?", "."))
-    return f"; patterns are not globs: did you mean {translated!r}?"
 
 
 def checked_patterns(patterns: str | Iterable[str]) -> list[str]:

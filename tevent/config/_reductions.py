@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tevent.config._snapshot import Config, Setting
 from tevent.config._spelling import did_you_mean
 from tevent.config._validators import choice, flag, listed, mapping
 from tevent.exceptions import SMDebugValueError
+
+_Operations = Setting[list[str], str | Iterable[str] | None]
 
 ALLOWED_REDUCTIONS = ["min", "max", "mean", "std", "variance", "sum", "prod", "median"]
 ALLOWED_NORMS = ["l1", "l2"]
@@ -60,6 +63,7 @@ def _boolean(value: object, name: str) -> bool:
     return value
 
 
+@dataclass(eq=False, repr=False)
 class ReductionConfig(Config):
     """Says what is kept of a tensor besides its shape and the statistics that every row has.
 
@@ -85,34 +89,14 @@ class ReductionConfig(Config):
         ('mean', 'std', 'abs_max')
     """
 
-    reductions = Setting(operations)
-    abs_reductions = Setting(operations)
-    norms = Setting(operations)
-    abs_norms = Setting(operations)
-    save_raw_tensor = Setting(_boolean)
-    save_shape = Setting(_boolean)
-    histogram = Setting(_boolean)
-    digest = Setting(_boolean)
-
-    def __init__(
-        self,
-        reductions: str | Iterable[str] | None = None,
-        abs_reductions: str | Iterable[str] | None = None,
-        norms: str | Iterable[str] | None = None,
-        abs_norms: str | Iterable[str] | None = None,
-        save_raw_tensor: bool = False,
-        save_shape: bool = False,
-        histogram: bool = False,
-        digest: bool = False,
-    ) -> None:
-        self.reductions = reductions
-        self.abs_reductions = abs_reductions
-        self.norms = norms
-        self.abs_norms = abs_norms
-        self.save_raw_tensor = save_raw_tensor
-        self.save_shape = save_shape
-        self.histogram = histogram
-        self.digest = digest
+    reductions: _Operations = Setting(operations)
+    abs_reductions: _Operations = Setting(operations)
+    norms: _Operations = Setting(operations)
+    abs_norms: _Operations = Setting(operations)
+    save_raw_tensor: Setting[bool, bool] = Setting(_boolean, default=False)
+    save_shape: Setting[bool, bool] = Setting(_boolean, default=False)
+    histogram: Setting[bool, bool] = Setting(_boolean, default=False)
+    digest: Setting[bool, bool] = Setting(_boolean, default=False)
 
     def names(self) -> tuple[str, ...]:
         """Returns each reduction once, as a run spells it: "max", "abs_max", "l1", "abs_l2"."""

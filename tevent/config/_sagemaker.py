@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import warnings
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from tevent.config._json_file import read_json_document
 from tevent.config._modes import ModeKeys
 from tevent.config._options import HOOK_OPTIONS, HookSettings, file_patterns, read_section
 from tevent.config._reductions import REDUCTION_FLAGS, ReductionConfig, stored_reductions
-from tevent.config._schedule import SCHEDULE_FIELDS, SaveConfig, SaveConfigMode
+from tevent.config._schedule import SCHEDULE_FIELDS, SaveConfig
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.config._validators import Validator, flag, mapping, text
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
@@ -139,18 +140,13 @@ def _warn_of_unknown(key: str, valid: Mapping[str, Validator], where: str) -> No
 
 
 def _save_config(*levels: _Parameters) -> SaveConfig:
-    """For each field a later level wins, and within a level the key that names the mode."""
-    schedules = {}
-    for mode in ModeKeys:
-        fields = {
-            field: level[key]
-            for level in levels
-            for field in SCHEDULE_FIELDS
-            for key in (field, f"{mode.name.lower()}.{field}")
-            if key in level
-        }
-        schedules[mode] = SaveConfigMode(**fields)
-    return SaveConfig(schedules)
+    """Merges schedules. A later level wins, and within a level the key that names the mode."""
+    schedules: dict[ModeKeys, dict[str, Any]] = {mode: {} for mode in ModeKeys}
+    for mode, level, field in itertools.product(ModeKeys, levels, SCHEDULE_FIELDS):
+        for key in (field, f"{mode.name.lower()}.{field}"):
+            if key in level:
+                schedules[mode][field] = level[key]
+    return SaveConfig.from_dict(schedules)
 
 
 def _reduction_config(

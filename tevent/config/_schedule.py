@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar, cast
+from typing import Any
 
 from tevent.config import _validators
 from tevent.config._modes import ModeKeys, checked_mode
@@ -16,16 +18,18 @@ from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 DEFAULT_SAVE_INTERVAL = 500
 
-_T = TypeVar("_T")
+_Step = int | str | None
 
 
 class _StepList(list[int]):
-    """Listed steps. There may be too many to compare or search at each step, so the list reports
-    its own edits, and keeps a set of its items."""
+    """The list `save_steps`, which may be too long to compare or search at each step.
+
+    So it reports its own edits to snapshots, and keeps a set of its items.
+    """
 
     marks_edits = True
     config: SaveConfig | None = None
-    """Set in what `SaveConfig.save_steps` returns, whose edits go to all four modes."""
+    """The config whose `save_steps` returned this list. An edit then goes to all four modes."""
 
     @cached_property
     def members(self) -> frozenset[int]:
@@ -73,6 +77,7 @@ SCHEDULE_FIELDS: dict[str, Validator] = {
 }
 
 
+@dataclass(eq=False, repr=False)
 class SaveConfigMode(Config):
     """The steps to save in one mode.
 
@@ -95,22 +100,10 @@ class SaveConfigMode(Config):
         [0, 1, 4, 8]
     """
 
-    save_interval = Setting[int](SCHEDULE_FIELDS["save_interval"])
-    start_step = Setting[int](SCHEDULE_FIELDS["start_step"])
-    end_step = Setting[int | None](SCHEDULE_FIELDS["end_step"])
-    save_steps = Setting(_steps)
-
-    def __init__(
-        self,
-        save_interval: int | str | None = None,
-        start_step: int | str | None = None,
-        end_step: int | str | None = None,
-        save_steps: Iterable[int] | str | None = None,
-    ) -> None:
-        self.save_interval = save_interval
-        self.start_step = start_step
-        self.end_step = end_step
-        self.save_steps = save_steps
+    save_interval: Setting[int, _Step] = Setting(SCHEDULE_FIELDS["save_interval"])
+    start_step: Setting[int, _Step] = Setting(SCHEDULE_FIELDS["start_step"])
+    end_step: Setting[int | None, _Step] = Setting(SCHEDULE_FIELDS["end_step"])
+    save_steps: Setting[_StepList, Iterable[int] | str | None] = Setting(_steps)
 
     def should_save_step(self, step_num: int) -> bool:
         """Returns whether a step is due.
@@ -118,11 +111,8 @@ class SaveConfigMode(Config):
         Args:
             step_num: The step, counted within its mode.
         """
-        return step_num in self.save_steps.members or (
-            step_num % self.save_interval == 0
-            and step_num >= self.start_step
-            and (self.end_step is None or step_num < self.end_step)
-        )
+        periodic, named = due_steps(self)
+        return int(step_num) in periodic or step_num in named
 
     def to_json_dict(self) -> dict[str, Any]:
         """Returns the four fields as a dict, which `from_dict` reads back."""
@@ -146,6 +136,14 @@ class SaveConfigMode(Config):
         return cls(**{name: fields.get(name) for name in SCHEDULE_FIELDS})
 
 
+def due_steps(schedule: SaveConfigMode) -> tuple[range, frozenset[int]]:
+    """The steps that a schedule's interval selects, and the steps that it lists."""
+    start, end, interval = schedule.start_step, schedule.end_step, schedule.save_interval
+    first_multiple = start + -start % interval
+    periodic = range(first_multiple, sys.maxsize if end is None else end, interval)
+    return periodic, schedule.save_steps.members
+
+
 def _mode_schedule(mode: object, schedule: object) -> SaveConfigMode:
     name = checked_mode(mode).name
     if not isinstance(schedule, SaveConfigMode):
@@ -164,30 +162,27 @@ def _mode_schedules(value: object, name: str) -> dict[ModeKeys, SaveConfigMode]:
     return {mode: _mode_schedule(mode, own) for mode, own in value.items() if own is not None}
 
 
-class _FieldOfAllModes(Generic[_T]):
-    """A schedule field that is set in all four modes, and can be read while they agree."""
+def _field_of_all_modes(name: str) -> Any:
+    """A property that sets a field in all four modes, and can be read while they agree."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, config: SaveConfig | None, owner: type | None = None) -> _T:
-        if config is None:
-            return cast("_T", self)
-        value, *others = (getattr(config.get_save_config(mode), self._name) for mode in ModeKeys)
+    def read(config: SaveConfig) -> Any:
+        value, *others = (getattr(config.get_save_config(mode), name) for mode in ModeKeys)
         if any(other != value for other in others):
             raise SMDebugValueError(
-                f"{self._name} differs between modes; use get_save_config(mode).{self._name}"
+                f"{name} differs between modes; use get_save_config(mode).{name}"
             )
         if isinstance(value, _StepList):
             value = _StepList(value)
             value.config = config
-        return cast("_T", value)
+        return value
 
-    def __set__(self, config: SaveConfig, value: object) -> None:
+    def write(config: SaveConfig, value: object) -> None:
         # Validate first and once: a refused value must add no mode, and a generator runs only once.
-        value = SCHEDULE_FIELDS[self._name](value, self._name)
+        value = SCHEDULE_FIELDS[name](value, name)
         for mode in ModeKeys:
-            setattr(config.mode_save_configs.setdefault(mode, SaveConfigMode()), self._name, value)
+            setattr(config.mode_save_configs.setdefault(mode, SaveConfigMode()), name, value)
+
+    return property(read, write, doc=f"The `{name}` of all four modes.")
 
 
 class SaveConfig(Config):
@@ -212,11 +207,11 @@ class SaveConfig(Config):
         (True, False)
     """
 
-    mode_save_configs = Setting(_mode_schedules)
-    save_interval = _FieldOfAllModes[int]()
-    start_step = _FieldOfAllModes[int]()
-    end_step = _FieldOfAllModes[int | None]()
-    save_steps = _FieldOfAllModes[list[int]]()
+    mode_save_configs: Setting[dict[ModeKeys, SaveConfigMode], object] = Setting(_mode_schedules)
+    save_interval: int = _field_of_all_modes("save_interval")
+    start_step: int = _field_of_all_modes("start_step")
+    end_step: int | None = _field_of_all_modes("end_step")
+    save_steps: list[int] = _field_of_all_modes("save_steps")
 
     def __init__(
         self,
@@ -283,11 +278,11 @@ class SaveConfig(Config):
             >>> config.get_save_config(ModeKeys.EVAL).save_interval
             10
         """
-        schedules = {}
-        for key, fields in mapping(params, "save_config").items():
-            mode = _validators.mode(key, "a mode")
-            if fields is not None:
-                schedules[mode] = SaveConfigMode.from_dict(fields, default_values)
+        schedules = {
+            _validators.mode(key, "a mode"): SaveConfigMode.from_dict(fields, default_values)
+            for key, fields in mapping(params, "save_config").items()
+            if fields is not None
+        }
         return cls(schedules)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection as Names
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from tevent.config._collection import OPT_IN_PREFIXES, Collection, CollectionKeys
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
+from tevent.config._schedule import SaveConfig, due_steps, filled_from
 
 _MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
 _OF_TRAINING_ONLY = (
@@ -23,7 +24,7 @@ _OF_TRAINING_ONLY = (
 
 @dataclass(frozen=True)
 class Wanted:
-    """What to store of a tensor. `keep` means its values."""
+    """What to store of a tensor. `keep` says whether its values are stored."""
 
     keep: bool
     reductions: tuple[str, ...]
@@ -71,7 +72,7 @@ class Selection:
             for selector in (*collection.include_regex, *collection.tensor_names)
         ]
         """The patterns and names of the active collections."""
-        # `holding_any` tries index 0, and each that a selector names, as "fc_output_2" does.
+        # `holding_any` tries the index 0, and each index in a selector such as "fc_output_2".
         endings = (text.partition("put")[2] for text in self.selectors)
         self._indices = {0, *(int(n) for ending in endings for n in re.findall(r"\d+", ending))}
         self.opted_in = {
@@ -82,17 +83,14 @@ class Selection:
         """The opt-in collections whose kind of tensor any active collection may select."""
         self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
 
-    def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
-        """Each schedule once, with the collections that have it, so that `due` asks it once."""
-        schedules: list[tuple[SaveConfigMode, int]] = []
+    def _distinct_schedules(self, mode: ModeKeys) -> Counter[tuple[range, frozenset[int]]]:
+        """Each schedule's steps, with the collections that share it, so `due` tests it once."""
+        schedules: Counter[tuple[range, frozenset[int]]] = Counter()
         for name, collection in self.collections.items():
             if name in _OF_TRAINING_ONLY and mode in _MODES_WITHOUT_GRADIENTS:
                 continue
             assert collection.save_config is not None
-            schedule = collection.save_config.get_save_config(mode)
-            shared = sum(bits for other, bits in schedules if other == schedule)
-            schedules = [entry for entry in schedules if entry[0] != schedule]
-            schedules.append((schedule, shared | self._bits[name]))
+            schedules[due_steps(collection.save_config.get_save_config(mode))] |= self._bits[name]
         return schedules
 
     def bits_of(self, names: Iterable[str]) -> int:
@@ -104,8 +102,8 @@ class Selection:
     def due(self, mode_name: str, mode_step: int) -> int:
         """The collections that are due. Inactive ones count, since `save_tensor` may name them."""
         due = 0
-        for schedule, bits in self._schedules[mode_name]:
-            if schedule.should_save_step(mode_step):
+        for (periodic, listed), bits in self._schedules[mode_name].items():
+            if mode_step in periodic or mode_step in listed:
                 due |= bits
         return due
 

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-_T = TypeVar("_T")
+_Stored = TypeVar("_Stored")
+_Given = TypeVar("_Given")
 _C = TypeVar("_C", bound="Config")
 
-# An object in a snapshot holds an empty list under this key, until it is edited.
+# An object in a snapshot holds an empty list under this key. An edit fills the list and drops it,
+# so the earlier snapshots see the edit and a later one starts afresh.
 _MARK = "_edits"
 
 
-class Setting(Generic[_T]):
-    """An attribute that validates whatever is assigned to it."""
+@dataclass(eq=False)
+class Setting(Generic[_Stored, _Given]):
+    """An attribute that validates whatever is assigned to it, and may be a dataclass's field."""
 
-    def __init__(self, validate: Callable[[Any, str], _T]) -> None:
-        self.validate = validate
+    validate: Callable[[Any, str], _Stored]
+    default: Any = None
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __set_name__(self, owner: Any, name: str) -> None:
         self._name = name
+        owner._settings = {**_settings(owner), name: self}
 
-    def __set__(self, instance: object, value: object) -> None:
+    def __get__(self, instance: object, owner: type | None = None) -> _Stored:
+        # A dataclass reads a field's default from the class.
+        value: _Stored = self.default if instance is None else vars(instance)[self._name]
+        return value
+
+    def __set__(self, instance: object, value: _Given) -> None:
         vars(instance)[self._name] = self.validate(value, self._name)
         mark_edited(instance)
-
-    if TYPE_CHECKING:
-        # Without __get__, Python reads the instance's dict directly, which is much faster.
-        def __get__(self, instance: object, owner: type | None = None) -> _T: ...
 
 
 def mark_edited(instance: object) -> None:
@@ -36,9 +42,8 @@ def mark_edited(instance: object) -> None:
     vars(instance).pop(_MARK, []).append(True)
 
 
-def _settings(instance: object) -> dict[str, Setting[Any]]:
-    found = {name: getattr(type(instance), name, None) for name in list(vars(instance))}
-    return {name: setting for name, setting in found.items() if isinstance(setting, Setting)}
+def _settings(holder: object) -> dict[str, Setting[Any, Any]]:
+    return getattr(holder, "_settings", {})
 
 
 class Config:
@@ -85,21 +90,20 @@ class Snapshot:
     """The state of the settings of `root`, and of all the configuration objects that they hold.
 
     Lists, sets and dicts are copied, so that an edit in place shows in a comparison. Taking a
-    snapshot validates them, since nothing did when they were edited. A snapshot of nothing counts
-    as changed.
+    snapshot also validates them, since an edit in place is not checked when it is made. A snapshot
+    without a root always reports a change.
     """
 
     def __init__(self, root: object = None) -> None:
-        self._empty: list[Any] = []  # kept apart, since testing them is faster than comparing
+        # Empty containers are kept apart, since testing them is faster than comparing them.
+        self._empty: list[Any] = [root is None]
         self._live: list[Any] = []
         self._copies: list[Any] = []
-        if root is None:
-            self._empty.append([True])
-        else:
+        if root is not None:
             self._add(root)
 
     def has_changed(self) -> bool:
-        """A hook asks at every step and every `save_tensor`, so this loops in C only."""
+        """Whether anything was edited. A hook asks at each `save_tensor`, so only C code loops."""
         return any(self._empty) or self._live != self._copies
 
     def _add(self, instance: object) -> None:
@@ -116,7 +120,7 @@ class Snapshot:
                 else:
                     self._add_container(value)
             for item in list(value.values()) if isinstance(value, dict) else [value]:
-                if _is_configuration(item):
+                if _settings(item):
                     self._add(item)
 
     def _add_container(self, container: Any) -> None:
@@ -125,7 +129,3 @@ class Snapshot:
             self._copies.append(copy)
         else:
             self._empty.append(container)
-
-
-def _is_configuration(value: object) -> bool:
-    return hasattr(value, "__dict__") and bool(_settings(value))
