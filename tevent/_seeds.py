@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -10,8 +9,9 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import wrapt
 
@@ -24,62 +24,48 @@ _VARIABLE = "TEVENT_SEED"
 _SEED_BITS = 32
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_Restore = Callable[[], None]
 
 
-def _seed_python(module: Any, seed: int) -> _Restore:
-    state = module.getstate()
+def _seed_python(module: Any, seed: int, restores: ExitStack) -> None:
+    restores.callback(module.setstate, module.getstate())
     module.seed(seed)
-    return lambda: module.setstate(state)
 
 
-def _seed_numpy(numpy: Any, seed: int) -> _Restore:
-    state = numpy.random.get_state(legacy=False)
+def _seed_numpy(numpy: Any, seed: int, restores: ExitStack) -> None:
+    restores.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
     numpy.random.seed(seed)
-    return lambda: numpy.random.set_state(state)
 
 
-def _seed_torch(torch: Any, seed: int) -> _Restore:
-    earlier_seed, state = torch.initial_seed(), torch.get_rng_state()
+def _seed_torch(torch: Any, seed: int, restores: ExitStack) -> None:
     # Reading these states would initialise CUDA, which breaks a job that forks later.
-    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    if torch.cuda.is_initialized():
+        restores.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    restores.callback(torch.set_rng_state, torch.get_rng_state())
+    restores.callback(torch.manual_seed, torch.initial_seed())  # for devices not yet started
     torch.manual_seed(seed)
 
-    def restore() -> None:
-        torch.manual_seed(earlier_seed)  # for the devices that had not been started
-        torch.set_rng_state(state)
-        torch.cuda.set_rng_state_all(cuda_states)
 
-    return restore
+def _seed_mxnet(mxnet: Any, seed: int, restores: ExitStack) -> None:
+    mxnet.random.seed(seed)  # MXNet's state cannot be read, so it is not restored
 
 
-def _seed_mxnet(mxnet: Any, seed: int) -> _Restore:
-    mxnet.random.seed(seed)
-    return lambda: None  # MXNet's state cannot be read
-
-
-def _seed_mindspore(mindspore: Any, seed: int) -> _Restore:
+def _seed_mindspore(mindspore: Any, seed: int, restores: ExitStack) -> None:
     """MindSpore has a generator, a seed for datasets, and one for initialisers and operators."""
     datasets = importlib.import_module("mindspore.dataset").config
     seeds = vars(importlib.import_module("mindspore.common.seed"))  # set_seed cannot unset it
     earlier = {"_GLOBAL_SEED": seeds["_GLOBAL_SEED"], "_KERNEL_SEED": dict(seeds["_KERNEL_SEED"])}
-    dataset_seed, state = datasets.get_seed(), mindspore.get_rng_state()
+    restores.callback(seeds.update, earlier)
+    restores.callback(datasets.set_seed, datasets.get_seed())
+    restores.callback(mindspore.set_rng_state, mindspore.get_rng_state())
     # set_seed also reseeds Python and NumPy. The block may have drawn from them, so put them back.
-    others = [_SEEDERS[name](sys.modules[name], seed) for name in ("random", "numpy")]
-    mindspore.set_seed(seed)
-    mindspore.manual_seed(seed)
-    for restore_other in others:
-        restore_other()
-
-    def restore() -> None:
-        mindspore.set_rng_state(state)
-        datasets.set_seed(dataset_seed)
-        seeds.update(earlier)
-
-    return restore
+    with ExitStack() as others:
+        for name in ("random", "numpy"):
+            _SEEDERS[name](sys.modules[name], seed, others)
+        mindspore.set_seed(seed)
+        mindspore.manual_seed(seed)
 
 
-# Each seeds a library, and returns a function that restores it.
+# Each seeds a library, and adds the calls that restore it to a stack, which runs them last first.
 _SEEDERS = {
     "random": _seed_python,
     "numpy": _seed_numpy,
@@ -97,10 +83,10 @@ class _Block:
     advice: str | None
     """What to print if the block fails."""
     inner_blocks: int = 0
-    restores: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    restores: ExitStack = field(default_factory=ExitStack)
 
     def seed_library(self, name: str) -> None:
-        self.restores.callback(_SEEDERS[name](sys.modules[name], self.seed))
+        _SEEDERS[name](sys.modules[name], self.seed, self.restores)
 
 
 _blocks: list[_Block] = []
@@ -113,7 +99,7 @@ def current_seed() -> int | None:
 
 @functools.cache
 def _seed_on_import(name: str) -> None:
-    """Has the blocks that are open when the library is imported seed it then."""
+    """Arranges that importing the library seeds it, for each block that is open at that moment."""
 
     def seed_for_each_block(module: object) -> None:
         for block in _blocks:
@@ -137,8 +123,9 @@ def _new_block(seed: int | None) -> _Block:
     return _Block(seed, seed, f"to repeat this run, set {_VARIABLE}={seed}")
 
 
-@contextlib.contextmanager
-def _opened(block: _Block) -> Iterator[int]:
+@contextmanager
+def _opened(seed: int | None) -> Iterator[int]:
+    block = _new_block(seed)
     with block.restores:
         _blocks.append(block)
         block.restores.callback(_blocks.remove, block)
@@ -161,10 +148,10 @@ class _Seeded:
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
-        self._entered: list[contextlib.AbstractContextManager[int]] = []
+        self._entered: list[AbstractContextManager[int]] = []
 
     def __enter__(self) -> int:
-        block = _opened(_new_block(self._seed))
+        block = _opened(self._seed)
         seed = block.__enter__()
         self._entered.append(block)
         return seed
@@ -183,13 +170,7 @@ class _Seeded:
                 f"seeded cannot decorate {function!r}, whose work happens after its call has "
                 "returned; put `with tevent.seeded():` around that work"
             )
-
-        @functools.wraps(function)
-        def call_seeded(*args: Any, **kwargs: Any) -> Any:
-            with _Seeded(self._seed):
-                return function(*args, **kwargs)
-
-        return cast("_F", call_seeded)
+        return _opened(self._seed)(function)
 
 
 @overload
