@@ -6,15 +6,12 @@ import json
 import operator
 import re
 
+from tevent._smdebug_import.layout import Layout
 from tevent.config._collection import Collection
 from tevent.config._naming import is_loss
 from tevent.exceptions import SMDebugError
 
-_KIND_BY_NAME = {
-    "scalar": re.compile(r"^scalar/"),
-    "gradient": re.compile(r"^gradients?/"),
-    "input": re.compile(r"_input_\d+$"),
-}
+_KIND_BY_NAME = {r"^scalar/": "scalar", r"^gradients?/": "gradient", r"_input_\d+$": "input"}
 _KIND_BY_COLLECTION = {
     "gradients": "gradient",
     "losses": "loss",
@@ -22,19 +19,21 @@ _KIND_BY_COLLECTION = {
     "outputs": "output",
     "optimizer_variables": "optimizer_state",
 }
-_LAYER_OUTPUT = re.compile(r"_output_\d+$")
 
 
 class Collections:
     """The collections of one worker. `problems` names those that cannot be read."""
 
-    def __init__(self, path: str, content: bytes | None) -> None:
+    def __init__(self, layout: Layout, worker: str) -> None:
         self.by_name: dict[str, Collection] = {}
         self.workers = 1
         """How many workers the job had."""
         self.problems: list[str] = []
-        if content is None:
+        if not (path := layout.collections.get(worker)):
+            lacking = "collections" if layout.steps[worker] else "files"
+            self.problems.append(f"{worker} left no {lacking}")
             return
+        content = layout.folder.read(path)
         try:
             document = json.loads(content)
             self.workers = operator.index(document["_meta"]["num_workers"])
@@ -48,22 +47,20 @@ class Collections:
             except SMDebugError as error:
                 self.problems.append(f"{path}: the collection {name!r} is left out: {error}")
 
-    def kind_of(self, name: str) -> str:
-        """smdebug stores no kind, so it is inferred from the name and the collections."""
-        for kind, pattern in _KIND_BY_NAME.items():
-            if pattern.search(name):
-                return kind
-        for collection, kind in _KIND_BY_COLLECTION.items():
-            if self._holds(collection, name):
-                return kind
-        if _LAYER_OUTPUT.search(name):  # first, since `weights` also matches layers so named
-            return "output"
-        return (
-            "parameter" if self._holds("weights", name) or self._holds("biases", name) else "custom"
-        )
+    def classify(self, name: str) -> tuple[str, bool]:
+        """A tensor's kind, which smdebug does not store, and whether the tensor is a loss."""
+        holders = {key for key, collection in self.by_name.items() if collection.matches(name)}
+        kind = _kind(name, holders)
+        return kind, "losses" in holders or is_loss(name, kind)
 
-    def holds_loss(self, name: str) -> bool:
-        return self._holds("losses", name) or is_loss(name, self.kind_of(name))
 
-    def _holds(self, collection: str, name: str) -> bool:
-        return collection in self.by_name and self.by_name[collection].matches(name)
+def _kind(name: str, collections: set[str]) -> str:
+    for pattern, kind in _KIND_BY_NAME.items():
+        if re.search(pattern, name):
+            return kind
+    for collection, kind in _KIND_BY_COLLECTION.items():
+        if collection in collections:
+            return kind
+    if re.search(r"_output_\d+$", name):  # first, since `weights` also matches layers so named
+        return "output"
+    return "parameter" if collections & {"weights", "biases"} else "custom"

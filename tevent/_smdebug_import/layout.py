@@ -9,14 +9,16 @@ On a disk, a file has the further suffix .tmp until its step has ended.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import HEADS
-from tevent.exceptions import RunNotFound, StoreUnavailable
+from tevent.exceptions import RunNotFound
 
 END_MARKER = "training_job_end.ts"
 _COLLECTIONS = re.compile(r"collections/\d+/([^/]+)_collections\.json")
@@ -37,55 +39,46 @@ class StepFiles:
     size: int = 0
 
 
-@dataclass
-class WorkerFiles:
-    collections: str | None = None
-    steps: dict[int, StepFiles] = field(default_factory=dict)
-
-
 class Layout:
+    """The files of an smdebug folder. `collections` and `steps` have them by worker."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.workers: dict[str, WorkerFiles] = defaultdict(WorkerFiles)
+        self.collections: dict[str, str] = {}
+        self.steps: dict[str, dict[int, StepFiles]] = defaultdict(dict)
         self.strays: list[str] = []
         """Event files that belong to no step, or that a finished one of their step replaces."""
-        for path, size in sorted(self._list().items()):  # so a file comes before its .tmp
+        for path, size in sorted(self._list()):  # so a file comes before its .tmp
             if match := _COLLECTIONS.fullmatch(path):
-                self.workers[_worker_name(match[1])].collections = path
+                self.collections[_worker_name(match[1])] = path
             elif match := _OF_STEP.fullmatch(path):
                 self._add(match, size)
             elif path.endswith(".tfevents"):
                 self.strays.append(path)
+        self.workers = {*self.collections, *self.steps}
         if not self.workers:
-            is_run = folder.list(HEADS)
+            if folder.list(HEADS):
+                raise RunNotFound(f"{folder.url} is a tevent run already")
             raise RunNotFound(
-                f"{folder.url} is a tevent run already"
-                if is_run
-                else f"there is no smdebug output at {folder.url}; give the folder that holds "
+                f"there is no smdebug output at {folder.url}; give the folder that holds "
                 "collections/, events/ and index/"
             )
         self.has_ended = END_MARKER in folder.list("")
 
-    def _list(self) -> dict[str, int]:
-        folder, sizes = self.folder, {}
+    def _list(self) -> Iterator[tuple[str, int]]:
+        """Yields the path and size of each file."""
+        folder = self.folder
         # fsspec skips an unreadable folder unless told to raise. Object stores lack the option.
         options = {} if folder.fs.async_impl else {"on_error": "raise"}
         for top in ("collections", "events", "index"):
-            try:
-                found = folder.fs.find(f"{folder.root}/{top}", detail=True, **options)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except Exception as error:
-                # Unchained, since the cause's own message may hold a credential.
-                cause = folder.describe(error)
-                raise StoreUnavailable(f"cannot read {folder.url}: {cause}") from None
-            for path, info in found.items():
-                sizes[path.removeprefix(f"{folder.root}/")] = info["size"]
-        return sizes
+            find = functools.partial(folder.fs.find, f"{folder.root}/{top}", detail=True, **options)
+            with contextlib.suppress(FileNotFoundError):
+                for path, info in folder.reading(find).items():
+                    yield path.removeprefix(f"{folder.root}/"), info["size"]
 
     def _add(self, match: re.Match[str], size: int) -> None:
         path, worker, step = match[0], _worker_name(match["worker"]), int(match["step"])
-        files = self.workers[worker].steps.setdefault(step, StepFiles(worker, step))
+        files = self.steps[worker].setdefault(step, StepFiles(worker, step))
         if not path.endswith(".tmp"):
             if match["type"] == "json":
                 files.index = path
@@ -99,18 +92,17 @@ class Layout:
             files.events, files.is_unfinished = path, True
         files.size += size
 
-    def fetch(self, worker: WorkerFiles) -> Iterator[tuple[StepFiles, dict[str, bytes]]]:
+    def fetch(self, worker: str) -> Iterator[tuple[StepFiles, dict[str, bytes]]]:
         """Yields each step in order, with its files' contents by path. Reads them in batches."""
         batch: list[StepFiles] = []
-        size = 0
-        for count, step in enumerate(sorted(worker.steps), 1):
-            batch.append(worker.steps[step])
-            size += batch[-1].size
-            if size >= _BYTES_AT_ONCE or len(batch) == _STEPS_AT_ONCE or count == len(worker.steps):
+        for count, (_, step) in enumerate(sorted(self.steps[worker].items()), 1):
+            batch.append(step)
+            is_full = len(batch) == _STEPS_AT_ONCE or sum(f.size for f in batch) >= _BYTES_AT_ONCE
+            if is_full or count == len(self.steps[worker]):
                 paths = [path for files in batch for path in (files.events, files.index) if path]
                 contents = self.folder.read_many(paths)
                 yield from ((files, contents) for files in batch)
-                batch, size = [], 0
+                batch = []
 
 
 def _worker_name(in_file_name: str) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tevent._smdebug_import.events import Event, decode_event, record_at
 from tevent._smdebug_import.layout import StepFiles
 from tevent.config._modes import ModeKeys
+from tevent.trials._descriptions import some
 from tevent.trials._reductions import REDUCTIONS
 
 _REDUCTION = re.compile(rf"smdebug/reductions/({'|'.join(REDUCTIONS)})/(.+)", re.DOTALL)
@@ -34,7 +35,7 @@ class Step:
     """The sound records of a step, in `captures`. `problems` says what is damaged or missing."""
 
     def __init__(self, files: StepFiles, contents: Mapping[str, bytes]) -> None:
-        self.number, self._files = files.step, files
+        self.files = files
         self.position: tuple[str, int] | None = None
         """The mode and its step. As in smdebug's reader, the first record decides for all."""
         self.captures: list[Capture] = []
@@ -45,7 +46,7 @@ class Step:
         self._shapes: dict[str, list[int]] = {}
 
         if files.index:
-            self._read_index(contents.get(files.index, b""))
+            self._read_index(files.index, contents.get(files.index, b""))
         self._has_index = self.position is not None
         if files.is_unfinished:
             self.problems.append(f"step {files.step} of {files.worker} was still being written")
@@ -55,35 +56,27 @@ class Step:
             self._read_events(memoryview(contents.get(files.events, b"")))
         if lost := list(self._indexed.values()):
             self.lost_records = len(lost)
-            names = ", ".join(map(repr, lost[:3])) + (
-                f" and {len(lost) - 3} more" * (len(lost) > 3)
-            )
+            names = some(list(map(repr, lost)), 3)
             self.problems.append(f"{files.index} lists what no sound record holds: {names}")
         for name, shape in self._shapes.items():
             (self._latest.get(name) or self._new_capture(name, None)).shape = shape
 
-    def _read_index(self, content: bytes) -> None:
+    def _read_index(self, path: str, content: bytes) -> None:
         try:
             index = json.loads(content)
-            meta, tensors, shapes = (
-                index["meta"],
-                index["tensor_payload"],
-                index.get("shape_payload", []),
-            )
-            self.position, self._indexed, self._shapes = (
-                (ModeKeys[meta["mode"].strip()].name, operator.index(meta["mode_step"])),
-                {operator.index(entry["start_idx"]): entry["tensorname"] for entry in tensors},
-                {str(entry["tensorname"]): _sizes(entry["shape"]) for entry in shapes},
-            )
+            meta, tensors = index["meta"], index["tensor_payload"]
+            position = ModeKeys[meta["mode"].strip()].name, operator.index(meta["mode_step"])
+            starts = {operator.index(entry["start_idx"]): entry["tensorname"] for entry in tensors}
+            listed = index.get("shape_payload", [])
+            shapes = {str(entry["tensorname"]): _sizes(entry["shape"]) for entry in listed}
+            self.position, self._indexed, self._shapes = position, starts, shapes
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            self.problems.append(
-                f"{self._files.index} is damaged, so any shapes are lost: {error!r}"
-            )
+            self.problems.append(f"{path} is damaged, so any shapes are lost: {error!r}")
 
     def _read_events(self, content: memoryview) -> None:
         at: int | None = 0
-        if not content and not self._files.is_unfinished:
-            self.problems.append(f"{self._files.events} is empty")
+        if not content and not self.files.is_unfinished:
+            self.problems.append(f"{self.files.events} is empty")
         while at is not None and at < len(content):
             following = None
             try:
@@ -92,13 +85,13 @@ class Step:
                     self._add(event, at)
             except ValueError as error:
                 self.lost_records += 1
-                self.problems.append(f"{self._files.events}, the record at byte {at}: {error}")
+                self.problems.append(f"{self.files.events}, the record at byte {at}: {error}")
                 if following is None:  # only the index can say where the next one is
                     following = min((start for start in self._indexed if start > at), default=None)
             at = following
 
     def _add(self, event: Event, start: int) -> None:
-        if event.step != self.number:
+        if event.step != self.files.step:
             raise ValueError(f"it claims to be of step {event.step}")
         if self._has_index and self._indexed.get(start) != event.name:
             raise ValueError(f"it is called {event.name!r}, but not by the index")
