@@ -42,6 +42,7 @@ def chosen_subset(
     regex: Sequence[str] = (),
     collection: str | None = None,
 ) -> Subset:
+    """The rows that the options choose. Raises `CannotRun` if the run has nothing like them."""
     from tevent.trials._run import Subset
 
     if worker is not None and worker not in trial.workers():
@@ -51,7 +52,7 @@ def chosen_subset(
     if not regex and collection is None:
         return Subset(None, mode, worker)
     if collection is not None:
-        trial.collection(collection)  # which raises for one that does not exist
+        trial.collection(collection)  # raises if there is no such collection
     names = trial.tensor_names(regex=regex or None, collection=collection)
     if not names and regex:
         hint = did_you_mean(regex[0], trial.tensor_names())
@@ -62,7 +63,7 @@ def chosen_subset(
 
 
 def chosen_step(wanted: int, saved: Sequence[int], what: str, mode: ModeKeys) -> int:
-    """A negative step counts from the end of `saved`, which is sorted."""
+    """Checks that `wanted` is in the sorted list `saved`. A negative one counts from its end."""
     within = "" if mode is ModeKeys.GLOBAL else f" of mode {mode.name}"
     if not saved:
         raise CannotRun(f"{what} has no saved step{within}")

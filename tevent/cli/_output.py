@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
-import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import click
@@ -31,43 +31,39 @@ def printable(text: str, stream: Any = None) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _write(lines: Iterable[str], stream: Any) -> None:
-    stream.write("".join(f"{printable(line, stream)}\n" for line in lines))
-    stream.flush()
-
-
-def print_lines(lines: Iterable[str]) -> None:
-    """Prints the result to stdout. A line break within an item is escaped."""
-    _write(lines, sys.stdout)
+def print_lines(lines: Iterable[str], stream: Any = None) -> None:
+    """Prints to `stream`, by default stdout. A line break within an item is escaped."""
+    text = "".join(f"{printable(line, stream)}\n" for line in lines)
+    print(text, end="", file=stream, flush=True)
 
 
 def print_notice(line: str) -> None:
     """Prints a warning, an error or a remark to stderr."""
-    _write([line], sys.stderr)
+    print_lines([line], sys.stderr)
 
 
-def _strict(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if isinstance(value, str | int | None):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+def _encodable(value: Any) -> Any:
+    """What stands in JSON for a complex number, a NumPy number or array, or a dataclass."""
     if isinstance(value, complex):
-        return _strict([value.real, value.imag])
-    return _strict(value.tolist()) if hasattr(value, "tolist") else value
+        return [value.real, value.imag]
+    return value.tolist() if hasattr(value, "tolist") else dataclasses.asdict(value)
 
 
 def json_line(document: Any) -> str:
-    """Strict JSON, with "NaN", "Infinity" and "-Infinity" as strings. Takes NumPy's numbers and
-    arrays too."""
-    return json.dumps(_strict(document), allow_nan=False)
+    """Strict JSON, with "NaN", "Infinity" and "-Infinity" as strings."""
+    text = json.dumps(document, default=_encodable)
+    if "NaN" in text or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=str))
+    return text
 
 
 def print_json(document: Any) -> None:
     print_lines([json_line(document)])
+
+
+def print_result(as_json: bool, document: Any, lines: Iterable[str]) -> None:
+    """Prints a command's result in the form that `--json` chooses."""
+    print_lines([json_line(document)] if as_json else lines)
 
 
 @contextlib.contextmanager

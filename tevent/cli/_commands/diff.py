@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tevent.cli._opening import open_snapshot
-from tevent.cli._output import json_option, print_json, print_lines, progress
+from tevent.cli._output import json_option, print_result, progress
 
 if TYPE_CHECKING:
     from tevent.analysis import Comparison
@@ -48,21 +48,15 @@ def command(
         for key in sorted(setups[0].keys() | setups[1].keys())
         if setups[0].get(key) != setups[1].get(key)
     }
-    if as_json:
-        print_json(
-            {
-                **asdict(found),
-                "exact": not (found.by_statistics or found.lost),
-                "environment": changes,
-            }
-        )
-    else:
-        print_lines(_lines(found, rtol is not None or atol is not None))
-        print_lines(f"{key}: {one} against {other}" for key, (one, other) in changes.items())
+    exact = not (found.by_statistics or found.lost)
+    lines = [*_lines(found, rtol is not None or atol is not None)]
+    lines += [f"{key}: {one} against {other}" for key, (one, other) in changes.items()]
+    print_result(as_json, {**asdict(found), "exact": exact, "environment": changes}, lines)
     raise SystemExit(1 if found.divergence else 2 if found.lost else 0)
 
 
 def _flat(environment: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's environment with a key for each library, and the command as one string."""
     flat = {**environment, **environment.get("libraries", {})}
     flat.pop("libraries", None)
     if isinstance(flat.get("command"), list):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tevent
-from tevent.cli._output import json_option, print_json, print_lines
+from tevent.cli._output import json_option, print_result
 from tevent.exceptions import TeventWarning
 
 if TYPE_CHECKING:
@@ -27,10 +27,8 @@ def _torch_devices() -> _Found:
 
     from tevent.pytorch._devices import choice_for
 
-    if not (
-        torch.accelerator.is_available()
-        and (accelerator := torch.accelerator.current_accelerator())
-    ):
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if not accelerator:
         return
     for index in range(torch.accelerator.device_count()):
         device = torch.device(accelerator.type, index)
@@ -66,7 +64,8 @@ def _noted(notes: dict[str, str], subject: str) -> Iterator[None]:
         notes[subject] = str(error)
 
 
-def examine() -> dict[str, Any]:
+def _examine() -> dict[str, Any]:
+    """The result as `--json` prints it."""
     from tevent._core.scan import supported_instruction_sets
     from tevent._devices import paths
 
@@ -131,9 +130,6 @@ def command(as_json: bool) -> None:
 
     Runs the check of the fused CUDA kernel on each device, and exits with 1 if it fails on any.
     """
-    found = examine()
-    if as_json:
-        print_json(found)
-    else:
-        print_lines(_lines(found))
+    found = _examine()
+    print_result(as_json, found, _lines(found))
     raise SystemExit(int(any(device["check"].startswith("failed") for device in found["devices"])))

@@ -1,12 +1,10 @@
-"""tevent import-smdebug"""
+"""`tevent import-smdebug`."""
 
 from __future__ import annotations
 
-import dataclasses
-
 import click
 
-from tevent.cli._output import json_option, print_json, print_lines, progress
+from tevent.cli._output import json_option, print_result, progress
 
 
 @click.command("import-smdebug")
@@ -20,19 +18,15 @@ def command(src: str, dst: str, as_json: bool) -> None:
     or missing, and 2 if it could not run.
     """
     from tevent._smdebug_import.convert import convert
+    from tevent.trials._descriptions import counted
 
     with progress("Importing") as advance:
         done = convert(src, dst, advance)
-    if as_json:
-        print_json(dataclasses.asdict(done))
-    else:
-        lines = [f"{old} is now {new}" for old, new in done.workers.items() if old != new]
-        if not done.has_end_marker:
-            lines.append("smdebug did not mark this job as ended, so it may have more steps")
-        lines += [f"problem: {problem}" for problem in done.problems]
-        lines.append(
-            f"imported {done.rows} rows ({done.rows_with_values} with values) of {done.steps} "
-            f"steps and {len(done.workers)} worker{'s' * (len(done.workers) > 1)}"
-        )
-        print_lines(lines)
+    lines = [f"{old} is now {new}" for old, new in done.workers.items() if old != new]
+    if not done.has_end_marker:
+        lines.append("smdebug did not mark this job as ended, so it may have more steps")
+    lines += [f"problem: {problem}" for problem in done.problems]
+    rows = f"{done.rows} rows ({done.rows_with_values} with values)"
+    lines += [f"imported {rows} of {done.steps} steps and {counted(len(done.workers), 'worker')}"]
+    print_result(as_json, done, lines)
     raise SystemExit(1 if done.problems else 0)

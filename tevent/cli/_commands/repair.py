@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import click
 
 import tevent
-from tevent.cli._output import json_option, print_json, print_lines, progress
+from tevent.cli._output import json_option, print_result, progress
 
 
 @click.command("repair")
@@ -22,15 +20,11 @@ def command(run: str, dry_run: bool, as_json: bool) -> None:
     """
     with progress("Repairing"):
         done = tevent.repair(run, dry_run)
-    if as_json:
-        print_json(dataclasses.asdict(done))
-    else:
-        verbs = (
-            ("would send", "would publish", "would remove")
-            if dry_run
-            else ("sent", "published", "removed")
-        )
-        actions = zip(verbs, (done.sent, done.published, done.removed), strict=True)
-        lines = [f"{verb} {path}" for verb, paths in actions for path in paths]
-        print_lines([*(lines or ["nothing to do"]), *(f"cannot mend: {why}" for why in done.left)])
+    actions = [
+        ("would send" if dry_run else "sent", done.sent),
+        ("would publish" if dry_run else "published", done.published),
+        ("would remove" if dry_run else "removed", done.removed),
+    ]
+    lines = [f"{verb} {path}" for verb, paths in actions for path in paths] or ["nothing to do"]
+    print_result(as_json, done, [*lines, *(f"cannot mend: {why}" for why in done.left)])
     raise SystemExit(1 if done.left else 0)

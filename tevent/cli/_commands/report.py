@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from tevent.cli import _choosing
-from tevent.cli._output import CannotRun, json_option, print_json, print_lines, progress
+from tevent.cli._output import CannotRun, json_option, print_result, progress
 
 
 @click.command("report")
@@ -34,8 +34,7 @@ def command(
     once the file is written, if a run has lost rows; its other findings are in the file.
     """
     from tevent.report import write_report
-    from tevent.trials import create_trial
-    from tevent.trials.trial import run_of
+    from tevent.trials.trial import create_trial, run_of
 
     if to_step is not None and (from_step or 0) > to_step:
         raise click.UsageError("--from-step is after --to-step")
@@ -44,10 +43,8 @@ def command(
     with progress("Reading"):
         path = write_report(trials, output or None, regex=list(regex) or None)
     size = path.stat().st_size
-    if as_json:
-        print_json({"path": str(path), "bytes": size})
-    else:
-        print_lines([f"Wrote {path} ({size / 1e6:.1f} MB)"])
+    line = f"Wrote {path} ({size / 1e6:.1f} MB)"
+    print_result(as_json, {"path": str(path), "bytes": size}, [line])
     for run, trial in zip(runs, trials, strict=True):
         if lost := run_of(trial).lost_rows():
             raise CannotRun(f"the report lacks rows of {run}: {lost[0]}")

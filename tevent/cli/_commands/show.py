@@ -80,16 +80,13 @@ def command(
 
 
 def _pages(tensor: Tensor, subset: Subset, first: float, end: float) -> Iterator[list[Row]]:
-    """The rows in pages, at least one, so that a long history is never all Python objects."""
+    """Yields the rows in pages, so that a long history is never held whole as Python objects."""
     from tevent.trials._overview import history
     from tevent.trials.trial import run_of
 
-    if subset.mode is ModeKeys.GLOBAL:
-        rows = history(run_of(tensor.trial), subset, (first, end - 1))
-    else:
-        rows = (
-            row for row in history(run_of(tensor.trial), subset) if first <= row["mode_step"] < end
-        )
+    global_steps = (first, end - 1) if subset.mode is ModeKeys.GLOBAL else (0, math.inf)
+    candidates = history(run_of(tensor.trial), subset, global_steps)
+    rows = (row for row in candidates if first <= row[subset.step_column] < end)
     if not (page := list(itertools.islice(rows, _PAGE_ROWS))):
         raise CannotRun(f"{tensor.name!r} was not saved at the steps and by the workers chosen")
     while page:
@@ -134,20 +131,19 @@ def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json:
         value, absence = tensor.value(step, subset.mode, subset.worker), ""
     except (TensorUnavailableForStep, StepNotYetAvailable) as error:
         value, absence = None, str(error)
-    if as_json:
-        if value is None or value.size <= _PAGE_ELEMENTS:
-            print_json({**row, "value": value})
-        else:
-            for line in itertools.chain([f'{json_line(row)[:-1]}, "value":'], _json(value), "}"):
-                print_lines([line])
-        return
-    facts = {c: CELLS[c](row) for c in ("worker", *history_columns([row])) if c != "value"}
-    elements = [absence] if value is None else _elements(value, full)
-    print_lines([_heading(row), "", *fact_lines(facts), "", *elements])
+    if not as_json:
+        facts = {c: CELLS[c](row) for c in ("worker", *history_columns([row])) if c != "value"}
+        elements = [absence] if value is None else _elements(value, full)
+        print_lines([_heading(row), "", *fact_lines(facts), "", *elements])
+    elif value is None or value.size <= _PAGE_ELEMENTS:
+        print_json({**row, "value": value})
+    else:
+        for line in itertools.chain([f'{json_line(row)[:-1]}, "value":'], _json(value), "}"):
+            print_lines([line])
 
 
 def _json(value: NDArray[Any]) -> Iterator[str]:
-    """An array as JSON, in pieces: as Python's numbers it would take 30 times the memory."""
+    """Yields an array as pieces of JSON. As one list it would take 30 times the memory."""
     yield "["
     rows = _PAGE_ELEMENTS // value[0].size
     for at in range(0, len(value), rows or 1):
@@ -159,7 +155,7 @@ def _json(value: NDArray[Any]) -> Iterator[str]:
 def _elements(value: NDArray[Any], full: bool) -> list[str]:
     import numpy as np
 
-    from tevent.cli._npz import in_numpy_dtype
+    from tevent.cli._exporting import in_numpy_dtype
 
     return np.array2string(
         in_numpy_dtype(value),

@@ -7,7 +7,7 @@ import dataclasses
 import click
 
 import tevent
-from tevent.cli._output import json_option, print_json, print_lines, progress
+from tevent.cli._output import json_option, print_result, progress
 
 
 @click.command("verify")
@@ -20,11 +20,9 @@ def command(run: str, as_json: bool) -> None:
     """
     with progress("Verifying"):
         found = tevent.verify(run)
-    if as_json:
-        print_json({**dataclasses.asdict(found), "ok": found.ok})
-    else:
-        verdict = "sound" if found.ok else f"{len(found.problems)} problems"
-        counts = f"{found.files} files, {found.rows} rows, {found.blobs} blobs"
-        notes = (f"note: {note}" for note in found.notes)
-        print_lines([*found.problems, *notes, f"{found.status} run, {counts}: {verdict}"])
+    verdict = "sound" if found.ok else f"{len(found.problems)} problems"
+    counts = f"{found.files} files, {found.rows} rows, {found.blobs} blobs"
+    notes = (f"note: {note}" for note in found.notes)
+    lines = [*found.problems, *notes, f"{found.status} run, {counts}: {verdict}"]
+    print_result(as_json, {**dataclasses.asdict(found), "ok": found.ok}, lines)
     raise SystemExit(0 if found.ok else 1)
