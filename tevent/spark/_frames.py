@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,13 +16,14 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import DataType, StructType
 
+from tevent._store.files.folder import RunFolder
 from tevent._store.format import EVENTS_SCHEMA
-from tevent._store.read.inventory import Inventory, Span, take_inventory
+from tevent._store.read.inventory import Inventory, take_inventory
 from tevent._store.read.reader import RunReader
 from tevent.config._patterns import checked_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.spark import _tasks
-from tevent.spark._runs import Run, Runs, StorageOptions, named_runs
+from tevent.spark._runs import Runs, StorageOptions, named_runs
 from tevent.trials._polling import wait_for_run
 from tevent.trials.trial import step_list
 
@@ -84,8 +86,7 @@ def tensors(
     """
     named = named_runs(runs, storage_options)
     kept = _kept(spark, named, regex, steps, partitions)
-    task = functools.partial(_tasks.for_each_tensor, named, _tasks.chunks, _tasks.CHUNK_SCHEMA)
-    return kept.mapInArrow(task, _after_keys(kept, from_arrow_schema(_tasks.CHUNK_SCHEMA)))
+    return _mapped(kept, named, _tasks.chunks, from_arrow_schema(_tasks.CHUNK_SCHEMA))
 
 
 def map_tensors(
@@ -121,57 +122,50 @@ def map_tensors(
         raise SMDebugTypeError(f"fn must be a function of one NumPy array, not {fn!r}")
     named = named_runs(runs, storage_options)
     kept, results = _kept(spark, named, regex, steps, partitions), _result_columns(schema)
-    columns = to_arrow_schema(results)
-    apply = functools.partial(_tasks.apply, fn, columns)
-    task = functools.partial(_tasks.for_each_tensor, named, apply, columns)
-    return kept.mapInArrow(task, _after_keys(kept, results))
+    apply = functools.partial(_tasks.apply, fn, to_arrow_schema(results))
+    return _mapped(kept, named, apply, results)
 
 
-def _events(spark: SparkSession, runs: dict[str, Run]) -> DataFrame:
+def _events(spark: SparkSession, runs: dict[str, RunFolder]) -> DataFrame:
     if not hasattr(spark, "createDataFrame"):
         raise SMDebugTypeError(f"the first argument must be a SparkSession, not {spark!r}")
     # A scan for each run would take long to plan. So runs share one, and are told apart by their
-    # writers, except that copies of a run have the same ones.
-    groups: list[_Group] = []
-    for name, run in runs.items():
-        reader = RunReader(run.folder())
+    # writers. Copies of a run have the same writers, so the nth copy goes into the nth scan.
+    scans: dict[int, dict[str, Inventory]] = defaultdict(dict)
+    next_scan: dict[str, int] = {}  # by writer
+    for name, folder in runs.items():
+        reader = RunReader(folder)
         wait_for_run(reader, timeout=0)
         inventory = take_inventory(reader.roster)
-        group = next(
-            (g for g in groups if g.writers.keys().isdisjoint(inventory.hidden_from)), None
-        )
-        if group is None:
-            groups.append(group := _Group())
-        group.add(name, run, inventory)
-    return functools.reduce(DataFrame.union, (group.frame(spark) for group in groups))
+        number = max((next_scan.get(writer, 0) for writer in inventory.hidden_from), default=0)
+        next_scan.update(dict.fromkeys(inventory.hidden_from, number + 1))
+        scans[number][name] = inventory
+    return functools.reduce(DataFrame.union, (_frame(spark, runs, s) for s in scans.values()))
 
 
-class _Group:
-    """Runs that have no writer in common."""
-
-    def __init__(self) -> None:
-        self.writers: dict[str, dict[str, Any]] = {}
-        self._urls: list[str] = []
-        self._spans: list[tuple[Run, Span]] = []
-
-    def add(self, name: str, run: Run, inventory: Inventory) -> None:
+def _frame(
+    spark: SparkSession, runs: dict[str, RunFolder], inventories: dict[str, Inventory]
+) -> DataFrame:
+    """The rows of runs that have no writer in common."""
+    writers, urls, spans = [], [], []
+    for name, inventory in inventories.items():
+        folder = runs[name]
+        # A local path needs its scheme, since Hadoop's default filesystem need not be local.
+        url = f"file://{folder.root}" if folder.is_local else folder.address[0].rstrip("/")
+        urls += [f"{url}/{file.path}" for file in inventory.files]
+        spans += [(folder.address, span) for span in inventory.spans]
         for writer, step in inventory.hidden_from.items():
-            self.writers[writer] = {"writer": writer, "run": name, "hidden_from": step}
-        self._urls += [f"{run.url}/{file.path}" for file in inventory.files]
-        self._spans += [(run, span) for span in inventory.spans]
-
-    def frame(self, spark: SparkSession) -> DataFrame:
-        frames = _scans(spark, self._urls)
-        if spans := self._spans:
-            numbers = spark.range(len(spans), numPartitions=len(spans))
-            frames.append(numbers.mapInArrow(functools.partial(_tasks.read_spans, spans), _EVENTS))
-        writers = spark.createDataFrame(pa.Table.from_pylist([*self.writers.values()], _WRITERS))
-        return (
-            functools.reduce(DataFrame.union, frames)
-            .join(F.broadcast(writers), "writer")
-            .where("hidden_from is null or step < hidden_from")
-            .select("run", *_EVENTS.names)
-        )
+            writers.append({"writer": writer, "run": name, "hidden_from": step})
+    frames = _scans(spark, urls)
+    if spans:
+        numbers = spark.range(len(spans), numPartitions=len(spans))
+        frames.append(numbers.mapInArrow(functools.partial(_tasks.read_spans, spans), _EVENTS))
+    return (
+        functools.reduce(DataFrame.union, frames)
+        .join(F.broadcast(spark.createDataFrame(pa.Table.from_pylist(writers, _WRITERS))), "writer")
+        .where("hidden_from is null or step < hidden_from")
+        .select("run", *_EVENTS.names)
+    )
 
 
 def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
@@ -194,7 +188,11 @@ def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
 
 
 def _kept(
-    spark: SparkSession, runs: dict[str, Run], regex: Patterns, steps: Steps, partitions: int | None
+    spark: SparkSession,
+    runs: dict[str, RunFolder],
+    regex: Patterns,
+    steps: Steps,
+    partitions: int | None,
 ) -> DataFrame:
     """The chosen event rows, spread evenly over tasks: one small file may point at many bytes."""
     if partitions is not None and not (isinstance(partitions, int) and partitions > 0):
@@ -218,8 +216,16 @@ def _is_among(steps: int | Iterable[int]) -> Column:
     return step.isin(step_list(steps))
 
 
-def _after_keys(kept: DataFrame, results: StructType) -> StructType:
-    return StructType([*(kept.schema[name] for name in _tasks.KEY_COLUMNS), *results])
+def _mapped(
+    kept: DataFrame, runs: dict[str, RunFolder], results_of: Callable[..., Any], results: StructType
+) -> DataFrame:
+    """The key columns of each kept row, followed by each result that `results_of` yields for it."""
+    addresses = {name: folder.address for name, folder in runs.items()}
+    task = functools.partial(
+        _tasks.for_each_tensor, addresses, results_of, to_arrow_schema(results)
+    )
+    keys = [kept.schema[name] for name in _tasks.KEY_COLUMNS]
+    return kept.mapInArrow(task, StructType([*keys, *results]))
 
 
 def _result_columns(schema: str | DataType) -> StructType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,33 +13,18 @@ Runs = Location | Iterable[Location] | Mapping[str, Location]
 StorageOptions = Mapping[str, Any] | None
 
 
-class Run:
-    """A run's location, in a form that can be sent to the executors."""
-
-    def __init__(self, location: Location, storage_options: StorageOptions) -> None:
-        folder = RunFolder(location, storage_options)
-        self.address = folder.root if folder.is_local else os.fspath(location).rstrip("/")
-        self._storage_options = storage_options
-
-    def folder(self) -> RunFolder:
-        return RunFolder(self.address, self._storage_options)
-
-    @property
-    def url(self) -> str:
-        """The location with its scheme, since Hadoop's default filesystem need not be local."""
-        return self.address if "://" in self.address else f"file://{self.address}"
-
-
-def named_runs(runs: Runs, storage_options: StorageOptions) -> dict[str, Run]:
+def named_runs(runs: Any, storage_options: StorageOptions) -> dict[str, RunFolder]:
+    """The folders of `Runs`, by the name that the `run` column gives each."""
     if isinstance(runs, Mapping):
         for name in runs:
             if not isinstance(name, str):
                 raise SMDebugTypeError(f"a run's name must be a string, not {name!r}")
-        named = {name: Run(location, storage_options) for name, location in runs.items()}
+        named = {name: RunFolder(location, storage_options) for name, location in runs.items()}
     else:
         one = isinstance(runs, str | bytes) or not isinstance(runs, Iterable)
-        listed = [Run(location, storage_options) for location in ([runs] if one else runs)]  # type: ignore[arg-type, union-attr]
-        named = dict(zip(_names([run.folder().url for run in listed]), listed, strict=True))
+        folders = [RunFolder(location, storage_options) for location in ([runs] if one else runs)]
+        urls = [folder.root if folder.is_local else folder.url.rstrip("/") for folder in folders]
+        named = dict(zip(_names(urls), folders, strict=True))
     if not named:
         raise SMDebugValueError("runs is empty; give the path or URL of at least one run")
     return named

@@ -16,10 +16,11 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.read.inventory import Span, read_span
 from tevent._store.read.values import VALUE_COLUMNS, read_in_pieces, read_value
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
-from tevent.spark._runs import Run
 
 Batches = Iterable[pa.RecordBatch]
 Row = dict[str, Any]
+Address = tuple[str, dict[str, Any]]
+"""A `RunFolder.address`, which unlike the folder can be sent to the executors."""
 
 KEY_COLUMNS = (
     *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step"),
@@ -42,12 +43,12 @@ _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
 
 
-def read_spans(spans: Sequence[tuple[Run, Span]], batches: Batches) -> Batches:
+def read_spans(spans: Sequence[tuple[Address, Span]], batches: Batches) -> Batches:
     """Yields the rows of the spans whose indices are in the input's `id` column."""
     for batch in batches:
         for index in batch["id"].to_pylist():
-            run, span = spans[index]
-            for table in read_span(run.folder(), span):
+            address, span = spans[index]
+            for table in read_span(RunFolder(*address), span):
                 yield from table.to_batches()
 
 
@@ -61,7 +62,7 @@ def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
 
 
 def for_each_tensor(
-    runs: Mapping[str, Run],
+    runs: Mapping[str, Address],
     results_of: Callable[[RunFolder, Row], Iterator[list[pa.Array]]],
     schema: pa.Schema,
     batches: Batches,
@@ -70,7 +71,7 @@ def for_each_tensor(
 
     A result is one row, as arrays of length 1. Batches stay small, to spare the JVM's heap.
     """
-    folder = functools.cache(lambda name: runs[name].folder())
+    folder = functools.cache(lambda name: RunFolder(*runs[name]))
     for batch in batches:
         sources: list[int] = []
         results: list[list[pa.Array]] = []
@@ -99,6 +100,7 @@ def _joined(
 def chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
     """Yields a tensor as rows of `CHUNK_SCHEMA`."""
     offset = 0
+    no_imaginary, no_integers = (pa.nulls(1, kind) for kind in CHUNK_SCHEMA.types[2:])
     for piece in read_in_pieces(folder, row):
         for start in range(0, max(len(piece), 1), CHUNK_ELEMENTS):  # one if it is empty
             chunk = piece[start : start + CHUNK_ELEMENTS]
@@ -106,8 +108,8 @@ def chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
             yield [
                 pa.array([offset], pa.int64()),
                 _doubles(chunk.real if is_complex else chunk),
-                _doubles(chunk.imag) if is_complex else _no_list(pa.float64()),
-                _list(pa.array(chunk).cast(_WHOLE_NUMBER)) if is_wide else _no_list(_WHOLE_NUMBER),
+                _doubles(chunk.imag) if is_complex else no_imaginary,
+                _list(pa.array(chunk).cast(_WHOLE_NUMBER)) if is_wide else no_integers,
             ]
             offset += len(chunk)
 
@@ -119,10 +121,6 @@ def _doubles(values: NDArray[Any]) -> pa.Array:
 
 def _list(elements: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays([0, len(elements)], elements)
-
-
-def _no_list(element: pa.DataType) -> pa.Array:
-    return pa.nulls(1, pa.list_(element))
 
 
 def apply(
