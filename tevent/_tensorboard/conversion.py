@@ -19,10 +19,10 @@ from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent._store.records import RUNNING
 from tevent._tensorboard import histograms
 from tevent._tensorboard.event_files import EventFiles
-from tevent._tensorboard.tags import Roles
+from tevent._tensorboard.tags import roles_in
 from tevent._warnings import warn_safely
 from tevent.config._modes import str_to_mode_keys
-from tevent.exceptions import DamagedRunError, StoreUnavailable
+from tevent.exceptions import DamagedRunError
 from tevent.trials._reductions import from_columns, is_imported
 
 _COLUMNS = (
@@ -56,13 +56,13 @@ class Conversion:
     ) -> None:
         self._reader, self._id, self._url = reader, writer_id, destination
         self._statistics, self._tally = statistics, tally or Tally()
-        self._destination: RunFolder | None = None
-        self._roles = Roles([])
+        self._documents: list[dict[str, Any]] = []
+        self._role_of = roles_in([])
         self._files: dict[str, EventFiles] = {}
         self._latest: dict[str, tuple[object, HistogramProto]] = {}
         self._first_seq = 0
         self._done = np.zeros(0, bool)
-        """For each row from `_first_seq` on, whether a call that failed had converted it."""
+        """Which rows from `_first_seq` on are converted, so that a retry skips them."""
 
     def catch_up(self, advance: Callable[[int], object] = int) -> None:
         """Exports what is new in the reader's snapshot. After a failure, call it again."""
@@ -76,8 +76,8 @@ class Conversion:
             last_seq = min(last_seq, writer.head.last_seq)
         if last_seq < self._first_seq:
             return
-        if (documents := reader.collections()) != self._roles.documents:
-            self._roles = Roles(documents)
+        if (documents := reader.collections()) != self._documents:
+            self._documents, self._role_of = documents, roles_in(documents)
         self._done = np.pad(self._done, (0, last_seq + 1 - self._first_seq - len(self._done)))
         for piece in reader.scan(_COLUMNS, after={**reader.visible, self._id: self._first_seq - 1}):
             seqs = piece["seq"].to_numpy()
@@ -95,26 +95,18 @@ class Conversion:
 
     def _flush(self) -> None:
         for files in self._files.values():
-            try:
-                files.flush()
-            except Exception as error:
-                assert self._destination is not None
-                cause = self._destination.describe(error)
-                raise StoreUnavailable(f"cannot write {self._destination.url}: {cause}") from None
-
-    def _open_destination(self) -> RunFolder:
-        """The destination gets the run's `storage_options` if it is on the same kind of store."""
-        run_url, options = self._reader.folder.address
-        same_store = run_url.partition("://")[0] == self._url.partition("://")[0]
-        return RunFolder(self._url, options if same_store else None)
+            files.flush()
 
     def _files_of(self, mode: str) -> EventFiles:
         if mode not in self._files:
-            self._destination = self._destination or self._open_destination()
+            # The destination gets the run's `storage_options` if it is on the same kind of store.
+            run_url, options = self._reader.folder.address
+            same_store = run_url.partition("://")[0] == self._url.partition("://")[0]
+            destination = RunFolder(self._url, options if same_store else None)
             start = self._reader.roster.writers[self._id].start
             # Several workers' values under one tag would read as one jagged curve.
             folder = str_to_mode_keys(mode).name + (f"/worker_{start.rank}" if start.rank else "")
-            self._files[mode] = EventFiles(self._destination, folder, start)
+            self._files[mode] = EventFiles(destination, folder, start)
         return self._files[mode]
 
     def _convert(self, row: dict[str, Any]) -> None:
@@ -126,7 +118,7 @@ class Conversion:
             self._files_of(row["mode"]).add(event)
 
     def _values(self, row: dict[str, Any]) -> Iterator[Summary.Value]:
-        name, role = row["name"], self._roles.of(row["name"])
+        name, role = row["name"], self._role_of(row["name"])
         nonfinite = row["nan_count"] + row["posinf_count"] + row["neginf_count"]
         is_scalar = row["kind"] == "scalar" or (role.is_scalar and row["numel"] == 1)
         if is_scalar or role.is_loss or row["kind"] == "loss":
@@ -171,6 +163,7 @@ class Conversion:
 
 
 def _statistic(row: dict[str, Any], name: str, nonfinite: int) -> float:
+    """The stored columns cover only the finite values, so NaN and Inf are brought back in."""
     if nonfinite and name in STATISTICS:
         return float(from_columns(name, row, integers=False))
     return float(row[name])

@@ -11,6 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.retries import retried
 from tevent._store.records import StartRecord
+from tevent.exceptions import StoreUnavailable
 
 # An object cannot be appended to, so it is replaced as it grows, until it has this size.
 LARGEST_OBJECT_BYTES = 1 << 20
@@ -23,9 +24,8 @@ class EventFiles:
     def __init__(self, destination: RunFolder, folder: str, start: StartRecord) -> None:
         self._destination, self._folder, self._start = destination, folder, start
         # TensorBoard reads files in the order of their names.
-        self._stem = (
-            f"events.out.tfevents.{int(start.time):010d}.{start.attempt:06d}.{start.writer}"
-        )
+        order = f"{int(start.time):010d}.{start.attempt:06d}"
+        self._stem = f"events.out.tfevents.{order}.{start.writer}"
         self._part = 0
         self._begin_part()
         # This makes TensorBoard forget the steps that an earlier attempt abandoned.
@@ -43,8 +43,14 @@ class EventFiles:
         self._has_news = True
 
     def flush(self) -> None:
-        if not self._has_news:
-            return
+        try:
+            if self._has_news:
+                self._write()
+        except Exception as error:
+            cause = self._destination.describe(error)
+            raise StoreUnavailable(f"cannot write {self._destination.url}: {cause}") from None
+
+    def _write(self) -> None:
         destination, content = self._destination, self._buffer.getvalue()
         if not (self._part or self._stored_bytes):
             if destination.is_local:

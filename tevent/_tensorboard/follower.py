@@ -17,8 +17,10 @@ _SHORTEST_REMOTE_PAUSE = 10.0  # each round reads the head of every worker
 
 
 class Follower:
-    """Keeps a writer's export up to date. Its methods warn and never raise, since the run holds
-    everything and can be exported again."""
+    """Keeps a writer's export up to date.
+
+    Its methods warn and never raise, since the run holds everything and can be exported again.
+    """
 
     def __init__(
         self, folder: RunFolder, writer_id: str, destination: str, flush_seconds: float
@@ -32,7 +34,7 @@ class Follower:
         self._process = os.getpid()
         shortest = _SHORTEST_REMOTE_PAUSE if folder.is_remote else _SHORTEST_PAUSE
         self._pause = min(max(flush_seconds, shortest), threading.TIMEOUT_MAX)
-        # A SimpleQueue may be used by a signal handler that interrupted its use.
+        # A SimpleQueue is reentrant, so a signal handler may flush too.
         self._requests: queue.SimpleQueue[tuple[threading.Event, bool]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._follow, name="tevent-tensorboard", daemon=True)
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tevent.config._collection import BUILT_IN_COLLECTIONS, Collection, CollectionKeys
 
@@ -17,8 +18,7 @@ _SCALAR_COLLECTIONS = {
 _CATCH_ALL = (CollectionKeys.DEFAULT, CollectionKeys.ALL)
 
 
-@dataclass(frozen=True)
-class Role:
+class Role(NamedTuple):
     """How a tensor is shown. `histogram_tag` is None if it gets no histogram."""
 
     is_scalar: bool
@@ -26,30 +26,22 @@ class Role:
     histogram_tag: str | None
 
 
-class Roles:
-    def __init__(self, documents: list[dict[str, Any]]) -> None:
-        """`documents` are the stored collections of every writer, oldest first."""
-        self.documents = documents
-        self._collections = [
-            # One that is not active holds only the tensors that were saved into it by name.
-            Collection.from_dict(d if d.get("active", True) else {**d, "include_regex": None})
-            for d in documents
-        ]
-        self._roles: dict[str, Role] = {}
+def roles_in(documents: list[dict[str, Any]]) -> Callable[[str], Role]:
+    """A function from a tensor's name to its role, given every writer's stored collections."""
+    collections = [
+        # An inactive collection holds only the tensors that were saved into it by name.
+        Collection.from_dict(d if d.get("active", True) else {**d, "include_regex": None})
+        for d in documents
+    ]
+    return functools.cache(functools.partial(_role, collections))
 
-    def of(self, name: str) -> Role:
-        if name not in self._roles:
-            self._roles[name] = self._decide(name)
-        return self._roles[name]
 
-    def _decide(self, name: str) -> Role:
-        wishes = {c.name: c.save_histogram for c in self._collections if c.matches(name)}
-        is_scalar = not _SCALAR_COLLECTIONS.isdisjoint(wishes)
-        # The script's own collections name the tag first, and the catch-alls only what is left.
-        holders = sorted(
-            wishes.keys() - {*_CATCH_ALL}, key=lambda c: (c in BUILT_IN_COLLECTIONS, c)
-        )
-        holders = holders or [c for c in _CATCH_ALL if c in wishes][:1] or [CollectionKeys.DEFAULT]
-        willing = [c for c in holders if c not in _SCALAR_COLLECTIONS and wishes.get(c, True)]
-        tag = f"{willing[0]}/{name}" if willing else None
-        return Role(is_scalar, CollectionKeys.LOSSES in wishes, tag)
+def _role(collections: list[Collection], name: str) -> Role:
+    wishes = {c.name: c.save_histogram for c in collections if c.matches(name)}
+    is_scalar = not _SCALAR_COLLECTIONS.isdisjoint(wishes)
+    # The script's own collections name the tag first, and the catch-alls only what is left.
+    holders = sorted(wishes.keys() - {*_CATCH_ALL}, key=lambda c: (c in BUILT_IN_COLLECTIONS, c))
+    holders = holders or [c for c in _CATCH_ALL if c in wishes][:1] or [CollectionKeys.DEFAULT]
+    willing = [c for c in holders if c not in _SCALAR_COLLECTIONS and wishes.get(c, True)]
+    tag = f"{willing[0]}/{name}" if willing else None
+    return Role(is_scalar, CollectionKeys.LOSSES in wishes, tag)
