@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,31 +14,13 @@ from tevent.config._options import HOOK_OPTIONS, HookSettings, file_patterns, lo
 from tevent.config._reductions import REDUCTION_FLAGS, REDUCTION_LISTS, ReductionConfig, operations
 from tevent.config._sagemaker import DOCUMENT_KEYS
 from tevent.config._schedule import SCHEDULE_FIELDS, SaveConfig, SaveConfigMode, as_save_config
-from tevent.config._spelling import did_you_mean, quoted
+from tevent.config._spelling import quoted
 from tevent.config._validators import Validator, flag, listed, mapping, names, text
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _MODE_KEYS = [mode.name.lower() for mode in ModeKeys]
-
-
-def _read(section: object, where: str, validators: Mapping[str, Validator]) -> dict[str, Any]:
-    return read_section(section, where, validators, _refuse_unknown)
-
-
-def _refuse_unknown(key: str, valid: Mapping[str, Validator], where: str) -> None:
-    if key in SCHEDULE_FIELDS:
-        hint = "; it belongs in save_config"
-    elif key in _REDUCTION_KEYS:
-        hint = "; it belongs in reduction_config"
-    elif key in DOCUMENT_KEYS:
-        hint = "; Hook.create_from_json_file() reads SageMaker's format"
-    elif key in _HOOK_KEYS:
-        hint = "; it belongs at the top level"
-    else:
-        hint = did_you_mean(key, valid)
-    raise SMDebugValueError(f"{where}: unknown key {quoted(key)}{hint}")
 
 
 def _schedule(value: object, key: str) -> dict[str, Any]:
@@ -107,6 +90,13 @@ _HOOK_KEYS: dict[str, Validator] = {
     "storage_options": lambda value, key: _plain(mapping(value, key), key),
     "rules": _plain,
 }
+_HINTS = {
+    **dict.fromkeys(_HOOK_KEYS, "; it belongs at the top level"),
+    **dict.fromkeys(SCHEDULE_FIELDS, "; it belongs in save_config"),
+    **dict.fromkeys(_REDUCTION_KEYS, "; it belongs in reduction_config"),
+    **dict.fromkeys(DOCUMENT_KEYS, "; Hook.create_from_json_file() reads SageMaker's format"),
+}
+_read = functools.partial(read_section, hints=_HINTS, strict=True)
 
 
 def _overridden(section: object, path: list[str], value: object, key: str) -> dict[str, Any]:

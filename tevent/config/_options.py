@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tevent.config import _validators
 from tevent.config._collection import CollectionManager
-from tevent.config._spelling import quoted
+from tevent.config._spelling import did_you_mean, quoted
 from tevent.config._validators import Validator, choice, flag
-from tevent.exceptions import SMDebugTypeError, SMDebugValueError
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 
 def _compression(value: object, name: str) -> str | None:
@@ -53,24 +54,30 @@ def checked_options(**given: object) -> dict[str, Any]:
 
 
 def read_section(
-    section: object,
-    where: str,
-    validators: Mapping[str, Validator],
-    on_unknown: Callable[[str, Mapping[str, Validator], str], None],
+    section: object, where: str, keys: Mapping[str, Validator], hints: dict[str, str], strict: bool
 ) -> dict[str, Any]:
     """The validated values of one mapping in a file, without those that are null.
 
-    Errors begin with `where`. `on_unknown(key, validators, where)` warns or raises.
+    Args:
+        section: The mapping.
+        where: What errors and warnings call it.
+        keys: The keys that it may have, with their validators.
+        hints: What to say of a key that belongs in another section.
+        strict: Whether an unknown key raises. Otherwise it warns.
     """
     if not isinstance(section, Mapping):
         raise SMDebugValueError(f"{where} must be a dict (a JSON object), not {quoted(section)}")
     values = {}
     for key, value in section.items():
-        if key not in validators:
-            on_unknown(key, validators, where)
+        if key not in keys:
+            problem = f"{where}: unknown key {quoted(key)}"
+            hint = hints.get(key) or did_you_mean(key, keys)
+            if strict:
+                raise SMDebugValueError(problem + hint)
+            warnings.warn(f"{problem} is ignored{hint}", TeventWarning, stacklevel=1)
         elif value is not None:
             try:
-                values[key] = validators[key](value, key)
+                values[key] = keys[key](value, key)
             except (SMDebugTypeError, SMDebugValueError) as error:
                 raise SMDebugValueError(f"{where}: {error}") from None
     return values

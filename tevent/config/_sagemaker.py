@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import errno
+import functools
 import itertools
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +14,9 @@ from tevent.config._modes import ModeKeys
 from tevent.config._options import HOOK_OPTIONS, HookSettings, file_patterns, read_section
 from tevent.config._reductions import REDUCTION_FLAGS, ReductionConfig, stored_reductions
 from tevent.config._schedule import SCHEDULE_FIELDS, SaveConfig
-from tevent.config._spelling import did_you_mean, quoted
-from tevent.config._validators import Validator, flag, mapping, text
-from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
+from tevent.config._spelling import quoted
+from tevent.config._validators import flag, mapping, text
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 # smdebug's names, which `tevent.core.config_constants` serves.
 CONFIG_FILE_PATH_ENV_STR = "SMDEBUG_CONFIG_FILE_PATH"
@@ -49,6 +49,14 @@ _COLLECTION_KEYS = {**_SHARED_KEYS, "save_histogram": flag}
 _HOOK_KEYS = {**_SHARED_KEYS, **HOOK_OPTIONS}
 _ENTRY_KEYS = {"CollectionName": text, "CollectionParameters": mapping}
 DOCUMENT_KEYS = {"LocalPath": text, "HookParameters": mapping, "CollectionConfigurations": _entries}
+_KEYS_OF_SAGEMAKER = ("S3Path", "S3OutputPath")  # which a hook ignores
+_HINTS = {
+    **dict.fromkeys(_COLLECTION_KEYS, "; it belongs in CollectionParameters"),
+    **dict.fromkeys(HOOK_OPTIONS, "; it belongs in HookParameters"),
+    **dict.fromkeys(_SHARED_KEYS, "; it belongs in CollectionParameters or HookParameters"),
+    **dict.fromkeys(DOCUMENT_KEYS, "; it belongs at the top level"),
+}
+_read = functools.partial(read_section, hints=_HINTS, strict=False)
 
 
 def config_file_path(path: str | os.PathLike[str] | None = None) -> str:
@@ -80,6 +88,7 @@ def parse_hook_settings(
     document: _Parameters, source: str, default_values: _Parameters | None = None
 ) -> HookSettings:
     """`source` is what errors and warnings call the document."""
+    document = {key: value for key, value in document.items() if key not in _KEYS_OF_SAGEMAKER}
     top = _read(document, source, DOCUMENT_KEYS)
     defaults = _read(default_values or {}, "default_values", _HOOK_KEYS)
     given = _read(top.get("HookParameters", {}), f"{source}: HookParameters", _HOOK_KEYS)
@@ -118,25 +127,6 @@ def parse_hook_settings(
         if key in HOOK_OPTIONS or key == "include_regex":
             arguments[key] = value
     return HookSettings(arguments, collections)
-
-
-def _read(section: object, where: str, validators: Mapping[str, Any]) -> dict[str, Any]:
-    return read_section(section, where, validators, _warn_of_unknown)
-
-
-def _warn_of_unknown(key: str, valid: Mapping[str, Validator], where: str) -> None:
-    if valid is DOCUMENT_KEYS and key in ("S3Path", "S3OutputPath"):  # for SageMaker itself
-        return
-    if key in _COLLECTION_KEYS and (valid is _ENTRY_KEYS or key not in _HOOK_KEYS):
-        hint = "; it belongs in CollectionParameters"
-    elif key in _HOOK_KEYS:
-        hint = "; it belongs in HookParameters"
-    elif key in DOCUMENT_KEYS:
-        hint = "; it belongs at the top level"
-    else:
-        hint = did_you_mean(key, valid)
-    message = f"{where}: unknown key {quoted(key)} is ignored{hint}"
-    warnings.warn(message, TeventWarning, stacklevel=1)
 
 
 def _save_config(*levels: _Parameters) -> SaveConfig:
