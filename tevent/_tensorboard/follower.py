@@ -30,7 +30,7 @@ class Follower:
         self._reader = RunReader(folder, warns=False)
         self._conversion = Conversion(self._reader, writer_id, destination)
         self._failure: str | None = None
-        self._has_warned = self._closed = False
+        self._has_warned = False
         self._process = os.getpid()
         shortest = _SHORTEST_REMOTE_PAUSE if folder.is_remote else _SHORTEST_PAUSE
         self._pause = min(max(flush_seconds, shortest), threading.TIMEOUT_MAX)
@@ -42,13 +42,10 @@ class Follower:
 
     def flush(self, seconds: float = math.inf) -> None:
         """Waits until what the run holds now has been exported."""
-        if not self._closed:
-            self._wait_for_a_round(seconds, last=False)
+        self._wait_for_a_round(seconds, last=False)
 
     def close(self, seconds: float = math.inf) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        """Exports what is left, and ends the thread. Call nothing after it."""
         if failure := self._wait_for_a_round(seconds, last=True):
             warn_safely(
                 f"the TensorBoard export of {self._reader.folder.url} is incomplete: {failure}; "
