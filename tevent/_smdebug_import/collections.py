@@ -22,7 +22,7 @@ _KIND_BY_COLLECTION = {
 
 
 class Collections:
-    """The collections of one worker. `problems` names those that cannot be read."""
+    """The collections of one worker. `problems` says which are missing or cannot be read."""
 
     def __init__(self, layout: Layout, worker: str) -> None:
         self.by_name: dict[str, Collection] = {}

@@ -41,6 +41,7 @@ def convert(
     outcome = Outcome(layout.has_ended)
     outcome.problems += [f"{path} belongs to no finished step" for path in layout.strays]
     total_bytes = sum(files.size for steps in layout.steps.values() for files in steps.values())
+    # A worker that left no files gets its (empty) collections only once it is known by its rank.
     collections = functools.cache(functools.partial(Collections, layout))
     names = _by_rank(layout.workers, max(collections(name).workers for name in layout.workers))
     saved_steps: set[int] = set()

@@ -15,8 +15,6 @@ from tevent.config._spelling import did_you_mean
 from tevent.config._validators import flag, flattened, listed, mapping
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
-_Strings = str | Iterable[str] | None
-
 LOSS_REGEX = r"[Ll]oss_(?!input).*output"
 
 
@@ -148,13 +146,13 @@ class Collection(Config):
         True
     """
 
-    name: Setting[str, str] = Setting(_collection_name)
-    include_regex: Setting[list[str], _Strings] = Setting(_patterns)
-    tensor_names: Setting[set[str], _Strings] = Setting(_tensor_names)
-    reduction_config: Setting[ReductionConfig | None, object] = Setting(checked_reduction_config)
-    save_config: Setting[SaveConfig | None, object] = Setting(_save_config)
-    save_histogram: Setting[bool, bool] = Setting(flag)
-    layers: Setting[_LayerList, object] = Setting(lambda value, name: _LayerList(value))
+    name = Setting(_collection_name)
+    include_regex = Setting(_patterns)
+    tensor_names = Setting(_tensor_names)
+    reduction_config = Setting(checked_reduction_config)
+    save_config = Setting(_save_config)
+    save_histogram = Setting(flag)
+    layers = Setting(lambda value, name: _LayerList(value))
     """The `(layer, inputs, outputs)` that were added. The hook turns them into tensor names."""
 
     def __init__(
@@ -315,7 +313,7 @@ class CollectionManager:
         ['weights', 'biases', 'gradients', 'losses', 'default', 'all']
     """
 
-    collections: Setting[dict[str, Collection], object] = Setting(_collections_by_name)
+    collections: Setting[dict[str, Collection]] = Setting(_collections_by_name)
 
     def __init__(
         self,

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tevent.config._snapshot import Config, Setting
+from tevent.config._snapshot import Config, Field
 from tevent.config._spelling import did_you_mean
 from tevent.config._validators import choice, flag, listed, mapping
 from tevent.exceptions import SMDebugValueError
 
-_Operations = Setting[list[str], str | Iterable[str] | None]
+_Operations = Field[list[str], str | Iterable[str] | None]
 
 ALLOWED_REDUCTIONS = ["min", "max", "mean", "std", "variance", "sum", "prod", "median"]
 ALLOWED_NORMS = ["l1", "l2"]
@@ -89,14 +89,14 @@ class ReductionConfig(Config):
         ('mean', 'std', 'abs_max')
     """
 
-    reductions: _Operations = Setting(operations)
-    abs_reductions: _Operations = Setting(operations)
-    norms: _Operations = Setting(operations)
-    abs_norms: _Operations = Setting(operations)
-    save_raw_tensor: Setting[bool, bool] = Setting(_boolean, default=False)
-    save_shape: Setting[bool, bool] = Setting(_boolean, default=False)
-    histogram: Setting[bool, bool] = Setting(_boolean, default=False)
-    digest: Setting[bool, bool] = Setting(_boolean, default=False)
+    reductions: _Operations = Field(operations)
+    abs_reductions: _Operations = Field(operations)
+    norms: _Operations = Field(operations)
+    abs_norms: _Operations = Field(operations)
+    save_raw_tensor: Field[bool, bool] = Field(_boolean, default=False)
+    save_shape: Field[bool, bool] = Field(_boolean, default=False)
+    histogram: Field[bool, bool] = Field(_boolean, default=False)
+    digest: Field[bool, bool] = Field(_boolean, default=False)
 
     def names(self) -> tuple[str, ...]:
         """Returns each reduction once, as a run spells it: "max", "abs_max", "l1", "abs_l2"."""

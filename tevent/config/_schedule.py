@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +15,6 @@ from tevent.config._validators import Validator, count, listed, mapping, whole_n
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 DEFAULT_SAVE_INTERVAL = 500
-
-_Step = int | str | None
 
 
 class _StepList(list[int]):
@@ -77,7 +73,6 @@ SCHEDULE_FIELDS: dict[str, Validator] = {
 }
 
 
-@dataclass(eq=False, repr=False)
 class SaveConfigMode(Config):
     """The steps to save in one mode.
 
@@ -100,10 +95,22 @@ class SaveConfigMode(Config):
         [0, 1, 4, 8]
     """
 
-    save_interval: Setting[int, _Step] = Setting(SCHEDULE_FIELDS["save_interval"])
-    start_step: Setting[int, _Step] = Setting(SCHEDULE_FIELDS["start_step"])
-    end_step: Setting[int | None, _Step] = Setting(SCHEDULE_FIELDS["end_step"])
-    save_steps: Setting[_StepList, Iterable[int] | str | None] = Setting(_steps)
+    save_interval = Setting[int](SCHEDULE_FIELDS["save_interval"])
+    start_step = Setting[int](SCHEDULE_FIELDS["start_step"])
+    end_step = Setting[int | None](SCHEDULE_FIELDS["end_step"])
+    save_steps = Setting(_steps)
+
+    def __init__(
+        self,
+        save_interval: int | str | None = None,
+        start_step: int | str | None = None,
+        end_step: int | str | None = None,
+        save_steps: Iterable[int] | str | None = None,
+    ) -> None:
+        self.save_interval = save_interval
+        self.start_step = start_step
+        self.end_step = end_step
+        self.save_steps = save_steps
 
     def should_save_step(self, step_num: int) -> bool:
         """Returns whether a step is due.
@@ -111,8 +118,11 @@ class SaveConfigMode(Config):
         Args:
             step_num: The step, counted within its mode.
         """
-        periodic, named = due_steps(self)
-        return int(step_num) in periodic or step_num in named
+        return step_num in self.save_steps.members or (
+            step_num % self.save_interval == 0
+            and step_num >= self.start_step
+            and (self.end_step is None or step_num < self.end_step)
+        )
 
     def to_json_dict(self) -> dict[str, Any]:
         """Returns the four fields as a dict, which `from_dict` reads back."""
@@ -134,14 +144,6 @@ class SaveConfigMode(Config):
         """
         fields = {**(default_values or {}), **mapping(params, "a mode's schedule")}
         return cls(**{name: fields.get(name) for name in SCHEDULE_FIELDS})
-
-
-def due_steps(schedule: SaveConfigMode) -> tuple[range, frozenset[int]]:
-    """The steps that a schedule's interval selects, and the steps that it lists."""
-    start, end, interval = schedule.start_step, schedule.end_step, schedule.save_interval
-    first_multiple = start + -start % interval
-    periodic = range(first_multiple, sys.maxsize if end is None else end, interval)
-    return periodic, schedule.save_steps.members
 
 
 def _mode_schedule(mode: object, schedule: object) -> SaveConfigMode:
@@ -207,7 +209,7 @@ class SaveConfig(Config):
         (True, False)
     """
 
-    mode_save_configs: Setting[dict[ModeKeys, SaveConfigMode], object] = Setting(_mode_schedules)
+    mode_save_configs = Setting(_mode_schedules)
     save_interval: int = _field_of_all_modes("save_interval")
     start_step: int = _field_of_all_modes("start_step")
     end_step: int | None = _field_of_all_modes("end_step")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Collection as Names
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from tevent.config._collection import OPT_IN_PREFIXES, Collection, CollectionKeys
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig, due_steps, filled_from
+from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
 
 _MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
 _OF_TRAINING_ONLY = (
@@ -83,14 +82,17 @@ class Selection:
         """The opt-in collections whose kind of tensor any active collection may select."""
         self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
 
-    def _distinct_schedules(self, mode: ModeKeys) -> Counter[tuple[range, frozenset[int]]]:
-        """Each schedule's steps, with the collections that share it, so `due` tests it once."""
-        schedules: Counter[tuple[range, frozenset[int]]] = Counter()
+    def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
+        """Each schedule once, with the collections that have it, so that `due` tests it once."""
+        schedules: list[tuple[SaveConfigMode, int]] = []
         for name, collection in self.collections.items():
             if name in _OF_TRAINING_ONLY and mode in _MODES_WITHOUT_GRADIENTS:
                 continue
             assert collection.save_config is not None
-            schedules[due_steps(collection.save_config.get_save_config(mode))] |= self._bits[name]
+            schedule = collection.save_config.get_save_config(mode)
+            shared = sum(bits for other, bits in schedules if other == schedule)
+            schedules = [entry for entry in schedules if entry[0] != schedule]
+            schedules.append((schedule, shared | self._bits[name]))
         return schedules
 
     def bits_of(self, names: Iterable[str]) -> int:
@@ -102,8 +104,8 @@ class Selection:
     def due(self, mode_name: str, mode_step: int) -> int:
         """The collections that are due. Inactive ones count, since `save_tensor` may name them."""
         due = 0
-        for (periodic, listed), bits in self._schedules[mode_name].items():
-            if mode_step in periodic or mode_step in listed:
+        for schedule, bits in self._schedules[mode_name]:
+            if schedule.should_save_step(mode_step):
                 due |= bits
         return due
 

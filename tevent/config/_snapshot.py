@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-_Stored = TypeVar("_Stored")
+_T = TypeVar("_T")
 _Given = TypeVar("_Given")
 _C = TypeVar("_C", bound="Config")
 
@@ -16,25 +15,35 @@ _C = TypeVar("_C", bound="Config")
 _MARK = "_edits"
 
 
-@dataclass(eq=False)
-class Setting(Generic[_Stored, _Given]):
-    """An attribute that validates whatever is assigned to it, and may be a dataclass's field."""
+class Setting(Generic[_T]):
+    """An attribute that validates whatever is assigned to it."""
 
-    validate: Callable[[Any, str], _Stored]
-    default: Any = None
+    def __init__(self, validate: Callable[[Any, str], _T], default: object = None) -> None:
+        self.validate, self._default = validate, default
 
     def __set_name__(self, owner: Any, name: str) -> None:
         self._name = name
-        owner._settings = {**_settings(owner), name: self}
+        owner._setting_by_name = {**_settings(owner), name: self}
 
-    def __get__(self, instance: object, owner: type | None = None) -> _Stored:
-        # A dataclass reads a field's default from the class.
-        value: _Stored = self.default if instance is None else vars(instance)[self._name]
-        return value
-
-    def __set__(self, instance: object, value: _Given) -> None:
+    def __set__(self, instance: object, value: object) -> None:
         vars(instance)[self._name] = self.validate(value, self._name)
         mark_edited(instance)
+
+    if TYPE_CHECKING:
+        # Without __get__, Python reads the instance's dict directly, which is much faster.
+        def __get__(self, instance: object, owner: type | None = None) -> _T: ...
+
+
+class Field(Setting[_T], Generic[_T, _Given]):
+    """A setting that is a field of a dataclass, whose constructor takes a `_Given` for it."""
+
+    if TYPE_CHECKING:
+
+        def __set__(self, instance: object, value: _Given) -> None: ...  # type: ignore[override]
+
+    def __get__(self, instance: object, owner: type | None = None) -> _T:
+        # A dataclass reads the default from the class.
+        return cast("_T", self._default if instance is None else vars(instance)[self._name])
 
 
 def mark_edited(instance: object) -> None:
@@ -42,8 +51,8 @@ def mark_edited(instance: object) -> None:
     vars(instance).pop(_MARK, []).append(True)
 
 
-def _settings(holder: object) -> dict[str, Setting[Any, Any]]:
-    return getattr(holder, "_settings", {})
+def _settings(holder: object) -> dict[str, Setting[Any]]:
+    return getattr(holder, "_setting_by_name", {})
 
 
 class Config:

@@ -23,7 +23,6 @@ from tevent.config import (
     CollectionManager,
     ModeKeys,
     ReductionConfig,
-    SaveConfig,
     _validators,
 )
 from tevent.config._collection import (
@@ -93,13 +92,11 @@ class Hook:
     sink_class: ClassVar[type[Sink]] = Sink
     loss_regex: ClassVar[str] = LOSS_REGEX
 
-    save_config: Setting[SaveConfig, object] = Setting(as_save_config)
-    reduction_config: Setting[ReductionConfig | None, object] = Setting(checked_reduction_config)
-    include_collections: Setting[list[str], object] = Setting(collection_names)
-    save_all: Setting[bool, object] = Setting(_validators.flag)
-    collection_manager = Setting[CollectionManager, CollectionManager](
-        lambda manager, name: manager
-    )
+    save_config = Setting(as_save_config)
+    reduction_config = Setting(checked_reduction_config)
+    include_collections = Setting(collection_names)
+    save_all = Setting(_validators.flag)
+    collection_manager = Setting[CollectionManager](lambda manager, name: manager)
 
     def __init__(
         self,
