@@ -41,7 +41,7 @@ def convert(
     outcome = Outcome(layout.has_ended)
     outcome.problems += [f"{path} belongs to no finished step" for path in layout.strays]
     total_bytes = sum(files.size for steps in layout.steps.values() for files in steps.values())
-    # A worker that left no files gets its (empty) collections only once it is known by its rank.
+    # Cached by name, since the workers that left no files are known only from the others' counts.
     collections = functools.cache(functools.partial(Collections, layout))
     names = _by_rank(layout.workers, max(collections(name).workers for name in layout.workers))
     saved_steps: set[int] = set()

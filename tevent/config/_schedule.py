@@ -168,6 +168,7 @@ def _field_of_all_modes(name: str) -> Any:
     """A property that sets a field in all four modes, and can be read while they agree."""
 
     def read(config: SaveConfig) -> Any:
+        """The value that all four modes have. Setting it sets it in each of them."""
         value, *others = (getattr(config.get_save_config(mode), name) for mode in ModeKeys)
         if any(other != value for other in others):
             raise SMDebugValueError(
@@ -184,7 +185,7 @@ def _field_of_all_modes(name: str) -> Any:
         for mode in ModeKeys:
             setattr(config.mode_save_configs.setdefault(mode, SaveConfigMode()), name, value)
 
-    return property(read, write, doc=f"The `{name}` of all four modes.")
+    return property(read, write)
 
 
 class SaveConfig(Config):
