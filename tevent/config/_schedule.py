@@ -167,23 +167,23 @@ def _mode_schedules(value: object, name: str) -> dict[ModeKeys, SaveConfigMode]:
 def _field_of_all_modes(name: str) -> Any:
     """A property that sets a field in all four modes, and can be read while they agree."""
 
-    def read(config: SaveConfig) -> Any:
+    def read(self: SaveConfig) -> Any:
         """The value that all four modes have. Setting it sets it in each of them."""
-        value, *others = (getattr(config.get_save_config(mode), name) for mode in ModeKeys)
+        value, *others = (getattr(self.get_save_config(mode), name) for mode in ModeKeys)
         if any(other != value for other in others):
             raise SMDebugValueError(
                 f"{name} differs between modes; use get_save_config(mode).{name}"
             )
         if isinstance(value, _StepList):
             value = _StepList(value)
-            value.config = config
+            value.config = self
         return value
 
-    def write(config: SaveConfig, value: object) -> None:
+    def write(self: SaveConfig, value: object) -> None:
         # Validate first and once: a refused value must add no mode, and a generator runs only once.
         value = SCHEDULE_FIELDS[name](value, name)
         for mode in ModeKeys:
-            setattr(config.mode_save_configs.setdefault(mode, SaveConfigMode()), name, value)
+            setattr(self.mode_save_configs.setdefault(mode, SaveConfigMode()), name, value)
 
     return property(read, write)
 
