@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -16,17 +16,18 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import DataType, StructType
 
-from tevent._store.files.folder import RunFolder
+from tevent._store.files.folder import Location, RunFolder
 from tevent._store.format import EVENTS_SCHEMA
 from tevent._store.read.inventory import Inventory, take_inventory
 from tevent._store.read.reader import RunReader
 from tevent.config._patterns import checked_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.spark import _tasks
-from tevent.spark._runs import Runs, StorageOptions, named_runs
 from tevent.trials._polling import wait_for_run
 from tevent.trials.trial import step_list
 
+Runs = Location | Iterable[Location] | Mapping[str, Location]
+StorageOptions = Mapping[str, Any] | None
 Patterns = str | Iterable[str] | None
 Steps = int | Iterable[int] | None
 
@@ -55,7 +56,7 @@ def events(spark: SparkSession, runs: Runs, *, storage_options: StorageOptions =
         >>> events(spark, ["runs/a", "runs/b"]).groupBy("run", "name").max("abs_max")
         DataFrame[run: string, name: string, max(abs_max): double]
     """
-    return _events(spark, named_runs(runs, storage_options))
+    return _events(spark, _named_runs(runs, storage_options))
 
 
 def tensors(
@@ -84,7 +85,7 @@ def tensors(
         >>> tensors(spark, "runs/a", regex="weight", steps=0).select("name", "offset")
         DataFrame[name: string, offset: bigint]
     """
-    named = named_runs(runs, storage_options)
+    named = _named_runs(runs, storage_options)
     kept = _kept(spark, named, regex, steps, partitions)
     return _mapped(kept, named, _tasks.chunks, from_arrow_schema(_tasks.CHUNK_SCHEMA))
 
@@ -120,10 +121,41 @@ def map_tensors(
     """
     if not callable(fn):
         raise SMDebugTypeError(f"fn must be a function of one NumPy array, not {fn!r}")
-    named = named_runs(runs, storage_options)
+    named = _named_runs(runs, storage_options)
     kept, results = _kept(spark, named, regex, steps, partitions), _result_columns(schema)
     apply = functools.partial(_tasks.apply, fn, to_arrow_schema(results))
     return _mapped(kept, named, apply, results)
+
+
+def _named_runs(runs: Any, storage_options: StorageOptions) -> dict[str, RunFolder]:
+    """The folders of `Runs`, by the name that the `run` column gives each."""
+    if isinstance(runs, Mapping):
+        for name in runs:
+            if not isinstance(name, str):
+                raise SMDebugTypeError(f"a run's name must be a string, not {name!r}")
+        named = {name: RunFolder(location, storage_options) for name, location in runs.items()}
+    else:
+        one = isinstance(runs, str | bytes) or not isinstance(runs, Iterable)
+        folders = [RunFolder(location, storage_options) for location in ([runs] if one else runs)]
+        urls = [folder.root if folder.is_local else folder.url.rstrip("/") for folder in folders]
+        named = dict(zip(_names(urls), folders, strict=True))
+    if not named:
+        raise SMDebugValueError("runs is empty; give the path or URL of at least one run")
+    return named
+
+
+def _names(paths: list[str]) -> list[str]:
+    """The last part of each path, or as many parts as tell it from the others."""
+    for path, count in Counter(paths).items():
+        if count > 1:
+            raise SMDebugValueError(f"the run {path} is given {count} times")
+
+    def endings(path: str) -> list[str]:
+        parts = path.split("/")
+        return ["/".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+    uses = Counter(ending for path in paths for ending in endings(path))
+    return [next((e for e in endings(path) if uses[e] == 1), path) for path in paths]
 
 
 def _events(spark: SparkSession, runs: dict[str, RunFolder]) -> DataFrame:
