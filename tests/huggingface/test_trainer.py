@@ -1,5 +1,6 @@
 """The callback under the real Trainer: on DistilGPT2, and on a tiny model of its kind."""
 
+import pickle
 import runpy
 import signal
 import sys
@@ -256,3 +257,11 @@ def test_the_models_first_nonfinite_loss_is_stored_unasked(tmp_path, out_dir):
         trainer.train()
     steps, losses = tevent.create_trial(out_dir).tensor("loss_output_0").series()
     assert (steps.tolist(), np.isnan(losses).tolist()) == ([0, 3], [False, True])
+
+
+def test_the_callback_can_be_pickled(out_dir):
+    from tevent.huggingface import TeventCallback
+
+    with tevent.pytorch.Hook(out_dir) as hook:
+        copied = pickle.loads(pickle.dumps(TeventCallback(hook)))
+    assert copied.hook is not hook and copied.hook.out_dir == hook.out_dir

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import shutil
 import signal
 
@@ -365,3 +367,35 @@ class TestEnding:
         job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda e: e.terminate(True))
         job.run(100)
         self.assert_finished(job, out_dir)
+
+
+def half(engine, batch):
+    return 0.5
+
+
+def test_an_attached_engine_can_be_copied_and_its_copy_records_nothing(out_dir):
+    with tevent.ignite.Hook(out_dir) as hook:
+        hook.attach(trainer := Engine(half))
+        pickle.loads(pickle.dumps(trainer)).run([1, 2, 3])
+        copy.deepcopy(trainer).run([1, 2, 3])
+        trainer.run([1, 2])
+    assert tevent.create_trial(out_dir).tensor("scalar/train/output").steps() == [0, 1]
+
+
+def test_a_call_before_training_does_not_disturb_the_numbering(out_dir):
+    models, loss = [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)], torch.nn.MSELoss()
+    optimizer, x = torch.optim.SGD(torch.nn.ModuleList(models).parameters(), lr=0.1), torch.ones(2)
+
+    def update(engine, batch):
+        sum(loss(model(x), x) for model in models).backward()
+        optimizer.step()
+
+    hook = tevent.ignite.Hook(out_dir)
+    for module in *models, loss:
+        hook.register_module(module)
+    hook.register_optimizer(optimizer)
+    hook.attach(trainer := Engine(update))
+    models[1](x)
+    trainer.run([0])
+    names = tevent.create_trial(out_dir).events(regex="^MSE")["name"].to_pylist()
+    assert names == ["MSELoss_output_0", "MSELoss_output_1"]

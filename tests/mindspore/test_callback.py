@@ -1,3 +1,4 @@
+import pickle
 import signal
 
 import mindspore as ms
@@ -167,3 +168,9 @@ def test_graph_mode_stores_the_first_nonfinite_loss_unasked(graph_mode, out_dir,
     with Hook(out_dir) as hook:
         model_of(Net()).train(1, dataset(batches), [TeventCallback(hook)])
     assert tevent.create_trial(out_dir).tensor("MSELoss_output_0").steps() == [0, 2]
+
+
+def test_the_callback_can_be_pickled(out_dir):
+    with tevent.mindspore.Hook(out_dir) as hook:
+        copied = pickle.loads(pickle.dumps(TeventCallback(hook)))
+    assert copied.hook is not hook and copied.hook.out_dir == hook.out_dir

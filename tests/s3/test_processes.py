@@ -1,5 +1,7 @@
 """S3 from processes that end, fork, or read what another writes."""
 
+import asyncio
+import gc
 import signal
 
 import pytest
@@ -100,3 +102,17 @@ record_steps(hook, 1, size=2000)
     assert result.stderr == ""
     trial = tevent.create_trial(url)
     assert (trial.status, trial.tensor_names(), trial.steps()) == ("finished", ["x"], [0, 1, 2, 3])
+
+
+def test_a_filesystem_that_another_event_loop_collects_closes_on_its_own(url, caplog):
+    record_steps(every_step(url), 2).close()
+    trials = [tevent.create_trial(url)]
+
+    async def drop():  # as in a notebook, whose cells run inside a loop
+        trials.clear()
+        gc.collect()
+        await asyncio.sleep(0.2)
+
+    asyncio.run(drop())
+    gc.collect()
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []

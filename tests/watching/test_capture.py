@@ -324,3 +324,17 @@ def test_a_capture_fires_exploding_tensor_once_even_at_an_unsaved_step(out_dir, 
     names = [firing.tensor for firing in tevent.create_trial(out_dir).firings()]
     assert names[0] == ("4_output_0" if saved else "Sequential_output_0")
     assert len(set(names)) == len(names) and (len(names) > 2) == saved
+
+
+@pytest.mark.parametrize("name", ["Sequential_0.bias", "my_loss"])
+def test_neginf_in_a_parameter_or_a_loss_is_no_mask(out_dir, name):
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    arguments = {"capture_on_nonfinite": True, "include_collections": ["biases"]}
+    with every_step(out_dir, tevent.pytorch.Hook, **arguments) as hook:
+        hook.register_module(model)
+        for value in 1.0, -np.inf:
+            model[0].bias.data[0] = 1.0 if name == "my_loss" else value
+            model(torch.ones(2))
+            hook.save_tensor("my_loss", value if name == "my_loss" else 1.0)
+    cause = tevent.create_trial(out_dir).tensor("capture/cause").value(1).item()
+    assert json.loads(cause)["tensor"] == name

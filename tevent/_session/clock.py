@@ -109,6 +109,11 @@ class Clock:
         return any(turn.updates for turn in self.optimizers)
 
     @property
+    def awaits_call(self) -> bool:
+        """Whether a backward pass now would show that a model's call has been missed."""
+        return not self.calls_seen or self._round_is_over()
+
+    @property
     def expects_more_passes(self) -> bool:
         """Whether this round has had fewer backward passes than the last one."""
         return bool(self.optimizers) and self.passes < self._passes_before
@@ -168,9 +173,8 @@ class Clock:
 
     def backward_ended(self) -> None:
         """A backward pass has written a registered model's gradients."""
-        if self._round_is_over():
-            self.calls_seen = False  # a call would have begun the next round
-        self.calls_missed |= not self.calls_seen
+        if self.awaits_call:
+            self.calls_seen, self.calls_missed = False, True
         if self.optimizers or self.calls_missed:
             self.work_began()
         self.passes += 1

@@ -57,17 +57,17 @@ class Listener:
         """One step has ended and the next is about to begin. Raising keeps it from beginning."""
 
     def round_began(self) -> None:
-        """The last round of updates is over, and work on the next begins."""
+        """The counts of passes and updates start anew: between steps, or within a named one."""
 
     def model_called(self, model: Any) -> None:
-        """A registered model is about to run, and the clock knows.
+        """A registered model is about to run. Only an adapter sends this, as PyTorch's does.
 
         Args:
             model: The framework's object.
         """
 
     def model_returned(self) -> None:
-        """A registered model has run, in a step at which something is due."""
+        """A registered model has run in a due step. Only an adapter sends this, too."""
 
     def flushing(self) -> None:
         """All rows are about to be stored, so record whatever is being held back."""

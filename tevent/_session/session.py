@@ -338,7 +338,8 @@ class Session:
             self.last_saved_step = clock.step
         self.tell("any_step_ending")
         self.layer_counts.clear()
-        clock.in_step, self.plan = False, None  # first, since a warning below may raise
+        # A warning below may raise, and the step must not then be ended a second time.
+        clock.in_step, self.plan = False, None
         self.sink.end_step(clock.step, clock.counters)
         if plan:
             self.planner.review(plan)
@@ -362,7 +363,7 @@ class Session:
                     self._end_last_step(failed=error is not None)
                 finally:
                     self._end_attempt(failed=error is not None)
-            else:  # a signal may have cut the closing short, and it goes on below
+            else:  # a signal may have interrupted an earlier call, whose work this one finishes
                 self.sink.close_devices(failed=True)
         except Exception as problem:
             warn_safely(f"while closing the hook: {problem}")

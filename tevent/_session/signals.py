@@ -35,10 +35,11 @@ class Notice:
         if self._arrivals != arrivals():
             self._arrivals, self._time = arrivals(), time.monotonic()
             self._name = signal.Signals(sigactions.last_arrival()).name
-            # A loop that obeys may finish its epoch first. That is short beside what went before.
+            # A loop that obeys may finish its epoch first, so allow half as many steps again.
             self._steps_to_outlive = self._steps + max(2, self._steps / 2)
             if self._name == "SIGTERM" and not callable(_programs_handler()):
-                self._steps_to_outlive = float("inf")  # JAX's ranks agree on some later step
+                # A native handler, such as JAX's, may end the job any number of steps later.
+                self._steps_to_outlive = float("inf")
 
     def training_step_begins(self) -> None:
         if self._arrivals != arrivals():

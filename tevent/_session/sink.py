@@ -211,4 +211,4 @@ class Sink:
         """
         if key not in self.warned:
             self.warned.add(key)
-            warnings.warn(message, TeventWarning, stacklevel=5)
+            warnings.warn(message, TeventWarning, stacklevel=4)

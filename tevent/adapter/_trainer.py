@@ -55,24 +55,24 @@ class TrainerLink:
     """
 
     def __init__(self, hook: Hook) -> None:
-        self._session, self._stop = hook.session, hook._stop
+        self._hook = hook  # and none of its parts, so that a pickled link gets an inert copy
 
     @property
     def raises_stop(self) -> bool:
         """Whether a step raises `StopTraining`. Set it to False if the trainer ends its loop."""
-        return self._stop.raises
+        return self._hook._stop.raises
 
     @raises_stop.setter
     def raises_stop(self, raises: bool) -> None:
-        self._stop.raises = raises
+        self._hook._stop.raises = raises
 
     def all_ranks_stop(self) -> bool:
         """Whether to leave the loop now. A rank that left alone would leave the others waiting."""
-        attempt = self._session.attempt
-        if self._stop.synchronised or attempt.rank.world_size == 1:
-            return self._stop.is_due
-        if attempt.writer and self._stop.is_due:
-            self._session.warn_once(
+        attempt = self._hook.session.attempt
+        if self._hook._stop.synchronised or attempt.rank.world_size == 1:
+            return self._hook._stop.is_due
+        if attempt.writer and self._hook._stop.is_due:
+            self._hook.session.warn_once(
                 "unsynchronised stop",
                 "a rule has asked the job to stop, but several ranks stop only with sync_stop=True",
             )
@@ -80,11 +80,11 @@ class TrainerLink:
 
     def training_began(self) -> None:
         """From now on, a job that gets a signal has failed unless `training_completed` follows."""
-        self._session.notice.trainer_began()
+        self._hook.session.notice.trainer_began()
 
     def training_completed(self) -> None:
         """The trainer has run all of its steps, so no earlier signal cut it short."""
-        self._session.notice.trainer_reached_its_end()
+        self._hook.session.notice.trainer_reached_its_end()
 
     def resume_at(self, train_step: int) -> bool:
         """Tells the hook the coming TRAIN step.
@@ -96,12 +96,12 @@ class TrainerLink:
             False, with nothing changed, if that goes back in a run that also has steps of other
             modes, since the global step is then unknown.
         """
-        counters = self._session.clock.counters
+        counters = self._hook.session.clock.counters
         lead = train_step - (counters["TRAIN"] + 1)
         if lead < 0 and counters[GLOBAL] != counters["TRAIN"]:
             return False
         moved = {name: counters[name] + lead for name in (GLOBAL, "TRAIN")}
-        self._session.load_counters({**counters, **moved})
+        self._hook.session.load_counters({**counters, **moved})
         return True
 
     def record_metric(self, name: str, value: Any) -> None:
@@ -114,10 +114,10 @@ class TrainerLink:
         for path, leaf in _numeric_leaves(name, value):
             if _is_number(leaf):
                 self._record_number(path, leaf)
-            elif self._session.plan_for_saving():
-                self._session.planner.enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
+            elif self._hook.session.plan_for_saving():
+                self._hook.session.planner.enrol(f"metrics/{path}", (CollectionKeys.METRICS,))
                 request = Request(f"metrics/{path}", "custom", keep=True, loss=names_a_loss(path))
-                self._session.sink.record(request, leaf)
+                self._hook.session.sink.record(request, leaf)
 
     def record_output(self, name: str, value: Any) -> None:
         """Records what a step's function returned: numbers always, and tensors when they are due.
@@ -129,11 +129,13 @@ class TrainerLink:
         for path, leaf in _numeric_leaves(name, value):
             if _is_number(leaf):
                 self._record_number(path, leaf)
-            elif (plan := self._session.step_plan) and (request := plan.request(path, "output")):
-                self._session.sink.record(request, leaf)
+            elif (plan := self._hook.session.step_plan) and (
+                request := plan.request(path, "output")
+            ):
+                self._hook.session.sink.record(request, leaf)
 
     def _record_number(self, name: str, value: Any) -> None:
         try:
-            self._session.save_scalar(name, value)
+            self._hook.save_scalar(name, value)
         except SMDebugTypeError as error:  # the script did not hand it over, so must not fail
-            self._session.sink.skip(f"scalar/{name}", error)
+            self._hook.session.sink.skip(f"scalar/{name}", error)

@@ -111,10 +111,10 @@ class NonfiniteCapture(Listener):
         name, kind = request.name, request.kind
         if self.captured_step is not None or (self.scales_loss and may_overflow(name, kind)):
             return False
-        if nans or posinfs or not may_be_masked(name, kind):
+        if nans or posinfs or kind == "parameter" or not may_be_masked(name, kind):
             return True
-        # Only a model's results are seen at every step. Elsewhere, a -inf that is no mask soon
-        # spoils one of those.
+        # Only a model's results are seen while they are finite. So any other tensor counts as
+        # masked from the start, and sets off a capture only by spoiling a result.
         self._masks.saw(name, step, masked=True)
         return not self._masks.from_start(name)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from tevent.adapter import Hook, Listener, TrainerLink
+from tevent.adapter import Clock, Hook, Listener, Session, TrainerLink
 from tevent.config import ModeKeys
 from tevent.ignite._handlers import Handlers
 
@@ -16,13 +16,22 @@ _CHECKPOINT_FLUSH_SECONDS = 10.0  # a store that is away must not hold up the ch
 class Engines(Listener):
     def __init__(self, hook: Hook) -> None:
         self.hook, self.link = hook, TrainerLink(hook)
-        self._session, self._clock = hook.session, hook.session.clock
         self.attached: list[Handlers] = []
         self.iteration_offset = 0
         """The TRAIN step minus the trainer's own count, where the two have parted."""
         self._step_owner: Handlers | None = None
         self._step_is_checkpointed = False
         self._idle: list[Engine] = []
+
+    # Looked up each time, so that a pickled engine holds only the hook's inert copy.
+
+    @property
+    def _session(self) -> Session:
+        return self.hook.session
+
+    @property
+    def _clock(self) -> Clock:
+        return self.hook.session.clock
 
     def add(self, handlers: Handlers) -> None:
         self.attached.append(handlers)

@@ -31,17 +31,19 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
     def __init__(self, hook: Hook) -> None:
         if not isinstance(hook, Hook):
             raise SMDebugTypeError(f"expected a tevent.mindspore.Hook, not {hook!r}")
-        self.hook, self._clock, self._link = hook, hook.session.clock, TrainerLink(hook)
+        self.hook, self._link = hook, TrainerLink(hook)
         self._outside: list[tuple[ModeKeys, bool, bool]] = []  # fit() evaluates inside training
 
     def __enter__(self) -> TeventCallback:
-        self._outside.append((self.hook.mode, self._clock.explicit, self._link.raises_stop))
+        self._outside.append(
+            (self.hook.mode, self.hook.session.clock.explicit, self._link.raises_stop)
+        )
         self._link.raises_stop = False
         return self
 
     def __exit__(self, *error: object) -> None:
         hook = self.hook
-        mode, self._clock.explicit, raised_stop = self._outside.pop()
+        mode, self.hook.session.clock.explicit, raised_stop = self._outside.pop()
         self._link.raises_stop = raised_stop and not hook.should_stop  # else it has been obeyed
         hook.set_mode(mode)
 
@@ -54,7 +56,7 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
         """A first epoch with a later number comes from `initial_epoch`. One that is numbered 1 may
         follow a checkpoint just as well, so it tells nothing."""
         state = run_context.original_args()
-        is_untold = not (self._clock.has_stepped or self._clock.was_loaded)
+        is_untold = not (self.hook.session.clock.has_stepped or self.hook.session.clock.was_loaded)
         # With a data sink, a step is any number of batches.
         if is_untold and state.cur_epoch_num > 1 and not state.dataset_sink_mode:
             self._link.resume_at((state.cur_epoch_num - 1) * state.batch_num)

@@ -128,4 +128,4 @@ def _define_operator() -> Any:
     return library
 
 
-_library = _define_operator() if _HAS_EFFECTS else None  # the operator lives as long
+_library = _define_operator() if _HAS_EFFECTS else None  # freeing it would remove the operator

@@ -79,15 +79,15 @@ class Gradients(Listener):
 
     def _count_pass(self) -> None:
         clock = self._clock
-        clock.backward_ended()
-        self._follow_the_clock()
-        if clock.calls_missed and not clock.explicit:
+        if clock.awaits_call and not clock.explicit:
             self._session.warn_once(
                 "unseen calls",
                 f"a backward pass came without a call of {self._models.roots[0].label!r}, so it "
                 "begins a step: tensors may be missing, and what is saved before it "
                 f"may be filed a step early, unless begin_step() is used. {UNSEEN_CALLS}",
             )
+        clock.backward_ended()
+        self._follow_the_clock()
 
     def _backward_ended(self, parameters: list[torch.Tensor]) -> None:
         clock = self._clock
@@ -98,7 +98,8 @@ class Gradients(Listener):
         if not (plan and (due := self._models.due(plan)).gradients):
             self._idle_passes += 1
             if self._idle_passes >= _PATIENCE and (clock.calls_seen or clock.explicit):
-                self._backward.unwatch(parameters[1:-1])  # the two ends go on counting passes
+                # The first and the last parameter keep their hooks, to go on counting passes.
+                self._backward.unwatch(parameters[1:-1])
             return
         self._idle_passes = 0
         if self._more_passes_follow():
@@ -106,7 +107,7 @@ class Gradients(Listener):
             return
         if self._passed_over or self._models.replicated:
             parameters += self._written_elsewhere(parameters)
-        # A generator's loss reaches the discriminator, whose own gradient has been applied.
+        # In a GAN, the generator's loss also reaches the discriminator, which has been updated.
         applied = self._optimizers.updated_parameters()
         parameters = [p for p in parameters if id(p) in due.gradients and id(p) not in applied]
         if len(scales := self._optimizers.scales()) == 1:

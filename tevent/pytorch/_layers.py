@@ -52,7 +52,7 @@ class Layers(Listener):
         return planner.may_want_layer(name) or bool(planner.selection.holding(gradient))
 
     def _in_graph(self, *prefixes: str) -> InGraph:
-        """A tensor that a compiled graph hands over cannot be fused away, so few are."""
+        """A compiled graph hands over only selected tensors, since it cannot fuse those away."""
         is_selected = any(map(self._session.planner.selection.holding_any, prefixes))
         return "tensors" if is_selected else "nothing"
 
@@ -88,7 +88,7 @@ class Layers(Listener):
             if (root, plan.due) not in self._checked:
                 self._warn_of_uncalled(root, plan)
 
-    def any_step_ending(self) -> None:
+    def between_steps(self) -> None:
         self._called.clear()
 
     def _warn_of_uncalled(self, root: Root, plan: Plan) -> None:

@@ -85,7 +85,8 @@ class Models(Listener):
         root = Root(unwrapped(module), self.roots)
         self.roots.append(root)
         self._session.models.append(root.module)
-        # DataParallel calls its module once for each device, and a compiled wrapper traces it.
+        # Other wrappers are tapped themselves: DataParallel calls its module once for each device,
+        # and a compiled wrapper traces it.
         if isinstance(module, DistributedDataParallel):
             self.replicated.add(module)
             return root, module.module  # which scripts call directly to evaluate

@@ -72,7 +72,7 @@ class Updates(Listener):
         if not (plan := self._session.plan):
             return
         sink = self._sink
-        self._gradients.record_held()  # those of a closure
+        self._gradients.record_held()  # a closure's backward passes ran inside the update
         self._gradients.warn_if_missing(plan, watch)
         if before := self._before.get(watch.turn.number):
             parameters = self._named_parameters(plan, watch)

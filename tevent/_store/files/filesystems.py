@@ -56,16 +56,21 @@ def _accepts_loop(url: str) -> bool:
     return bool(kind.async_impl) and "loop" in inspect.signature(kind.__init__).parameters
 
 
-def _close_unless_forked(close: Callable[..., None], owner: int, *session: object) -> None:
-    """Closes an S3 session, but only in the process that opened it.
+def _close_session(close: Callable[..., None], owner: int, loop: Any, client: object) -> None:
+    """Closes an S3 session on its own event loop, and only in the process that opened it.
 
     A forked child would wait a second for its parent's event loop. The child also keeps the session
     alive for good, since freeing it would close sockets that its parent uses.
     """
-    if os.getpid() == owner:
-        close(*session)
-    else:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    if os.getpid() != owner:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((loop, client)))
+        return
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        close(loop, client)
+    else:  # s3fs would use the loop of whichever thread has collected the filesystem
+        loop.call_soon_threadsafe(close, loop, client)
 
 
 def is_s3(url: str) -> bool:
@@ -129,5 +134,5 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     if is_s3(url):
         fs.retries = 1
         if close := getattr(fs, "close_session", None):
-            fs.close_session = functools.partial(_close_unless_forked, close, os.getpid())
+            fs.close_session = functools.partial(_close_session, close, os.getpid())
     return fs, root
