@@ -9,17 +9,15 @@ import pytest
 MODULES = [
     *("trials.trial", "trials._tensor", "trials._series", "trials._reductions"),
     *("analysis._histograms", "analysis._nonfinite", "analysis._divergence"),
-    "analysis._refreshing",
+    *("analysis._refreshing", "report._page"),
 ]
 
 
-@pytest.mark.parametrize("more", [[], pytest.param(["report._page"], marks=pytest.mark.slow)])
-def test_examples(tmp_path, monkeypatch, more):
-    if more:
-        pytest.importorskip("plotly")
+@pytest.mark.slow
+def test_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner, names = doctest.DocTestRunner(), {}
-    for name in [*MODULES, *more]:
+    for name in MODULES:
         module = importlib.import_module(f"tevent.{name}")
         names.update(vars(module))
         for example in doctest.DocTestFinder().find(module):
