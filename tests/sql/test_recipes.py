@@ -95,10 +95,11 @@ def test_a_tensor_is_decoded_with_only_pyarrow_and_numpy(page, tmp_path, rng, ru
                     hook.save_tensor(name, value)
 
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sql.md").read_text(), re.DOTALL)
+    (recipe,) = (block for block in blocks if "def read_tensor" in block)
     script = f"""
 import pickle, sys
 sys.modules.update(dict.fromkeys(["tevent", "ml_dtypes", "xxhash", "fsspec"]))
-{blocks[-1].rpartition("weight =")[0]}
+{recipe.rpartition("weight =")[0]}
 found = [(name, read_tensor(run, name, 1)) for run in ("None", "zstd") for name in {[*values]}]
 open("found", "wb").write(pickle.dumps(found))
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import secrets
@@ -12,6 +13,7 @@ from typing import Any
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.retries import retried
 from tevent._store.format import FIRINGS, STOPS
 from tevent._store.records import FiringsRecord, StopRecord
 from tevent.exceptions import DamagedRunError
@@ -71,6 +73,10 @@ def stop_file(attempt: int, reason: str) -> tuple[str, bytes]:
     return _new_path(STOPS, attempt), records.encode(StopRecord(attempt, time.time(), reason))
 
 
+def _read_stop(folder: RunFolder, path: str) -> StopRecord:
+    return records.decode(StopRecord, folder.read(path), path)
+
+
 def requested_stop(folder: RunFolder, attempt: int, since: float = -math.inf) -> str | None:
     """The reason of a request, made at `since` or later, that this attempt stop. None if there is
     no such request. It costs one listing."""
@@ -78,7 +84,8 @@ def requested_stop(folder: RunFolder, attempt: int, since: float = -math.inf) ->
         if name.startswith(f"{attempt}-") and FILE_NAME.fullmatch(name):
             path = f"{STOPS}/{name}"
             try:
-                request = records.decode(StopRecord, folder.read(path), path)
+                # On a store without a rename, the file may be half written.
+                request = retried(functools.partial(_read_stop, folder, path), 4, final=(OSError,))
             except DamagedRunError:  # the file's name shows that it is a request
                 return f"{path} asks for it"
             if request.time >= since:
