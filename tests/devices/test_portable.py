@@ -108,3 +108,13 @@ def test_a_wait_is_relaxed_so_that_it_voids_no_graph_capture(monkeypatch):
     event = types.SimpleNamespace(synchronize=lambda: seen.append(thread["mode"]))
     TorchPortable(torch.device("cpu"))._wait(event)
     assert (seen, thread["mode"]) == ([2], 0)
+
+
+def test_float32_sums_keep_the_mean_beside_an_outlier():
+    portable = TorchPortable(torch.device("cpu"), "float32")
+    tensors = [torch.ones(size) for size in range(3000, 4000)]
+    for tensor in tensors:
+        tensor[0] = 1.2852989e18
+    found = paths.summaries(portable, [described(portable, tensor) for tensor in tensors])
+    expected = [tensor.double().mean().item() for tensor in tensors]
+    assert [summary["mean"] for summary in found] == pytest.approx(expected, rel=5e-7)

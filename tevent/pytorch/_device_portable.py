@@ -82,7 +82,11 @@ class TorchPortable(PortableDevice):
         mean = scaled.sum(1) / (x.shape[1] - counts[0] - counts[1] - counts[2])
         centre = mean.clamp(low * scale, high * scale)  # so that equal values have no deviation
         distances = scaled.sub_(centre[:, None]).masked_fill_(nonfinite, 0)
-        moments = centre, distances.sum(1), distances.square_().sum(1), sum_abs
+        if working is torch.float64:
+            distance = distances.sum(1)
+        else:  # added to an outlier one by one, the many opposite distances would all round alike
+            distance = distances.clamp(min=0).sum(1) + distances.clamp(max=0).sum(1)
+        moments = centre, distance, distances.square_().sum(1), sum_abs
         return torch.stack([*counts, low, high, nearest, scale, *moments], 1)
 
     def _mark(self) -> Any:
