@@ -105,6 +105,19 @@ def summaries(device: Device, tensors: Sequence[DeviceTensor]) -> list[Summary]:
     return [summarize_parts(p, tensor.numel) for p, tensor in zip(results, tensors, strict=True)]
 
 
+def require_same_results(
+    fused: Device,
+    portable: Device,
+    describe: Callable[[Device, Any], DeviceTensor],
+    arrays: list[Any],
+) -> None:
+    """Raises unless both paths give the same statistics for a framework's `arrays`."""
+    found, expected = (
+        summaries(path, [describe(path, array) for array in arrays]) for path in (fused, portable)
+    )
+    require_agreement(found, expected)
+
+
 def require_agreement(found: Sequence[Summary], expected: Sequence[Summary]) -> None:
     for ours, theirs in zip(found, expected, strict=True):
         for name, value in ours.items():

@@ -54,11 +54,7 @@ class _Fused:
 def _checked_fused(portable: MXNetPortable) -> Device:
     fused = _Fused(paths.launcher_of(portable.context.device_id), portable)
     samples = [nd.array(values, portable.context, values.dtype) for values in paths.samples()]
-    found, expected = (
-        paths.summaries(path, [described(path, sample) for sample in samples])
-        for path in (fused, portable)
-    )
-    paths.require_agreement(found, expected)
+    paths.require_same_results(fused, portable, described, samples)
     return fused
 
 

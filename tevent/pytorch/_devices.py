@@ -52,11 +52,7 @@ def _checked_fused(device: torch.device, portable: Device) -> Device:
     fused = FusedDevice(launcher, functools.partial(_locate, device), stream_ordered=True)
     samples = [torch.from_numpy(values).to(device, non_blocking=True) for values in paths.samples()]
     samples += [samples[0][1:], samples[1].bfloat16()]
-    found, expected = (
-        paths.summaries(path, [described(path, sample) for sample in samples])
-        for path in (fused, portable)
-    )
-    paths.require_agreement(found, expected)
+    paths.require_same_results(fused, portable, described, samples)
     return fused
 
 
