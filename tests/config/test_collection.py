@@ -153,3 +153,9 @@ def test_manager_creates_only_when_asked():
     assert manager.get("new", create=False) is replacement
     with pytest.raises(SMDebugTypeError):
         manager.add(5)
+
+
+def test_create_collection_keeps_one_that_exists():
+    manager = CollectionManager()
+    created = manager.create_collection("new")
+    assert manager.create_collection("new") is created is manager.get("new", create=False)

@@ -343,6 +343,14 @@ class CollectionManager:
             self.collections[name] = Collection(name)
         return self.collections[name]
 
+    def create_collection(self, name: str) -> Collection:
+        """`get`, by smdebug's other name for it.
+
+        Args:
+            name: The collection's name. It is made empty if there is none.
+        """
+        return self.get(name)
+
     def add(self, arg: Collection | str) -> None:
         """Adds a collection.
 
