@@ -24,6 +24,9 @@ class Steps:
         if self.event in ("end", "+a"):
             self.seen.append(".")
 
+    def report_gap(self, key, message):
+        pass
+
     def warn_once(self, key, message):
         self.warnings.setdefault(key, message)
 

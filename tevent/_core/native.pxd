@@ -94,12 +94,12 @@ cdef extern from "rows.h" nogil:
     ctypedef struct te_position:
         te_text worker, writer, mode
         int32_t attempt
-        int64_t step, mode_step
+        int64_t step, mode_step, train_step
 
     ctypedef struct te_row:
         int64_t seq
         const int64_t *time
-        te_text name, kind, dtype, data, blob
+        te_text name, kind, layer, layer_type, dtype, data, blob
         int ndim, reduction_count
         const int64_t *shape
         int64_t numel

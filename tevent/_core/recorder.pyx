@@ -3,8 +3,10 @@
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.math cimport fabs
 from libc.stdint cimport int32_t, int64_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
 
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, hash_of, scan_of
@@ -21,6 +23,7 @@ from tevent.exceptions import SMDebugValueError
 cdef enum:
     INLINE_BYTES = 4096  # the most that a row holds itself
     MOST_REDUCTIONS = 32
+    MOST_HELD_ROWS = 65536
 
 
 cdef te_text text_of(str text) except *:
@@ -40,9 +43,12 @@ cdef class Request:
 
     A `loss` that holds NaN or Inf has no mean. A tensor that is not `due` is only examined: it gets
     a row if it is the first non-finite loss of its name and mode.
+
+    `unless` is for a second look at a gradient. The row is left out if it shows the same values as
+    the one that it would replace, or those values "clamped", or "clipped": clamped or scaled down.
     """
 
-    cdef readonly str name, kind
+    cdef readonly str name, kind, layer, layer_type, unless
     cdef readonly tuple reductions, shard
     cdef int64_t[::1] shard_numbers
     cdef readonly bint keep, digest, histogram, replaces, loss, due
@@ -55,7 +61,7 @@ cdef class Request:
     def __init__(
         self, str name not None, str kind not None, *,
         keep=False, tuple reductions=(), digest=False, histogram=False, replaces=False, shard=None,
-        loss=False, due=True,
+        loss=False, due=True, str layer=None, str layer_type=None, str unless=None,
     ):
         if len(reductions) > MOST_REDUCTIONS:
             raise SMDebugValueError(f"more than {MOST_REDUCTIONS} reductions: {reductions}")
@@ -70,6 +76,11 @@ cdef class Request:
         except UnicodeEncodeError:
             raise SMDebugValueError(f"the tensor name {name!r} is not valid Unicode") from None
         self.row.kind = text_of(kind)
+        self.layer, self.layer_type, self.unless = layer, layer_type, unless
+        if layer is not None:
+            self.row.layer = text_of(layer)
+        if layer_type is not None:
+            self.row.layer_type = text_of(layer_type)
         end = 0
         for i, reduction in enumerate(reductions):
             end = self.reduction_ends[i] = end + text_of(reduction).size
@@ -86,8 +97,8 @@ cdef class Request:
 
     def changed(self, **changes):
         """A copy in which these arguments differ."""
-        names = "name kind keep reductions digest histogram replaces shard loss due".split()
-        return Request(**{name: getattr(self, name) for name in names} | changes)
+        names = "name kind keep reductions digest histogram replaces shard loss due layer layer_type unless"
+        return Request(**{name: getattr(self, name) for name in names.split()} | changes)
 
 
 @cython.final
@@ -136,6 +147,44 @@ cdef Row detached(Request request, const te_row *row, dict extras, Blob blob):
 
 cdef inline bint is_nonfinite(const te_statistics *statistics) noexcept:
     return statistics and (statistics.counts[0] or statistics.counts[1] or statistics.counts[2])
+
+
+cdef enum:
+    MIN, MAX, MEAN, STD, ABS_MIN, ABS_MAX, ABS_MEAN, L2  # places in te_statistics.statistics
+
+
+cdef bint is_scaled_down(const double *old, const double *new, double tolerance) noexcept:
+    """Whether all values may have been multiplied by one factor, of at most 1."""
+    cdef double factor = new[ABS_MAX] / old[ABS_MAX] if old[ABS_MAX] else 1
+    cdef int i
+    for i in range(L2 + 1):
+        if fabs(new[i] - factor * old[i]) > tolerance * new[L2 if i == L2 else ABS_MAX]:
+            return False
+    return factor <= 1
+
+
+cdef bint is_clamped(const double *old, const double *new) noexcept:
+    """Whether the values may have been clamped to a range around zero, if changed at all."""
+    cdef double limit = new[ABS_MAX]
+    return (
+        new[MIN] == max(-limit, min(old[MIN], limit))
+        and new[MAX] == max(-limit, min(old[MAX], limit))
+        and new[ABS_MIN] == min(old[ABS_MIN], limit)
+        and (new[L2] < old[L2] if limit < old[ABS_MAX] else new[MEAN] == old[MEAN] and new[L2] == old[L2])
+    )
+
+
+cdef bint adds_nothing(Request request, const te_row *row, const te_statistics *old) except -1:
+    """See `Request.unless`. A NaN or an Inf is never given up for what the script made of it."""
+    cdef const te_statistics *new = row.statistics
+    if is_nonfinite(old):
+        return True
+    if is_nonfinite(new):
+        return False
+    if not old.has_finite or is_clamped(old.statistics, new.statistics):
+        return True
+    is_coarse = row.dtype.data[:row.dtype.size].endswith(b"16")
+    return request.unless == "clipped" and is_scaled_down(old.statistics, new.statistics, 1e-2 if is_coarse else 1e-5)
 
 
 cdef inline int begin_row(te_row *row, Request request, Scan scan) except -1:
@@ -218,7 +267,10 @@ cdef class Recorder:
     cdef readonly size_t full_bytes
     cdef size_t next_full_bytes
     cdef int64_t captured, taken
-    cdef dict replaceable, replaceable_since
+    cdef dict replaceable, replaceable_since, replaceable_statistics
+    cdef list held
+    cdef bint is_holding
+    cdef readonly int64_t revisions  # the rows that a request with `unless` has replaced
     cdef list superseded
     cdef set nonfinite_losses  # the name and mode of each that has a row
     cdef Recorder mirror
@@ -237,7 +289,8 @@ cdef class Recorder:
         self.staging, self.full_bytes, self.on_full = staging, full_bytes, on_full
         self.next_full_bytes = full_bytes
         self.replaceable, self.replaceable_since, self.superseded = {}, {}, []
-        self.nonfinite_losses = set()
+        self.nonfinite_losses, self.replaceable_statistics, self.held = set(), {}, []
+        self.position.train_step = -1
 
     def __dealloc__(self):
         te_rows_free(&self.rows)
@@ -246,14 +299,25 @@ cdef class Recorder:
     def waiting_bytes(self):
         return self.rows.bytes
 
-    def move_to(self, int64_t step, str mode not None, int64_t mode_step):
-        """Says where the rows that follow belong."""
+    def move_to(self, int64_t step, str mode not None, int64_t mode_step, int64_t train_step=-1):
+        """Says where the rows that follow belong. A negative `train_step` is stored as null."""
         self.position.mode = text_of(mode)
         self.mode = mode
         self.position.step, self.position.mode_step = step, mode_step
+        self.position.train_step = train_step
         self.replaceable.clear()
         if self.mirror is not None:
-            self.mirror.move_to(step, mode, mode_step)
+            self.mirror.move_to(step, mode, mode_step, train_step)
+
+    def hold(self, bint is_holding):
+        """While this is on, new rows wait for `release`, since their step or mode is not known."""
+        self.is_holding = is_holding
+
+    def release(self):
+        """Stops holding, and appends the rows that have waited, at this recorder's step."""
+        rows, self.held, self.is_holding = self.held, [], False
+        for row in rows:
+            self.add(row)
 
     def start_mirror(self):
         """Before the first row: makes a second copy of each, which `take_mirror` hands over."""
@@ -273,7 +337,9 @@ cdef class Recorder:
 
     def add(self, Row row not None):
         """Appends a finished row at this recorder's step, without calling `on_nonfinite`."""
-        if self.admits(row.request, row.row.statistics):
+        if self.is_holding and len(self.held) < MOST_HELD_ROWS:
+            self.held.append(row)
+        elif self.admits(row.request, &row.row):
             self.append(row.request, &row.row, row.extras, row.blob)
             self.report_if_full()
 
@@ -398,7 +464,9 @@ cdef class Recorder:
         if self.sink is not None:
             self.sink(detached(request, row, extras, blob))
             return 0
-        if self.admits(request, row.statistics):
+        if self.is_holding:
+            self.add(detached(request, row, extras, blob))
+        elif self.admits(request, row):
             self.append(request, row, extras, blob)
             self.report_if_full()
         if self.on_nonfinite is not None and is_nonfinite(row.statistics):
@@ -408,9 +476,17 @@ cdef class Recorder:
     cdef int is_first_nonfinite_loss(self, Request request) except -1:
         return request.loss and (request.name, self.mode) not in self.nonfinite_losses
 
-    cdef inline int admits(self, Request request, const te_statistics *statistics) except -1:
+    cdef inline int admits(self, Request request, const te_row *row) except -1:
         """Whether the row is to be appended, which the caller then does."""
-        if request.loss and is_nonfinite(statistics) and self.is_first_nonfinite_loss(request):
+        cdef te_statistics earlier
+        if request.unless is not None and row.statistics and request.name in self.replaceable:
+            memcpy(&earlier, <const char *>self.replaceable_statistics[request.name], sizeof(earlier))
+            if adds_nothing(request, row, &earlier):
+                return False
+            self.revisions += 1
+        if request.replaces and row.statistics:
+            self.replaceable_statistics[request.name] = (<const char *>row.statistics)[:sizeof(earlier)]
+        if request.loss and is_nonfinite(row.statistics) and self.is_first_nonfinite_loss(request):
             self.nonfinite_losses.add((request.name, self.mode))
             return True
         return request.due

@@ -131,13 +131,23 @@ class Scheduler:
         if self._on_nonfinite and any(counts := row.nonfinite_counts):
             self._on_nonfinite(row.request, self._step, counts[0], counts[1])
 
-    def move_to(self, step: int, mode: str, mode_step: int) -> None:
+    def move_to(self, step: int, mode: str, mode_step: int, train_step: int = -1) -> None:
         def move() -> None:
             self._step = step
-            self._recorder.move_to(step, mode, mode_step)
+            self._recorder.move_to(step, mode, mode_step, train_step)
 
         self._host.move_to(step, mode, mode_step)
         self._collector.put(Mark(move))
+
+    def hold(self, is_holding: bool) -> None:
+        self._collector.put(Mark(functools.partial(self._recorder.hold, is_holding)))
+
+    def release(self) -> None:
+        self._collector.put(Mark(self._recorder.release))
+
+    @property
+    def revisions(self) -> int:
+        return self._recorder.revisions
 
     def settle(self) -> None:
         self._collector.put(Mark(self._recorder.settle))

@@ -127,6 +127,7 @@ class Attempt:
         self,
         mode_steps: dict[str, int],
         collections: list[dict[str, Any]],
+        config: dict[str, Any],
         was_told: bool,
     ) -> Recorder | None:
         """`was_told` says that `mode_steps` come from the script or from a checkpoint."""
@@ -146,6 +147,7 @@ class Attempt:
             collections=collections,
             environment=describe_environment(),
             seam=first_step > 0 and not was_told,
+            config=config,
         )
         return self.writer.begin(start)
 

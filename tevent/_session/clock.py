@@ -5,55 +5,44 @@ docs/adapters.md has the table of transitions.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence, Sized
 from typing import Protocol
 
-from tevent._session.counters import GLOBAL, advanced, counters_at
+from tevent._session.counters import EVAL, GLOBAL, TRAIN, TRAIN_STEP, advanced, counters_at
+from tevent._session.rounds import FoundUpdates, OptimizerTurn, Round
 
 # So many calls without an update are more likely a mistake than gradient accumulation.
 MOST_CALLS_IN_A_STEP = 2048
-# How often one optimizer may update while a step waits for another. A WGAN's critic takes 5.
-MOST_UPDATES_IN_A_STEP = 16
+_NOT_TRAINING = (EVAL, "PREDICT")
 
 
 class Steps(Protocol):
     """What a clock drives: a session, or a stand-in in the tests."""
 
+    @property
+    def models(self) -> Sized: ...
     def _before_step(self, step: int | None) -> None: ...
     def _step_began(self) -> None: ...
+    def _mode_settled(self) -> None: ...
     def _step_ending(self) -> None: ...
     def _round_began(self) -> None: ...
     def warn_once(self, key: object, message: str) -> None: ...
-
-
-@dataclass(eq=False)
-class OptimizerTurn:
-    """One optimizer's part in the current round. `Clock.optimizer_added` makes it.
-
-    Attributes:
-        number: Counts the optimizers from 1.
-        class_name: What a warning calls the optimizer.
-        updates: How often it has updated in this round.
-        is_idle: Whether rounds have stopped waiting for it.
-    """
-
-    number: int
-    class_name: str
-    updates: int = 0
-    is_idle: bool = False
+    def report_gap(self, key: object, message: str) -> None: ...
 
 
 class Clock:
     """Listeners report events to the clock, and the clock begins and ends steps.
 
     A step stays open until the next step's work begins, so what a script saves after an update
-    belongs to that update. A round lasts until every optimizer has updated. It is one step,
-    unless the script names its steps.
+    belongs to that update. A round lasts until the registered optimizers have updated. It is one
+    step, unless the script names its steps. Until the script sets a mode, the calls give it.
 
     Attributes:
         counters: The last step of each mode, by the mode's name; -1 before its first.
+            Under `"train_step"`, the number of iterations that have updated.
+        train_step: The iterations that were complete when the open step began.
         mode: The name of the next step's mode.
+        named_mode: The mode that the script last set, or None.
         step_mode: The name of the open step's mode.
         modes_named: Each mode that the script has set.
         in_step: Whether a step is open.
@@ -61,11 +50,15 @@ class Clock:
         explicit: Whether the script or its trainer names the steps, so that calls count none.
         was_loaded: Whether the counters come from a checkpoint.
         is_stopped: Whether the hook has closed, after which no step begins.
+        mode_is_open: Whether the step, which the script named, waits for a call to show its mode.
+        is_aside: Whether an evaluation runs within such a training step, and so is left out.
+        sees_updates: Whether the adapter reports all updates. Else each training step counts as one.
         passes: The backward passes of this round.
         calls_seen: Whether a model is being called with gradients on.
         calls_missed: Whether a backward pass has come without such a call.
         is_accumulating: From a trainer that knows whether more backward passes precede its update.
         is_between_steps: From a trainer that knows when calls of a model are no part of the step.
+        is_training: From an adapter whose models show, between calls, whether they are training.
 
     Example:
         >>> import tevent
@@ -82,16 +75,25 @@ class Clock:
         """
         self._steps = steps
         self.counters = counters_at(-1, {})
+        self.train_step = 0
         self.mode = self.step_mode = GLOBAL
+        self.named_mode: str | None = None
         self.modes_named: set[str] = set()
         self.in_step = self.has_stepped = self.explicit = False
         self.was_loaded = self.is_stopped = False
-        self.optimizers: list[OptimizerTurn] = []
+        self.mode_is_open = self.is_aside = self.sees_updates = False
+        self._round, self._found = Round(), FoundUpdates()
         self.passes = self._passes_before = 0
         self._calls = self._calls_before = 0
+        self._calls_awaiting_pass = 0
+        self._calls_of: dict[Hashable, int] = {}
+        """How often the step has called each model, in the order of their first calls."""
+        self._usual_calls_of: dict[Hashable, int] = {}
+        """The same for the last step that had a backward pass."""
         self.calls_seen = self.calls_missed = False
         self.is_accumulating: Callable[[], bool] | None = None
         self.is_between_steps: Callable[[], bool] | None = None
+        self.is_training: Callable[[], bool] | None = None
 
     @property
     def step(self) -> int:
@@ -99,24 +101,49 @@ class Clock:
         return self.counters[GLOBAL]
 
     @property
+    def optimizers(self) -> list[OptimizerTurn]:
+        """The registered ones."""
+        return self._round.turns
+
+    @property
     def counts_updates(self) -> bool:
         """Whether an update ends a step of the current mode, rather than the next call."""
-        return bool(self.optimizers) and self.mode not in ("EVAL", "PREDICT")
+        return bool(self._round.turns) and self.mode not in _NOT_TRAINING
 
     @property
     def has_updated(self) -> bool:
-        """Whether any optimizer has updated in this round."""
-        return any(turn.updates for turn in self.optimizers)
+        """Whether any registered optimizer has updated in this round."""
+        return self._round.has_updated
 
     @property
     def awaits_call(self) -> bool:
         """Whether a backward pass now would show that a model's call has been missed."""
-        return not self.calls_seen or self._round_is_over()
+        return not self.calls_seen or self._round.is_over()
 
     @property
     def expects_more_passes(self) -> bool:
         """Whether this round has had fewer backward passes than the last one."""
-        return bool(self.optimizers) and self.passes < self._passes_before
+        return bool(self._round.turns) and self.passes < self._passes_before
+
+    @property
+    def _first_model(self) -> Hashable:
+        return next(iter(self._calls_of), None)
+
+    def is_ahead_of_call(self) -> bool:
+        """Whether what the script saves now precedes the first call of a loop, by all signs."""
+        if not self.in_step or self.mode != self.step_mode:
+            return True
+        if self.named_mode is None and self.is_training and self._usual_calls_of:
+            return self.is_training() != (self.step_mode == TRAIN)
+        return False
+
+    def next_call_begins_step(self) -> bool:
+        """Whether a model's call will begin the next step, if the loop goes on as it has."""
+        if self.explicit or not self._steps.models:
+            return False
+        if not self.in_step or self.mode != self.step_mode:
+            return True
+        return self._round.is_over(self._first_model) if self.counts_updates else True
 
     # What the script says
 
@@ -126,7 +153,7 @@ class Clock:
         Args:
             mode: `"TRAIN"`, `"EVAL"`, `"PREDICT"` or `"GLOBAL"`.
         """
-        self.mode = mode
+        self.mode = self.named_mode = mode
         self.modes_named.add(mode)
 
     def step_named(self, step: int | None = None) -> None:
@@ -136,6 +163,9 @@ class Clock:
             step: Its global number; by default the next.
         """
         self.explicit = True
+        self.end_step()
+        if self.named_mode is None and self._steps.models:
+            self.mode, self.mode_is_open = TRAIN, not (self.is_training and self.is_training())
         self._begin_step(step)
 
     def counters_loaded(self, counters: dict[str, int]) -> None:
@@ -144,44 +174,112 @@ class Clock:
         Args:
             counters: The last step of each mode at that checkpoint.
         """
-        self.counters, self.was_loaded = counters, True
+        self.counters, self.was_loaded, self._found = counters, True, FoundUpdates()
+        self.train_step = counters[TRAIN_STEP]
 
     def end_step(self) -> None:
         """Ends the open step, if there is one, without beginning the next."""
         if self.in_step:
+            self.settle_mode()
             self._steps._step_ending()
-            self.in_step = False
+            self.in_step = self.is_aside = False
+            if self.passes:
+                self._usual_calls_of = self._calls_of
+            self._calls_of, self._calls_awaiting_pass = {}, 0
         self._begin_round()
+
+    def settle_mode(self, mode: str = TRAIN) -> None:
+        """Gives the open step its mode, if it still waits for one.
+
+        Args:
+            mode: What the first call has shown.
+        """
+        if self.mode_is_open and self.in_step:
+            self.mode_is_open = False
+            if mode != TRAIN:
+                counters = self.counters = {**self.counters, TRAIN_STEP: self.train_step}
+                counters[TRAIN], counters[mode] = counters[TRAIN] - 1, counters[mode] + 1
+                self.mode = self.step_mode = mode
+            self._steps._mode_settled()
 
     # What listeners see
 
-    def model_called(self, with_gradients: bool = True) -> None:
+    def model_called(
+        self, with_gradients: bool = True, model: Hashable = 0, evaluates: bool = False
+    ) -> None:
         """A registered model is about to run.
 
         Args:
             with_gradients: Whether a backward pass can follow this call.
+            model: Tells the models apart, and keeps none alive: a name or a number.
+            evaluates: Whether it runs as in validation: without gradients, not in training mode,
+                and not as a teacher of a model that is.
         """
+        if self.named_mode is None:
+            self._infer_mode(evaluates)
         if self.counts_updates:
-            self.work_began()
+            self._continue_round(self._round.is_over(model))
+            self._round.called.add(model)
             self._calls += with_gradients
             if self._calls == MOST_CALLS_IN_A_STEP and self._lacks_updates():
                 self._steps.warn_once("no updates", self._describe_lack_of_updates())
-        elif not self.explicit:
+        elif not (self.explicit or self._shares_step(model)):
             self._begin_step()
+        self._calls_of[model] = self._calls_of.get(model, 0) + 1
+        self._calls_awaiting_pass += with_gradients
         if with_gradients and not self.calls_seen:
             self.calls_seen, self.calls_missed = True, False
+
+    def _infer_mode(self, evaluates: bool) -> None:
+        if evaluates and self._calls_awaiting_pass and self._usual_calls_of:
+            self._calls_awaiting_pass -= 1  # it makes a target for the loss that is yet to come
+            evaluates = False
+        mode = EVAL if evaluates else TRAIN
+        if not (self.explicit and self.in_step):
+            self.mode = mode
+            return
+        self.settle_mode(mode)
+        self.is_aside = evaluates and self.step_mode == TRAIN
+        if self.is_aside:
+            self._steps.report_gap(
+                "aside",
+                f"the evaluation within training step {self.step} is not recorded, nor any like "
+                "it; call begin_step() before each of its batches too",
+            )
+
+    def _shares_step(self, model: Hashable) -> bool:
+        """Several models share a step until a backward pass, or else until they come round again."""
+        if len(self._steps.models) < 2 or self.passes or not self.in_step:
+            return False
+        if self.mode != self.step_mode:
+            return False
+        calls = self._calls_of.get(model, 0)
+        if self._calls_awaiting_pass and self.mode not in _NOT_TRAINING:
+            return model != self._first_model or 0 < calls < self._usual_calls_of.get(model, 1)
+        return calls < self._usual_calls_of.get(model, 1)
 
     def backward_ended(self) -> None:
         """A backward pass has written a registered model's gradients."""
         if self.awaits_call:
             self.calls_seen, self.calls_missed = False, True
-        if self.optimizers or self.calls_missed:
+        if self._infer_training() or self._round.turns or self.calls_missed:
             self.work_began()
-        self.passes += 1
+        self.passes, self._calls_awaiting_pass = self.passes + 1, 0
+
+    def _infer_training(self) -> bool:
+        """Returns whether that ends an evaluation."""
+        self.settle_mode()
+        self.is_aside = False
+        if self.named_mode is None and not self.explicit and self._steps.models:
+            was_evaluating, self.mode = self.mode == EVAL, TRAIN
+            return was_evaluating
+        return False
 
     def work_began(self) -> None:
-        """An optimizer is about to update, or a layer to run while its model's calls are missed."""
-        is_over = self._round_is_over() if self.optimizers else self.passes > 0
+        """A layer is about to run while its model's calls are missed."""
+        self._continue_round(self._round.is_over() if self._round.turns else self.passes > 0)
+
+    def _continue_round(self, is_over: bool) -> None:
         if self.explicit:
             if is_over:
                 self._begin_round()
@@ -191,42 +289,50 @@ class Clock:
     def optimizer_added(
         self, class_name: str, replaced: Sequence[OptimizerTurn] = ()
     ) -> OptimizerTurn:
-        """From now on a training step lasts until this optimizer has updated too.
+        """From now on a training step lasts until this optimizer has updated too, if it is in use.
 
         Args:
             class_name: What a warning calls the optimizer.
             replaced: The optimizers that it takes over from.
 
         Returns:
-            What `update_ended` takes.
+            What `update_began` and `update_ended` take.
         """
-        if self.passes and not (self.optimizers or self.explicit):
-            self.end_step()  # its forward call began that step, and its update went unseen
-        last = max((turn.number for turn in self.optimizers), default=0)
-        number = replaced[0].number if replaced else last + 1
-        added = OptimizerTurn(number, class_name, updates=int(self._round_is_over()))
-        self.optimizers = [*(turn for turn in self.optimizers if turn not in replaced), added]
-        return added
+        if self.passes and not (self._round.turns or self.explicit):
+            self.end_step()  # its forward call began that step, and it has had its update
+        self.sees_updates = True
+        return self._round.add(class_name, replaced)
+
+    def update_began(self, turn: OptimizerTurn) -> None:
+        """An optimizer is about to update, or its loss scaler to decide whether it may.
+
+        Args:
+            turn: Stands for the optimizer.
+        """
+        if turn.number:
+            self._infer_training()
+            self._continue_round(turn.updates > 0 and self._round.is_over())
 
     def update_ended(self, turn: OptimizerTurn) -> None:
         """An optimizer has updated, or its loss scaler has skipped the update.
 
         Args:
-            turn: What `optimizer_added` returned.
+            turn: Stands for the optimizer.
         """
-        turn.updates, turn.is_idle = turn.updates + 1, False
-        if turn.updates < MOST_UPDATES_IN_A_STEP:
-            return
-        for other in self.optimizers:
-            if not (other.updates or other.is_idle):
-                other.is_idle = True
-                if not self.explicit:
-                    self._steps.warn_once(
-                        ("idle", other.number),
-                        f"step {self.step} holds {MOST_UPDATES_IN_A_STEP} updates, because it "
-                        f"waited for one by optimizer {other.number} ({other.class_name}); steps "
-                        "now go on without it. Register an optimizer when it comes into use",
-                    )
+        iterations, self._calls_awaiting_pass = 0, 0
+        if turn.number:
+            iterations, idle = self._round.update_ended(turn)
+            for other in () if self.explicit else idle:
+                self._steps.warn_once(
+                    ("idle", other.number),
+                    f"step {self.step} holds {turn.updates} updates, because it waited for one by "
+                    f"optimizer {other.number} ({other.class_name}); steps now go on without it",
+                )
+        elif not self._round.turns:
+            iterations, self.passes = self._found.begins_iteration(turn), self.passes or 1
+        if iterations and self.sees_updates:  # else the step was counted as it began
+            self.counters = {**self.counters, TRAIN_STEP: self.counters[TRAIN_STEP] + iterations}
+        self.sees_updates = True
 
     # Transitions
 
@@ -235,20 +341,20 @@ class Clock:
             return
         self.end_step()
         self._steps._before_step(step)  # may set the counters, or raise StopTraining
-        self.step_mode = self.mode
-        self.counters = advanced(self.counters, self.mode, step)
+        self.step_mode, last = self.mode, self.step
+        counters = self.counters = advanced(self.counters, self.mode, step)
+        self.train_step = counters[TRAIN_STEP] - self._found.is_midway
+        if not (self.sees_updates or self.mode in _NOT_TRAINING):
+            counters[TRAIN_STEP] += self.step - last
+            self.train_step = counters[TRAIN_STEP] - 1
         self.in_step = self.has_stepped = True
         self._steps._step_began()
 
     def _begin_round(self) -> None:
         self.passes, self._passes_before = 0, self.passes or self._passes_before
         self._calls, self._calls_before = 0, self._calls or self._calls_before
-        for turn in self.optimizers:
-            turn.updates = 0
+        self._round.restart()
         self._steps._round_began()
-
-    def _round_is_over(self) -> bool:
-        return all(turn.updates or turn.is_idle for turn in self.optimizers) and self.has_updated
 
     def _lacks_updates(self) -> bool:
         return not (self.explicit or self.has_updated)

@@ -69,6 +69,9 @@ class Listener:
     def model_returned(self) -> None:
         """A registered model has run in a due step. Only an adapter sends this, too."""
 
+    def counting(self) -> None:
+        """The counters are about to be used, so report an update that only a look can show."""
+
     def flushing(self) -> None:
         """All rows are about to be stored, so record whatever is being held back."""
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
@@ -11,6 +12,15 @@ from tevent.config._naming import HAND_SAVED_KINDS, is_loss
 from tevent.config._selection import Selection
 
 _T = TypeVar("_T")
+Layer = tuple[str | None, str]
+"""A layer's path in its model, and the name of its class."""
+
+_OWNER = re.compile(
+    r"optimizer_state/(.*)/[^/]*"
+    r"|(?:activation_gradient/)?(.*)_(?:in|out)put_\d+"
+    r"|(?:gradient/|update/|buffer/|final/)?(.*)",
+    re.DOTALL,
+)
 
 
 class Plan:
@@ -22,6 +32,7 @@ class Plan:
         selection: The hook's collections.
         due: Those that are due, as bits of `selection`.
         matched: Collects the names of the collections that have held a tensor.
+        layers: As `Planner.layers`.
 
     Example:
         >>> import tevent
@@ -33,8 +44,10 @@ class Plan:
         [True, False]
     """
 
-    def __init__(self, selection: Selection, due: int, matched: set[str]) -> None:
-        self.selection, self._matched = selection, matched
+    def __init__(
+        self, selection: Selection, due: int, matched: set[str], layers: Mapping[str, Layer]
+    ) -> None:
+        self.selection, self._matched, self._layers = selection, matched, layers
         self.due = due
         self._derived: tuple[object, Any] = (None, None)
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
@@ -78,6 +91,15 @@ class Plan:
         result: _T = self._derived[1]
         return result
 
+    def forget(self) -> None:
+        """Lets go of what `derived` keeps."""
+        self._derived = None, None
+
+    def _layer_of(self, name: str, kind: str) -> dict[str, str | None]:
+        match = None if kind in HAND_SAVED_KINDS else _OWNER.fullmatch(name)
+        layer = match and self._layers.get(match[match.lastindex or 0])
+        return dict(zip(("layer", "layer_type"), layer or (), strict=False))
+
     def _decide(self, name: str, kind: str, collections: tuple[str, ...]) -> Request | None:
         selection = self.selection
         holding = selection.holding(name)
@@ -92,5 +114,5 @@ class Plan:
         # The pattern of `losses` may also take in a parameter, which is not worth a look each step.
         if not (due or (loss and kind in ("loss", *HAND_SAVED_KINDS))):
             return None
-        wanted = vars(selection.wanted(due or holding))
+        wanted = vars(selection.wanted(due or holding)) | self._layer_of(name, kind)
         return Request(name, kind, **wanted, replaces=kind == "gradient", loss=loss, due=bool(due))

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
-from tevent._session.plan import Plan
+from tevent._session.plan import Layer, Plan
 from tevent.config._collection import (
     BUILT_IN_COLLECTIONS,
     OPT_IN_PATTERNS,
@@ -42,6 +42,7 @@ class Settings(Protocol):
     save_config: Any
     reduction_config: Any
     dry_run: bool
+    config: dict[str, Any]
     tensorboard_dir: str | None
     loss_regex: ClassVar[str]
 
@@ -56,6 +57,9 @@ class Planner:
         """Whether a layer's outputs, `<prefix>_<k>`, may be losses."""
         self.has_new_names = False
         """Whether `enrol` has added a name since the last call of `documents`."""
+        self.layers: dict[str, Layer] = {}
+        """What adapters know of the name of each layer, parameter and buffer, such as `fc1` and
+        `Net_fc1.weight`. They fill it before `Session.replan`."""
         self._snapshot = Snapshot()
         self._has_own_patterns = False
         self._plans: dict[int, Plan] = {}
@@ -158,7 +162,7 @@ class Planner:
     def plan(self, mode_name: str, mode_step: int) -> Plan:
         due = self.selection.due(mode_name, mode_step)
         if due not in self._plans:
-            self._plans[due] = Plan(self.selection, due, self._matched)
+            self._plans[due] = Plan(self.selection, due, self._matched, self.layers)
         return self._plans[due]
 
     def has_matched(self, collection: str) -> bool:
@@ -166,7 +170,9 @@ class Planner:
 
     def forget_plans(self) -> None:
         """Lets go of the models' parameters, which `Plan.derived` may hold."""
-        self._plans = {}
+        plans, self._plans = self._plans, {}
+        for plan in list(plans.values()):
+            plan.forget()
 
     def review(self, plan: Plan) -> None:
         """After a step: warns, once, of each collection that was due and has held no tensor."""

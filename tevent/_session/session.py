@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from tevent._core.recorder import Request
 from tevent._session import lifetime
 from tevent._session.attempt import Attempt
 from tevent._session.clock import Clock
-from tevent._session.counters import GLOBAL, advanced, counters_before
+from tevent._session.counters import GLOBAL, TRAIN_STEP, advanced, counters_before
 from tevent._session.listener import Listener
+from tevent._session.models import WeakList
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
 from tevent._session.planner import Planner, Settings
@@ -25,6 +27,7 @@ from tevent.config._validators import tensor_name
 from tevent.exceptions import SMDebugError, SMDebugValueError
 
 _L = TypeVar("_L", bound=Listener)
+_F = TypeVar("_F", bound=Callable[..., Any])
 _EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
 
 
@@ -43,9 +46,10 @@ class Session:
         planner: Knows which names the collections select.
         plan: What is due. None outside a step, and in a step at which nothing is.
         step_plan: The same for every step, since losses and `save_tensor` need no due collection.
-        models: The framework's objects that are registered as models.
+        models: The framework's objects that are registered as models. It keeps none alive.
         layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
         warn_once: `Sink.warn_once`.
+        report_gap: `Sink.report_gap`.
 
     Example:
         >>> import tevent
@@ -59,20 +63,24 @@ class Session:
         self, settings: Settings, attempt: Attempt, sink_class: type[Sink], strict: bool
     ) -> None:
         self.attempt, self.notice = attempt, Notice()
+        self.models = WeakList()
         self.clock = Clock(self)
         self.clock.counters = attempt.earlier_counters()
         self.sink = sink_class(attempt, self.clock, strict)
-        self.warn_once = self.sink.warn_once
+        self.warn_once, self.report_gap = self.sink.warn_once, self.sink.report_gap
         self.planner = Planner(settings, self._layer_names)
         self.plan: Plan | None = None
         self.step_plan: Plan | None = None
-        self.models: list[Any] = []
         self.layer_counts: dict[str, int] = {}
         self.last_saved_step = -1
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self._scalars: dict[str, Request] = {}
         self._losses_raised = 0
+        self._is_saved_ahead: dict[str, bool] = {}
+        """For each name given to `save_tensor`, whether the script saves it before a model's call."""
+        self._waiting: set[str] = set()
+        """Those of them whose rows wait for the coming step."""
 
     # Listeners
 
@@ -104,7 +112,41 @@ class Session:
             *arguments: That method's arguments.
         """
         for handler in self._handlers[event]:
-            handler(*arguments)
+            try:
+                handler(*arguments)
+            except Exception as error:
+                self.report_fault(error)
+
+    def guarded(self, callback: _F) -> _F:
+        """Wraps a function that the framework will call, so that its faults stay out of training.
+
+        Args:
+            callback: If it raises, the wrapper calls `report_fault` and returns None.
+        """
+
+        @functools.wraps(callback)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return callback(*args, **kwargs)
+            except Exception as error:
+                return self.report_fault(error)
+
+        return guarded  # type: ignore[return-value]
+
+    def report_fault(self, error: Exception) -> None:
+        """Turns an exception from a callback into a gap in the record.
+
+        Args:
+            error: It is raised again under `on_error="raise"`, and if it is meant for the script:
+                a stop, a refused setting, or a warning that the script's filter made an error.
+        """
+        if self.sink.strict or isinstance(error, SMDebugError | Warning):
+            raise error
+        cause = f"{type(error).__name__}: {error}"
+        self.report_gap(
+            ("fault", type(error)),
+            f"tensors may be missing from step {self.clock.step} on, since the hook met {cause}",
+        )
 
     def _layer_names(self, layer: Any) -> list[str]:
         return [name for listener in self._listeners for name in listener.layer_names(layer)]
@@ -145,10 +187,48 @@ class Session:
             if not self.attempt.begun:
                 self._begin_attempt(None)
             clock.step_mode = clock.mode
-            self._move_to(advanced(clock.counters, clock.mode))
+            self._move_to(advanced(clock.counters, clock.mode), clock.counters[TRAIN_STEP])
         elif self.sink.recorder:
-            self.step_plan = self.planner.plan(clock.step_mode, clock.counters[clock.step_mode])
+            self.step_plan = self._plan_at(clock.counters, clock.step_mode)
         return self.step_plan
+
+    def _plan_at(self, counters: dict[str, int], mode: str) -> Plan:
+        """Schedules count global steps, unless the script has named the mode."""
+        mode = GLOBAL if self.clock.named_mode is None else mode
+        return self.planner.plan(mode, counters[mode])
+
+    def save_tensor(self, name: str, value: Any, collections: tuple[str, ...]) -> None:
+        """Records a script's tensor if it is due: in the open step, or with the model's next call.
+
+        Args:
+            name: The name that it is stored under.
+            value: The tensor.
+            collections: As for `Plan.request`.
+        """
+        clock, sink = self.clock, self.sink
+        self.planner.enrol(name, collections)
+        plan = self.plan_for_saving()
+        if (is_ahead := self._is_saved_ahead.get(name)) is None:
+            is_ahead = self._is_saved_ahead[name] = clock.is_ahead_of_call()
+        waits = is_ahead and name not in self._waiting and clock.next_call_begins_step()
+        if plan and waits:
+            plan = self._plan_at(advanced(clock.counters, clock.mode), clock.mode)
+        if not (plan and sink.recorder and (request := plan.request(name, "custom", collections))):
+            return
+        if not waits:
+            sink.record(request, value)
+            return
+        self._waiting.add(name)
+        sink.recorder.hold(True)
+        try:
+            sink.record(request, value)
+        finally:
+            sink.recorder.hold(False)
+
+    def _release_rows(self) -> None:
+        self._waiting.clear()
+        if recorder := self.sink.recorder:
+            recorder.release()
 
     def record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
         """Offers each tensor as `<prefix>_<k>`, where k counts on through the step.
@@ -159,6 +239,8 @@ class Session:
             kind: `"input"` or `"output"`.
             nested: A tensor, or tuples, lists, dicts and dataclasses of them.
         """
+        if self.clock.is_aside:
+            return
         first, sink = self.layer_counts.get(prefix, 0), self.sink
         tensors = leaves_of_type(nested, sink.tensor_types)
         self.layer_counts[prefix] = first + len(tensors)
@@ -219,6 +301,9 @@ class Session:
             seconds: The longest to wait for the store.
         """
         self.tell("flushing")
+        self.clock.settle_mode()
+        if self._waiting and not self.clock.in_step:
+            self._release_rows()
         if self.planner.has_new_names:
             self._publish_collections()
         if writer := self.attempt.writer:
@@ -260,6 +345,7 @@ class Session:
         self.clock.counters_loaded(counters)
 
     def _go_back(self) -> None:
+        self._release_rows()
         self._end_attempt(failed=False)
         self._stop_recording()
         self._losses_raised = 0
@@ -281,8 +367,11 @@ class Session:
                     "known, so they may skip some; load_state_dict() restores them",
                 )
         was_told = clock.was_loaded or step is not None
-        recorder = self.attempt.begin(clock.counters, self.planner.documents(), was_told)
-        self.sink.recorder = None if self.planner.settings.dry_run else recorder
+        settings, collections = self.planner.settings, self.planner.documents()
+        recorder = self.attempt.begin(clock.counters, collections, dict(settings.config), was_told)
+        self.sink.recorder = None if settings.dry_run else recorder
+        if writer := self.attempt.writer:
+            writer.set_gaps(self.sink.gaps)
         self.tell("attempt_began")
 
     def _end_attempt(self, failed: bool) -> None:
@@ -312,7 +401,11 @@ class Session:
         self.tell("between_steps")
 
     def _step_began(self) -> None:
-        self._move_to(self.clock.counters)
+        self._move_to(self.clock.counters, self.clock.train_step)
+        if self.clock.mode_is_open and self.sink.recorder:
+            self.sink.recorder.hold(True)
+        elif self._waiting:
+            self._release_rows()
         if self.plan:
             self.tell("step_began", self.plan)
         writer = self.attempt.writer
@@ -320,17 +413,22 @@ class Session:
             self._losses_raised = writer.loss_count
             writer.raise_losses()
 
-    def _move_to(self, counters: dict[str, int]) -> None:
+    def _mode_settled(self) -> None:
+        self._move_to(self.clock.counters, self.clock.train_step)
+        self._release_rows()
+
+    def _move_to(self, counters: dict[str, int], train_step: int) -> None:
         self.step_plan = self.plan = None
         if recorder := self.sink.recorder:
             mode, self.sink.step = self.clock.step_mode, counters[GLOBAL]
-            recorder.move_to(counters[GLOBAL], mode, counters[mode])
-            plan = self.step_plan = self.planner.plan(mode, counters[mode])
+            recorder.move_to(counters[GLOBAL], mode, counters[mode], train_step)
+            plan = self.step_plan = self._plan_at(counters, mode)
             if self.clock.in_step and plan.due & self.planner.selection.active:
                 self.plan = plan
 
     def _step_ending(self) -> None:
         clock = self.clock
+        self.tell("counting")
         if plan := self.plan:
             self.tell("step_ending", plan)
             if self.sink.recorder:
@@ -390,9 +488,13 @@ class Session:
         # A restart that did nothing leaves the earlier attempt as it is.
         if attempt.writer and not attempt.begun and not attempt.continuation.attempt:
             self._begin_attempt(None)
-        if clock.in_step:
-            clock.end_step()
-        elif self.step_plan:  # something was saved after the last step, or without any
+        was_in_step = clock.in_step
+        clock.end_step()
+        if self._waiting:  # the call that they were saved for never came
+            self.plan_for_saving()
+            self._release_rows()
+            was_in_step = False
+        if self.step_plan and not was_in_step:  # saved after the last step, or without any
             coming = advanced(clock.counters, clock.step_mode)
             self.sink.end_step(coming[GLOBAL], coming)
         self.planner.check(strict=False)
@@ -407,6 +509,8 @@ class Session:
     def _warn_if_empty(self) -> None:
         writer, settings = self.attempt.writer, self.planner.settings
         collections = list(settings.include_collections)
+        if self.attempt.continuation.attempt:  # the run holds what earlier attempts stored
+            return
         if writer and writer.is_empty and not settings.dry_run:
             warn_safely(
                 f"{writer.folder.url} is empty: in {self.clock.step + 1} steps, no tensor "

@@ -15,6 +15,7 @@ from tevent._session.clock import Clock
 from tevent._session.sources import Strings, is_tensor_of_one, one_number, source_of
 from tevent.exceptions import DataLossError, TeventWarning
 
+MOST_GAPS, _GAP_LENGTH = 32, 400  # each head repeats them
 _scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
 
@@ -48,6 +49,7 @@ class Sink:
         self.step: int | None = None
         self.on_late_nonfinite: OnNonfinite | None = None
         self.warned: set[object] = set()
+        self.gaps: list[str] = []
 
     def source(self, value: Any) -> object:
         """What the core can read of a value. It is read before the caller goes on.
@@ -195,12 +197,25 @@ class Sink:
         if isinstance(error, DataLossError):  # the writer has said so itself
             return
         if isinstance(error, GraphCapture):
-            self.warn_once("graph capture", str(error))
+            self.report_gap("graph capture", str(error))
             return
         if self.strict:
             error.args = (f"cannot record {name!r}: {error}", *error.args[1:])
             raise error
-        self.warn_once(("skipped", name), f"{name!r} is not recorded: {error}")
+        self.report_gap(("skipped", name), f"{name!r} is not recorded: {error}")
+
+    def report_gap(self, key: object, message: str) -> None:
+        """Says once, in a warning and in the run, that something which is wanted is missing.
+
+        Args:
+            key: As for `warn_once`.
+            message: What is missing, and why.
+        """
+        if key not in self.warned and len(self.gaps) < MOST_GAPS:
+            self.gaps = [*self.gaps, message[:_GAP_LENGTH]]
+            if writer := self.attempt.writer:
+                writer.set_gaps(self.gaps)
+        self.warn_once(key, message)
 
     def warn_once(self, key: object, message: str) -> None:
         """Gives a `TeventWarning`, unless this hook has given one with the same key.

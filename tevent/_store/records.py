@@ -35,6 +35,8 @@ class StartRecord:
     seam: bool = False
     """Whether it follows an earlier attempt, and nothing told it at which step it began."""
     format_version: int = FORMAT_VERSION
+    config: dict[str, Any] = field(default_factory=dict)
+    """The user's hyperparameters."""
 
     @classmethod
     def plain(cls, writer: str, rank: int, workers: int, began: float) -> StartRecord:
@@ -62,6 +64,8 @@ class Head:
     values_dropped: int = 0
     dropped_ranges: list[tuple[int, int]] = field(default_factory=list)
     drop_cause: str | None = None
+    gaps: list[str] = field(default_factory=list)
+    """What the hook was asked for and could not record, as it told the user."""
 
     def describe_losses(self) -> str:
         if not (self.rows_dropped or self.values_dropped):

@@ -6,10 +6,11 @@ a whole adapter.
 
 from tevent._core.recorder import Request
 from tevent._extras import require
-from tevent._session.clock import Clock, OptimizerTurn
+from tevent._session.clock import Clock
 from tevent._session.listener import Listener
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
+from tevent._session.rounds import OptimizerTurn
 from tevent._session.session import Session
 from tevent._session.sink import Sink
 from tevent._session.sources import asnumpy, bytes_reached, refuse_storage

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tevent._core.recorder import Request
-from tevent._session.counters import GLOBAL
+from tevent._session.counters import GLOBAL, TRAIN_STEP
 from tevent._session.nested import named_leaves
 from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
@@ -101,7 +101,7 @@ class TrainerLink:
         if lead < 0 and counters[GLOBAL] != counters["TRAIN"]:
             return False
         moved = {name: counters[name] + lead for name in (GLOBAL, "TRAIN")}
-        self._hook.session.load_counters({**counters, **moved})
+        self._hook.session.load_counters({**counters, **moved, TRAIN_STEP: train_step})
         return True
 
     def record_metric(self, name: str, value: Any) -> None:

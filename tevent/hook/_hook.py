@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from tevent._devices.paths import wanted_path
 from tevent._session import lifetime
 from tevent._session.attempt import Attempt
-from tevent._session.counters import counters_of_state
+from tevent._session.counters import TRAIN_STEP, counters_of_state
 from tevent._session.nested import named_leaves
 from tevent._session.session import Session
 from tevent._session.sink import Sink
@@ -73,6 +73,7 @@ class Hook:
         rules: Rules, or their names, to run inside training.
         sync_stop: Whether all ranks stop at the same step when a rule asks for it.
         capture_on_nonfinite: Whether to keep what repeats the first non-finite step.
+        config: Hyperparameters, which the run keeps as they are at the first step.
 
     Attributes:
         session: For adapters; see `tevent.adapter`.
@@ -121,6 +122,7 @@ class Hook:
         rules: Any = (),
         sync_stop: bool = False,
         capture_on_nonfinite: bool = False,
+        config: Any = None,
     ) -> None:
         if out_dir is None:
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
@@ -144,6 +146,7 @@ class Hook:
         self.save_config = save_config
         self.reduction_config = reduction_config
         self.save_all = save_all
+        self.config: dict[str, Any] = dict(config or {})
         self.include_workers = options["include_workers"]
 
         self.collection_manager = CollectionManager(loss_regex=self.loss_regex)
@@ -226,13 +229,18 @@ class Hook:
 
     @property
     def mode(self) -> ModeKeys:
-        """The mode that the next step will have."""
-        return ModeKeys[self.session.clock.mode]
+        """The mode that `set_mode` was last given."""
+        return ModeKeys[self.session.clock.named_mode or "GLOBAL"]
+
+    @property
+    def train_step(self) -> int:
+        """The training iterations that were complete when the latest step began."""
+        return self.session.clock.train_step
 
     @property
     def mode_steps(self) -> dict[ModeKeys, int]:
         """The latest step of each mode: -1 before its first."""
-        return {ModeKeys[name]: count for name, count in self.session.clock.counters.items()}
+        return {mode: self.session.clock.counters[mode.name] for mode in ModeKeys}
 
     @property
     def worker(self) -> str:
@@ -321,10 +329,7 @@ class Hook:
         if tensor_value is None:
             session.warn_once(("skipped", name), f"{name!r} is not recorded: its value is None")
             return
-        session.planner.enrol(name, collections)
-        plan = session.plan_for_saving()
-        if plan and (request := plan.request(name, "custom", collections)):
-            session.sink.record(request, tensor_value)
+        session.save_tensor(name, tensor_value, collections)
 
     def save_tensors(
         self, nested: Any, collections_to_write: str | Iterable[str] = CollectionKeys.DEFAULT
@@ -367,7 +372,10 @@ class Hook:
 
     def state_dict(self) -> dict[str, Any]:
         """The step counters, to keep with a checkpoint."""
-        return {"step": self.step, "mode_steps": dict(self.session.clock.counters)}
+        self.session.tell("counting")
+        mode_steps = dict(self.session.clock.counters)
+        train_step = mode_steps.pop(TRAIN_STEP)
+        return {"step": self.step, "mode_steps": mode_steps, TRAIN_STEP: train_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on after a checkpoint. The run's later steps are hidden once the next step begins.
@@ -430,22 +438,22 @@ class Hook:
         """A copy, such as a spawned DataLoader worker gets with its dataset, records nothing."""
         settings = {name: value for name, value in vars(self).items() if name in _COPIED}
         clock = self.session.clock
-        return _inert_copy, (type(self), settings, clock.counters, clock.mode)
+        return _inert_copy, (type(self), settings, clock.counters, clock.named_mode)
 
 
 _COPIED = {
-    *("out_dir", "tensorboard_dir", "dry_run", "include_workers", "save_all"),
+    *("out_dir", "tensorboard_dir", "dry_run", "include_workers", "save_all", "config"),
     *("include_collections", "save_config", "reduction_config", "collection_manager"),
 }
 
 
 def _inert_copy(
-    kind: type[_H], settings: dict[str, Any], counters: dict[str, int], mode: str
+    kind: type[_H], settings: dict[str, Any], counters: dict[str, int], mode: str | None
 ) -> _H:
     copy = kind.__new__(kind)
     vars(copy).update(settings)
     session = copy.session = Session(copy, Attempt.absent(), kind.sink_class, strict=False)
-    session.clock.counters, session.clock.mode = counters, mode
+    session.clock.counters, session.clock.named_mode = counters, mode
     copy._stop = Stop(session, synchronised=False)
     copy.add_listeners(session)
     session.disown()

@@ -114,7 +114,7 @@ class OptimizerWatch:
     @never_compiled
     def begin(self, *_: object) -> None:
         if not self._updating:
-            self._clock.work_began()
+            self._clock.update_began(self.turn)
             self._before(self)
             self._updating = True
 

@@ -8,7 +8,7 @@
 
 /* id, name, Arrow format, nullable, children */
 #define EVENT_FIELDS(X)                        \
-    X(ROOT, "", "+s", 0, 33)                   \
+    X(ROOT, "", "+s", 0, 36)                   \
     X(WORKER, "worker", "u", 0, 0)             \
     X(ATTEMPT, "attempt", "i", 0, 0)           \
     X(WRITER, "writer", "u", 0, 0)             \
@@ -58,7 +58,10 @@
     X(PART_FILE, "file", "u", 1, 0)            \
     X(PART_GROUP, "row_group", "i", 1, 0)      \
     X(PART_FIRST_ROW, "first_row", "i", 1, 0)  \
-    X(PART_ROWS, "rows", "i", 1, 0)
+    X(PART_ROWS, "rows", "i", 1, 0)            \
+    X(TRAIN_STEP, "train_step", "l", 1, 0)     \
+    X(LAYER, "layer", "u", 1, 0)               \
+    X(LAYER_TYPE, "layer_type", "u", 1, 0)
 
 #define AS_ID(id, ...) id,
 #define AS_FIELD(id, ...) {__VA_ARGS__},
@@ -147,6 +150,9 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     put_i64(c + TIME, row->time ? *row->time : (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000);
     te_put_text(c + NAME, row->name);
     te_put_text(c + KIND, row->kind);
+    if (position->train_step >= 0) put_i64(reached(rows, TRAIN_STEP), position->train_step);
+    if (row->layer.data) te_put_text(reached(rows, LAYER), row->layer);
+    if (row->layer_type.data) te_put_text(reached(rows, LAYER_TYPE), row->layer_type);
     te_put_text(c + DTYPE, row->dtype);
     for (int axis = 0; axis < row->ndim; axis++) put_i64(c + SHAPE_ITEM, row->shape[axis]);
     te_put_end(c + SHAPE, c[SHAPE_ITEM].length);
@@ -178,8 +184,8 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     }
     c[ROOT].length++;
     rows->has_extras = 0;
-    rows->bytes += FIXED_ROW_BYTES + row->name.size + row->data.size + row->blob.size +
-                   8 * (size_t)row->ndim + 12 * (size_t)row->reduction_count;
+    rows->bytes += FIXED_ROW_BYTES + row->name.size + row->layer.size + row->layer_type.size +
+                   row->data.size + row->blob.size + 8 * (size_t)row->ndim + 12 * (size_t)row->reduction_count;
 }
 
 int te_rows_export(te_rows *rows, const te_position *position, struct ArrowSchema *schema,

@@ -9,13 +9,14 @@ typedef struct {
     te_text worker, writer, mode;
     int32_t attempt;
     int64_t step, mode_step;
+    int64_t train_step; /* negative if it is not known */
 } te_position;
 
 /* Everything is borrowed for the call. A NULL pointer or text gives a null cell. */
 typedef struct {
     int64_t seq;
     const int64_t *time; /* microseconds since 1970; NULL means now */
-    te_text name, kind, dtype, data, blob;
+    te_text name, kind, layer, layer_type, dtype, data, blob;
     int ndim, reduction_count;
     const int64_t *shape;
     int64_t numel;

@@ -28,6 +28,7 @@ _COUNTERS = ["seq", "step", "mode_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
 # These columns can have empty dictionaries, which fastparquet reads only if they are compressed.
 _MAY_BE_ALL_NULL = [
+    *("train_step", "layer", "layer_type"),
     "shape.list.element",
     *COUNTS,
     "reductions.list.element",

@@ -85,12 +85,15 @@ def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
     it did not end."""
     steps = [item for writer in writers for item in writer.mode_steps.items()]
     steps += [("GLOBAL", writer.last_ended_step) for writer in writers]
+    columns = ["step", "mode", "mode_step", "train_step"]
     for writer in writers:
         if writer.head.status != FINISHED:
-            for rows in reader.last_rows(writer.start.writer, ["step", "mode", "mode_step"]):
+            for rows in reader.last_rows(writer.start.writer, columns):
                 rows = within(rows, {"step": (writer.last_ended_step + 1, math.inf)})
-                for step, mode, mode_step in zip(*rows.to_pydict().values(), strict=True):
+                for step, mode, mode_step, done in zip(*rows.to_pydict().values(), strict=True):
                     steps += ("GLOBAL", step), (mode, mode_step)
+                    if done is not None:
+                        steps.append(("train_step", done))
     return dict(sorted(steps))
 
 

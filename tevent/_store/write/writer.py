@@ -148,6 +148,10 @@ class RunWriter:
         """Counts rows that never reached the recorder as dropped. Any thread may call it."""
         self._publisher.unrecorded.append((rows, cause))
 
+    def set_gaps(self, gaps: list[str]) -> None:
+        """The next head stores them. The list must not change afterwards."""
+        self._publisher.head.gaps = gaps
+
     def add_firings(self, firings: Iterable[Firing]) -> None:
         self._publisher.firings.extend(firings)
 
