@@ -9,7 +9,7 @@ import time
 
 import pyarrow.fs
 from fsspec import AbstractFileSystem
-from fsspec.asyn import AsyncFileSystem
+from fsspec.asyn import AsyncFileSystem, sync
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 PROTOCOL = "standin"
@@ -165,6 +165,23 @@ class AsynchronousFolders(AsyncFileSystem):
             file.write(value[: len(value) // 2])
             await asyncio.sleep(_MOMENT)
             file.write(value[len(value) // 2 :])
+
+
+class TakesNoLoop(AsynchronousFolders):
+    """As sshfs: it connects when it is built, and each write needs the loop's executor."""
+
+    cachable = True
+
+    def __init__(self, use_listings_cache=True):
+        super().__init__()
+        self._connected_on = sync(self.loop, self._connect)
+
+    async def _connect(self):
+        return asyncio.get_running_loop()
+
+    async def _pipe_file(self, path, value, **options):
+        assert asyncio.get_running_loop() is self._connected_on
+        await asyncio.to_thread(Folders().pipe_file, path, value)
 
 
 def mount(monkeypatch, folder, renames):

@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import fsspec
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
@@ -54,6 +55,26 @@ def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
 def _accepts_loop(url: str) -> bool:
     kind = fsspec.get_filesystem_class(re.split("::|://", url)[0])
     return bool(kind.async_impl) and "loop" in inspect.signature(kind.__init__).parameters
+
+
+@functools.cache
+def _bound_to_own_loop(kind: type) -> type:
+    """A subclass whose objects use tevent's loop from the start, whichever they were given."""
+    loop = property(lambda _: _event_loop(os.getpid()), lambda *_: None)
+    return type(kind.__name__, (kind,), {"_loop": loop})
+
+
+def _off_shared_loop(fs: Any) -> Any:
+    """The filesystem or, if it runs on fsspec's shared loop, a twin that runs on tevent's.
+
+    The twin is built anew, since connections belong to the loop on which they were opened.
+    """
+    if not isinstance(fs, AsyncFileSystem) or fs.loop is not fsspec.asyn.loop[0]:
+        return fs
+    twin = _bound_to_own_loop(type(fs))(*fs.storage_args, **fs.storage_options)
+    if wrapped := vars(twin).get("fs"):
+        twin.fs = _off_shared_loop(wrapped)
+    return twin
 
 
 def _close_session(close: Callable[..., None], owner: int, loop: Any, client: object) -> None:
@@ -135,4 +156,4 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
         fs.retries = 1
         if close := getattr(fs, "close_session", None):
             fs.close_session = functools.partial(_close_session, close, os.getpid())
-    return fs, root
+    return _off_shared_loop(fs), root
