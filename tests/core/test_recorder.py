@@ -67,6 +67,9 @@ def test_schema(rig):
         ("data", pa.binary(), True),
         ("blob", pa.string(), True),
         ("blob_parts", list_of(pa.struct(part)), True),
+        ("train_step", pa.int64(), True),
+        ("layer", pa.string(), True),
+        ("layer_type", pa.string(), True),
     ]
 
 
@@ -84,7 +87,26 @@ def test_every_cell_of_a_row(rig):
         | {"min": -7, "max": 7, "mean": 0, "std": 5}
         | {"abs_min": 1, "abs_max": 7, "abs_mean": 4, "l2": 10, "reductions": ["abs_max", "l2"]}
         | dict.fromkeys(["extra", "histogram", "digest", "shard", "data", "blob", "blob_parts"])
+        | dict.fromkeys(["train_step", "layer", "layer_type"])
     ]
+
+
+def test_a_row_knows_its_iteration_and_its_layer(rig):
+    rig.recorder.start_mirror()
+    rig.recorder.move_to(9, "EVAL", 2, train_step=0)
+    request = Request("t", "output", layer="层.0", layer_type="ReLU")
+    rig.recorder.record(request, 1.0)
+    rig.recorder.record(request.changed(layer=""), 1.0)  # the model itself
+    rig.recorder.record(request.changed(layer=None), 1.0)  # a loss module
+    rig.recorder.record_strings(request, ["text"], (1,))
+    rig.recorder.move_to(10, "TRAIN", 7, 2**40)
+    rig.record(1.0)
+    for batch in (rig.recorder.take(), rig.recorder.take_mirror()):
+        assert validated(batch).select(["train_step", "layer", "layer_type"]).to_pydict() == {
+            "train_step": [0, 0, 0, 0, 2**40],
+            "layer": ["层.0", "", None, "层.0", None],
+            "layer_type": [*["ReLU"] * 4, None],
+        }
 
 
 def test_time_is_that_of_the_capture(rig):
@@ -243,6 +265,72 @@ def test_later_capture_of_a_step_supersedes_the_earlier(rig):
     rig.record(1.0, "a", replaces=True)
     batch = rig.recorder.take()
     assert (batch.superseded, batch.open_from) == ([], 6)
+
+
+GRADIENT = np.array([-4, -1, 0.5, 3], "f4")
+SECOND_LOOKS = {  # with the values of `unless` under which the first look stands
+    "the same": (GRADIENT, {"clamped", "clipped"}),
+    "clamped": (GRADIENT.clip(-2, 2), {"clamped", "clipped"}),
+    "scaled down": (GRADIENT * np.float32(0.3), {"clipped"}),
+    "scaled up": (GRADIENT * 2, set()),
+    "negated": (-GRADIENT, set()),
+    "averaged": ((GRADIENT + np.float32([1, 2, 0, -1])) / 2, set()),
+    "non-finite": (GRADIENT * np.float32([1, np.inf, 1, 1]), set()),
+}
+
+
+@pytest.mark.parametrize("unless", [None, "clamped", "clipped"])
+@pytest.mark.parametrize("change", SECOND_LOOKS)
+def test_a_second_look_replaces_the_first_unless_it_shows_only_clipping(rig, change, unless):
+    values, ignored_under = SECOND_LOOKS[change]
+    rig.record(GRADIENT, replaces=True)
+    rig.record(values, replaces=True, unless=unless)
+    batch, replaces = rig.recorder.take(), unless not in ignored_under
+    assert (batch.length, batch.superseded) == ((2, [0]) if replaces else (1, []))
+    assert rig.recorder.revisions == (replaces and unless is not None)
+
+
+def test_a_second_look_never_hides_a_nan_and_stands_where_there_was_no_first(rig):
+    rig.record(np.array([np.nan, 5.0]), replaces=True)
+    rig.record(np.array([0.0, 7.0]), replaces=True, unless="clipped")
+    assert [row["nan_count"] for row in rig.rows()] == [1]
+    rig.recorder.move_to(1, "TRAIN", 1)
+    rig.record(np.array([0.0, 7.0]), replaces=True, unless="clipped")
+    assert [(row["step"], row["max"]) for row in rig.rows()] == [(1, 7)]
+
+
+@pytest.mark.parametrize("size", [3, 3000])
+def test_held_rows_are_filed_where_they_are_released(rig, size):
+    values = np.arange(float(size))
+    rig.recorder.hold(True)
+    rig.record(values, "labels", keep=True, histogram=True, reductions=("median",))
+    rig.recorder.hold(False)
+    expected, values[:] = values.tobytes(), -1
+    rig.record(1.0, "loss")
+    assert [(row["name"], row["step"]) for row in rig.rows()] == [("loss", 0)]
+
+    rig.recorder.hold(True)
+    rig.record(2.0, "later")
+    rig.recorder.move_to(1, "EVAL", 0, 1)
+    rig.recorder.release()
+    rig.record(3.0, "after")
+    rig.recorder.release()
+    rows = rig.rows()
+    assert [(row["name"], row["seq"]) for row in rows] == [
+        ("labels", 1),
+        ("later", 2),
+        ("after", 3),
+    ]
+    assert {(row["step"], row["mode"], row["train_step"]) for row in rows} == {(1, "EVAL", 1)}
+    assert (rig.bytes_of(rows[0]), rows[0]["extra"]) == (expected, [("median", (size - 1) / 2)])
+
+
+def test_a_held_loss_that_is_not_due_is_stored_only_if_it_is_the_first_nan(rig):
+    rig.recorder.hold(True)
+    for value in (1.0, math.nan, math.nan):
+        rig.record(value, loss=True, due=False)
+    rig.recorder.release()
+    assert [row["nan_count"] for row in rig.rows()] == [1]
 
 
 def test_on_full_is_called_with_whole_rows_once_enough_bytes_wait():

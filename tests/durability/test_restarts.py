@@ -205,6 +205,17 @@ def test_d17_sagemakers_checkpoints_are_followed(out_dir, checkpoints):
     assert json.loads((checkpoints / "metadata.json").read_text())[-1]["training-run"] == 1
 
 
+def test_a_checkpoint_keeps_the_iterations_that_its_steps_do_not_tell(out_dir, checkpoints):
+    with every_step(out_dir / "a") as hook:
+        hook.load_state_dict({"step": 9, "mode_steps": {}, "train_step": 4})
+        record_steps(hook, 1)
+        (checkpoints / "model").touch()
+    (record,) = json.loads((checkpoints / "metadata.json").read_text())
+    assert record["latest-mode-step"] == {"GLOBAL": 10}
+    hook = record_steps(every_step(out_dir / "b"), 1)
+    assert (hook.step, hook.train_step) == (11, 5)
+
+
 def test_smdebugs_own_metadata_starts_a_new_folder_and_yields_to_a_state_dict(out_dir, checkpoints):
     (checkpoints / "metadata.json").write_text(
         '[{"training-run": 0, "latest-global-step-saved": 2, "latest-global-step-seen": 2, '

@@ -403,7 +403,7 @@ cdef class Recorder:
             return
         if len(shape) > TE_MAX_DIMS:
             raise SMDebugValueError(f"a tensor has at most {TE_MAX_DIMS} dimensions")
-        request = Request(request.name, request.kind, keep=True, replaces=request.replaces)
+        request = request.changed(keep=True, reductions=(), histogram=False, shard=None, loss=False)
         for axis, length in enumerate(shape):
             lengths[axis] = length
         row = request.row

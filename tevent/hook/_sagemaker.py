@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tevent._session.counters import GLOBAL, counters_of_state
+from tevent._session.counters import GLOBAL, TRAIN_STEP, counters_at, counters_of_state
 from tevent._session.listener import Listener
 from tevent._session.session import Session
 from tevent._store.format import FOLDERS
@@ -20,6 +20,7 @@ from tevent.exceptions import SMDebugValueError
 
 DEFAULT_CONFIG_PATH = "/opt/ml/input/config/checkpointconfig.json"
 _METADATA = "metadata.json"
+_ITERATIONS = "training-iterations"  # a key that smdebug lacks, and ignores
 
 
 def find_checkpoints(run_root: str, tensorboard_dir: str | None) -> Checkpoints | None:
@@ -39,7 +40,18 @@ def find_checkpoints(run_root: str, tensorboard_dir: str | None) -> Checkpoints 
 
 def _counters_of(record: dict[str, Any]) -> dict[str, int]:
     step, mode_steps = record["latest-global-step-seen"], record["latest-mode-step"]
-    return counters_of_state({"step": step, "mode_steps": mode_steps})
+    state = {"step": step, "mode_steps": mode_steps, TRAIN_STEP: record.get(_ITERATIONS)}
+    return counters_of_state(state)
+
+
+def _record_of(counters: dict[str, int]) -> dict[str, Any]:
+    """It has the number of iterations only where the steps do not tell it."""
+    step = counters[GLOBAL]
+    mode_steps = {mode: n for mode, n in counters.items() if n >= 0 and mode != TRAIN_STEP}
+    record = {"latest-global-step-seen": step, "latest-mode-step": mode_steps}
+    if counters_at(step, mode_steps)[TRAIN_STEP] != counters[TRAIN_STEP]:
+        record[_ITERATIONS] = counters[TRAIN_STEP]
+    return record
 
 
 class Checkpoints(Listener):
@@ -93,7 +105,6 @@ class Checkpoints(Listener):
         """Adds a record if a checkpoint was written during the step."""
         if self._records is None or self._session.attempt.rank.index:
             return
-        counters = self._session.clock.counters
         earlier, self._seen = self._seen, self._survey()
         if self._seen.items() <= earlier.items():  # pruning old checkpoints makes no new one
             return
@@ -101,8 +112,7 @@ class Checkpoints(Listener):
             {
                 "training-run": self._training_run,
                 "latest-global-step-saved": self._session.last_saved_step,
-                "latest-global-step-seen": counters[GLOBAL],
-                "latest-mode-step": {mode: step for mode, step in counters.items() if step >= 0},
+                **_record_of(self._session.clock.counters),
             }
         )
         staged = self._file.with_name(f"{_METADATA}.{os.getpid()}")
