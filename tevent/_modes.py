@@ -15,3 +15,10 @@ class ModeKeys(Enum):
     EVAL = 2
     PREDICT = 3
     GLOBAL = 4
+
+
+def step_words(step: int, train_step: int | None) -> str:
+    """A global step for a message. It leads with the number that the user's own log prints."""
+    if train_step is None or train_step == step:
+        return f"step {step}"
+    return f"train step {train_step} (global step {step})"

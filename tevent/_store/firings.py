@@ -34,6 +34,8 @@ class Firing:
         threshold: The limit that `value` passed.
         message: The finding, as a sentence.
         parameters: The rule's arguments, which tell two rules of one class apart.
+        train_step: The training iterations that were complete when that step began. It is filled
+            in when the rule fires, and is None in runs from before it was recorded.
 
     Example:
         >>> Firing("AllZero", 7, "fc.weight", "worker_0", 100.0, 100.0, "all zero").step
@@ -48,6 +50,7 @@ class Firing:
     threshold: float | None
     message: str
     parameters: str = ""
+    train_step: int | None = None
 
 
 def _as_json(firing: Firing) -> dict[str, Any]:

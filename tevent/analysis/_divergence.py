@@ -9,12 +9,13 @@ from numbers import Real
 
 import numpy as np
 
+from tevent._modes import step_words
 from tevent.analysis._order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis._pairs import COMPARED_COLUMNS, differences, have_digests, paired
 from tevent.exceptions import DamagedRunError, SMDebugValueError, TeventWarning
 from tevent.trials import Trial
 from tevent.trials._rows import NONFINITE_COUNTS, Mask, Rows
-from tevent.trials._run import Patterns, chooser, step_windows
+from tevent.trials._run import Patterns, Run, chooser, step_windows
 from tevent.trials.trial import run_of
 
 _COLUMNS = (*ORDER_COLUMNS, *COMPARED_COLUMNS)
@@ -33,6 +34,8 @@ class Divergence:
         a: That column's value in the first run.
         b: Its value in the second.
         notes: Sentences on where to look for the cause.
+        train_step: The training iterations that were complete when the step began, in the first
+            run. None in a run from before that was recorded.
     """
 
     step: int
@@ -43,6 +46,7 @@ class Divergence:
     a: object
     b: object
     notes: tuple[str, ...]
+    train_step: int | None = None
 
     @property
     def headline(self) -> str:
@@ -51,7 +55,8 @@ class Divergence:
         how = f"its {'value' if is_value else self.column} is {self.a} against {self.b}"
         if self.column == "digest":
             how = "its bytes differ, though its statistics agree"
-        return f"{self.name} first differs at step {self.step} on {self.worker}: {how}."
+        step = step_words(self.step, self.train_step)
+        return f"{self.name} first differs at {step} on {self.worker}: {how}."
 
     def __str__(self) -> str:
         return " ".join([self.headline, *self.notes])
@@ -188,7 +193,7 @@ def compare_runs(
         for names, rows in zip(seen, (of_a, of_b, compared), strict=True):
             names.update(rows.distinct("name"))
         if differs.any():
-            found.divergence = _first(left, right, differing, differs)
+            found.divergence = _first(runs[0], left, right, differing, differs)
             break
 
     for trial, run in zip((a, b), runs, strict=True):
@@ -224,7 +229,9 @@ _HINTS = {
 }
 
 
-def _first(left: Rows, right: Rows, differing: dict[str, Mask], differs: Mask) -> Divergence:
+def _first(
+    run: Run, left: Rows, right: Rows, differing: dict[str, Mask], differs: Mask
+) -> Divergence:
     """The pair that differs first, in the order of execution."""
     at = np.flatnonzero(left["step"] == left["step"][differs].min())
     row = earliest(by_worker(left.take(at), (), at=at, differs=differs[at]), "differs")[0]
@@ -238,4 +245,6 @@ def _first(left: Rows, right: Rows, differing: dict[str, Mask], differs: Mask) -
     elif column in ("dtype", "shape"):
         hint = None
     place = row["step"], row["name"], row["worker"], row["kind"]
-    return Divergence(*place, column, a, b, (hint,) if hint else ())
+    return Divergence(
+        *place, column, a, b, (hint,) if hint else (), run.steps.train_step(row["step"])
+    )

@@ -7,6 +7,7 @@ import math
 import warnings
 from dataclasses import dataclass
 
+from tevent._modes import step_words
 from tevent.analysis._captures import Capture, Captures
 from tevent.analysis._loss_scaler import PERSISTENT, STUCK, LossScaler, first_fault
 from tevent.analysis._masks import is_gradient
@@ -45,6 +46,8 @@ class NonFinite:
             recorded before the tensor.
         history: `(step, abs_max)` at up to 10 earlier records of the tensor, since the last seam.
         notes: Sentences on where it came from, and on what the record leaves open.
+        train_step: The training iterations that were complete when the step began. None in a run
+            from before that was recorded.
     """
 
     step: int
@@ -62,13 +65,15 @@ class NonFinite:
     inputs_finite: bool | None
     history: tuple[tuple[int, float], ...]
     notes: tuple[str, ...]
+    train_step: int | None = None
 
     @property
     def headline(self) -> str:
         """One sentence that says which tensor held what, and where."""
         values = _descriptions.counted(self.numel, "value")
         held = f"{_descriptions.nonfinite(vars(self))} among {values}"
-        return f"{self.name} held {held} at step {self.step} on {self.worker}."
+        step = step_words(self.step, self.train_step)
+        return f"{self.name} held {held} at {step} on {self.worker}."
 
     def __str__(self) -> str:
         return " ".join([self.headline, *self.notes])
@@ -204,6 +209,7 @@ def _judge(found: Examination, survey: Survey, scaler_rows: Rows) -> None:
             inputs_finite=suspect.inputs_finite,
             history=suspect.history,
             notes=(*notes, *suspect.growth()),
+            train_step=survey.run.steps.train_step(int(step)),
         )
     found.masks = tuple(sorted({*found.masks, *masked}))
 

@@ -8,7 +8,7 @@ import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, cast
 
 from tevent._logging import get_logger
@@ -249,6 +249,12 @@ class Ledger:
         """Counts, stores and logs the verdicts. With `acts`, it also runs the actions."""
         if not verdicts:
             return
+        if isinstance(self.rule.base_trial, Trial):
+            train_step = run_of(self.rule.base_trial).steps.train_step
+            for verdict in verdicts:
+                verdict.firings = [
+                    replace(f, train_step=train_step(f.step)) for f in verdict.firings
+                ]
         before, actions = len(self.kept), self.rule._actions
         are_kept, warning = list(map(self._add, verdicts)), None
         try:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tevent._modes import step_words
+
 Row = Mapping[str, Any]
 
 
@@ -75,7 +77,8 @@ def history_columns(rows: Sequence[Row]) -> list[str]:
 
 
 def firing(found: Row) -> str:
-    return f"{found['rule']} fired at step {found['step']}: {found['message']}"
+    step = step_words(found["step"], found.get("train_step"))
+    return f"{found['rule']} fired at {step}: {found['message']}"
 
 
 def steps(numbers: Sequence[int]) -> str:

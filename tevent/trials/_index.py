@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from tevent._store.read.reader import RunReader
 from tevent.config._modes import ModeKeys
-from tevent.trials._rows import MODES, Integers
+from tevent.trials._rows import MODES, Integers, Source
 
 _MODE_NAMES = [mode.name for mode in MODES]
 
@@ -87,22 +87,39 @@ class NameIndex(Index):
             self.names.update(table["name"].unique().to_pylist())
 
 
-class StepIndex(Index):
-    """The global steps that hold any row, each with its mode and its number in that mode."""
+class LayerIndex(Index):
+    """Each name's layer and that layer's class, from the last of its rows that has a class."""
 
     def __init__(self, reader: RunReader) -> None:
         super().__init__(reader)
-        self._known = _OnePerStep(width=3)
+        self.layers: dict[str, tuple[str | None, str]] = {}
+        self._steps: dict[str, int] = {}
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
-        self._known.merge(
-            np.stack([t["step"], _codes(t["mode"], _MODE_NAMES), t["mode_step"]])
-            for t in self._reader.scan(["step", "mode", "mode_step"], after=after)
-        )
+        for table in self._reader.scan(["name", "step", "layer", "layer_type"], after=after):
+            rows = Source(self._reader).rows_of(table.filter(table["layer_type"].is_valid()))
+            for row in rows.sorted(rows["step"]).last_of_each("name").arrow().to_pylist():
+                if row["step"] >= self._steps.get(name := row["name"], 0):
+                    self._steps[name] = row["step"]
+                    self.layers[name] = row["layer"], row["layer_type"]
+
+
+class StepIndex(Index):
+    """The global steps that hold any row, each with its mode, its number in that mode, and its
+    `train_step`."""
+
+    def __init__(self, reader: RunReader) -> None:
+        super().__init__(reader)
+        self._known = _OnePerStep(width=4)
+
+    def _add_rows(self, after: Mapping[str, int]) -> None:
+        columns = "step", "mode", "mode_step", "train_step"
+        pieces = map(Source(self._reader).rows_of, self._reader.scan(columns, after=after))
+        self._known.merge(np.stack([rows[column] for column in columns]) for rows in pieces)
 
     def of_mode(self, mode: ModeKeys) -> tuple[Integers, Integers]:
         """The mode's own step numbers, and the global ones beside them."""
-        steps, modes, mode_steps = self._known.columns
+        steps, modes, mode_steps, _ = self._known.columns
         if mode is ModeKeys.GLOBAL:
             return steps, steps
         chosen = modes == MODES.index(mode)
@@ -114,6 +131,28 @@ class StepIndex(Index):
     def mode_and_step(self, step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
         row = self._known.row_at(step)
         return (MODES[row[1]], row[2]) if row else (None, None)
+
+    @property
+    def has_train_steps(self) -> bool:
+        """Whether every step has one. Those of format 1, and of smdebug, have none."""
+        return bool((self._known.columns[3] >= 0).all())
+
+    def train_step(self, step: int) -> int | None:
+        row = self._known.row_at(step)
+        return row[3] if row and row[3] >= 0 else None
+
+    def train_steps(self, steps: Integers) -> Integers:
+        """That of each global step, or -1 if it was not saved or has none."""
+        saved, *_, train_steps = np.pad(self._known.columns, [(0, 0), (0, 1)], constant_values=-1)
+        at = np.searchsorted(saved[:-1], steps)
+        return np.where(saved[at] == steps, train_steps[at], -1)
+
+    def points(self, steps: Integers) -> Integers:
+        """For each saved global step, the last of the steps that make one point with it on the
+        axis of train steps: its neighbours of the same mode and `train_step`."""
+        saved, modes, _, train_steps = self._known.columns
+        ends = saved[np.diff([modes, train_steps], append=-2).any(axis=0) | (train_steps < 0)]
+        return ends[np.searchsorted(ends, steps)]
 
 
 class Position(NamedTuple):
@@ -140,11 +179,14 @@ class Positions(Index):
         self._workers = np.array([writers[id].start.worker for id in self._writers], object)
         self._pieces = [np.empty((5, 0), np.int64)]
         self._answers: dict[tuple[ModeKeys, str | None], _OnePerStep] = {}
+        self._firsts = _OnePerStep(width=2)
+        """For each step and writer, as one number, the negated `seq` of the first row."""
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
         columns = "step", "mode_step", "seq", "mode", "writer"
         pieces = list(map(self._numbers, self._reader.scan(columns, [self._name], after=after)))
         self._pieces += pieces
+        self._firsts.merge(np.stack([p[0] * len(self._writers) + p[4], -p[2]]) for p in pieces)
         for key, answers in self._answers.items():
             answers.merge(self._chosen(piece, *key) for piece in pieces)
 
@@ -175,6 +217,11 @@ class Positions(Index):
     def find(self, step: int, mode: ModeKeys, worker: str | None = None) -> Position | None:
         row = self._answers_of(mode, worker).row_at(step)
         return Position(self._writers[row[1]], row[2], row[3]) if row else None
+
+    def is_repeat(self, position: Position) -> bool:
+        """Whether the same writer has an earlier row at that step."""
+        key = position.step * len(self._writers) + self._writers.index(position.writer)
+        return self._firsts.row_at(key) != [key, -position.seq]
 
     def peers(self, position: Position) -> dict[str, Position]:
         """The last row of each worker at the step of this row, in alphabetical order."""

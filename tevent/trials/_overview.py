@@ -30,7 +30,7 @@ _DESCRIBED_COLUMNS = (*_LABELS, *_COUNTS, *STATISTICS, "extra", "writer", "seq")
 @dataclass(frozen=True)
 class TensorOverview:
     latest: dict[str, Any]
-    """The row that `Tensor` answers with at the last step, as `described` gives it."""
+    """The last step's last row, or its micro-batches pooled, as `described` gives it."""
     rows: int
     first_nonfinite_step: int | None
     """Like `trend`, this covers all workers."""
@@ -120,8 +120,10 @@ def _rows_at(run: Run, subset: Subset, step_of: dict[str, int]) -> Iterator[dict
         found = []
         for rows in subset.scan(run, _DESCRIBED_COLUMNS, (steps[0], steps[-1])):
             rows = rows.take(rows["step"] == rows.map("name", step_of.get, int))
-            # A step may hold one name any number of times.
-            found.append(rows.sorted(rows["seq"]).last_of_each("writer", "name").arrow())
+            rows = rows.sorted(rows["seq"])
+            shown = rows.where(rows.source.describes_batch)
+            shown[rows.groups("writer", "name")[1]] = True  # any other may repeat without bound
+            found.append(rows.take(shown).arrow())
         if found:
             rows = Source(run.reader).rows_of(found[0]).followed_by(*found[1:])
             yield from described(rows.answers("step", joins=subset.worker is None))
@@ -138,7 +140,8 @@ def history(run: Run, subset: Subset, steps: Steps = ALL_STEPS) -> Iterator[dict
         return described(rows)
     joined = rows.answers("step", joins=True)
     joined = joined.take(joined["worker"] == 0)
-    replaced = np.isin(rows["step"], joined["step"]) & np.isin(rows["row"], rows.latest()["row"])
+    replaced = np.isin(rows["step"], joined["step"])
+    replaced &= np.isin(rows["row"], rows.unreplaced()["row"])
     both = described(rows.take(~replaced)), described(joined)
     return heapq.merge(*both, key=operator.itemgetter("step"))
 
@@ -152,8 +155,9 @@ def described(all_rows: Rows) -> Iterator[dict[str, Any]]:
             values, known = tracked(rows, name)
             table = table.append_column(name, pa.array(values, mask=~known))
         for at, record in enumerate(table.to_pylist()):
-            if rows["worker"][at] == 0:  # joined shards
+            if rows["rows"][at] > 1:
                 record.update({count: int(rows[count][at]) for count in _COUNTS})
+            if rows["worker"][at] == 0:  # joined shards
                 record.update(worker="all", shape=record["shard"]["global_shape"], shard=None)
             if record["numel"] < 0:  # smdebug did not save the shape
                 record["shape"] = record["numel"] = None

@@ -19,7 +19,9 @@ from tevent._core.extras import EXTRA_REDUCTIONS
 from tevent._store.format import CAPTURE
 from tevent._store.read.reader import RunReader
 from tevent._store.read.values import VALUE_COLUMNS, has_value
+from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
+from tevent.config._naming import HAND_SAVED_KINDS, is_loss
 from tevent.trials import _imported, _reductions, _shards
 
 Column = NDArray[Any]
@@ -31,6 +33,10 @@ MODES = (ModeKeys.GLOBAL, ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
 GLOBAL, TRAIN, EVAL = range(3)
 NONFINITE_COUNTS = ("nan_count", "posinf_count", "neginf_count")
 _SHARD_FIELDS = {"part": "offsets", "whole_shape": "global_shape"}
+_LAYER_COLUMNS = ("layer", "layer_type")
+# Each row of these describes one batch. Of other tensors, a later row replaces an earlier.
+BATCH_KINDS = ("input", "output", "loss", "activation_gradient")
+_BATCH_COLLECTIONS = ("inputs", "outputs", "losses")
 
 
 def rank_order(worker: str) -> tuple[int, str]:
@@ -61,8 +67,8 @@ class Source:
         self.reader = reader
         self.labels = {column: Labels() for column in ("name", "kind", "writer", "dtype", "shape")}
         self.labels["mode"] = Labels(*(mode.name for mode in MODES))
-        # Number 0 means the workers together, and that a row is no shard.
-        self.labels.update({column: Labels("") for column in ("worker", *_SHARD_FIELDS)})
+        # Number 0 means the workers together, that a row is no shard, and that it has no layer.
+        self.labels.update({c: Labels("") for c in ("worker", *_SHARD_FIELDS, *_LAYER_COLUMNS)})
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
         """The kind of each name's first row. It is right only if `kind` is read with `name`."""
@@ -81,6 +87,8 @@ class Source:
     def _column(self, table: pa.Table, name: str) -> Column:
         if name == "row":
             return np.arange(table.num_rows)
+        if name == "rows":
+            return np.ones(table.num_rows, np.int64)
         if name == "counted":
             return np.asarray(table["nan_count"].is_valid().to_numpy())
         if " " in name:
@@ -95,16 +103,24 @@ class Source:
         if name == "shape" or name in _SHARD_FIELDS:
             column = pc.binary_join(column.cast(pa.list_(pa.string())), " ").fill_null("")
         if name in self.labels:
-            return self.labels[name].codes(column)
+            return self.labels[name].codes(column.fill_null("") if column.null_count else column)
         if name == "time":
             return np.asarray(column.cast(pa.int64()).to_numpy() / 1e6)
         if column.null_count and pa.types.is_integer(column.type):
-            column = column.fill_null(0)
+            column = column.fill_null(-1 if name == "train_step" else 0)
         values = np.asarray(column.to_numpy())
         if name in _shards.MERGED_COLUMNS and _has_imported_rows(table):
             estimated = _imported.estimate(table, name, values)
             return np.where(self._column(table, "counted"), values, estimated)
         return values
+
+    def describes_batch(self, name: str, kind: str) -> bool:
+        """Whether the tensor is a loss, an input or an output, of which each micro-batch has its
+        own. One that was saved by hand shows that by its name or its collection."""
+        if kind not in HAND_SAVED_KINDS or is_loss(name, kind):
+            return kind in (*BATCH_KINDS, *HAND_SAVED_KINDS)
+        stored = (c for c in self.reader.collections() if c["name"] in _BATCH_COLLECTIONS)
+        return any(Collection.from_dict(collection).matches(name) for collection in stored)
 
     def value(self, stored: dict[str, Any]) -> Column | None:
         """The kept values of what `Rows.stored` gave, if there are any."""
@@ -126,8 +142,8 @@ def as_real(value: Column) -> Column:
 class Rows:
     """Some rows of a run. `rows["step"]` is a NumPy column, which is made on first use.
 
-    A null is NaN, or 0 in a column of integers. A string or a shape is its number in
-    `source.labels`, and `time` is in seconds. These columns are derived:
+    A null is NaN, or 0 in a column of integers, but -1 in `train_step`. A string or a shape is its
+    number in `source.labels`, and `time` is in seconds. These columns are derived:
 
     - "counted": whether the row has counts. Strings have none, nor have tensors that were imported
       from smdebug without their values. If `extra` was read, the counts and statistics of the
@@ -135,6 +151,7 @@ class Rows:
     - "has mean", "saved mean" and the like: what `extra` holds. See `_imported`.
     - "part" and "whole_shape": a shard's offsets and its tensor's shape; 0 if it is no shard.
     - "row": the row's position in the table that was read.
+    - "rows": how many stored rows it stands for, which is 1 until rows are merged.
     """
 
     def __init__(
@@ -239,8 +256,8 @@ class Rows:
         if name in _reductions.COUNT_COLUMNS:
             known = self[name] >= 0 if name == "numel" else self["counted"]
             return np.where(known, self[name], np.nan), known
-        if name in EXTRA_REDUCTIONS:  # a shard's is not that of the merged tensor
-            known = self[f"has {name}"] & (self["worker"] > 0)
+        if name in EXTRA_REDUCTIONS:  # a part's is not that of the whole
+            known = self[f"has {name}"] & (self["rows"] == 1)
             return np.where(known, self[f"saved {name}"], np.nan), known
         integers = name in _reductions.TOTALS and self.map("dtype", _reductions.is_integer_dtype)
         values, known = _reductions.from_columns(name, self, integers), self["counted"]
@@ -294,50 +311,92 @@ class Rows:
     def last_of_each(self, *columns: str) -> Rows:
         return self.take(self.groups(*columns)[1])
 
-    def latest(self) -> Rows:
-        """Keeps only the last row where a worker repeats a name within a step."""
+    def may_repeat(self) -> bool:
+        """Whether some worker has a name twice within a step."""
         if len(self) < 2 or np.bincount(self["name"]).max() == 1:
-            return self
-        return self.last_of_each("step", "worker", "name")
+            return False
+        return len(self.groups("step", "worker", "name")[1]) < len(self)
 
     def averaged(self) -> Rows:
-        """As `latest`, but `mean` covers the repeats too, and is NaN if any is not finite."""
-        means = np.where(self.nonfinite() > 0, np.nan, self["mean"])
-        if len(self) < 2:
-            return self.replacing({"mean": means})
+        """One row for each step, worker and name, whose `mean` covers any repeats, and is NaN if
+        an element is not finite."""
+        rows = self.merged("step", "worker", "name") if self.may_repeat() else self
+        return rows.replacing({"mean": np.where(rows.nonfinite() > 0, np.nan, rows["mean"])})
+
+    def latest(self) -> Rows:
+        """Keeps only the last row where a worker repeats a name within a step."""
+        return self.last_of_each("step", "worker", "name") if self.may_repeat() else self
+
+    def unreplaced(self) -> Rows:
+        """The rows that answer for their steps: each micro-batch's loss, input and output, and the
+        last row of anything else. The column "turn" counts a name's rows back from the last.
+
+        What the script saved is never replaced in a step in which it held NaN or Inf, since its
+        later rows, unlike a gradient's, need not show that.
+        """
+        if not self.may_repeat():
+            return self.replacing({"turn": np.zeros(len(self), np.int64)})
         group, last = self.groups("step", "worker", "name")
-        return self.take(last).replacing({"mean": np.bincount(group, means) / np.bincount(group)})
+        was_spoilt = (np.bincount(group, self.nonfinite()) > 0)[group]
+        stays = self.where(self.source.describes_batch)
+        stays |= was_spoilt & self.of_kind(*HAND_SAVED_KINDS)
+        stays &= (np.bincount(group, ~self["counted"]) == 0)[group]
+        stays[last] = True
+        rows, group = self.take(stays), group[stays]
+        places = np.argsort(np.argsort(group, kind="stable"))
+        return rows.replacing({"turn": np.cumsum(np.bincount(group))[group] - 1 - places})
+
+    def merged(self, *columns: str) -> Rows:
+        """One row for each group that agrees in `columns`: its last, with the statistics of all
+        their elements."""
+        group, last = self.groups(*columns)
+        if len(last) == len(self):
+            return self
+        order, sizes = np.argsort(group, kind="stable"), np.bincount(group)
+        merged = _shards.merged({c: self[c][order] for c in _shards.MERGED_COLUMNS}, group[order])
+        merged = {c: np.where(sizes > 1, column, self[c][last]) for c, column in merged.items()}
+        merged["rows"] = np.bincount(group, self["rows"]).astype(np.int64)
+        return self.take(last).replacing(merged)
+
+    def pooled(self) -> Rows:
+        """One row for each step, worker and name, which covers all of the step's micro-batches."""
+        return self.unreplaced().merged("step", "worker", "name") if self.may_repeat() else self
 
     def whole(self) -> Rows:
-        """The latest rows, with whatever shards there are of each tensor merged into one row."""
-        rows = self.latest()
-        if not rows["part"].any():
-            return rows
-        rows = rows.replacing({"owner": np.where(rows["part"] > 0, 0, rows["worker"])})
-        tensor = "step", "name", "owner", "whole_shape"
+        """As `pooled`, with whatever shards there are of each tensor merged into one row."""
+        if not self["part"].any():
+            return self.pooled()
+        return self.unreplaced()._joined().merged("step", "name", "owner")
+
+    def _joined(self) -> Rows:
+        """Merges the shards of each turn. The column "owner" is 0 for them, and else the worker."""
+        rows = self.replacing({"owner": np.where(self["part"] > 0, 0, self["worker"])})
+        tensor = "step", "name", "turn", "owner", "whole_shape"
         # Replicas count once. `numel` tells an empty shard from another at the same offsets.
-        rows = rows.last_of_each(*tensor, "part", "numel")
-        group, last = rows.groups(*tensor)
-        order = np.argsort(group, kind="stable")
-        merged = _shards.merged({c: rows[c][order] for c in _shards.MERGED_COLUMNS}, group[order])
-        merged["worker"] = np.where(np.bincount(group) > 1, 0, rows["worker"][last])
-        return rows.take(last).replacing(merged)
+        rows = rows.last_of_each(*tensor, "part", "numel").merged(*tensor)
+        return rows.replacing({"worker": np.where(rows["rows"] > 1, 0, rows["worker"])})
 
     def answers(self, step_column: str, joins: bool) -> Rows:
         """For each step and name, the row that `Tensor` answers with, in the order of the steps.
 
-        That is the last row of the first worker in alphabetical order. With `joins`, shards that
+        That is the pooled row of the first worker in alphabetical order. With `joins`, shards that
         cover their tensor become one row that is no shard; if some are missing, a shard remains.
         """
         attempts = {id: at for at, id in enumerate(self.source.reader.roster.writers)}
         writers = self.map("writer", attempts.get, int)
         rows = self.sorted(self[step_column], -self.ranks("worker"), writers, self["seq"])
-        first = rows.last_of_each(step_column, "name")
+        first = rows.pooled().last_of_each(step_column, "name")
         if not (joins and first["part"].any()):
             return first
-        whole = rows.whole().last_of_each(step_column, "name")  # which lines up with `first`
-        sizes = first.map("whole_shape", lambda shape: math.prod(map(int, shape.split())), int)
-        covered = (first["part"] > 0) & (whole["numel"] == sizes)
-        columns = {c: np.where(covered, whole[c], first[c]) for c in _shards.MERGED_COLUMNS}
+        turns = rows.unreplaced()._joined()
+        sizes = turns.map("whole_shape", lambda shape: math.prod(map(int, shape.split())), int)
+        group = turns.groups("step", "name", "owner")[0]
+        lacking = np.bincount(group, turns["numel"] != sizes) > 0
+        whole = turns.merged("step", "name", "owner").replacing({"lacking": lacking})
+        whole = whole.last_of_each(step_column, "name")  # which lines up with `first`
+        covered = (first["part"] > 0) & ~whole["lacking"]
+        columns = {
+            c: np.where(covered, whole[c], first[c]) for c in (*_shards.MERGED_COLUMNS, "rows")
+        }
         columns.update({c: np.where(covered, 0, first[c]) for c in ("worker", "part")})
         return first.replacing(columns)

@@ -12,10 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tevent._modes import step_words
 from tevent._store.firings import Firing, firings_file, stop_file
 from tevent._store.format import CAPTURE, EVENTS_SCHEMA, HEADS
 from tevent._store.read.reader import ALL_STEPS, RunReader
@@ -26,7 +27,7 @@ from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
 from tevent.config._patterns import checked_patterns
 from tevent.exceptions import RunNotFound
-from tevent.trials._index import Index, NameIndex, Positions, StepIndex
+from tevent.trials._index import Index, LayerIndex, NameIndex, Positions, StepIndex
 from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
 
@@ -51,7 +52,7 @@ _I = TypeVar("_I", bound=Index)
 WINDOW_ROWS = 1 << 18
 _RULES_COLUMNS = (
     *("step", "mode", "mode_step", "worker", "writer", "seq", "time", "name", "kind"),
-    *("digest", "shard", "extra", *MERGED_COLUMNS),
+    *("train_step", "layer", "layer_type", "digest", "shard", "extra", *MERGED_COLUMNS),
 )
 
 
@@ -143,6 +144,17 @@ class Run:
         """What ended a failed run."""
         return next((w.head.error for w in self.current_writers() if w.head.error), None)
 
+    def config(self) -> dict[str, Any]:
+        """The hyperparameters of the newest attempt that has any, from its first worker."""
+        starts = sorted(
+            (w.start for w in self.writers.values()), key=lambda s: (-s.attempt, s.rank)
+        )
+        return next((start.config for start in starts if start.config), {})
+
+    def gaps(self) -> list[str]:
+        """What any hook said that it could not record, each sentence once."""
+        return list(dict.fromkeys(gap for w in self.writers.values() for gap in w.head.gaps))
+
     def may_be_sharded(self) -> bool:
         """A run of one worker has no shards, so its `shard` column need not be read."""
         return any(writer.start.world_size > 1 for writer in self.writers.values())
@@ -170,6 +182,10 @@ class Run:
     def saved_steps(self, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
         """The steps of that mode that hold a row, whether they have ended or not."""
         return self.steps.of_mode(mode)[1]
+
+    def step_words(self, step: int) -> str:
+        """`step 12`, or `train step 12 (global step 30)` where the two differ."""
+        return step_words(step, self.steps.train_step(step))
 
     def are_complete(self, steps: Integers) -> Mask:
         """Whether every worker has ended each of these steps."""
@@ -259,6 +275,10 @@ class Run:
 
     def names(self) -> set[str]:
         return self._index(NameIndex).names
+
+    def layers(self) -> dict[str, tuple[str | None, str]]:
+        """The `layer` and `layer_type` of each name that has them."""
+        return self._index(LayerIndex).layers
 
     def holds(self, name: str) -> bool:
         """Whether a row has this name. Unlike `names`, it reads no further than the first."""

@@ -28,9 +28,15 @@ from tevent.trials._notebook import tensor_html
 from tevent.trials._reductions import COUNT_COLUMNS, Floats
 from tevent.trials._rows import Integers
 from tevent.trials._run import Run, StepState, Subset
-from tevent.trials._series import answering_rows
+from tevent.trials._series import (
+    ANSWER_COLUMNS,
+    answering_rows,
+    counts_train_steps,
+    pools_across_steps,
+)
 
 GLOBAL = ModeKeys.GLOBAL
+Parts = list[dict[str, Any]]
 
 
 class Tensor:
@@ -38,7 +44,8 @@ class Tensor:
 
     Step numbers are those of `mode`. GLOBAL, the default, means any mode, by global step. `worker`
     defaults to the first, in alphabetical order, that saved the tensor at the step; but the shards
-    of a distributed tensor answer as one. Where a step holds the name twice, the last row answers.
+    of a distributed tensor answer as one. A reduction covers all of a step's micro-batches of a
+    loss, input or output. Otherwise, where a step holds the name twice, the last row answers.
     The examples use the run that `Trial` describes.
 
     Args:
@@ -67,6 +74,19 @@ class Tensor:
     def _run(self) -> Run:
         run: Run = self.trial._run
         return run
+
+    @property
+    def layer(self) -> str | None:
+        """The path of the tensor's module in its model, which is "" for the model itself.
+
+        It is None for a loss module's tensors, for those saved by hand, and in older runs.
+        """
+        return self._run.refresh().layers().get(self.name, (None, None))[0]
+
+    @property
+    def layer_type(self) -> str | None:
+        """The class of the tensor's module, such as `ReLU`; None where that was not recorded."""
+        return self._run.refresh().layers().get(self.name, (None, None))[1]
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The steps at which the tensor was saved, in order.
@@ -213,7 +233,7 @@ class Tensor:
         """
         name = _reductions.stored_name(reduction_name, abs)
         self._run.refresh()
-        return self._reduction(step_num, name, mode, worker)
+        return self._reduction([step_num], name, mode, worker)
 
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -231,11 +251,16 @@ class Tensor:
         """
         self._run.refresh()
         names = self._read(self._find(step_num, mode, worker), ["reductions"])["reductions"]
-        values = {name: self._reduction(step_num, name, mode, worker) for name in names}
+        values = {name: self._reduction([step_num], name, mode, worker) for name in names}
         return {(n.removeprefix("abs_"), n.startswith("abs_")): x for n, x in values.items()}
 
     def series(
-        self, reduction_name: str = "mean", mode: ModeKeys = GLOBAL, worker: str | None = None
+        self,
+        reduction_name: str = "mean",
+        mode: ModeKeys = GLOBAL,
+        worker: str | None = None,
+        *,
+        axis: str = "step",
     ) -> tuple[Integers, Floats]:
         """A reduction or count at every step that has arrived, whether it has ended or not.
 
@@ -244,6 +269,8 @@ class Tensor:
                 `posinf_count`, `neginf_count` or `zero_count`.
             mode: The mode whose steps are read, by its own numbers.
             worker: The worker whose tensors, or shards, are reduced.
+            axis: `"train_step"` numbers the points by the training iterations that were complete,
+                in any mode. The batches of one evaluation are then pooled into one point.
 
         Returns:
             Two arrays of one length: the steps, and the float64 number at each.
@@ -256,13 +283,20 @@ class Tensor:
         name = _reductions.stored_name(reduction_name, counts=True)
         run, subset = self._run.refresh(), Subset([self.name], checked_mode(mode), worker)
         check_worker(run, worker)
-        rows = answering_rows(run, subset, name)
-        steps, (values, known) = rows[subset.step_column], rows.reduction(name)
+        by_train_step = counts_train_steps(run, axis)
+        rows = answering_rows(run, subset, name, by_train_step=by_train_step)
+        values, known = rows.reduction(name)
         self._refuse_strings(name != "numel" and "string" in rows.distinct("dtype"))
-        if name not in COUNT_COLUMNS:  # the rest may come from kept values, or else raises
+        if name not in COUNT_COLUMNS and not known.all():  # kept values may answer; else it raises
+            own, saved = run.positions(self.name).steps(mode, worker)
+            points = run.steps.points(saved) if by_train_step else saved
             for at in np.flatnonzero(~known):
-                values[at] = self._reduction(int(steps[at]), name, mode, worker)
-        return steps, values
+                pooled = [rows[subset.step_column][at]]
+                if by_train_step and pools_across_steps(self.name, rows.text("kind", at)):
+                    pooled = own[points == rows["point"][at]].tolist()
+                values[at] = self._reduction(list(map(int, pooled)), name, mode, worker)
+        steps = rows[subset.step_column if axis == "step" else "step"]
+        return run.steps.train_steps(steps) if by_train_step else steps, values
 
     def step(self, *args: object, **kwargs: object) -> NoReturn:
         """smdebug's internal method, which has no counterpart.
@@ -281,24 +315,57 @@ class Tensor:
             raise SMDebugTypeError(f"{self.name!r} holds strings, which have no statistics")
 
     def _value(self, step: int, mode: ModeKeys, worker: str | None) -> NDArray[Any]:
-        parts, read = self._parts(step, mode, worker, VALUE_COLUMNS), self._run.value
+        return self._assembled(self._parts(step, mode, worker, VALUE_COLUMNS), step, mode)
+
+    def _assembled(self, parts: Parts, step: int, mode: ModeKeys) -> NDArray[Any]:
         if not all(map(has_value, parts)):
             raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
+        read = self._run.value
         return _shards.assembled(parts, read) if parts[0].get("shard") else read(parts[0])
 
-    def _reduction(self, step: int, name: str, mode: ModeKeys, worker: str | None) -> np.float64:
-        row, *_ = parts = self._parts(step, mode, worker, _reductions.columns_for(name))
+    def _reduction(
+        self, steps: list[int], name: str, mode: ModeKeys, worker: str | None
+    ) -> np.float64:
+        """One reduction over all the micro-batches of these steps."""
+        columns = [*_reductions.columns_for(name), *_shards.MERGED_COLUMNS * (len(steps) > 1)]
+        batches = [parts for step in steps for parts in self._batches(step, mode, worker, columns)]
+        row, *others = rows = [row for parts in batches for row in parts]
         self._refuse_strings(row["dtype"] == "string")
         if _reductions.is_imported(row["dtype"]):
-            return self._imported_reduction(step, name, mode, worker)
+            return self._imported_reduction(steps[-1], name, mode, worker)
         if name not in EXTRA_REDUCTIONS:
-            integers = _reductions.is_integer_dtype(row["dtype"])
-            whole = _shards.merged_row(parts) if row.get("shard") else row
+            integers = _reductions.is_integer_dtype(rows[-1]["dtype"])
+            whole = _shards.merged_row(rows) if others else row
             return np.float64(_reductions.from_columns(name, whole, integers))
-        saved = _shards.merged_extra(name, parts) if row.get("shard") else dict(row["extra"] or ())
+        saved = _shards.merged_extra(name, rows) if others else dict(row["extra"] or ())
         if name not in saved:
-            saved = extra_reductions(self._value(step, mode, worker), [name])
+            values = [
+                self._assembled(parts, step, mode).ravel()
+                for step in steps
+                for parts in self._batches(step, mode, worker, VALUE_COLUMNS)
+            ]
+            saved = extra_reductions(np.concatenate(values), [name])
         return np.float64(saved[name])  # which makes NaN of a null
+
+    def _batches(
+        self, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]
+    ) -> list[Parts]:
+        """As `_parts`, for each of the step's micro-batches that a reduction covers."""
+        last, position = self._parts(step, mode, worker, columns), self._find(step, mode, worker)
+        if not self._run.positions(self.name).is_repeat(position):
+            return [last]
+        columns = [*columns, *ANSWER_COLUMNS, *_shards.MERGED_COLUMNS, "shard"]
+        rows = Subset([self.name], mode).read(self._run, columns, (position.step, position.step))
+        if not (joins := bool(last[0].get("shard"))):
+            rows = rows.take(rows.map("writer", position.writer.__eq__))
+        rows = rows.sorted(rows.ranks("worker"), rows["seq"]).unreplaced()
+        turns = (rows.take(rows["turn"] == turn) for turn in np.unique(rows["turn"]))
+        batches = [turn.arrow().to_pylist() for turn in turns]
+        if not joins:
+            return [[{**row, "shard": None}] for (row,) in batches]
+        if all(batches := list(map(_shards.covering, batches))):
+            return batches
+        raise ShardsMissing(self.name, step, mode)
 
     def _imported_reduction(
         self, step: int, name: str, mode: ModeKeys, worker: str | None
@@ -315,7 +382,7 @@ class Tensor:
 
     def _parts(
         self, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]
-    ) -> list[dict[str, Any]]:
+    ) -> Parts:
         """The one row that answers at a step, or the shards that answer together.
 
         Only such shards have a `shard` that is set. They also have the `MERGED_COLUMNS`, unless

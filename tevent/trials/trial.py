@@ -38,8 +38,10 @@ from tevent.trials._notebook import trial_html
 from tevent.trials._polling import Patience, wait_for_run
 from tevent.trials._reductions import stored_name
 from tevent.trials._run import Patterns, Run, StepState, Subset, chooser
-from tevent.trials._series import Statistics, statistics
+from tevent.trials._series import Statistics, counts_train_steps, statistics
 from tevent.trials._tensor import GLOBAL, Tensor, check_worker
+
+Texts = str | Iterable[str] | None
 
 
 def step_list(steps: int | Iterable[int]) -> list[int]:
@@ -48,6 +50,11 @@ def step_list(steps: int | Iterable[int]) -> list[int]:
         return list(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
     except TypeError:
         raise SMDebugTypeError(f"steps are whole numbers, not {steps!r}") from None
+
+
+def _among(numbers: NDArray[np.int64], steps: int | Iterable[int]) -> NDArray[np.bool_]:
+    wanted = steps if isinstance(steps, range) else set(step_list(steps))
+    return np.array([number in wanted for number in numbers.tolist()], bool)
 
 
 def _name_hint(wanted: str, names: list[str]) -> str:
@@ -183,6 +190,16 @@ class Trial:
             environment["command"] = without_values(command)
         return environment
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The hyperparameters that the hook was given as `config`, in the newest attempt."""
+        return copy.deepcopy(self._run.refresh().config())
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence for each thing that a hook was asked for and could not record."""
+        return self._run.refresh().gaps()
+
     def seams(self) -> list[int]:
         """The global steps at which a restart began without being told its step.
 
@@ -244,6 +261,8 @@ class Trial:
         mode: ModeKeys = GLOBAL,
         regex: Patterns = None,
         collection: str | Collection | None = None,
+        layer: Texts = None,
+        layer_type: Texts = None,
     ) -> list[str]:
         """The names of the saved tensors, sorted.
 
@@ -253,6 +272,8 @@ class Trial:
             mode: Only those saved in this mode.
             regex: Only those in which one of these patterns is found.
             collection: Only those of this collection. It cannot be given with `regex`.
+            layer: Only those of the module with this path, or with one of these.
+            layer_type: Only those of modules of this class, such as `"ReLU"`, or of one of these.
 
         Example:
             >>> trial.tensor_names()
@@ -262,14 +283,30 @@ class Trial:
         """
         run, mode = self._run.refresh(), checked_mode(mode)
         if step is None and mode is GLOBAL:
-            return self._matching(run.names(), regex, collection)
+            return self._of_layers(
+                self._matching(run.names(), regex, collection), layer, layer_type
+            )
         if step is None:
             pieces = Subset(mode=mode).scan(run, ["name"])
         else:
             saved = self.global_step(mode, step)
             pieces = run.scan(["name"], steps=(0, -1) if saved is None else (saved, saved))
         names = {name for rows in pieces for name in rows.distinct("name")}
-        return self._matching(names, regex, collection)
+        return self._of_layers(self._matching(names, regex, collection), layer, layer_type)
+
+    def _of_layers(self, names: list[str], layer: Texts, layer_type: Texts) -> list[str]:
+        for at, (argument, given) in enumerate([("layer", layer), ("layer_type", layer_type)]):
+            if given is None:
+                continue
+            wanted = list(given) if isinstance(given, Iterable) else [given]
+            if not all(isinstance(text, str) for text in wanted):
+                raise SMDebugTypeError(f"{argument} is a string, or several, not {given!r}")
+            layers, wanted = self._run.layers(), [given] if isinstance(given, str) else wanted
+            if names and not layers:
+                lack = f"no tensor of {self.name!r} has a {argument}; choose by regex instead"
+                warnings.warn(lack, TeventWarning, stacklevel=3)
+            names = [name for name in names if name in layers and layers[name][at] in wanted]
+        return names
 
     def _matching(
         self, names: Iterable[str], regex: Patterns, collection: str | Collection | None
@@ -332,6 +369,9 @@ class Trial:
         steps: int | Iterable[int] | None = None,
         mode: ModeKeys = GLOBAL,
         worker: str | None = None,
+        layer: Texts = None,
+        layer_type: Texts = None,
+        axis: str = "step",
     ) -> Statistics:
         """One statistic of many tensors over many steps, as an array of steps by names.
 
@@ -343,9 +383,12 @@ class Trial:
             reduction_name: A reduction or count that `Tensor.series` takes.
             regex: Only the tensors in whose name one of these patterns is found.
             collection: Only this collection's tensors. It cannot be given with `regex`.
-            steps: Only these steps of `mode`.
+            steps: Only these steps of `mode`, or these train steps if those are the `axis`.
             mode: The mode whose steps are read, by its own numbers.
             worker: The worker whose tensors, or shards, are reduced.
+            layer: Only the tensors of these modules, as for `tensor_names`.
+            layer_type: Only the tensors of modules of these classes.
+            axis: `"step"` or `"train_step"`, as for `Tensor.series`.
 
         Raises:
             ShardsMissing: If only some shards of a chosen tensor were saved.
@@ -360,12 +403,16 @@ class Trial:
         """
         run, reduction = self._run.refresh(), stored_name(reduction_name, counts=True)
         check_worker(run, worker)
-        subset = Subset(self._matching(run.names(), regex, collection), checked_mode(mode), worker)
-        own_steps, global_steps = run.steps.of_mode(mode)
+        names = self._of_layers(self._matching(run.names(), regex, collection), layer, layer_type)
+        subset = Subset(names, checked_mode(mode), worker)
+        numbers, global_steps = run.steps.of_mode(mode)
+        if by_train_step := counts_train_steps(run, axis):
+            numbers = run.steps.train_steps(global_steps)
+        elif axis != "step":
+            numbers, subset = global_steps, Subset(names, GLOBAL, worker)
         if steps is not None:
-            wanted = steps if isinstance(steps, range) else set(step_list(steps))
-            global_steps = global_steps[[step in wanted for step in own_steps.tolist()]]
-        return statistics(run, subset, reduction, global_steps)
+            global_steps = global_steps[_among(numbers, steps)]
+        return statistics(run, subset, reduction, global_steps, by_train_step)
 
     def events(
         self,
@@ -519,6 +566,47 @@ class Trial:
             return mode_step
         steps, global_steps = self._run.refresh().steps.of_mode(mode)
         return max(global_steps[steps == mode_step].tolist(), default=None)
+
+    def train_steps(
+        self, steps: int | Iterable[int] | None = None, mode: ModeKeys = GLOBAL
+    ) -> list[int | None]:
+        """For each step, how many training iterations were complete when it began.
+
+        That is the number that a training loop prints. It is None for a step that was not saved,
+        and in runs from before it was recorded.
+
+        Args:
+            steps: One step, or several. None means those that `steps(mode)` lists.
+            mode: The mode that counts them.
+
+        Example:
+            >>> trial.train_steps(), trial.train_steps(0, tevent.modes.EVAL)
+            ([0, 1, 2, 3, 4], [4])
+        """
+        steps = self.steps(mode) if steps is None else step_list(steps)
+        index = self._run.refresh().steps
+        own, saved = index.of_mode(checked_mode(mode))
+        known = dict(zip(own.tolist(), index.train_steps(saved).tolist(), strict=True))
+        return [None if known.get(step, -1) < 0 else known[step] for step in steps]
+
+    def global_steps(self, train_steps: int | Iterable[int], mode: ModeKeys = GLOBAL) -> list[int]:
+        """The saved global steps that began when so many training iterations were complete.
+
+        In a run from before that was recorded, it warns and takes the numbers as global steps.
+
+        Args:
+            train_steps: One number of iterations, or several.
+            mode: Only the steps of this mode.
+
+        Example:
+            >>> trial.global_steps(range(3, 5)), trial.global_steps(4, tevent.modes.TRAIN)
+            ([3, 4], [])
+        """
+        run = self._run.refresh()
+        steps = numbers = run.saved_steps(checked_mode(mode))
+        if counts_train_steps(run, "train_step"):
+            numbers = run.steps.train_steps(steps)
+        return list(steps[_among(numbers, train_steps)].tolist())
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
         """Whether a step can be read now, never, or perhaps later.

@@ -28,6 +28,7 @@ def _from_json(document: dict[str, Any]) -> Firing:
         optional("threshold", float),
         str(document["message"]),
         str(document["parameters"]),
+        optional("train_step", int) if "train_step" in document else None,
     )
 
 
