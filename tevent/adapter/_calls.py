@@ -1,0 +1,130 @@
+"""Reports calls to the clock for a framework whose models do not show whether they validate."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tevent._session.counters import EVAL, TRAIN
+from tevent._session.listener import Listener
+from tevent._session.session import Session
+
+
+class ModelCalls(Listener):
+    """Takes each outermost call of a model, or of a part that the script calls in its place.
+
+    A call with neither gradients nor training mode may be validation, a teacher's or a GAN's
+    generator's. Where it can be any of them, the step's mode waits for the calls that follow.
+
+    Args:
+        session: The hook's session.
+
+    Attributes:
+        optimized: The models that an optimizer is known to train. The adapter adds to it.
+
+    Example:
+        >>> import tevent
+        >>> with tevent.Hook("runs/calls") as hook:
+        ...     calls = hook.session.listen(ModelCalls(hook.session))
+        ...     for part in ["encoder", "decoder"] * 2:
+        ...         calls.called("Net", part, with_gradients=False, is_training=True)
+        ...     hook.save_scalar("loss", 0.5)
+        >>> hook.step
+        1
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.optimized: set[str] = set()
+        self._trained: dict[str, set[str]] = {}
+        """The parts of each model that have been called with gradients."""
+        self._first_parts: dict[str, str] = {}
+        """What this step called first of each model, in the order of those calls."""
+        self._leader: tuple[str, str] | None = None
+        """The first call of the last step that had a backward pass."""
+        self._results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._had_gradients = self._leaves_mode_open = False
+
+    def called(
+        self,
+        model: str,
+        part: str,
+        with_gradients: bool,
+        is_training: bool,
+        inputs: Sequence[Any] = (),
+    ) -> None:
+        """A model is about to run. This may begin a step.
+
+        Args:
+            model: Its name.
+            part: The path of the layer that is called, or `""` for the model itself.
+            with_gradients: Whether a backward pass can follow.
+            is_training: Whether it runs in training mode.
+            inputs: The tensors that it is given.
+        """
+        clock, evaluates = self._session.clock, not (with_gradients or is_training)
+        is_teacher = evaluates and self._is_teacher(model, part)
+        awaits_pass = self._had_gradients and not clock.passes
+        waits = False
+        if clock.named_mode is not None:
+            pass
+        elif not evaluates:
+            is_fed = any(id(tensor) in self._results for tensor in inputs)
+            clock.settle_mode(TRAIN if is_fed or clock.explicit else None)
+        elif clock.explicit:
+            if is_teacher or clock.mode_is_open:
+                clock.presumed_mode = clock.presumed_mode if is_teacher else EVAL
+                return
+        elif awaits_pass:
+            evaluates = not (is_teacher or part)
+        elif part or len(self._session.models) > 1:
+            if clock.presumed_mode == EVAL and (model, part) == self._leader:
+                clock.end_step()
+            waits, evaluates = True, False
+
+        if not (part and self._goes_on(model, part, with_gradients, evaluates)):
+            self._leaves_mode_open = waits
+            try:
+                clock.model_called(with_gradients, model, evaluates)
+            finally:
+                self._leaves_mode_open = False
+        if waits and clock.mode_is_open and not is_teacher:
+            clock.presumed_mode = EVAL
+        self._first_parts.setdefault(model, part)
+        if with_gradients:
+            self._had_gradients = True
+            self._trained.setdefault(model, set()).add(part)
+
+    def returned(self, outputs: Sequence[Any]) -> None:
+        """That call has ended. If training takes its result, it was no validation.
+
+        Args:
+            outputs: The tensors that it gave.
+        """
+        if self._session.clock.mode_is_open:
+            self._results.update({id(tensor): tensor for tensor in outputs})
+
+    def _is_teacher(self, model: str, part: str) -> bool:
+        if parts := self._trained.get(model):
+            return bool(part) and parts.isdisjoint((part, ""))
+        return model not in self.optimized and bool(self._trained or self.optimized)
+
+    def _goes_on(self, model: str, part: str, with_gradients: bool, evaluates: bool) -> bool:
+        """Parts share a step until a backward pass, or else until the first comes round again."""
+        clock = self._session.clock
+        mode = clock.named_mode or (EVAL if evaluates else TRAIN)
+        if clock.explicit or model not in self._first_parts or mode != clock.step_mode:
+            return False
+        if with_gradients or (clock.passes and clock.named_mode is None):
+            return not clock.passes
+        return part != self._first_parts[model]
+
+    def between_steps(self) -> None:
+        self._session.clock.mode_is_open |= self._leaves_mode_open
+
+    def any_step_ending(self) -> None:
+        if self._session.clock.passes:
+            self._leader = next(iter(self._first_parts.items()), None)
+        self._first_parts, self._had_gradients = {}, False
+        self._results.clear()

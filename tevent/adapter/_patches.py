@@ -1,0 +1,59 @@
+"""Intercepts a function of a framework that has no hook of its own for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+class Patch:
+    """Wraps one function for as long as it has listeners, once for all hooks.
+
+    Args:
+        owner: The class, module or object that holds the function.
+        name: The function's name there.
+        around: Called in its place, with the listeners, the function and the arguments.
+
+    Example:
+        >>> import types
+        >>> engine = types.SimpleNamespace(run=lambda: 1)
+        >>> patch = Patch(engine, "run", lambda listeners, run: run() + len(listeners))
+        >>> patch.add("a listener")
+        >>> engine.run()
+        2
+    """
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = owner, name, around
+        self._wrapper: Any = None
+        self._listeners: tuple[object, ...] = ()
+
+    def add(self, listener: object) -> None:
+        """Wraps the function, unless it is wrapped already.
+
+        Args:
+            listener: Anything. A repeat does nothing.
+        """
+        if listener not in self._listeners:
+            self._listeners += (listener,)
+        if self._wrapper is None:
+            function, around = getattr(self._owner, self._name), self._around
+
+            @functools.wraps(function)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                return around(self._listeners, function, *args, **kwargs)
+
+            self._wrapper = wrapper
+            setattr(self._owner, self._name, wrapper)
+
+    def discard(self, listener: object) -> None:
+        """Restores the function after the last listener, unless another library has wrapped it since.
+
+        Args:
+            listener: What `add` was given.
+        """
+        self._listeners = tuple(each for each in self._listeners if each is not listener)
+        if not self._listeners and getattr(self._owner, self._name) is self._wrapper:
+            setattr(self._owner, self._name, self._wrapper.__wrapped__)
+            self._wrapper = None
