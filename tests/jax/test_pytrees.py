@@ -115,3 +115,57 @@ def test_an_array_that_is_gone_is_skipped(out_dir, dtype, donated):
     with pytest.warns(TeventWarning, match="is not recorded: .*deleted") as caught:
         tevent.Hook(out_dir).save_tensors({"alone": array})
     assert len(caught) == 1 and tevent.create_trial(out_dir).tensor_names() == []
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Dense:
+    weight: jax.Array
+    width: int = dataclasses.field(metadata={"static": True})
+    scale: float = 0.5
+
+
+@jax.tree_util.register_pytree_node_class
+class Unnamed:
+    def __init__(self, width, weight, bias):
+        self.width, self.weight, self.bias = width, weight, bias
+
+    def tree_flatten(self):
+        return (self.weight, self.bias, (self.bias + 1,)), self.width
+
+    @classmethod
+    def tree_unflatten(cls, width, children):
+        return cls(width, *children[:2])
+
+
+class Table(dict):
+    pass
+
+
+jax.tree_util.register_pytree_node(Table, lambda t: ([t["rows"]], t["size"]), dict)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    depth: int = 3
+
+
+def test_only_the_leaves_of_registered_classes_are_saved(out_dir):
+    one = jnp.ones(1)
+    tree = {
+        "dense": Dense(one, 64),
+        "unnamed": Unnamed(64, one, one),
+        "table": Table(size=9, rows=one * 3),
+        "settings": Settings(),
+    }
+    with every_step(out_dir) as hook:
+        hook.save_tensors(tree)
+    trial = tevent.create_trial(out_dir)
+    found = {name: trial.tensor(name).value(0).item() for name in trial.tensor_names()}
+    assert found == {"dense.weight": 1, "dense.scale": 0.5, "table.rows": 3} | {
+        "unnamed.weight": 1,
+        "unnamed.bias": 1,
+        "unnamed.2.0": 2,
+    }
+    assert len(found) == len(jax.tree.leaves(tree))

@@ -1,5 +1,7 @@
 """Every kind of PyTorch tensor is recorded rightly, or skipped by name."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import tevent
 import tevent.pytorch
 from tests.runs import stored
 from tevent._core.scan import summarize
+from tevent.exceptions import TeventWarning
 from tevent.pytorch._threads import gomp_parallel
 
 HOOKS = pytest.mark.parametrize("hook_class", [tevent.Hook, tevent.pytorch.Hook])
@@ -130,3 +133,41 @@ def test_bfloat16_weights_far_outside_float16s_range(hook, keep):
     assert [weight.reduction_value(0, name) for name in ("max", "min")] == [large, small]
     assert weight.reduction_value(0, "l2") == pytest.approx(large, rel=1e-6)
     assert not keep or weight.value(0).astype(float).tolist() == [[large, small]]
+
+
+@HOOKS
+@pytest.mark.filterwarnings("ignore:.*(MaskedTensor|Sparse):UserWarning")
+@pytest.mark.parametrize("layout", [torch.strided, torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_masked_tensor_gives_its_specified_elements(out_dir, layout, hook_class):
+    data, mask = torch.tensor([[1.0, -1000], [0, 3]]), torch.tensor([[True, False], [True, True]])
+    if layout is not torch.strided:
+        mask = mask.to_sparse(layout=layout)
+        data = data.sparse_mask(mask)
+    tensor = stored(out_dir, torch.masked.masked_tensor(data, mask), hook_class=hook_class)
+    assert tensor.value(0).tolist() == [1, 0, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor:UserWarning")
+def test_a_masked_loss_is_no_number(out_dir):
+    loss = torch.masked.masked_tensor(torch.ones(2), torch.tensor([False, False])).sum()
+    with tevent.pytorch.Hook(out_dir) as hook, pytest.warns(TeventWarning, match="mask hides"):
+        hook.save_scalar("loss", loss)
+    assert tevent.create_trial(out_dir).tensor_names() == []
+
+
+def test_only_the_leaves_of_a_registered_class_are_saved(out_dir):
+    @dataclasses.dataclass
+    class Batch:
+        size: int
+        images: torch.Tensor
+
+    class Pair:
+        def __init__(self, first):
+            self.first, self.count = first, 2
+
+    torch.utils._pytree.register_pytree_node(Batch, lambda b: ([b.images], b.size), None)
+    torch.utils._pytree.register_pytree_node(Pair, lambda p: ([p.first], None), None)
+    with tevent.Hook(out_dir) as hook:
+        hook.save_tensors({"pair": Pair(Batch(8, torch.ones(8))), "top": torch.ones(2).max(0)})
+    names = tevent.create_trial(out_dir).tensor_names()
+    assert names == ["pair.first.images", "top.0", "top.1"]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tevent._core.scan import summarize, widen
 
@@ -14,8 +15,11 @@ EXTRA_REDUCTIONS = frozenset(
 )
 
 
-def extra_reductions(source: object, names: Iterable[str]) -> dict[str, float]:
-    """Each covers all the elements, so NaN and Inf count as they do in NumPy."""
+def extra_reductions(source: object, names: Iterable[str], zeros: int = 0) -> dict[str, float]:
+    """Each covers all the elements, so NaN and Inf count as they do in NumPy.
+
+    `zeros` is the number of further elements that a sparse tensor does not store.
+    """
     values = widen(source)
     results = {}
     with np.errstate(all="ignore"):
@@ -23,13 +27,29 @@ def extra_reductions(source: object, names: Iterable[str]) -> dict[str, float]:
             operand = np.abs(values) if name.startswith("abs_") else values
             operation = name.removeprefix("abs_")
             if operation == "prod":
-                result = float(np.prod(operand))
+                result = float(np.prod(operand, initial=0 if zeros else 1))
             elif operation == "median":
-                result = float(np.median(operand)) if operand.size else math.nan
+                result = _median(operand, zeros)
             else:
-                std = summarize(operand)["std"]
-                if std is None or not np.isfinite(operand).all():
-                    std = math.nan
+                std = _std(operand, zeros)
                 result = std if operation == "std" else std * std
             results[name] = result
     return results
+
+
+def _median(values: NDArray[np.float64], zeros: int) -> float:
+    # Zeros beyond the number of the other elements only widen the middle, which is zero by then.
+    if zeros:
+        values = np.append(values, np.zeros(min(zeros, values.size + 1)))
+    return float(np.median(values)) if values.size else math.nan
+
+
+def _std(values: NDArray[np.float64], zeros: int) -> float:
+    if not values.size:
+        return 0.0 if zeros else math.nan
+    if not np.isfinite(values).all():
+        return math.nan
+    summary, total = summarize(values), values.size + zeros
+    std, mean = summary["std"], summary["mean"]
+    assert std is not None and mean is not None
+    return math.sqrt(values.size / total) * math.hypot(std, mean * math.sqrt(zeros / total))

@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tevent._core.sparse import Sparse
 from tevent._core.staging import Staging
 from tevent._core.view import View
 
@@ -21,6 +22,7 @@ class Request:
     loss: bool
     due: bool
     needs_values: bool
+    dense_shape: tuple[int, ...] | None
     shard: tuple[tuple[int, ...], tuple[int, ...]] | None
     def __init__(
         self,
@@ -38,6 +40,7 @@ class Request:
         layer: str | None = None,
         layer_type: str | None = None,
         unless: str | None = None,
+        dense_shape: tuple[int, ...] | None = None,
     ) -> None: ...
     def changed(self, **changes: Any) -> Request: ...
 
@@ -64,7 +67,7 @@ class Batch:
 class Recorder:
     staging: Staging
     full_bytes: int
-    on_nonfinite: Callable[[Request, View, int, int, int], object] | None
+    on_nonfinite: Callable[[Request, View | Sparse, int, int, int], object] | None
     def __init__(
         self,
         worker: str,

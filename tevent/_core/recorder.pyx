@@ -3,10 +3,10 @@
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.math cimport fabs
+from libc.math cimport fabs, hypot, sqrt
 from libc.stdint cimport int32_t, int64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, hash_of, scan_of
@@ -15,15 +15,21 @@ from tevent._core.view cimport View, view_by_exchange, view_of, view_without_mem
 
 import json
 from array import array
+from functools import partial
 from time import monotonic, time_ns
 
+import numpy
+
 from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
+from tevent._core.sparse import Sparse, check_blocks, dense_piece
 from tevent.exceptions import SMDebugValueError
 
 cdef enum:
     INLINE_BYTES = 4096  # the most that a row holds itself
     MOST_REDUCTIONS = 32
     MOST_HELD_ROWS = 65536
+
+cdef object SPARSE = Sparse
 
 
 cdef te_text text_of(str text) except *:
@@ -46,10 +52,13 @@ cdef class Request:
 
     `unless` is for a second look at a gradient. The row is left out if it shows the same values as
     the one that it would replace, or those values "clamped", or "clipped": clamped or scaled down.
+
+    With `dense_shape`, the tensor is what a sparse one of that shape stores, and the rest is zeros.
     """
 
     cdef readonly str name, kind, layer, layer_type, unless
-    cdef readonly tuple reductions, shard
+    cdef readonly tuple reductions, shard, dense_shape
+    cdef View dense
     cdef int64_t[::1] shard_numbers
     cdef readonly bint keep, digest, histogram, replaces, loss, due
     cdef readonly bint needs_values  # rather than the one-pass statistics alone
@@ -62,6 +71,7 @@ cdef class Request:
         self, str name not None, str kind not None, *,
         keep=False, tuple reductions=(), digest=False, histogram=False, replaces=False, shard=None,
         loss=False, due=True, str layer=None, str layer_type=None, str unless=None,
+        tuple dense_shape=None,
     ):
         if len(reductions) > MOST_REDUCTIONS:
             raise SMDebugValueError(f"more than {MOST_REDUCTIONS} reductions: {reductions}")
@@ -94,10 +104,17 @@ cdef class Request:
                 raise SMDebugValueError(f"a shard needs an offset for each axis, not {shard}")
             self.shard_numbers = array("q", [*shape, *offsets, 0])  # never empty
             self.row.shard, self.row.shard_ndim = &self.shard_numbers[0], len(shape)
+        if dense_shape is not None:
+            if keep or digest:
+                raise SMDebugValueError("a sparse tensor's values cannot be kept without its indices")
+            self.dense_shape, self.dense = dense_shape, view_without_memory("uint8", dense_shape)
 
     def changed(self, **changes):
         """A copy in which these arguments differ."""
-        names = "name kind keep reductions digest histogram replaces shard loss due layer layer_type unless"
+        names = (
+            "name kind keep reductions digest histogram replaces shard loss due layer layer_type "
+            "unless dense_shape"
+        )
         return Request(**{name: getattr(self, name) for name in names.split()} | changes)
 
 
@@ -188,12 +205,50 @@ cdef bint adds_nothing(Request request, const te_row *row, const te_statistics *
 
 
 cdef inline int begin_row(te_row *row, Request request, Scan scan) except -1:
+    cdef te_view *whole = &scan.view.native if request.dense is None else &request.dense.native
+    if whole.numel < scan.view.native.numel:
+        raise SMDebugValueError(f"it stores more elements than the shape {request.dense_shape} has")
     row[0] = request.row
     row.dtype = text_of(scan.view.dtype.name)
-    row.ndim, row.shape = scan.view.native.ndim, scan.view.native.shape
-    row.numel = scan.view.native.numel
+    row.ndim, row.shape, row.numel = whole.ndim, whole.shape, whole.numel
     row.histogram = scan.histogram
     return 0
+
+
+cdef inline void finish_row(te_row *row, Scan scan) noexcept:
+    """After a pass. The elements that it has not seen are a sparse tensor's zeros."""
+    row.statistics = scan.finish()
+    if row.numel > scan.view.native.numel:
+        add_zeros(scan, row.numel - scan.view.native.numel)
+
+
+cdef void add_zeros(Scan scan, int64_t zeros) noexcept:
+    cdef te_statistics *found = &scan.statistics
+    cdef double *values = found.statistics
+    cdef double finite = scan.view.native.numel - found.counts[0] - found.counts[1] - found.counts[2]
+    cdef double share = finite / (finite + zeros), rest = zeros / (finite + zeros)
+    found.counts[3] += zeros
+    if scan.histogram:
+        scan.histogram[TE_HISTOGRAM_ZERO] += zeros
+    if not found.has_finite:
+        found.has_finite = True
+        memset(values, 0, sizeof(found.statistics))
+    mode = te_honour_subnormals()
+    values[STD] = hypot(values[STD] * sqrt(share), values[MEAN] * sqrt(share * rest))
+    values[MIN], values[MAX], values[ABS_MIN] = min(values[MIN], 0), max(values[MAX], 0), 0
+    values[MEAN] *= share
+    values[ABS_MEAN] *= share
+    te_restore_float_mode(mode)
+
+
+cdef object bytes_in_order(View view):
+    content = numpy.empty(view.native.numel * view.native.dtype.size, numpy.uint8)
+    cdef unsigned char[::1] target = content
+    cdef Scan scan = scan_of(view, False)
+    if view.native.numel:
+        scan.rewind(False)
+        scan.advance(view.native.numel, <char *>&target[0])
+    return content
 
 
 def row_of_parts(Request request not None, str dtype, tuple shape, parts, int64_t microseconds):
@@ -204,7 +259,8 @@ def row_of_parts(Request request not None, str dtype, tuple shape, parts, int64_
     cdef te_row row
     begin_row(&row, request, scan)
     scan.add_parts(parts)
-    row.time, row.statistics = &microseconds, scan.finish()
+    row.time = &microseconds
+    finish_row(&row, scan)
     return detached(request, &row, None, None)
 
 
@@ -254,7 +310,7 @@ cdef class Recorder:
     """Safe to share between threads: a row is appended, and a batch taken, under the GIL alone.
 
     `on_full` is called once `full_bytes` are waiting to be taken, and at each further sixteenth.
-    `on_nonfinite(request, view, nans, posinfs, neginfs)`, if set, is called for a tensor that holds
+    `on_nonfinite(request, source, nans, posinfs, neginfs)`, if set, is called for a tensor that holds
     any, after its row if it gets one, and while its memory is still valid.
     """
 
@@ -352,9 +408,11 @@ cdef class Recorder:
         self.replaceable.clear()
 
     cpdef record(self, Request request, source, microseconds=None):
-        """Reads `source`, which is anything `view_of` takes, and is done with it on return."""
+        """Reads `source`, a `Sparse` or anything `view_of` takes, and is done with it on return."""
         if request is None:
             raise TypeError("a request is needed")
+        if type(source) is SPARSE:
+            return self.record_sparse(request, source, microseconds)
         cdef View view = view_of(source)
         cdef Scan scan = self.spare_scan
         cdef te_row row
@@ -367,9 +425,30 @@ cdef class Recorder:
         if microseconds is not None:
             time = microseconds
             row.time = &time
-        self.capture(request, scan, &row, None)
+        self.capture(request, scan, &row, None, view, None)
         if not request.histogram:
             scan.view, self.spare_scan = None, scan
+
+    cdef record_sparse(self, Request request, sparse, microseconds):
+        """The dense elements are laid out only for their bytes, and then a piece at a time."""
+        cdef te_row row
+        cdef int64_t time = time_ns() // 1000 if microseconds is None else microseconds
+        cdef Scan scan
+        cdef dict extras = None
+        blocks, values = sparse.read()
+        cdef View stored = view_of(values)
+        blocks, shape = numpy.asarray(blocks, numpy.int64), tuple(sparse.shape)
+        check_blocks(blocks, stored.numel, sparse.numel)
+        if request.keep or request.digest:
+            scan = scan_of(view_without_memory(stored.dtype.name, shape), request.histogram)
+            scan.read_piece = partial(dense_piece, blocks, bytes_in_order(stored), stored.native.dtype.size)
+            if request.extras:
+                extras = extra_reductions(stored, request.extras, sparse.numel - stored.numel)
+        else:
+            request, scan = request.changed(dense_shape=shape), scan_of(stored, request.histogram)
+        begin_row(&row, request, scan)
+        row.time = &time
+        self.capture(request, scan, &row, None, sparse, extras)
 
     def record_pieces(self, Request request not None, str dtype, tuple shape, read_piece, int64_t microseconds):
         """For a diverted recorder. `read_piece(index)` gives the bytes of some elements from that one
@@ -380,7 +459,7 @@ cdef class Recorder:
         if self.sink is None:
             raise ValueError("this recorder is not diverted")
         row.time, scan.read_piece = &microseconds, read_piece
-        self.capture(request, scan, &row, None)
+        self.capture(request, scan, &row, None, None, None)
 
     def record_each(self, list requests not None, list tensors not None, on_error):
         """For objects of one type that has DLPack's C exchange API. `on_error(index, exception)`
@@ -410,28 +489,28 @@ cdef class Recorder:
         row.dtype, row.ndim, row.shape, row.numel = text_of("string"), len(shape), lengths, len(strings)
         # A lone surrogate, as in an undecodable file name, becomes JSON's escape for it.
         encoded = json.dumps(strings, ensure_ascii=False).encode("utf-8", "backslashreplace")
-        self.capture(request, scan_of(view_of(encoded), False), &row, shape)
+        self.capture(request, scan_of(view_of(encoded), False), &row, shape, None, None)
 
-    cdef int capture(self, Request request, Scan scan, te_row *row, tuple string_shape) except -1:
+    cdef int capture(self, Request request, Scan scan, te_row *row, tuple string_shape, source, dict extras) except -1:
+        """`source` is for `on_nonfinite`. `extras` are computed here unless they are given."""
         cdef char inline_data[INLINE_BYTES]
         cdef int64_t digest, start, size = scan.view.native.numel * scan.view.native.dtype.size
         cdef Blob blob = None
-        cdef dict extras = None
 
         if not request.due:  # a first pass that copies nothing, since it is nearly always the last
             if scan.read_piece is None:
                 scan.reduce(self.pool)
             else:
                 scan.reduce_and_hash()
-            row.statistics = scan.finish()
+            finish_row(row, scan)
             if not is_nonfinite(row.statistics):
                 return 0
             if not self.is_first_nonfinite_loss(request):
-                return self.deliver(request, scan, row, None, None)
+                return self.deliver(request, source, row, None, None)
 
-        if request.extras:
+        if request.extras and extras is None:
             values = scan.view if scan.read_piece is None else scan.widened()
-            extras = extra_reductions(values, request.extras)
+            extras = extra_reductions(values, request.extras, row.numel - scan.view.native.numel)
         if request.keep and size <= INLINE_BYTES:
             scan.rewind(False)
             scan.advance(scan.cursor.remaining, inline_data)
@@ -456,11 +535,10 @@ cdef class Recorder:
         if request.keep or request.digest:
             row.digest = &digest
         if string_shape is None:
-            row.statistics = scan.finish()
-        return self.deliver(request, scan, row, extras, blob)
+            finish_row(row, scan)
+        return self.deliver(request, source, row, extras, blob)
 
-    cdef int deliver(self, Request request, Scan scan, te_row *row, dict extras, Blob blob) except -1:
-        cdef const int64_t *counts = scan.statistics.counts
+    cdef int deliver(self, Request request, source, te_row *row, dict extras, Blob blob) except -1:
         if self.sink is not None:
             self.sink(detached(request, row, extras, blob))
             return 0
@@ -470,7 +548,9 @@ cdef class Recorder:
             self.append(request, row, extras, blob)
             self.report_if_full()
         if self.on_nonfinite is not None and is_nonfinite(row.statistics):
-            self.on_nonfinite(request, scan.view, counts[0], counts[1], counts[2])
+            self.on_nonfinite(
+                request, source, row.statistics.counts[0], row.statistics.counts[1], row.statistics.counts[2]
+            )
         return 0
 
     cdef int is_first_nonfinite_loss(self, Request request) except -1:

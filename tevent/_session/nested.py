@@ -1,8 +1,10 @@
-"""Finds the leaves of nested dicts, lists, tuples and dataclasses."""
+"""Finds the leaves of nested dicts, lists, tuples and dataclasses, and of pytrees."""
 
 from __future__ import annotations
 
 import dataclasses
+import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,9 +21,49 @@ def _children(value: Any) -> Iterable[tuple[object, Any]] | None:
     return None
 
 
+def _registered_children(value: Any) -> list[tuple[Any, Any]] | None:
+    """Each child with its library's key, if JAX or PyTorch knows the class as a pytree node."""
+    jax = sys.modules.get("jax.tree_util")
+    if jax and not jax.all_leaves([value]):
+        found, _ = jax.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
+        return [(path[0], child) for path, child in found]
+    nodes = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
+    if node := nodes.get(type(value)):
+        if getattr(node, "flatten_with_keys_fn", None):
+            return list(node.flatten_with_keys_fn(value)[0])
+        return [(None, child) for child in node.flatten_fn(value)[0]]
+    return None
+
+
+def _pytree_children(value: Any) -> Iterable[tuple[object, Any]] | None:
+    """As `_children`, but a class that is registered says which of its fields are data."""
+    own = _children(value)
+    if type(value) in (dict, list, tuple, OrderedDict, defaultdict):
+        return own
+    if (registered := _registered_children(value)) is None:
+        return own
+    fields = dict(getattr(value, "__dict__", {}) if own is None else own)
+    children = []
+    for index, (key, child) in enumerate(registered):
+        kind = type(key).__name__
+        if kind == "GetAttrKey":
+            name = key.name
+        elif kind in ("DictKey", "MappingKey"):
+            name = key.key
+        elif same := [field for field, held in fields.items() if held is child]:
+            name = same[0]  # it was registered without names
+        elif isinstance(value, Mapping):  # it flattens deeper than its own keys
+            return value.items()
+        else:
+            name = index
+        fields.pop(name, None)
+        children.append((name, child))
+    return children
+
+
 def named_leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Each leaf but None, named by its keys joined with dots."""
-    children = _children(value)
+    children = _pytree_children(value)
     if children is not None:
         for key, child in children:
             yield from named_leaves(child, (*path, str(key)))

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tevent._core.recorder import Request
+from tevent._core.sparse import Sparse
 from tevent._core.view import View, checked_view_of, view_of
 from tevent._devices import dlpack
 from tevent._devices.awaited import awaited_tensor
 from tevent._devices.device import DeviceTensor
+from tevent._session.masks import Masked, present, split_mask, stacked
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 
@@ -36,7 +39,10 @@ def _torch_reader() -> Any:
 
 
 def is_tensor_of_one(value: Any) -> bool:
-    """Whether a framework's tensor has one element, be that readable or not."""
+    """Whether a framework's tensor or a masked array has one element, be that readable or not."""
+    is_list_of_one = isinstance(value, list | tuple) and len(value) == 1
+    if masked := split_mask(value[0] if is_list_of_one else value):
+        return np.size(masked[1]) == 1
     is_tensor = hasattr(value, "shape") and not isinstance(value, np.ndarray | np.generic)
     return is_tensor and math.prod(value.shape) == 1
 
@@ -45,8 +51,8 @@ def one_number(name: str, source_of: Callable[[Any], object], value: Any) -> obj
     """The source of a value that must have exactly one element."""
     try:
         source = source_of(value)
-        if isinstance(source, DeviceTensor):
-            view: DeviceTensor | View | None = source
+        if isinstance(source, DeviceTensor | Sparse):
+            view: DeviceTensor | Sparse | View | None = source
         else:
             view = None if isinstance(source, Strings) else view_of(source)
     except (SMDebugTypeError, SMDebugValueError) as error:
@@ -55,6 +61,13 @@ def one_number(name: str, source_of: Callable[[Any], object], value: Any) -> obj
         found = repr(value) if view is None else f"{view.numel} elements"
         raise SMDebugTypeError(f"scalar {name!r} must be one number, not {found}")
     return view
+
+
+def sparse_on_device(request: Request, source: Sparse) -> tuple[Request, object]:
+    """Leaves a sparse tensor on its device, unless the request needs the dense tensor's bytes."""
+    if source.on_device is None or request.keep or request.digest:
+        return request, source
+    return request.changed(dense_shape=source.shape), source.on_device()
 
 
 def bytes_reached(tensor: Any) -> int:
@@ -98,10 +111,18 @@ def asnumpy(tensor: Any) -> Any:
     return tensor.asnumpy()
 
 
+def _stackable(value: Any) -> tuple[Any, Masked | None]:
+    """Lists of tensors in a form that NumPy can stack, or else their elements and their mask."""
+    if not isinstance(value, list | tuple):
+        masked = split_mask(value)
+        return None if masked else _detached(value), masked
+    if set(map(type, value)) <= {int, float}:
+        return value, None
+    items, masks = map(list, zip(*map(_stackable, value), strict=True))
+    return items, stacked(items, masks) if any(masks) else None
+
+
 def _detached(value: Any) -> Any:
-    """Lists of a framework's tensors, in a form that NumPy can stack."""
-    if isinstance(value, list | tuple):
-        return value if set(map(type, value)) <= {int, float} else list(map(_detached, value))
     if _is_torch_tensor(value):
         return _torch_reader().on_host(value).numpy(force=True)
     if hasattr(value, "asnumpy"):
@@ -112,16 +133,24 @@ def _detached(value: Any) -> Any:
 
 
 def source_of(value: Any) -> object:
-    """`Strings`, a `DeviceTensor`, or what `view_of` takes. A lone value has shape (1,)."""
+    """`Strings`, `Sparse`, a `DeviceTensor`, or what `view_of` takes.
+
+    A lone value has shape (1,).
+    """
+    if isinstance(value, Sparse):
+        return value
     if isinstance(value, str):
         return Strings([str(value)], (1,))
     if isinstance(value, int | float | complex | np.generic):
         value = np.array([value])
     elif isinstance(value, list | tuple | range):
-        value = np.array(_detached(value))
+        items, masked = _stackable(value)
+        value = present(masked) if masked else np.array(items)
     elif _is_torch_tensor(value):
         # Whatever the hook: such a tensor's own DLPack export may leave out a pending negation.
         return _torch_reader().tensor_source(value)
+    elif type(value) is not np.ndarray and (masked := split_mask(value)):
+        value = present(masked)
     elif not isinstance(value, np.ndarray):
         index = dlpack.cuda_index(value)
         tensor = None if index is None else dlpack.device_tensor(value, index)

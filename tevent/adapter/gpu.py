@@ -1,5 +1,6 @@
 """What an adapter needs to have tensors reduced on their own device. See docs/gpu.md."""
 
+from tevent._core.sparse import Sparse
 from tevent._core.view import itemsize_of, locate
 from tevent._devices import kernel, paths
 from tevent._devices.device import (
@@ -23,6 +24,7 @@ __all__ = [
     "Parts",
     "PortableDevice",
     "Reader",
+    "Sparse",
     "Transfer",
     "Wait",
     "itemsize_of",

@@ -337,7 +337,7 @@ class Hook:
         """Calls `save_tensor` for each leaf, under its keys joined with dots.
 
         Args:
-            nested: Dicts, lists, tuples and dataclasses, nested to any depth.
+            nested: Dicts, lists, tuples, dataclasses and pytree nodes, nested to any depth.
             collections_to_write: As for `save_tensor`.
 
         Example:

@@ -8,15 +8,17 @@ import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from tevent.adapter.gpu import GraphCapture
-from tevent.exceptions import SMDebugTypeError
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch._device_portable import is_capturing
 from tevent.pytorch._devices import choice_for, described
 from tevent.pytorch._memory import has_own_memory, is_wrapper, require_memory
 from tevent.pytorch._shards import is_distributed
+from tevent.pytorch._sparse import LAYOUTS, check_indices, sparse_source
 
 __all__ = ["is_capturing", "is_plain", "on_host", "tensor_source"]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_MOST_MADE_DENSE = 1 << 16  # elements of a sparse tensor that is in a list
 _functorch: Any = torch._C._functorch
 
 
@@ -33,12 +35,17 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def tensor_source(tensor: torch.Tensor) -> object:
-    """A `DeviceTensor` on an accelerator, and else a capsule. A dense tensor is not copied."""
+    """A `Sparse`, a `DeviceTensor` or a capsule. A dense tensor is not copied."""
     if is_plain(tensor):
         return to_dlpack(tensor)
-    if not (tensor.is_cpu or tensor.is_meta):
-        if is_capturing():
-            raise GraphCapture
+    is_on_device = not (tensor.is_cpu or tensor.is_meta)
+    if is_on_device and is_capturing():
+        raise GraphCapture
+    if tensor.layout in LAYOUTS and not (is_wrapper(tensor) or tensor.is_meta):
+        require_memory(tensor := _untracked(tensor))
+        with torch._C._DisableFuncTorch():
+            return sparse_source(tensor.detach())
+    if is_on_device:
         if is_wrapper(tensor) or not _is_dense(tensor):
             tensor = _as_dense(tensor)
         if (device := choice_for(tensor.device).device) and _is_dense(tensor):
@@ -46,12 +53,16 @@ def tensor_source(tensor: torch.Tensor) -> object:
     return to_dlpack(on_host(tensor))
 
 
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The values, in CPU memory that is known to exist."""
+def _untracked(tensor: torch.Tensor) -> torch.Tensor:
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The values, in CPU memory that is known to exist."""
     with torch._C._DisableFuncTorch():  # or a transform would wrap each result again
-        tensor = _as_dense(tensor).cpu()
+        tensor = _as_dense(_untracked(tensor)).cpu()
     if is_wrapper(tensor) or not _is_dense(tensor):
         raise SMDebugTypeError("it has no memory of its own, as under vmap or while being traced")
     return tensor
@@ -65,20 +76,33 @@ def _as_dense(tensor: torch.Tensor) -> torch.Tensor:
     require_memory(tensor)
     if tensor.is_nested:
         return torch.cat([_as_dense(part).reshape(-1) for part in tensor.detach().unbind()])
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        return _unmasked(tensor)
     if is_wrapper(tensor):
         return _unwrapped(tensor)
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout is not torch.strided:
-        if tensor.is_sparse and tensor.is_cpu:  # to_dense() writes wherever an index points
-            torch._validate_sparse_coo_tensor_args(
-                tensor._indices(), tensor._values(), tensor.shape
-            )
+        if tensor.layout in LAYOUTS and tensor.numel() > _MOST_MADE_DENSE:
+            raise SMDebugTypeError("it holds a large sparse tensor; save that one by itself")
+        if tensor.layout in LAYOUTS and tensor.is_cpu:
+            check_indices(tensor)
         tensor = tensor.to_dense()
     elif tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
+
+
+def _unmasked(tensor: Any) -> torch.Tensor:
+    """The elements that are specified: along one axis, unless that is all of them."""
+    parts = tensor._masked_data.detach(), tensor._masked_mask
+    if parts[0].layout in LAYOUTS:  # both store the same places, and no other is specified
+        parts = tuple((part.coalesce() if part.is_sparse else part).values() for part in parts)
+    data, is_specified = map(_as_dense, parts)
+    if tensor.numel() and not is_specified.any():
+        raise SMDebugValueError("its mask hides every element")
+    return data if is_specified.all() else data[is_specified]
 
 
 def _unwrapped(wrapper: torch.Tensor) -> torch.Tensor:
