@@ -24,11 +24,13 @@ ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 16 << 20
 _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
-_COUNTERS = ["seq", "step", "mode_step", "time"]
+# Deltas would be smaller still, but fastparquet misreads the large ones that these can have.
+_CLOCKS = ["step", "mode_step", "train_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
 # These columns can have empty dictionaries, which fastparquet reads only if they are compressed.
 _MAY_BE_ALL_NULL = [
-    *("train_step", "layer", "layer_type"),
+    "layer",
+    "layer_type",
     "shape.list.element",
     *COUNTS,
     "reductions.list.element",
@@ -36,7 +38,8 @@ _MAY_BE_ALL_NULL = [
     "histogram.key_value.key",
     "blob_parts.list.element.file",
 ]
-_REPETITIVE = [*_LABELS, "step", "mode_step", "numel", *_MAY_BE_ALL_NULL]
+_REPETITIVE = [*_LABELS, "numel", *_MAY_BE_ALL_NULL]
+_CODECS = dict.fromkeys(_CLOCKS, "zstd") | dict.fromkeys(_MAY_BE_ALL_NULL, "snappy")
 
 
 def write_events(
@@ -55,11 +58,10 @@ def write_events(
     with parquet_writer(
         sink,
         schema,
-        compression=compression or dict.fromkeys(_MAY_BE_ALL_NULL, "snappy"),
+        compression=compression or _CODECS,
         use_dictionary=_REPETITIVE,
-        # fastparquet misreads differences of 28 bits or more, which times and steps can have.
         column_encoding={"seq": "DELTA_BINARY_PACKED"},
-        write_statistics=[*_COUNTERS, *_LABELS, *COUNTS, *STATISTICS],
+        write_statistics=["seq", *_CLOCKS, *_LABELS, *COUNTS, *STATISTICS],
         write_batch_size=1024,
         write_page_checksum=True,
     ) as writer:
