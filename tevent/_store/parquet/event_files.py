@@ -68,6 +68,8 @@ def write_events(
         for window in _one_ahead(_windows(tables)) if hurry else _windows(tables):
             writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
             del window  # frees it before the next one is read
+            # Arrow's allocator would keep several times what is in use, for each thread.
+            pa.default_memory_pool().release_unused()
         writer.add_key_value_metadata({"tevent": records.encode(record)})
 
 
