@@ -80,15 +80,18 @@ class ImportedWorker:
         self._stamps: dict[str, list[int]] = {"seq": [], "time": []}
         self._summaries: list[dict[str, Any]] = []
 
-    def begin_step(self, step: int, mode: str, mode_step: int) -> None:
+    def begin_step(
+        self, step: int, mode: str, mode_step: int, train_step: int | None = None
+    ) -> None:
         waiting_rows = self.head.last_seq + 1 - self._stored_rows
         if waiting_rows >= FILE_ROWS or self._recorder.waiting_bytes >= FILE_BYTES:
             self._store_rows()
         self._position = {"step": step, "mode": mode, "mode_step": mode_step}
-        self._recorder.move_to(step, mode, mode_step)
+        self._position["train_step"] = train_step
+        self._recorder.move_to(step, mode, mode_step, -1 if train_step is None else train_step)
 
     def end_step(self) -> None:
-        step, mode, mode_step = self._position.values()
+        step, mode, mode_step, _ = self._position.values()
         self.head.last_ended_step = step
         self.head.mode_steps = {**self.head.mode_steps, mode: mode_step, "GLOBAL": step}
 
