@@ -142,8 +142,12 @@ class Scheduler:
     def hold(self, is_holding: bool) -> None:
         self._collector.put(Mark(functools.partial(self._recorder.hold, is_holding)))
 
-    def release(self) -> None:
-        self._collector.put(Mark(self._recorder.release))
+    def release(self, keep: bool = True) -> None:
+        self._collector.put(
+            Mark(
+                self._recorder.release if keep else functools.partial(self._recorder.release, keep)
+            )
+        )
 
     @property
     def revisions(self) -> int:
