@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tevent._modes import ModeKeys
+from tevent._modes import ModeKeys, step_words
 
 
 class TeventWarning(UserWarning):
@@ -274,6 +274,23 @@ class IndexReaderException(SMDebugError):
         self.message = message
 
 
+class NoMoreProfilerData(SMDebugError):
+    """For handlers written against smdebug. tevent has no profiler, and never raises it. A rule
+    that does so ends `invoke_rule` without an error.
+
+    Args:
+        timestamp: The time from which there is no data.
+    """
+
+    def __init__(self, timestamp: float) -> None:
+        super().__init__(f"there is no profiler data from the time {timestamp} on")
+        self.timestamp = timestamp
+
+
+class SMDebugCustomerError(SMDebugError):
+    """For handlers written against smdebug. tevent never raises it."""
+
+
 class RuleEvaluationConditionMet(SMDebugError):
     """A rule fired. `Rule.invoke` raises it, and so does `invoke_rule` with `raise_eval_cond`.
 
@@ -281,14 +298,18 @@ class RuleEvaluationConditionMet(SMDebugError):
         rule_name: The rule's name.
         step: The global step at which it fired.
         end_of_rule: Whether the rule is done. A custom rule sets it to be given no more steps.
+        train_step: The training iterations that were complete when that step began, if known.
 
     Example:
         >>> print(RuleEvaluationConditionMet("LossSpike", 30))
         rule LossSpike fired at step 30
     """
 
-    def __init__(self, rule_name: str, step: int, end_of_rule: bool = False) -> None:
-        super().__init__(f"rule {rule_name} fired at step {step}")
+    def __init__(
+        self, rule_name: str, step: int, end_of_rule: bool = False, train_step: int | None = None
+    ) -> None:
+        super().__init__(f"rule {rule_name} fired at {step_words(step, train_step)}")
+        self.train_step = train_step
         self.rule_name, self.step, self.end_of_rule = rule_name, step, end_of_rule
 
 
@@ -297,16 +318,17 @@ class StopTraining(SMDebugError):
 
     Args:
         reason: Why the job stops.
-        step: The job's last step, all of which is stored.
+        step: The job's last global step, all of which is stored.
+        train_step: The training iterations that were complete when that step began, if known.
 
     Example:
         >>> print(StopTraining("the loss is NaN", 20))
         training was stopped after step 20: the loss is NaN
     """
 
-    def __init__(self, reason: str, step: int) -> None:
-        super().__init__(f"training was stopped after step {step}: {reason}")
-        self.reason, self.step = reason, step
+    def __init__(self, reason: str, step: int, train_step: int | None = None) -> None:
+        super().__init__(f"training was stopped after {step_words(step, train_step)}: {reason}")
+        self.reason, self.step, self.train_step = reason, step, train_step
 
 
 class InsufficientInformationForRuleInvocation(SMDebugError):

@@ -8,8 +8,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tevent._modes import step_words
 from tevent.analysis._names import layer_of
 from tevent.trials._rows import Rows, Source
 from tevent.trials._run import CAPTURE, Run
@@ -25,9 +26,10 @@ class Capture:
     tensor: str | None
     """The tensor that set the capture off."""
     replayable: bool
+    train_step: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        made = f"{self.worker} captured step {self.step}"
+        made = f"{self.worker} captured {step_words(self.step, self.train_step)}"
         made += f", for NaN or Inf in {self.tensor}" if self.tensor else ""
         if self.replayable:
             return f"{made}; tevent.pytorch.replay(trial, model) repeats its forward pass."
@@ -51,7 +53,8 @@ class Captures:
             rows = rows.take(rows.map("writer", causes.text("writer", at).__eq__))
             names = rows.distinct("name")
             replayable = any(map(_CALL.fullmatch, names))
-            self.made.append(Capture(step, causes.text("worker", at), tensor, replayable))
+            worker, train_step = causes.text("worker", at), run.steps.train_step(step)
+            self.made.append(Capture(step, worker, tensor, replayable, train_step))
             if tensor is None or tensor in names or not layer_of(tensor):
                 continue
             if kept := rows.named(_OFFENDER):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -35,7 +36,7 @@ class Divergence:
         b: Its value in the second.
         notes: Sentences on where to look for the cause.
         train_step: The training iterations that were complete when the step began, in the first
-            run. None in a run from before that was recorded.
+            run that recorded them; else None.
     """
 
     step: int
@@ -188,12 +189,12 @@ def compare_runs(
         exact = 0 if tolerance else int((have_digests(left, right) & (left["step"] <= last)).sum())
         found.by_digest += exact
         found.by_statistics += len(compared) - exact
-        found.only_in_a += len(of_a) - len(compared)
-        found.only_in_b += len(of_b) - len(compared)
+        found.only_in_a += int((~np.isin(of_a["row"], left["row"])).sum())
+        found.only_in_b += int((~np.isin(of_b["row"], right["row"])).sum())
         for names, rows in zip(seen, (of_a, of_b, compared), strict=True):
             names.update(rows.distinct("name"))
         if differs.any():
-            found.divergence = _first(runs[0], left, right, differing, differs)
+            found.divergence = _first(runs, left, right, differing, differs)
             break
 
     for trial, run in zip((a, b), runs, strict=True):
@@ -230,7 +231,7 @@ _HINTS = {
 
 
 def _first(
-    run: Run, left: Rows, right: Rows, differing: dict[str, Mask], differs: Mask
+    runs: Sequence[Run], left: Rows, right: Rows, differing: dict[str, Mask], differs: Mask
 ) -> Divergence:
     """The pair that differs first, in the order of execution."""
     at = np.flatnonzero(left["step"] == left["step"][differs].min())
@@ -244,7 +245,11 @@ def _first(
         hint = "`tevent explain` on each run says where its NaN or Inf began."
     elif column in ("dtype", "shape"):
         hint = None
+    notes = [hint] if hint else []
+    turn = 1 + max(left["turn"][row["at"]], right["turn"][row["at"]])
+    if (turns := max(left["turns"][row["at"]], right["turns"][row["at"]])) > 1:
+        notes.insert(0, f"That is in number {turn} of the step's {turns} micro-batches or calls.")
+    known = (run.steps.train_step(row["step"]) for run in runs)
+    train_step = next((step for step in known if step is not None), None)
     place = row["step"], row["name"], row["worker"], row["kind"]
-    return Divergence(
-        *place, column, a, b, (hint,) if hint else (), run.steps.train_step(row["step"])
-    )
+    return Divergence(*place, column, a, b, tuple(notes), train_step)

@@ -18,7 +18,7 @@ from tevent.analysis._survey import SURVEYED_COLUMNS, Signs, Survey
 from tevent.exceptions import TeventWarning
 from tevent.trials import Trial, _descriptions
 from tevent.trials._rows import NONFINITE_COUNTS, Rows
-from tevent.trials._run import Patterns, chooser
+from tevent.trials._run import Patterns, Run, chooser
 from tevent.trials.trial import run_of
 
 _ROW_FIELDS = ("step", "name", "worker", "kind", "mode", "mode_step", "numel", *NONFINITE_COUNTS)
@@ -44,7 +44,7 @@ class NonFinite:
         module: The layer that the tensor belongs to, or None.
         inputs_finite: Whether that layer's inputs were finite, masks aside. None if none was
             recorded before the tensor.
-        history: `(step, abs_max)` at up to 10 earlier records of the tensor, since the last seam.
+        history: `(global step, abs_max)` at up to 10 earlier records of it, since the last seam.
         notes: Sentences on where it came from, and on what the record leaves open.
         train_step: The training iterations that were complete when the step began. None in a run
             from before that was recorded.
@@ -94,14 +94,14 @@ class Examination:
     unsettled: tuple[str, ...] = ()
     """What was seen at the end of the record, and may or may not be a fault."""
 
-    def remarks(self) -> list[str]:
+    def remarks(self, run: Run) -> list[str]:
         remarks = list(self.unrecorded)
         if self.masks:
             remarks.append(
                 f"Not blamed: -inf that acts as a mask, in {_descriptions.some(self.masks)}."
             )
         if self.overflow_steps:
-            where = _descriptions.steps(self.overflow_steps)
+            where = run.steps_words(self.overflow_steps)
             remarks.append(f"Not blamed: gradients that overflowed and did no harm, at {where}.")
         return remarks
 
@@ -151,30 +151,32 @@ def examine(trial: Trial, ignore: Patterns = None) -> Examination:
 
         before = found.first.step if found.first else end
         found.unrecorded += tuple(
-            f"{made.tensor} held NaN or Inf at step {made.step}, at which it was not recorded."
+            f"{made.tensor} held NaN or Inf at {run.step_words(made.step)}, at which it was not "
+            "recorded."
             for made in captures.uncounted
             if start <= made.step < before and is_chosen(made.tensor or "")
         )
-        _note_last_skips(found, scaler_rows, before)
+        _note_last_skips(found, run, scaler_rows, before)
         if found.first:
             break
     return found
 
 
-def _note_last_skips(found: Examination, scaler_rows: Rows, before: float) -> None:
+def _note_last_skips(found: Examination, run: Run, scaler_rows: Rows, before: float) -> None:
     """Adds a sentence if the stretch ends in skipped updates that began before that step."""
     scaler = LossScaler()
     for step in scaler.read(scaler_rows):
         scaler.follow(step)
     if len(skips := scaler.skips) < PERSISTENT or skips[0] >= before:
         return
+    step = run.step_words(skips[0])
     if scaler.is_stuck():
-        began = f"That began at step {skips[0]}, whose non-finite gradients were not recorded."
+        began = f"That began at {step}, whose non-finite gradients were not recorded."
         found.unrecorded += (f"{STUCK.format(len(skips))} {began}",)
     else:
         found.unsettled += (
-            f"Not blamed: the loss scaler skipped its last {len(skips)} updates, from step "
-            f"{skips[0]} on. The record ends before it shows whether the scaler recovers.",
+            f"Not blamed: the loss scaler skipped its last {len(skips)} updates, from {step} "
+            "on. The record ends before it shows whether the scaler recovers.",
         )
 
 

@@ -24,13 +24,14 @@ class Suspect:
     """
 
     def __init__(self, survey: Survey, workers: dict[str, list[Row]], culprits: list[Row]) -> None:
-        self._survey, self._workers = survey, workers
+        self._survey, self._workers, self._words = survey, workers, survey.run.step_words
         self._culprits = culprits
         self._row = row = culprits[0]
         self._rows = workers[row["worker"]]
         self.before = list(itertools.takewhile(lambda other: other is not row, self._rows))
         layers = {_names.layer_of(r["name"]) for r in self._rows if r["kind"] in _names.LAYER_KINDS}
         self.module = _names.module_of(row["name"], row["kind"], filter(None, layers))
+        self.module = self.module or survey.run.layers().get(row["name"], [None])[0] or None
         self._inputs = self._inputs_of_call()
         self.inputs_finite: bool | None = None
         if row["kind"] == "input":
@@ -77,11 +78,13 @@ class Suspect:
             (first_step, first), (last_step, last) = self.history[0], self.history[-1]
             trend = "grew" if last > 2 * first else "fell" if last < first / 2 else "went"
             notes.append(
-                f"Its largest magnitude {trend} from {first:.3g} at step {first_step} "
-                f"to {last:.3g} at step {last_step}."
+                f"Its largest magnitude {trend} from {first:.3g} at {self._words(first_step)} "
+                f"to {last:.3g} at {self._words(last_step)}."
             )
         if self._last_seen is not None and self._last_seen < self._row["step"] - 1:
-            notes.append(f"It was last recorded at step {self._last_seen}, and not in between.")
+            notes.append(
+                f"It was last recorded at {self._words(self._last_seen)}, and not in between."
+            )
         return notes
 
     def origin(self) -> _Origin:
@@ -179,7 +182,7 @@ class Suspect:
         gradients = self._survey.flags[step - 1] & (GRADIENT | BAD_GRADIENT)
         if self._last_seen == step - 1 and gradients == GRADIENT:
             return "optimizer", [
-                f"It and the gradients were finite at step {step - 1}, so it arose in the "
-                "optimizer, or in other code that changed it between the steps."
+                f"It and the gradients were finite at {self._words(step - 1)}, so it arose in "
+                "the optimizer, or in other code that changed it between the steps."
             ]
         return "unknown", ["It was non-finite as the step began, so the cause lies before."]

@@ -27,7 +27,8 @@ def paired(both: Rows) -> tuple[Rows, Rows, Rows]:
     """Pairs the rows of one step, worker and name; by their turns where a name repeats.
 
     `both` has a column "side", which is 0 or 1. Returns it without superseded gradients, then the
-    left and the right rows of the pairs that can be compared.
+    left and the right rows of the pairs that can be compared. Their column "turn" counts a name's
+    rows within its step from 0, and "turns" says how many there are.
     """
     key = 2 * both.groups("step", "worker", "name")[0] + both["side"]
     rows = both.replacing({"key": key}).sorted(key, both["attempt"], both["seq"])
@@ -37,7 +38,17 @@ def paired(both: Rows) -> tuple[Rows, Rows, Rows]:
     turn = np.arange(len(rows)) - np.searchsorted(key, key)
     partner = np.searchsorted(key, key + 1) + turn
     is_paired = (rows["side"] == 0) & (partner < np.searchsorted(key, key + 2))
-    left, right = rows.take(is_paired), rows.take(partner[is_paired])
+    pairs = np.stack([np.flatnonzero(is_paired), partner[is_paired]])
+
+    # A micro-batch that only one run has goes uncompared, unless it alone holds NaN or Inf.
+    begin, end = np.searchsorted(key, key ^ 1), np.searchsorted(key, key ^ 1, "right")
+    spoilt = rows.nonfinite() > 0
+    surplus = np.flatnonzero(spoilt & (begin < end) & (turn >= end - begin) & ~spoilt[end - 1])
+    pairs = np.hstack([pairs, np.sort([surplus, end[surplus] - 1], axis=0)])
+    rows = rows.replacing(
+        {"turn": turn, "turns": np.searchsorted(key, key, "right") - np.searchsorted(key, key)}
+    )
+    left, right = map(rows.take, pairs)
 
     # Runs of different world sizes cut a tensor into shards that cannot be compared.
     same_part = (left["part"] == right["part"]) & (

@@ -127,8 +127,7 @@ class Driver:
     def _record(self, rule: Rule, verdicts: list[Verdict]) -> None:
         rule._ledger.record(verdicts)
         if verdicts and self.raises:
-            step = verdicts[0].firings[0].step
-            raise RuleEvaluationConditionMet(rule.rule_name, step, rule._ledger.ended)
+            raise rule._ledger.condition_met(verdicts[0])
 
 
 def has_own_invoke(rule: Rule) -> bool:

@@ -10,12 +10,13 @@ from tevent.rules._builtin.nonfinite import ExplodingTensor
 from tevent.rules.rule import Rule
 from tevent.trials import _descriptions
 from tevent.trials._descriptions import counted
-from tevent.trials._run import FAILED, STALLED, Firing
+from tevent.trials._run import FAILED, STALLED, Firing, Run
 
 HEALTHY, FIRED, UNCHECKED = "healthy", "fired", "unchecked"
 EXIT_CODES = {FIRED: 1, FAILED: 1, UNCHECKED: 2, HEALTHY: 0}
 """The verdicts. Where several apply, the first counts."""
 WORDS = {FIRED: "FIRED", FAILED: "JOB FAILED", UNCHECKED: "not checked", HEALTHY: "healthy"}
+_MOST_LISTED = 5
 
 
 def verdict_of(rule: Rule) -> str:
@@ -46,6 +47,10 @@ class Judgement:
     examination: Examination = field(default_factory=Examination)
     lost: list[str] = field(default_factory=list)
     """A sentence for each thing that was dropped, is missing or cannot be read."""
+    not_recorded: list[str] = field(default_factory=list)
+    """What the hooks said that they could not record. The verdict is on the rest, and says so."""
+    run: Run | None = None
+    """What words the steps. None if the run could not be opened."""
     error: str | None = None
     """What kept the run from being read to its end."""
 
@@ -110,10 +115,15 @@ class Judgement:
         return gaps
 
     def limits(self, with_rules: bool = True) -> list[str]:
-        """The gaps, the seams, and what the search for NaN and Inf could not settle."""
+        """The gaps, what was not recorded, the seams, and what the search for NaN and Inf could
+        not settle."""
         limits = self.gaps(with_rules)
-        if seams := self.facts.get("seams"):
-            limits.append(f"No rule judges across the seam {_descriptions.seams(seams)}.")
+        limits += [f"Gap in the record: {gap}" for gap in self.not_recorded[:_MOST_LISTED]]
+        if rest := self.not_recorded[_MOST_LISTED:]:
+            limits.append(f"Trial.gaps lists {len(rest):,} more.")
+        if self.run and (seams := self.facts.get("seams")):
+            where = f"{self.run.steps_words(seams)}, where a restart was not told its step"
+            limits.append(f"No rule judges across the seam at {where}.")
         return [*limits, *self.examination.unsettled]
 
     def nothing_to_blame(self) -> str:
@@ -123,15 +133,18 @@ class Judgement:
 
     def remarks(self) -> list[str]:
         """Sentences on the limits of the search for NaN and Inf."""
-        remarks = self.examination.remarks()
+        if self.run is None:
+            return []
+        remarks = self.examination.remarks(self.run)
         if rows := self.examination.uncounted_rows:
             remarks.append(
                 f"ExplodingTensor goes by the reductions of {counted(rows, 'imported row')}, "
                 "for want of counts of NaN and Inf."
             )
         if self.unwatched_step is not None and not self.examination.first:
+            step = self.run.step_words(self.unwatched_step).removeprefix("step ")
             remarks.append(
-                f"No loss or tensor is recorded at the job's last step, {self.unwatched_step}, "
+                f"No loss or tensor is recorded at the job's last step, {step}, "
                 "so a NaN since the last record may not show."
             )
         return remarks
@@ -143,6 +156,8 @@ class Judgement:
             return said
         if self.verdict == HEALTHY and self._ended_badly:
             said = "no rule fired"
+        elif self.verdict == HEALTHY and self.not_recorded:
+            said = "no fault in what was recorded"
         parts = [facts["status"] + (f" with {facts['error']}" if facts["error"] else "")]
         if facts["attempts"] > 1:
             parts.append(counted(facts["attempts"], "attempt"))
@@ -158,4 +173,6 @@ class Judgement:
         parts.append(f"{judged} of {counted(len(self.rules), 'rule')} judged")
         if self.lost:
             parts.append("some rows lost")
+        if self.not_recorded:
+            parts.append(f"{counted(len(self.not_recorded), 'gap')} in the record")
         return f"{said} ({', '.join(parts)})"

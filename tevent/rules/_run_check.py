@@ -10,11 +10,12 @@ import numpy as np
 from tevent.analysis._loss_scaler import PERSISTENT
 from tevent.analysis._nonfinite import examine
 from tevent.analysis._refreshing import no_refresh
+from tevent.config._modes import ModeKeys
 from tevent.config._naming import is_loss
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.nonfinite import ExplodingTensor
-from tevent.rules._builtin.selection import EVERYTHING
+from tevent.rules._builtin.selection import EVERYTHING, RELU_OUTPUTS, SQUASHED_INPUTS
 from tevent.rules._driver import Driver
 from tevent.rules._judgement import Judgement
 from tevent.rules._specs import rule_from
@@ -23,17 +24,18 @@ from tevent.trials import Trial
 from tevent.trials._overview import run_facts
 from tevent.trials._rows import Mask, Rows
 from tevent.trials._run import RUNNING, Firing, Patterns, chooser
-from tevent.trials._tensor import GLOBAL
 from tevent.trials.trial import run_of
 
+_ANY_RELU = RELU_OUTPUTS.or_named(r"(?i)relu\d*_output")
+_ANY_SQUASHER = SQUASHED_INPUTS.or_named(r"(?i)(tanh|sigmoid)\d*_input")
 DEFAULT_RULES = (
     "ExplodingTensor:allow_overflow=true",
     "LossSpike",
     "DivergingLoss",
     "GradientSpike",
     "VanishingGradient:relative_threshold=1e-5",
-    r"DeadRelu:tensor_regex=(?i)relu\d*_output,threshold_layer=95",
-    r"SaturatedActivation:tensor_regex=(?i)(tanh|sigmoid)\d*_input,threshold_inactivity=50",
+    {"name": "DeadRelu", "tensor_regex": _ANY_RELU, "threshold_layer": 95},
+    {"name": "SaturatedActivation", "tensor_regex": _ANY_SQUASHER, "threshold_inactivity": 50},
     "ReplicaMismatch",
     "StalledTrainingRule:threshold=21600",
 )
@@ -68,7 +70,7 @@ class RunCheck(Driver):
         trial.dynamic_refresh = False
         rules = [rule_from(spec, trial) for spec in specs]
         super().__init__(trial, rules, waits=follows, on_error=_note_failure)
-        self._found, self._last_telling_step = Judgement(rules), -1
+        self._found, self._last_telling_step = Judgement(rules, run=run_of(trial)), -1
         self._coverage: dict[int, _Coverage] = {}
         for rule in rules:
             rule._actions._add(list(actions))
@@ -119,6 +121,7 @@ class RunCheck(Driver):
         try:
             found.facts = run_facts(run, self.trial.name)
             del found.facts["firings"]
+            found.not_recorded = run.gaps()
             if found.is_general:
                 found.stored, found.examination = run.firings(), examine(self.trial, ignore)
             found.lost = run.lost_rows(thorough=True)
@@ -161,16 +164,17 @@ def _unwatched(trial: Trial, first: int, last: int) -> str | None:
     end = run.last_step()
     first = max([first, *(seam for seam in run.seams() if seam <= end)])
     if last < first:
-        return f"none of its tensors was saved since the seam at step {first}"
+        return f"none of its tensors was saved since the seam at {run.step_words(first)}"
     after = end - last
     mode, mode_step = trial.mode_modestep(last)
-    if mode not in (None, GLOBAL):  # a long evaluation at the end has no gradients to miss
-        ends = (w.mode_steps.get(mode.name, -1) for w in run.current_writers() if mode)
+    if mode is ModeKeys.TRAIN:  # a long evaluation at the end has no gradients to miss
+        ends = (w.mode_steps.get(mode.name, -1) for w in run.current_writers())
         after = min(after, max(ends, default=-1) - (mode_step or 0))
     if after <= last - first + 1:
         return None
-    saved = f"only at step {last}" if first == last else f"only from step {first} to {last}"
-    return f"it had tensors to judge {saved}, and the job went on to step {end}; save more steps"
+    since, until, went = map(run.step_words, (first, last, end))
+    saved = f"at {since}" if first == last else f"from {since} to {until.removeprefix('step ')}"
+    return f"it had tensors to judge only {saved}, and the job went on to {went}; save more steps"
 
 
 class _Coverage:
@@ -211,8 +215,8 @@ class _Coverage:
         for (code, _), since in self._spoilt.items():
             # A loss scaler's overflow may happen to fall on the last steps.
             if since == first or run.last_step() - since + 1 >= PERSISTENT:
-                name = run.source.names[code]
-                return f"{name} holds NaN or Inf from step {since} on, which it cannot judge"
+                name, step = run.source.names[code], run.step_words(since)
+                return f"{name} holds NaN or Inf from {step} on, which it cannot judge"
         return _unwatched(trial, first, last)
 
 

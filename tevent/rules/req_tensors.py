@@ -142,11 +142,13 @@ class RequiredTensors:
 
     def _refuse_seams(self, step: int) -> None:
         """Raises if a seam lies between `step` and a step that is required of the base trial."""
-        for seam in run_of(self.base_trial).seams():
+        run = run_of(self.base_trial)
+        for seam in run.seams():
             for other in self._all_steps(self.base_trial):
                 if (other < seam) != (step < seam):
                     absence = StepUnavailable(other, ModeKeys.GLOBAL)
-                    absence.args = (f"step {other} lies across the seam at step {seam}",)
+                    where = f"across the seam at {run.step_words(seam)}"
+                    absence.args = (f"{run.step_words(other)} lies {where}",)
                     raise absence
 
 

@@ -112,7 +112,7 @@ class Rule(ABC):
         await_step(self._bound_trial(), step)
         if verdicts := self._verdicts_at(step, wait=True):
             self._ledger.record(verdicts)
-            raise RuleEvaluationConditionMet(self.rule_name, step, self._ledger.ended)
+            raise self._ledger.condition_met(verdicts[0])
 
     def _bind_trial(self, trial: Trial | None) -> None:
         """Forgets all earlier findings, and begins on this trial."""
@@ -258,7 +258,7 @@ class Ledger:
         before, actions = len(self.kept), self.rule._actions
         are_kept, warning = list(map(self._add, verdicts)), None
         try:
-            if self.stores:
+            if self.stores and isinstance(self.rule.base_trial, Trial):
                 run_of(self.rule.base_trial).store_firings(self.kept[before:])
         except OSError as error:
             if "unstored" not in self.rule.report.get("Details", ()):
@@ -273,6 +273,11 @@ class Ledger:
             self._detail("failed_actions", dict(actions._failed))
         if warning:  # last, since a filter may make the warning an error
             warnings.warn(warning, TeventWarning, stacklevel=2)
+
+    def condition_met(self, verdict: Verdict) -> RuleEvaluationConditionMet:
+        """The exception for a verdict that has been recorded."""
+        first, name = verdict.firings[0], self.rule.rule_name
+        return RuleEvaluationConditionMet(name, first.step, self.ended, first.train_step)
 
     def _add(self, verdict: Verdict) -> bool:
         """Counts a verdict, and returns whether its firings are kept."""

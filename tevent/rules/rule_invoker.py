@@ -6,9 +6,16 @@ import contextlib
 import itertools
 import math
 import warnings
+from typing import Any
 
 from tevent.config._modes import ModeKeys
-from tevent.exceptions import InsufficientInformationForRuleInvocation, NoMoreData, TeventWarning
+from tevent.exceptions import (
+    InsufficientInformationForRuleInvocation,
+    NoMoreData,
+    NoMoreProfilerData,
+    SMDebugTypeError,
+    TeventWarning,
+)
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._driver import ABSENCES, Driver, call_own_invoke, has_own_invoke, keep_polling
 from tevent.rules.rule import Rule
@@ -20,7 +27,7 @@ __all__ = ["invoke_rule"]
 
 
 def invoke_rule(
-    rule_obj: Rule,
+    rule_obj: Any,
     start_step: int | None = 0,
     end_step: int | None = None,
     raise_eval_cond: bool = False,
@@ -30,7 +37,7 @@ def invoke_rule(
     Firings are stored with the run, set off the rule's actions, and count in `rule_obj.report`.
 
     Args:
-        rule_obj: A rule that was built with a trial.
+        rule_obj: A rule that was built with a trial, or any object with a method `invoke(step)`.
         start_step: The first global step to judge.
         end_step: The global step to stop before. None goes on until the run ends.
         raise_eval_cond: Whether to raise at the first firing.
@@ -48,12 +55,33 @@ def invoke_rule(
         0
     """
     start, end = start_step or 0, math.inf if end_step is None else end_step
-    run = run_of(rule_obj.base_trial) if isinstance(rule_obj.base_trial, Trial) else None
-    with run.patience() if run and run.status == RUNNING else contextlib.nullcontext():
-        if has_own_invoke(rule_obj):
-            _invoke_at_every_step(rule_obj, start, end, raise_eval_cond)
+    if isinstance(rule_obj, type) or not callable(getattr(rule_obj, "invoke", None)):
+        raise SMDebugTypeError(f"a rule is an object with a method invoke(step), not {rule_obj!r}")
+    rule = rule_obj if hasattr(rule_obj, "_ledger") else _Foreign(rule_obj)
+    run = run_of(rule.base_trial) if isinstance(rule.base_trial, Trial) else None
+    patience = run.patience() if run and run.status == RUNNING else contextlib.nullcontext()
+    with patience, contextlib.suppress(NoMoreProfilerData):
+        if has_own_invoke(rule):
+            _invoke_at_every_step(rule, start, end, raise_eval_cond)
         elif start < end:
-            _judge_saved_steps(rule_obj, start, end, raise_eval_cond)
+            _judge_saved_steps(rule, start, end, raise_eval_cond)
+
+
+class _Foreign(Rule):
+    """Stands for an object that has `invoke` and was not built as a `Rule`."""
+
+    def __init__(self, rule: Any) -> None:
+        if getattr(rule.invoke, "__func__", None) is Rule.invoke:
+            raise SMDebugTypeError(f"{type(rule).__name__}.__init__ must call Rule.__init__")
+        trial = getattr(rule, "base_trial", None)
+        super().__init__(trial if isinstance(trial, Trial) else None)
+        self.rule_name = str(getattr(rule, "rule_name", type(rule).__name__))
+        self._rule = rule
+
+    def invoke(self, step: int) -> None:
+        self._rule.invoke(step)
+
+    invoke_at_step = invoke
 
 
 def _judge_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None:
@@ -81,3 +109,6 @@ def _invoke_at_every_step(rule: Rule, start: int, end: float, raises: bool) -> N
             raise met
         if met and met.end_of_rule:
             return
+    if rule._ledger.skipped_steps and not (rule._ledger.checked_steps or rule._ledger.firing_steps):
+        lack = InsufficientInformationForRuleInvocation(rule.rule_name, rule._ledger.skip_cause)
+        warnings.warn(str(lack), TeventWarning, stacklevel=3)

@@ -27,6 +27,7 @@ from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
 from tevent.config._patterns import checked_patterns
 from tevent.exceptions import RunNotFound
+from tevent.trials import _descriptions
 from tevent.trials._index import Index, LayerIndex, NameIndex, Positions, StepIndex
 from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
@@ -185,7 +186,21 @@ class Run:
 
     def step_words(self, step: int) -> str:
         """`step 12`, or `train step 12 (global step 30)` where the two differ."""
-        return step_words(step, self.steps.train_step(step))
+        train_step = self.steps.train_step(step)
+        return self.steps_words([step]) if train_step is None else step_words(step, train_step)
+
+    def steps_words(self, steps: Sequence[int]) -> str:
+        """As `step_words`, for the first few of several steps. Unsaved ones have no train step."""
+        listed, trained = _descriptions.steps(steps), self.steps.train_steps(np.array(steps))
+        if not self.steps.has_train_steps or trained.tolist() == list(steps):
+            return listed
+        if (trained < 0).any():
+            return f"global {listed}" if self._counts_differ() else listed
+        return f"train {_descriptions.steps(trained.tolist())} (global {listed})"
+
+    def _counts_differ(self) -> bool:
+        saved = self.saved_steps()
+        return bool((self.steps.train_steps(saved) != saved).any())
 
     def are_complete(self, steps: Integers) -> Mask:
         """Whether every worker has ended each of these steps."""

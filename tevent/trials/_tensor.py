@@ -174,10 +174,12 @@ class Tensor:
             >>> trial.tensor("weight").values()[4].tolist()
             [4.0, -8.0]
         """
+        return {step: self._value(step, mode, worker) for step in self._ended(mode, worker)}
+
+    def _ended(self, mode: ModeKeys, worker: str | None) -> list[int]:
         check_worker(self._run.refresh(), worker)
         steps, global_steps = self._run.positions(self.name).steps(checked_mode(mode), worker)
-        complete = steps[self._run.are_complete(global_steps)]
-        return {step: self._value(step, mode, worker) for step in complete.tolist()}
+        return list(steps[self._run.are_complete(global_steps)].tolist())
 
     def shape(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -204,6 +206,21 @@ class Tensor:
         if row["shape"] == [-1]:  # imported from smdebug, which did not save it
             raise ShapeUnavailableForStep(self.name, step_num, mode)
         return tuple(row["shape"])
+
+    def shapes(
+        self, mode: ModeKeys = GLOBAL, worker: str | None = None
+    ) -> dict[int, tuple[int, ...]]:
+        """`shape` at every step that has ended, by step.
+
+        Args:
+            mode: The mode whose steps are read.
+            worker: For a distributed tensor, the worker whose shard's shapes are wanted.
+
+        Example:
+            >>> trial.tensor("weight").shapes()
+            {0: (2,), 2: (2,), 4: (2,)}
+        """
+        return {step: self.shape(step, mode, worker) for step in self._ended(mode, worker)}
 
     def reduction_value(
         self,

@@ -39,6 +39,7 @@ from tevent.trials._polling import Patience, wait_for_run
 from tevent.trials._reductions import stored_name
 from tevent.trials._run import Patterns, Run, StepState, Subset, chooser
 from tevent.trials._series import Statistics, counts_train_steps, statistics
+from tevent.trials._smdebug_api import SmdebugMembers, also_by_bucket, s3_url
 from tevent.trials._tensor import GLOBAL, Tensor, check_worker
 
 Texts = str | Iterable[str] | None
@@ -57,6 +58,27 @@ def _among(numbers: NDArray[np.int64], steps: int | Iterable[int]) -> NDArray[np
     return np.array([number in wanted for number in numbers.tolist()], bool)
 
 
+def _trimmed(path: Location) -> Location:
+    """Without the spaces that pasting leaves, unless a folder really has that name."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or os.path.isdir(os.path.expanduser(text)):
+        return path
+    return text.strip() or path
+
+
+def _bounds(range_steps: Any) -> tuple[float, float]:
+    """The first and the last step of a half-open range."""
+    try:
+        begin, end = range_steps or (None, None)
+        first, last = (begin or 0) + 0, math.inf if end is None else end - 1
+    except (TypeError, ValueError):
+        pair = "a pair (begin, end) of steps or None"
+        raise SMDebugTypeError(f"range_steps is {pair}, not {range_steps!r}") from None
+    if last + 1 < max(first, 0):
+        raise SMDebugValueError(f"range_steps ends before it begins: {range_steps!r}")
+    return first, last
+
+
 def _name_hint(wanted: str, names: list[str]) -> str:
     """A name is more often given without its prefix, such as `scalar/`, than misspelt."""
     if longer := [name for name in names if name.casefold().endswith(wanted.casefold())]:
@@ -64,7 +86,7 @@ def _name_hint(wanted: str, names: list[str]) -> str:
     return did_you_mean(wanted, names)
 
 
-class Trial:
+class Trial(SmdebugMembers):
     """A run, opened for reading. `create_trial` is the usual way to get one.
 
     Queries pick up new data by themselves until the run has finished. Step numbers are those of
@@ -73,7 +95,7 @@ class Trial:
 
     Args:
         name: What messages call the run. None takes the folder's name.
-        dirname: The run's folder: a path or an fsspec URL.
+        dirname: The run's folder: a path or an fsspec URL. Spaces around it are dropped.
         range_steps: A half-open range of global steps, outside which nothing is seen.
         parallel: smdebug's, and without effect, as are the next three.
         check: Without effect.
@@ -81,6 +103,9 @@ class Trial:
         cache: Without effect.
         storage_options: Passed to fsspec.
         timeout: How many seconds to wait for a run to appear. None waits for good.
+        bucket_name: With `prefix_name`, it stands for `dirname`. smdebug's
+            `S3Trial(name, bucket_name, prefix_name, range_steps)` takes them by position too.
+        prefix_name: The run's folder in that bucket.
 
     Attributes:
         name: The name.
@@ -105,10 +130,11 @@ class Trial:
         'finished'
     """
 
+    @also_by_bucket
     def __init__(
         self,
         name: str | None,
-        dirname: Location,
+        dirname: Location | None = None,
         range_steps: tuple[int | None, int | None] | None = None,
         parallel: bool = True,
         check: bool = False,
@@ -117,10 +143,15 @@ class Trial:
         *,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = 10.0,
+        bucket_name: str | None = None,
+        prefix_name: str | None = None,
     ) -> None:
+        if dirname is None or bucket_name is not None or prefix_name is not None:
+            buckets = [given for given in (dirname, bucket_name) if given is not None]
+            dirname = s3_url(buckets[0] if len(buckets) == 1 else None, prefix_name)
+        dirname = _trimmed(dirname)
         folder = RunFolder(dirname, storage_options)
-        begin, end = range_steps or (None, None)
-        reader = RunReader(folder, (begin or 0, math.inf if end is None else end - 1))
+        reader = RunReader(folder, _bounds(range_steps))
         with folder.patience(timeout):
             wait_for_run(reader, timeout)
         options = {"range_steps": range_steps, "storage_options": storage_options}
@@ -281,6 +312,11 @@ class Trial:
             >>> trial.tensor_names(step=1)
             ['scalar/loss']
         """
+        if not isinstance(show_prefixed_tensors, bool | None):
+            ignored = (
+                f"tensor_names ignores {show_prefixed_tensors!r}; give step= or regex= by name"
+            )
+            warnings.warn(ignored, TeventWarning, stacklevel=2)
         run, mode = self._run.refresh(), checked_mode(mode)
         if step is None and mode is GLOBAL:
             return self._of_layers(
@@ -293,6 +329,8 @@ class Trial:
             pieces = run.scan(["name"], steps=(0, -1) if saved is None else (saved, saved))
         names = {name for rows in pieces for name in rows.distinct("name")}
         return self._of_layers(self._matching(names, regex, collection), layer, layer_type)
+
+    tensors = tensor_names  # as the sample rule of smdebug's manual calls it
 
     def _of_layers(self, names: list[str], layer: Texts, layer_type: Texts) -> list[str]:
         for at, (argument, given) in enumerate([("layer", layer), ("layer_type", layer_type)]):
@@ -461,37 +499,51 @@ class Trial:
     def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
         """The values saved at a step as `model_input`, or as `model_input_0` and so on.
 
+        Failing those, they are the values of the collection `inputs`.
+
         Args:
             step: The step.
             mode: The mode that counts it.
         """
-        return self._values_named("model_input", step, mode)
+        return self._values_named("model_input", self._run.collections().get("inputs"), step, mode)
 
     def labels(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
         """The values saved at a step as `labels`, or as `labels_0` and so on.
 
+        Failing those, they are all that have `label` in their names.
+
         Args:
             step: The step.
             mode: The mode that counts it.
         """
-        return self._values_named("labels", step, mode)
+        return self._values_named("labels", Collection("labels", "label"), step, mode)
 
     def predictions(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
         """The values saved at a step as `predictions`, or as `predictions_0` and so on.
 
+        Failing those, they are all that have `prediction` in their names.
+
         Args:
             step: The step.
             mode: The mode that counts it.
         """
-        return self._values_named("predictions", step, mode)
+        return self._values_named(
+            "predictions", Collection("predictions", "prediction"), step, mode
+        )
 
-    def _values_named(self, stem: str, step: int, mode: ModeKeys) -> list[NDArray[Any]]:
+    def _values_named(
+        self, stem: str, others: Collection | None, step: int, mode: ModeKeys
+    ) -> list[NDArray[Any]]:
         names = self.tensor_names(step=step, mode=mode, regex=rf"^{stem}(_\d+)?$")
+        if not names and others is not None:
+            names = self.tensor_names(step=step, mode=mode, collection=others)
         return [self.tensor(name).value(step, mode) for name in sorted(names, key=len)]
 
     # Steps
 
-    def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
+    def steps(
+        self, mode: ModeKeys | None = GLOBAL, show_incomplete_steps: bool = False
+    ) -> list[int]:
         """The steps at which anything was saved, in order.
 
         Args:
@@ -502,7 +554,7 @@ class Trial:
             >>> trial.steps(), trial.steps(tevent.modes.EVAL)
             ([0, 1, 2, 3, 4], [0])
         """
-        run, mode = self._run.refresh(), checked_mode(mode)
+        run, mode = self._run.refresh(), checked_mode(GLOBAL if mode is None else mode)
         steps = run.steps.of_mode(mode)[0] if show_incomplete_steps else run.complete_steps(mode)
         return list(np.unique(steps).tolist())
 

@@ -14,7 +14,7 @@ import numpy as np
 from tevent.config._spelling import quoted
 from tevent.config._validators import Names, Patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.rules._builtin.selection import Role, Selection
+from tevent.rules._builtin.selection import ByClass, Role, Selection
 from tevent.rules.rule import Rule, Verdict
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
@@ -46,6 +46,12 @@ def _spelt(value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(_spelt, value))
     return str(run_of(value).url if isinstance(value, Trial) else getattr(value, "name", value))
+
+
+def _by_class(value: object) -> list[ByClass]:
+    """The default pattern that this is, or that a copy of a rule holds in a list; else nothing."""
+    items = value if isinstance(value, list) else [value]
+    return items if all(isinstance(item, ByClass) for item in items) else []
 
 
 @dataclass_transform()
@@ -92,6 +98,8 @@ class BuiltIn(Rule):
                 is_none = given is None or (isinstance(given, str) and given == "None")
                 if is_none and self.__dataclass_fields__[key].default is None:
                     setattr(self, key, None)
+                elif by_class := _by_class(given):  # spelt out, it would choose by name
+                    setattr(self, key, by_class)
                 else:
                     setattr(self, key, validate(given, f"{name}'s {key}"))
                     spelt.append(f"{key}={_spelt(getattr(self, key))}")
@@ -157,6 +165,9 @@ class BuiltIn(Rule):
     ) -> Selection:
         return Selection(self.base_trial, role, collections or (), patterns or (), self._NEEDS)
 
+    def _step_words(self, step: int) -> str:
+        return run_of(self.base_trial).step_words(step)
+
     def _value(self, rows: Rows, at: int) -> Column | None:
         """A row's values. If they were not kept, the rule will say that it could not settle it."""
         if (value := rows.value(at)) is None:
@@ -211,7 +222,10 @@ class BuiltIn(Rule):
 
     def _is_customised(self) -> bool:
         """Whether a user's subclass must be called step by step."""
-        return type(self).invoke_at_step is not BuiltIn.invoke_at_step
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(BuiltIn, name)
+            for name in ("invoke_at_step", "set_required_tensors")
+        )
 
     def _verdicts_at(self, step: int, wait: bool) -> list[Verdict]:
         return super()._verdicts_at(step, wait) if self._is_customised() else self._verdicts([step])
@@ -264,7 +278,7 @@ class BuiltIn(Rule):
         if self._chosen.left_out:
             return self._chosen.imported_lack()
         if self._seam and self._seam[1] == self._judged and not self._ledger.firing_steps:
-            return f"it could judge nothing since the seam at step {self._seam[0]}"
+            return f"it could judge nothing since the seam at {self._step_words(self._seam[0])}"
         return self._without_values()
 
     def _without_values(self) -> str | None:

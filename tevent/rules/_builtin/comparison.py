@@ -199,13 +199,13 @@ class SimilarAcrossRuns(BuiltIn):
         """How many rows had no counterpart in another run."""
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).latest()
+        rows = self._chosen(rows).unreplaced()
         for other in self.other_trials if len(rows) else ():
             self._compare(rows, other)
 
     def _compare(self, rows: Rows, other: Trial) -> None:
         theirs = run_of(other).refresh(force=True).rows_at(np.unique(rows["step"]).tolist())
-        theirs = theirs.take(theirs["counted"])
+        theirs = theirs.take(theirs["counted"]).unreplaced()
         places = {key: at for at, key in enumerate(_identities(theirs))}
         found = np.array([places.get(key, -1) for key in _identities(rows)], np.int64)
         self._unmatched += int((found < 0).sum())
@@ -237,10 +237,10 @@ class SimilarAcrossRuns(BuiltIn):
         return f"{self._unmatched} rows have no counterpart to compare" if self._unmatched else None
 
 
-def _identities(rows: Rows) -> Sequence[tuple[int, str, str]]:
-    keys, labels = rows.tuples("step", "worker", "name"), rows.source.labels
+def _identities(rows: Rows) -> Sequence[tuple[int, str, str, int]]:
+    keys, labels = rows.tuples("step", "worker", "name", "turn"), rows.source.labels
     workers, names = labels["worker"].texts, labels["name"].texts
-    return [(step, workers[worker], names[name]) for step, worker, name in keys]
+    return [(step, workers[worker], names[name], turn) for step, worker, name, turn in keys]
 
 
 class ReplicaMismatch(Selective):

@@ -105,8 +105,8 @@ class _OnClasses(BuiltIn):
         if predicted is not None:
             if len(predicted) != len(labels):
                 raise SMDebugValueError(
-                    f"at step {batch.step}, {batch.labels_name} has {len(labels)} labels but "
-                    f"{batch.predictions_name} has {len(predicted)} predictions"
+                    f"at {self._step_words(batch.step)}, {batch.labels_name} has {len(labels)} "
+                    f"labels but {batch.predictions_name} has {len(predicted)} predictions"
                 )
             confused = self._tallies[batch.mode, batch.worker].confused
             pairs = zip(labels[counted].tolist(), predicted[counted].tolist(), strict=True)
@@ -228,8 +228,8 @@ class Confusion(_OnClasses):
     def _judge_batch(self, batch: _Batch, labels: Column) -> None:
         if self.category_no and labels.max(initial=0) >= self.category_no:
             raise SMDebugValueError(
-                f"{batch.labels_name} holds the class {labels.max()} at step {batch.step}, but "
-                f"category_no is {self.category_no}"
+                f"{batch.labels_name} holds the class {labels.max()} at "
+                f"{self._step_words(batch.step)}, but category_no is {self.category_no}"
             )
         if batch.predictions_name:
             self._last[batch.mode, batch.worker] = batch

@@ -12,8 +12,9 @@ import numpy as np
 from tevent.config import _naming
 from tevent.config._validators import Count, Magnitude
 from tevent.rules._builtin.base import Selective
+from tevent.rules._builtin.loss_series import Summaries
 from tevent.rules._builtin.selection import LOSSES
-from tevent.trials._rows import Column, Rows
+from tevent.trials._rows import TRAIN, Column, Rows
 
 _VALIDATION = re.compile(r"\b(val|valid|validation|eval|test)\b")
 _RIVAL = re.compile(
@@ -134,13 +135,15 @@ class DivergingLoss(Selective):
         """The last step at which each loss fired, so that the end does not repeat it."""
 
     def _begin(self) -> None:
+        self._summaries = Summaries()
         self._curves: dict[str, dict[str, _Curve]] = defaultdict(lambda: defaultdict(_Curve))
         """By worker and name. Of a loss that repeats within a step, the least value counts."""
         self._greatest: dict[tuple[str, str], _Curve] = defaultdict(_Curve)
         """The greatest of a step's repeats, since a GAN's two sides often share one criterion."""
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).training()
+        rows = self._chosen(rows)
+        rows = rows.take((rows["mode"] <= TRAIN) | self._summaries.mask(rows))
         if self._chosen.role:  # a validation loss that the user chose is judged
             rows = rows.take(~rows.where(_is_validation))
         rows = rows.take(rows.nonfinite() == 0)
@@ -182,7 +185,7 @@ class DivergingLoss(Selective):
             since, value, limit = curve.starts[rises[0] + 1], curve.levels[-1], limits[rises[0]]
             words = (
                 f"rose from {curve.lowest:.4g} to {value:.4g}, and has been over {limit:.4g} "
-                f"since step {since}"
+                f"since {self._step_words(since)}"
             )
             self._fire(curve.last_step, name, worker, (value, limit, words))
 

@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tevent.config._validators import Count, Magnitude, Patterns, Whole
-from tevent.rules._builtin.loss_series import Loss, OnLosses, pooled
-from tevent.trials._rows import EVAL
-
-_VALIDATION = "val|valid|validation|eval|test"
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({_VALIDATION}|train|training)(?![a-z])")
-
-
-@functools.lru_cache(maxsize=4096)
-def _stem_and_split(name: str) -> tuple[str, bool | None]:
-    """A loss's name without words such as `val` and `train`, and whether those words make it a
-    validation loss (None if it has none). `val_loss`, `train/loss` and `loss` share one stem."""
-    lower = name.lower().removeprefix("scalar/")
-    words = _SPLIT_WORD.findall(lower)
-    validates = any(not word.startswith("train") for word in words) if words else None
-    return re.sub(r"[\W_]", "", _SPLIT_WORD.sub("", lower)), validates
+from tevent.rules._builtin.loss_series import Loss, OnLosses, Summaries, pooled, stem_and_split
+from tevent.trials._rows import EVAL, TRAIN, Rows
 
 
 def _validates(loss: Loss) -> bool:
-    by_name = _stem_and_split(loss.name)[1]
+    by_name = stem_and_split(loss.name)[1]
     return loss.mode == EVAL if by_name is None else by_name
 
 
 def _stem(loss: Loss) -> str:
-    return _stem_and_split(loss.name)[0]
+    return stem_and_split(loss.name)[0]
 
 
 @dataclass
@@ -85,6 +70,14 @@ class _ByEpoch(OnLosses):
     def _begin(self) -> None:
         super()._begin()
         self._epochs: dict[str, _Epoch] = defaultdict(_Epoch)
+        self._summaries = Summaries()
+        self._summed_up: set[tuple[int, str]] = set()
+
+    def _judge(self, rows: Rows) -> None:
+        chosen = self._chosen(rows)
+        summaries = chosen.take(self._summaries.mask(chosen)).tuples("step", "name")
+        self._summed_up.update((step, rows.source.names[name]) for step, name in summaries)
+        super()._judge(rows)
 
     @abstractmethod
     def _judge_epoch(self, epoch: _Epoch) -> None: ...
@@ -93,6 +86,10 @@ class _ByEpoch(OnLosses):
         """Sees each training loss as it comes."""
 
     def _judge_losses(self, losses: Iterable[Loss]) -> None:
+        losses = (
+            loss._replace(mode=TRAIN) if (loss.step, loss.name) in self._summed_up else loss
+            for loss in losses
+        )
         for loss in sorted(losses, key=lambda loss: (loss.step, _validates(loss))):
             if loss.mode > EVAL:
                 continue
@@ -162,7 +159,7 @@ class Overfit(_ByEpoch):
             )
         return (
             f"no validation loss follows a finite training loss from step {self.start_step} on; "
-            'save "losses" in both modes, with hook.set_mode(modes.TRAIN) and modes.EVAL'
+            'save "losses" at steps of both modes, TRAIN and EVAL, which set_mode can name'
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Hashable
 
@@ -11,21 +12,56 @@ import numpy as np
 from tevent.config._validators import Count, Magnitude, Names, Number, Patterns, Percent
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import BuiltIn
-from tevent.rules._builtin.selection import LOSSES, WEIGHT_GRADIENTS
-from tevent.trials._rows import Column, Mask, Rows
+from tevent.rules._builtin.selection import (
+    LOSSES,
+    RELU_INPUTS,
+    RELU_OUTPUTS,
+    SQUASHED_INPUTS,
+    WEIGHT_GRADIENTS,
+    Selection,
+)
+from tevent.trials._rows import Column, Rows
 
 _LEAST_SAMPLES = 16
 _NORMAL_RANGE = 3.29  # from the 5th to the 95th percentile, in deviations
 _FLAT = 1e-3
+_CALL = "step", "worker", "name", "call"
 
 
-def _count_by_unit(marked: Mask) -> tuple[Column, int]:
-    """How often each unit is marked, and out of how many samples. A unit is a channel (axis 1) in
-    four or more dimensions, and else an index of the last axis."""
-    marked = np.atleast_2d(marked)
-    unit_axis = 1 if marked.ndim >= 4 else marked.ndim - 1
-    counts = marked.sum(tuple(axis for axis in range(marked.ndim) if axis != unit_axis))
-    return counts, marked.size // len(counts)
+class _Calls:
+    """Each call of the selected layers in a forward pass, pooled over the step's micro-batches.
+
+    A layer that the model calls twice, as a block does its one ReLU, so has two `rows` in a step.
+    """
+
+    def __init__(self, selection: Selection, rows: Rows) -> None:
+        parts = selection(rows).unreplaced()
+        calls = np.ones(len(parts), np.int64)
+        if parts["turn"].any():
+            # Each tensor of a batch is saved a whole number of times in each micro-batch.
+            batches = rows.take(rows.of_kind("input", "output", "loss"))
+            group, last = batches.groups("step", "worker", "name")
+            counts: dict[Hashable, int] = defaultdict(int)
+            keys = batches.take(last).tuples("step", "worker")
+            for key, count in zip(keys, np.bincount(group).tolist(), strict=True):
+                counts[key] = math.gcd(counts[key], count)
+            micro_batches = [counts[key] or 1 for key in parts.tuples("step", "worker")]
+            group = parts.groups("step", "worker", "name")[0]
+            calls = np.maximum(np.bincount(group)[group] // micro_batches, 1)
+        self._parts = parts.replacing({"call": parts["turn"] % calls})
+        self._group, _ = self._parts.groups(*_CALL)
+        self.rows = self._parts.replacing({"group": self._group}).merged(*_CALL)
+
+    def values(self, group: int) -> Column | None:
+        """A call's values as samples by units, if they were kept. A unit is a channel (axis 1) in
+        four or more dimensions, and else an index of the last axis."""
+        samples = []
+        for at in np.flatnonzero(self._group == group).tolist():
+            if (value := self._parts.value(at)) is None:
+                return None
+            value = np.moveaxis(value, 1, -1) if value.ndim >= 4 else np.atleast_2d(value)
+            samples.append(value.reshape(-1, value.shape[-1]))
+        return np.concatenate([part for part in samples if part.shape[1] == samples[-1].shape[1]])
 
 
 class DeadRelu(BuiltIn):
@@ -35,7 +71,8 @@ class DeadRelu(BuiltIn):
 
     Args:
         base_trial: The run to judge. A hook gives its own to a rule that has none.
-        tensor_regex: Patterns of the names of the layers' outputs.
+        tensor_regex: Patterns of the names of the layers' outputs. By default they are those of
+            ReLU layers, told by their class where that is recorded.
         threshold_inactivity: A unit is dead if it is non-zero in under this percentage of the
             samples.
         threshold_layer: It fires if over this percentage of a layer's units are dead.
@@ -46,7 +83,7 @@ class DeadRelu(BuiltIn):
         >>> invoke_rule(DeadRelu(trial, tensor_regex="relu.*_output"), end_step=1000)
     """
 
-    tensor_regex: Patterns = ".*relu_output"
+    tensor_regex: Patterns = RELU_OUTPUTS
     threshold_inactivity: Percent = 1.0
     threshold_layer: Percent = 50.0
 
@@ -54,8 +91,8 @@ class DeadRelu(BuiltIn):
         self._gathered: dict[Hashable, tuple[Column, int]] = {}
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).latest()
-        rows = rows.take(rows["nan_count"] == 0)  # a NaN is neither active nor dead
+        calls = _Calls(self._chosen, rows)
+        rows = calls.rows.take(calls.rows["nan_count"] == 0)  # a NaN is neither active nor dead
         active = 100 - 100 * rows["zero_count"] / rows["numel"]
         # The share of zeros bounds that of dead units from both sides.
         most = 100 * (100 - active) / (100 - self.threshold_inactivity)
@@ -64,9 +101,9 @@ class DeadRelu(BuiltIn):
         self._judged += int(healthy.sum())
         series = rows.series()
         for at in np.flatnonzero(~healthy).tolist():
-            if (value := rows.value(at)) is not None:
-                counts, samples = _count_by_unit(value != 0)
-                key = series[at], len(counts)
+            if (value := calls.values(rows["group"][at])) is not None:
+                counts, samples = np.count_nonzero(value, axis=0), len(value)
+                key = series[at], rows["call"][at], len(counts)
                 earlier = self._gathered.pop(key, (0, 0))
                 counts, samples = counts + earlier[0], samples + earlier[1]
                 # Steps are pooled until there are enough samples. If all are zero, units count too.
@@ -92,13 +129,14 @@ class DeadRelu(BuiltIn):
 class SaturatedActivation(BuiltIn):
     """Fires when too many of a layer's units get inputs at which tanh or sigmoid is flat.
 
-    The limits are sigmoid's if the tensor's name has `sigmoid`, and else tanh's. Units are as in
-    `DeadRelu`.
+    The limits go by the layer's class. Failing that, they are sigmoid's if the tensor's name has
+    `sigmoid`, and else tanh's. Units are as in `DeadRelu`.
 
     Args:
         base_trial: The run to judge. A hook gives its own to a rule that has none.
         collection_names: Collections to judge, besides what `tensor_regex` matches.
-        tensor_regex: Patterns of the names of the activations' inputs.
+        tensor_regex: Patterns of the names of the activations' inputs. By default they are those of
+            Tanh and Sigmoid layers, told by their class where that is recorded.
         threshold_tanh_min: The lower limit for tanh.
         threshold_tanh_max: The upper limit for tanh.
         threshold_sigmoid_min: The lower limit for sigmoid.
@@ -116,7 +154,7 @@ class SaturatedActivation(BuiltIn):
     _NEEDS = ("min", "max")
 
     collection_names: Names = None
-    tensor_regex: Patterns = ".*tanh_input|.*sigmoid_input"
+    tensor_regex: Patterns = SQUASHED_INPUTS
     threshold_tanh_min: Number = -9.4999
     threshold_tanh_max: Number = 9.4999
     threshold_sigmoid_min: Number = -23
@@ -134,18 +172,20 @@ class SaturatedActivation(BuiltIn):
                 raise SMDebugValueError(f"threshold_{name}_min must be under threshold_{name}_max")
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).latest()
-        rows = rows.take(rows["nan_count"] == 0)
+        calls = _Calls(self._chosen, rows)
+        rows = calls.rows.take(calls.rows["nan_count"] == 0)
         is_sigmoid = rows.map("name", lambda name: "sigmoid" in name.lower())
+        is_sigmoid &= rows.map("layer_type", "Tanh".__ne__)
+        is_sigmoid |= rows.map("layer_type", "Sigmoid".__eq__)
         limits = np.where(is_sigmoid[:, None], self._limits["sigmoid"], self._limits["tanh"])
         within = (limits[:, 0] <= rows["min"]) & (rows["max"] <= limits[:, 1])
         within &= rows.nonfinite() == 0  # the extremes are those of the finite elements
         self._judged += int(within.sum())
         for at in np.flatnonzero(~within).tolist():
             low, high = limits[at]
-            if (value := rows.value(at)) is not None:
-                counts, samples = _count_by_unit((value < low) | (value > high))
-                share = 100 * np.mean(100 * counts > self.threshold_inactivity * samples)
+            if (value := calls.values(rows["group"][at])) is not None:
+                counts = ((value < low) | (value > high)).sum(0)
+                share = 100 * np.mean(100 * counts > self.threshold_inactivity * len(value))
             elif rows["min"][at] > high or rows["max"][at] < low:
                 share = 100
             else:
@@ -165,7 +205,8 @@ class PoorWeightInitialization(BuiltIn):
 
     Args:
         base_trial: The run to judge. A hook gives its own to a rule that has none.
-        activation_inputs_regex: Patterns of the names of the activations' inputs.
+        activation_inputs_regex: Patterns of the names of the activations' inputs. By default they
+            are those of ReLU layers, told by their class where that is recorded.
         threshold: It fires if the variances of two neighbouring inputs differ by more than this
             factor.
         distribution_range: It fires if the median layer's weight gradient spans less than this from
@@ -181,7 +222,7 @@ class PoorWeightInitialization(BuiltIn):
 
     _COVERS_THE_RUN = False
 
-    activation_inputs_regex: Patterns = ".*relu_input"
+    activation_inputs_regex: Patterns = RELU_INPUTS
     threshold: Magnitude = 10.0
     distribution_range: Magnitude = 0.001
     patience: Count = 5
@@ -196,11 +237,10 @@ class PoorWeightInitialization(BuiltIn):
 
     def _judge(self, rows: Rows) -> None:
         rows = rows.take(rows["mode_step"] < self.steps).training()
-        for selection, judge in (
-            (self._chosen, self._judge_variances),
-            (self._gradients, self._judge_gradients),
+        for chosen, judge in (
+            (_Calls(self._chosen, rows).rows, self._judge_variances),
+            (self._gradients(rows).latest(), self._judge_gradients),
         ):
-            chosen = selection(rows).latest()
             group, last = chosen.groups("step", "worker")
             for index in range(len(last)):
                 judge(chosen.take(group == index))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -62,6 +61,42 @@ LOSSES = Role(
 )
 
 
+class ByClass(str):
+    """A rule's default pattern, which applies only to tensors whose layer's class is not known.
+
+    Otherwise it stands for the tensors of one `kind` whose layer's class matches `classes`.
+    """
+
+    kind: str
+    classes: str
+
+    @classmethod
+    def of(cls, kind: str, classes: str, pattern: str) -> ByClass:
+        made = cls(pattern)
+        made.kind, made.classes = kind, classes
+        return made
+
+    def or_named(self, pattern: str) -> ByClass:
+        return self.of(self.kind, self.classes, pattern)
+
+    def _takes_name(self, name: str, kind: str) -> bool:
+        return kind != CAPTURE and bool(re.search(self, name))
+
+    def mask(self, rows: Rows) -> Mask:
+        by_class = rows.map("layer_type", lambda text: bool(re.search(self.classes, text)))
+        by_class &= rows.of_kind(self.kind)
+        is_vague = rows.map("layer_type", lambda text: bool(_VAGUE_CLASS.search(text)))
+        return by_class | (is_vague & rows.where(self._takes_name))
+
+
+# No class, or one that may apply any function, such as Gluon's `Activation`.
+_VAGUE_CLASS = re.compile(r"^$|^(Activation|(Hybrid)?Lambda)$|Act$")
+# A fused layer, such as `ConvReLU2d`, has a ReLU's output and not its input.
+RELU_OUTPUTS = ByClass.of("output", r"(?i)^(?!.*leaky|[pr]relu).*relu", ".*relu_output")
+RELU_INPUTS = ByClass.of("input", r"(?i)^(leaky|p|r)?relu6?$", ".*relu_input")
+SQUASHED_INPUTS = ByClass.of("input", r"(?i)^(tanh|sigmoid)$", ".*tanh_input|.*sigmoid_input")
+
+
 @dataclass(eq=False)
 class Selection:
     """The union of a role, collections and patterns. Each name is tested once.
@@ -78,6 +113,9 @@ class Selection:
     def __post_init__(self) -> None:
         self._chosen = np.zeros(0, bool)
         self._revisions: object = None
+        self._by_class = [pattern for pattern in self.patterns if isinstance(pattern, ByClass)]
+        self._first: str | None = None
+        """The first name that was selected, even if its row could not be used."""
         self.matched = False
         self.left_out: dict[str, None] = {}
         """The imported tensors that lacked what is needed, at some step."""
@@ -94,7 +132,12 @@ class Selection:
             stored = run_of(self.trial).collections() if needs_collections else {}
             new = zip(source.names[known:], source.kinds[known:], strict=True)
             self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
-        mask: Mask = self._chosen[codes] & (rows["numel"] > 0)
+        mask: Mask = self._chosen[codes]
+        for pattern in self._by_class:
+            mask |= pattern.mask(rows)
+        if self._first is None and mask.any():
+            self._first = rows.text("name", int(mask.argmax()))
+        mask &= rows["numel"] > 0
         if not (usable := rows["counted"]).all():
             imported = mask & ~usable & (rows["digest"] == 0)  # strings have a digest
             if self.needs and imported.any():
@@ -120,13 +163,14 @@ class Selection:
             return True
         if role and kind in HAND_SAVED_KINDS and is_in(role.collection):
             return True
-        return any(map(is_in, self.collections)) or any(re.search(p, name) for p in self.patterns)
+        patterns = (pattern for pattern in self.patterns if not isinstance(pattern, ByClass))
+        return any(map(is_in, self.collections)) or any(re.search(p, name) for p in patterns)
 
     def advice(self) -> str:
         """What to save, if the selection has matched nothing."""
         if self.left_out:
             return self.imported_lack()
-        if self._chosen.any():
+        if self._first is not None:
             return "the tensors that it selects are empty, or hold no numbers"
         run, parts = run_of(self.trial), []
         stored = run.collections()
@@ -143,7 +187,12 @@ class Selection:
                     f'nothing in the collection "{name}" has been saved; add it to '
                     "include_collections"
                 )
-        if self.patterns:
+        if self._by_class and run.layers():
+            kind = self._by_class[0].kind
+            parts.append(
+                f"no {kind} of such a layer has been saved; save_all=True or include_regex saves it"
+            )
+        elif self.patterns:
             parts.append(
                 f"no saved tensor matches '{'|'.join(self.patterns)}'; save a collection with "
                 "that include_regex, or give the rule a pattern that fits your names"
@@ -158,8 +207,7 @@ class Selection:
     def more_steps(self) -> str:
         """How to get more steps of the selected tensors."""
         run = run_of(self.trial)
-        names = list(itertools.compress(run.source.names, self._chosen))
-        steps = np.unique(run.read(["step"], names[:1])["step"])
+        steps = np.unique(run.read(["step"], [self._first or ""])["step"])
         is_dense = np.median(np.diff(steps, prepend=-1, append=run.last_step() + 1)) <= 1
         return "the run is too short" if is_dense else "lower save_interval"
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tevent._logging import get_logger
+from tevent._modes import step_words
 from tevent.config import _validators
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.exceptions import (
@@ -38,7 +39,7 @@ _KEYS = {
 
 def headline(firing: Firing) -> str:
     """A firing in one line, as logs and messages show it."""
-    step = f" at step {firing.step}" if firing.step >= 0 else ""
+    step = f" at {step_words(firing.step, firing.train_step)}" if firing.step >= 0 else ""
     worker = f" on {firing.worker}" if firing.worker else ""
     return f"{firing.rule} fired{step}{worker}: {firing.message}".removesuffix(": ")
 
@@ -50,7 +51,7 @@ def log(firing: Firing) -> None:
 
 def _stop(firing: Firing) -> None:
     """The action "stoptraining". A user's callable asks for a stop in the same way."""
-    raise StopTraining(firing.message, firing.step)
+    raise StopTraining(firing.message, firing.step, firing.train_step)
 
 
 @dataclass(repr=False)  # a webhook's address is a secret
