@@ -15,7 +15,8 @@ import tevent.pytorch
 from tests.pytorch.models import mlp, same
 from tests.runs import every_step
 from tevent import modes
-from tevent._session.clock import MOST_CALLS_IN_A_STEP, MOST_UPDATES_IN_A_STEP
+from tevent._session.clock import MOST_CALLS_IN_A_STEP
+from tevent._session.rounds import MOST_UPDATES_IN_A_STEP
 from tevent.exceptions import SMDebugTypeError, TeventWarning
 
 WEIGHT, GRADIENT = "Sequential_0.weight", "gradient/Sequential_0.weight"

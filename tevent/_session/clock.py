@@ -56,6 +56,7 @@ class Clock:
         passes: The backward passes of this round.
         calls_seen: Whether a model is being called with gradients on.
         calls_missed: Whether a backward pass has come without such a call.
+        calls_parts: Whether the script calls a model's parts, which then count as several models.
         is_accumulating: From a trainer that knows whether more backward passes precede its update.
         is_between_steps: From a trainer that knows when calls of a model are no part of the step.
         is_training: From an adapter whose models show, between calls, whether they are training.
@@ -90,7 +91,7 @@ class Clock:
         """How often the step has called each model, in the order of their first calls."""
         self._usual_calls_of: dict[Hashable, int] = {}
         """The same for the last step that had a backward pass."""
-        self.calls_seen = self.calls_missed = False
+        self.calls_seen = self.calls_missed = self.calls_parts = False
         self.is_accumulating: Callable[[], bool] | None = None
         self.is_between_steps: Callable[[], bool] | None = None
         self.is_training: Callable[[], bool] | None = None
@@ -124,6 +125,19 @@ class Clock:
     def expects_more_passes(self) -> bool:
         """Whether this round has had fewer backward passes than the last one."""
         return bool(self._round.turns) and self.passes < self._passes_before
+
+    @property
+    def awaits_pass(self) -> bool:
+        """Whether a call with gradients has yet to be followed by a backward pass or an update."""
+        return self._calls_awaiting_pass > 0
+
+    def has_had_turn(self, turn: OptimizerTurn) -> bool:
+        """Whether an optimizer has updated in the iteration that is under way.
+
+        Args:
+            turn: Stands for the optimizer.
+        """
+        return turn.updates > 0 if turn.number else self._found.has_had_turn(turn)
 
     @property
     def _first_model(self) -> Hashable:
@@ -183,7 +197,7 @@ class Clock:
             self.settle_mode()
             self._steps._step_ending()
             self.in_step = self.is_aside = False
-            if self.passes:
+            if self.passes or self.has_updated:
                 self._usual_calls_of = self._calls_of
             self._calls_of, self._calls_awaiting_pass = {}, 0
         self._begin_round()
@@ -249,14 +263,12 @@ class Clock:
 
     def _shares_step(self, model: Hashable) -> bool:
         """Several models share a step until a backward pass, or else until they come round again."""
-        if len(self._steps.models) < 2 or self.passes or not self.in_step:
+        are_several = len(self._steps.models) > 1 or self.calls_parts
+        if not (are_several and self.in_step and self.mode == self.step_mode) or self.passes:
             return False
-        if self.mode != self.step_mode:
-            return False
-        calls = self._calls_of.get(model, 0)
-        if self._calls_awaiting_pass and self.mode not in _NOT_TRAINING:
-            return model != self._first_model or 0 < calls < self._usual_calls_of.get(model, 1)
-        return calls < self._usual_calls_of.get(model, 1)
+        if self.awaits_pass and self.mode not in _NOT_TRAINING:
+            return bool(self._usual_calls_of or self.calls_parts) or model != self._first_model
+        return self._calls_of.get(model, 0) < self._usual_calls_of.get(model, 1)
 
     def backward_ended(self) -> None:
         """A backward pass has written a registered model's gradients."""

@@ -15,6 +15,7 @@ _T = TypeVar("_T")
 Layer = tuple[str | None, str]
 """A layer's path in its model, and the name of its class."""
 
+_REPLACED = ("gradient", "update", "optimizer_state")  # by a later row of the same step
 _OWNER = re.compile(
     r"optimizer_state/(.*)/[^/]*"
     r"|(?:activation_gradient/)?(.*)_(?:in|out)put_\d+"
@@ -92,8 +93,8 @@ class Plan:
         return result
 
     def forget(self) -> None:
-        """Lets go of what `derived` keeps."""
-        self._derived = None, None
+        """Lets go of its answers, and of what `derived` keeps."""
+        self._derived, self._requests = (None, None), {}
 
     def _layer_of(self, name: str, kind: str) -> dict[str, str | None]:
         match = None if kind in HAND_SAVED_KINDS else _OWNER.fullmatch(name)
@@ -115,4 +116,4 @@ class Plan:
         if not (due or (loss and kind in ("loss", *HAND_SAVED_KINDS))):
             return None
         wanted = vars(selection.wanted(due or holding)) | self._layer_of(name, kind)
-        return Request(name, kind, **wanted, replaces=kind == "gradient", loss=loss, due=bool(due))
+        return Request(name, kind, **wanted, replaces=kind in _REPLACED, loss=loss, due=bool(due))

@@ -111,6 +111,9 @@ class FoundUpdates:
         self._turns.add(turn)
         return begins
 
+    def has_had_turn(self, turn: OptimizerTurn) -> bool:
+        return self.is_midway and turn in self._turns
+
     @property
     def is_midway(self) -> bool:
         """Whether an optimizer that took part in the last iteration has yet to update in this."""

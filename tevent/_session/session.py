@@ -163,6 +163,8 @@ class Session:
         """Works out anew what is wanted. Call it when a model has gained or lost layers."""
         if not self.clock.is_stopped:
             self.planner.update()
+            if self.plan:
+                self.plan.forget()
             self.tell("replanned")
             self._publish_collections()
 

@@ -14,23 +14,35 @@ from tevent.pytorch._compiling import never_compiled
 _engine = torch.autograd.Variable._execution_engine
 
 
+def after_backward_pass(callback: Callable[[], None], turns: int) -> None:
+    """Calls back at the end of the running pass, after the callbacks that take fewer `turns`."""
+    for _ in range(turns - 1):
+        callback = functools.partial(_engine.queue_callback, callback)
+    _engine.queue_callback(callback)
+
+
 class BackwardWatch:
     """`report` gets the parameters in the order in which their gradients were computed."""
 
     def __init__(self, report: Callable[[list[torch.Tensor]], None]) -> None:
         self._report = report
-        self._handles: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
+        self._handles: dict[int, tuple[torch.Tensor, RemovableHandle, int]] = {}
         self._written: dict[int, torch.Tensor] = {}
         self._passes: set[int] = set()
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Passes over those that cannot have a gradient yet, so call it again when they might."""
         for parameter in parameters:
-            if id(parameter) in self._handles or is_lazy(parameter):
+            if (watched := self._handles.get(id(parameter))) and watched[2] == parameter._cdata:
+                continue
+            self.unwatch([parameter])
+            if is_lazy(parameter):
                 continue
             if parameter.requires_grad and parameter.is_leaf:
                 handle = parameter.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
-                self._handles[id(parameter)] = parameter, handle
+                # `swap_tensors` gives a parameter new insides, which only this tells of its hooks.
+                parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+                self._handles[id(parameter)] = parameter, handle, parameter._cdata
 
     def unwatch(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
@@ -38,9 +50,8 @@ class BackwardWatch:
                 watched[1].remove()
 
     def unwatch_all(self) -> None:
-        for _, handle in self._handles.values():
-            handle.remove()
-        self._handles.clear()
+        while self._handles:
+            self._handles.popitem()[1][1].remove()
         self.forget_unfinished()
 
     def forget_unfinished(self) -> None:
@@ -57,8 +68,7 @@ class BackwardWatch:
             self._await_end()
 
     def _await_end(self) -> None:
-        # Queued from a callback, it runs after DDP's, which writes the averaged gradients.
-        _engine.queue_callback(functools.partial(_engine.queue_callback, self._ended))
+        after_backward_pass(self._ended, turns=2)  # DDP's first writes the averaged gradients
 
     @never_compiled
     def _ended(self) -> None:

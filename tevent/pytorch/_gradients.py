@@ -1,18 +1,24 @@
-"""Reports backward passes to the clock, and records the parameters' gradients after them."""
+"""Records the parameters' gradients as training applies them, before any clipping.
+
+They are read when a backward pass ends. Before they are clipped or applied, those that the script
+has changed or assigned since are read again.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
+from torch import distributed
 
-from tevent.adapter import Listener, Plan, Session
+from tevent.adapter import Listener, Plan, Request, Session
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch._backward_watch import BackwardWatch
-from tevent.pytorch._models import UNSEEN_CALLS, DueParameters, Models
-from tevent.pytorch._optimizers import UNKNOWN_SCALE, Optimizers, OptimizerWatch
+from tevent.pytorch._models import Models
+from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener
+from tevent.pytorch._shards import is_distributed
 from tevent.pytorch._sink import (
     TEMPORARY_BYTES,
     Compute,
@@ -24,101 +30,118 @@ from tevent.pytorch._sink import (
     unscaled,
 )
 
-# Taking a parameter's hook off and on again costs about as much as this many calls of it.
-_PATIENCE = 4
+# A change through `.data` leaves no trace, so at every so many due updates all are read again.
+_UPDATES_PER_SURVEY = 64
 
 
-class Gradients(Listener):
+class _Seen(NamedTuple):
+    """A gradient as it was when it was last read, or found to be left over from earlier steps."""
+
+    gradient: torch.Tensor
+    version: int
+    scale: Scale
+
+
+@functools.lru_cache(1 << 14)
+def _second_look(request: Request, unless: str) -> Request:
+    return request.changed(unless=unless)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class Gradients(Listener, UpdateListener):
     def __init__(
         self, session: Session, sink: TorchSink, models: Models, optimizers: Optimizers
     ) -> None:
         self._session, self._clock, self._sink = session, session.clock, sink
         self._models, self._optimizers = models, optimizers
-        self._backward = BackwardWatch(self._backward_ended)
-        self._watched_for = False, 0
-        """`Clock.calls_seen` and `Models.resurveys` when the parameters' hooks were placed."""
-        self._idle_passes = 0
-        """The backward passes since the last one whose gradients were due."""
         self._passed_over: dict[int, torch.Tensor] = {}
         """The parameters of passes that only accumulate, which the last pass may not reach."""
         self._held: dict[str, Offer] = {}
         """Copies of gradients that a later pass will probably replace."""
+        self._seen: dict[int, _Seen] = {}
+        self._left_over: set[int] = set()
+        """The ids of the parameters in `_seen` whose gradients this step has not written."""
+        self._clipped: set[int] = set()
+        self._applied: set[int] = set()
+        self._due_updates = 0
+        optimizers.listeners.append(self)
+        models.on_forget.append(self.round_began)
 
-    # Which parameters have hooks
+    def _due(self) -> dict[int, list[Request]]:
+        """By the id of the parameter."""
+        plan = self._session.plan
+        due = self._models.due(plan).gradients if plan else {}
+        if due and self.are_hidden():
+            assert plan
+            plan.excuse("gradients")
+            return {}
+        return due
 
-    def watch(self) -> None:
-        """Hooks the parameters whose gradients are due, or all while passes may count the steps."""
-        if self._watched_for != (now := (self._clock.calls_seen, self._models.resurveys)):
-            self._watched_for = now
-            self._backward.unwatch_all()
-        if not (self._clock.calls_seen or self._clock.explicit):
-            for root in self._models.roots:
-                self._backward.watch(root.parameters.values())
-        elif plan := self._session.plan:
-            self._backward.watch(self._models.due(plan).differentiated)
+    def are_hidden(self) -> bool:
+        """Whether none can be recorded, in which case it says so."""
+        optimizers = self._optimizers
+        if "deepspeed" in sys.modules and not optimizers.hides_gradients:
+            parameters = (p for root in self._models.roots for p in root.parameters.values())
+            marked = (hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in parameters)
+            optimizers.hides_gradients = any(marked)
+        if optimizers.hides_gradients:
+            self._session.report_gap(
+                "deepspeed",
+                "no gradients are recorded, since DeepSpeed scales, sums and averages them in "
+                "buffers of its own",
+            )
+        return optimizers.hides_gradients
 
-    def step_began(self, plan: Plan) -> None:
-        self._backward.forget_unfinished()
-        self.watch()
-
-    def model_called(self, model: Any) -> None:
-        self._follow_the_clock()
-
-    def _follow_the_clock(self) -> None:
-        if self._clock.calls_seen != self._watched_for[0]:
-            self.watch()
-
-    def model_returned(self) -> None:
-        self.watch()  # the call may have made lazy parameters, or unfrozen others
+    def round_began(self) -> None:
+        if self._seen or self._passed_over or self._applied:
+            self._passed_over, self._seen = {}, {}
+            self._left_over, self._clipped, self._applied = set(), set(), set()
 
     def detach(self) -> None:
-        self._backward.unwatch_all()
-        self._passed_over, self._held = {}, {}
+        self.round_began()
+        self._held = {}
 
     # Backward passes
 
-    def _count_pass(self) -> None:
-        clock = self._clock
-        if clock.awaits_call and not clock.explicit:
-            self._session.warn_once(
-                "unseen calls",
-                f"a backward pass came without a call of {self._models.roots[0].label!r}, so it "
-                "begins a step: tensors may be missing, and what is saved before it "
-                f"may be filed a step early, unless begin_step() is used. {UNSEEN_CALLS}",
-            )
-        clock.backward_ended()
-        self._follow_the_clock()
-
-    def _backward_ended(self, parameters: list[torch.Tensor]) -> None:
-        clock = self._clock
-        if clock.is_between_steps and clock.is_between_steps():
-            return
-        self._count_pass()
-        plan = self._session.plan
-        if not (plan and (due := self._models.due(plan)).gradients):
-            self._idle_passes += 1
-            if self._idle_passes >= _PATIENCE and (clock.calls_seen or clock.explicit):
-                # The first and the last parameter keep their hooks, to go on counting passes.
-                self._backward.unwatch(parameters[1:-1])
-            return
-        self._idle_passes = 0
+    def backward_ended(self, parameters: list[torch.Tensor]) -> bool:
+        """Returns whether any gradient is due."""
+        if not (due := self._due()):
+            return False
         if self._more_passes_follow():
             self._passed_over.update((id(parameter), parameter) for parameter in parameters)
-            return
+            return True
         if self._passed_over or self._models.replicated:
-            parameters += self._written_elsewhere(parameters)
+            parameters = parameters + self._written_elsewhere(parameters)
         # In a GAN, the generator's loss also reaches the discriminator, which has been updated.
-        applied = self._optimizers.updated_parameters()
-        parameters = [p for p in parameters if id(p) in due.gradients and id(p) not in applied]
-        if len(scales := self._optimizers.scales()) == 1:
-            self._record(due, parameters, scales[0])
-            return
-        for watch in self._optimizers:
-            own = set(map(id, watch.parameters()))
-            self._record(due, [p for p in parameters if id(p) in own], watch.scale)
-            parameters = [p for p in parameters if id(p) not in own]
+        spent = (w for w in self._optimizers.watches if self._clock.has_had_turn(w.turn))
+        applied = self._applied.union(*(map(id, watch.parameters()) for watch in spent))
+        offers, scale = [], self._optimizers.scale_of_pass()
         for parameter in parameters:
-            self._sink.skip(due.gradients[id(parameter)][0].name, SMDebugTypeError(UNKNOWN_SCALE))
+            if (key := id(parameter)) in due and key not in applied:
+                if (gradient := parameter.grad) is None:
+                    cause = "another hook cleared it before the backward pass ended"
+                    self._sink.skip(due[key][0].name, SMDebugTypeError(cause))
+                    continue
+                self._seen[key] = _Seen(gradient, gradient._version, scale)
+                offers += [(request, gradient) for request in due[key]]
+        if self._clipped or self._left_over:
+            self._clipped.clear()
+            self._left_over.difference_update(map(id, parameters))
+        if len(self._seen) < len(due):
+            self._note_left_over(applied)
+        self._record(offers, scale, self._clock.expects_more_passes)
+        return True
+
+    def _note_left_over(self, applied: set[int]) -> None:
+        assert self._session.plan
+        for parameter in self._models.due(self._session.plan).differentiated:
+            key, gradient = id(parameter), parameter.grad
+            if not (gradient is None or key in self._seen or key in applied):
+                self._seen[key] = _Seen(gradient, _version(gradient), None)
+                self._left_over.add(key)
 
     def _written_elsewhere(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """The parameters that this pass has not reached, but an earlier one or another rank has."""
@@ -138,35 +161,101 @@ class Gradients(Listener):
         in_no_sync = any(not model.require_backward_grad_sync for model in self._models.replicated)
         return in_no_sync and self._clock.expects_more_passes
 
-    def round_began(self) -> None:
-        self._passed_over.clear()
+    # The second look
+
+    def unscaling(self, watch: OptimizerWatch, scale: Scale) -> None:
+        self._look_again(self._unapplied(watch), scale, is_last_look=False)
+
+    def unscaled(self, watch: OptimizerWatch) -> None:
+        for key in self._seen.keys() & map(id, watch.parameters()) if self._seen else ():
+            gradient = self._seen[key].gradient
+            self._seen[key] = _Seen(gradient, _version(gradient), None)
+
+    def clipping(self) -> None:
+        if not (self._due() and (plan := self._session.plan)):
+            return
+        due = self._models.due(plan).differentiated
+        if len(self._clipped) < len(due):
+            by_scale: dict[Scale, list[torch.Tensor]] = {}
+            for parameter in due:
+                if id(parameter) not in self._applied:
+                    seen = self._seen.get(id(parameter))
+                    by_scale.setdefault(seen.scale if seen else None, []).append(parameter)
+            for scale, parameters in by_scale.items():
+                self._look_again(parameters, scale)
+            self._clipped.update(id(p) for p in due if p.grad is not None)
+
+    def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
+        if not watch.has_closure or self._clock.passes:  # else the gradients are yet to come
+            self._look_again(self._unapplied(watch), scale)
+
+    def update_ended(self, watch: OptimizerWatch) -> None:
+        if self._session.plan:
+            self.record_held()  # a closure's backward passes ran inside the update
+            if watch.has_closure and not self._clock.passes:
+                self._look_again(watch.parameters(), None)
+            self._due_updates += 1
+            own = set(map(id, watch.parameters()))
+            self._applied |= own
+            self._clipped -= own
+            self._seen = {key: seen for key, seen in self._seen.items() if key not in own}
+
+    def _unapplied(self, watch: OptimizerWatch) -> list[torch.Tensor]:
+        """Where a step holds several updates by one optimizer, it has the first one's gradients."""
+        return watch.parameters() if self._session.plan and not watch.turn.updates else []
+
+    def _look_again(
+        self, parameters: Iterable[torch.Tensor], scale: Scale, is_last_look: bool = True
+    ) -> None:
+        self.record_held()
+        if not (parameters and (due := self._due()) and (recorder := self._sink.recorder)):
+            return
+        is_exchanged = is_last_look and self._is_exchanged_by_hand()
+        is_survey = recorder.revisions or self._due_updates % _UPDATES_PER_SURVEY == 0
+        offers = []
+        for parameter in parameters:
+            key, gradient = id(parameter), parameter.grad
+            if gradient is None or key not in due or key in self._clipped:
+                continue
+            seen, version, unless = self._seen.get(key), _version(gradient), None
+            if seen is None or (is_exchanged and not is_distributed(gradient)):
+                pass
+            elif key in self._left_over:
+                if seen.gradient is gradient and seen.version == version:
+                    continue
+            elif seen.scale is not scale:
+                pass
+            elif seen.gradient is not gradient:
+                unless = "clamped"
+            elif seen.version != version or (is_survey and is_last_look):
+                unless = "clipped"
+            else:
+                continue
+            self._seen[key] = _Seen(gradient, version, scale)
+            self._left_over.discard(key)
+            offers += [(_second_look(r, unless) if unless else r, gradient) for r in due[key]]
+        self._record(offers, scale, may_be_replaced=False)
+
+    def _is_exchanged_by_hand(self) -> bool:
+        """Whether there are other ranks, and no wrapper averages the gradients with theirs."""
+        is_joined = distributed.is_available() and distributed.is_initialized()
+        return is_joined and distributed.get_world_size() > 1 and not self._models.replicated
 
     # Recording
 
-    def _record(
-        self, due: DueParameters, parameters: list[torch.Tensor], scale: torch.Tensor | None
-    ) -> None:
+    def _record(self, offers: list[Offer], scale: Scale, may_be_replaced: bool) -> None:
         sink = self._sink
-        offers = sink.localised(self._offers(due, parameters))
+        offers = sink.localised(offers)
         for request, _ in offers if self._held else ():
             self._held.pop(request.name, None)
         compute = copies if scale is None else functools.partial(unscaled, scale)
-        if self._clock.expects_more_passes:
+        if may_be_replaced:
             offers = self._hold(offers, compute)
         if scale is None:
             sink.record_all(offers)
         else:
             for batch in in_batches(offers):
                 sink.record_all(sink.computed(batch, compute))
-
-    def _offers(self, due: DueParameters, parameters: list[torch.Tensor]) -> Iterator[Offer]:
-        for parameter in parameters:
-            for request in due.gradients[id(parameter)]:
-                if (gradient := parameter.grad) is not None:
-                    yield request, gradient
-                else:
-                    cause = "another hook cleared it before the backward pass ended"
-                    self._sink.skip(request.name, SMDebugTypeError(cause))
 
     def _hold(self, offers: list[Offer], compute: Compute) -> list[Offer]:
         """Copies the gradients whose values are kept, and returns the others to be recorded now.
@@ -196,16 +285,3 @@ class Gradients(Listener):
 
     def flushing(self) -> None:
         self.record_held()
-
-    def warn_if_missing(self, plan: Plan, watch: OptimizerWatch) -> None:
-        """After an update: says so if it applied gradients that were due and not recorded."""
-        if self._passed_over:
-            cause = "its last backward pass was announced as one that only accumulates"
-        elif self._clock.passes:
-            return
-        else:
-            cause = "no backward() was seen to write them; save_tensor() records what is assigned"
-        due = self._models.due(plan).gradients
-        if any(id(p) in due and p.grad is not None for p in watch.parameters()):
-            message = f"step {self._clock.step} lacks gradients: {cause}"
-            self._session.warn_once("no gradients", message)

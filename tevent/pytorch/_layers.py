@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
+
 from tevent.adapter import Listener, Plan, Session
 from tevent.pytorch._models import UNSEEN_CALLS, Models
 from tevent.pytorch._names import Root
@@ -27,18 +29,19 @@ class Layers(Listener):
     def replanned(self) -> None:
         self._checked.clear()
         layers = {(name, id(module)): module for name, module in self._models.named_layers()}
-        for key in self._taps.keys() - layers.keys():
-            self._taps.pop(key).remove()
+        for key, taps in list(self._taps.items()):
+            if key not in layers or taps.module() is not layers[key]:
+                self._taps.pop(key).remove()
         # Models are always tapped: by the time that a step finds an edit, their calls have begun.
-        models = {id(taps.module) for taps in self._models.taps.values()}
+        models = {id(taps.module()) for taps in self._models.taps.values()}
         for key, module in layers.items():
             name = key[0]
             if key not in self._taps and (id(module) in models or self._may_want(name)):
                 called = functools.partial(self._layer_called, f"{name}_input")
                 returned = functools.partial(self._layer_returned, f"{name}_output")
-                self._taps[key] = Taps(module, called, returned)
+                self._taps[key] = Taps(self._session, module, called, returned)
                 if not self._taps[key].attached and self._may_want(name):
-                    self._session.warn_once(
+                    self._session.report_gap(
                         "scripted layer",
                         f"{name!r} is TorchScript, so its inputs and outputs are not recorded",
                     )
@@ -63,21 +66,30 @@ class Layers(Listener):
                 self._session.layer_counts.clear()
             self._called.add(id(model))
 
-    def _layer_called(self, prefix: str, args: Any, kwargs: Any) -> None:
-        session, clock = self._session, self._clock
+    def _is_part_of_step(self) -> bool:
+        """For a layer that runs now. If its model's call was missed, this tells the clock."""
+        clock = self._clock
         if clock.is_between_steps and clock.is_between_steps():
-            return
-        if clock.calls_missed and not in_backward_pass():
+            return False
+        if in_backward_pass():
+            return True
+        if torch.is_grad_enabled():
+            clock.is_aside = False
+        elif clock.step_mode == "TRAIN":
+            self._models.layer_runs_in_training_step()
+        if clock.calls_missed:
             clock.work_began()
-        if (plan := session.plan) and not in_backward_pass():
+        return True
+
+    def _layer_called(self, prefix: str, args: Any, kwargs: Any) -> None:
+        session = self._session
+        if self._is_part_of_step() and (plan := session.plan) and not in_backward_pass():
             session.record_layer(plan, prefix, "input", (args, kwargs) if kwargs else args)
 
     def _layer_returned(self, prefix: str, args: Any, output: Any) -> None:
         session, clock = self._session, self._clock
-        if clock.is_between_steps and clock.is_between_steps():
+        if (clock.calls_missed or clock.is_between_steps) and not self._is_part_of_step():
             return
-        if clock.calls_missed and not in_backward_pass():
-            clock.work_began()
         if (plan := session.plan) and self._gradients.are_wanted:
             self._gradients.watch(plan, prefix, output)
         if (plan or session.planner.gives_loss(prefix)) and not in_backward_pass():
@@ -100,7 +112,7 @@ class Layers(Listener):
         self._checked.add((root, plan.due))
         if names := uncalled_layers(root, taps, plan):
             listed = ", ".join(map(repr, names[:5])) + (" and more" if names[5:] else "")
-            self._session.warn_once(
+            self._session.report_gap(
                 "unseen calls" if self._clock.calls_missed else ("uncalled", root.label),
                 f"no call of {listed} has been seen by step {self._clock.step}, so their inputs "
                 f"and outputs are missing. {UNSEEN_CALLS}",

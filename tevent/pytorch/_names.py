@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import sys
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from tevent.adapter import unused_label
 from tevent.exceptions import SMDebugTypeError
@@ -50,34 +53,63 @@ def _plain(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPED)
 
 
+def _layer_type(module: nn.Module) -> str:
+    name = class_name(module)
+    return name.removeprefix("Parametrized") if is_parametrized(module) else name
+
+
+def in_functional_call() -> bool:
+    """Whether `functional_call` has put other tensors in some model's places, for one call."""
+    frame = sys._getframe().f_back
+    while frame and frame.f_code.co_name != "_functional_call":
+        frame = frame.f_back
+    return frame is not None
+
+
 class Root:
     """Where an earlier root has the same class name, this one's gets a number: `Net2`. Where one
-    has a layer of the same name, this one's layers are prefixed: `Net2.fc1`."""
+    has a layer of the same name, this one's layers are prefixed: `Net2.fc1`.
 
-    label: str
-    layers: dict[str, nn.Module]
+    It holds the model's parts, but not the model, so it must be dropped when that has died.
+    """
 
-    def __init__(self, module: nn.Module, earlier: Sequence[Root]) -> None:
-        self.module = module
-        self.label = unused_label(class_name(module), {root.label for root in earlier})
+    def __init__(self, module: nn.Module, labels: set[str], layer_names: set[str]) -> None:
+        """It adds its own names to those of the earlier roots."""
+        self._module = weakref.ref(module)
+        self.label = unused_label(class_name(module), labels)
+        self.trains_in_eval = self.is_trained = False
         self._layer_prefix = ""
         self.survey()
-        if any(root.layers.keys() & self.layers.keys() for root in earlier):
+        if not layer_names.isdisjoint(self.layers):
             self._layer_prefix = f"{self.label}."
             self.survey()
+        labels.add(self.label)
+        layer_names.update(self.layers)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        return nn.Module() if module is None else module
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        return {self.label: self.module, **self._inner_layers}
 
     def survey(self) -> None:
         modules = dict(self.module.named_modules())
-        self.layers = {
-            self._layer_prefix + _plain(path) if _plain(path) else self.label: module
+        paths = {
+            _plain(path): module
             for path, module in modules.items()
             if not any(name in module._modules for name in _WRAPPED)
         }
+        self._inner_layers = {self._layer_prefix + p: module for p, module in paths.items() if p}
+        self._types = {path: _layer_type(module) for path, module in paths.items()}
         originals = sharded_originals(modules.values())
         self.parameters = {
             f"{self.label}_{_plain(path)}": originals.get(id(parameter), parameter)
             for path, parameter in self.module.named_parameters()
         }
+        self.parameter_ids = set(map(id, self.parameters.values()))
         self._registries: list[Any] = [
             registry
             for module in modules.values()
@@ -86,6 +118,32 @@ class Root:
         ]
         self._members = self._current_members()  # held, so that their ids cannot be reused
         self._member_ids = list(map(id, self._members))
+
+    def drop(self) -> None:
+        """Lets go of the model's parts."""
+        self._module = weakref.ref(nn.Module())
+        self.survey()
+
+    def places(self) -> dict[str, tuple[str, str]]:
+        """The layer and its type, for the name of each layer, parameter and buffer."""
+
+        def place(path: str) -> tuple[str, str]:
+            path = f".{path}.".partition(".parametrizations.")[0].strip(".")
+            return (self._layer_prefix + path).rstrip("."), self._types.get(path, "Module")
+
+        places = {self._layer_prefix + p if p else self.label: place(p) for p in self._types}
+        for name in (*self.parameters, *self.buffers()):
+            places[name] = place(name[len(self.label) + 1 :].rpartition(".")[0])
+        return places
+
+    def parts(self) -> Iterator[nn.Module]:
+        """The outermost layers that can be called and have parameters."""
+        waiting = list(self.module.children())
+        while waiting:
+            if not is_callable(layer := waiting.pop()):
+                waiting += layer.children()
+            elif next(layer.parameters(), None) is not None:
+                yield layer
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """Not part of the survey, since a module may assign a new buffer at every call."""
@@ -96,12 +154,17 @@ class Root:
         }
 
     def _current_members(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._registries)))
+        """With their keys, since pruning keeps a parameter and changes its name."""
+        values = map(dict.values, self._registries)
+        return [*itertools.chain(*self._registries), *itertools.chain.from_iterable(values)]
 
     def has_changed(self) -> bool:
         """Whether a parameter or layer was added, removed or replaced. Cheaper than a survey."""
         members = self._current_members()
         if list(map(id, members)) == self._member_ids:
             return False
-        # functional_call puts plain tensors in the parameters' places, for the length of a call.
-        return torch.Tensor not in map(type, members)
+        return torch.Tensor not in map(type, members) and not in_functional_call()
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

@@ -1,158 +1,337 @@
-"""Reports the registered optimizers' updates to the clock, also those that a scaler skips."""
+"""Finds the optimizers and scalers that train the models, and reports their updates to the clock."""
 
 from __future__ import annotations
 
 import functools
+import sys
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.amp import GradScaler
 
-from tevent.adapter import Clock, OptimizerTurn
+from tevent.adapter import Listener, NonfiniteCapture, OptimizerTurn, Plan, Session, leaves_of_type
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch._compiling import never_compiled
+from tevent.pytorch._backward_watch import after_backward_pass
+from tevent.pytorch._compiling import guard_module_hooks, never_compiled
+from tevent.pytorch._interception import observe, stop_observing
+from tevent.pytorch._models import Models
 
-UNKNOWN_SCALE = "the optimizers have different scalers, so it is not known which one scaled it"
+Scale = torch.Tensor | None
+# These packages wrap an optimizer only to decide when it steps.
+_RELAYS = ("accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
 
 
-def checked_optimizer(optimizer: object) -> Optimizer:
-    """Accelerate and Lightning wrap the optimizer that does the work."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        if "_optimizer_step_pre_hooks" in vars(optimizer):
-            break
-        optimizer = inner
-    if not isinstance(optimizer, Optimizer):
+def checked_optimizer(optimizer: Any) -> Any:
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise SMDebugTypeError(f"expected a torch.optim.Optimizer, not {optimizer!r}")
     return optimizer
 
 
 def checked_scaler(scaler: object) -> Any:
-    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+    if scaler is not None and not isinstance(scaler, GradScaler):
         raise SMDebugTypeError(f"scaler must be a torch.amp.GradScaler or None, not {scaler!r}")
     return scaler
 
 
-class _ScalerStep:
-    """Stands in for one scaler's `step`, which takes no hooks and may not call the optimizer's."""
-
-    def __init__(self, scaler: Any) -> None:
-        self._scaler, self._step, self._shadowed = scaler, scaler.step, vars(scaler).get("step")
-        self.watches: list[OptimizerWatch] = []
-        scaler.step = self
-
-    @never_compiled
-    def __call__(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        watches = [w for w in self.watches if w.optimizer is checked_optimizer(optimizer)]
-        for watch in watches:
-            watch.begin()
-        result = self._step(optimizer, *args, **kwargs)
-        for watch in watches:
-            watch.scaler_stepped(id(optimizer))
-        return result
-
-    def release(self, watch: OptimizerWatch) -> None:
-        self.watches.remove(watch)
-        if not self.watches and vars(self._scaler).get("step") is self:
-            del self._scaler.step
-            if self._shadowed:
-                self._scaler.step = self._shadowed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the scaler steps as if it had never been watched."""
-        return functools.partial, (type(self._scaler).step, self._scaler)
+def scale_of(scaler: GradScaler | None) -> Scale:
+    """None while losses are not scaled. `get_scale()` would wait for the device."""
+    return scaler._scale if scaler is not None and scaler.is_enabled() else None
 
 
-_Event = Callable[["OptimizerWatch"], None]
-_Events = tuple[_Event, _Event, _Event]
+def _parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _is_relay(optimizer: object) -> bool:
+    return type(optimizer).__module__.partition(".")[0] in _RELAYS or any(
+        base.__name__ == "LightningOptimizer" for base in type(optimizer).__mro__
+    )
+
+
+def _calling_wrapper(optimizer: object) -> Any:
+    """The outermost other optimizer whose `step` is running, such as a Lookahead."""
+    found, frame = None, sys._getframe().f_back
+    while frame:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if owner is not optimizer and hasattr(owner, "param_groups") and not _is_relay(owner):
+            found = owner
+        frame = frame.f_back
+    return found
 
 
 class OptimizerWatch:
-    """`events` are called before an update, after it (twice, if `step` calls its parent class's),
-    and after the scaler's `step`."""
+    """Stands for an optimizer, those that it wraps, and any that replaces it without a word."""
 
-    def __init__(
-        self, optimizer: Optimizer, scaler: Any, clock: Clock, turn: OptimizerTurn, events: _Events
-    ) -> None:
-        self.optimizer, self.scaler, self._clock, self.turn = optimizer, scaler, clock, turn
-        self._before, self._after, self._scaled = events
-        self.has_updated = False
+    def __init__(self, optimizer: Any, turn: OptimizerTurn, scaler: GradScaler | None) -> None:
+        self.turn, self.scaler = turn, scaler
+        self.optimizer = weakref.ref(optimizer)
+        """The one that last began an update."""
         self.found_inf: list[torch.Tensor] = []
         """The scaler's flags for the last update, one for each device."""
-        self._updating = False
-        self._handles = (
-            optimizer.register_step_pre_hook(self.begin),
-            optimizer.register_step_post_hook(self._end),
-        )
-        if scaler is not None:
-            known = vars(scaler).get("step")
-            self._scaler_step = known if isinstance(known, _ScalerStep) else _ScalerStep(scaler)
-            self._scaler_step.watches.append(self)
+        self.is_updating = self.is_in_wrapper = self.is_unscaled = self.has_closure = False
+        self.is_unfinished = False
+        """Whether a wrapper, whose end could not be seen, may have added to the last update."""
+        self.last_ids = set(map(id, self.parameters()))
+        self.unwrap: Callable[[], None] | None = None
 
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        if self.scaler is not None:
-            self._scaler_step.release(self)
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return getattr(self.optimizer(), "param_groups", [])
 
-    def parameters(self) -> Iterator[torch.Tensor]:
-        for group in self.optimizer.param_groups:
-            yield from group["params"]
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.groups for parameter in group["params"]]
 
     def learning_rate_name(self, group: int) -> str:
         """`learning_rate2.1` is that of the second optimizer's second group."""
         number = self.turn.number
         return f"learning_rate{number if number > 1 else ''}{f'.{group}' if group else ''}"
 
-    @property
-    def scale(self) -> torch.Tensor | None:
-        """None while losses are not scaled. `get_scale()` would wait for the device."""
-        return self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
 
-    # Calls nest: a scaler's step holds the optimizer's, and a subclass's may hold its parent's.
+class UpdateListener:
+    """What `Optimizers` tells the listeners that record gradients and updates."""
 
-    @never_compiled
-    def begin(self, *_: object) -> None:
-        if not self._updating:
-            self._clock.update_began(self.turn)
-            self._before(self)
-            self._updating = True
+    def wrapper_began(self, watch: OptimizerWatch) -> None:
+        """The `step` of a wrapper has begun, which may or may not lead to an update."""
 
-    @never_compiled
-    def _end(self, *_: object) -> None:
-        if self._updating:
-            self._updating, self.has_updated = False, True
-            self._clock.update_ended(self.turn)
-        self._after(self)
+    def unscaling(self, watch: OptimizerWatch, scale: Scale) -> None:
+        """A scaler is about to divide the optimizer's gradients in place."""
 
-    def scaler_stepped(self, key: int) -> None:
-        if self._updating:  # it skipped the update
-            self._end()
-        state = self.scaler._per_optimizer_states.get(key) if self.scaler.is_enabled() else None
-        self.found_inf = list(state["found_inf_per_device"].values()) if state else []
-        self._scaled(self)
+    def unscaled(self, watch: OptimizerWatch) -> None:
+        """It has done so."""
+
+    def clipping(self) -> None:
+        """One of PyTorch's functions is about to clip gradients."""
+
+    def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
+        """`scale` is the factor that the gradients still carry."""
+
+    def update_ended(self, watch: OptimizerWatch) -> None:
+        """It comes again if more of the same `step` has run since, such as a subclass's part."""
+
+    def scaler_stepped(self, watch: OptimizerWatch) -> None:
+        """The scaler has made the update, or skipped it."""
 
 
-class Optimizers(list[OptimizerWatch]):
-    def add(self, optimizer: Optimizer, scaler: Any, clock: Clock, events: _Events) -> None:
+class Optimizers(Listener):
+    def __init__(self, session: Session, models: Models) -> None:
+        self._session, self._clock, self._models = session, session.clock, models
+        self.watches: list[OptimizerWatch] = []
+        self.listeners: list[UpdateListener] = []
+        self.hides_gradients = False
+        """Whether DeepSpeed is at work, which keeps the gradients in buffers of its own."""
+        self.scaler_of_pass: GradScaler | None = None
+        """The one that has scaled the running backward pass."""
+        self._seen_scaling: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._known: weakref.WeakKeyDictionary[Any, OptimizerWatch] = weakref.WeakKeyDictionary()
+        self._have_updated: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._observer = session.guarded(self._heard)
+
+    def register(self, optimizer: Any, scaler: GradScaler | None) -> None:
         """The new optimizer takes over from one with the same parameters, or from one that has
         already updated some of them. Those registered together may overlap, as an InfoGAN's do."""
-        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        own = set(map(id, _parameters_of(optimizer)))
 
         def gives_way(watch: OptimizerWatch) -> bool:
-            theirs = set(map(id, watch.parameters()))
-            return theirs == own or (watch.has_updated and not own.isdisjoint(theirs))
+            theirs = set(map(id, watch.parameters())) or watch.last_ids
+            is_spent = watch.turn.has_ever_updated or not watch.turn.number
+            return theirs == own or (is_spent and not own.isdisjoint(theirs))
 
-        replaced = list(filter(gives_way, self))
-        turn = clock.optimizer_added(type(optimizer).__name__, [watch.turn for watch in replaced])
+        replaced = list(filter(gives_way, self.watches))
+        turns = [watch.turn for watch in replaced if watch.turn.number]
+        turn = self._clock.optimizer_added(type(optimizer).__name__, turns)
         for watch in replaced:
-            watch.remove()
-            self.remove(watch)
-        self.append(OptimizerWatch(optimizer, scaler, clock, turn, events))
+            self._drop(watch)
+        watch = self._known[optimizer] = OptimizerWatch(optimizer, turn, scaler)
+        self.watches.append(watch)
+        self.hides_gradients |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
+        self._note_scaler(scaler)
+        if not (_is_relay(optimizer) or "_optimizer_step_pre_hooks" in vars(optimizer)):
+            self._wrap_step(watch, optimizer)
+        self.replanned()
 
-    def updated_parameters(self) -> set[int]:
-        return {id(p) for watch in self if watch.turn.updates for p in watch.parameters()}
+    def _drop(self, watch: OptimizerWatch) -> None:
+        self.watches.remove(watch)
+        for optimizer in [each for each, its in self._known.items() if its is watch]:
+            del self._known[optimizer]
+        if watch.unwrap:
+            watch.unwrap()
 
-    def scales(self) -> list[torch.Tensor | None]:
-        """The distinct ones. With several, only an optimizer's own parameters have a known one."""
-        return list({id(watch.scale): watch.scale for watch in self}.values()) or [None]
+    def replanned(self) -> None:
+        if self._models.roots or self.watches:
+            observe(self._observer)
+        for watch in self.watches:
+            watch.turn.models = self._models.keys_holding(watch.parameters())
+
+    def detach(self) -> None:
+        stop_observing(self._observer)
+        for watch in list(self.watches):
+            self._drop(watch)
+
+    def _tell(self, event: str, *arguments: object) -> None:
+        for listener in self.listeners:
+            getattr(listener, event)(*arguments)
+
+    # Finding
+
+    def _heard(self, event: str, *arguments: Any) -> None:
+        if self._clock.is_stopped:  # as in a forked child
+            return
+        if event == "clipping":
+            self._tell(event)
+        elif event == "scaled":
+            self._scaled(*arguments)
+        elif watch := self._known.get(arguments[0]) or self._find(arguments[0]):
+            getattr(self, f"_{event}")(watch, *arguments)
+
+    def _find(self, optimizer: Any) -> OptimizerWatch | None:
+        """None for one that trains none of the hook's models."""
+        own = set(map(id, _parameters_of(optimizer)))
+        for watch in sorted(self.watches, key=lambda watch: not watch.is_updating):
+            if not own.isdisjoint(watch.last_ids) and (
+                watch.turn.number or watch.is_updating or own >= watch.last_ids
+            ):
+                break
+        else:
+            if own.isdisjoint(self._models.parameter_ids()):
+                return None
+            self.watches.append(watch := OptimizerWatch(optimizer, OptimizerTurn(), None))
+        guard_module_hooks(self._models)  # an optimizer has imported the compiler
+        self._known[optimizer] = watch
+        return watch
+
+    def _wrap_step(self, watch: OptimizerWatch, wrapper: Any) -> None:
+        """For an optimizer that runs no hooks, or has work left when an inner one has run its."""
+        shadowed, reference = vars(wrapper).get("step"), weakref.ref(wrapper)
+        began, ended = map(self._session.guarded, (self._wrapper_began, self._wrapper_ended))
+
+        @never_compiled
+        @functools.wraps(shadowed or type(wrapper).step)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if self is not reference():  # a copy
+                return type(self).step(self, *args, **kwargs)
+            began(watch, self)
+            try:
+                result = (shadowed or types.MethodType(type(self).step, self))(*args, **kwargs)
+            finally:
+                watch.is_in_wrapper = False
+            ended(watch, self)
+            return result
+
+        def unwrap() -> None:
+            attributes = getattr(reference(), "__dict__", {})
+            if getattr(attributes.get("step"), "__func__", None) is step:
+                del attributes["step"]
+                attributes.update({"step": shadowed} if shadowed else {})
+
+        if watch.unwrap:
+            watch.unwrap()
+        wrapper.step, watch.unwrap = types.MethodType(step, wrapper), unwrap
+
+    # Updates. Calls nest: a scaler's step holds the optimizer's, a wrapper's the wrapped one's, and
+    # a subclass's its parent's.
+
+    def _wrapper_began(self, watch: OptimizerWatch, wrapper: Any) -> None:
+        if not self._clock.is_stopped:
+            watch.is_in_wrapper = True
+            self._tell("wrapper_began", watch)
+            if not any(hasattr(part, "param_groups") for part in vars(wrapper).values()):
+                self._begin(watch, wrapper, None)  # it does the work itself
+
+    def _wrapper_ended(self, watch: OptimizerWatch, wrapper: Any) -> None:
+        if watch.is_updating:
+            self._update_ended(watch, wrapper)
+
+    def _update_begins(self, watch: OptimizerWatch, optimizer: Any, has_closure: bool) -> None:
+        if not watch.is_updating:
+            watch.has_closure = has_closure
+            watch.scaler = watch.scaler if watch.is_unscaled else None
+        self._begin(watch, optimizer, None)
+        if optimizer not in self._have_updated:
+            self._have_updated.add(optimizer)
+            wrapper = None if watch.is_in_wrapper else _calling_wrapper(optimizer)
+            if wrapper is not None and "_optimizer_step_pre_hooks" not in vars(wrapper):
+                self._wrap_step(watch, wrapper)
+                watch.is_unfinished = True
+
+    def _begin(self, watch: OptimizerWatch, optimizer: Any, scale: Scale) -> None:
+        if not watch.is_updating:
+            if watch.optimizer() is not optimizer:
+                watch.optimizer = weakref.ref(optimizer)
+                watch.last_ids = set(map(id, watch.parameters()))
+            self._clock.update_began(watch.turn)
+            watch.is_updating = True
+            self._tell("update_began", watch, scale)
+
+    def _update_ended(self, watch: OptimizerWatch, optimizer: Any) -> None:
+        if watch.is_in_wrapper:
+            return
+        if watch.is_updating:
+            watch.is_updating = watch.is_unscaled = False
+            self._clock.update_ended(watch.turn)
+        self._tell("update_ended", watch)
+
+    def step_ending(self, plan: Plan) -> None:
+        for watch in self.watches:
+            if watch.is_unfinished:
+                self._tell("update_ended", watch)
+
+    def round_began(self) -> None:
+        self.scaler_of_pass = None  # a backward pass that raised never ran its callbacks
+        for watch in self.watches:
+            watch.found_inf, watch.is_unfinished = [], False
+
+    # Scalers
+
+    def _note_scaler(self, scaler: GradScaler | None) -> None:
+        capture = self._session.find(NonfiniteCapture)
+        if capture and scaler is not None and scaler.is_enabled():
+            capture.scales_loss = True
+
+    def _scaled(self, scaler: GradScaler, outputs: Any) -> None:
+        if scaler not in self._seen_scaling:
+            self._seen_scaling.add(scaler)
+            self._note_scaler(scaler)
+
+        @never_compiled
+        def reached(_: object) -> None:
+            self.scaler_of_pass = scaler
+            after_backward_pass(functools.partial(setattr, self, "scaler_of_pass", None), turns=3)
+
+        if self._session.plan or self._clock.awaits_call:
+            for output in leaves_of_type(outputs, torch.Tensor):
+                if output.requires_grad:
+                    output.register_hook(torch.utils.hooks.unserializable_hook(reached))  # type: ignore[no-untyped-call]
+
+    def scale_of_pass(self) -> Scale:
+        """The factor in the running backward pass. Compiled code scales its loss unseen."""
+        scalers = (watch.scaler for watch in self.watches)
+        unseen = (each for each in scalers if each is not None and each not in self._seen_scaling)
+        return scale_of(self.scaler_of_pass or next(unseen, None))
+
+    def _unscaling(self, watch: OptimizerWatch, optimizer: Any, scaler: GradScaler) -> None:
+        watch.scaler = scaler
+        if not watch.is_updating:
+            self._tell("unscaling", watch, scale_of(scaler))
+
+    def _unscaled(self, watch: OptimizerWatch, optimizer: Any, scaler: GradScaler) -> None:
+        if not watch.is_updating:
+            watch.is_unscaled = True
+            self._tell("unscaled", watch)
+
+    def _scaler_steps(self, watch: OptimizerWatch, optimizer: Any, scaler: GradScaler) -> None:
+        if watch.scaler is not scaler and scaler.is_enabled():
+            watch.scaler = scaler
+            self._note_scaler(scaler)
+        self._begin(watch, optimizer, None if watch.is_unscaled else scale_of(scaler))
+
+    def _scaler_stepped(self, watch: OptimizerWatch, optimizer: Any, scaler: GradScaler) -> None:
+        if watch.is_updating:  # it skipped the update
+            self._update_ended(watch, optimizer)
+        state = scaler._per_optimizer_states.get(id(optimizer)) if scaler.is_enabled() else None
+        watch.found_inf = list(state["found_inf_per_device"].values()) if state else []
+        if watch.scaler is scaler:
+            self._tell("scaler_stepped", watch)

@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tevent.adapter import Listener, Plan, Request, Session, leaves_of_type
 from tevent.config import CollectionKeys
-from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._compiling import FromGraph, never_compiled
-from tevent.pytorch._optimizers import UNKNOWN_SCALE, Optimizers
+from tevent.pytorch._gradients import Gradients
+from tevent.pytorch._optimizers import Optimizers
 from tevent.pytorch._sink import TorchSink, unscaled
 from tevent.pytorch._taps import in_backward_pass
 
@@ -23,8 +23,11 @@ GRADIENT_OF = "activation_gradient/"
 
 
 class OutputGradients(Listener):
-    def __init__(self, session: Session, sink: TorchSink, optimizers: Optimizers) -> None:
+    def __init__(
+        self, session: Session, sink: TorchSink, optimizers: Optimizers, gradients: Gradients
+    ) -> None:
         self._session, self._sink, self._optimizers = session, sink, optimizers
+        self._gradients, self._record = gradients, session.guarded(self._record_unscaled)
         self.are_wanted = False
         self._handles: dict[str, list[RemovableHandle]] = {}
         """By the name of the gradient."""
@@ -52,7 +55,7 @@ class OutputGradients(Listener):
                         self._watch_tensor(request, tensor)
                 elif request.name not in self._handles:
                     message = f"{request.name!r} and its like are not recorded: {obstacle}"
-                    self._session.warn_once(obstacle, message)
+                    self._session.report_gap(obstacle, message)
 
     def _watch_tensor(self, request: Request, output: torch.Tensor) -> None:
         base, shape, reported = output._base, output.shape, False
@@ -78,12 +81,11 @@ class OutputGradients(Listener):
         for tensor, hook in hooks:
             handles.append(tensor.register_hook(unserializable_hook(hook)))  # type: ignore[no-untyped-call]
 
-    def _record(self, request: Request, gradient: torch.Tensor) -> None:
-        sink = self._sink
-        scale, *other_scales = self._optimizers.scales()
-        if other_scales:
-            sink.skip(request.name, SMDebugTypeError(UNKNOWN_SCALE))
-        elif scale is None:
+    def _record_unscaled(self, request: Request, gradient: torch.Tensor) -> None:
+        sink, scale = self._sink, self._optimizers.scale_of_pass()
+        if self._gradients.are_hidden():
+            return
+        if scale is None:
             sink.record(request, gradient)
         elif offers := sink.localised([(request, gradient)]):
             sink.record_all(sink.computed(offers, functools.partial(unscaled, scale)))

@@ -12,7 +12,7 @@ from tevent.adapter import FINAL, Listener, NonfiniteCapture, Plan, Request, Ses
 from tevent.config import CollectionKeys
 from tevent.pytorch._memory import require_memory
 from tevent.pytorch._models import DueParameters, Models
-from tevent.pytorch._names import Root
+from tevent.pytorch._names import Root, in_functional_call
 from tevent.pytorch._shards import local_part
 from tevent.pytorch._sink import Offer, TorchSink
 from tevent.pytorch._tensors import is_capturing
@@ -34,10 +34,14 @@ class Parameters(Listener):
         """The due parameters that a forward pass has yet to make."""
         self._evaluated: set[int] = set()
         """The ids of the models whose last call in this step was an evaluation."""
+        self._lacks_buffers = self._has_just_begun = False
+        models.before_forget = lambda root: self._look_for_nan([root])
+        models.on_forget.append(self.detach)
 
     def step_began(self, plan: Plan) -> None:
         self._lazy = []
         self._evaluated.clear()
+        self._has_just_begun = not self._session.clock.explicit
         self._record(plan, self._models.due(plan), self._models.roots)
 
     def record_model(self, plan: Plan, root: Root) -> None:
@@ -54,7 +58,12 @@ class Parameters(Listener):
         else:
             self._record_unless_lazy(zip(due.requests, due.parameters, strict=True))
         if CollectionKeys.BUFFERS in self._session.planner.selection.opted_in:
-            sink.record_all(
+            self._record_buffers(plan, roots)
+
+    def _record_buffers(self, plan: Plan, roots: list[Root]) -> None:
+        self._lacks_buffers = in_functional_call()  # those in place now are not the model's own
+        if not self._lacks_buffers:
+            self._sink.record_all(
                 (request, buffer)
                 for root in roots
                 for name, buffer in root.buffers().items()
@@ -68,31 +77,43 @@ class Parameters(Listener):
         self._sink.record_all(ready)
 
     def model_called(self, model: Any) -> None:
-        """If a validation began the step, perhaps with averaged weights swapped in, the parameters
-        are taken again when training goes on."""
+        """The parameters are taken again if the model has changed since the step began, or if a
+        validation began it, perhaps with averaged weights swapped in."""
         if not (plan := self._session.plan):
             return
-        clock = self._session.clock
+        clock, is_first, self._has_just_begun = self._session.clock, self._has_just_begun, False
+        root = next(root for root in self._models.roots if root.module is model)
+        if self._lacks_buffers:
+            self._record_buffers(plan, self._models.roots)
+        is_stale = not is_first and self._models.resurvey([root])
         if not torch.is_grad_enabled():
-            if not (model.training or clock.explicit):
+            if not (model.training or clock.explicit or clock.awaits_pass):
                 self._evaluated.add(id(model))
-        elif id(model) in self._evaluated and not clock.has_updated:
+        elif id(model) in self._evaluated:
             self._evaluated.remove(id(model))
-            self.record_model(plan, next(r for r in self._models.roots if r.module is model))
+            is_stale = True
+        if is_stale and not clock.has_updated:
+            self.record_model(plan, root)
 
     def model_returned(self) -> None:
         lazy, self._lazy = self._lazy, []
         self._record_unless_lazy(lazy)
 
     def finishing(self) -> None:
+        self._look_for_nan(self._models.roots)
+
+    def _look_for_nan(self, roots: list[Root]) -> None:
         """Where no loss or capture would show a NaN since the last saved step, a parameter must."""
         session = self._session
         if session.plan or session.has_seen_loss or session.find(NonfiniteCapture):
             return
-        for root in self._models.roots if self._sink.recorder and not is_capturing() else ():
+        is_recording = self._sink.recorder and session.clock.in_step and not is_capturing()
+        for root in roots if is_recording else ():
             for name, parameter in root.parameters.items():
                 if parameter.requires_grad and _holds_nan(parameter):
-                    self._sink.record(Request(FINAL + name, "parameter"), parameter)
+                    layer, kind = session.planner.layers[name]
+                    request = Request(FINAL + name, "parameter", layer=layer, layer_type=kind)
+                    self._sink.record(request, parameter)
                     return
 
     def detach(self) -> None:

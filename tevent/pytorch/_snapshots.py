@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tevent.adapter import Listener, NonfiniteCapture, leaves_of_type
+from tevent.adapter import Listener, NonfiniteCapture, Session, leaves_of_type
 from tevent.pytorch import _batches
 from tevent.pytorch._generators import GeneratorStates
 from tevent.pytorch._memory import copy_of
 from tevent.pytorch._names import Root
+from tevent.pytorch._passes import fingerprint
 from tevent.pytorch._taps import Taps, in_backward_pass
 from tevent.pytorch._tensors import is_plain
 
@@ -46,25 +49,23 @@ def _versions(tensors: Any) -> list[int] | None:
         return None
 
 
-def _sample(parameter: torch.Tensor | None) -> str:
-    """Fused optimizers, and updates through `.data`, leave the versions as they were."""
-    if parameter is None or not is_plain(parameter):
-        return ""
-    return repr(parameter.detach().flatten()[:8].tolist())
+def _sample(parameter: torch.Tensor | None) -> object:
+    return None if parameter is None else fingerprint(parameter)
 
 
 class _Model:
     """The layout of one registered model, surveyed again only when that has changed."""
 
     def __init__(self, root: Root, called: nn.Module) -> None:
-        self.root, self.called = root, called
+        self.root, self.called = root, weakref.ref(called)
         self._surveyed: object = None
         self._copies: dict[str, tuple[torch.Tensor, object, torch.Tensor]] = {}
 
     def survey(self) -> None:
         if self._surveyed is not self.root.parameters:
             self._surveyed = self.root.parameters
-            self.modules, self.parameters = named_parts(self.root.module)
+            modules, self.parameters = named_parts(self.root.module)
+            self.modules = weakref.WeakValueDictionary(modules)
             trained = (p for p in self.parameters.values() if p.requires_grad and not is_lazy(p))
             self.smallest = min(filter(is_plain, trained), key=torch.numel, default=None)
 
@@ -87,7 +88,7 @@ def named_parts(module: nn.Module) -> tuple[dict[str, nn.Module], dict[str, torc
     return modules, {_plain(path): parameter for path, parameter in module.named_parameters()}
 
 
-def named_buffers(modules: dict[str, nn.Module]) -> dict[str, torch.Tensor]:
+def named_buffers(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
     return {
         prefix + name: buffer
         for prefix, module in modules.items()
@@ -135,7 +136,7 @@ class _Call:
             "generators": list(groups["generator"]),  # type: ignore[call-overload]
             "training": dict(zip(self.modules, self.training, strict=True)),
             "grad": self.grad,
-            "compiled": is_compiled(self.called),
+            "compiled": is_compiled(self.called() or nn.Module()),
             "autocast": self.autocast and str(self.autocast).removeprefix("torch."),
             "updated_since": _versions(self.parameters.values()) != self.versions
             or _sample(self.smallest) != self.sample,
@@ -156,8 +157,8 @@ class _Targets:
 
 
 class Snapshots(Listener):
-    def __init__(self, capture: NonfiniteCapture) -> None:
-        self._capture = capture
+    def __init__(self, session: Session, capture: NonfiniteCapture) -> None:
+        self._session, self._capture = session, capture
         capture.keep_step = self._keep_step
         self._taps: list[Taps] = []
         self._calls: dict[int, dict[str, _Call | _Targets]] = {}
@@ -173,7 +174,10 @@ class Snapshots(Listener):
 
     def _tap(self, module: nn.Module, label: str, remember: Any, returned: Any) -> None:
         called = functools.partial(self._called, label, remember)
-        self._taps.append(Taps(module, called, returned, first=True))
+        self._taps.append(Taps(self._session, module, called, returned, first=True))
+
+    def forget_calls(self) -> None:
+        self._calls = {}
 
     def detach(self) -> None:
         while self._taps:

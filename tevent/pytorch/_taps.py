@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import nn
 
-from tevent.adapter import leaves_of_type
+from tevent.adapter import Session, leaves_of_type
 from tevent.pytorch._compiling import (
     FromGraph,
     GraphCallback,
@@ -21,6 +22,7 @@ from tevent.pytorch._compiling import (
 
 _is_compiling = torch.compiler.is_compiling
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)
+_is_tracing = torch._C._is_tracing
 _current_graph_task = torch._C._current_graph_task_id
 _Callback = Callable[[Any, Any], None]
 _Registry = dict[int, Any]
@@ -36,17 +38,24 @@ def in_backward_pass() -> bool:
 
 
 class _Tap:
-    def __init__(self, callback: _Callback, before: bool) -> None:
+    def __init__(self, session: Session, callback: _Callback, before: bool) -> None:
         self._callback, self._before = callback, before
+        self._report_fault = session.report_fault
+        self.key = -1
+        """Its number among the module's hooks."""
         self.in_graph: InGraph = "break"
         self.fired = False
         self._from_graph = GraphCallback(self._graph_ran)
 
     @never_a_frame
-    def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any) -> None:
+    def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any = None) -> None:
         if not _is_compiling():
-            self.fired = True
-            self._callback(args, kwargs_or_output)
+            if self.key not in (
+                module._forward_pre_hooks if self._before else module._forward_hooks
+            ):
+                remove_strays(module)
+            elif not _is_tracing():
+                self._call_eagerly(args, kwargs_or_output)
         elif _is_exporting():
             return
         elif not torch.compiler.is_dynamo_compiling():  # another thread is compiling
@@ -67,13 +76,32 @@ class _Tap:
             f"tevent's hook has no {name!r}; script a deepcopy of the model, or remove the hook"
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a stray is ever copied."""
+        return functools.partial, (_do_nothing,)
+
     def _graph_ran(self, tensors: FromGraph) -> None:
         self._call_eagerly(*((tensors, {}) if self._before else ((), tensors)))
 
     @never_compiled
     def _call_eagerly(self, args: Any, kwargs_or_output: Any) -> None:
         self.fired = True
-        self._callback(args, kwargs_or_output)
+        try:
+            self._callback(args, kwargs_or_output)
+        except Exception as error:
+            self._report_fault(error)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def remove_strays(module: nn.Module) -> None:
+    """Fusing and quantising move a layer's hooks to its replacement, under new numbers."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key, hook in list(hooks.items()):
+            if isinstance(hook, _Tap) and hook.key != key:
+                del hooks[key]
 
 
 def _all_ordinary(tensors: list[torch.Tensor]) -> bool:
@@ -89,22 +117,35 @@ def _reduce_without_taps(registry: _Registry, hooks: _Registry, protocol: int) -
     return OrderedDict, (), None, None, iter(_others(registry, hooks))
 
 
+def _registries(module: nn.Module) -> tuple[tuple[_Registry, _Registry], ...]:
+    """Each with the hooks that its keys stand for. A key left in a pickle would apply to
+    whichever hook gets that number in the process that loads it."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    return (before, before), (module._forward_pre_hooks_with_kwargs, before), (after, after)
+
+
 class Taps:
     """`called` gets a call's positional and keyword arguments, and `returned` the positional ones
     and the result. Copies and pickles of the module are made without them."""
 
     def __init__(
-        self, module: nn.Module, called: _Callback, returned: _Callback, first: bool = False
+        self,
+        session: Session,
+        module: nn.Module,
+        called: _Callback,
+        returned: _Callback,
+        first: bool = False,
     ) -> None:
-        self.module = module  # held, so that its id cannot be reused
+        self.module = weakref.ref(module)
         self.attached = not isinstance(module, torch.jit.ScriptModule)
-        self._before, self._after = _Tap(called, before=True), _Tap(returned, before=False)
+        self._before, self._after = _Tap(session, called, True), _Tap(session, returned, False)
         if self.attached:
             self._handles = (
                 module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=first),
                 module.register_forward_hook(self._after, prepend=first),
             )
-            for registry, hooks in self._registries():
+            self._before.key, self._after.key = (handle.id for handle in self._handles)
+            for registry, hooks in _registries(module):
                 reduce = functools.partial(_reduce_without_taps, registry, hooks)
                 vars(registry)["__reduce_ex__"] = reduce
 
@@ -116,20 +157,10 @@ class Taps:
         """A graph that holds the taps is compiled anew if this changes."""
         self._before.in_graph, self._after.in_graph = called, returned
 
-    def _registries(self) -> tuple[tuple[_Registry, _Registry], ...]:
-        """Each with the hooks that its keys stand for. A key left in a pickle would apply to
-        whichever hook gets that number in the process that loads it."""
-        before, after = self.module._forward_pre_hooks, self.module._forward_hooks
-        return (
-            (before, before),
-            (self.module._forward_pre_hooks_with_kwargs, before),
-            (after, after),
-        )
-
     def remove(self) -> None:
-        if self.attached:
+        if self.attached and (module := self.module()) is not None:
             for handle in self._handles:
                 handle.remove()
-            for registry, hooks in self._registries():
+            for registry, hooks in _registries(module):
                 if len(_others(registry, hooks)) == len(registry):
                     vars(registry).pop("__reduce_ex__", None)

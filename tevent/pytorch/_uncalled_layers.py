@@ -8,14 +8,14 @@ from torch import nn
 
 from tevent.adapter import Plan
 from tevent.config import CollectionKeys
-from tevent.pytorch._names import Root
+from tevent.pytorch._names import Root, is_callable
 from tevent.pytorch._taps import Taps
 
 
 def uncalled_layers(root: Root, taps: dict[str, Taps], plan: Plan) -> list[str]:
     """Most models have a layer that is never called, so a pattern that selects all layers alike
     counts only where a whole model, or a whole compiled part, was not called."""
-    selection = plan.selection
+    selection, layers = plan.selection, root.layers
 
     def holders(name: str) -> int:
         probes = f"{name}_input_0", f"{name}_output_0", f"activation_gradient/{name}_output_0"
@@ -26,24 +26,20 @@ def uncalled_layers(root: Root, taps: dict[str, Taps], plan: Plan) -> list[str]:
     due = {
         name: each
         for name, each in taps.items()
-        if each.attached and _is_callable(each.module) and holders(name) & ~losses
+        if each.attached and is_callable(layers[name]) and holders(name) & ~losses
     }
     unheard = {name for name, each in due.items() if not each.fired}
     catch_all = holders("\0") | losses
     uncalled = {name for name in unheard if name == root.label or holders(name) & ~catch_all}
     for part in _wholes(root.module) if unheard else ():
         inner = {id(module) for module in part.modules() if module is not part}
-        names = {name for name, each in due.items() if id(each.module) in inner}
+        names = {name for name in due if id(layers[name]) in inner}
         if names <= unheard:
             uncalled |= names
     for name in uncalled:
         for collection in selection.named_by(holders(name)):
             plan.excuse(collection.name)
     return [name for name in due if name in uncalled]
-
-
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
 
 
 def _wholes(model: nn.Module) -> Iterator[nn.Module]:

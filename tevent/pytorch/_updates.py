@@ -10,9 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from tevent.adapter import Listener, Plan, Request, Session
 from tevent.config import CollectionKeys
-from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._models import Models
-from tevent.pytorch._optimizers import Optimizers, OptimizerWatch
+from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener, scale_of
 from tevent.pytorch._shards import local_part
 from tevent.pytorch._sink import Offer, TorchSink, copies, in_batches
 from tevent.pytorch._tensors import is_capturing
@@ -23,42 +22,37 @@ def _scalar_request(name: str) -> Request:
     return Request(f"scalar/{name}", "scalar", keep=True)
 
 
-class Updates(Listener):
+class Updates(Listener, UpdateListener):
     def __init__(
-        self,
-        session: Session,
-        sink: TorchSink,
-        models: Models,
-        optimizers: Optimizers,
-        gradients: Gradients,
+        self, session: Session, sink: TorchSink, models: Models, optimizers: Optimizers
     ) -> None:
-        self._session, self._sink, self._models = session, sink, models
-        self._optimizers, self._gradients = optimizers, gradients
-        self._before: dict[int, list[Offer]] = {}
-        """Copies of each optimizer's parameters before its update, by its number."""
-
-    def add(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
-        events = self._update_began, self._update_ended, self._scaler_stepped
-        self._optimizers.add(optimizer, scaler, self._session.clock, events)
+        self._session, self._sink = session, sink
+        self._models, self._optimizers = models, optimizers
+        self._before: dict[OptimizerWatch, list[Offer]] = {}
+        """Copies of each optimizer's parameters before its update."""
+        optimizers.listeners.append(self)
 
     def round_began(self) -> None:
         self._before.clear()
-        for watch in self._optimizers:
-            watch.found_inf = []
 
     def detach(self) -> None:
         self._before.clear()
-        while self._optimizers:
-            self._optimizers.pop().remove()
 
     def _wants(self, collection: str) -> bool:
         return collection in self._session.planner.selection.opted_in
 
-    def _update_began(self, watch: OptimizerWatch) -> None:
-        self._gradients.record_held()
-        for index, group in enumerate(watch.optimizer.param_groups):
+    def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
+        for index, group in enumerate(watch.groups if watch.turn.number else ()):
             if (rate := group.get("lr")) is not None:
                 self._record_number(watch.learning_rate_name(index), rate)
+        if not (watch.is_in_wrapper and watch in self._before):
+            self._copy_parameters(watch)
+
+    def wrapper_began(self, watch: OptimizerWatch) -> None:
+        if not watch.is_updating:
+            self._copy_parameters(watch)
+
+    def _copy_parameters(self, watch: OptimizerWatch) -> None:
         if (plan := self._session.plan) and self._wants(CollectionKeys.UPDATES):
             offers = self._sink.localised(
                 (request, parameter)
@@ -66,22 +60,20 @@ class Updates(Listener):
                 if (parameter.requires_grad or parameter.grad is not None)
                 and (request := plan.request(f"update/{name}", "update"))
             )
-            self._before[watch.turn.number] = self._sink.computed(offers, copies)
+            self._before[watch] = self._sink.computed(offers, copies)
 
-    def _update_ended(self, watch: OptimizerWatch) -> None:
+    def update_ended(self, watch: OptimizerWatch) -> None:
         if not (plan := self._session.plan):
             return
         sink = self._sink
-        self._gradients.record_held()  # a closure's backward passes ran inside the update
-        self._gradients.warn_if_missing(plan, watch)
-        if before := self._before.get(watch.turn.number):
+        if before := self._before.get(watch):
             parameters = self._named_parameters(plan, watch)
             after = {r: local_part(parameters[r.name.removeprefix("update/")]) for r, _ in before}
             for batch in in_batches(o for o in before if sink.has_memory(o[0], after[o[0]])):
                 now = [after[request] for request, _ in batch]
                 sink.record_all(sink.computed(batch, functools.partial(torch._foreach_sub, now)))
         if self._wants(CollectionKeys.OPTIMIZER_STATE):
-            state = watch.optimizer.state
+            state = getattr(watch.optimizer(), "state", {})
             sink.record_all(
                 (request, value)
                 for name, parameter in self._named_parameters(plan, watch).items()
@@ -89,15 +81,17 @@ class Updates(Listener):
                 if isinstance(value, torch.Tensor)
                 and (request := plan.request(f"optimizer_state/{name}/{key}", "optimizer_state"))
             )
-            if watch.scale is not None and not state:  # the first updates are often skipped
+            if (
+                scale_of(watch.scaler) is not None and not state
+            ):  # the first updates are often skipped
                 plan.excuse(CollectionKeys.OPTIMIZER_STATE)
 
-    def _scaler_stepped(self, watch: OptimizerWatch) -> None:
-        if (scale := watch.scale) is None or not self._sink.recorder:
+    def scaler_stepped(self, watch: OptimizerWatch) -> None:
+        if (scale := scale_of(watch.scaler)) is None or not self._sink.recorder:
             self._record_number("loss_scale", 1.0)
             self._record_number("step_skipped", 0.0)
         elif not is_capturing():
-            flags = (flag for each in self._optimizers for flag in each.found_inf)
+            flags = (flag for each in self._optimizers.watches for flag in each.found_inf)
             found = sum(
                 (local_part(flag).to(scale.device) for flag in flags), torch.zeros_like(scale)
             )

@@ -18,6 +18,7 @@ from tevent.pytorch._names import checked_module, class_name, unwrapped
 from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_scaler
 from tevent.pytorch._output_gradients import OutputGradients
 from tevent.pytorch._parameters import Parameters
+from tevent.pytorch._passes import Passes
 from tevent.pytorch._shards import refuse_flattened
 from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
@@ -30,7 +31,7 @@ class Hook(adapter.Hook):
     """Records PyTorch models. It takes the arguments of `tevent.Hook`.
 
     Each call of a registered model begins a step, unless `register_optimizer` or `begin_step` is
-    used.
+    used. Models that feed one backward pass share a step.
 
     Example:
         >>> model = torch.nn.Linear(2, 1)
@@ -45,15 +46,20 @@ class Hook(adapter.Hook):
     sink_class = TorchSink
 
     def add_listeners(self, session: adapter.Session) -> None:
-        sink, optimizers, listen = session.sink, Optimizers(), session.listen
+        sink, listen = session.sink, session.listen
         assert isinstance(sink, TorchSink)
         models = self._models = listen(Models(session))
+        optimizers = self._optimizers = listen(Optimizers(session, models))
         self._parameters = listen(Parameters(session, sink, models))
-        self._gradients = listen(Gradients(session, sink, models, optimizers))
-        self._updates = listen(Updates(session, sink, models, optimizers, self._gradients))
-        listen(Layers(session, models, listen(OutputGradients(session, sink, optimizers))))
-        self._capture = session.find(adapter.NonfiniteCapture)
-        self._snapshots = self._capture and listen(Snapshots(self._capture))
+        gradients = listen(Gradients(session, sink, models, optimizers))
+        self._passes = listen(Passes(session, models, optimizers, gradients))
+        listen(Updates(session, sink, models, optimizers))
+        output_gradients = listen(OutputGradients(session, sink, optimizers, gradients))
+        listen(Layers(session, models, output_gradients))
+        capture = session.find(adapter.NonfiniteCapture)
+        self._snapshots = capture and listen(Snapshots(session, capture))
+        if self._snapshots:
+            models.on_forget.append(self._snapshots.forget_calls)
 
     def register_module(self, module: nn.Module) -> None:
         """Records a model's parameters and gradients, and its layers' inputs and outputs.
@@ -82,19 +88,19 @@ class Hook(adapter.Hook):
         self._models.changed()
         if plan := self.session.plan:
             self._parameters.record_model(plan, root)
-        self._gradients.watch()
+        self._passes.watch()
 
     register_hook = register_module
 
     def _is_registered(self, module: nn.Module) -> bool:
-        return any(model is module for model in self.session.models)
+        return module in self.session.models
 
     def register_optimizer(self, optimizer: torch.optim.Optimizer, scaler: Any = None) -> None:
         """From now on a training step ends when every registered optimizer has updated.
 
         Args:
             optimizer: The one whose `step` the script calls.
-            scaler: The `GradScaler` that steps it, if any. Gradients are then recorded unscaled.
+            scaler: The `GradScaler` that steps it. The hook finds that by itself.
 
         Example:
             >>> model = torch.nn.Linear(2, 1)
@@ -105,9 +111,7 @@ class Hook(adapter.Hook):
         optimizer, scaler = checked_optimizer(optimizer), checked_scaler(scaler)
         if self.session.require_open():
             guard_module_hooks(self._models)  # an optimizer has imported the compiler
-            self._updates.add(optimizer, scaler)
-            if self._capture and scaler is not None and scaler.is_enabled():
-                self._capture.scales_loss = True
+            self._optimizers.register(optimizer, scaler)
 
     def register_loss(self, loss_module: nn.Module) -> None:
         """Records a module's outputs in the collection `losses`. Its calls count no steps.
