@@ -70,6 +70,15 @@ def _describe_tensor(tensor):
     }
 
 
+def expected(golden):
+    """smdebug lists no modes for a script that set none, where tevent finds that it trains."""
+    compared = {key: golden[key] for key in COMPARED}
+    if golden["modes"]:
+        return compared
+    steps = golden["steps"]["GLOBAL"]
+    return {**compared, "modes": ["TRAIN"], "steps": {"GLOBAL": steps, "TRAIN": steps}}
+
+
 def describe(trial):
     return {
         "modes": sorted(mode.name for mode in trial.modes()),

@@ -102,10 +102,10 @@ def test_they_are_suggested_for_a_misspelling_and_say_what_they_need(tmp_path):
         hook_of(tmp_path / "misspelt", "update").begin_step()
     hook, net = hook_of(tmp_path / "no optimizer", "updates"), mlp()
     hook.register_module(net)
-    assert not net[0]._forward_hooks
     net(torch.ones(3))
+    assert not net[0]._forward_hooks
     hook.save_scalar("loss", 1.0)
-    with pytest.warns(TeventWarning, match=r"needs register_optimizer\(\)"):
+    with pytest.warns(TeventWarning, match="needs an update by an optimizer"):
         net(torch.ones(3))
 
 
@@ -224,7 +224,7 @@ def test_backward_passes_count_the_steps_of_a_model_whose_calls_are_unseen(
     out_dir, scripted, with_optimizer
 ):
     hook = hook_of(out_dir, "weights", "gradients")
-    net, criterion = torch.jit.script(mlp()) if scripted else mlp(), nn.MSELoss()
+    net, criterion = torch.jit.script(mlp()) if scripted else nn.Linear(3, 1), nn.MSELoss()
     optimizer, expected = torch.optim.SGD(net.parameters(), 0.1), []
     with pytest.warns(TeventWarning, match=r"begin_step\(\)") as caught:
         hook.register_module(net)
@@ -237,7 +237,7 @@ def test_backward_passes_count_the_steps_of_a_model_whose_calls_are_unseen(
             expected.append((weight.clone(), weight.grad.clone(), loss))
             optimizer.step()
     trial = tevent.create_trial(out_dir)
-    name = f"{type(net).__name__}_0.weight"
+    name = f"{type(net).__name__}_{next(net.named_parameters())[0]}"
     assert sum(warning.category is TeventWarning for warning in caught) == 1
     for step, (weight, gradient, loss) in enumerate(expected):
         assert same(trial.tensor(name).value(step), weight)

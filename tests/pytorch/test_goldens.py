@@ -45,9 +45,7 @@ def test_golden(run_python, out_dir, name):
     golden = scenarios.load(name)
     if name == "pytorch_scalar_and_tensor":  # smdebug lost the scalars of steps 1 and 3
         golden["steps"]["GLOBAL"] = golden["tensors"]["scalar/accuracy"]["steps"] = list(range(6))
-    assert scenarios.describe(tevent.create_trial(out_dir)) == {
-        key: golden[key] for key in scenarios.COMPARED
-    }
+    assert scenarios.describe(tevent.create_trial(out_dir)) == scenarios.expected(golden)
 
 
 @pytest.mark.parametrize("name", ["pytorch_modes", "pytorch_reductions", "pytorch_save_all_nested"])
@@ -55,4 +53,4 @@ def test_golden_with_the_hook_still_open(out_dir, name):
     run_scenario(name, out_dir)
     trial, golden = tevent.create_trial(out_dir), scenarios.load(name)
     assert trial.status == "running"
-    assert scenarios.describe(trial) == {key: golden[key] for key in scenarios.COMPARED}
+    assert scenarios.describe(trial) == scenarios.expected(golden)

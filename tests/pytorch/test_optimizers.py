@@ -305,18 +305,44 @@ def test_an_optimizer_registered_between_iterations_starts_with_a_new_step(hook)
     assert series(finished(hook), "scalar/learning_rate") == {1: 0.5}
 
 
-def test_steps_do_not_wait_for_good_for_an_unused_optimizer(hook):
-    net, optimizer = watched(hook)
-    hook.register_optimizer(torch.optim.Adam(mlp().parameters()))
-    with pytest.warns(TeventWarning, match=r"waited for one by optimizer 2 \(Adam\)"):
-        for _ in range(MOST_UPDATES_IN_A_STEP + 3):
-            update(net, optimizer)
+@pytest.mark.parametrize("idle", ["unregistered", "uncalled", "frozen", "same model"])
+def test_no_step_waits_for_an_idle_optimizer(hook, idle):
+    net, other = mlp(), mlp()
+    optimizer = torch.optim.SGD(net[2].parameters(), lr=0.1)
+    hook.register_module(net)
+    if idle == "uncalled":
+        hook.register_module(other)
+    net[0].requires_grad_(idle != "frozen")
+    hook.register_optimizer(optimizer)
+    spare = other if idle in ("unregistered", "uncalled") else net[0]
+    hook.register_optimizer(torch.optim.Adam(spare.parameters()))
+    for _ in range(4):
+        update(net, optimizer)
+    assert hook.train_step == 3
     assert finished(hook).steps() == [0, 1, 2, 3]
+
+
+def test_steps_do_not_wait_for_good_for_a_generator_that_is_never_updated(hook):
+    (generator, _), (critic, optimizer) = watched(hook), watched(hook)
+    with pytest.warns(TeventWarning, match=r"waited for one by optimizer 1 \(SGD\)"):
+        for _ in range(MOST_UPDATES_IN_A_STEP + 3):
+            generator(torch.ones(3))
+            update(critic, optimizer)
+    assert (hook.step, hook.train_step) == (3, MOST_UPDATES_IN_A_STEP + 2)
+
+
+def test_an_optimizer_that_replaces_the_registered_one_without_a_word_takes_over(hook):
+    net, optimizer = watched(hook)
+    update(net, optimizer)
+    optimizer = torch.optim.Adam(net.parameters(), 0.5)
+    for _ in range(2):
+        update(net, optimizer)
+    assert series(finished(hook), "scalar/learning_rate") == {0: 0.1, 1: 0.5, 2: 0.5}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("calls", [5, MOST_CALLS_IN_A_STEP])
-def test_an_optimizer_that_was_replaced_without_a_word_is_reported(out_dir, calls):
+def test_a_step_that_no_update_ends_is_reported(out_dir, calls):
     hook = tevent.pytorch.Hook(out_dir)
     net, optimizer = watched(hook)
     update(net, optimizer)
@@ -326,13 +352,6 @@ def test_an_optimizer_that_was_replaced_without_a_word_is_reported(out_dir, call
         assert len(warned) == (calls == MOST_CALLS_IN_A_STEP)
         hook.close()
     assert len(warned) == 1
-
-
-def test_gradients_that_are_assigned_are_reported_as_lacking(hook):
-    net, optimizer = watched(hook)
-    (net[0].weight.grad,) = torch.autograd.grad(net(torch.ones(3)), net[0].weight)
-    with pytest.warns(TeventWarning, match="step 0 lacks gradients: no backward"):
-        optimizer.step()
 
 
 def test_one_ordinary_call_does_not_hide_that_later_ones_are_missed(hook):
@@ -345,6 +364,7 @@ def test_one_ordinary_call_does_not_hide_that_later_ones_are_missed(hook):
 
 
 def test_weights_that_were_swapped_in_for_a_validation_are_not_the_steps(hook):
+    hook.set_mode(modes.TRAIN)
     net, optimizer = watched(hook)
     update(net, optimizer)
     trained = copy.deepcopy(net.state_dict())

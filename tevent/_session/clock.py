@@ -51,8 +51,9 @@ class Clock:
         was_loaded: Whether the counters come from a checkpoint.
         is_stopped: Whether the hook has closed, after which no step begins.
         mode_is_open: Whether the step, which the script named, waits for a call to show its mode.
+        presumed_mode: The mode that such a step gets unless a call shows another.
         is_aside: Whether an evaluation runs within such a training step, and so is left out.
-        sees_updates: Whether the adapter reports all updates. Else each training step counts as one.
+        sees_updates: Whether the adapter reports all updates. Else a training step counts as one.
         passes: The backward passes of this round.
         calls_seen: Whether a model is being called with gradients on.
         calls_missed: Whether a backward pass has come without such a call.
@@ -78,6 +79,7 @@ class Clock:
         self.counters = counters_at(-1, {})
         self.train_step = 0
         self.mode = self.step_mode = GLOBAL
+        self.presumed_mode = TRAIN
         self.named_mode: str | None = None
         self.modes_named: set[str] = set()
         self.in_step = self.has_stepped = self.explicit = False
@@ -202,12 +204,13 @@ class Clock:
             self._calls_of, self._calls_awaiting_pass = {}, 0
         self._begin_round()
 
-    def settle_mode(self, mode: str = TRAIN) -> None:
+    def settle_mode(self, mode: str | None = None) -> None:
         """Gives the open step its mode, if it still waits for one.
 
         Args:
-            mode: What the first call has shown.
+            mode: What the first call has shown; by default `presumed_mode`.
         """
+        mode, self.presumed_mode = mode or self.presumed_mode, TRAIN
         if self.mode_is_open and self.in_step:
             self.mode_is_open = False
             if mode != TRAIN:
@@ -262,7 +265,7 @@ class Clock:
             )
 
     def _shares_step(self, model: Hashable) -> bool:
-        """Several models share a step until a backward pass, or else until they come round again."""
+        """Several models share a step until a backward pass, or until they come round again."""
         are_several = len(self._steps.models) > 1 or self.calls_parts
         if not (are_several and self.in_step and self.mode == self.step_mode) or self.passes:
             return False
@@ -280,7 +283,7 @@ class Clock:
 
     def _infer_training(self) -> bool:
         """Returns whether that ends an evaluation."""
-        self.settle_mode()
+        self.settle_mode(TRAIN)
         self.is_aside = False
         if self.named_mode is None and not self.explicit and self._steps.models:
             was_evaluating, self.mode = self.mode == EVAL, TRAIN
@@ -314,6 +317,12 @@ class Clock:
             self.end_step()  # its forward call began that step, and it has had its update
         self.sees_updates = True
         return self._round.add(class_name, replaced)
+
+    def optimizer_found(self) -> None:
+        """The adapter will report all updates from now on, those of the open step too."""
+        if self.in_step and not self.sees_updates:
+            self.counters = {**self.counters, TRAIN_STEP: self.train_step}
+        self.sees_updates = True
 
     def update_began(self, turn: OptimizerTurn) -> None:
         """An optimizer is about to update, or its loss scaler to decide whether it may.

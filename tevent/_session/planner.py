@@ -24,8 +24,8 @@ from tevent.exceptions import InvalidCollectionConfiguration, TeventWarning
 
 _LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
 _NEEDS = {
-    CollectionKeys.OPTIMIZER_STATE: "; it needs register_optimizer(), and an optimizer with state",
-    CollectionKeys.UPDATES: "; it needs register_optimizer(), and an update in the step",
+    CollectionKeys.OPTIMIZER_STATE: "; it needs an optimizer with state",
+    CollectionKeys.UPDATES: "; it needs an update by an optimizer",
 }
 
 

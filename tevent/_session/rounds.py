@@ -85,7 +85,7 @@ class Round:
         """The iterations that this adds, and the optimizers that have been waited for in vain."""
         is_first = not self.has_updated
         if is_first and not turn.has_ever_updated:  # it begins a new phase of the training
-            self._is_handed_over = any(other.is_active for other in self.turns)
+            self._is_handed_over = any(o.is_active and o.has_ever_updated for o in self.turns)
         turn.updates += 1
         turn.is_idle, turn.has_ever_updated, self.has_updated = False, True, True
         if turn.updates == 1:

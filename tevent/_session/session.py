@@ -48,6 +48,7 @@ class Session:
         step_plan: The same for every step, since losses and `save_tensor` need no due collection.
         models: The framework's objects that are registered as models. It keeps none alive.
         layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
+        is_ending: Whether the hook is closing.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.
 
@@ -72,13 +73,13 @@ class Session:
         self.plan: Plan | None = None
         self.step_plan: Plan | None = None
         self.layer_counts: dict[str, int] = {}
-        self.last_saved_step = -1
+        self.last_saved_step, self.is_ending = -1, False
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self._scalars: dict[str, Request] = {}
         self._losses_raised = 0
         self._is_saved_ahead: dict[str, bool] = {}
-        """For each name given to `save_tensor`, whether the script saves it before a model's call."""
+        """For each name given to `save_tensor`, whether it is saved before a model's call."""
         self._waiting: set[str] = set()
         """Those of them whose rows wait for the coming step."""
 
@@ -433,10 +434,10 @@ class Session:
         self.tell("counting")
         if plan := self.plan:
             self.tell("step_ending", plan)
-            if self.sink.recorder:
-                self.sink.recorder.settle()
             self.last_saved_step = clock.step
         self.tell("any_step_ending")
+        if plan and self.sink.recorder:
+            self.sink.recorder.settle()
         self.layer_counts.clear()
         # A warning below may raise, and the step must not then be ended a second time.
         clock.in_step, self.plan = False, None
@@ -477,7 +478,7 @@ class Session:
             self._warn_if_empty()
 
     def _end_last_step(self, failed: bool) -> None:
-        clock, attempt = self.clock, self.attempt
+        clock, attempt, self.is_ending = self.clock, self.attempt, True
         if clock.in_step and not failed:
             self.tell("finishing")
         if doubt := clock.doubt_about_last_step():

@@ -15,7 +15,11 @@ from tevent._session.session import Session
 from tevent._session.sink import Sink
 from tevent._session.sources import asnumpy, bytes_reached, refuse_storage
 from tevent._warnings import warn_safely
+from tevent.adapter._calls import ModelCalls
+from tevent.adapter._gradient_change import GradientChange
 from tevent.adapter._names import unused_label
+from tevent.adapter._parameter_collections import collect_parameters
+from tevent.adapter._patches import Patch
 from tevent.adapter._trainer import TrainerLink
 from tevent.config._modes import checked_mode
 from tevent.config._naming import FINAL
@@ -29,10 +33,13 @@ from tevent.hook._hook import current_hook, del_hook, set_hook
 __all__ = [
     "FINAL",
     "Clock",
+    "GradientChange",
     "Hook",
     "Listener",
+    "ModelCalls",
     "NonfiniteCapture",
     "OptimizerTurn",
+    "Patch",
     "Plan",
     "Request",
     "Session",
@@ -43,6 +50,7 @@ __all__ = [
     "checked_flag",
     "checked_mode",
     "checked_text",
+    "collect_parameters",
     "current_hook",
     "del_hook",
     "did_you_mean",

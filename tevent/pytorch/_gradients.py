@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import distributed
 
-from tevent.adapter import Listener, Plan, Request, Session
+from tevent.adapter import Listener, Request, Session
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener
@@ -67,12 +67,14 @@ class Gradients(Listener, UpdateListener):
         self._clipped: set[int] = set()
         self._applied: set[int] = set()
         self._due_updates = 0
+        self._await_update = False
+        """Whether the recorder holds rows that count only if this step has an update."""
         optimizers.listeners.append(self)
         models.on_forget.append(self.round_began)
 
     def _due(self) -> dict[int, list[Request]]:
         """By the id of the parameter."""
-        plan = self._session.plan
+        plan = self._optimizers.plan
         due = self._models.due(plan).gradients if plan else {}
         if due and self.are_hidden():
             assert plan
@@ -108,7 +110,8 @@ class Gradients(Listener, UpdateListener):
 
     def backward_ended(self, parameters: list[torch.Tensor]) -> bool:
         """Returns whether any gradient is due."""
-        if not (due := self._due()):
+        optimizers = self._optimizers
+        if not ((self._session.plan or optimizers.watches) and (due := self._due())):
             return False
         if self._more_passes_follow():
             self._passed_over.update((id(parameter), parameter) for parameter in parameters)
@@ -132,12 +135,19 @@ class Gradients(Listener, UpdateListener):
             self._left_over.difference_update(map(id, parameters))
         if len(self._seen) < len(due):
             self._note_left_over(applied)
-        self._record(offers, scale, self._clock.expects_more_passes)
+        if optimizers.must_await_update and (recorder := self._sink.recorder):
+            self._await_update = True
+            recorder.hold(True)
+        try:
+            self._record(offers, scale, self._clock.expects_more_passes)
+        finally:
+            if self._await_update and (recorder := self._sink.recorder):
+                recorder.hold(False)
         return True
 
     def _note_left_over(self, applied: set[int]) -> None:
-        assert self._session.plan
-        for parameter in self._models.due(self._session.plan).differentiated:
+        assert self._optimizers.plan
+        for parameter in self._models.due(self._optimizers.plan).differentiated:
             key, gradient = id(parameter), parameter.grad
             if not (gradient is None or key in self._seen or key in applied):
                 self._seen[key] = _Seen(gradient, _version(gradient), None)
@@ -172,7 +182,7 @@ class Gradients(Listener, UpdateListener):
             self._seen[key] = _Seen(gradient, _version(gradient), None)
 
     def clipping(self) -> None:
-        if not (self._due() and (plan := self._session.plan)):
+        if not (self._due() and (plan := self._optimizers.plan)):
             return
         due = self._models.due(plan).differentiated
         if len(self._clipped) < len(due):
@@ -190,7 +200,7 @@ class Gradients(Listener, UpdateListener):
             self._look_again(self._unapplied(watch), scale)
 
     def update_ended(self, watch: OptimizerWatch) -> None:
-        if self._session.plan:
+        if self._optimizers.plan:
             self.record_held()  # a closure's backward passes ran inside the update
             if watch.has_closure and not self._clock.passes:
                 self._look_again(watch.parameters(), None)
@@ -202,7 +212,7 @@ class Gradients(Listener, UpdateListener):
 
     def _unapplied(self, watch: OptimizerWatch) -> list[torch.Tensor]:
         """Where a step holds several updates by one optimizer, it has the first one's gradients."""
-        return watch.parameters() if self._session.plan and not watch.turn.updates else []
+        return watch.parameters() if self._optimizers.plan and not watch.turn.updates else []
 
     def _look_again(
         self, parameters: Iterable[torch.Tensor], scale: Scale, is_last_look: bool = True
@@ -276,12 +286,19 @@ class Gradients(Listener, UpdateListener):
         return rest
 
     def record_held(self) -> None:
+        if self._await_update and (recorder := self._sink.recorder):
+            self._await_update = False
+            recorder.release()
         if held := self._held:
             self._held = {}
             self._sink.record_all(held.values())
 
-    def step_ending(self, plan: Plan) -> None:
+    def any_step_ending(self) -> None:
+        if self._await_update and not self._session.is_ending and (recorder := self._sink.recorder):
+            self._await_update, self._held = False, {}
+            recorder.release(keep=False)
         self.record_held()
 
     def flushing(self) -> None:
-        self.record_held()
+        if not self._await_update:
+            self.record_held()

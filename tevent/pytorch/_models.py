@@ -286,10 +286,10 @@ class Models(Listener):
     def layer_runs_in_training_step(self) -> None:
         """For a layer or a loss without gradients: sees to an evaluation that calls no model."""
         clock = self._clock
-        if self._running is None and clock.named_mode is None and not clock.is_aside:
-            if not (self._is_training() or clock.explicit or clock.awaits_pass):
-                self.tap_parts()
-                clock.model_called(False, None, evaluates=True)
+        is_inferred = clock.named_mode is None and not (clock.explicit or clock.awaits_pass)
+        if is_inferred and self._running is None and not self._is_training():
+            self.tap_parts()
+            clock.model_called(False, None, evaluates=True)
 
     def _loss_returned(self, args: Any, output: Any) -> None:
         session = self._session

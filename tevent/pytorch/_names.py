@@ -167,4 +167,4 @@ class Root:
 
 
 def is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return getattr(type(module), "forward", None) is not nn.Module.forward

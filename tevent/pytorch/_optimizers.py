@@ -1,4 +1,4 @@
-"""Finds the optimizers and scalers that train the models, and reports their updates to the clock."""
+"""Finds the optimizers and scalers that train the models, and reports their updates."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tevent.adapter import Listener, NonfiniteCapture, OptimizerTurn, Plan, Sess
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._backward_watch import after_backward_pass
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
-from tevent.pytorch._interception import observe, stop_observing
+from tevent.pytorch._interception import Interception
 from tevent.pytorch._models import Models
 
 Scale = torch.Tensor | None
@@ -128,7 +128,11 @@ class Optimizers(Listener):
         self._seen_scaling: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._known: weakref.WeakKeyDictionary[Any, OptimizerWatch] = weakref.WeakKeyDictionary()
         self._have_updated: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._observer = session.guarded(self._heard)
+        self._interception = Interception(session.guarded(self._heard))
+        models.on_forget.append(lambda: self._owed and self._owed.forget())
+        self._owed: Plan | None = None
+        """The plan of a due step that only accumulated gradients."""
+        self._has_updated = False
 
     def register(self, optimizer: Any, scaler: GradScaler | None) -> None:
         """The new optimizer takes over from one with the same parameters, or from one that has
@@ -146,12 +150,25 @@ class Optimizers(Listener):
         for watch in replaced:
             self._drop(watch)
         watch = self._known[optimizer] = OptimizerWatch(optimizer, turn, scaler)
+        for other in self.watches:  # those that overlap are meant to take turns
+            if other.turn.number and not own.isdisjoint(other.last_ids):
+                other.turn.is_active = turn.is_active = True
         self.watches.append(watch)
         self.hides_gradients |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
         self._note_scaler(scaler)
         if not (_is_relay(optimizer) or "_optimizer_step_pre_hooks" in vars(optimizer)):
             self._wrap_step(watch, optimizer)
         self.replanned()
+
+    @property
+    def plan(self) -> Plan | None:
+        """What is wanted of gradients and updates. They stay due until there is an update."""
+        return self._owed or self._session.plan
+
+    @property
+    def must_await_update(self) -> bool:
+        """Whether a step's gradients count only if that step also applies them."""
+        return self._clock.explicit and bool(self.watches)
 
     def _drop(self, watch: OptimizerWatch) -> None:
         self.watches.remove(watch)
@@ -161,13 +178,15 @@ class Optimizers(Listener):
             watch.unwrap()
 
     def replanned(self) -> None:
+        if self._owed:
+            self._owed.forget()
         if self._models.roots or self.watches:
-            observe(self._observer)
+            self._interception.start()
         for watch in self.watches:
             watch.turn.models = self._models.keys_holding(watch.parameters())
 
     def detach(self) -> None:
-        stop_observing(self._observer)
+        self._interception.stop()
         for watch in list(self.watches):
             self._drop(watch)
 
@@ -263,7 +282,7 @@ class Optimizers(Listener):
                 watch.optimizer = weakref.ref(optimizer)
                 watch.last_ids = set(map(id, watch.parameters()))
             self._clock.update_began(watch.turn)
-            watch.is_updating = True
+            watch.is_updating = self._has_updated = True
             self._tell("update_began", watch, scale)
 
     def _update_ended(self, watch: OptimizerWatch, optimizer: Any) -> None:
@@ -278,6 +297,15 @@ class Optimizers(Listener):
         for watch in self.watches:
             if watch.is_unfinished:
                 self._tell("update_ended", watch)
+        opted_in = plan.selection.opted_in & {"updates", "optimizer_state"}
+        if self._clock.passes and not self._has_updated and (self._clock.explicit or opted_in):
+            self._owed = plan
+            for collection in ("gradients", *opted_in) if self.watches else ():
+                plan.excuse(collection)
+
+    def any_step_ending(self) -> None:
+        if self._has_updated:
+            self._has_updated, self._owed = False, None
 
     def round_began(self) -> None:
         self.scaler_of_pass = None  # a backward pass that raised never ran its callbacks
@@ -301,7 +329,7 @@ class Optimizers(Listener):
             self.scaler_of_pass = scaler
             after_backward_pass(functools.partial(setattr, self, "scaler_of_pass", None), turns=3)
 
-        if self._session.plan or self._clock.awaits_call:
+        if self.plan or self._clock.awaits_call:
             for output in leaves_of_type(outputs, torch.Tensor):
                 if output.requires_grad:
                     output.register_hook(torch.utils.hooks.unserializable_hook(reached))  # type: ignore[no-untyped-call]

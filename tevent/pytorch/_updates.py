@@ -53,7 +53,7 @@ class Updates(Listener, UpdateListener):
             self._copy_parameters(watch)
 
     def _copy_parameters(self, watch: OptimizerWatch) -> None:
-        if (plan := self._session.plan) and self._wants(CollectionKeys.UPDATES):
+        if (plan := self._optimizers.plan) and self._wants(CollectionKeys.UPDATES):
             offers = self._sink.localised(
                 (request, parameter)
                 for name, parameter in self._named_parameters(plan, watch).items()
@@ -63,7 +63,7 @@ class Updates(Listener, UpdateListener):
             self._before[watch] = self._sink.computed(offers, copies)
 
     def update_ended(self, watch: OptimizerWatch) -> None:
-        if not (plan := self._session.plan):
+        if not (plan := self._optimizers.plan):
             return
         sink = self._sink
         if before := self._before.get(watch):
