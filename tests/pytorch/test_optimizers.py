@@ -323,7 +323,7 @@ def test_no_step_waits_for_an_idle_optimizer(hook, idle):
 
 
 def test_steps_do_not_wait_for_good_for_a_generator_that_is_never_updated(hook):
-    (generator, _), (critic, optimizer) = watched(hook), watched(hook)
+    (generator, _unused), (critic, optimizer) = watched(hook), watched(hook)
     with pytest.warns(TeventWarning, match=r"waited for one by optimizer 1 \(SGD\)"):
         for _ in range(MOST_UPDATES_IN_A_STEP + 3):
             generator(torch.ones(3))
