@@ -1,9 +1,11 @@
 """The callback under the real Trainer: on DistilGPT2, and on a tiny model of its kind."""
 
+import gc
 import pickle
 import runpy
 import signal
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from tests.pytorch.models import same
 from tests.rules.verdicts import firings
 from tests.runs import eventually, every_step
 from tevent import modes
-from tevent.exceptions import SMDebugTypeError
+from tevent.exceptions import SMDebugTypeError, TeventWarning
 from tevent.rules import ExplodingTensor
 
 pytestmark = pytest.mark.slow
@@ -39,17 +41,17 @@ def test_distilgpt2_is_recorded_truly_and_its_frozen_weights_once(out_dir, monke
     needed = sum(p.nbytes * (4 if name in trained else 1) for name, p in parameters.items())
     assert stored == pytest.approx(needed, rel=0.01)
 
-    # The Trainer logs the norm before clipping, and the sum of its micro-batches' losses.
+    # The Trainer logs the norm before clipping, and the mean of its micro-batches' losses.
     norms = [trial.tensor(f"gradient/{name}").series("l2")[1] for name in trained]
     logged = trial.tensor("scalar/grad_norm").series()[1]
     assert np.linalg.norm(norms, axis=0) == pytest.approx(logged, rel=1e-3) and logged.min() > 1
     losses = trial.tensor("scalar/loss").series()[1]
     parts = trial.events(collection="losses")["mean"].to_numpy().reshape(4, 2)
-    assert parts.sum(axis=1) == pytest.approx(losses, rel=1e-4) and losses[-1] < losses[0]
+    assert parts.mean(axis=1) == pytest.approx(losses, rel=1e-4) and losses[-1] < losses[0]
     assert trial.events(regex="^gradient").num_rows == 4 * len(trained)
 
 
-def trainer_of(hook, folder, **arguments):
+def trainer_of(hook, folder, kind=None, parts=None, **arguments):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     from tevent.huggingface import TeventCallback
@@ -67,13 +69,18 @@ def trainer_of(hook, folder, **arguments):
         "use_cpu": True,
         "disable_tqdm": True,
     }
-    return Trainer(
-        model,
-        TrainingArguments(folder, **defaults | arguments),
-        train_dataset=data,
-        eval_dataset=data[:9],
+    return (kind or Trainer)(
+        args=TrainingArguments(folder, **defaults | arguments),
         callbacks=[TeventCallback(hook)] if hook else [],
+        **{"model": model, "train_dataset": data, "eval_dataset": data[:9]} | (parts or {}),
     )
+
+
+def train_steps(trial, mode):
+    """The `train_step` of each step of a mode."""
+    rows = trial.events(columns=["step", "mode", "train_step"]).to_pylist()
+    pairs = {(row["step"], row["train_step"]) for row in rows if row["mode"] == mode}
+    return [count for _, count in sorted(pairs)]
 
 
 def state_hook(out_dir, **arguments):
@@ -129,11 +136,29 @@ def test_an_earlier_callbacks_samples_are_no_training_steps(tmp_path, out_dir):
     assert "".join(trial.mode(step).name[0] for step in trial.steps()) == "TETE"
 
 
+def test_samples_do_not_take_a_log_from_its_training_step(tmp_path, out_dir):
+    from transformers import TrainerCallback
+
+    class Sampler(TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model(torch.ones(1, 2, dtype=torch.long))
+
+    with every_step(out_dir, tevent.pytorch.Hook, save_all=True) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=2, logging_steps=2)
+        trainer.add_callback(Sampler)
+        with pytest.warns(TeventWarning, match="a callback's call of the model after step 2"):
+            trainer.train()
+    trial = tevent.create_trial(out_dir)
+    assert "".join(trial.mode(step).name[0] for step in trial.steps()) == "TET"
+    assert trial.tensor("scalar/loss").steps(modes.TRAIN) == [1]
+    assert trial.events(regex="^lm_head_output")["step"].to_pylist() == [0, 0, 1, 2, 2]
+
+
 def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):
     options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     with state_hook(out_dir) as hook:
         trainer_of(hook, tmp_path, **options).train()
-    columns = ["step", "mode", "mode_step", "name", "digest"]
+    columns = ["step", "mode", "mode_step", "train_step", "name", "digest"]
     first = tevent.create_trial(out_dir).events(regex="weight", columns=columns)
 
     with state_hook(out_dir, resume=True) as hook:
@@ -144,8 +169,11 @@ def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):
     assert attempts == [0] * 4 + [1] * 8
 
 
-@pytest.mark.parametrize("event", ["on_step_begin", "on_optimizer_step"])
-def test_a_job_that_saved_itself_after_sigterm_goes_on(tmp_path, out_dir, handle, event):
+@pytest.mark.parametrize("event", ["on_step_begin", "on_optimizer_step", "on_step_end"])
+@pytest.mark.parametrize("evaluation", ["no", "epoch"])
+def test_a_job_that_saved_itself_after_sigterm_goes_on(
+    tmp_path, out_dir, handle, event, evaluation
+):
     from transformers import TrainerCallback
 
     def preempt(self, args, state, control, **objects):
@@ -153,20 +181,22 @@ def test_a_job_that_saved_itself_after_sigterm_goes_on(tmp_path, out_dir, handle
             signal.raise_signal(signal.SIGTERM)
             eventually(lambda: manager.is_checkpoint_requested)
 
+    options = {"eval_strategy": evaluation, "save_strategy": evaluation}
     handle(signal.SIGTERM)  # only to put back what the Trainer replaces
     with state_hook(out_dir) as hook:
-        trainer = trainer_of(hook, tmp_path, enable_jit_checkpoint=True)
+        trainer = trainer_of(hook, tmp_path, enable_jit_checkpoint=True, **options)
         callbacks = trainer.callback_handler.callbacks
         (manager,) = (each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
         manager.kill_wait = 0
         trainer.add_callback(type("Preempt", (TrainerCallback,), {event: preempt}))
         trainer.train()
-    assert (tevent.create_trial(out_dir).status, trainer.state.global_step) == ("failed", 3)
+    assert tevent.create_trial(out_dir).status == "failed"
 
     with state_hook(out_dir) as hook:
         trainer_of(hook, tmp_path).train(resume_from_checkpoint=True)
     trial = tevent.create_trial(out_dir)
-    assert (trial.status, trial.steps(), trial.seams()) == ("finished", list(range(6)), [])
+    assert (trial.status, trial.seams()) == ("finished", [])
+    assert trial.steps(modes.TRAIN) == train_steps(trial, "TRAIN") == list(range(6))
 
 
 def test_a_trainer_that_stops_early_by_itself_has_finished(tmp_path, out_dir):
@@ -188,7 +218,8 @@ def test_a_checkpoint_made_without_the_callback_sets_the_step_too(tmp_path, out_
     trainer_of(None, tmp_path, save_strategy="steps", save_steps=4).train()
     with state_hook(out_dir) as hook:
         trainer_of(hook, tmp_path).train(str(tmp_path / "checkpoint-4"))
-    assert tevent.create_trial(out_dir).steps(modes.TRAIN) == [4, 5]
+    trial = tevent.create_trial(out_dir)
+    assert trial.steps(modes.TRAIN) == train_steps(trial, "TRAIN") == [4, 5]
 
 
 def test_a_rule_ends_the_loop_in_the_trainers_own_way(tmp_path, out_dir):
@@ -265,3 +296,158 @@ def test_the_callback_can_be_pickled(out_dir):
     with tevent.pytorch.Hook(out_dir) as hook:
         copied = pickle.loads(pickle.dumps(TeventCallback(hook)))
     assert copied.hook is not hook and copied.hook.out_dir == hook.out_dir
+
+
+class Regression(torch.nn.Linear):
+    """It takes no `num_items_in_batch`."""
+
+    def __init__(self, pack):
+        super().__init__(8, 8)
+        self.pack = pack
+
+    def forward(self, input_ids, labels):
+        prediction = super().forward(input_ids.float())
+        return self.pack((prediction - labels).square().mean(), prediction)
+
+
+def ways_to_a_loss():
+    from transformers import Trainer
+
+    class Penalised(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            model(**inputs)
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            return (loss + 1, outputs) if return_outputs else loss + 1
+
+    class Stepped(Trainer):
+        def training_step(self, *args, **kwargs):
+            return 3 * super().training_step(*args, **kwargs)
+
+    def squares(outputs, labels, num_items_in_batch):
+        return outputs.logits.square().sum() / num_items_in_batch
+
+    rows = torch.arange(80).reshape(10, 8) % 13
+    masked = [torch.where(torch.arange(8) < 2 + n % 7, row, -100) for n, row in enumerate(rows)]
+    unequal = [{"input_ids": x, "labels": y} for x, y in zip(rows, masked, strict=True)]
+    return {
+        "tokens": {"parts": {"train_dataset": unequal}},
+        "smoothing": {"label_smoothing_factor": 0.5},
+        "function": {"parts": {"compute_loss_func": squares}},
+        "compute_loss": {"kind": Penalised},
+        "training_step": {"kind": Stepped},
+        "tuple": {"parts": {"model": Regression(lambda loss, y: (loss, y))}},
+        "dict": {"parts": {"model": Regression(lambda loss, y: {"y": y, "loss": loss})}},
+    }
+
+
+@pytest.mark.parametrize(
+    "way", ["tokens", "smoothing", "function", "compute_loss", "training_step", "tuple", "dict"]
+)
+def test_the_stored_loss_is_the_logged_one(tmp_path, out_dir, way):
+    """An epoch's five batches make steps of three micro-batches and of two."""
+    options = {"max_steps": 4, "gradient_accumulation_steps": 3, "logging_steps": 1}
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 3}
+    with every_step(out_dir, tevent.pytorch.Hook) as hook:
+        trainer = trainer_of(hook, tmp_path, **options, **ways_to_a_loss()[way])
+        trainer.train()
+    trial, history = tevent.create_trial(out_dir), trainer.state.log_history
+    assert trial.tensor_names(collection="losses") == ["loss_output_0"]
+    losses = trial.events(collection="losses")["mean"].to_numpy()
+    means = [part.mean() for part in np.split(losses, [3, 5, 8, 11, 13])]
+    logged = [entry.get("loss", entry.get("eval_loss")) for entry in history[:-1]]
+    assert means == pytest.approx(logged, rel=1e-5)
+    assert train_steps(trial, "TRAIN") == [0, 1, 2, 3]
+    assert train_steps(trial, "EVAL") == [2, 2, 2, 4, 4, 4]
+
+
+@pytest.mark.parametrize("way", ["smoothing", "training_step"])
+def test_a_nan_in_the_loss_precedes_those_that_it_causes(tmp_path, out_dir, way):
+    with state_hook(out_dir) as hook:
+        options = {"max_steps": 1, "gradient_accumulation_steps": 1}
+        trainer = trainer_of(hook, tmp_path, **options, **ways_to_a_loss()[way])
+        trainer.model.lm_head.register_forward_hook(lambda _, __, output: output * torch.nan)
+        trainer.train()
+    rows = tevent.create_trial(out_dir).events().sort_by("seq").to_pylist()
+    assert next(row["name"] for row in rows if row["nan_count"]) == "loss_output_0"
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_evaluation_before_training_is_recorded(tmp_path, out_dir, trains):
+    with every_step(out_dir, tevent.pytorch.Hook, include_collections=["weights"]) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=2)
+        loss = trainer.evaluate()["eval_loss"]
+        if trains:
+            trainer.train()
+    trial = tevent.create_trial(out_dir)
+    assert trial.tensor("scalar/eval_loss").series(mode=modes.EVAL)[1].tolist() == [loss]
+    assert trial.tensor("loss_output_0").steps(modes.EVAL) == [0, 1]
+    assert trial.tensor(WEIGHT).steps() == list(range(4 if trains else 2))
+    assert train_steps(trial, "EVAL") + train_steps(trial, "TRAIN") == [0, 0] + [0, 1] * trains
+
+
+def test_a_callback_that_was_added_late_says_what_it_missed(tmp_path, out_dir):
+    from tevent.huggingface import TeventCallback
+
+    with every_step(out_dir, tevent.pytorch.Hook) as hook:
+        trainer = trainer_of(None, tmp_path)
+        trainer.add_callback(TeventCallback(hook))
+        with pytest.warns(TeventWarning, match="first batch of this evaluation is not recorded"):
+            trainer.evaluate()
+        trainer.remove_callback(TeventCallback)
+        assert hook.step == 0
+    assert tevent.create_trial(out_dir).tensor("scalar/eval_loss").steps(modes.EVAL) == [0]
+
+
+def test_steps_are_counted_where_the_optimizer_is_never_seen_to_update(tmp_path, out_dir):
+    """As with LOMO, which updates during the backward pass."""
+    from transformers import TrainerCallback
+
+    class Silence(TrainerCallback):
+        def on_train_begin(self, *_, optimizer, lr_scheduler, **__):
+            optimizer.step = lr_scheduler.step = lambda: None
+
+    with every_step(out_dir, tevent.pytorch.Hook) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=3, gradient_accumulation_steps=5)
+        trainer.add_callback(Silence)
+        trainer.train()
+    trial = tevent.create_trial(out_dir)
+    assert trial.steps(modes.TRAIN) == train_steps(trial, "TRAIN") == [0, 1, 2]
+
+
+def test_the_config_gains_no_text_and_keeps_the_scripts_keys(tmp_path, out_dir):
+    with tevent.pytorch.Hook(out_dir, config={"max_steps": "few"}) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=1, hub_token="secret", run_name="secret")
+        trainer.args.learning_rate = 0.25
+        trainer.train()
+    config = hook.config
+    assert (config["max_steps"], config["learning_rate"], config["use_cpu"]) == ("few", 0.25, True)
+    assert config["lr_scheduler_type"] == "linear" and type(config["lr_scheduler_type"]) is str
+    assert "secret" not in repr(config) and "output_dir" not in config
+
+
+def test_a_fault_of_the_callback_stays_out_of_training(tmp_path, out_dir, monkeypatch):
+    with every_step(out_dir, tevent.pytorch.Hook) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=2, logging_steps=1)
+        monkeypatch.setattr(hook, "save_scalar", lambda *_: 1 / 0)
+        monkeypatch.setattr(hook.session, "record_result", lambda *_: 1 / 0)
+        with pytest.warns(TeventWarning, match="ZeroDivisionError"):
+            assert trainer.train().global_step == 2
+
+
+def test_an_open_hook_keeps_no_trainer_alive(tmp_path, out_dir):
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=1)
+        trainer.train()
+        held = [weakref.ref(trainer), weakref.ref(trainer.accelerator)]
+        del trainer
+        gc.collect()
+        assert [each() for each in held] == [None] * len(held)
+
+
+def test_closing_leaves_the_trainer_as_it_was(tmp_path, out_dir):
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=1)
+        trainer.train()
+    assert not {"training_step", "prediction_step"} & vars(trainer).keys()
+    assert "backward" not in vars(trainer.accelerator)
+    trainer.evaluate()

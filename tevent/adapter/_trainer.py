@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tevent._core.recorder import Request
-from tevent._session.counters import GLOBAL, TRAIN_STEP
+from tevent._session.counters import GLOBAL, TRAIN, TRAIN_STEP
 from tevent._session.nested import named_leaves
+from tevent._session.resuming import stored_counters
 from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
 from tevent.exceptions import SMDebugTypeError
@@ -56,6 +58,7 @@ class TrainerLink:
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook  # and none of its parts, so that a pickled link gets an inert copy
+        self._offered: dict[str, Any] = {}
 
     @property
     def raises_stop(self) -> bool:
@@ -90,19 +93,51 @@ class TrainerLink:
         """Tells the hook the coming TRAIN step.
 
         Args:
-            train_step: The number of training steps that the trainer has behind it.
+            train_step: The number of training steps that the trainer has behind it. Each counts as
+                one update, unless the run shows how many there were.
 
         Returns:
-            False, with nothing changed, if that goes back in a run that also has steps of other
-            modes, since the global step is then unknown.
+            False, with nothing changed, if that goes back past steps of other modes to a step that
+            has no rows, since the global step is then unknown.
         """
-        counters = self._hook.session.clock.counters
-        lead = train_step - (counters["TRAIN"] + 1)
-        if lead < 0 and counters[GLOBAL] != counters["TRAIN"]:
-            return False
-        moved = {name: counters[name] + lead for name in (GLOBAL, "TRAIN")}
-        self._hook.session.load_counters({**counters, **moved, TRAIN_STEP: train_step})
+        session = self._hook.session
+        counters: dict[str, int] | None = None
+        now = session.clock.counters
+        lead = train_step - (now[TRAIN] + 1)
+        if lead < 0 and session.attempt.writer:
+            session.flush()
+            counters = stored_counters(session.attempt.folder, train_step, now)
+        if counters is None:
+            if lead < 0 and now[GLOBAL] != now[TRAIN]:
+                return False
+            counters = {**now, GLOBAL: now[GLOBAL] + lead, TRAIN: train_step - 1}
+            if lead:
+                counters[TRAIN_STEP] = train_step
+        session.load_counters(counters)
         return True
+
+    @property
+    def updates(self) -> int:
+        """The `train_step` of the coming step. A trainer that counts its updates may set it."""
+        return self._hook.session.clock.counters[TRAIN_STEP]
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        clock = self._hook.session.clock
+        clock.counters, clock.sees_updates = {**clock.counters, TRAIN_STEP: count}, True
+
+    def offer_config(self, arguments: Mapping[str, Any]) -> None:
+        """Adds a trainer's settings to `hook.config`, where the script's own keys win.
+
+        Args:
+            arguments: Only numbers, flags and enums are taken, since a string may hold a secret.
+        """
+        config = self._hook.config
+        for key, value in arguments.items():
+            is_free = key not in config or (key, config[key]) in self._offered.items()
+            if is_free and isinstance(value, enum.Enum | int | float):
+                plain = value.value if isinstance(value, enum.Enum) else value
+                config[key] = self._offered[key] = plain
 
     def record_metric(self, name: str, value: Any) -> None:
         """Records a metric whatever the schedules say.

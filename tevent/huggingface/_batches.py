@@ -1,0 +1,183 @@
+"""Makes the Trainer's batches a hook's steps, and records their losses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from tevent.adapter import Listener, Request, TrainerLink
+from tevent.config import ModeKeys
+from tevent.huggingface._stand_in import StandIn
+from tevent.pytorch import Hook
+
+_LOSS = "loss_output"
+DATA_PARALLEL = (
+    "the Trainer would call this model from one thread for each GPU, which hides its "
+    "steps; start the job with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
+)
+
+
+def _calling_trainer() -> Any:
+    """A callback is handed many of the Trainer's parts, but not the Trainer."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+class Batches(Listener):
+    """Begins the steps, and records the losses.
+
+    No callback hears of a batch before it runs, or gets its loss, so this stands in for methods of
+    the Trainer. The model's own loss would not do: the Trainer may rescale or replace it.
+    """
+
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
+        self.is_training = False
+        """Whether `train()` is running."""
+        self.in_update = False
+        """Whether the Trainer is between `on_step_begin` and its update."""
+        self.step_is_due = self._in_batch = self._loss_is_due = False
+        self._stand_ins: weakref.WeakSet[StandIn] = weakref.WeakSet()
+        self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+        hook.session.listen(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self._hook,)
+
+    def knows(self, state: Any) -> bool:
+        return any(trainer.state is state for trainer in self._trainers)
+
+    def watch(self, callback: object) -> bool:
+        """Returns whether the Trainer that is calling was not watched before."""
+        if self._hook.session.clock.is_stopped:
+            return False
+        if (trainer := _calling_trainer()) is None:
+            message = "the loss is not recorded, since no transformers.Trainer runs the callback"
+            self._hook.session.report_gap("no trainer", message)
+        if trainer is None or trainer in self._trainers:
+            return False
+        self._trainers.add(trainer)
+        for owner, name, around in (
+            (trainer, "training_step", self._training_step),
+            (trainer, "prediction_step", self._prediction_step),
+            (trainer.accelerator, "backward", self._backward),
+        ):
+            attended = functools.partial(self._attended, around, weakref.ref(trainer), callback)
+            self._stand_ins.add(StandIn(owner, name, attended))
+        return True
+
+    def detach(self) -> None:
+        for stand_in in list(self._stand_ins):
+            stand_in.remove()
+
+    @staticmethod
+    def _attended(
+        around: Any, reference: Any, callback: Any, run: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        trainer = reference()
+        if trainer is None or callback not in trainer.callback_handler.callbacks:
+            return run(*args, **kwargs)  # the script has removed the callback
+        return around(trainer, functools.partial(run, *args, **kwargs))
+
+    def register(self, model: Any) -> None:
+        with contextlib.suppress(AssertionError):  # it is registered already
+            self._hook.register_module(model)
+
+    # Steps
+
+    def _begin(self, mode: ModeKeys) -> None:
+        self._hook.set_mode(mode)
+        self._hook.begin_step()
+
+    def _begin_training_step(self) -> None:
+        if self.step_is_due:
+            self.step_is_due = False
+            self._begin(ModeKeys.TRAIN)
+
+    def _begin_evaluation_step(self, trainer: Any) -> None:
+        if not self.is_training:
+            TrainerLink(self._hook).raises_stop = False
+            if trainer.args.n_gpu > 1:
+                self._hook.session.report_gap("threads", f"only losses are saved: {DATA_PARALLEL}")
+            else:
+                self.register(trainer.model)
+        self.step_is_due = self.in_update
+        self._begin(ModeKeys.EVAL)
+
+    def model_called(self, model: Any) -> None:
+        """A call by another callback is an evaluation, but must not take the Trainer's coming log
+        from the training step."""
+        session = self._hook.session
+        if self._in_batch or not self.is_training:
+            return
+        if self.in_update:
+            self._begin_training_step()
+        elif not any(each.control.should_log for each in self._trainers):
+            self._begin(ModeKeys.EVAL)
+        else:
+            session.clock.is_aside = True
+            if session.plan:
+                session.report_gap(
+                    "aside",
+                    f"a callback's call of the model after step {session.clock.step} is not "
+                    "recorded, nor any other that precedes one of the Trainer's logs",
+                )
+
+    # Batches
+
+    def _training_step(self, trainer: Any, run: Any) -> Any:
+        guarded = self._hook.session.guarded
+        guarded(self._begin_training_step)()
+        self._loss_is_due = True
+        share = run()
+        if self._loss_is_due:
+            guarded(self._record_share)(trainer, share)
+        return share
+
+    def _backward(self, trainer: Any, run: Any) -> Any:
+        """Rows are in order of execution, so that a NaN in the loss precedes the gradients'."""
+        if self._loss_is_due:
+            self._hook.session.guarded(self._before_backward)(trainer, run)
+        return run()
+
+    def _before_backward(self, trainer: Any, run: Any) -> None:
+        share = run.args[0] if run.args else run.keywords["loss"]
+        if type(trainer).training_step is Trainer.training_step:
+            self._record_share(trainer, share)
+        else:  # it may return another loss, so this one is stored only if it is not finite
+            request = Request(f"{_LOSS}_0", "loss", keep=True, loss=True, due=False)
+            self._hook.session.sink.record(request, share)
+
+    def _record_share(self, trainer: Any, share: Any) -> None:
+        """The Trainer logs the sum of the micro-batches' shares, and readers take their mean."""
+        self._loss_is_due = False
+        self._record_loss(share.detach() * trainer.current_gradient_accumulation_steps)
+
+    def _prediction_step(self, trainer: Any, run: Any) -> Any:
+        if self._in_batch:
+            return run()
+        session = self._hook.session
+        was_explicit, self._in_batch = session.clock.explicit, True
+        try:
+            session.guarded(self._begin_evaluation_step)(trainer)
+            result = run()
+            session.guarded(lambda: self._record_loss(result[0]))()
+            return result
+        finally:
+            session.clock.explicit, self._in_batch = was_explicit, False
+
+    def _record_loss(self, loss: Any) -> None:
+        session = self._hook.session
+        if isinstance(loss, torch.Tensor):
+            count = session.layer_counts.get(_LOSS, 0)
+            session.record_result("loss", loss)
+            session.layer_counts[_LOSS] = count  # the next micro-batch has the same name
