@@ -14,6 +14,7 @@ import torch
 import tevent
 import tevent.pytorch
 from tests.conftest import ROOT
+from tests.in_process import run_page
 from tests.pytorch.models import same
 from tests.rules.verdicts import firings
 from tests.runs import eventually, every_step
@@ -451,3 +452,8 @@ def test_closing_leaves_the_trainer_as_it_was(tmp_path, out_dir):
     assert not {"training_step", "prediction_step"} & vars(trainer).keys()
     assert "backward" not in vars(trainer.accelerator)
     trainer.evaluate()
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("huggingface.md")

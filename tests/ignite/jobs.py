@@ -13,12 +13,14 @@ EPOCH = 4
 class Job:
     """Ignite's stock engines on a linear regression. Every instance is the same."""
 
-    def __init__(self, learning_rate=0.1):
+    def __init__(self, learning_rate=0.1, accumulation=1):
         with tevent.seeded(0):
             self.model, self.loss = nn.Linear(3, 1), nn.MSELoss()
             self.data = [(x, x.sum(1, keepdim=True)) for x in torch.randn(EPOCH, 8, 3)]
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=learning_rate)
-        self.trainer = create_supervised_trainer(self.model, self.optimizer, self.loss)
+        self.trainer = create_supervised_trainer(
+            self.model, self.optimizer, self.loss, gradient_accumulation_steps=accumulation
+        )
         self.evaluator = create_supervised_evaluator(self.model, {"loss": Loss(self.loss)})
 
     def evaluate_on(self, event=Events.EPOCH_COMPLETED):

@@ -1,7 +1,9 @@
 import copy
+import gc
 import pickle
 import shutil
 import signal
+import weakref
 
 import pytest
 import torch
@@ -186,13 +188,6 @@ class TestAttaching:
         job.run(1)  # a handler that stayed would warn
         assert create_trial(out_dir).steps() == list(range(EPOCH))
 
-    def test_a_doubtful_default_mode_is_reported(self, out_dir):
-        job, hook = Job(), every_step(out_dir, tevent.ignite.Hook)
-        hook.register_module(job.model)
-        hook.attach(job.evaluator)
-        with pytest.warns(TeventWarning, match="recorded as TRAIN.*pass attach.. its mode"):
-            job.evaluator.run(job.data)
-
     def test_an_engine_that_runs_after_the_close_is_reported(self, out_dir):
         job = Job()
         job.hook(out_dir)
@@ -213,6 +208,88 @@ class TestAttaching:
             hook.attach(other, "eval")
 
 
+def own_engines(job, style):
+    """A trainer and an evaluator whose code shows more or less of what they do."""
+
+    def update(engine, batch):
+        job.model.train()
+        loss = job.loss(job.model(batch[0]), batch[1])
+        loss.backward()
+        if style != "accumulating" or engine.state.iteration % 2 == 0:
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+        return loss.item()
+
+    def infer(engine, batch):
+        job.model.eval()
+        with torch.no_grad():
+            return job.loss(job.model(batch[0]), batch[1]).item()
+
+    if style == "stock":
+        return job.trainer, job.evaluator
+    return Engine(update if style == "plain" else lambda *args: update(*args)), Engine(infer)
+
+
+class TestModes:
+    @pytest.mark.parametrize("style", ["stock", "plain", "indirect", "accumulating"])
+    @pytest.mark.parametrize("order", [1, -1])
+    @pytest.mark.parametrize("baseline", ["", "before", "at the start"])
+    @pytest.mark.parametrize("epochs", [1, 2])
+    def test_the_order_of_attaching_is_no_matter(self, out_dir, style, order, baseline, epochs):
+        job, hook = Job(), every_step(out_dir, tevent.ignite.Hook, include_collections=["weights"])
+        trainer, evaluator = own_engines(job, style)
+        events = Events.EPOCH_COMPLETED
+        if baseline == "at the start":
+            events |= Events.STARTED
+        trainer.add_event_handler(events, lambda: evaluator.run(job.data[:2]))
+        hook.register_module(job.model)
+        hook.register_loss(job.loss)
+        for engine in (trainer, evaluator)[::order]:
+            hook.attach(engine)
+        if baseline == "before":
+            evaluator.run(job.data[:2])
+        trainer.run(job.data, max_epochs=epochs)
+
+        trial = create_trial(out_dir)
+        expected = "EE" * bool(baseline) + "TTTTEE" * epochs
+        for name in "Linear_weight", "MSELoss_output_0":
+            assert (
+                "".join(mode[0] for mode in trial.events(regex=name)["mode"].to_pylist())
+                == expected
+            )
+        assert trial.tensor("scalar/train/output").steps(modes.TRAIN) == list(range(EPOCH * epochs))
+        assert trial.status == "finished"
+
+    def test_a_trainer_shows_itself_without_a_registered_model(self, out_dir):
+        job, hook = Job(), tevent.ignite.Hook(out_dir)
+        trainer, evaluator = own_engines(job, "indirect")
+        hook.attach(evaluator)
+        hook.attach(trainer)
+        trainer.run(job.data)
+        assert create_trial(out_dir).tensor("scalar/train/output").steps(modes.TRAIN) == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+    def test_a_second_trainer_counts_on(self, out_dir):
+        job = Job()
+        with job.hook(out_dir, close=False) as hook:
+            hook.attach(second := own_engines(job, "plain")[0], tag="tuning", close=False)
+            job.run(1)
+            second.run(job.data)
+        assert create_trial(out_dir).steps(modes.TRAIN) == list(range(2 * EPOCH))
+
+    def test_a_trainer_within_a_trainer_is_reported(self, out_dir):
+        job = Job()
+        inner = own_engines(job, "plain")[0]
+        job.hook(out_dir, engines=[inner])
+        job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: inner.run(job.data))
+        with pytest.warns(TeventWarning, match="'eval' was taken for an evaluator"):
+            job.run(1)
+
+
 class TestResuming:
     def crashed(self, job, out_dir, with_hook):
         """Dies in the third epoch. Returns the checkpoint of the first."""
@@ -230,9 +307,12 @@ class TestResuming:
         return {**objects, "hook": hook} if hook else objects
 
     @pytest.mark.parametrize("with_hook", [True, False])
-    def test_a_resumed_run_equals_one_that_never_crashed(self, tmp_path, out_dir, with_hook):
+    @pytest.mark.parametrize("accumulation", [1, 2])
+    def test_a_resumed_run_equals_one_that_never_crashed(
+        self, tmp_path, out_dir, with_hook, accumulation
+    ):
         def new_job():
-            return Job().evaluate_on() if with_hook else Job()
+            return Job(accumulation=accumulation).evaluate_on()
 
         checkpoint = self.crashed(new_job(), out_dir, with_hook)
         job = new_job()
@@ -244,20 +324,40 @@ class TestResuming:
         whole.run(3)
 
         resumed, expected = create_trial(out_dir), create_trial(tmp_path / "whole")
-        columns = ["step", "mode", "mode_step", "name", "digest"]
+        columns = ["step", "mode", "mode_step", "train_step", "name", "digest"]
         assert resumed.events(columns=columns) == expected.events(columns=columns)
         assert set(resumed.events(columns=["attempt"])["attempt"].to_pylist()) == {0, 1}
         assert first_divergence(resumed, expected) is None and resumed.seams() == []
 
-    def test_going_back_past_an_evaluation_needs_the_hooks_state(self, out_dir):
-        checkpoint = self.crashed(Job().evaluate_on(), out_dir, with_hook=False)
+    def test_going_back_past_its_own_steps_needs_the_hooks_state(self, out_dir):
         job = Job()
+        with job.hook(out_dir, close=False):
+            job.run(2)
+            job.trainer.load_state_dict(
+                {"iteration": EPOCH, "epoch_length": EPOCH, "max_epochs": 2}
+            )
+            with pytest.warns(
+                TeventWarning, match="iteration 5, which is recorded as TRAIN step 8"
+            ):
+                job.run(2)
+        assert create_trial(out_dir).steps(modes.TRAIN) == list(range(3 * EPOCH))
+
+    def test_a_new_folder_gets_the_stock_trainers_count_of_updates(self, out_dir):
+        job = Job(accumulation=2)
         job.hook(out_dir)
-        Checkpoint.load_objects(self.objects(job, None), checkpoint)
-        with pytest.warns(TeventWarning, match="iteration 5, which is recorded as TRAIN step 10"):
-            job.run(3)
-        assert create_trial(out_dir).steps(modes.TRAIN) == list(range(18))
-        assert create_trial(out_dir).seams() == [14]
+        job.trainer.load_state_dict({"epoch": 2, "epoch_length": EPOCH, "max_epochs": 3})
+        job.run(3)
+        rows = create_trial(out_dir).events(regex="train/output").to_pydict()
+        assert (rows["mode_step"], rows["train_step"]) == ([8, 9, 10, 11], [4, 4, 5, 5])
+
+    def test_an_unknown_count_of_updates_is_reported(self, out_dir):
+        job, hook = Job(), every_step(out_dir, tevent.ignite.Hook)
+        hook.register_loss(job.loss)
+        hook.register_optimizer(job.optimizer)
+        hook.attach(trainer := own_engines(job, "accumulating")[0])
+        trainer.load_state_dict({"epoch": 2, "epoch_length": EPOCH, "max_epochs": 3})
+        with pytest.warns(TeventWarning, match="updates in the first 8 iterations is not known"):
+            trainer.run(job.data, max_epochs=3)
 
     def test_a_new_trainer_hides_nothing_and_leaves_a_seam(self, out_dir):
         self.crashed(Job(), out_dir, with_hook=False)
@@ -367,6 +467,31 @@ class TestEnding:
         job.trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda e: e.terminate(True))
         job.run(100)
         self.assert_finished(job, out_dir)
+
+
+def test_the_config_gains_the_trainers_length(out_dir):
+    job = Job().evaluate_on(Events.STARTED)
+    hook = job.hook(out_dir, config={"max_epochs": "few"})
+    job.run(2)
+    assert hook.config == {"max_epochs": "few", "epoch_length": EPOCH}
+
+
+def test_a_fault_of_a_handler_stays_out_of_training(out_dir, monkeypatch):
+    job = Job()
+    monkeypatch.setattr(job.hook(out_dir), "save_scalar", lambda *_: 1 / 0)
+    with pytest.warns(TeventWarning, match="ZeroDivisionError"):
+        assert job.run(1).iteration == EPOCH
+
+
+@pytest.mark.parametrize("close", [False, True])
+def test_a_hook_keeps_no_engine_alive(out_dir, close):
+    job = Job().evaluate_on()
+    with job.hook(out_dir, close=close):
+        job.run(1)
+        held = [weakref.ref(each) for each in (job.trainer, job.evaluator)]
+        del job
+        gc.collect()
+        assert [each() for each in held] == [None] * len(held)
 
 
 def half(engine, batch):

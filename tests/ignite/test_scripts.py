@@ -21,7 +21,8 @@ TWO_RANKS = """
         time.tzset()
         job = Job(learning_rate=1e30 if rank else 0.1)
         rules = [{"name": "ExplodingTensor", "actions": "stoptraining"}]
-        hook = job.hook("runs/{timestamp}", include_workers="all", rules=rules, sync_stop=True)
+        folder = "runs/实验-é-{timestamp}"
+        hook = job.hook(folder, include_workers="all", rules=rules, sync_stop=True)
         job.run(100)
         with open(f"rank{rank}.json", "w") as file:
             json.dump([hook.out_dir, job.trainer.state.iteration], file)
@@ -36,7 +37,7 @@ def test_ranks_share_the_timestamped_folder_and_stop_together(run_python, tmp_pa
     first, second = (json.loads((tmp_path / f"rank{r}.json").read_text()) for r in range(2))
     assert first == second
     (folder,) = (tmp_path / "runs").iterdir()
-    assert re.fullmatch(r"\d{8}-\d{6}", folder.name)
+    assert re.fullmatch(r"实验-é-\d{8}-\d{6}", folder.name)
     trial = tevent.create_trial(folder)
     assert (trial.status, trial.workers()) == ("finished", ["worker_0", "worker_1"])
     assert trial.steps() == list(range(first[1])) and first[1] < 10

@@ -89,12 +89,12 @@ class TrainerLink:
         """The trainer has run all of its steps, so no earlier signal cut it short."""
         self._hook.session.notice.trainer_reached_its_end()
 
-    def resume_at(self, train_step: int) -> bool:
+    def resume_at(self, train_step: int, updates: int | None = None) -> bool:
         """Tells the hook the coming TRAIN step.
 
         Args:
-            train_step: The number of training steps that the trainer has behind it. Each counts as
-                one update, unless the run shows how many there were.
+            train_step: The number of training steps that the trainer has behind it.
+            updates: How many of them updated, for a run that does not show it. By default all.
 
         Returns:
             False, with nothing changed, if that goes back past steps of other modes to a step that
@@ -112,7 +112,7 @@ class TrainerLink:
                 return False
             counters = {**now, GLOBAL: now[GLOBAL] + lead, TRAIN: train_step - 1}
             if lead:
-                counters[TRAIN_STEP] = train_step
+                counters[TRAIN_STEP] = train_step if updates is None else updates
         session.load_counters(counters)
         return True
 

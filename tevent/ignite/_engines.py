@@ -2,55 +2,128 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
 
 from ignite.engine import Engine, Events
 
-from tevent.adapter import Clock, Hook, Listener, Session, TrainerLink
+from tevent.adapter import Hook, Listener, TrainerLink, unused_label
 from tevent.config import ModeKeys
-from tevent.ignite._handlers import Handlers
+from tevent.ignite._handlers import Handler, Handlers
+from tevent.ignite._roles import Observation, calls_backward, runs_long, stock_updates
 
 _CHECKPOINT_FLUSH_SECONDS = 10.0  # a store that is away must not hold up the checkpoint
+TRAIN, EVAL = ModeKeys.TRAIN, ModeKeys.EVAL
 
 
 class Engines(Listener):
+    """It keeps no engine alive."""
+
     def __init__(self, hook: Hook) -> None:
         self.hook, self.link = hook, TrainerLink(hook)
-        self.attached: list[Handlers] = []
+        self.session, self._clock = hook.session, hook.session.clock
         self.iteration_offset = 0
         """The TRAIN step minus the trainer's own count, where the two have parted."""
+        self._attached: list[Handlers] = []
         self._step_owner: Handlers | None = None
-        self._step_is_checkpointed = False
-        self._idle: list[Engine] = []
-
-    # Looked up each time, so that a pickled engine holds only the hook's inert copy.
+        self._observation: Observation | None = None
+        """Of the open step, while that has yet to show its engine's mode."""
+        self._step_is_checkpointed = self._has_trained = False
+        self._updates_before = 0
+        self._assumed_updates = 0
+        """After a restart that had to take each earlier iteration for an update: their number."""
+        self._idle: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self._too_late = Handler(self._started_too_late, self.session.guarded)
 
     @property
-    def _session(self) -> Session:
-        return self.hook.session
-
-    @property
-    def _clock(self) -> Clock:
-        return self.hook.session.clock
+    def attached(self) -> list[Handlers]:
+        self._attached = [each for each in self._attached if each.engine]
+        return self._attached
 
     def add(self, handlers: Handlers) -> None:
-        self.attached.append(handlers)
+        self._attached.append(handlers)
         self._clock.explicit, self.link.raises_stop = True, False
         self._clock.is_between_steps = self._is_between_iterations
 
-    def trainers(self) -> list[Engine]:
-        return [each.engine for each in self.attached if each.mode is ModeKeys.TRAIN]
+    def forget(self, handlers: Handlers) -> None:
+        self._attached = [each for each in self._attached if each is not handlers]
+
+    def _with_mode(self, *modes: ModeKeys | None) -> list[Handlers]:
+        return [each for each in self.attached if each.mode in modes]
 
     def _is_between_iterations(self) -> bool:
         """What a handler does with the model, such as an evaluation, is no part of the step."""
         return self._step_owner is not None and not self._step_owner.is_working()
+
+    # Modes
+
+    def _likeliest_trainer(self) -> Handlers | None:
+        """Among equals, the first that was attached."""
+        return max(
+            self._with_mode(TRAIN) or self._with_mode(None),
+            key=lambda each: (runs_long(each.engine), calls_backward(each.engine)),
+            default=None,
+        )
+
+    def _find_mode(self, handlers: Handlers) -> None:
+        """Before an engine's first iteration. Where in doubt, it leaves the mode to `conclude`."""
+        outer = [e for e in self._with_mode(TRAIN, None) if e is not handlers and e.is_running()]
+        if outer and not self._with_mode(TRAIN):
+            self._settle(outer[0], TRAIN)
+        trainer = self._likeliest_trainer() or handlers
+        if outer:
+            self._settle(handlers, EVAL)
+        elif runs_long(handlers.engine) or calls_backward(handlers.engine):
+            if trainer is handlers:
+                self._settle(handlers, TRAIN)
+        elif trainer.mode or runs_long(trainer.engine) or calls_backward(trainer.engine):
+            self._settle(handlers, EVAL)
+
+    def conclude(self, handlers: Handlers) -> None:
+        """After the engine's first iteration, which began as a TRAIN step and holds its rows."""
+        if self._observation and handlers is self._step_owner:
+            has_trained = self._clock.passes or not self._clock.mode_is_open
+            guess = TRAIN if self._likeliest_trainer() is handlers else EVAL
+            self._settle(handlers, TRAIN if has_trained else self._observation.mode() or guess)
+
+    def _settle(self, handlers: Handlers, mode: ModeKeys) -> None:
+        handlers.mode = mode
+        if handlers.tag is None:
+            handlers.tag = unused_label(mode.name.lower(), {each.tag for each in self.attached})
+        if mode is TRAIN:
+            self.link.training_began()
+        if self._observation and handlers is self._step_owner:
+            self._stop_observing()
+            self.hook.set_mode(mode)
+            self._clock.settle_mode(mode.name)
+            if mode is TRAIN:
+                own_step, self._has_trained = handlers.engine.state.iteration - 1, True
+                self.iteration_offset = self._clock.counters["TRAIN"] - own_step
+
+    def _stop_observing(self) -> None:
+        if self._observation:
+            self._observation.remove()
+            self._observation = None
+
+    def iteration_ended(self, handlers: Handlers) -> None:
+        has_updated = handlers is self._step_owner and self.link.updates > self._updates_before
+        if has_updated and handlers.mode_is_found and handlers.mode is EVAL:
+            self.session.warn_once(
+                "mode",
+                f"the engine {handlers.tag!r} was taken for an evaluator, but it updates "
+                "parameters; pass attach() its mode",
+            )
+
+    def offer_config(self) -> None:
+        if not self.session.attempt.begun and (trainer := self._likeliest_trainer()):
+            names = "max_epochs", "epoch_length"
+            self.link.offer_config({name: getattr(trainer.engine.state, name) for name in names})
 
     # Steps
 
     def checkpoint_begins(self) -> None:
         self._record_pending_results()
         self._step_is_checkpointed = True
-        self._session.flush(_CHECKPOINT_FLUSH_SECONDS)
+        self.session.flush(_CHECKPOINT_FLUSH_SECONDS)
 
     def _record_pending_results(self) -> None:
         """Another handler may need this step's results before the hook's own has had its turn."""
@@ -59,54 +132,59 @@ class Engines(Listener):
 
     def prepare_step(self, handlers: Handlers) -> None:
         """What is saved from now on belongs to that engine's coming step."""
+        if handlers.mode is None:
+            self._find_mode(handlers)
+        self.offer_config()
         if self._step_owner is not handlers:
             self._record_pending_results()
         self._clock.end_step()
         if self._step_is_checkpointed:  # a restart goes on after it, so nobody else will end it
             self._step_is_checkpointed = False
-            self._session.flush(_CHECKPOINT_FLUSH_SECONDS)
-        if handlers.mode is ModeKeys.TRAIN:
-            self._follow(handlers.engine.state.iteration)
-        self.hook.set_mode(handlers.mode)
+            self.session.flush(_CHECKPOINT_FLUSH_SECONDS)
+        if handlers.mode is TRAIN:
+            self._follow(handlers.engine)
+        self.hook.set_mode(handlers.mode or TRAIN)
 
     def begin_iteration(self, handlers: Handlers) -> None:
         self.prepare_step(handlers)  # again, since a handler may have run another engine
+        self._clock.mode_is_open = handlers.mode is None
         self.hook.begin_step()
-        self._step_owner = handlers
+        self._step_owner, self._updates_before = handlers, self.link.updates
+        self._has_trained |= handlers.mode is TRAIN
+        if handlers.mode is None:
+            self._observation = Observation(self.session.models)
 
     def any_step_ending(self) -> None:
+        self._stop_observing()
         self._step_owner = None
 
-    def _follow(self, iteration: int) -> None:
+    def _follow(self, engine: Engine) -> None:
         """Makes `iteration - 1` the coming TRAIN step, unless that would hide what must stay."""
-        clock, wanted = self._clock, iteration - 1 + self.iteration_offset
+        clock, link, iteration = self._clock, self.link, engine.state.iteration
+        wanted = iteration - 1 + self.iteration_offset
         coming = clock.counters["TRAIN"] + 1
         # A trainer at its first iteration may have been given a checkpoint's weights alone.
-        is_settled = clock.has_stepped or clock.was_loaded or self.iteration_offset
+        is_settled = self._has_trained or clock.was_loaded or self.iteration_offset
         is_resumed = iteration > 1 and not is_settled
-        if (wanted > coming or is_resumed) and self.link.resume_at(wanted):
-            return
+        if wanted > coming or is_resumed:
+            updates, is_new = stock_updates(engine, wanted), wanted > coming
+            if link.resume_at(wanted, updates):
+                self._assumed_updates = wanted if is_new and updates is None else 0
+                return
+        if 0 < self._assumed_updates < link.updates < wanted:
+            self.session.report_gap(
+                "updates",
+                f"the number of updates in the first {self._assumed_updates} iterations is not "
+                "known, so train_step counts one for each; put the hook in the checkpoint",
+            )
         if wanted != coming:
             self.iteration_offset += coming - wanted
             if iteration > 1 and not clock.was_loaded:
-                self._session.warn_once(
+                self.session.warn_once(
                     "iteration",
                     f"the trainer went back to iteration {iteration}, which is recorded as TRAIN "
                     f"step {coming}; put the hook in the checkpoint to go back too",
                 )
-
-    def model_called(self, model: Any) -> None:
-        """Holds a mode that came from the order of `attach` against the models' own."""
-        owner = self._step_owner
-        if not (owner and owner.mode_is_guessed and owner.is_working()):
-            return
-        owner.mode_is_guessed, is_training = False, owner.mode is ModeKeys.TRAIN
-        if all(each.training != is_training for each in self._session.models):
-            self._session.warn_once(
-                ("mode", owner.mode),
-                f"an engine is recorded as {owner.mode.name}, by the order of attach(), though its "
-                f"model is in {'eval' if is_training else 'train'}() mode; pass attach() its mode",
-            )
 
     # Endings
 
@@ -114,7 +192,8 @@ class Engines(Listener):
         """The evaluator of a training job may finish, since its metrics would be wrong."""
         if self.link.all_ranks_stop():
             never_trained = self._clock.counters["TRAIN"] < 0
-            for engine in self.trainers() or ([running] if never_trained else []):
+            trainers = [each.engine for each in self._with_mode(TRAIN, None)]
+            for engine in trainers or ([running] if never_trained else []):
                 if not engine.should_terminate:
                     engine.terminate()
 
@@ -123,19 +202,19 @@ class Engines(Listener):
         engines = [handlers.engine for handlers in self.attached]
         self.hook.close()
         for engine in engines:
-            engine.add_event_handler(Events.STARTED, self._started_too_late)
-        self._idle = engines
+            engine.add_event_handler(Events.STARTED, self._too_late)
+        self._idle.update(engines)
 
     def _started_too_late(self) -> None:
-        self._session.warn_once(
+        self.session.warn_once(
             "closed",
             "the hook closed when its trainer completed, so it records nothing more; "
             "attach(trainer, close=False) keeps it open",
         )
 
     def detach(self) -> None:
-        self._step_owner = None
+        self.any_step_ending()
         for handlers in list(self.attached):
             handlers.remove()
         while self._idle:
-            self._idle.pop().remove_event_handler(self._started_too_late, Events.STARTED)
+            self._idle.pop().remove_event_handler(self._too_late, Events.STARTED)

@@ -3,47 +3,77 @@
 from __future__ import annotations
 
 import inspect
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from tevent.config import ModeKeys
 
+_AT_REST = None, Events.COMPLETED, Events.TERMINATE, Events.INTERRUPT
+
+
+class Handler:
+    """Calls a method behind the session's guard. In a copy of the engine, it does nothing."""
+
+    def __init__(self, method: Any = None, guard: Any = None, is_first: bool = False) -> None:
+        self.owner, self.is_first = method and method.__self__, is_first
+        self._call: Callable[[], None] | None = method and guard(method)
+
+    def __call__(self) -> None:
+        if self._call:
+            self._call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handler, ()
+
 
 class Handlers:
     """What `Hook.attach` returns. As with Ignite's own handles, a `with` block removes it."""
 
     def __init__(
-        self, engines: Any, engine: Engine, mode: ModeKeys, tag: str, closes: bool
+        self,
+        engines: Any,
+        engine: Engine,
+        mode: ModeKeys | None,
+        tag: str | None,
+        closes: bool | None,
     ) -> None:
-        self._engines, self.engine, self.mode = engines, engine, mode
-        self.tag, self._closes = tag, closes
-        self.mode_is_guessed = False
+        """`mode`, `tag` and `closes` are None until the engine has shown whether it trains."""
+        self._engines, self._engine = engines, weakref.ref(engine)
+        self.mode, self.tag, self._closes = mode, tag, closes
+        self.mode_is_found = mode is None
         self._last_step = -1
         self._in_iteration = self._output_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}
         """The value last recorded, and the step. A stale metric is still the same object."""
-        for event, handler in (
-            (Events.STARTED, self._started),
-            (Events.ITERATION_STARTED, self._iteration_starting),
-            (Events.ITERATION_STARTED, self._iteration_started),
-            (Events.ITERATION_COMPLETED, self._iteration_completed),
-            (Events.EPOCH_COMPLETED, self._epoch_completed),
-            (Events.TERMINATE, self._terminated),
-            (Events.COMPLETED, self._completed),
+        for event, method, is_first in (
+            (Events.STARTED, self._starting, True),
+            (Events.STARTED, self._started, False),
+            (Events.ITERATION_STARTED, self._iteration_starting, True),
+            (Events.ITERATION_STARTED, self._iteration_started, False),
+            (Events.ITERATION_COMPLETED, self._iteration_completed, False),
+            (Events.EPOCH_COMPLETED, self._epoch_completed, False),
+            (Events.TERMINATE, self._terminated, False),
+            (Events.COMPLETED, self._completed, False),
         ):
-            engine.add_event_handler(event, handler)
+            engine.add_event_handler(event, Handler(method, engines.session.guarded, is_first))
         self._order_handlers()
+
+    @property
+    def engine(self) -> Any:
+        """None once the script has dropped it."""
+        return self._engine()
 
     def remove(self) -> None:
         """Takes the hook off this engine, and leaves it open."""
-        table = self.engine._event_handlers
+        table = self.engine._event_handlers if self.engine else {}
         for event, entries in table.items():
             if any(map(self._place, entries)):
                 table[event] = [entry for entry in entries if not self._place(entry)]
         self._in_iteration = False
-        if self in self._engines.attached:
-            self._engines.attached.remove(self)
+        self._engines.forget(self)
 
     def __enter__(self) -> Handlers:
         return self
@@ -53,24 +83,30 @@ class Handlers:
 
     def _place(self, entry: tuple[Any, ...]) -> int:
         """A sort key: 0 for the script's handlers. Ours come after those, which may compute metrics
-        or change weights. One comes first, so that they do not save into the last iteration."""
+        or change weights. Some come first, so that what those save finds its step prepared."""
         handler = inspect.unwrap(entry[0])  # HandlersTimeProfiler wraps them all
-        if getattr(handler, "__self__", None) is not self:
+        if not (isinstance(handler, Handler) and handler.owner is self):
             return 0
-        return -1 if handler == self._iteration_starting else 1
+        return -1 if handler.is_first else 1
 
     def _order_handlers(self) -> None:
         """Makes new lists, since the engine may be going through an old one."""
         table = self.engine._event_handlers
         for event, entries in table.items():
-            if event != Events.STARTED and any(map(self._place, entries)):
+            if any(map(self._place, entries)):
                 table[event] = sorted(entries, key=self._place)
+
+    def is_running(self) -> bool:
+        return self.engine.last_event_name not in _AT_REST
 
     def is_working(self) -> bool:
         """An evaluator's work includes its metrics, which compute the loss."""
-        event = self.engine.last_event_name
-        is_over = self.mode is ModeKeys.TRAIN and event == Events.ITERATION_COMPLETED
-        return self._in_iteration and not is_over
+        event = self.engine.last_event_name if self.engine else None
+        is_over = self.mode in (ModeKeys.TRAIN, None) and event == Events.ITERATION_COMPLETED
+        return self._in_iteration and event is not None and not is_over
+
+    def _starting(self) -> None:
+        self._engines.offer_config()
 
     def _started(self) -> None:
         self._metrics = {name: (value, -1) for name, value in self.engine.state.metrics.items()}
@@ -89,6 +125,7 @@ class Handlers:
     def _iteration_completed(self) -> None:
         self._in_iteration = False
         self.record_results()
+        self._engines.iteration_ended(self)
         self._engines.obey_stop(self.engine)
 
     def _epoch_completed(self) -> None:
@@ -104,14 +141,15 @@ class Handlers:
         self.record_results()
         if self.mode is ModeKeys.TRAIN and not self.engine.should_terminate:
             self._engines.link.training_completed()
-        if self._closes:
+        if self.mode is ModeKeys.TRAIN if self._closes is None else self._closes:
             self._engines.close_after_training()
 
     def record_results(self, stale_too: bool = False) -> None:
         """`stale_too` is for an epoch's end, where a count may be the same int as the last time."""
-        link, state = self._engines.link, self.engine.state
-        if self not in self._engines.attached:
+        self._engines.conclude(self)
+        if self not in self._engines.attached or self.tag is None:
             return
+        link, state = self._engines.link, self.engine.state
         if self._output_is_due and state.output is not None:
             self._output_is_due = False
             link.record_output(f"{self.tag}/output", state.output)

@@ -15,6 +15,7 @@ from tevent.config import ModeKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.ignite._engines import Engines
 from tevent.ignite._handlers import Handlers
+from tevent.ignite._roles import stock_mode
 
 __all__ = ["Hook"]
 
@@ -26,7 +27,8 @@ def _with_timestamp(out_dir: _Location) -> _Location:
     if not isinstance(out_dir, str | os.PathLike) or _TIMESTAMP not in os.fspath(out_dir):
         return out_dir
     own = os.fspath(out_dir).replace(_TIMESTAMP, time.strftime("%Y%m%d-%H%M%S"))
-    return str(idist.broadcast(own, src=0))
+    # Ignite's broadcast sizes a string in characters and fills it with bytes, so it gets ASCII.
+    return os.fsdecode(bytes.fromhex(str(idist.broadcast(os.fsencode(own).hex(), src=0))))
 
 
 class Hook(pytorch.Hook):
@@ -63,7 +65,7 @@ class Hook(pytorch.Hook):
 
         Args:
             engine: A trainer or an evaluator.
-            mode: By default TRAIN for the first engine, and EVAL for later ones.
+            mode: By default TRAIN for an engine that trains, and EVAL for the others.
             tag: Goes before the names of its results. By default the mode's name in lower case.
             close: Whether the hook closes when the engine completes. By default only a trainer's.
 
@@ -80,16 +82,17 @@ class Hook(pytorch.Hook):
             raise SMDebugTypeError(f"expected an ignite.engine.Engine, not {engine!r}")
         if any(other.engine is engine for other in engines.attached):
             raise SMDebugValueError("the hook is already attached to this engine")
-        guess = ModeKeys.EVAL if engines.trainers() else ModeKeys.TRAIN
-        chosen = guess if mode is None else adapter.checked_mode(mode)
-        tag = chosen.name.lower() if tag is None else adapter.checked_text(tag, "tag")
-        if any(other.tag == tag for other in engines.attached):
+        chosen = stock_mode(engine) if mode is None else adapter.checked_mode(mode)
+        tag = chosen and chosen.name.lower() if tag is None else adapter.checked_text(tag, "tag")
+        tags = [tag, *(other.tag for other in engines.attached)]
+        # Engines of unknown mode will be named by theirs, and there are two such names.
+        if (tag and tags.count(tag) > 1) or sum(map(tags.count, (None, "train", "eval"))) > 2:
             raise SMDebugValueError(
-                f"another engine's results are already named {tag!r}; give this one its own tag"
+                f"another engine's results are already named {tag or 'eval'!r}; "
+                "give this one its own tag"
             )
-        closes = chosen is ModeKeys.TRAIN if close is None else adapter.checked_flag(close, "close")
+        closes = None if close is None else adapter.checked_flag(close, "close")
         handlers = Handlers(engines, engine, chosen, tag, closes)
-        handlers.mode_is_guessed = mode is None
         engines.add(handlers)
         return handlers
 
