@@ -52,8 +52,14 @@ _PATHS: dict[str, dict[str, str]] = {
     "core.tensor": {"trials": "Tensor StepState"},
     "mxnet.collection": _COLLECTIONS,
     "mxnet.singleton_utils": {"mxnet": _SINGLETON},
+    "profiler": {},
+    "profiler.utils": {"config._validators": "str2bool"},  # scripts parse their own flags with it
     "pytorch.collection": _COLLECTIONS,
     "pytorch.singleton_utils": {"pytorch": _SINGLETON},
+    "rules.action.action": {"rules.action": "Actions"},
+    "trials.local_trial": {"trials": "LocalTrial"},
+    "trials.s3_trial": {"trials": "S3Trial"},
+    "trials.utils": {"trials": "create_trial"},
 }
 
 

@@ -90,9 +90,9 @@ def test_layers_are_referred_to_and_never_stored():
     collection = Collection("c")
     collection.add_block_tensors(layer)
     collection.add_module_tensors(layer, inputs=True, outputs=False)
-    assert collection.layers == [(layer, False, True), (layer, True, False)]
+    assert collection.layers == ((layer, False, True), (layer, True, False))
     assert copy.deepcopy(collection).layers == collection.layers
-    assert pickle.loads(pickle.dumps(collection)).layers == []
+    assert pickle.loads(pickle.dumps(collection)).layers == ()
     assert collection.to_json() == Collection("c").to_json()
 
 

@@ -8,7 +8,7 @@ from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
 from tevent.config._snapshot import Snapshot
-from tevent.exceptions import SMDebugError
+from tevent.exceptions import SMDebugError, TeventWarning
 
 
 def build_manager():
@@ -148,6 +148,29 @@ def test_a_snapshot_puts_what_was_added_in_place_into_its_plain_form(scope):
     assert (norms, steps) == (["l1"], [1, 2])
     norms.clear()
     assert snapshot.has_changed()
+
+
+def test_a_string_that_is_added_to_a_list_is_one_item(scope):
+    c, r, m = scope["c"], scope["r"], scope["m"]
+    c.include_regex += "relu"
+    c.include_regex.extend("conv")
+    r.norms += "l1"
+    m.save_steps += "25"
+    assert (c.include_regex, r.norms, m.save_steps) == (["b", "a", "relu", "conv"], ["l1"], [1, 25])
+
+
+def test_a_misspelt_setting_is_reported(scope):
+    with pytest.warns(TeventWarning, match="no setting 'include_regexp'.*mean 'include_regex'"):
+        scope["c"].include_regexp = "relu"
+
+
+@pytest.mark.parametrize("edit", ["m.save_steps = [3]", "m.save_steps.append(3)"])
+def test_an_edit_to_a_mode_that_had_no_schedule_counts(edit):
+    snapshot = Snapshot(config := SaveConfig({}))
+    schedule = config.get_save_config(ModeKeys.EVAL)
+    assert config.mode_save_configs == {}
+    exec(edit, {"m": schedule})
+    assert snapshot.has_changed() and config.should_save_step(ModeKeys.EVAL, 3)
 
 
 def test_an_equal_replacement_hides_no_later_edit(scope):

@@ -273,6 +273,7 @@ SECOND_LOOKS = {  # with the values of `unless` under which the first look stand
     "clamped": (GRADIENT.clip(-2, 2), {"clamped", "clipped"}),
     "scaled down": (GRADIENT * np.float32(0.3), {"clipped"}),
     "scaled up": (GRADIENT * 2, set()),
+    "zeroed": (GRADIENT * 0, set()),
     "negated": (-GRADIENT, set()),
     "averaged": ((GRADIENT + np.float32([1, 2, 0, -1])) / 2, set()),
     "non-finite": (GRADIENT * np.float32([1, np.inf, 1, 1]), set()),
@@ -323,6 +324,15 @@ def test_held_rows_are_filed_where_they_are_released(rig, size):
     ]
     assert {(row["step"], row["mode"], row["train_step"]) for row in rows} == {(1, "EVAL", 1)}
     assert (rig.bytes_of(rows[0]), rows[0]["extra"]) == (expected, [("median", (size - 1) / 2)])
+
+
+def test_held_rows_can_be_dropped(rig):
+    rig.recorder.hold(True)
+    rig.record(math.nan, "dropped", loss=True)
+    rig.recorder.release(keep=False)
+    rig.record(1.0, "after")
+    rig.recorder.release()
+    assert [(row["name"], row["seq"]) for row in rig.rows()] == [("after", 0)]
 
 
 def test_a_held_loss_that_is_not_due_is_stored_only_if_it_is_the_first_nan(rig):

@@ -16,6 +16,11 @@ ENDING = "has_training_ended training_has_ended check_dir_exists"
 PATHS = {
     "": "SaveConfig SaveConfigMode ReductionConfig CollectionKeys modes __version__",
     ".trials": "create_trial Trial LocalTrial S3Trial",
+    ".trials.utils": "create_trial",
+    ".trials.local_trial": "LocalTrial",
+    ".trials.s3_trial": "S3Trial",
+    ".rules.action.action": "Actions",
+    ".profiler.utils": "str2bool",
     ".analysis.utils": "no_refresh refresh parse_bool parse_list_from_str",
     ".core.modes": "ModeKeys ALLOWED_MODES ALLOWED_MODE_NAMES str_to_mode_keys",
     ".core.json_config": f"{CONSTANTS} create_hook_from_json_config",
@@ -107,6 +112,12 @@ def test_rule_parameters_are_parsed_from_strings():
 
     assert [parse_bool(text, True) for text in (None, "False", "true")] == [True, False, True]
     assert [parse_list_from_str(text) for text in (None, "", "a, b")] == [[], [], ["a", " b"]]
+
+
+def test_a_scripts_flags_are_parsed_as_smdebug_did():
+    from tevent.profiler.utils import str2bool
+
+    assert [str2bool(text) for text in ("Y", "0", True, "f")] == [True, False, True, False]
 
 
 def test_the_logger_follows_smdebugs_variables(run_python):

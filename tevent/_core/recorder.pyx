@@ -198,6 +198,8 @@ cdef bint adds_nothing(Request request, const te_row *row, const te_statistics *
         return True
     if is_nonfinite(new):
         return False
+    if old.has_finite and new.has_finite and old.statistics[ABS_MAX] > 0 == new.statistics[ABS_MAX]:
+        return False  # the script has zeroed it, which no clipping does
     if not old.has_finite or is_clamped(old.statistics, new.statistics):
         return True
     is_coarse = row.dtype.data[:row.dtype.size].endswith(b"16")
@@ -369,10 +371,10 @@ cdef class Recorder:
         """While this is on, new rows wait for `release`, since their step or mode is not known."""
         self.is_holding = is_holding
 
-    def release(self):
-        """Stops holding, and appends the rows that have waited, at this recorder's step."""
+    def release(self, bint keep=True):
+        """Stops holding. The rows that have waited are appended at this recorder's step, or dropped."""
         rows, self.held, self.is_holding = self.held, [], False
-        for row in rows:
+        for row in rows if keep else ():
             self.add(row)
 
     def start_mirror(self):

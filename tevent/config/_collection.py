@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tevent.config._patterns import checked_patterns
 from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig, as_save_config
-from tevent.config._snapshot import Config, Setting
+from tevent.config._snapshot import Config, Setting, SettingList
 from tevent.config._spelling import did_you_mean
-from tevent.config._validators import flag, flattened, listed, mapping
+from tevent.config._validators import flag, flattened, listed, mapping, tensor_name
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 LOSS_REGEX = r"[Ll]oss_(?!input).*output"
@@ -23,7 +24,8 @@ class CollectionKeys:
 
     WEIGHTS, BIASES, GRADIENTS, LOSSES, DEFAULT and ALL always exist. BUFFERS, OPTIMIZER_STATE,
     UPDATES and ACTIVATION_GRADIENTS are recorded only if a hook's `include_collections` names
-    them. The rest are smdebug's names, and select nothing until they are given patterns or names.
+    them. SCALARS lists what `save_scalar` stores. The rest are smdebug's names, and hold what they
+    are given: patterns, names, or tensors from `save_tensor`.
 
     Example:
         >>> CollectionKeys.WEIGHTS
@@ -51,7 +53,18 @@ class CollectionKeys:
     SCALARS = "scalars"
     SM_METRICS = "sm_metrics"
     OPTIMIZER_VARIABLES = "optimizer_variables"
+    TENSORFLOW_SUMMARIES = "tensorflow_summaries"
+    HYPERPARAMETERS = "hyperparameters"
+    FEATURE_IMPORTANCE = "feature_importance"
+    AVERAGE_SHAP = "average_shap"
+    FULL_SHAP = "full_shap"
+    TREES = "trees"
 
+
+CUSTOMARY_NAMES = frozenset(name for key, name in vars(CollectionKeys).items() if key.isupper())
+"""These are no misspellings, even if they select nothing."""
+OF_SCALARS = frozenset({CollectionKeys.SCALARS, CollectionKeys.METRICS, CollectionKeys.SM_METRICS})
+"""Scripts include these to have their scalars saved, which happens in any case."""
 
 BUILT_IN_COLLECTIONS = {
     CollectionKeys.WEIGHTS: [r"^(?!gradient).*weight"],
@@ -72,6 +85,8 @@ OPT_IN_PREFIXES = {
     CollectionKeys.ACTIVATION_GRADIENTS: "activation_gradient/",
 }
 OPT_IN_PATTERNS = {name: f"^{prefix}" for name, prefix in OPT_IN_PREFIXES.items()}
+STOCK_PATTERNS = {**OPT_IN_PATTERNS, CollectionKeys.SCALARS: "^scalar/"}
+"""What a collection of such a name selects, unless it is built with patterns or names."""
 
 
 def _collection_name(value: object, name: str = "name") -> str:
@@ -89,21 +104,16 @@ def collection_name(value: object) -> str:
 
 def collection_names(value: object, name: str = "") -> list[str]:
     """Each name once, of one collection or of lists of them."""
-    return list(dict.fromkeys(map(collection_name, flattened(value))))
+    return SettingList(dict.fromkeys(map(collection_name, flattened(value))))
 
 
 def _patterns(value: Any, name: str) -> list[str]:
-    return [] if value is None else checked_patterns(value)
-
-
-def _tensor_name(value: object) -> str:
-    if not isinstance(value, str):
-        raise SMDebugTypeError(f"a tensor name must be a string, not {value!r}")
-    return value
+    return SettingList(() if value is None else checked_patterns(value))
 
 
 def _tensor_names(value: object, name: str) -> set[str]:
-    return set(map(_tensor_name, [value] if isinstance(value, str) else listed(value)))
+    given = [value] if isinstance(value, str) else listed(value)
+    return {tensor_name(item, only_selects=True) for item in given}
 
 
 def checked_reduction_config(value: object, name: str) -> ReductionConfig | None:
@@ -116,14 +126,21 @@ def _save_config(value: object, name: str) -> SaveConfig | None:
     return None if value is None else as_save_config(value, name)
 
 
-class _LayerList(list[tuple[Any, bool, bool]]):
-    """Holds layers of a live model, so a pickle leaves them out and a deep copy shares them."""
+class _Layers(tuple[tuple[Callable[[], Any], bool, bool], ...]):
+    """Refers to layers of a live model, so a pickle leaves them out and a deep copy shares them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _LayerList, ()
+        return _Layers, ()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _LayerList:
-        return _LayerList(self)
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Layers:
+        return self
+
+
+def _weakly(layer: object) -> Callable[[], Any]:
+    try:
+        return weakref.ref(layer)
+    except TypeError:  # it is no layer, as the hook will say
+        return lambda: layer
 
 
 class Collection(Config):
@@ -152,8 +169,7 @@ class Collection(Config):
     reduction_config = Setting(checked_reduction_config)
     save_config = Setting(_save_config)
     save_histogram = Setting(flag)
-    layers = Setting(lambda value, name: _LayerList(value))
-    """The `(layer, inputs, outputs)` that were added. The hook turns them into tensor names."""
+    _layers = Setting(lambda value, name: _Layers(value))
 
     def __init__(
         self,
@@ -166,13 +182,22 @@ class Collection(Config):
     ) -> None:
         self.name = name
         if include_regex is None and tensor_names is None:
-            include_regex = OPT_IN_PATTERNS.get(name)
+            include_regex = STOCK_PATTERNS.get(name)
         self.include_regex = include_regex
         self.tensor_names = tensor_names
         self.reduction_config = reduction_config
         self.save_config = save_config
         self.save_histogram = save_histogram
-        self.layers = ()
+        self._layers = ()
+
+    @property
+    def layers(self) -> tuple[tuple[Any, bool, bool], ...]:
+        """Each `(layer, inputs, outputs)` that was added. The collection keeps no layer alive."""
+        added = ((reference(), inputs, outputs) for reference, inputs, outputs in self._layers)
+        return tuple(entry for entry in added if entry[0] is not None)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def matches(self, name: str) -> bool:
         """Returns whether a tensor belongs to the collection.
@@ -214,7 +239,7 @@ class Collection(Config):
         Args:
             tname: Its exact name.
         """
-        self.tensor_names.add(_tensor_name(tname))
+        self.tensor_names.add(tensor_name(tname))
 
     def has_tensor_name(self, tname: str) -> bool:
         """Returns whether `tensor_names` holds a name. `matches` tries the patterns too.
@@ -240,7 +265,7 @@ class Collection(Config):
             inputs: Select its inputs.
             outputs: Select its outputs.
         """
-        self.layers.append((block, inputs, outputs))
+        self.add_module_tensors(block, inputs, outputs)
 
     def add_module_tensors(
         self, module: object, inputs: bool = False, outputs: bool = True
@@ -252,7 +277,7 @@ class Collection(Config):
             inputs: Select its inputs.
             outputs: Select its outputs.
         """
-        self.layers.append((module, inputs, outputs))
+        self._layers = (*self._layers, (_weakly(module), inputs, outputs))
 
     def to_json_dict(self) -> dict[str, Any]:
         """Returns the form that a run stores, which `from_dict` reads back. It has no layers."""

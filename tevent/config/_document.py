@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tevent.config._collection import Collection
+from tevent.config._hyperparameters import checked_config
 from tevent.config._json_file import read_json_document
 from tevent.config._modes import ModeKeys
 from tevent.config._options import HOOK_OPTIONS, HookSettings, file_patterns, location, read_section
@@ -89,6 +90,7 @@ _HOOK_KEYS: dict[str, Validator] = {
     "collections": _collections,
     "storage_options": lambda value, key: _plain(mapping(value, key), key),
     "rules": _plain,
+    "config": checked_config,
 }
 _HINTS = {
     **dict.fromkeys(_HOOK_KEYS, "; it belongs at the top level"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tevent.config._snapshot import Config, Field
+from tevent.config._snapshot import Config, Field, SettingList
 from tevent.config._spelling import did_you_mean
 from tevent.config._validators import choice, flag, listed, mapping
 from tevent.exceptions import SMDebugValueError
@@ -49,7 +49,7 @@ def _operation(list_name: str, value: object) -> str:
 
 def operations(value: object, name: str) -> list[str]:
     """Validates the list of a ReductionConfig that is called `name`."""
-    return [_operation(name, item) for item in listed(value)]
+    return SettingList(_operation(name, item) for item in listed(value))
 
 
 def stored_reductions(value: object, name: str) -> list[str]:

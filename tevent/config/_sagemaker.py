@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import functools
 import itertools
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from tevent.config._hyperparameters import checked_config
 from tevent.config._json_file import read_json_document
 from tevent.config._modes import ModeKeys
 from tevent.config._options import HOOK_OPTIONS, HookSettings, file_patterns, read_section
@@ -38,6 +40,15 @@ def _entries(value: object, key: str) -> list[Any]:
     return value
 
 
+def _config(value: object, key: str) -> dict[str, Any]:
+    if isinstance(value, str):  # SageMaker passes on strings only
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise SMDebugValueError(f"{key} must be a JSON object: {error}") from None
+    return checked_config(mapping(value, key), key)
+
+
 _SCHEDULE_KEYS = {
     prefix + field: validator
     for prefix in ("", *(f"{mode.name.lower()}." for mode in ModeKeys))
@@ -46,13 +57,13 @@ _SCHEDULE_KEYS = {
 _REDUCTION_KEYS = {"reductions": stored_reductions, **dict.fromkeys(REDUCTION_FLAGS, flag)}
 _SHARED_KEYS = {**_SCHEDULE_KEYS, **_REDUCTION_KEYS, "include_regex": file_patterns}
 _COLLECTION_KEYS = {**_SHARED_KEYS, "save_histogram": flag}
-_HOOK_KEYS = {**_SHARED_KEYS, **HOOK_OPTIONS}
+_HOOK_KEYS = {**_SHARED_KEYS, **HOOK_OPTIONS, "config": _config}
 _ENTRY_KEYS = {"CollectionName": text, "CollectionParameters": mapping}
 DOCUMENT_KEYS = {"LocalPath": text, "HookParameters": mapping, "CollectionConfigurations": _entries}
 _KEYS_OF_SAGEMAKER = ("S3Path", "S3OutputPath")  # which a hook ignores
 _HINTS = {
     **dict.fromkeys(_COLLECTION_KEYS, "; it belongs in CollectionParameters"),
-    **dict.fromkeys(HOOK_OPTIONS, "; it belongs in HookParameters"),
+    **dict.fromkeys([*HOOK_OPTIONS, "config"], "; it belongs in HookParameters"),
     **dict.fromkeys(_SHARED_KEYS, "; it belongs in CollectionParameters or HookParameters"),
     **dict.fromkeys(DOCUMENT_KEYS, "; it belongs at the top level"),
 }
@@ -124,7 +135,7 @@ def parse_hook_settings(
         "include_workers": "one",
     }
     for key, value in {**defaults, **given}.items():
-        if key in HOOK_OPTIONS or key == "include_regex":
+        if key in HOOK_OPTIONS or key in ("include_regex", "config"):
             arguments[key] = value
     return HookSettings(arguments, collections)
 

@@ -2,56 +2,35 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any
 
 from tevent.config import _validators
 from tevent.config._modes import ModeKeys, checked_mode
-from tevent.config._snapshot import Config, Setting, mark_edited
+from tevent.config._snapshot import Config, Setting, SettingList
 from tevent.config._validators import Validator, count, listed, mapping, whole_number
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 DEFAULT_SAVE_INTERVAL = 500
 
 
-class _StepList(list[int]):
-    """The list `save_steps`, which may be too long to compare or search at each step.
+class _StepList(SettingList[int]):
+    """The list `save_steps`, which may be too long to search at each step."""
 
-    So it reports its own edits to snapshots, and keeps a set of its items.
-    """
+    config: SaveConfig | SaveConfigMode | None = None
+    """The config that must be assigned this list again if it is edited."""
 
-    marks_edits = True
-    config: SaveConfig | None = None
-    """The config whose `save_steps` returned this list. An edit then goes to all four modes."""
-
-    @cached_property
+    @functools.cached_property
     def members(self) -> frozenset[int]:
         return frozenset(_steps(self, "save_steps"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _StepList, (list(self),)
-
-
-def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
-    def edit(steps: _StepList, /, *args: Any) -> Any:
-        result = method(steps, *args)
-        vars(steps).pop("members", None)
-        mark_edited(steps)
-        if steps.config:
-            steps.config.save_steps = steps
-        return result
-
-    return edit
-
-
-for _name in (
-    *("append", "extend", "insert", "pop", "remove", "clear"),
-    *("__setitem__", "__delitem__", "__iadd__", "__imul__"),
-):
-    setattr(_StepList, _name, _reporting(getattr(list, _name)))
+    def edited(self) -> None:
+        vars(self).pop("members", None)
+        super().edited()
+        if self.config:
+            self.config.save_steps = self
 
 
 def _steps(value: object, name: str) -> _StepList:
@@ -111,6 +90,12 @@ class SaveConfigMode(Config):
         self.start_step = start_step
         self.end_step = end_step
         self.save_steps = save_steps
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if place := vars(self).pop("_place", None):  # see SaveConfig.get_save_config
+            config, mode = place
+            config.set_save_config(mode, self)
 
     def should_save_step(self, step_num: int) -> bool:
         """Returns whether a step is due.
@@ -247,10 +232,15 @@ class SaveConfig(Config):
         """Returns a mode's schedule.
 
         Args:
-            mode: The mode. If it has no schedule here, the result is a new default one, and
-                editing that changes nothing.
+            mode: The mode. If it has no schedule here, the result is a new default one, which
+                becomes the mode's own once it is edited.
         """
-        return self.mode_save_configs.get(checked_mode(mode)) or SaveConfigMode()
+        schedule = self.mode_save_configs.get(checked_mode(mode))
+        if schedule is None:
+            schedule = SaveConfigMode()
+            schedule.save_steps.config = schedule
+            vars(schedule)["_place"] = self, mode
+        return schedule
 
     def set_save_config(self, mode: ModeKeys, save_config_mode: SaveConfigMode) -> None:
         """Adds or replaces a mode's schedule.
@@ -288,6 +278,19 @@ class SaveConfig(Config):
         }
         return cls(schedules)
 
+    @classmethod
+    def parse(cls, obj: object) -> SaveConfig:
+        """Builds one from any of the forms that a hook takes.
+
+        Args:
+            obj: A `SaveConfig`, a `SaveConfigMode`, a dict by mode, or None.
+
+        Example:
+            >>> SaveConfig.parse(SaveConfigMode(save_interval=10)).save_interval
+            10
+        """
+        return as_save_config(obj, "obj")
+
 
 def as_save_config(value: object, name: str) -> SaveConfig:
     """A SaveConfig from itself, a dict by mode, one SaveConfigMode for all modes, or None.
@@ -298,6 +301,8 @@ def as_save_config(value: object, name: str) -> SaveConfig:
         return value
     if isinstance(value, SaveConfigMode):
         return SaveConfig(dict.fromkeys(ModeKeys, value))
+    if isinstance(value, Mapping) and value and all(isinstance(v, Mapping) for v in value.values()):
+        return SaveConfig.from_dict(value)
     if isinstance(value, Mapping | None):
         return SaveConfig(value)
     raise SMDebugTypeError(
@@ -306,7 +311,46 @@ def as_save_config(value: object, name: str) -> SaveConfig:
     )
 
 
-def filled_from(own: SaveConfig, parent: SaveConfig) -> SaveConfig:
-    """An independent copy of `own`, whose missing modes come from `parent`."""
-    schedules = {**parent.mode_save_configs, **own.mode_save_configs}
-    return SaveConfig({mode: copy.deepcopy(schedule) for mode, schedule in schedules.items()})
+class _OwnSchedule(SaveConfigMode):
+    """Stands for a schedule whose `should_save_step` a script has replaced."""
+
+    def __init__(self, fields: SaveConfigMode, is_due: Callable[[int], bool]) -> None:
+        super().__init__(*(getattr(fields, name) for name in SCHEDULE_FIELDS))
+        self._is_due = is_due
+
+    def should_save_step(self, step_num: int) -> bool:
+        return self._is_due(step_num)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def _is_replaced(config: SaveConfig | SaveConfigMode, kind: type[Any]) -> bool:
+    return getattr(config.should_save_step, "__func__", None) is not kind.should_save_step
+
+
+def _copy_of_mode(config: SaveConfig, mode: ModeKeys) -> SaveConfigMode:
+    schedule = config.get_save_config(mode)
+    if _is_replaced(config, SaveConfig):
+        return _OwnSchedule(schedule, functools.partial(config.should_save_step, mode))
+    if _is_replaced(schedule, SaveConfigMode):
+        return _OwnSchedule(schedule, schedule.should_save_step)
+    return SaveConfigMode(*(getattr(schedule, name) for name in SCHEDULE_FIELDS))
+
+
+def filled_from(own: SaveConfig | None, parent: SaveConfig) -> SaveConfig:
+    """An independent copy of `own`, whose missing modes come from `parent`. Without `own` it may
+    be `parent` itself, since a long `save_steps` is slow to copy."""
+    if own is None:
+        is_plain = not any(
+            _is_replaced(m, SaveConfigMode) for m in parent.mode_save_configs.values()
+        )
+        if is_plain and not _is_replaced(parent, SaveConfig):
+            return parent
+        own = parent
+    sources = {
+        mode: config
+        for config in (parent, own)
+        for mode in (ModeKeys if _is_replaced(config, SaveConfig) else config.mode_save_configs)
+    }
+    return SaveConfig({mode: _copy_of_mode(config, mode) for mode, config in sources.items()})

@@ -38,14 +38,13 @@ def resolved(
     reduction_config: ReductionConfig | None,
 ) -> Collection:
     """A copy of the collection, with the hook's schedule and reductions where it has none."""
-    schedule = collection.save_config
     reductions = collection.reduction_config or reduction_config
     return Collection(
         collection.name,
         [*collection.include_regex, *more_patterns],
         collection.tensor_names,
         None if collection.name == CollectionKeys.LOSSES else reductions,
-        save_config if schedule is None else filled_from(schedule, save_config),
+        filled_from(collection.save_config, save_config),
         collection.save_histogram,
     )
 

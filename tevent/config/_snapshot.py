@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+from tevent.config._spelling import did_you_mean
+from tevent.exceptions import TeventWarning
 
 _T = TypeVar("_T")
 _Given = TypeVar("_Given")
 _C = TypeVar("_C", bound="Config")
 
-# An object in a snapshot holds an empty list under this key. An edit fills the list and drops it,
-# so the earlier snapshots see the edit and a later one starts afresh.
-_MARK = "_edits"
+_WATCHERS = "_watchers"  # under this key, an object keeps the snapshots that hold it
 
 
 class Setting(Generic[_T]):
@@ -46,13 +49,55 @@ class Field(Setting[_T], Generic[_T, _Given]):
         return cast("_T", self._default if instance is None else vars(instance)[self._name])
 
 
+class _Watchers(weakref.WeakSet["Snapshot"]):
+    """No snapshot holds a copy of the object, so a copy starts without any."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Watchers, ()
+
+
+class SettingList(list[_T]):
+    """A list that tells snapshots of its edits. `+=` and `extend` take a string as one item."""
+
+    def edited(self) -> None:
+        mark_edited(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (list(self),)
+
+
+def _reporting(name: str) -> Callable[..., Any]:
+    method, extends = getattr(list, name), name in ("extend", "__iadd__")
+
+    def edit(items: SettingList[Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = method(
+            items, *([a] if extends and isinstance(a, str) else a for a in args), **kwargs
+        )
+        items.edited()
+        return result
+
+    return edit
+
+
+for _name in (
+    *("append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse"),
+    *("__setitem__", "__delitem__", "__iadd__", "__imul__"),
+):
+    setattr(SettingList, _name, _reporting(_name))
+
+
 def mark_edited(instance: object) -> None:
     """Makes every snapshot that holds `instance` report a change."""
-    vars(instance).pop(_MARK, []).append(True)
+    for snapshot in list(vars(instance).pop(_WATCHERS, ())):
+        snapshot.was_edited = True
 
 
 def _settings(holder: object) -> dict[str, Setting[Any]]:
     return getattr(holder, "_setting_by_name", {})
+
+
+def _public(holder: object) -> list[str]:
+    return [name for name in _settings(holder) if not name.startswith("_")]
 
 
 class Config:
@@ -85,27 +130,38 @@ class Config:
         @classmethod
         def from_dict(cls: type[_C], params: Mapping[str, Any]) -> _C: ...
 
+    def __setattr__(self, name: str, value: object) -> None:
+        kind = type(self)
+        if (
+            not (name.startswith("_") or name in _settings(self) or hasattr(kind, name))
+            and kind.__module__[:7] == "tevent."
+        ):
+            message = f"a {kind.__name__} has no setting {name!r}, so assigning it has no effect"
+            warnings.warn(message + did_you_mean(name, _public(self)), TeventWarning, stacklevel=2)
+        super().__setattr__(name, value)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, type(self)):
             return NotImplemented
         return all(getattr(self, name) == getattr(other, name) for name in _settings(self))
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in _settings(self))
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in _public(self))
         return f"{type(self).__name__}({fields})"
 
 
 class Snapshot:
     """The state of the settings of `root`, and of all the configuration objects that they hold.
 
-    Lists, sets and dicts are copied, so that an edit in place shows in a comparison. Taking a
-    snapshot also validates them, since an edit in place is not checked when it is made. A snapshot
-    without a root always reports a change.
+    An assignment, or an edit of a `SettingList`, tells the snapshot. Sets and dicts are copied, so
+    that an edit in place shows in a comparison. Taking a snapshot validates all containers, since
+    such an edit is not checked when it is made. A snapshot without a root always reports a change.
     """
 
     def __init__(self, root: object = None) -> None:
+        self.was_edited = root is None
         # Empty containers are kept apart, since testing them is faster than comparing them.
-        self._empty: list[Any] = [root is None]
+        self._empty: list[Any] = []
         self._live: list[Any] = []
         self._copies: list[Any] = []
         if root is not None:
@@ -113,10 +169,10 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         """Whether anything was edited. A hook asks at each `save_tensor`, so only C code loops."""
-        return any(self._empty) or self._live != self._copies
+        return self.was_edited or any(self._empty) or self._live != self._copies
 
     def _add(self, instance: object) -> None:
-        self._add_container(vars(instance).setdefault(_MARK, []))
+        vars(instance).setdefault(_WATCHERS, _Watchers()).add(self)
         for name, setting in _settings(instance).items():
             value = getattr(instance, name)
             if isinstance(value, list | set | dict):
@@ -124,7 +180,7 @@ class Snapshot:
                 if valid != value:  # such as "MAX" for "max"; the script may still hold `value`
                     value.clear()
                     (value.extend if isinstance(value, list) else value.update)(valid)
-                if hasattr(value, "marks_edits"):
+                if isinstance(value, SettingList):
                     self._add(value)
                 else:
                     self._add_container(value)

@@ -88,6 +88,12 @@ def flag(value: object, name: str) -> bool:
     return _FLAGS[word if word in _FLAGS else choice(value, name, ("true", "false"))]
 
 
+def str2bool(v: object) -> bool:
+    """smdebug's parser of a script's own flags, for argparse's `type`."""
+    word = str(v).lower()
+    return word in ("t", "y", "on") or (word not in ("f", "n", "off") and flag(v, "a flag"))
+
+
 def choice(value: object, name: str, valid: Sequence[str]) -> str:
     """One of the lower-case words in `valid`."""
     if isinstance(value, str) and (word := value.strip().lower()) in valid:
@@ -144,14 +150,15 @@ def mode(value: object, name: str) -> ModeKeys:
     return value if isinstance(value, ModeKeys) else str_to_mode_keys(str(value))
 
 
-def tensor_name(value: object) -> str:
-    """A name that Parquet can store."""
+def tensor_name(value: object, only_selects: bool = False) -> str:
+    """A name that Parquet can store, or any string if it `only_selects` tensors."""
     if not isinstance(value, str):
         raise SMDebugTypeError(f"a tensor's name must be a string, not {value!r}")
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise SMDebugValueError(f"the tensor name {value!r} is not valid Unicode") from None
+        if not only_selects:
+            raise SMDebugValueError(f"the tensor name {value!r} is not valid Unicode") from None
     return str.__str__(value) if type(value) is not str else value
 
 

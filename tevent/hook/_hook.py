@@ -32,12 +32,14 @@ from tevent.config._collection import (
     collection_names,
 )
 from tevent.config._document import ConfigSource, read_config
+from tevent.config._hyperparameters import checked_config, storable_config
 from tevent.config._modes import checked_mode
 from tevent.config._options import HookSettings, checked_options
 from tevent.config._sagemaker import config_file_path, read_hook_settings
 from tevent.config._schedule import as_save_config
 from tevent.config._snapshot import Setting
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
+from tevent.hook import _attributes
 from tevent.hook._capture import NonfiniteCapture
 from tevent.hook._export import Export
 from tevent.hook._rules import Rules, checked_specs
@@ -45,6 +47,7 @@ from tevent.hook._sagemaker import find_checkpoints
 from tevent.hook._stops import Stop
 
 _H = TypeVar("_H", bound="Hook")
+_ON_SAGEMAKER = "TRAINING_JOB_NAME"  # without this variable, smdebug sends no metrics either
 
 
 class Hook:
@@ -73,7 +76,8 @@ class Hook:
         rules: Rules, or their names, to run inside training.
         sync_stop: Whether all ranks stop at the same step when a rule asks for it.
         capture_on_nonfinite: Whether to keep what repeats the first non-finite step.
-        config: Hyperparameters, which the run keeps as they are at the first step.
+        config: Hyperparameters, in a dict, a Namespace, a dataclass or the like. They are copied
+            into `hook.config`, which the run keeps as it is at the first step.
 
     Attributes:
         session: For adapters; see `tevent.adapter`.
@@ -98,6 +102,11 @@ class Hook:
     include_collections = Setting(collection_names)
     save_all = Setting(_validators.flag)
     collection_manager = Setting[CollectionManager](lambda manager, name: manager)
+
+    out_dir = _attributes.Fixed[str]()
+    tensorboard_dir = _attributes.Fixed[str | None]()
+    dry_run = _attributes.Fixed[bool]()
+    include_workers = _attributes.Fixed[str]()
 
     def __init__(
         self,
@@ -146,15 +155,14 @@ class Hook:
         self.save_config = save_config
         self.reduction_config = reduction_config
         self.save_all = save_all
-        self.config: dict[str, Any] = dict(config or {})
+        self.config = config
         self.include_workers = options["include_workers"]
 
         self.collection_manager = CollectionManager(loss_regex=self.loss_regex)
         included = [*_validators.flattened(include_collections), CollectionKeys.LOSSES]
-        if include_regex:
-            self.get_collection(CollectionKeys.DEFAULT).include(include_regex)
-            included.append(CollectionKeys.DEFAULT)
         self.include_collections = included
+        if include_regex:
+            self.include_regex = include_regex
         for collection in included:
             self.collection_manager.add(collection)
 
@@ -178,9 +186,16 @@ class Hook:
             session.listen(Export(attempt, exported_to))
         if checkpoints:
             checkpoints.attach(session)
+        session.listen(_attributes.LateConfig(session))
         self.add_listeners(session)
         lifetime.watch(session)
         set_hook(self)
+        _attributes.report_overrides(self, session)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in _COPIED and "session" in vars(self):
+            self.session.require_open()
 
     def add_listeners(self, session: Session) -> None:
         """For adapters, which attach their listeners here and so need no constructor.
@@ -218,6 +233,28 @@ class Hook:
         return _built(cls, read_config(source, overrides))
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The hyperparameters. They may be edited or replaced until the first step."""
+        config: dict[str, Any] = vars(self)["config"]
+        return config
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        vars(self)["config"] = checked_config(config, "config")
+
+    @property
+    def include_regex(self) -> list[str] | None:
+        """The patterns of the collection `default`, if it is included. Setting them includes it."""
+        is_included = CollectionKeys.DEFAULT in self.include_collections
+        return self.get_collection(CollectionKeys.DEFAULT).include_regex if is_included else None
+
+    @include_regex.setter
+    def include_regex(self, patterns: str | Iterable[str] | None) -> None:
+        self.get_collection(CollectionKeys.DEFAULT).include_regex = patterns
+        if patterns:
+            self.include_collections = [*self.include_collections, CollectionKeys.DEFAULT]
+
+    @property
     def should_stop(self) -> bool:
         """Whether a rule, in this process or another, has asked the job to stop."""
         return self._stop.is_due
@@ -227,10 +264,18 @@ class Hook:
         """The global step: -1 before the first."""
         return self.session.clock.step
 
+    @step.setter
+    def step(self, step: int) -> None:
+        _attributes.refuse_counter()
+
     @property
     def mode(self) -> ModeKeys:
-        """The mode that `set_mode` was last given."""
+        """The mode that `set_mode` was last given. Assigning to it calls `set_mode`."""
         return ModeKeys[self.session.clock.named_mode or "GLOBAL"]
+
+    @mode.setter
+    def mode(self, mode: ModeKeys) -> None:
+        self.set_mode(mode)
 
     @property
     def train_step(self) -> int:
@@ -240,7 +285,8 @@ class Hook:
     @property
     def mode_steps(self) -> dict[ModeKeys, int]:
         """The latest step of each mode: -1 before its first."""
-        return {mode: self.session.clock.counters[mode.name] for mode in ModeKeys}
+        counters = self.session.clock.counters
+        return _attributes.Counters({mode: counters[mode.name] for mode in ModeKeys})
 
     @property
     def worker(self) -> str:
@@ -254,6 +300,7 @@ class Hook:
             mode: `tevent.modes.TRAIN`, `EVAL`, `PREDICT` or `GLOBAL`.
         """
         self.session.clock.mode_named(checked_mode(mode).name)
+        self.session.require_open()
 
     def get_collection(self, name: str, create: bool = True) -> Collection:
         """One of the hook's collections. Edits to it apply from then on.
@@ -279,6 +326,7 @@ class Hook:
             collection: A `Collection`, or the name of a new one.
         """
         self.collection_manager.add(collection)
+        self.session.require_open()
 
     def begin_step(self, step: int | None = None) -> None:
         """Ends the open step and begins another. From now on, forward calls count no steps.
@@ -361,7 +409,7 @@ class Hook:
         Args:
             name: It is stored as `scalar/<name>`.
             value: A number, or a tensor of one element.
-            sm_metric: Has no effect; smdebug's scripts pass it.
+            sm_metric: smdebug's scripts pass it. Nothing is sent to SageMaker Metrics.
             timestamp: Seconds since 1970; by default now.
 
         Example:
@@ -369,6 +417,10 @@ class Hook:
             ...     hook.save_scalar("accuracy", 0.9)
         """
         self.session.save_scalar(name, value, timestamp)
+        if sm_metric and _ON_SAGEMAKER in os.environ:
+            self.session.warn_once(
+                "sm_metric", "sm_metric=True is stored in the run, but not in SageMaker Metrics"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The step counters, to keep with a checkpoint."""
@@ -438,8 +490,11 @@ class Hook:
         """A copy, such as a spawned DataLoader worker gets with its dataset, records nothing."""
         settings = {name: value for name, value in vars(self).items() if name in _COPIED}
         clock = self.session.clock
+        settings["config"] = storable_config(self.config, lambda key, message: None)
         return _inert_copy, (type(self), settings, clock.counters, clock.named_mode)
 
+
+_attributes.explain_unused_names(Hook)
 
 _COPIED = {
     *("out_dir", "tensorboard_dir", "dry_run", "include_workers", "save_all", "config"),
