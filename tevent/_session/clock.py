@@ -91,8 +91,8 @@ class Clock:
         self._calls_awaiting_pass = 0
         self._calls_of: dict[Hashable, int] = {}
         """How often the step has called each model, in the order of their first calls."""
-        self._usual_calls_of: dict[Hashable, int] = {}
-        """The same for the last step that had a backward pass."""
+        self._usual_calls_of: dict[Hashable, float] = {}
+        """The same for each backward pass of the last step that had any."""
         self.calls_seen = self.calls_missed = self.calls_parts = False
         self.is_accumulating: Callable[[], bool] | None = None
         self.is_between_steps: Callable[[], bool] | None = None
@@ -200,7 +200,8 @@ class Clock:
             self._steps._step_ending()
             self.in_step = self.is_aside = False
             if self.passes or self.has_updated:
-                self._usual_calls_of = self._calls_of
+                passes, calls = self.passes or 1, self._calls_of.items()
+                self._usual_calls_of = {model: count / passes for model, count in calls}
             self._calls_of, self._calls_awaiting_pass = {}, 0
         self._begin_round()
 

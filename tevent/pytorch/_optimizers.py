@@ -20,6 +20,7 @@ from tevent.pytorch._interception import Interception
 from tevent.pytorch._models import Models
 
 Scale = torch.Tensor | None
+_OF_UPDATES = {"updates", "optimizer_state"}
 # These packages wrap an optimizer only to decide when it steps.
 _RELAYS = ("accelerate", "lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -297,11 +298,17 @@ class Optimizers(Listener):
         for watch in self.watches:
             if watch.is_unfinished:
                 self._tell("update_ended", watch)
-        opted_in = plan.selection.opted_in & {"updates", "optimizer_state"}
+        opted_in = plan.selection.opted_in & _OF_UPDATES
         if self._clock.passes and not self._has_updated and (self._clock.explicit or opted_in):
             self._owed = plan
-            for collection in ("gradients", *opted_in) if self.watches else ():
+            for collection in ("gradients", *opted_in):
                 plan.excuse(collection)
+
+    def attempt_ending(self, failed: bool) -> None:
+        lacking = self._owed and self._owed.selection.opted_in & _OF_UPDATES
+        if lacking and not (self.watches or failed):
+            message = f"{sorted(lacking)} stayed empty, since no optimizer has updated the model"
+            self._session.report_gap("no optimizer", message)
 
     def any_step_ending(self) -> None:
         if self._has_updated:
