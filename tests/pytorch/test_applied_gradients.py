@@ -81,7 +81,7 @@ def test_a_left_over_gradient_is_absent(hook):
 
 
 def test_another_models_scaler_changes_nothing(hook):
-    (net, optimizer), other, scaler = registered(hook), mlp(), torch.amp.GradScaler("cpu")
+    (net, _), other, scaler = registered(hook), mlp(), torch.amp.GradScaler("cpu")
     output = net(torch.ones(3))
     scaler.scale(other(torch.ones(3))).backward()
     output.backward()
@@ -169,7 +169,8 @@ def test_named_steps_that_only_accumulate_hand_their_turn_to_the_update(out_dir)
 
 def test_updates_without_any_optimizer_are_reported_as_lacking(out_dir):
     hook = tevent.pytorch.Hook(out_dir, include_collections=["updates", "weights"])
-    registered(hook)[0](torch.ones(3)).backward()
+    net, _ = registered(hook)
+    net(torch.ones(3)).backward()
     with pytest.warns(TeventWarning, match="no optimizer has updated"):
         hook.close()
 

@@ -45,7 +45,7 @@ def job(request, hook):
 @pytest.mark.parametrize("trains_parts", [True, False])
 @pytest.mark.parametrize("validates_parts", [True, False])
 def test_validation_is_eval_whatever_is_called(hook, job, trains_parts, validates_parts):
-    net, criterion, optimizer = job
+    net, criterion, _ = job
     for _ in range(2):
         train(*job, net.forward if trains_parts else net)
         validate(net, criterion, net.forward if validates_parts else net)
@@ -74,7 +74,7 @@ def test_what_is_saved_after_the_update_stays_with_it(hook, job):
 
 
 def test_labels_that_only_validation_saves_go_with_its_calls(hook, job):
-    net, criterion, _ = job
+    net = job[0]
     train(*job)
     net.eval()
     for value in (1, 2):
@@ -116,7 +116,7 @@ def test_a_teacher_is_part_of_the_training_step(hook, job):
 
 
 def test_a_named_step_gets_the_mode_of_its_first_call(hook, job):
-    net, criterion, _ = job
+    net = job[0]
     for _ in range(2):
         hook.begin_step()
         net.train()

@@ -149,7 +149,7 @@ class Clock:
         """Whether what the script saves now precedes the first call of a loop, by all signs."""
         if not self.in_step or self.mode != self.step_mode:
             return True
-        if self.named_mode is None and self.is_training and self._usual_calls_of:
+        if self.named_mode is None and self.is_training and (self.passes or self._usual_calls_of):
             return self.is_training() != (self.step_mode == TRAIN)
         return False
 

@@ -85,7 +85,7 @@ class Models(Listener):
         self.before_forget: Callable[[Root], None] | None = None
         self._loss_taps: dict[int, Taps] = {}
         self._part_taps: dict[Root, list[Taps]] = {}
-        """For the models that are not called themselves, or have not been so far."""
+        """For the models that are not called themselves, or have not been trained so far."""
         self._keeps_parts = False
         self._running: Hashable = None
         """The key of the model, or the part, that has been called and has not returned."""
@@ -252,7 +252,8 @@ class Models(Listener):
             return
         self._running = root
         # A compiled graph would be compiled again without those hooks.
-        if root in self._part_taps and not (self._keeps_parts or type(args) is FromGraph):
+        keeps_parts = self._keeps_parts or self._clock.calls_parts or type(args) is FromGraph
+        if root in self._part_taps and torch.is_grad_enabled() and not keeps_parts:
             self._untap_parts(root)
         self._clock.model_called(torch.is_grad_enabled(), root, self._evaluates(root, None))
         self._announce(root)

@@ -177,7 +177,8 @@ class Snapshots(Listener):
         self._taps.append(Taps(self._session, module, called, returned, first=True))
 
     def forget_calls(self) -> None:
-        self._calls = {}
+        """A model has died."""
+        self._calls, self._taps = {}, [taps for taps in self._taps if taps.module() is not None]
 
     def detach(self) -> None:
         while self._taps:

@@ -85,11 +85,11 @@ class _Tap:
 
     @never_compiled
     def _call_eagerly(self, args: Any, kwargs_or_output: Any) -> None:
-        self.fired = True
         try:
             self._callback(args, kwargs_or_output)
         except Exception as error:
             self._report_fault(error)
+        self.fired = True
 
 
 def _do_nothing(*_: object) -> None:
