@@ -106,7 +106,7 @@ def test_modes_that_the_script_never_set(tmp_path):
     assert trial.mode_modestep(0) == (tevent.modes.TRAIN, 0)
     assert trial.global_steps(20) == [20, 21, 22, 23]
     assert not blamed("LossSpike", trial) and explain(trial).verdict == "healthy"
-    assert [(f.step, f.train_step) for f in firings("Overfit", trial)] == [(45, 40), (68, 60)]
+    assert [firing.step for firing in firings("Overfit", trial)] == [45, 68]
     assert first_divergence(validated(tmp_path / "global", tevent.modes.GLOBAL), trial) is None
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import tevent
 from tests.runs import every_step
-from tevent.analysis import compare_runs
+from tevent.analysis import compare_runs, histogram
 from tevent.exceptions import ShardsMissing
 from tevent.trials._reductions import COUNT_COLUMNS, REDUCTIONS, get_numpy_reduction
 
@@ -79,6 +79,14 @@ def test_saved_reductions_are_pooled_without_values(out_dir):
     tensor = recorded(out_dir, "output", [[[1.0, -2], [3.0]]], reduction_config=config).tensor("x")
     expected = {("prod", False): -6, ("std", True): np.std([1, 2, 3])}
     assert tensor.reduction_values(0) == pytest.approx(expected)
+
+
+def test_a_histogram_covers_every_micro_batch(out_dir):
+    config = tevent.ReductionConfig(histogram=True)
+    found = histogram(
+        recorded(out_dir, "output", [BATCHES], reduction_config=config).tensor("x"), 0
+    )
+    assert (found.size, found.quantile(0).value) == (12, -4)
 
 
 def on_two_workers(out_dir, monkeypatch, work):

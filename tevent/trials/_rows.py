@@ -315,6 +315,8 @@ class Rows:
         """Whether some worker has a name twice within a step."""
         if len(self) < 2 or np.bincount(self["name"]).max() == 1:
             return False
+        if (np.diff(self["step"]) > 0).all():  # as in one name's history
+            return False
         return len(self.groups("step", "worker", "name")[1]) < len(self)
 
     def averaged(self) -> Rows:

@@ -199,8 +199,9 @@ class Run:
         return f"train {_descriptions.steps(trained.tolist())} (global {listed})"
 
     def _counts_differ(self) -> bool:
-        saved = self.saved_steps()
-        return bool((self.steps.train_steps(saved) != saved).any())
+        """Whether the job has taken other steps than one for each training iteration."""
+        heads = (writer.head for writer in self.current_writers())
+        return any(head.mode_steps.get("train_step") != head.last_ended_step + 1 for head in heads)
 
     def are_complete(self, steps: Integers) -> Mask:
         """Whether every worker has ended each of these steps."""

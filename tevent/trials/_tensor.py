@@ -452,6 +452,6 @@ def check_worker(run: Run, worker: str | None) -> None:
 def rows_behind(
     tensor: Tensor, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """The given columns of the row that the tensor answers with at a step, or of its shards."""
+    """The given columns of the rows that a reduction covers at a step: shards and micro-batches."""
     tensor._run.refresh()
-    return tensor._parts(step, mode, worker, columns)
+    return [row for parts in tensor._batches(step, mode, worker, columns) for row in parts]
