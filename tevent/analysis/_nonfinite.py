@@ -169,13 +169,13 @@ def _note_last_skips(found: Examination, run: Run, scaler_rows: Rows, before: fl
         scaler.follow(step)
     if len(skips := scaler.skips) < PERSISTENT or skips[0] >= before:
         return
-    step = run.step_words(skips[0])
+    since = run.step_words(skips[0])
     if scaler.is_stuck():
-        began = f"That began at {step}, whose non-finite gradients were not recorded."
+        began = f"That began at {since}, whose non-finite gradients were not recorded."
         found.unrecorded += (f"{STUCK.format(len(skips))} {began}",)
     else:
         found.unsettled += (
-            f"Not blamed: the loss scaler skipped its last {len(skips)} updates, from {step} "
+            f"Not blamed: the loss scaler skipped its last {len(skips)} updates, from {since} "
             "on. The record ends before it shows whether the scaler recovers.",
         )
 

@@ -200,8 +200,8 @@ class Run:
 
     def _counts_differ(self) -> bool:
         """Whether the job has taken other steps than one for each training iteration."""
-        heads = (writer.head for writer in self.current_writers())
-        return any(head.mode_steps.get("train_step") != head.last_ended_step + 1 for head in heads)
+        writers = self.current_writers()
+        return any(w.mode_steps.get("train_step") != w.last_ended_step + 1 for w in writers)
 
     def are_complete(self, steps: Integers) -> Mask:
         """Whether every worker has ended each of these steps."""

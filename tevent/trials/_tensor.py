@@ -307,7 +307,7 @@ class Tensor:
         if name not in COUNT_COLUMNS and not known.all():  # kept values may answer; else it raises
             own, saved = run.positions(self.name).steps(mode, worker)
             points = run.steps.points(saved) if by_train_step else saved
-            for at in np.flatnonzero(~known):
+            for at in np.flatnonzero(~known).tolist():
                 pooled = [rows[subset.step_column][at]]
                 if by_train_step and pools_across_steps(self.name, rows.text("kind", at)):
                     pooled = own[points == rows["point"][at]].tolist()

@@ -51,7 +51,8 @@ def _spelt(value: object) -> str:
 def _by_class(value: object) -> list[ByClass]:
     """The default pattern that this is, or that a copy of a rule holds in a list; else nothing."""
     items = value if isinstance(value, list) else [value]
-    return items if all(isinstance(item, ByClass) for item in items) else []
+    found = [item for item in items if isinstance(item, ByClass)]
+    return found if len(found) == len(items) else []
 
 
 @dataclass_transform()

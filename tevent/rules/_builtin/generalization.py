@@ -159,7 +159,7 @@ class Overfit(_ByEpoch):
             )
         return (
             f"no validation loss follows a finite training loss from step {self.start_step} on; "
-            'save "losses" at steps of both modes, TRAIN and EVAL, which set_mode can name'
+            'save "losses" at steps of both modes.TRAIN and modes.EVAL; set_mode names a mode'
         )
 
 

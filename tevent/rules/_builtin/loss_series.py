@@ -60,7 +60,7 @@ class Summaries:
             if (step, worker, stem, True) not in held:
                 self._seen_alone.add(name)
             found[at] = name not in self._seen_alone if validates is None else not validates
-        return found & (losses["mode"] == EVAL)
+        return np.asarray(found & (losses["mode"] == EVAL))
 
 
 def _is_result(name: str, kind: str = "") -> bool:

@@ -188,9 +188,10 @@ class Selection:
                     "include_collections"
                 )
         if self._by_class and run.layers():
-            kind = self._by_class[0].kind
             parts.append(
-                f"no {kind} of such a layer has been saved; save_all=True or include_regex saves it"
+                f"no {self._by_class[0].kind} of such a layer has been saved, and among those of "
+                f"no known class, no saved tensor matches '{self._by_class[0]}'; save them with "
+                "save_all=True or an include_regex"
             )
         elif self.patterns:
             parts.append(
