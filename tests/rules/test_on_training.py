@@ -312,25 +312,34 @@ class Scaled(Job):
         self.scaler.update()
 
 
-def scaled_run(out_dir, overflows, registered, steps=30):
-    job = Scaled(out_dir, **GRADIENTS)
+class ScaledByHand(Job):
+    """No hook can see this scaler."""
+
+    def update(self):
+        self.forward().backward()
+        if all(parameter.grad.isfinite().all() for parameter in self.model.parameters()):
+            self.optimizer.step()
+
+
+def scaled_run(out_dir, overflows, scaler, steps=30):
+    job = (ScaledByHand if scaler == "by hand" else Scaled)(out_dir, **GRADIENTS)
     job.scaler = torch.amp.GradScaler("cpu")
     job.model.head.weight.register_hook(lambda g: g * math.inf if job.step in overflows else g)
-    if registered:
+    if scaler == "registered":
         job.hook.register_optimizer(job.optimizer, job.scaler)
     return job.train(steps).trial()
 
 
-@pytest.mark.parametrize("registered", [True, False])
-def test_a_scalers_overflows_are_not_blamed(out_dir, registered):
-    trial = scaled_run(out_dir, {0, 1, 2, 3, 20}, registered)
+@pytest.mark.parametrize("scaler", ["registered", "found", "by hand"])
+def test_a_scalers_overflows_are_not_blamed(out_dir, scaler):
+    trial = scaled_run(out_dir, {0, 1, 2, 3, 20}, scaler)
     assert default_firings(trial) == []
-    assert steps_of("ExplodingTensor", trial) == ([] if registered else [0, 1, 2, 3, 20])
+    assert steps_of("ExplodingTensor", trial) == ([0, 1, 2, 3, 20] if scaler == "by hand" else [])
 
 
-@pytest.mark.parametrize(("registered", "first"), [(True, 22), (False, 5)])
-def test_overflows_that_never_end_are_blamed(out_dir, registered, first):
-    trial = scaled_run(out_dir, range(5, 99), registered)
+@pytest.mark.parametrize(("scaler", "first"), [("registered", 22), ("found", 22), ("by hand", 5)])
+def test_overflows_that_never_end_are_blamed(out_dir, scaler, first):
+    trial = scaled_run(out_dir, range(5, 99), scaler)
     assert steps_of(DEFAULT_RULES[0], trial) == list(range(first, 30))
 
 

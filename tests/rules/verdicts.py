@@ -17,8 +17,8 @@ class Collecting(Driver):
         super().__init__(trial, [self.rule])
 
     def _record(self, rule, verdicts):
-        self.found += [firing for verdict in verdicts for firing in verdict.firings]
         super()._record(rule, verdicts)
+        self.found += [firing for verdict in verdicts for firing in verdict.firings]
 
 
 def _in_chunks(spec, trial, size):

@@ -40,9 +40,9 @@ class StepFlags(Counter[int]):
 
 
 class LossScaler:
-    """A scaler's state, by its own rows if it is registered, and else by how gradients recover.
+    """A scaler's state, by its own rows if the hook saw it, and else by how gradients recover.
 
-    `suspected` says that the run shows signs of an unregistered scaler, such as a float16 tensor.
+    `suspected` says that the run shows signs of an unseen scaler, such as a float16 tensor.
     """
 
     def __init__(self, suspected: bool = False) -> None:
@@ -107,7 +107,7 @@ class LossScaler:
             self.recovered += self.in_doubt
             self.in_doubt = []
         elif flags & OUTCOME:
-            # A registered scaler says itself what it skipped, so a finite loss excuses nothing.
+            # A scaler's rows say what it skipped, so a finite loss excuses nothing.
             self._went_on = step < self._first_decision
         return []
 
@@ -140,7 +140,7 @@ def first_fault(flags: StepFlags, scaler_rows: Rows, suspected: bool) -> FirstFa
     if len(blamed) >= PERSISTENT:
         remark = (
             f"Gradients were non-finite at {len(blamed)} or more recorded steps in a row; if a "
-            "loss scaler is at work, register it to show which updates it skipped."
+            'loss scaler is at work, save_scalar("step_skipped", flag) shows what it skipped.'
         )
     return FirstFault(blamed[0] if blamed else fault, remark, scaler.recovered)
 

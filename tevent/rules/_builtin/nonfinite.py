@@ -25,8 +25,8 @@ _SPELLINGS = {"nan_count": "NaN", "posinf_count": "+Inf", "neginf_count": "-Inf"
 class ExplodingTensor(Selective):
     """Fires when a tensor holds NaN or Inf.
 
-    It spares an overflow that a registered loss scaler deals with and, unless tensors are chosen,
-    masks of -Inf.
+    It spares an overflow at an update that a loss scaler is known to have skipped and, unless
+    tensors are chosen, masks of -Inf.
 
     Args:
         base_trial: The run to judge. A hook gives its own to a rule that has none.
@@ -34,7 +34,7 @@ class ExplodingTensor(Selective):
         tensor_regex: Patterns of names to judge, besides those collections.
         only_nan: Whether to pass over Inf.
         allow_overflow: Whether infinite gradients fire only once it is clear that they do not
-            recover, as under a loss scaler that is not registered.
+            recover, as under a loss scaler that the hook cannot see.
         action_str: What to do when the rule fires; see `Actions`. By default it logs.
         actions: Another name for `action_str`.
 
