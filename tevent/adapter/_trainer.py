@@ -132,6 +132,8 @@ class TrainerLink:
         Args:
             arguments: Only numbers, flags and enums are taken, since a string may hold a secret.
         """
+        if self._hook.session.attempt.begun:  # the run has its config
+            return
         config = self._hook.config
         for key, value in arguments.items():
             is_free = key not in config or (key, config[key]) in self._offered.items()
