@@ -119,6 +119,14 @@ def test_a_closed_hook_says_so_once(out_dir, statement):
     assert len(caught) == 1
 
 
+def test_a_renamed_collection_is_refused(out_dir):
+    with tevent.Hook(out_dir) as hook:
+        hook.get_collection("weights").name = "kernels"
+        with pytest.raises(ValueError, match="knows the collection 'kernels' as 'weights'"):
+            hook.begin_step()
+        hook.get_collection("weights").name = "weights"
+
+
 def test_a_metric_for_sagemaker_is_said_to_stay_in_the_run(out_dir, monkeypatch):
     with tevent.Hook(out_dir) as hook:
         hook.save_scalar("accuracy", 0.5, sm_metric=True)

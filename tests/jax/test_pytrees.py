@@ -169,3 +169,10 @@ def test_only_the_leaves_of_registered_classes_are_saved(out_dir):
         "unnamed.2.0": 2,
     }
     assert len(found) == len(jax.tree.leaves(tree))
+
+
+def test_the_indices_of_a_sparse_array_are_no_gradient(out_dir):
+    from jax.experimental.sparse import BCOO
+
+    with every_step(out_dir) as hook, pytest.warns(TeventWarning, match="'gradient' is not rec"):
+        hook.save_tensors({"gradient": BCOO.fromdense(jnp.eye(2))})

@@ -40,6 +40,8 @@ def _pytree_children(value: Any) -> Iterable[tuple[object, Any]] | None:
     own = _children(value)
     if type(value) in (dict, list, tuple, OrderedDict, defaultdict):
         return own
+    if hasattr(value, "todense"):  # JAX's sparse arrays, whose indices are no data
+        return None
     if (registered := _registered_children(value)) is None:
         return own
     fields = dict(getattr(value, "__dict__", {}) if own is None else own)

@@ -11,6 +11,7 @@ from tevent.config._collection import OPT_IN_PREFIXES, Collection, CollectionKey
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
+from tevent.exceptions import SMDebugValueError
 
 _MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
 _OF_TRAINING_ONLY = (
@@ -59,6 +60,12 @@ class Selection:
     def __init__(
         self, collections: Mapping[str, Collection], active: Names[str], histograms: bool = False
     ) -> None:
+        for name, collection in collections.items():
+            if collection.name != name:
+                raise SMDebugValueError(
+                    f"the hook knows the collection {collection.name!r} as {name!r}; "
+                    "to rename one, add a new Collection"
+                )
         self.collections = collections
         self._histograms = histograms
         self._bits = {name: 1 << index for index, name in enumerate(collections)}

@@ -29,7 +29,7 @@ def sparse_source(tensor: torch.Tensor) -> Sparse:
             on_host = tensor.cpu()
             check_indices(on_host)
             places, values = _entries(on_host)
-            blocks, slots = places.unique(return_inverse=True)
+            blocks, slots = torch.unique(places, return_inverse=True)
             if not torch.equal(blocks, places):
                 values = _summed(values, slots, len(blocks))
             return blocks.numpy(), to_dlpack(values)
