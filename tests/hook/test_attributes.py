@@ -11,6 +11,7 @@ import pytest
 
 import tevent
 from tests.runs import every_step, record_steps
+from tevent.config._collection import CUSTOMARY_NAMES
 from tevent.exceptions import SMDebugTypeError, TeventWarning
 
 
@@ -142,3 +143,36 @@ def test_a_collection_keeps_no_layer_alive():
     del layer
     gc.collect()
     assert (reference(), collection.layers) == (None, ())
+
+
+def test_a_config_that_an_edit_has_spoilt_loses_only_that_entry(out_dir):
+    with every_step(out_dir, config={"lr": 0.1}) as hook:
+        hook.config.update(data=range(10**9), folder=out_dir, limit=np.float32("inf"))
+        with pytest.warns(TeventWarning, match="config.data.* cannot be stored"):
+            hook.begin_step()
+        record_steps(hook, 1)
+    expected = {"lr": 0.1, "folder": str(out_dir), "limit": "Infinity"}
+    assert tevent.create_trial(out_dir).config == expected
+
+
+@pytest.mark.parametrize("name", sorted(CUSTOMARY_NAMES))
+def test_every_customary_collection_may_be_included(out_dir, name, recwarn):
+    with every_step(out_dir, include_collections=name) as hook:
+        hook.begin_step()
+        hook.save_scalar("accuracy", 0.5)
+        hook.begin_step()
+        hook.save_tensor("x", 1, name)
+    assert "x" in tevent.create_trial(out_dir).tensor_names(collection=name)
+    said = [str(each.message) for each in recwarn]
+    is_quiet = name in ("all", "default", "losses", "scalars", "metrics", "sm_metrics")
+    assert len(said) == (not is_quiet)
+    assert all(f"{name!r} was due" in message and "optimizer " not in message for message in said)
+
+
+def test_collections_hold_the_scalars_that_they_match(out_dir):
+    with every_step(out_dir, include_collections=["scalars", "own"]) as hook:
+        hook.get_collection("own").include("accuracy")
+        hook.begin_step()
+        hook.save_scalar("accuracy", 0.5)
+    for name in ("scalars", "own"):
+        assert tevent.create_trial(out_dir).tensor_names(collection=name) == ["scalar/accuracy"]

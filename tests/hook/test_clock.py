@@ -2,13 +2,19 @@
 
 import pytest
 
-from tevent._session.clock import MOST_CALLS_IN_A_STEP, MOST_UPDATES_IN_A_STEP, Clock
+from tevent._session.clock import MOST_CALLS_IN_A_STEP, Clock
+from tevent._session.rounds import MOST_UPDATES_IN_A_STEP, OptimizerTurn
 
 
 class Steps:
-    """Notes each boundary among the events: `|` where a step begins, and `.` where one ends."""
+    """Notes each boundary among the events: `|` where a step begins, and `.` where one ends.
 
-    def __init__(self):
+    `call`, `free` and `eval` are calls with gradients, without, and as in validation; a `2` after
+    them means the second model. The optimizers `a` and `b` are registered, and `x` and `y` found.
+    """
+
+    def __init__(self, models=1):
+        self.models, self.places = range(models), []
         self.clock, self.seen, self.warnings, self.turns = Clock(self), [], {}, {}
 
     def _before_step(self, step):
@@ -19,31 +25,35 @@ class Steps:
 
     def _step_began(self):
         self.seen.append("|")
+        self.places.append(f"{self.clock.step_mode[0]}{self.clock.train_step}")
+
+    def _mode_settled(self):
+        self.places[-1] = f"{self.clock.step_mode[0]}{self.clock.train_step}"
 
     def _step_ending(self):
         if self.event in ("end", "+a"):
             self.seen.append(".")
 
-    def report_gap(self, key, message):
-        pass
-
     def warn_once(self, key, message):
         self.warnings.setdefault(key, message)
+
+    report_gap = warn_once
 
     def play(self, script):
         clock = self.clock
         for self.event in script.split():
             match event := self.event:
-                case "call" | "eval":
-                    clock.model_called(with_gradients=event == "call")
+                case "call" | "free" | "eval" | "call2" | "free2" | "eval2":
+                    clock.model_called(event[0] == "c", event[4:] or "1", event[0] == "e")
                 case "back":
                     clock.backward_ended()
                 case "+a" | "+b":
                     self.turns[event[1]] = clock.optimizer_added("SGD")
+                    self.turns[event[1]].models = frozenset("1" if event == "+a" else "2")
                 case "a>c":
                     self.turns["c"] = clock.optimizer_added("Adam", [self.turns["a"]])
-                case "a" | "b" | "c":
-                    clock.work_began()
+                case "a" | "b" | "c" | "x" | "y":
+                    clock.update_began(self.turns.setdefault(event, OptimizerTurn()))
                     clock.update_ended(self.turns[event])
                 case "begin":
                     clock.step_named()
@@ -64,9 +74,19 @@ class Steps:
         # With an optimizer, each update is.
         "+a | call back a | call back a",
         "+a | call back call back a | call back call back a",
-        "+a | eval call back a | eval call back a",
-        "+a +b | call back a call back b | call back a call back b",
-        "+a +b | call back a call back a call back b | call",
+        "+a | free call back a | free call back a",
+        "+a +b | call back a b | call back a b",
+        "+a +b | call back a call2 back b | call back a call2 back b",
+        "+a +b | call2 call back a call back b | call2 call back a call back b",
+        "+a +b | free2 call back a free2 call back a call2 call back b | free2",
+        # No step waits for an optimizer that is not in use.
+        "+a +b | call back a | call back a | call back a b | call back a b",
+        "+a +b | call back a | call back a | call back b | call back b",
+        # Finding an optimizer changes no step.
+        "| call back | call back x | call back",
+        # Validation has steps of its own, unless a loss is waiting for its result.
+        "+a | call back a | eval | eval | call back a",
+        "+a | call back a | call eval back a | call",
         # Evaluation counts calls again, and cuts a training step short.
         "+a TRAIN | call back a EVAL | eval | eval TRAIN | call back call back a",
         "+a TRAIN | call back EVAL | eval TRAIN | call back a",
@@ -97,18 +117,59 @@ def test_steps_begin_at_the_marks(marked):
     assert steps.warnings == {}
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "| call call2 back | call call2 back",
+        "| free2 call back | free2 call back",
+        "| call call2 call2 back | eval eval2 eval2 | eval eval2",
+        "| call call2 back | call call call2 back",
+        "| call back | call2 back",
+        "| call call2 | call call2",
+        "| eval | eval | eval eval2",
+    ],
+)
+def test_several_models_share_a_step(marked):
+    assert Steps(models=2).play(marked.replace("|", "")) == marked
+
+
+@pytest.mark.parametrize(
+    ("script", "places"),
+    [
+        ("call back call back eval call", "T0 T1 E2 T2"),
+        ("+a call back call back a eval eval call back a call", "T0 E1 E1 T1 T2"),
+        ("+a +b call back a b call back a b call", "T0 T1 T2"),
+        ("call back x call back call back x eval call", "T0 T1 T1 E2 T2"),
+        ("call back x y call back x call back y call", "T0 T1 T1 T2"),
+        ("+a begin call back begin call back a begin eval begin call", "T0 T0 E1 T1"),
+        ("GLOBAL call eval", "G0 G1"),
+        ("TRAIN call eval EVAL call", "T0 T1 E2"),
+    ],
+)
+def test_the_mode_and_the_train_step_of_each_step(script, places):
+    (steps := Steps()).play(script)
+    assert " ".join(steps.places) == places
+
+
 def test_each_mode_counts_its_own_steps():
     steps = Steps()
     steps.play("call TRAIN call call EVAL eval TRAIN call PREDICT")
-    assert steps.clock.counters == {"GLOBAL": 4, "TRAIN": 2, "EVAL": 0, "PREDICT": -1}
+    assert steps.clock.counters == {
+        "GLOBAL": 4,
+        "TRAIN": 3,
+        "EVAL": 0,
+        "PREDICT": -1,
+        "train_step": 4,
+    }
     assert (steps.clock.step_mode, steps.clock.mode) == ("TRAIN", "PREDICT")
 
 
 def test_steps_stop_waiting_for_an_idle_optimizer_until_it_updates():
     steps = Steps()
-    steps.play("+a +b" + " call back a" * (MOST_UPDATES_IN_A_STEP + 2))
+    steps.play("+a +b" + " free2 call back a" * (MOST_UPDATES_IN_A_STEP + 2))
     assert steps.clock.step == 2
     assert list(steps.warnings) == [("idle", 2)]
+    assert steps.clock.train_step == MOST_UPDATES_IN_A_STEP + 1
     steps.play("call back b call back a call back a call")
     assert steps.clock.step == 4
 

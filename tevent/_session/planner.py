@@ -11,7 +11,10 @@ from typing import Any, ClassVar, Protocol
 from tevent._session.plan import Layer, Plan
 from tevent.config._collection import (
     BUILT_IN_COLLECTIONS,
+    CUSTOMARY_NAMES,
+    OF_SCALARS,
     OPT_IN_PATTERNS,
+    STOCK_PATTERNS,
     Collection,
     CollectionKeys,
     CollectionManager,
@@ -60,6 +63,8 @@ class Planner:
         self.layers: dict[str, Layer] = {}
         """What adapters know of the name of each layer, parameter and buffer, such as `fc1` and
         `Net_fc1.weight`. They fill it before `Session.replan`."""
+        self.scalar_names: set[str] = set()
+        """What `save_scalar` has stored, which no plan has seen."""
         self._snapshot = Snapshot()
         self._has_own_patterns = False
         self._plans: dict[int, Plan] = {}
@@ -94,15 +99,16 @@ class Planner:
         self._snapshot = snapshot
         self.forget_plans()
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
-        named -= {CollectionKeys.LOSSES, CollectionKeys.ALL}
-        selecting = (name for name in named if not _selects_nothing(collections[name]))
+        named -= {CollectionKeys.LOSSES, CollectionKeys.ALL, *OF_SCALARS}
+        awaited = (CUSTOMARY_NAMES - BUILT_IN_COLLECTIONS.keys()).intersection(included)
+        selecting = (n for n in named if n in awaited or not _selects_nothing(collections[n]))
         self._unproven = self.selection.bits_of(selecting) & self.selection.active
 
     def _selects_single_tensors(self) -> bool:
         """The stock patterns treat all of a layer's inputs alike, and all of its outputs."""
         stock = CollectionManager(loss_regex=self.settings.loss_regex).collections.values()
         patterns = {pattern for collection in stock for pattern in collection.include_regex}
-        patterns.update(OPT_IN_PATTERNS.values())
+        patterns.update(STOCK_PATTERNS.values())
         own = self.settings.collection_manager.collections
         return any(
             not patterns.issuperset(own[collection.name].include_regex)
@@ -149,10 +155,10 @@ class Planner:
     def check(self, strict: bool) -> None:
         """Raises for a collection that selects nothing, or unless `strict` warns once."""
         collections = self.settings.collection_manager.collections
-        filled = {*BUILT_IN_COLLECTIONS, *(name for _, names in self._enrolled for name in names)}
+        filled = {*CUSTOMARY_NAMES, *(name for _, names in self._enrolled for name in names)}
         empty = [n for n, own in collections.items() if n not in filled and _selects_nothing(own)]
         for name in empty:
-            valid = [other for other in {**collections, **OPT_IN_PATTERNS} if other not in empty]
+            valid = [other for other in {**collections, **STOCK_PATTERNS} if other not in empty]
             error = InvalidCollectionConfiguration(name, did_you_mean(name, valid))
             if strict:
                 self._doubted.add(name)
@@ -179,13 +185,21 @@ class Planner:
         if bits := self._unproven & plan.due:
             self._unproven &= ~bits
             for collection in self.selection.named_by(bits):
-                if collection.name not in self._matched:
-                    selectors = [*collection.include_regex, *sorted(collection.tensor_names)]
-                    self._doubt(
-                        collection.name,
-                        f"collection {collection.name!r} was due, but no tensor has matched "
-                        f"{selectors} so far{_NEEDS.get(collection.name, '')}",
-                    )
+                name = collection.name
+                if name not in self._matched and not any(
+                    map(collection.matches, self.scalar_names)
+                ):
+                    self._doubt(name, f"collection {name!r} was due, but {self._lack(collection)}")
+
+    def _lack(self, collection: Collection) -> str:
+        name = collection.name
+        if _selects_nothing(self.settings.collection_manager.collections.get(name, collection)):
+            return "it has no patterns, and save_tensor() has put nothing into it so far"
+        advice = _NEEDS.get(name, "")
+        if name in OPT_IN_PATTERNS and not hasattr(self.settings, "register_optimizer"):
+            advice = "; only the PyTorch hook fills it by itself"
+        selectors = [*collection.include_regex, *sorted(collection.tensor_names)]
+        return f"no tensor has matched {selectors} so far{advice}"
 
     def _doubt(self, name: str, message: str) -> None:
         if name not in self._doubted:

@@ -22,6 +22,7 @@ from tevent._session.signals import Notice
 from tevent._session.sink import Sink
 from tevent._warnings import warn_safely
 from tevent.config import CollectionKeys
+from tevent.config._hyperparameters import storable_config
 from tevent.config._naming import names_a_loss
 from tevent.config._validators import tensor_name
 from tevent.exceptions import SMDebugError, SMDebugValueError
@@ -286,6 +287,7 @@ class Session:
         except (KeyError, TypeError):
             full_name = f"scalar/{tensor_name(name)}"
             request = self._scalars[name] = Request(full_name, "scalar", keep=True)
+            self.planner.scalar_names.add(full_name)
         number = value if type(value) is float else self.sink.number(name, value)
         if number is not None and (self.clock.in_step or self.plan_for_saving()):
             microseconds = None if timestamp is None else round(timestamp * 1e6)
@@ -371,11 +373,15 @@ class Session:
                 )
         was_told = clock.was_loaded or step is not None
         settings, collections = self.planner.settings, self.planner.documents()
-        recorder = self.attempt.begin(clock.counters, collections, dict(settings.config), was_told)
+        problems: dict[object, str] = {}
+        config = storable_config(settings.config, problems.__setitem__)
+        recorder = self.attempt.begin(clock.counters, collections, config, was_told)
         self.sink.recorder = None if settings.dry_run else recorder
         if writer := self.attempt.writer:
             writer.set_gaps(self.sink.gaps)
         self.tell("attempt_began")
+        for key, message in problems.items():
+            self.report_gap(key, message)
 
     def _end_attempt(self, failed: bool) -> None:
         try:

@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
+from tevent._core.sparse import Sparse
 from tevent._devices.device import DeviceTensor, GraphCapture
 from tevent._devices.scheduler import OnNonfinite, Scheduler, reducing_device
 from tevent._session.attempt import Attempt
 from tevent._session.clock import Clock
-from tevent._session.sources import Strings, is_tensor_of_one, one_number, source_of
+from tevent._session.sources import (
+    Strings,
+    is_tensor_of_one,
+    one_number,
+    source_of,
+    sparse_on_device,
+)
 from tevent.exceptions import DataLossError, TeventWarning
 
 MOST_GAPS, _GAP_LENGTH = 32, 400  # each head repeats them
@@ -69,6 +76,8 @@ class Sink:
         if recorder := self.recorder:
             try:
                 source = self.source(value)
+                if type(source) is Sparse:
+                    request, source = sparse_on_device(request, source)
                 if type(source) is Strings:
                     recorder.record_strings(request, *source)
                 elif type(source) is DeviceTensor:
@@ -91,6 +100,8 @@ class Sink:
                 return
             try:
                 source: Any = self.source(value)
+                if type(source) is Sparse:
+                    request, source = sparse_on_device(request, source)
             except Exception as error:
                 self.skip(request.name, error)
                 continue

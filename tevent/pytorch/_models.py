@@ -239,7 +239,7 @@ class Models(Listener):
         return any(root.module.training for root in self.roots)
 
     def _evaluates(self, root: Root, called: nn.Module | None) -> bool:
-        if torch.is_grad_enabled() or (called or root.module).training:
+        if torch.is_grad_enabled() or (root.module if called is None else called).training:
             return False
         if called is not None:  # a frozen part stays in eval() while the rest is trained
             return not any(part.training for part in root.parts())

@@ -20,7 +20,8 @@ _PATIENCE = 4
 
 def fingerprint(parameter: torch.Tensor) -> tuple[int, str]:
     """Changes with an update. Fused optimizers, and updates through `.data`, keep the version."""
-    sample = parameter.detach().flatten()[:8].tolist() if is_plain(parameter) else None
+    first = torch.arange(min(8, parameter.numel()), device="cpu")  # flatten() may copy it all
+    sample = parameter.detach().take(first).tolist() if is_plain(parameter) else None
     return parameter._version, repr(sample)
 
 

@@ -136,7 +136,7 @@ class _Call:
             "generators": list(groups["generator"]),  # type: ignore[call-overload]
             "training": dict(zip(self.modules, self.training, strict=True)),
             "grad": self.grad,
-            "compiled": is_compiled(self.called() or nn.Module()),
+            "compiled": (called := self.called()) is not None and is_compiled(called),
             "autocast": self.autocast and str(self.autocast).removeprefix("torch."),
             "updated_since": _versions(self.parameters.values()) != self.versions
             or _sample(self.smallest) != self.sample,

@@ -10,6 +10,7 @@ from torch import nn
 from tevent import adapter
 from tevent.config import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch._after_close import AfterClose
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
 from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._layers import Layers
@@ -60,6 +61,12 @@ class Hook(adapter.Hook):
         self._snapshots = capture and listen(Snapshots(session, capture))
         if self._snapshots:
             models.on_forget.append(self._snapshots.forget_calls)
+        self._after_close = listen(AfterClose(session))
+
+    def close(self) -> None:
+        if self._after_close.has_trained():
+            self.session.require_open()
+        super().close()
 
     def register_module(self, module: nn.Module) -> None:
         """Records a model's parameters and gradients, and its layers' inputs and outputs.
@@ -90,7 +97,13 @@ class Hook(adapter.Hook):
             self._parameters.record_model(plan, root)
         self._passes.watch()
 
-    register_hook = register_module
+    def register_hook(self, module: nn.Module) -> None:
+        """Calls `register_module`; smdebug has both names.
+
+        Args:
+            module: As for `register_module`.
+        """
+        self.register_module(module)
 
     def _is_registered(self, module: nn.Module) -> bool:
         return module in self.session.models
@@ -124,7 +137,7 @@ class Hook(adapter.Hook):
             ...     hook.register_loss(torch.nn.MSELoss())
         """
         name = class_name(checked_module(loss_module))
-        if self.session.clock.is_stopped or any(m is loss_module for m in self._models.losses):
+        if not self.session.require_open() or any(m is loss_module for m in self._models.losses):
             return
         self._models.losses.append(loss_module)
         if self._snapshots:
