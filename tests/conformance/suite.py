@@ -184,6 +184,19 @@ class Conformance:
         assert [trial.mode(step) for step in trial.steps()] == STEP_MODES
         assert [trial.mode_step(step) for step in trial.steps()] == [0, 1, 2, 0, 1, 3, 4]
 
+    def test_rows_know_their_train_step_and_layer(self, job, record):
+        trial = record(save_all=True, config={"rate": LEARNING_RATE})
+        rows = trial.events().to_pylist()
+        places = sorted({(row["step"], row["train_step"]) for row in rows})
+        assert places == list(enumerate([0, 1, 2, 3, 3, 3, 4]))
+        assert trial.config["rate"] == LEARNING_RATE
+        layers = {row["name"]: (row["layer"], row["layer_type"]) for row in rows}
+        names = "Net_fc1.weight", "gradient/Net_fc1.bias", "fc1_input_0", "fc1_output_0"
+        (found,) = {layers[job.stored_name(name)] for name in names}
+        assert found in (
+            [("fc1", "Linear"), ("fc1", "Dense")] if job.finds_tensors else [(None, None)]
+        )
+
     def test_values_are_the_frameworks_own_bit_for_bit(self, job, record, own):
         trial = record(save_all=True)
         for step, values in enumerate(own):

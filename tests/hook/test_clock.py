@@ -81,7 +81,7 @@ class Steps:
         "+a +b | free2 call back a free2 call back a call2 call back b | free2",
         # No step waits for an optimizer that is not in use.
         "+a +b | call back a | call back a | call back a b | call back a b",
-        "+a +b | call back a | call back a | call back b | call back b",
+        "+a +b | call back a | call back a | call2 back b | call2 back b",
         # Finding an optimizer changes no step.
         "| call back | call back x | call back",
         # Validation has steps of its own, unless a loss is waiting for its result.
@@ -90,7 +90,8 @@ class Steps:
         # Evaluation counts calls again, and cuts a training step short.
         "+a TRAIN | call back a EVAL | eval | eval TRAIN | call back call back a",
         "+a TRAIN | call back EVAL | eval TRAIN | call back a",
-        "+a | call back TRAIN | call back a",
+        "+a | call back GLOBAL | call back a",
+        "+a | call back TRAIN call back a",
         # Where calls go unseen, backward passes or updates count.
         "| back | back | back",
         "+a | back back a | back back a",

@@ -1,9 +1,11 @@
 """Gradients and updates are those that training applied, with nothing registered but the model."""
 
 import copy
+import os
 
 import pytest
 import torch
+from torch import distributed, nn
 from torch.nn.utils import clip_grad_norm_
 
 import tevent
@@ -11,6 +13,7 @@ import tevent.pytorch
 from tests.pytorch.models import mlp, same
 from tests.pytorch.test_generated_loops import HalfWay
 from tests.pytorch.test_optimizers import GRADIENT, WEIGHT, finished, series, update
+from tests.runs import every_step
 from tevent.exceptions import TeventWarning
 
 
@@ -242,3 +245,26 @@ hooks[1].close()
 assert state() == before
 """
     )
+
+
+def average_by_hand(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    net = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with every_step(f"{folder}/run", tevent.pytorch.Hook, include_collections="gradients") as hook:
+        hook.register_module(net)
+        for own in (3.0 - 2 * rank, 1.0 + 6 * rank):
+            optimizer.zero_grad()
+            net(torch.tensor([own])).backward()
+            distributed.all_reduce(net.weight.grad.data)
+            net.weight.grad.data /= 2
+            clip_grad_norm_(net.parameters(), 0.1)
+            optimizer.step()
+    distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_gradients_that_ranks_average_by_hand(tmp_path):
+    torch.multiprocessing.spawn(average_by_hand, (tmp_path,), nprocs=2)
+    assert series(tevent.create_trial(tmp_path / "run"), "gradient/Linear_weight") == {0: 2, 1: 4}
