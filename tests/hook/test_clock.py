@@ -81,7 +81,7 @@ class Steps:
         "+a +b | free2 call back a free2 call back a call2 call back b | free2",
         # No step waits for an optimizer that is not in use.
         "+a +b | call back a | call back a | call back a b | call back a b",
-        "+a +b | call back a | call back a | call2 back b | call2 back b",
+        "+a +b | call back a | call back a call2 back b | call back a call2 back b",
         # Finding an optimizer changes no step.
         "| call back | call back x | call back",
         # Validation has steps of its own, unless a loss is waiting for its result.

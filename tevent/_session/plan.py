@@ -96,7 +96,7 @@ class Plan:
         """Lets go of its answers, and of what `derived` keeps."""
         self._derived, self._requests = (None, None), {}
 
-    def _layer_of(self, name: str, kind: str) -> dict[str, str | None]:
+    def _layer_of(self, name: str, kind: str) -> dict[str, Any]:
         match = None if kind in HAND_SAVED_KINDS else _OWNER.fullmatch(name)
         layer = match and self._layers.get(match[match.lastindex or 0])
         return dict(zip(("layer", "layer_type"), layer or (), strict=False))

@@ -130,7 +130,7 @@ class Optimizers(Listener):
         self._known: weakref.WeakKeyDictionary[Any, OptimizerWatch] = weakref.WeakKeyDictionary()
         self._have_updated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._interception = Interception(session.guarded(self._heard))
-        models.on_forget.append(lambda: self._owed and self._owed.forget())
+        models.on_forget.append(self._forget_parameters)
         self._owed: Plan | None = None
         """The plan of a due step that only accumulated gradients."""
         self._has_updated = False
@@ -178,9 +178,12 @@ class Optimizers(Listener):
         if watch.unwrap:
             watch.unwrap()
 
-    def replanned(self) -> None:
+    def _forget_parameters(self) -> None:
         if self._owed:
             self._owed.forget()
+
+    def replanned(self) -> None:
+        self._forget_parameters()
         if self._models.roots or self.watches:
             self._interception.start()
         for watch in self.watches:
@@ -226,16 +229,17 @@ class Optimizers(Listener):
     def _wrap_step(self, watch: OptimizerWatch, wrapper: Any) -> None:
         """For an optimizer that runs no hooks, or has work left when an inner one has run its."""
         shadowed, reference = vars(wrapper).get("step"), weakref.ref(wrapper)
+        own_step: Any = type(wrapper).step
         began, ended = map(self._session.guarded, (self._wrapper_began, self._wrapper_ended))
 
         @never_compiled
-        @functools.wraps(shadowed or type(wrapper).step)
+        @functools.wraps(shadowed or own_step)
         def step(self: Any, *args: Any, **kwargs: Any) -> Any:
             if self is not reference():  # a copy
-                return type(self).step(self, *args, **kwargs)
+                return own_step(self, *args, **kwargs)
             began(watch, self)
             try:
-                result = (shadowed or types.MethodType(type(self).step, self))(*args, **kwargs)
+                result = (shadowed or types.MethodType(own_step, self))(*args, **kwargs)
             finally:
                 watch.is_in_wrapper = False
             ended(watch, self)
