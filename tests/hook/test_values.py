@@ -169,15 +169,17 @@ def test_a_scalar_must_be_one_number(out_dir, value):
         tevent.Hook(out_dir).save_scalar("lr", value)
 
 
-def test_a_repeated_name_keeps_every_row_and_the_last_answers(out_dir):
+def test_a_repeated_name_keeps_every_row_and_the_last_answers_unless_it_is_a_loss(out_dir):
     with every_step(out_dir) as hook:
         hook.begin_step()
         for value in (1.0, 2.0, 3.0):
             hook.save_scalar("loss", value)
+            hook.save_scalar("rate", value)
     trial = tevent.create_trial(out_dir)
-    assert trial.events()["mean"].to_pylist() == [1, 2, 3]
+    assert trial.events("loss")["mean"].to_pylist() == [1, 2, 3]
     assert trial.tensor("scalar/loss").value(0) == 3
-    assert trial.tensor("scalar/loss").series()[1].tolist() == [3]
+    assert trial.tensor("scalar/loss").series()[1].tolist() == [2]
+    assert trial.tensor("scalar/rate").series()[1].tolist() == [3]
 
 
 @pytest.mark.parametrize("size", [2, 500_000])

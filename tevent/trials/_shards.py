@@ -1,4 +1,4 @@
-"""Puts a distributed tensor together from the rows of its shards.
+"""Puts a tensor together from the rows of its parts, which are shards or micro-batches.
 
 `merged` takes many tensors at once: `group` is sorted, and numbers them from 0. The other functions
 take the rows of one tensor as dicts.
@@ -46,6 +46,7 @@ def merged(columns: Mapping[str, Any], group: NDArray[np.int64]) -> dict[str, ND
     finite = part["numel"] - part["nan_count"] - part["posinf_count"] - part["neginf_count"]
     all_finite = np.add.reduceat(finite, starts)
     weight = finite / np.maximum(all_finite, 1)[group]
+    room = np.ldexp(1.0, np.frexp(all_finite)[1])  # a power of two, so that it divides exactly
 
     def reduced(operation: np.ufunc, values: Floats) -> Floats:
         result = operation.reduceat(np.where(finite > 0, values, 0), starts)
@@ -57,7 +58,7 @@ def merged(columns: Mapping[str, Any], group: NDArray[np.int64]) -> dict[str, ND
         for name in ("max", "abs_max"):
             whole[name] = np.fmax.reduceat(part[name], starts)
         for name in ("mean", "abs_mean"):
-            whole[name] = reduced(np.add, weight * part[name])
+            whole[name] = reduced(np.add, finite / room[group] * part[name]) / (all_finite / room)
         # Rounding must not move the mean of a constant, which would give it a deviation.
         whole["mean"] = np.clip(whole["mean"], whole["min"], whole["max"])
         spread = np.hypot(part["std"], part["mean"] - whole["mean"][group])

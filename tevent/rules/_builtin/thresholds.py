@@ -260,4 +260,4 @@ class WeightUpdateRatio(BuiltIn):
         frozen = [name for name in self._valueless if name not in self._updated]
         if not (frozen and self._updated):
             return None
-        return f"passed over as frozen, or in no optimizer that the hook sees: {some(frozen, 3)}"
+        return f"passed over as frozen, or in no known optimizer: {some(frozen, 3)}"
