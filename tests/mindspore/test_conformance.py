@@ -1,7 +1,7 @@
 import mindspore as ms
 import pytest
 from mindspore import nn, ops
-from mindspore.graph.api import _pynative_executor
+from mindspore.graph.api import _JitExecutor, _pynative_executor
 
 import tevent.mindspore
 from tests.conformance.suite import (
@@ -65,6 +65,7 @@ class ValueAndGradJob(Job):
             [len(parameter.hooks()) for parameter in self.net.get_parameters()],
             nn.Cell.__call__,
             _pynative_executor.grad,
+            (_JitExecutor.__call__, ops.HyperMap.__call__, ops.Maximum.__call__),
         )
 
 

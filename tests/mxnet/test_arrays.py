@@ -180,7 +180,7 @@ def test_copies_stay_out_of_the_autograd_graph(out_dir, convolution, images, mon
         monkeypatch.setattr(mx.base._LIB, "MXImperativeInvokeEx", spy)
         hook.save_tensors({"blocked": output, "sparse": sparse})
         assert autograd.is_recording() and autograd.is_training()
-    assert recording == [False, False]
+    assert recording == [False]  # the sparse array needs no copy
 
 
 @pytest.mark.parametrize("hybridized", [False, True])

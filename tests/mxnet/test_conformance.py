@@ -89,6 +89,7 @@ class MXNetJob(Job):
             [sorted(vars(owner)) for owner in (*blocks, *self.parameters.values())],
             [(len(block._forward_hooks), len(block._forward_pre_hooks)) for block in blocks],
             mx.base._LIB.MXAutogradBackwardEx,
+            (mx.nd.add_n, dict(vars(gluon.Trainer))),
         )
 
 

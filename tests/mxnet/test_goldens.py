@@ -34,6 +34,5 @@ def test_golden_is_reproduced(name, out_dir, run_python):
     result = run_python(SCRIPT, name, out_dir)
     assert "TeventWarning" not in result.stderr
     assert tevent.has_training_ended(out_dir)
-    golden = scenarios.load(name)
-    expected = {key: golden[key] for key in scenarios.COMPARED}
+    expected = scenarios.expected(scenarios.load(name))
     assert scenarios.describe(tevent.create_trial(out_dir)) == expected

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,12 +38,12 @@ class ModelCalls(Listener):
         self.optimized: set[str] = set()
         self._trained: dict[str, set[str]] = {}
         """The parts of each model that have been called with gradients."""
-        self._first_parts: dict[str, str] = {}
-        """What this step called first of each model, in the order of those calls."""
+        self._called: dict[tuple[str, str], None] = {}
+        """The models and parts that this step has called, in order."""
         self._leader: tuple[str, str] | None = None
         """The first call of the last step that had a backward pass."""
-        self._results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._had_gradients = self._leaves_mode_open = False
+        self._results: dict[int, Any] = {}
+        self._leaves_mode_open = False
 
     def called(
         self,
@@ -65,7 +64,6 @@ class ModelCalls(Listener):
         """
         clock, evaluates = self._session.clock, not (with_gradients or is_training)
         is_teacher = evaluates and self._is_teacher(model, part)
-        awaits_pass = self._had_gradients and not clock.passes
         waits = False
         if clock.named_mode is not None:
             pass
@@ -76,24 +74,25 @@ class ModelCalls(Listener):
             if is_teacher or clock.mode_is_open:
                 clock.presumed_mode = clock.presumed_mode if is_teacher else EVAL
                 return
-        elif awaits_pass:
+        elif clock.awaits_pass:
             evaluates = not (is_teacher or part)
         elif part or len(self._session.models) > 1:
             if clock.presumed_mode == EVAL and (model, part) == self._leader:
                 clock.end_step()
             waits, evaluates = True, False
 
-        if not (part and self._goes_on(model, part, with_gradients, evaluates)):
-            self._leaves_mode_open = waits
-            try:
-                clock.model_called(with_gradients, model, evaluates)
-            finally:
-                self._leaves_mode_open = False
+        if part and self._adds_to_whole(model, with_gradients, evaluates, waits):
+            return
+        clock.calls_parts |= bool(part)
+        self._leaves_mode_open = waits
+        try:
+            clock.model_called(with_gradients, (model, part), evaluates)
+        finally:
+            self._leaves_mode_open = False
         if waits and clock.mode_is_open and not is_teacher:
             clock.presumed_mode = EVAL
-        self._first_parts.setdefault(model, part)
+        self._called.setdefault((model, part))
         if with_gradients:
-            self._had_gradients = True
             self._trained.setdefault(model, set()).add(part)
 
     def returned(self, outputs: Sequence[Any]) -> None:
@@ -110,21 +109,21 @@ class ModelCalls(Listener):
             return bool(part) and parts.isdisjoint((part, ""))
         return model not in self.optimized and bool(self._trained or self.optimized)
 
-    def _goes_on(self, model: str, part: str, with_gradients: bool, evaluates: bool) -> bool:
-        """Parts share a step until a backward pass, or else until the first comes round again."""
+    def _adds_to_whole(
+        self, model: str, with_gradients: bool, evaluates: bool, waits: bool
+    ) -> bool:
+        """Whether a part's call belongs with the call of its whole model, as a loss's does."""
         clock = self._session.clock
-        mode = clock.named_mode or (EVAL if evaluates else TRAIN)
-        if clock.explicit or model not in self._first_parts or mode != clock.step_mode:
+        if (model, "") not in self._called or (clock.passes and (with_gradients or waits)):
             return False
-        if with_gradients or (clock.passes and clock.named_mode is None):
-            return not clock.passes
-        return part != self._first_parts[model]
+        mode = EVAL if evaluates else TRAIN
+        return waits or (clock.named_mode or mode) == clock.step_mode
 
     def between_steps(self) -> None:
         self._session.clock.mode_is_open |= self._leaves_mode_open
 
     def any_step_ending(self) -> None:
         if self._session.clock.passes:
-            self._leader = next(iter(self._first_parts.items()), None)
-        self._first_parts, self._had_gradients = {}, False
+            self._leader = next(iter(self._called), None)
+        self._called.clear()
         self._results.clear()

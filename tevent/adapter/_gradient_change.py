@@ -60,15 +60,25 @@ class GradientChange:
                 self.ratio = float((after / before)[unclipped].max(initial=0))
 
     @staticmethod
-    def sample(array: Array, *places: int) -> Array:
+    def stride(size: int) -> int:
+        """The distance between the elements of a sample. It is odd, so that they span the columns.
+
+        Args:
+            size: The gradient's number of elements.
+        """
+        return size // 256 | 1
+
+    @classmethod
+    def sample(cls, array: Array, *places: int) -> Array:
         """A copy of a few hundred evenly spaced elements.
 
         Args:
             array: A gradient.
             *places: Further elements, by their place in the flattened array.
         """
-        flat = array.reshape(-1)
-        return np.concatenate([flat[:: len(flat) // 256 | 1], flat[list(places)]]).astype(float)
+        flat, stride = array.reshape(-1), cls.stride(array.size)
+        further = flat[[place for place in places if place % stride]]
+        return np.concatenate([flat[::stride], further]).astype(float)
 
     def divisor(self, passes: int, scale: float = 1) -> float | None:
         """What to divide the computed gradients by, to get those applied as before any clipping.

@@ -48,7 +48,7 @@ class Patch:
             setattr(self._owner, self._name, wrapper)
 
     def discard(self, listener: object) -> None:
-        """Restores the function after the last listener, unless another library has wrapped it since.
+        """Restores the function after the last listener, unless others have wrapped it since.
 
         Args:
             listener: What `add` was given.

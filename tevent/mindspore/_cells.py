@@ -2,124 +2,123 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import mindspore
 from mindspore import Tensor, nn
 
-from tevent.adapter import Listener, Plan, Session, leaves_of_type, warn_safely
-from tevent.mindspore import _taps
-from tevent.mindspore._names import Root, checked_cell
+from tevent.adapter import ModelCalls, Plan, Session, leaves_of_type, warn_safely
+from tevent.mindspore._names import CASTS, unwrapping
+from tevent.mindspore._networks import Layer, Networks
+from tevent.mindspore._optimizers import Optimizers
+from tevent.mindspore._taps import Tapped, is_differentiating
 
 
-class Cells(Listener):
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.roots: list[Root] = []
-        self.losses: list[Any] = []
-        self.layers: dict[int, tuple[str, Any]] = {}
-        """Each cell with its name, by its id."""
-        self.parameters: dict[int, tuple[str, Any]] = {}
-        """Each parameter with its name, by its id."""
-        self.inputs: dict[int, tuple[str, Any]] = {}
+def is_graph_mode() -> bool:
+    return bool(mindspore.get_context("mode") == mindspore.GRAPH_MODE)
+
+
+class Cells(Tapped):
+    def __init__(
+        self, session: Session, networks: Networks, calls: ModelCalls, optimizers: Optimizers
+    ) -> None:
+        super().__init__(session)
+        self._networks, self._calls, self._optimizers = networks, calls, optimizers
+        self._inputs: dict[int, tuple[str, weakref.ref[Any]]] = {}
         """This step's inputs of the networks and losses, after which their gradients are named."""
-        self.running: list[Any] = []
+        self._marked: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The cells whose `requires_grad` a training cell has set for good."""
+        self.running: Any = None
+        """The outermost network that is running, or its wrapper, or a cell called in its place."""
         self.training_cell: Any = None
         """The `TrainOneStepCell` that is running."""
         self.awaits_backward = False
         """Whether a network has been called to be differentiated since the last backward pass."""
         self.has_seen_inside = False
+        """Whether this step has run a network's inner cells outside a compiled graph."""
 
-    def add(self, cell: Any) -> None:
-        if not self.is_root(cell):
-            self.roots.append(root := Root(cell, self.roots))
-            self._session.models.append(cell)
-            self.survey()
-            if plan := self._session.plan:
-                self._record_parameters(plan, root)
-
-    def is_root(self, cell: Any) -> bool:
-        return any(root.cell is cell for root in self.roots)
-
-    def is_inner(self, cell: Any) -> bool:
-        return not (self.is_root(cell) or any(loss is cell for loss in self.losses))
-
-    def survey(self) -> None:
-        layers = [entry for root in self.roots for entry in root.layers().items()]
-        parameters = [entry for root in self.roots for entry in root.parameters().items()]
-        # What two networks share keeps the name that the first gave it.
-        self.parameters = {id(value): (name, value) for name, value in reversed(parameters)}
-        earlier = self.layers.keys()
-        self.layers = {id(cell): (name, cell) for name, cell in reversed(layers)}
-        self.layers.update({id(loss): (type(loss).__name__, loss) for loss in self.losses})
-        if self.layers.keys() != earlier:
-            _taps.cell_listeners.add(self)
-            self._session.replan()
-
-    def layer_names(self, layer: Any) -> list[str]:
-        entry = self.layers.get(id(checked_cell(layer)))
-        return [entry[0]] if entry else []
+    def replanned(self) -> None:
+        if self._networks.layers:
+            self.listen()
 
     def step_began(self, plan: Plan) -> None:
-        self.survey()
-        for root in self.roots:
-            self._record_parameters(plan, root)
+        self._inputs.clear()
+        self.has_seen_inside = False
 
-    def _record_parameters(self, plan: Plan, root: Root) -> None:
-        for name, parameter in root.parameters().items():
-            if request := plan.request(name, "parameter"):
-                self._session.sink.record(request, parameter)
+    def input_name(self, tensor: Any) -> str | None:
+        name, held = self._inputs.get(id(tensor), (None, None))
+        return name if held and held() is tensor else None
 
-    def step_ending(self, plan: Plan) -> None:
-        self.inputs.clear()
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self._inputs)
+
+    def _layer_of(self, cell: Any) -> Layer | None:
+        """In graph mode a cast is all that is seen of the network within it."""
+        stands_in = isinstance(cell, CASTS) and is_graph_mode()
+        return self._networks.layer_of(cell._backbone if stands_in else cell)
 
     def cell_called(self, cell: Any, args: Any, kwargs: Any) -> None:
-        session = self._session
+        session, inputs = self.session, (args, kwargs)
         if isinstance(cell, nn.TrainOneStepCell):
             self.training_cell = cell
-        if (entry := self.layers.get(id(cell))) is None:
-            return
-        if self.is_root(cell):
-            if not self.running:
-                session.clock.model_called()
-            self.running.append(cell)
-            self.awaits_backward |= cell.requires_grad or _taps.is_differentiating()
-        if plan := session.plan:
-            prefix, inputs = f"{entry[0]}_input", (args, kwargs)
-            if self.is_inner(cell):
-                self.has_seen_inside = True
-            else:
-                self.has_seen_inside |= self.is_root(cell) and _is_eager_leaf(cell)
+            if isinstance(cell.network, nn.Cell):
+                self._marked.add(cell.network)
+        if self.running is None:
+            self._report_call(cell, inputs)
+        if (plan := session.plan) and (layer := self._layer_of(cell)):
+            prefix = f"{layer.name}_input"
+            if layer.path or (layer.root and not cell._cells):
+                self.has_seen_inside |= not is_graph_mode()
+            if not layer.path:
                 first = session.layer_counts.get(prefix, 0)
                 for index, tensor in enumerate(leaves_of_type(inputs, Tensor), first):
-                    self.inputs[id(tensor)] = f"{prefix}_{index}", tensor
+                    self._inputs[id(tensor)] = f"{prefix}_{index}", weakref.ref(tensor)
             session.record_layer(plan, prefix, "input", inputs)
 
+    def _report_call(self, cell: Any, inputs: Any) -> None:
+        """A wrapper's call counts as one call of its network, however often it makes that."""
+        for network in unwrapping(cell):
+            if (layer := self._networks.layer_of(network)) and layer.root:
+                break
+        else:
+            return
+        with_gradients = (
+            is_differentiating()
+            or (cell.requires_grad and cell not in self._marked)
+            or isinstance(cell, nn.ForwardValueAndGrad)
+            or self.training_cell is not None
+            or (layer.root.trains_itself and not layer.path)
+        )
+        self.running = cell
+        self.awaits_backward |= with_gradients
+        if len(self._networks.roots) > 1:  # one may be a teacher
+            self._optimizers.search()
+        tensors = leaves_of_type(inputs, Tensor) if self.session.clock.mode_is_open else ()
+        self._calls.called(layer.root.label, layer.path, with_gradients, network.training, tensors)
+        if self.training_cell is not None:
+            self._optimizers.expect_updates(sees_calls=False)
+
     def cell_returned(self, cell: Any, output: Any) -> None:
-        if entry := self.layers.get(id(cell)):
-            self._session.record_outputs(f"{entry[0]}_output", output)
+        if layer := self._layer_of(cell):
+            self.session.record_outputs(f"{layer.name}_output", output)
+        if cell is self.running and self.session.clock.mode_is_open:
+            self._calls.returned(leaves_of_type(output, Tensor))
 
     def cell_left(self, cell: Any) -> None:
         if cell is self.training_cell:
             self.training_cell = None
-        if self.running and self.running[-1] is cell:
-            self.running.pop()
+        if cell is self.running:
+            self.running = None
 
     def detach(self) -> None:
-        _taps.cell_listeners.discard(self)
-        clock = self._session.clock
+        super().detach()
+        clock, roots = self.session.clock, self._networks.roots
         never_trained = "TRAIN" in clock.modes_named and clock.counters["TRAIN"] < 0
-        is_copy = "closed" in self._session.sink.warned
-        if self.roots and (never_trained or not clock.has_stepped) and not is_copy:
+        is_copy = "closed" in self.session.sink.warned
+        if roots and (never_trained or not clock.has_stepped) and not is_copy:
             warn_safely(
-                f"no call of {self.roots[0].label} was seen{' in TRAIN mode' * never_trained}, so "
-                "its steps are missing; if it runs inside a compiled graph, call begin_step() "
-                "before each step"
+                f"no call of {roots[0].label} was seen{' in TRAIN mode' * never_trained}; if it "
+                "ran inside a compiled graph, call begin_step() before each step"
             )
-        for held in self.roots, self.losses, self.layers, self.parameters, self.inputs:
-            held.clear()
-
-
-def _is_eager_leaf(cell: Any) -> bool:
-    """Whether the cell's call shows all that there is to see of it."""
-    return not cell.cells() and mindspore.get_context("mode") == mindspore.PYNATIVE_MODE

@@ -1,46 +1,71 @@
-"""Warns of the tensors that were due, and that a compiled graph has hidden."""
+"""Reports the tensors that were due, and that a compiled graph or a second call has hidden."""
 
 from __future__ import annotations
 
-from tevent.adapter import Listener, Plan, Session
+from tevent.adapter import Plan, Session
 from tevent.config import CollectionKeys
-from tevent.mindspore._cells import Cells
+from tevent.mindspore._cells import Cells, is_graph_mode
 from tevent.mindspore._gradients import Gradients
+from tevent.mindspore._networks import Networks
+from tevent.mindspore._taps import Tapped, is_differentiating
 
 
-class HiddenTensors(Listener):
-    def __init__(self, session: Session, cells: Cells, gradients: Gradients) -> None:
-        self._session, self._cells, self._gradients = session, cells, gradients
+class HiddenTensors(Tapped):
+    def __init__(
+        self, session: Session, networks: Networks, cells: Cells, gradients: Gradients
+    ) -> None:
+        super().__init__(session)
+        self._networks, self._cells, self._gradients = networks, cells, gradients
+        self._has_run_graph = self._began_in_gradient = False
+
+    def replanned(self) -> None:
+        if self._networks.layers:
+            self.listen()
+
+    def graph_ran(self) -> None:
+        self._has_run_graph = True
+
+    def step_began(self, plan: Plan) -> None:
+        self._began_in_gradient = is_differentiating()
+        # A compiled forward pass is over by the time that its backward pass begins the step.
+        self._has_run_graph &= self._cells.running is None and not self.session.clock.explicit
 
     def step_ending(self, plan: Plan) -> None:
-        cells, counts = self._cells, self._session.layer_counts
-        if cells.has_seen_inside or "compiled" in self._session.sink.warned:
-            return
-        labels = (root.label for root in cells.roots)
-        call_failed = any(f"{n}_input" in counts and f"{n}_output" not in counts for n in labels)
-        if not call_failed and (missing := self._missing(plan)):
-            self._session.warn_once(
+        session, cells = self.session, self._cells
+        is_cut_short = (
+            cells.running is not None and is_differentiating() and self._began_in_gradient
+        )
+        if is_cut_short and not session.clock.passes and self._wants_gradients(plan):
+            session.report_gap(
+                "several calls",
+                f"step {session.clock.step} has no gradients, since the next call of a network "
+                "ended it before any backward pass; call begin_step() once for each batch",
+            )
+        is_compiled = self._has_run_graph or is_graph_mode()
+        if is_compiled and not cells.has_seen_inside and (missing := self._missing(plan)):
+            session.report_gap(
                 "compiled",
                 f"{' and '.join(missing)} are not recorded, since graph mode and jit hide them; "
                 "PyNative mode shows them, and record_gradients() and record_tensor_value() take "
                 "what a graph returns",
             )
 
+    def _wants_gradients(self, plan: Plan) -> bool:
+        names = self._networks.parameters
+        return bool([name for name in names if plan.request(f"gradient/{name}", "gradient")])
+
     def _missing(self, plan: Plan) -> list[str]:
         """Asks for every name, so that the collections do not also warn of matching nothing."""
-        session, cells, missing = self._session, self._cells, []
-        inner = (name for name, cell in cells.layers.values() if cells.is_inner(cell))
+        session, layers, missing = self.session, self._networks.layers.values(), []
+        inner = (layer.name for layer in layers if layer.path)
         sides = "input", "output"
         if [n for n in inner for side in sides if plan.request(f"{n}_{side}_0", side)]:
             missing.append("the inputs and outputs of inner cells")
-        names = (name for name, _ in cells.parameters.values())
         is_evaluating = session.clock.step_mode in ("EVAL", "PREDICT")
-        if not (self._gradients.have_been_seen or is_evaluating) and [
-            name for name in names if plan.request(f"gradient/{name}", "gradient")
-        ]:
+        if not (self._gradients.have_been_seen or is_evaluating) and self._wants_gradients(plan):
             missing.append("gradients")
         losses = session.planner.selection.collections[CollectionKeys.LOSSES]
-        names = (type(loss).__name__ for loss in cells.losses)
+        names = (layer.name for layer in layers if layer.root is None)
         if not any(losses.matches(f"{prefix}_0") for prefix in session.layer_counts) and [
             name for name in names if plan.request(f"{name}_output_0", "output")
         ]:

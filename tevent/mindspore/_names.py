@@ -1,14 +1,27 @@
-"""A registered network, and the names of its parameters and cells."""
+"""A registered network, and the names of its parameters and cells, whatever wraps them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+import re
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mindspore import nn
+from mindspore import nn, ops
+from mindspore.experimental import optim
+from mindspore.train.amp import _OutputTo16, _OutputTo32
 
 from tevent.adapter import unused_label
 from tevent.exceptions import SMDebugTypeError
+
+OPTIMIZERS = nn.Optimizer, optim.Optimizer
+CASTS = _OutputTo16, _OutputTo32
+_HOLDING_NETWORK = (
+    *(nn.TrainOneStepCell, nn.ForwardValueAndGrad),
+    *(nn.GradAccumulationCell, nn.MicroBatchInterleaved, nn.PipelineCell),
+)
+_REWRITTEN = re.compile(r"\w+Opt\w*_\d+")  # the modules that mixed precision at O1 generates
 
 
 def checked_cell(cell: object) -> Any:
@@ -20,6 +33,53 @@ def checked_cell(cell: object) -> Any:
     return cell
 
 
+def key_of(cell: Any) -> int:
+    """Identifies a cell. Mixed precision at O1 makes a new object, with the same attributes."""
+    return id(cell._cells)
+
+
+def class_name(cell: Any) -> str:
+    own = (kind for kind in type(cell).__mro__ if not _REWRITTEN.fullmatch(kind.__module__))
+    return str(next(own).__name__)
+
+
+def wrapped_by(cell: Any) -> Any:
+    """What one of MindSpore's wrappers for training holds, or None for any other cell."""
+    if isinstance(cell, _HOLDING_NETWORK):
+        inner = cell.network
+    elif isinstance(cell, nn.WithEvalCell):
+        inner = cell._network
+    elif isinstance(cell, nn.WithLossCell) or type(cell).__module__ == _OutputTo32.__module__:
+        inner = cell._backbone  # that module has the casts, and a WithLossCell of its own
+    else:
+        return None
+    return inner if isinstance(inner, nn.Cell) else None
+
+
+def unwrapping(cell: Any) -> Iterator[Any]:
+    """The cell, what it wraps, and so on to the network."""
+    while cell is not None:
+        yield cell
+        cell = wrapped_by(cell)
+
+
+def _walk(cell: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    while isinstance(cell, CASTS):
+        cell = cell._backbone
+    if id(cell) not in seen and not isinstance(cell, OPTIMIZERS):
+        seen.add(id(cell))
+        yield path, cell
+        for name, child in cell._cells.items():
+            if child is not None and name != "_recompute_cell":
+                yield from _walk(child, f"{path}.{name}" if path else name, seen)
+
+
+def own_parameters(cell: Any) -> Iterator[tuple[str, Any]]:
+    for name, parameter in cell._params.items():
+        if parameter is not None:
+            yield name, parameter if parameter.inited_param is None else parameter.inited_param
+
+
 class Root:
     """Names follow attribute paths. MindSpore's own change when a cell is wrapped in another.
 
@@ -29,17 +89,33 @@ class Root:
     label: str
 
     def __init__(self, cell: Any, earlier: Sequence[Root]) -> None:
-        self.cell = cell
-        self.label = unused_label(type(cell).__name__, {root.label for root in earlier})
+        self.cell, self._children = weakref.ref(cell), weakref.ref(cell._cells)
+        self.label = unused_label(class_name(cell), {root.label for root in earlier})
+        self.trains_itself = any(
+            isinstance(member, OPTIMIZERS)
+            or (isinstance(member, ops.GradOperation) and member.get_by_list)
+            for member in (*vars(cell).values(), *cell._cells.values())
+        )
+        """Whether a call of it computes its own gradients."""
         self._prefix = ""
-        if any(root.layers().keys() & self.layers().keys() for root in earlier):
+        taken = {root.name_of(path) for root in earlier for path, _ in root.cells()}
+        if any(self.name_of(path) in taken for path, _ in self.cells()):
             self._prefix = f"{self.label}."
 
-    def layers(self) -> dict[str, Any]:
-        return {
-            self._prefix + path if path else self.label: cell
-            for path, cell in self.cell.cells_and_names()
-        }
+    def find_successor(self) -> Any:
+        """The object that O1 has made of the network, if the script has kept only that."""
+        if self.cell() is None and (children := self._children()) is not None:
+            self._children = lambda: None  # type: ignore[assignment]
+            for each in gc.get_objects():
+                if issubclass(type(each), nn.Cell) and vars(each).get("_cells") is children:
+                    self.cell = weakref.ref(each)
+                    return each
+        return None
 
-    def parameters(self) -> dict[str, Any]:
-        return {f"{self.label}_{path}": value for path, value in self.cell.parameters_and_names()}
+    def cells(self) -> Iterator[tuple[str, Any]]:
+        """Each with its path, and none once the script has let go of the network."""
+        if (cell := self.cell()) is not None:
+            yield from _walk(cell, "", set())
+
+    def name_of(self, path: str) -> str:
+        return self._prefix + path if path else self.label

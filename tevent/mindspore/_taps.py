@@ -1,19 +1,24 @@
-"""Intercepts the calls of all cells and all backward passes, for as long as a hook listens.
+"""Intercepts cells' calls, backward passes, clipping and loss scaling, while a hook listens.
 
 MindSpore's own hooks would be compiled into every graph that holds their cell or parameter, and
-adding or removing one makes all graphs compile again. The compiler never looks at these two.
+adding or removing one makes all graphs compile again. So would a wrapper of `clip_by_norm` or of
+a scaler's method. The compiler never looks at the functions that are wrapped here.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from mindspore import nn
-from mindspore.graph.api import _pynative_executor, _PyNativeExecutor
+from mindspore import amp, nn, ops
+from mindspore.graph.api import _JitExecutor, _pynative_executor, _PyNativeExecutor
+from mindspore.ops.function import clip_func
 
+from tevent.adapter import Listener, Patch, Session
 from tevent.mindspore._backward_pass import BackwardPass
+
+_Method = Callable[..., Any]
+_SCALING = {amp._grad_scale_map.__wrapped__, amp._grad_unscale_map.__wrapped__}
 
 # The cells that a backward pass calls, and the passes that it starts, are recomputations.
 _in_backward = False
@@ -24,21 +29,44 @@ def is_differentiating() -> bool:
     return bool(_pynative_executor.grad_flag())
 
 
-def _call_cell(call: Callable[..., Any], cell: Any, /, *args: Any, **kwargs: Any) -> Any:
-    listeners = () if _in_backward else tuple(cell_listeners.listeners)
+class Tapped(Listener):
+    """Hears the events below from `listen` on, if it has a method of that name."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def listen(self) -> None:
+        for patch, events in _PATCHES.items():
+            if any(hasattr(self, event) for event in events):
+                patch.add(self)
+
+    def detach(self) -> None:
+        for patch in _PATCHES:
+            patch.discard(self)
+
+
+def _tell(listeners: Sequence[Tapped], event: str, *arguments: Any) -> None:
+    for listener in listeners:
+        if handler := getattr(listener, event, None):
+            try:
+                handler(*arguments)
+            except Exception as error:
+                listener.session.report_fault(error)
+
+
+def _call_cell(listeners: Any, call: _Method, cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _in_backward:
+        return call(cell, *args, **kwargs)
     try:
-        for listener in listeners:
-            listener.cell_called(cell, args, kwargs)
+        _tell(listeners, "cell_called", cell, args, kwargs)
         output = call(cell, *args, **kwargs)
-        for listener in listeners:
-            listener.cell_returned(cell, output)
+        _tell(listeners, "cell_returned", cell, output)
         return output
     finally:
-        for listener in listeners:
-            listener.cell_left(cell)
+        _tell(listeners, "cell_left", cell)
 
 
-def _run_backward(run: Callable[..., Any], executor: Any, /, *args: Any) -> Any:
+def _run_backward(listeners: Any, run: _Method, executor: Any, /, *args: Any) -> Any:
     global _in_backward
     nested, _in_backward = _in_backward, True
     try:
@@ -48,38 +76,37 @@ def _run_backward(run: Callable[..., Any], executor: Any, /, *args: Any) -> Any:
     if not nested:
         _, operation, weights, positions, _, *arguments = args
         backward = BackwardPass(operation, weights, positions, arguments, result)
-        for listener in tuple(backward_listeners.listeners):
-            listener.backward_ended(backward)
+        _tell(listeners, "backward_ended", backward)
     return result
 
 
-class _Patch:
-    """Wraps one method of a class for as long as it has listeners."""
-
-    def __init__(self, owner: type, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = owner, name, around
-        self._wrapper: Any = None
-        self.listeners: dict[Any, None] = {}
-
-    def add(self, listener: object) -> None:
-        self.listeners[listener] = None
-        if self._wrapper is None:
-            method, around = vars(self._owner)[self._name], self._around
-
-            @functools.wraps(method)
-            def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return around(method, instance, *args, **kwargs)
-
-            self._wrapper = wrapper
-            setattr(self._owner, self._name, wrapper)
-
-    def discard(self, listener: object) -> None:
-        """Where another library has wrapped the wrapper since, it stays, and only passes on."""
-        self.listeners.pop(listener, None)
-        if not self.listeners and vars(self._owner)[self._name] is self._wrapper:
-            setattr(self._owner, self._name, self._wrapper.__wrapped__)
-            self._wrapper = None
+def _run_jit(listeners: Any, run: _Method, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = run(executor, *args, **kwargs)
+    if executor.fn in _SCALING:
+        _tell(listeners, "scale_used", args[0])
+    elif executor.fn is amp._all_finite.__wrapped__:
+        _tell(listeners, "finiteness_checked", result)
+    else:
+        _tell(listeners, "graph_ran")
+    return result
 
 
-cell_listeners = _Patch(nn.Cell, "__call__", _call_cell)
-backward_listeners = _Patch(_PyNativeExecutor, "grad", _run_backward)
+def _map(listeners: Any, apply: _Method, hyper_map: Any, /, *args: Any) -> Any:
+    if hyper_map is clip_func.hyper_map:  # as clip_by_value and clip_by_norm do
+        _tell(listeners, "clipping", args[-1])
+    return apply(hyper_map, *args)
+
+
+def _maximum(listeners: Any, apply: _Method, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if operator is clip_func.max_op:  # as clip_by_value does for a single tensor
+        _tell(listeners, "clipping", args[0])
+    return apply(operator, *args, **kwargs)
+
+
+_PATCHES = {
+    Patch(nn.Cell, "__call__", _call_cell): ("cell_called", "cell_returned", "cell_left"),
+    Patch(_PyNativeExecutor, "grad", _run_backward): ("backward_ended",),
+    Patch(_JitExecutor, "__call__", _run_jit): ("scale_used", "finiteness_checked", "graph_ran"),
+    Patch(ops.HyperMap, "__call__", _map): ("clipping",),
+    Patch(ops.Maximum, "__call__", _maximum): ("clipping",),
+}

@@ -13,7 +13,9 @@ from tevent.mindspore._backward_pass import paired
 from tevent.mindspore._cells import Cells
 from tevent.mindspore._gradients import Gradients
 from tevent.mindspore._hidden import HiddenTensors
-from tevent.mindspore._names import checked_cell
+from tevent.mindspore._names import checked_cell, class_name, unwrapping
+from tevent.mindspore._networks import Networks
+from tevent.mindspore._optimizers import Optimizers
 from tevent.mindspore._sink import MindSporeSink
 
 __all__ = ["Hook"]
@@ -22,7 +24,8 @@ __all__ = ["Hook"]
 class Hook(adapter.Hook):
     """Records MindSpore networks. It takes the arguments of `tevent.Hook`.
 
-    Each call of a registered network begins a step, unless `begin_step` is used.
+    Each call of a registered network begins a step, unless `begin_step` is used. Several networks
+    that feed one backward pass share a step.
 
     Example:
         >>> import mindspore
@@ -33,22 +36,33 @@ class Hook(adapter.Hook):
     """
 
     sink_class = MindSporeSink
+    _unfinished_batch_num: int | None = None
+    """The epoch's size in a `Model.train` that has made all TRAIN steps, and has not completed."""
 
     def add_listeners(self, session: adapter.Session) -> None:
-        self._cells = session.listen(Cells(session))
-        self._gradients = session.listen(Gradients(session, self._cells))
-        session.listen(HiddenTensors(session, self._cells, self._gradients))
+        networks = self._networks = session.listen(Networks(session))
+        calls = session.listen(adapter.ModelCalls(session))
+        optimizers = self._optimizers = Optimizers(session, networks, calls)
+        cells = session.listen(Cells(session, networks, calls, optimizers))
+        self._gradients = session.listen(Gradients(session, networks, calls, cells, optimizers))
+        session.listen(optimizers)
+        session.listen(HiddenTensors(session, networks, cells, self._gradients))
 
     def register_cell(self, cell: Any) -> None:
         """Records a network's parameters and gradients, and its cells' inputs and outputs.
 
         Args:
-            cell: The network. One of MindSpore's own losses goes to `register_loss`.
+            cell: The network, with or without MindSpore's wrappers around it. One of MindSpore's
+                own losses goes to `register_loss`.
         """
         if isinstance(checked_cell(cell), nn.LossBase):
             self.register_loss(cell)
         elif self.session.require_open():
-            self._cells.add(cell)
+            *wrappers, network = unwrapping(cell)
+            self._networks.add(network)
+            for wrapper in wrappers:
+                if isinstance(loss := getattr(wrapper, "_loss_fn", None), nn.Cell):
+                    self.register_loss(loss)
 
     def register_loss(self, cell: Any) -> None:
         """Records a cell's outputs in the collection `losses`. Its calls count no steps.
@@ -56,23 +70,27 @@ class Hook(adapter.Hook):
         Args:
             cell: Any cell.
         """
-        name = type(checked_cell(cell)).__name__
-        if self.session.require_open() and not any(loss is cell for loss in self._cells.losses):
-            self._cells.losses.append(cell)
+        name = class_name(checked_cell(cell))
+        if self.session.require_open() and cell not in self._networks.losses:
+            self._networks.losses.add(cell)
             losses = self.get_collection(CollectionKeys.LOSSES)
             if not losses.matches(f"{name}_output_0"):
                 losses.include(rf"^{name}_output_\d+$")
-            self._cells.survey()
+            self._networks.survey()
 
     def register_loss_scaler(self, scaler: Any) -> None:
         """Divides a loss scale out of the gradients, and records it as `scalar/loss_scale`.
+
+        The hook finds MindSpore's own scalers by itself. This is for a manager whose scale the
+        script applies, and for a scaler that the script defines.
 
         Args:
             scaler: A `LossScaler` or a `LossScaleManager`.
         """
         if not isinstance(scaler, amp.LossScaler | amp.LossScaleManager):
             raise SMDebugTypeError(f"expected a LossScaler or a LossScaleManager, not {scaler!r}")
-        self._gradients.scaler = scaler
+        if self.session.require_open():
+            self._gradients.scaling.registered = scaler
 
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Offers a functional loss, or any other result, as `<tensor_name>_output_<k>`.
@@ -93,7 +111,7 @@ class Hook(adapter.Hook):
         self.session.record_result(tensor_name, tensor_value)
 
     def record_gradients(self, weights: Any, gradients: Any) -> None:
-        """Records the gradients that a compiled graph returned, as they are given.
+        """Records gradients that the hook cannot see, such as a graph's, as they are given.
 
         Args:
             weights: A registered network's parameter, or a sequence of them.
@@ -103,4 +121,4 @@ class Hook(adapter.Hook):
         if not (named or self.session.clock.is_stopped):
             raise SMDebugValueError("none of these weights belongs to a registered cell")
         if plan := self.session.plan_for_saving():
-            self._gradients.record(plan, named, scale=1)
+            self._gradients.record_as_given(plan, named)

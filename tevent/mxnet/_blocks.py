@@ -6,13 +6,23 @@ import functools
 import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+from mxnet import Context, autograd
 from mxnet.gluon import Block, HybridBlock
 from mxnet.gluon.block import _BlockScope
 from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
-from tevent.adapter import Listener, Plan, Request, Session, leaves_of_type
+from tevent.adapter import (
+    Listener,
+    ModelCalls,
+    Plan,
+    Request,
+    Session,
+    collect_parameters,
+    leaves_of_type,
+)
 from tevent.mxnet._arrays import in_plain_layout
 from tevent.mxnet._hybridized import Entry, Twin, twin_of
 from tevent.mxnet._names import Models, checked_block, descendants
@@ -22,115 +32,152 @@ _Method = Callable[..., Any]
 
 
 class _Calls(threading.local):
-    inside_root = False
+    is_inside = False
+    """Whether a model is running, or a part that the script has called in its place."""
 
 
 def _are_symbolic(args: tuple[Any, ...]) -> bool:
     return not (args and isinstance(args[0], NDArray)) and bool(leaves_of_type(args, Symbol))
 
 
-class Blocks(Listener):
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.calls = _Calls()
-        self._taps: dict[tuple[Block, str], Tap] = {}
-        self._forget()
+def _has_trainer(model: Block) -> bool:
+    blocks = model, *descendants(model)
+    return any(p._trainer and p.grad_req != "null" for b in blocks for p in b.params.values())
 
-    def _forget(self) -> None:
-        self.models = Models()
-        self._prefixes: dict[Block, tuple[str, str]] = {}  # of the layers that a step may want
-        self._losses: set[Block] = set()  # the layers whose outputs are examined at every step
-        self._holding_losses: set[Block] = set()
-        self._twins: dict[HybridBlock, Twin] = {}
+
+class Blocks(Listener):
+    """The taps live on the blocks, and nothing here keeps a block alive."""
+
+    def __init__(self, session: Session, model_calls: ModelCalls) -> None:
+        self._session, self._model_calls = session, model_calls
+        self.models, self.calls = Models(session.planner.layers), _Calls()
+        self.awaits_backward = False
+        self.contexts: set[Context] = set()
+        """Where models have been called with gradients since the last update."""
+        self._taps: WeakValueDictionary[tuple[int, str], Tap] = WeakValueDictionary()
+        self._prefixes: WeakKeyDictionary[Block, tuple[str, str]] = WeakKeyDictionary()
+        """Those of the layers that a step may want."""
+        self._losses: WeakSet[Block] = WeakSet()
+        """The layers whose outputs are examined at every step."""
+        self._holding_losses: WeakSet[Block] = WeakSet()
+        self._report_call = session.guarded(self._model_called)
+        self._record_inputs = session.guarded(self._inputs_given)
+        self._record_outputs = session.guarded(self._outputs_returned)
+        self._record_node = session.guarded(self._node_computed)
 
     def changed(self) -> None:
         self.models.survey()
+        collect_parameters(self._session, self.models.parameters.values())
         self._session.replan()
 
     def layer_names(self, layer: Any) -> list[str]:
         name = self.models.names.get(checked_block(layer))
         return [] if name is None else [name]
 
-    def step_began(self, plan: Plan) -> None:
+    def between_steps(self) -> None:
         if self.models.have_changed():
             self.changed()
 
     def replanned(self) -> None:
-        models, planner = self.models, self._session.planner
-        self._prefixes = {
-            block: (f"{name}_input", f"{name}_output")
-            for block, name in models.names.items()
-            if planner.may_want_layer(name)
-        }
-        self._losses = {b for b, n in models.names.items() if planner.gives_loss(f"{n}_output")}
-        self._holding_losses = {
-            b for b in models.names if not self._losses.isdisjoint(descendants(b))
-        }
-        wanted = self._prefixes.keys()
-        for block in (*models.roots, *models.losses, *wanted):
+        names, planner = self.models.names, self._session.planner
+        wanted = {block: name for block, name in names.items() if planner.may_want_layer(name)}
+        losses = {block for block, name in names.items() if planner.gives_loss(f"{name}_output")}
+        self._prefixes = WeakKeyDictionary(
+            {block: (f"{name}_input", f"{name}_output") for block, name in wanted.items()}
+        )
+        self._losses = WeakSet(losses)
+        self._holding_losses = WeakSet(b for b in names if not losses.isdisjoint(descendants(b)))
+        for block in names:  # the script may call any of them in its model's place
             self._tap(block, "forward", self._block_called)
-        for block in models.names:
-            if isinstance(block, HybridBlock) and not wanted.isdisjoint(descendants(block)):
-                self._tap(block, "_call_cached_op", self._hybridized_block_called)
+            if isinstance(block, HybridBlock) and not wanted.keys().isdisjoint(descendants(block)):
+                self._tap(block, "_call_cached_op", self._hybridized_block_called, [])
 
-    def _tap(self, block: Block, method: str, around: _Method) -> None:
-        if (block, method) not in self._taps:
-            self._taps[block, method] = Tap(block, method, functools.partial(around, block))
+    def _tap(self, block: Block, method: str, around: _Method, *held: Any) -> None:
+        if (id(block), method) not in self._taps:
+            tap = Tap(block, method, functools.partial(around, block, *held))
+            self._taps[id(block), method] = tap
 
     def detach(self) -> None:
         while self._taps:
             self._taps.popitem()[1].remove()
-        self._forget()
 
     def _block_called(self, block: Block, forward: _Method, *args: Any) -> Any:
-        is_root = block in self.models.roots
-        if (is_root or block in self.models.losses) and _are_symbolic(args):
-            self._check_tracer(block)
-        elif is_root and not self.calls.inside_root:
-            self.calls.inside_root = True
-            try:
-                self._session.clock.model_called()
-                return self._record_call(block, forward, args)
-            finally:
-                self.calls.inside_root = False
-        elif self._session.plan or block in self._losses:
+        if self.calls.is_inside:
             return self._record_call(block, forward, args)
-        return forward(*args)
+        if _are_symbolic(args):
+            if block in self.models.roots or block in self.models.losses:
+                self._check_tracer(block)
+            return forward(*args)
+        if block not in self.models.places:
+            return self._record_call(block, forward, args)
+        self.calls.is_inside = True
+        try:
+            self._report_call(block, args)
+            result = self._record_call(block, forward, args)
+        finally:
+            self.calls.is_inside = False
+        if self._session.clock.mode_is_open:
+            self._model_calls.returned(leaves_of_type(result, NDArray))
+        return result
+
+    def _model_called(self, block: Block, args: tuple[Any, ...]) -> None:
+        models, calls, arrays = self.models, self._model_calls, leaves_of_type(args, NDArray)
+        if with_gradients := autograd.is_recording():
+            self.awaits_backward = True
+            self.contexts.update(array.ctx for array in arrays[:1])
+        elif len(models.roots) > 1:  # one may be a teacher
+            for root in models.roots:
+                if models.names[root] not in calls.optimized and _has_trainer(root):
+                    calls.optimized.add(models.names[root])
+        calls.called(*models.places[block], with_gradients, autograd.is_training(), arrays)
 
     def _record_call(self, block: Block, forward: _Method, args: tuple[Any, ...]) -> Any:
-        if block not in self._prefixes:
+        is_due = self._session.plan or block in self._losses
+        if not (is_due and (prefixes := self._prefixes.get(block))):
             return forward(*args)
-        inputs, outputs = self._prefixes[block]
-        if self._session.plan:
-            self._session.record_layer(self._session.plan, inputs, "input", args)
+        self._record_inputs(prefixes[0], args)
         result = forward(*args)
-        self._session.record_outputs(outputs, result)
+        self._record_outputs(prefixes[1], result)
         return result
+
+    def _inputs_given(self, prefix: str, args: tuple[Any, ...]) -> None:
+        if plan := self._session.plan:
+            self._session.record_layer(plan, prefix, "input", args)
+
+    def _outputs_returned(self, prefix: str, result: Any) -> None:
+        self._session.record_outputs(prefix, result)
+
+    def _node_computed(self, requests: list[Request], array: NDArray) -> None:
+        array = in_plain_layout(array)
+        for request in requests:
+            self._session.sink.record(request, array)
 
     def _check_tracer(self, block: Block) -> None:
         scope = getattr(_BlockScope._current, "value", None)
         if scope and scope._block._active and scope._block not in self.models.names:
-            self._session.warn_once(
+            self._session.report_gap(
                 ("traced", id(block)),
                 f"the calls of {block.name!r} are not seen, since it is part of the hybridized "
                 f"block {scope._block.name!r}; register that block",
             )
 
-    def _hybridized_block_called(self, block: HybridBlock, call: _Method, *args: Any) -> Any:
+    def _hybridized_block_called(
+        self, block: HybridBlock, held: list[Twin], call: _Method, *args: Any
+    ) -> Any:
         session = self._session
         plan = session.plan or (block in self._holding_losses and session.step_plan)
-        if not (plan and session.clock.in_step):
+        if not (plan and session.clock.in_step) or session.clock.is_aside:
             return call(*args)
-        twin = self._twins[block] = twin_of(block, args)
-        awaited = self._requests_within(twin, plan)
+        awaited = None
+        if twin := session.guarded(twin_of)(block, args):
+            held[:] = [twin]
+            awaited = session.guarded(self._requests_within)(twin, plan)
         if not awaited:
             return call(*args)
 
         def report(entry: Entry, array: NDArray) -> None:
             if requests := awaited.pop(entry, None):
-                array = in_plain_layout(array)
-                for request in requests:
-                    session.sink.record(request, array)
+                self._record_node(requests, array)
 
         if awaited.keys() <= twin.outputs.keys():  # as a loss often is, which spares the twin
             result, obstacle = call(*args), ""
@@ -161,7 +208,7 @@ class Blocks(Listener):
 
     def _warn_unseen(self, block: HybridBlock, names: list[str], cause: str) -> None:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        self._session.warn_once(
+        self._session.report_gap(
             ("unseen", id(block)),
             f"{', '.join(names[:3])}{more} cannot be recorded inside the hybridized block "
             f"{block.name!r}: {cause}; call hybridize(False) on it to get them",

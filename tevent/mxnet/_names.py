@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mxnet.gluon import Block, Parameter
 
@@ -26,54 +27,57 @@ def checked_block(block: object) -> Block:
 
 class Models:
     """Gluon's names are used, but they need not differ: a block with an empty prefix has its
-    parent's. A later block of a taken name is named by its place, as `resnetv10.features`."""
+    parent's. A later block of a taken name is named by its place, as `resnetv10.features`.
 
-    def __init__(self) -> None:
-        self.roots: list[Block] = []
-        self.losses: list[Block] = []
-        self._earlier_names: dict[Block, str] = {}
+    It keeps no block and no parameter alive. `layers` is `Planner.layers`, which it fills."""
+
+    def __init__(self, layers: dict[str, tuple[str | None, str]]) -> None:
+        self._layers = layers
+        self.roots: WeakKeyDictionary[Block, None] = WeakKeyDictionary()
+        self.losses: WeakKeyDictionary[Block, None] = WeakKeyDictionary()
+        self.names: WeakKeyDictionary[Block, str] = WeakKeyDictionary()
         self.survey()
 
     def survey(self) -> None:
-        self.names: dict[Block, str] = {}
-        self.parameters: dict[Parameter, str] = {}
-        self._taken = set(self._earlier_names.values())
-        self._parameter_names: set[str] = set()
-        for root in self.roots:
-            self._name_blocks(root, root.name or type(root).__name__.lower())
-            self._name_parameters(root)
-        for loss in self.losses:
-            self._name_blocks(loss, loss.name or type(loss).__name__.lower())
-        self._earlier_names = self.names
-        self._registries = [
-            registry for block in self.names for registry in (block._children, block.params._params)
-        ]
+        tops = [*self.roots, *self.losses]
+        present = {block for top in tops for block in (top, *descendants(top))}
+        earlier = {block: name for block, name in self.names.items() if block in present}
+        taken, parameter_names = set(earlier.values()), set[str]()
+        self.names = WeakKeyDictionary()
+        self.parameters: WeakKeyDictionary[Parameter, str] = WeakKeyDictionary()
+        self.places: WeakKeyDictionary[Block, tuple[str, str]] = WeakKeyDictionary()
+        """For each block of a model, the model's name and the block's path in it."""
+
+        def visit(block: Block, place: str, top: Block, path: str) -> None:
+            if block in self.names:
+                return
+            is_free = block.name and block.name not in taken
+            name = block.name if is_free else unused_label(place, taken, ".")
+            name = self.names[block] = earlier.get(block, name)
+            taken.add(name)
+            is_model = top in self.roots and block not in self.losses
+            self._layers[name] = layer = path if is_model else None, type(block).__name__
+            if is_model:
+                self.places[block] = (name, "") if block in self.roots else (self.names[top], path)
+            for own, parameter in block.params.items() if top in self.roots else ():
+                if parameter not in self.parameters:
+                    if own in parameter_names:
+                        own = unused_label(f"{self.names[top]}.{own}", parameter_names, ".")
+                    self.parameters[parameter], self._layers[own] = own, layer
+                    parameter_names.add(own)
+            for key, child in block._children.items():
+                visit(child, f"{name}.{key}", top, f"{path}.{key}" if path else key)
+
+        for top in tops:
+            visit(top, top.name or type(top).__name__.lower(), top, "")
         self._members = self._current_members()
 
-    def _name_blocks(self, block: Block, place: str) -> None:
-        if block in self.names:
-            return
-        name = self._earlier_names.get(block)
-        if name is None:
-            is_free = block.name and block.name not in self._taken
-            name = block.name if is_free else unused_label(place, self._taken, ".")
-        self.names[block] = name
-        self._taken.add(name)
-        for key, child in block._children.items():
-            self._name_blocks(child, f"{name}.{key}")
-
-    def _name_parameters(self, root: Block) -> None:
-        for block in (root, *descendants(root)):
-            for name, parameter in block.params.items():
-                if parameter not in self.parameters:
-                    if name in self._parameter_names:
-                        path = f"{self.names[root]}.{name}"
-                        name = unused_label(path, self._parameter_names, ".")
-                    self.parameters[parameter] = name
-                    self._parameter_names.add(name)
-
     def _current_members(self) -> list[Any]:
-        return [member for registry in self._registries for member in registry.values()]
+        members = [len(self.names), len(self.parameters)]
+        for block in self.names:
+            members += map(id, block._children.values())
+            members += map(id, block.params._params.values())
+        return members
 
     def have_changed(self) -> bool:
         """Whether a parameter or layer was added, removed or replaced. Cheaper than a survey."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from mxnet.gluon import Block
 from mxnet.gluon.loss import Loss
 
 from tevent import adapter
 from tevent.config import CollectionKeys
 from tevent.mxnet._blocks import Blocks
+from tevent.mxnet._gradients import Gradients
 from tevent.mxnet._names import checked_block
 from tevent.mxnet._parameters import Parameters
 from tevent.mxnet._sink import MXNetSink
@@ -18,7 +21,8 @@ __all__ = ["Hook"]
 class Hook(adapter.Hook):
     """Records Gluon models. It takes the arguments of `tevent.Hook`.
 
-    Each call of a registered model begins a step, unless `begin_step` is used.
+    Each call of a registered model begins a step, unless `begin_step` is used. Several models that
+    feed one backward pass share a step.
 
     Example:
         >>> import mxnet
@@ -33,8 +37,9 @@ class Hook(adapter.Hook):
     loss_regex = r"loss(?:\d+|.)_(?!input).*output"  # Gluon numbers its blocks, as in l2loss0
 
     def add_listeners(self, session: adapter.Session) -> None:
-        self._blocks = session.listen(Blocks(session))
-        self._parameters = session.listen(Parameters(session, self._blocks))
+        self._blocks = session.listen(Blocks(session, session.listen(adapter.ModelCalls(session))))
+        self._parameters = session.listen(Parameters(session, self._blocks.models))
+        session.listen(Gradients(session, self._blocks))
 
     def register_block(self, block: Block) -> None:
         """Records a model's parameters and gradients, and its layers' inputs and outputs.
@@ -46,13 +51,19 @@ class Hook(adapter.Hook):
             self.register_loss(block)
         elif self._admits(block):
             known = self._blocks.models.parameters
-            self._blocks.models.roots.append(block)
+            self._blocks.models.roots[block] = None
             self.session.models.append(block)
             self._blocks.changed()
             if plan := self.session.plan:
-                self._parameters.watch(plan, already_recorded=known)
+                self._parameters.record(plan, already_recorded=known)
 
-    register_hook = register_block
+    def register_hook(self, block: Block) -> None:
+        """`register_block`, by smdebug's other name for it.
+
+        Args:
+            block: As for `register_block`.
+        """
+        self.register_block(block)
 
     def register_loss(self, block: Block) -> None:
         """Records a block's outputs in the collection `losses`. Its calls count no steps.
@@ -62,16 +73,18 @@ class Hook(adapter.Hook):
         """
         if self._admits(block):
             models = self._blocks.models
-            models.losses.append(block)
+            models.losses[block] = None
             models.survey()
             losses = self.get_collection(CollectionKeys.LOSSES)
             if not losses.matches(f"{models.names[block]}_output_0"):
-                losses.add_block_tensors(block)
+                losses.include(rf"^{re.escape(models.names[block])}_output_\d+$")
             self._blocks.changed()
 
     def _admits(self, block: Block) -> bool:
         models = self._blocks.models
-        if checked_block(block) in (*models.roots, *models.losses):
-            self.session.warn_once(("repeat", id(block)), f"{block.name!r} is already registered")
+        checked_block(block)
+        if not self.session.require_open():
             return False
-        return self.session.require_open()
+        if is_repeat := block in models.roots or block in models.losses:
+            self.session.warn_once(("repeat", id(block)), f"{block.name!r} is already registered")
+        return not is_repeat

@@ -1,0 +1,75 @@
+"""Intercepts backward passes, clipping and the Trainer's work, for as long as a hook listens."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mxnet import ndarray
+from mxnet.base import _LIB
+from mxnet.gluon import Trainer, utils
+
+from tevent.adapter import Patch
+
+_Function = Callable[..., Any]
+
+
+def _tell(listeners: Sequence[Any], event: str, *arguments: Any) -> None:
+    for listener in listeners:
+        try:
+            getattr(listener, event)(*arguments)
+        except Exception as error:
+            listener.session.report_fault(error)
+
+
+def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
+    """MXNet has no backward hook. This is the C function behind every way of starting a pass."""
+    # With variables it is autograd.grad(), which writes to no parameter. A custom operator runs on
+    # a thread of MXNet's, at a time unrelated to the script's.
+    if args[3] or isinstance(threading.current_thread(), threading._DummyThread):
+        return backward(*args)
+    watched: list[Any] = []
+    _tell(listeners, "backward_begins", watched)
+    # A pass flags what it writes. The Trainer relies on the flags that earlier passes left.
+    flagged = [array for array in watched if array._fresh_grad]
+    try:
+        for array in flagged:
+            array._fresh_grad = False
+        if (status := backward(*args)) != 0:
+            return status
+        written = {id(array) for array in watched if array._fresh_grad}
+    finally:
+        for array in flagged:
+            array._fresh_grad = True
+    _tell(listeners, "backward_ended", written)
+    return status
+
+
+def _add_n(listeners: Sequence[Any], add_n: _Function, *args: Any, **kwargs: Any) -> Any:
+    """`clip_global_norm` calls this. A script may have imported that function itself by name."""
+    if sys._getframe(2).f_code is utils.clip_global_norm.__code__:
+        _tell(listeners, "clipping")
+    return add_n(*args, **kwargs)
+
+
+def _around(before: str, after: str = "") -> _Function:
+    def around(
+        listeners: Any, method: _Function, trainer: Trainer, *args: Any, **kwargs: Any
+    ) -> Any:
+        _tell(listeners, before, trainer)
+        result = method(trainer, *args, **kwargs)
+        _tell(listeners if after else (), after, trainer)
+        return result
+
+    return around
+
+
+PATCHES = (
+    Patch(_LIB, "MXAutogradBackwardEx", _backward),
+    Patch(ndarray, "add_n", _add_n),
+    Patch(Trainer, "step", _around("reducing")),
+    Patch(Trainer, "allreduce_grads", _around("reducing", "reduced")),
+    Patch(Trainer, "_update", _around("updating", "updated")),
+)
