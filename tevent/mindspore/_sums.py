@@ -43,7 +43,7 @@ class Sum:
         self.last = None if gradient is None else gradient.copy()
         if self.passes and self.total is not None and self.last is not None:
             with np.errstate(all="ignore"):
-                self.total = self.total + self.last
+                self.total = np.asarray(widened(self.total) + self.last)
         else:
             self.total = None if self.passes else self.last
         self.passes, self.passes_in_step = self.passes + 1, self.passes_in_step + 1
