@@ -5,32 +5,25 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import secrets
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from tevent._devices import kernel
+from tevent._devices.driver import call
 from tevent.exceptions import SMDebugRuntimeError
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
-def _checked(reply: tuple[Any, ...]) -> Any:
-    status, *values = reply
-    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise SMDebugRuntimeError(f"NVRTC failed with {status.name}")
-    return values[0] if len(values) == 1 else values
-
-
 def nvrtc_version() -> str:
-    return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+    return "{}.{}".format(*call(nvrtc.nvrtcVersion))
 
 
 def require_driver(cuda_version: int) -> None:
     """Raises if the driver is too old for NVRTC. The driver would only report an invalid image."""
-    if _checked(nvrtc.nvrtcVersion())[0] > cuda_version:
+    if call(nvrtc.nvrtcVersion)[0] > cuda_version:
         raise SMDebugRuntimeError(
             f"NVRTC {nvrtc_version()} is too new for a driver of CUDA {cuda_version}; update the "
             f"driver, or replace the 'cuda' extra's packages with cuda-bindings {cuda_version} and "
@@ -47,7 +40,7 @@ def cache_folder() -> Path:
 
 def _target(architecture: int) -> str:
     """NVRTC's target: machine code if it knows the device, else PTX that the driver compiles."""
-    known = _checked(nvrtc.nvrtcGetSupportedArchs())
+    known = call(nvrtc.nvrtcGetSupportedArchs)
     if architecture in known:
         return f"sm_{architecture}"
     if architecture < min(known):
@@ -56,11 +49,11 @@ def _target(architecture: int) -> str:
 
 
 def _compile(source: bytes, target: str) -> bytes:
-    program = _checked(nvrtc.nvrtcCreateProgram(source, b"summary.cu", 0, [], []))
+    program = call(nvrtc.nvrtcCreateProgram, source, b"summary.cu", 0, [], [])
 
     def read(size_of: Any, get: Any) -> bytes:
-        content = bytes(_checked(size_of(program)))  # the bindings write into it
-        _checked(get(program, content))
+        content = bytes(call(size_of, program))  # the bindings write into it
+        call(get, program, content)
         return content
 
     try:
@@ -89,15 +82,6 @@ def image_for(architecture: int) -> bytes:
             return image
     image = _compile(source, target)
     with contextlib.suppress(OSError):  # without a cache, each process compiles
-        _store(path, hashlib.sha256(image).digest() + image)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(image).digest() + image)  # a torn file fails its checksum
     return image
-
-
-def _store(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    staged = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
-    try:
-        staged.write_bytes(content)
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)

@@ -95,13 +95,10 @@ def _described(device: Device, launcher: Launcher, value: Any) -> DeviceTensor:
         # buffer. No one else can reach a copy.
         value, stream = value.copy(), launcher.own_stream
     stream = stream or LEGACY_STREAM  # which is what DLPack assumes of a producer
-    capsule = _exported(value, stream)
-    address, dtype, shape, in_order = locate(capsule, on_cuda=True)
-    if can_copy and (not in_order or address % itemsize_of(dtype)):
-        capsule = _exported(value.copy(), stream)
+    for copies in range(1 + can_copy):
+        capsule = _exported(value.copy() if copies else value, stream)
         address, dtype, shape, in_order = locate(capsule, on_cuda=True)
-    if not in_order or address % itemsize_of(dtype):
-        raise SMDebugTypeError(
-            "its elements are not aligned and in C order; save a contiguous copy"
-        )
-    return DeviceTensor(device, dtype, shape, math.prod(shape), Memory(address, stream, capsule))
+        if in_order and not address % itemsize_of(dtype):
+            memory = Memory(address, stream, capsule)
+            return DeviceTensor(device, dtype, shape, math.prod(shape), memory)
+    raise SMDebugTypeError("its elements are not aligned and in C order; save a contiguous copy")

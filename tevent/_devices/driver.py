@@ -17,7 +17,6 @@ from tevent.exceptions import SMDebugRuntimeError
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
-_SUCCESS = cu.CUresult.CUDA_SUCCESS
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 # A thread that waits for such an event sleeps instead of spinning.
 _EVENT_FLAGS = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING) | int(
@@ -26,10 +25,11 @@ _EVENT_FLAGS = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING) | int(
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    reply = function(*arguments)
-    if reply[0] != _SUCCESS:
-        raise SMDebugRuntimeError(f"{function.__name__} failed with {reply[0].name}")
-    return reply[1] if len(reply) > 1 else None
+    """Calls the driver or NVRTC, and returns what follows the status in its reply."""
+    status, *values = function(*arguments)
+    if status:  # success is 0
+        raise SMDebugRuntimeError(f"{function.__name__} failed with {status.name}")
+    return values[0] if len(values) == 1 else values
 
 
 def device_count() -> int:
@@ -85,7 +85,7 @@ class Gpu:
             return True
         # Any other error shows again at the launch.
         idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-        return bool(status == _SUCCESS and capture != idle)
+        return bool(status == cu.CUresult.CUDA_SUCCESS and capture != idle)
 
     def load(self, image: bytes, name: bytes) -> Any:
         return call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image), name)

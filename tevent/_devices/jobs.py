@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tevent._core.recorder import Recorder, Request, Row, row_of_parts
-from tevent._devices.device import Bytes, Device, DeviceTensor, Parts, Transfer, Wait
+from tevent._devices.device import Bytes, DeviceTensor, Transfer, Wait
 
 
 def now_microseconds() -> int:
@@ -26,26 +27,6 @@ class Mark(NamedTuple):
     ends_step: bool = False
 
 
-class _Fetch:
-    """One copy of several works' results. An error is kept until the results are asked for."""
-
-    def __init__(self, device: Device, works: list[Any]) -> None:
-        self._works = works  # the results lie in their buffers
-        self._results: list[list[Parts]] | None = None
-        self._transfer: Transfer | Exception
-        try:
-            self._transfer = device.fetch(works)
-        except Exception as error:
-            self._transfer = error
-
-    def results(self) -> list[list[Parts]]:
-        if isinstance(self._transfer, Exception):
-            raise self._transfer
-        if self._results is None:
-            self._results = self._transfer()
-        return self._results
-
-
 class Reduction:
     """Tensors of one device whose statistics are computed there. It keeps none of them alive."""
 
@@ -57,23 +38,28 @@ class Reduction:
         self._work = self.device.reduce(tensors)
         self._labels = [(r, t.dtype, t.shape) for r, t in zip(requests, tensors, strict=True)]
         self._microseconds = at
-        self.fetch: tuple[_Fetch, int] | None = None
+        self.fetch: tuple[Transfer | Exception, int] | None = None
+        """The copy that brings its results, or why that failed to start, and their place in it."""
 
     def finished_rows(self) -> list[Row]:
         assert self.fetch is not None
-        fetch, place = self.fetch
+        transfer, place = self.fetch
+        if isinstance(transfer, Exception):
+            raise transfer
         return [
             row_of_parts(request, dtype, shape, parts, self._microseconds)
-            for (request, dtype, shape), parts in zip(
-                self._labels, fetch.results()[place], strict=True
-            )
+            for (request, dtype, shape), parts in zip(self._labels, transfer()[place], strict=True)
         ]
 
     @staticmethod
     def fetch_together(reductions: Sequence[Reduction]) -> None:
-        fetch = _Fetch(reductions[0].device, [reduction._work for reduction in reductions])
+        transfer: Transfer | Exception
+        try:
+            transfer = functools.cache(reductions[0].device.fetch([r._work for r in reductions]))
+        except Exception as error:
+            transfer = error
         for place, reduction in enumerate(reductions):
-            reduction.fetch = fetch, place
+            reduction.fetch = transfer, place
 
 
 class Copy:

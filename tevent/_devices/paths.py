@@ -47,12 +47,6 @@ def wanted_path() -> str:
     return wanted
 
 
-def _why_not_fused() -> str | None:
-    if wanted_path() == PORTABLE:
-        return "TEVENT_DEVICE_PATH is portable"
-    return None if has_cuda_extra() else "the 'cuda' extra is not installed"
-
-
 def has_cuda_extra() -> bool:
     try:
         return importlib.util.find_spec("cuda.bindings") is not None
@@ -74,8 +68,10 @@ def choose(label: str, checked_fused: Callable[[], Device], fallback: Device | N
     `checked_fused` returns the fused device, or raises if it does not work.
     """
     path = PORTABLE if fallback else HOST
-    if obstacle := _why_not_fused():
-        return Choice(fallback, path, f"not run: {obstacle}")
+    if wanted_path() == PORTABLE:
+        return Choice(fallback, path, "not run: TEVENT_DEVICE_PATH is portable")
+    if not has_cuda_extra():
+        return Choice(fallback, path, "not run: the 'cuda' extra is not installed")
     try:
         return Choice(checked_fused(), FUSED, "passed")
     except Exception as error:
