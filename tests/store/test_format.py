@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import numpy as np
@@ -187,7 +188,7 @@ def test_rows_are_sorted_by_name_within_windows(out_dir, monkeypatch, exiting):
         raise RuntimeError("cannot schedule new futures after interpreter shutdown")
 
     if exiting:
-        monkeypatch.setattr(event_files.ThreadPoolExecutor, "submit", refuse)
+        monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
     monkeypatch.setattr(event_files, "ROW_GROUP_ROWS", 4)
     monkeypatch.setattr(event_files, "SORT_WINDOW_BYTES", 1)
     with every_step(out_dir) as hook:

@@ -25,7 +25,7 @@ _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _OBJECT_STORES = ("s3fs", "gcsfs", "adlfs", "fsspec.implementations.memory")
 
 
-class _LastingExecutor(ThreadPoolExecutor):
+class LastingExecutor(ThreadPoolExecutor):
     """An executor that still works while the interpreter exits, by running calls on the spot.
 
     asyncio looks up host names through its executor, so an upload at exit would otherwise fail.
@@ -47,7 +47,7 @@ class _LastingExecutor(ThreadPoolExecutor):
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
     """This process's loop for tevent's own requests. fsspec's shared loop is left as it is."""
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(_LastingExecutor())
+    loop.set_default_executor(LastingExecutor())
     threading.Thread(target=loop.run_forever, name="tevent-io", daemon=True).start()
     return loop
 

@@ -78,7 +78,6 @@ class RunFolder:
         self, location: Location, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         url = os.fspath(location) if isinstance(location, os.PathLike) else location
-        """The location for messages, without any user name and password."""
         if not isinstance(url, str):
             raise SMDebugTypeError(f"a run's location is a path or a URL, not {location!r}")
         if not url.strip():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from typing import Any
+
+from fsspec.spec import AbstractBufferedFile
 
 
 def read_range(fs: Any, path: str, size: int, start: int, end: int) -> bytes:
@@ -22,27 +23,9 @@ def read_range(fs: Any, path: str, size: int, start: int, end: int) -> bytes:
     return data
 
 
-class RangeReader(io.RawIOBase):
+class RangeReader(AbstractBufferedFile):  # type: ignore[misc]
     """A seekable file for pyarrow, which calls `fetch(start, end)` for each read."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise ValueError(f"a read begins {-position} bytes before the file")
-        self._position = position
-        return position
-
-    def read(self, size: int | None = -1) -> bytes:
-        end = self._size if size is None or size < 0 else min(self._position + size, self._size)
-        data = self._fetch(self._position, end) if end > self._position else b""
-        self._position += len(data)
-        return data
+        self._fetch_range = lambda start, end: fetch(start, min(end, size))
+        super().__init__(None, "", cache_type="none", size=size)

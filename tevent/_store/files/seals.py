@@ -53,7 +53,7 @@ class _TailHolder(io.RawIOBase):
     def __init__(self, pass_on: Callable[[bytes], object]) -> None:
         self._pass_on = pass_on
         self.held: deque[bytes] = deque()
-        self.size = self._held_bytes = 0
+        self.size = 0
 
     def writable(self) -> bool:
         return True
@@ -64,9 +64,7 @@ class _TailHolder(io.RawIOBase):
     def write(self, data: bytes) -> int:  # type: ignore[override]
         self.held.append(bytes(data))
         self.size += len(data)
-        self._held_bytes += len(data)
-        while self._held_bytes - len(self.held[0]) >= _HELD_BYTES:
-            self._held_bytes -= len(self.held[0])
+        while sum(map(len, self.held)) - len(self.held[0]) >= _HELD_BYTES:
             self._pass_on(self.held.popleft())
         return len(data)
 

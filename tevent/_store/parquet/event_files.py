@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +11,7 @@ import pyarrow.parquet as pq
 from tevent._core.scan import COUNTS, STATISTICS
 from tevent._store import records
 from tevent._store.files.content import Content, Overtaken
+from tevent._store.files.filesystems import LastingExecutor
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
@@ -80,16 +79,12 @@ def events_content(tables: Sequence[pa.Table], record: FileRecord) -> Content:
 
 def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:
     """Yields the windows, while a second thread prepares the next."""
-    following: Callable[[], pa.Table | None]
     window = next(windows, None)
-    with ThreadPoolExecutor(1, "tevent-merge") as helper:
+    with LastingExecutor(1, "tevent-merge") as helper:
         while window is not None:
-            try:
-                following = helper.submit(next, windows, None).result
-            except RuntimeError:  # the interpreter is exiting, and starts no thread
-                following = functools.partial(next, windows, None)
+            following = helper.submit(next, windows, None)
             yield window
-            window = following()
+            window = following.result()
 
 
 def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

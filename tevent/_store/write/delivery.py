@@ -63,7 +63,7 @@ class Delivery:
         self._head_sent_at = time.time()
         self.progress_at = time.monotonic()
         """When a file last arrived."""
-        self._failing = self._stopped = self._warned = False
+        self.is_failing = self._stopped = self._warned = False
         self._cause = ""
         """The last failure, as text."""
         self._missing_since = self._beating_since = self._unreadable_since = math.inf
@@ -87,19 +87,15 @@ class Delivery:
         """Whether event rows wait in the spool."""
         return self._spool.holds_rows
 
-    @property
-    def is_failing(self) -> bool:
-        return self._failing
-
     def send(self, path: str, content: Content, fsync: bool = False) -> None:
         """Stores or spools the file, or raises. While a store keeps failing each file gets one try
         or none, so that it does not hold up training."""
         if self._fatal:
             raise self._fatal
         # Values may overtake the spool; rows and heads depend on what is in it.
-        if not self._spool or (path.startswith(TENSORS) and not self._failing):
+        if not self._spool or (path.startswith(TENSORS) and not self.is_failing):
             try:
-                tries = 1 if self._failing or self._spool else WRITE_TRIES
+                tries = 1 if self.is_failing or self._spool else WRITE_TRIES
                 self._send_now(path, content, tries, fsync)
                 return
             except RunDeleted:
@@ -127,7 +123,7 @@ class Delivery:
         if self.holds_rows:
             raise OSError(self.backlog)
         self._keep_beating(2 * HEARTBEAT_SECONDS)  # closing may have many files to move
-        self._send_now(path, content, 1 if self._failing else WRITE_TRIES, fsync=True)
+        self._send_now(path, content, 1 if self.is_failing else WRITE_TRIES, fsync=True)
 
     def check_run_remains(self) -> None:
         """Raises `RunDeleted` or `SpoolLost` if either is known. It makes no request."""
@@ -171,9 +167,9 @@ class Delivery:
         except _NO_FAULT_OF_THE_STORE:
             raise
         except Exception as error:
-            self._failing, self._cause = True, self._folder.describe(error)
+            self.is_failing, self._cause = True, self._folder.describe(error)
             raise
-        self._failing = False
+        self.is_failing = False
         if path != self._head:
             self.progress_at = time.monotonic()
 

@@ -48,16 +48,14 @@ class ImportedRun:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self._undo)
+        try:
             if kind is None:
                 for head in self.heads:
                     self.send(head_path(head.writer), records.encode(head))
-                on_failure.pop_all()
-
-    def _undo(self) -> None:
-        with contextlib.suppress(OSError):
-            self.folder.remove(reversed(self._written))
+                self._written.clear()
+        finally:
+            with contextlib.suppress(OSError):
+                self.folder.remove(reversed(self._written))
 
     def send(self, path: str, content: Content) -> None:
         self._written.append(path)

@@ -49,6 +49,10 @@ _MOST_BYTES = 512 << 20
 _VERSION_ID = f"{FORMAT_VERSION:016x}"
 
 
+def _nothing(*_: object) -> None:
+    """Stands in for each change, in a dry run."""
+
+
 class Settling:
     """Settles some of a run's writers.
 
@@ -65,7 +69,9 @@ class Settling:
         dry_run: bool = False,
     ) -> None:
         self._roster, self._folder = roster, roster.folder
-        self._send, self._compression, self._dry_run = send, compression, dry_run
+        self._compression, self._dry_run = compression, dry_run
+        self._send = _nothing if dry_run else send
+        self._delete = _nothing if dry_run else self._folder.remove
         self._told = {own_id}
         self.published: list[str] = []
         self.removed: list[str] = []
@@ -106,13 +112,12 @@ class Settling:
         has_rows = any(file.folder == EVENTS for file in self._groups.sizes)
         if has_rows and self._folder.reading(lambda: self._folder.exists(NO_EVENTS)):
             self.removed.append(NO_EVENTS)
-            if not self._dry_run:
-                self._folder.remove([NO_EVENTS])
+            self._delete([NO_EVENTS])
 
     def _tell(self, writer: Writer) -> None:
         """Marks the writer as taken, so that a paused one does not merge the same rows."""
         id = writer.start.writer
-        if not (id in self._told or is_gone(writer.head) or self._dry_run):
+        if id not in self._told and not is_gone(writer.head):
             if not self._folder.reading(lambda: self._folder.exists(taken_marker_path(id))):
                 self._send(taken_marker_path(id), b"")
             self._told.add(id)
@@ -220,7 +225,7 @@ class Settling:
         """Adds a head of today's format to an older run. Older releases then refuse the run, where
         they would otherwise miss the new files."""
         versions = (writer.start.format_version for writer in self._roster.writers.values())
-        if not (self._dry_run or max(versions) == FORMAT_VERSION or _VERSION_ID in self._told):
+        if max(versions) != FORMAT_VERSION and _VERSION_ID not in self._told:
             head = Head(_VERSION_ID, {}, 0, status=FINISHED)
             self._send(head_path(_VERSION_ID), records.encode(head))
             self._told.add(_VERSION_ID)
@@ -243,17 +248,15 @@ class Settling:
         self._remove(sources)
         for target, detour in detours.items():
             self._copy([detour], target, record)
-            if not self._dry_run:
-                self._folder.remove([detour.path])
+            self._delete([detour.path])
         self._placed += targets
         for file in sound:
             del self._steps[file]
         self.published += [target.path for target in targets]
 
     def _copy(self, sources: list[EventFile], target: EventFile, record: FileRecord) -> None:
-        if not self._dry_run:
-            write = functools.partial(self._write, sources, target, record)
-            self._send(target.path, Copy(write, lambda: self._check_no_rival(target)))
+        write = functools.partial(self._write, sources, target, record)
+        self._send(target.path, Copy(write, lambda: self._check_no_rival(target)))
 
     def _write(
         self, sources: list[EventFile], target: EventFile, record: FileRecord, sink: pa.NativeFile
@@ -270,8 +273,7 @@ class Settling:
     def _remove(self, files: list[EventFile]) -> None:
         self.removed += [file.path for file in files]
         self._files -= set(files)
-        if not self._dry_run:
-            self._folder.remove([file.path for file in files])
+        self._delete([file.path for file in files])
 
 
 def _from_format_1(rows: pa.Table) -> pa.Table:

@@ -89,13 +89,12 @@ class RunWriter:
     def begin(self, start: StartRecord) -> Recorder:
         """Stores the start record, and returns the recorder that takes this writer's rows."""
         self.start = start
-        publisher = self._publisher
         full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
         recorder = self._recorder = Recorder(
             start.worker, start.attempt, self.id, self.staging, full_bytes, self._drain
         )
-        publisher.start = start
-        publisher.recorder = recorder
+        self._publisher.start = start
+        self._publisher.recorder = recorder
         self.flush()  # another writer can now see that this worker is taken
         return recorder
 
