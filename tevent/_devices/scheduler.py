@@ -66,9 +66,7 @@ class Scheduler:
         at = now_microseconds() if microseconds is None else microseconds
         if not request.due and source.numel > MOST_ELEMENTS_COPIED_FREELY:
             # Too large to copy at every step, so only its statistics are taken.
-            request = Request(
-                request.name, request.kind, shard=request.shard, loss=request.loss, due=False
-            )
+            request = request.changed(keep=False, reductions=(), digest=False, histogram=False)
         if reducing_device(request, source):
             self._put(Reduction([request], [source], at))
         elif source.numel:
@@ -143,11 +141,7 @@ class Scheduler:
         self._collector.put(Mark(functools.partial(self._recorder.hold, is_holding)))
 
     def release(self, keep: bool = True) -> None:
-        self._collector.put(
-            Mark(
-                self._recorder.release if keep else functools.partial(self._recorder.release, keep)
-            )
-        )
+        self._collector.put(Mark(functools.partial(self._recorder.release, keep)))
 
     @property
     def revisions(self) -> int:
