@@ -26,7 +26,6 @@ def train(out_dir):
         out_dir,
         save_config=tevent.SaveConfig(save_interval=5),
         include_collections=["weights", "gradients"],
-        include_workers="all",
     ) as hook:
         hook.register_module(model)
         hook.register_optimizer(optimizer)

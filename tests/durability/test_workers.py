@@ -2,14 +2,17 @@
 
 import collections
 import shutil
+import threading
 
+import pyarrow.parquet as pq
 import pytest
 
 import tevent
 from tests.durability.jobs import advance, as_rank, edit_head, head_file, kill, worker
-from tests.runs import every_step, record_steps
+from tests.runs import eventually, every_step, record_steps
+from tevent._session.ranks import Rank
 from tevent._store.files.folder import RunFolder
-from tevent.exceptions import SMDebugValueError, TeventWarning
+from tevent.exceptions import SMDebugRuntimeError, TeventWarning
 
 
 @pytest.mark.slow
@@ -40,17 +43,138 @@ def test_the_rank_comes_from_the_launcher(out_dir, monkeypatch, variables):
     assert (trial.workers(), trial.num_workers) == (["worker_2"], 5)
 
 
-def test_a_rank_that_is_no_number_is_named(out_dir):
-    with as_rank("first", 2), pytest.raises(SMDebugValueError, match="RANK='first'"):
-        every_step(out_dir)
+@pytest.mark.parametrize("include_workers", ["one", "all"])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "RANK=3",
+        "WORLD_SIZE=4",
+        "RANK=first WORLD_SIZE=2",
+        "RANK=1 WORLD_SIZE=many",
+        "RANK=2 WORLD_SIZE=2",
+        "RANK=1 SLURM_NTASKS=4",
+        "SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8",
+        "SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=8",
+        "PMI_RANK=0 PMI_SIZE=4",
+    ],
+)
+def test_a_stray_variable_is_no_job(out_dir, monkeypatch, variables, include_workers):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    record_steps(every_step(out_dir, include_workers=include_workers), 2).close()
+    assert whole_run(out_dir) == (["worker_0"], [0, 1])
+
+
+def whole_run(out_dir):
+    """The workers and the steps of a run that must be finished and sound."""
+    trial = tevent.create_trial(out_dir)
+    assert trial.status == "finished" and tevent.verify(out_dir).ok
+    rows = pq.read_table(out_dir / "events").to_pydict()
+    assert sorted(set(rows["step"])) == trial.steps()
+    assert len(rows["step"]) == trial.events().num_rows
+    return trial.workers(), trial.steps()
+
+
+def one_of(out_dir, rank, **arguments):
+    return worker(out_dir, rank, 4, **{"include_workers": "one", **arguments})
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("tevent._session.attempt.PATIENCE_SECONDS", 0.0)
 
 
 def test_by_default_only_rank_0_writes(out_dir):
-    advance(worker(out_dir, 1, 2, include_workers="one"), 2).close()
-    assert not out_dir.exists()
-    advance(worker(out_dir, 0, 2, include_workers="one"), 2).close()
-    trial = tevent.create_trial(out_dir)
-    assert (trial.status, trial.workers(), trial.steps()) == ("finished", ["worker_0"], [0, 1, 2])
+    first = advance(one_of(out_dir, 0), 2)
+    advance(one_of(out_dir, 1), 2).close()
+    first.close()
+    advance(one_of(out_dir, 2), 2).close()
+    assert whole_run(out_dir) == (["worker_0"], [0, 1, 2])
+
+
+def test_a_rank_waits_for_rank_0_to_build_its_hook(out_dir, monkeypatch):
+    monkeypatch.setattr("tevent._session.attempt.PATIENCE_SECONDS", 60.0)
+    with as_rank(1, 4):
+        second = every_step(out_dir)
+    ranks = {"MainThread": 0, "second": 1}
+    monkeypatch.setattr(
+        "tevent._session.attempt.current_rank",
+        lambda: Rank(ranks[threading.current_thread().name], 4),
+    )
+    (thread := threading.Thread(target=record_steps, args=(second, 2), name="second")).start()
+    with every_step(out_dir) as first:
+        thread.join()
+        second.close()
+        record_steps(first, 2)
+    assert whole_run(out_dir) == (["worker_0"], [0, 1])
+
+
+@pytest.mark.parametrize("include_workers", ["one", "all"])
+def test_a_rank_that_finds_no_rank_0_has_a_run_of_its_own(out_dir, impatient, include_workers):
+    advance(hook := one_of(out_dir, 2, include_workers=include_workers), 2).flush()
+    assert tevent.create_trial(out_dir).steps() == [0, 1]
+    hook.close()
+    assert whole_run(out_dir) == (["worker_2"], [0, 1, 2])
+    with as_rank(2, 4), pytest.raises(SMDebugRuntimeError, match="finished run"):
+        every_step(out_dir, include_workers=include_workers)
+    with pytest.raises(SMDebugRuntimeError, match="finished run"):
+        every_step(out_dir)
+    advance(one_of(out_dir, 2, include_workers=include_workers, resume=True), 4).close()
+    assert whole_run(out_dir) == (["worker_2"], [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 2), (0, 2), (2, 0), (3, 1)])
+def test_a_task_is_restarted_under_any_rank(out_dir, impatient, before, after):
+    state = advance(hook := one_of(out_dir, before), 1).state_dict()
+    kill(out_dir, advance(hook, 4))
+    with as_rank(after, 4), every_step(out_dir) as hook:
+        hook.load_state_dict(state)
+        hook.begin_step()
+        advance(hook, 3, offset=10)
+    assert whole_run(out_dir)[1] == [0, 1, 2, 3]
+    assert tevent.create_trial(out_dir).tensor("scalar/x").series()[1].tolist() == [0, 1, 12, 13]
+
+
+def test_a_stand_in_gives_way_to_a_late_rank_0(out_dir, impatient):
+    stand_in = advance(one_of(out_dir, 1), 1)
+    advance(one_of(out_dir, 2), 1).close()  # one stand-in is enough
+    first = advance(one_of(out_dir, 0), 1)
+
+    def has_given_way():
+        advance(stand_in, stand_in.step + 1)
+        return stand_in.session.attempt.shards_only
+
+    eventually(has_given_way)
+    last = stand_in.step
+    advance(stand_in, last + 2).close()
+    advance(first, last + 2).close()
+    assert whole_run(out_dir) == (["worker_0", "worker_1"], list(range(last + 3)))
+    assert tevent.create_trial(out_dir).tensor("scalar/x").workers(last) == ["worker_0"]
+
+
+def test_rank_0_is_not_refused_for_a_stand_in_that_has_finished(out_dir, impatient):
+    advance(one_of(out_dir, 1), 2, offset=10).close()
+    advance(one_of(out_dir, 0), 2).close()
+    assert whole_run(out_dir) == (["worker_0", "worker_1"], [0, 1, 2])
+    assert tevent.create_trial(out_dir).tensor("scalar/x").series()[1].tolist() == [0, 1, 2]
+
+
+def test_a_rank_that_does_not_write_counts_steps_as_rank_0_does(out_dir):
+    kill(out_dir, advance(one_of(out_dir, 0), 3))
+    with one_of(out_dir, 0) as first, one_of(out_dir, 1) as second:
+        assert first.step == second.step == 4
+
+
+def test_a_rank_0_that_nobody_has_joined_is_finished_in_the_end(out_dir):
+    advance(hook := worker(out_dir, 0, 8), 1).close()
+    edit_head(head_file(out_dir, hook), heartbeat=0.0)
+    assert whole_run(out_dir) == (["worker_0"], [0, 1])
+
+
+def test_a_rank_that_cannot_reach_the_store_trains_on(tmp_path, impatient):
+    (tmp_path / "file").touch()
+    with pytest.warns(TeventWarning, match="worker_1 records nothing"):
+        advance(one_of(tmp_path / "file" / "run", 1), 2).close()
 
 
 def test_d7_steps_and_the_run_end_when_all_workers_have_ended_them(out_dir):

@@ -5,12 +5,15 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
+from click.testing import CliRunner
 
 import tevent
 from tests.conftest import ROOT
 from tests.pytorch.models import same
+from tevent.cli import main
 from tevent.exceptions import ShardsMissing
 
 pytestmark = pytest.mark.slow
@@ -34,6 +37,12 @@ def runs(tmp_path_factory):
     return folder
 
 
+def checked(run, healthy):
+    result = CliRunner().invoke(main, ["check", str(run)])
+    assert (result.exit_code == 0) == healthy, result.output
+    return result.output
+
+
 def recorded_as_expected(runs, case):
     """Each step of the file holds whole tensors, which the ranks gathered after closing."""
     trial, steps = tevent.create_trial(runs / case), torch.load(runs / f"{case}.pt")
@@ -51,16 +60,23 @@ def recorded_as_expected(runs, case):
 
 
 @pytest.mark.parametrize(
-    "case", ["plain", "reentrant", "no_sync", "compiled", "early", "early_one", "alone"]
+    "case",
+    ["plain", "reentrant", "no_sync", "compiled", "early", "early_one", "alone", "rank_0_late"],
 )
 def test_ddp_records_the_averaged_gradients_of_each_writing_rank(runs, case):
     trial = recorded_as_expected(runs, case)
-    writers = 1 if case in ("early_one", "alone") else 2
+    writers = 1 if case in ("early_one", "alone", "rank_0_late") else 2
     assert trial.workers() == [f"worker_{rank}" for rank in range(writers)]
     assert trial.steps() == [0, 1]
     gradient = trial.tensor("gradient/Net_a.weight")
     assert np.array_equal(gradient.value(1), gradient.value(1, worker=trial.workers()[-1]))
     assert gradient.series("numel")[1].tolist() == [9, 9]  # replicas do not add up
+
+
+def test_ranks_with_folders_of_their_own_each_record(runs):
+    first, second = recorded_as_expected(runs, "node_0"), tevent.create_trial(runs / "node_1")
+    assert (first.workers(), second.workers()) == (["worker_0"], ["worker_1"])
+    assert (second.status, second.steps()) == ("finished", [0, 1])
 
 
 def test_ddp_records_gradients_that_only_another_rank_or_an_earlier_pass_wrote(runs):
@@ -94,14 +110,35 @@ def test_a_hook_on_one_rank_blocks_no_other_and_says_that_it_has_one_shard(runs)
     assert (weight.shape(0), weight.value(0, worker="worker_0").shape) == ((3, 3), (2, 3))
     with pytest.raises(ShardsMissing):
         weight.value(0)
+    trial = tevent.create_trial(runs / "fsdp_alone")
+    assert (trial.status, trial.steps()) == ("finished", [0]) and "rank 1" in trial.gaps[0]
+    assert "lacks the shards of some ranks" in checked(runs / "fsdp_alone", healthy=False)
+
+
+@pytest.mark.parametrize("case", ["mixed", "late", "parallel"])
+def test_every_rank_stores_its_shards_and_only_rank_0_the_rest(runs, case):
+    trial = recorded_as_expected(runs, case)
+    assert (trial.steps(), trial.gaps) == ([0, 1, 2], [])
+    rows = trial.events(columns=["worker", "name", "step"]).to_pylist()
+    others = [(row["name"], row["step"]) for row in rows if row["worker"] == "worker_1"]
+    assert others == [("Net_a.weight", step) for step in range(case == "late", 3)]
+    assert checked(runs / case, healthy=True) and tevent.verify(runs / case).ok
+
+
+def test_a_sharded_job_goes_back_on_all_ranks(runs):
+    assert recorded_as_expected(runs, "restarted").steps() == [0, 1]
+    rows = pq.read_table(runs / "restarted/events", filters=[("name", "=", "Net_a.weight")])
+    found = sorted(zip(*rows.select(["step", "attempt"]).to_pydict().values(), strict=True))
+    assert found == [(0, 0), (0, 0), (1, 2), (1, 2)] and tevent.verify(runs / "restarted").ok
 
 
 def test_a_dtensor_that_is_saved_by_hand(runs):
     trial, whole = tevent.create_trial(runs / "dtensors"), np.arange(15.0).reshape(3, 5)
     assert trial.tensor_names() == ["columns", "replicated", "scalar/one"]
-    for name, local_shape in (("columns", (3, 2)), ("replicated", (3, 5))):
+    for name, workers in (("columns", ["worker_0", "worker_1"]), ("replicated", ["worker_0"])):
         assert np.array_equal(trial.tensor(name).value(0), whole)
-        assert trial.tensor(name).shape(0, worker="worker_1") == local_shape
+        assert trial.tensor(name).workers(0) == workers
+    assert trial.tensor("columns").shape(0, worker="worker_1") == (3, 2)
 
 
 def test_the_fsdp_example(runs):

@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import runpy
+import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -106,7 +109,8 @@ def train_split_graph():
 
 def train_fsdp(case, mesh):
     collections = ["weights", "biases", "gradients", "updates", "optimizer_state"]
-    hook, net = build(case, collections=collections, include_regex="^a_output"), Net()
+    workers = "all" if case in ("fsdp", "hybrid") else "one"
+    hook, net = build(case, workers, collections, include_regex="^a_output"), Net()
     names = [f"Net_{name}" for name, _ in net.named_parameters()]
     if case == "fsdp_registered_first":
         hook.register_module(net)
@@ -151,16 +155,64 @@ def train_fsdp_with_one_hook(mesh):
         if is_first:
             hook = stack.enter_context(build("fsdp_alone", "one", ["weights", "gradients"]))
             hook.register_module(net)
-            stack.enter_context(pytest.warns(TeventWarning, match="only rank 0's part"))
+            stack.enter_context(pytest.warns(TeventWarning, match="lacks the shards of rank 1"))
         backward(net)
+        if is_first:
+            hook.close()
+
+
+def train_with_replicas_beside_shards(case, mesh):
+    """Only `a` is sharded: under "late" after step 0, and under "parallel" without FSDP."""
+    torch.manual_seed(0)
+    net, rules = Net(), ["LossNotDecreasing:num_steps=1"] * (case == "mixed")
+    with build(case, "one", ["weights"], rules=rules) as hook:
+        hook.register_module(net)
+        for step in range(3):
+            if case == "parallel" and step == 0:
+                parallelize_module(net.a, mesh, ColwiseParallel(output_layouts=Replicate()))
+            elif step == (case == "late") and case != "parallel":
+                fully_shard(net.a, mesh=mesh)
+            backward(net)
+            hook.save_scalar("loss", 1 / (step + 1))
+    expect(case, {2: {"Net_a.weight": net.a.weight.full_tensor(), "Net_b.weight": net.b.weight}})
+
+
+def restart_fsdp(mesh):
+    """The first hook fails after step 2; the next goes back to step 1, twice."""
+    net = fully_shard(Net(), mesh=mesh)
+    with contextlib.suppress(KeyError), build("restarted", "one", ["weights"]) as hook:
+        hook.register_module(net)
+        backward(net)
+        state = hook.state_dict()
+        backward(net), backward(net)
+        raise KeyError
+    dist.barrier()
+    with build("restarted", "one", ["weights"]) as hook:
+        hook.register_module(net)
+        for _ in range(2):
+            hook.load_state_dict(state)
+            net.a.weight.data += 1
+            backward(net)
+    expect(
+        "restarted", {1: {f"Net_{n}.weight": getattr(net, n).weight.full_tensor() for n in "ab"}}
+    )
+
+
+def train_ddp_apart(rank):
+    """Rank 0 builds its hook late, and then each rank has a folder of its own."""
+    time.sleep(1.5 * (rank == 0))
+    with mock.patch("tevent._session.attempt.JOINED_PATIENCE_SECONDS", 60):
+        train_ddp("rank_0_late", build("rank_0_late", "one"))
+    with mock.patch("tevent._session.attempt.JOINED_PATIENCE_SECONDS", 0):
+        train_ddp("node_0", build(f"node_{rank}", "one"))
 
 
 def save_dtensors(mesh):
     whole = torch.arange(15.0).reshape(3, 5)
-    with build("dtensors", collections=[]) as hook:
+    with build("dtensors", "one", []) as hook:
+        hook.save_scalar("one", distribute_tensor(torch.tensor(1.0), mesh, [Replicate()]))
         hook.save_tensor("columns", distribute_tensor(whole, mesh, [Shard(1)]))
         hook.save_tensor("replicated", distribute_tensor(whole, mesh, [Replicate()]))
-        hook.save_scalar("one", distribute_tensor(torch.tensor(1.0), mesh, [Replicate()]))
         with pytest.warns(TeventWarning, match="'partial' is not recorded: it is a partial sum"):
             hook.save_tensor("partial", DTensor.from_local(whole, mesh, [Partial()]))
         with pytest.raises(SMDebugTypeError, match="fully_shard"):
@@ -177,6 +229,7 @@ def main(rank):
     for case in ("plain", "reentrant", "no_sync", "compiled"):
         train_ddp(case, build(case))
     train_ddp("alone", None if rank else build("alone", "one"))
+    train_ddp_apart(rank)
     train_with_unused_layers()
     train_split_graph()
 
@@ -186,6 +239,9 @@ def main(rank):
     torch.manual_seed(0)  # replicas must start alike
     train_fsdp("hybrid", init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard")))
     train_fsdp_with_one_hook(mesh)
+    for case in ("mixed", "late", "parallel"):
+        train_with_replicas_beside_shards(case, mesh)
+    restart_fsdp(mesh)
     save_dtensors(mesh)
     runpy.run_path(Path(__file__).parents[2] / "examples/pytorch_fsdp.py")["train"]("example")
     dist.destroy_process_group()

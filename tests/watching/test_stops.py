@@ -1,12 +1,17 @@
+import functools
 import json
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 
 import tevent
+from tests.conftest import ROOT
 from tests.durability.jobs import head_file
 from tests.runs import eventually, every_step, record_steps, with_nan_at
-from tevent.exceptions import SMDebugRuntimeError, StopTraining
+from tevent.exceptions import StopTraining
 from tevent.rules import ExplodingTensor
 
 STOPPING = "ExplodingTensor:action_str=stoptraining"
@@ -67,29 +72,23 @@ def test_a_job_that_rolls_back_after_a_stop_can_be_stopped_again(out_dir):
             assert not hook.should_stop
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("include_workers", ["one", "all"])
-def test_with_several_ranks_all_learn_of_it_and_none_raises(out_dir, monkeypatch, include_workers):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    hooks = []
-    for rank in "01":
-        monkeypatch.setenv("RANK", rank)
-        arguments = {"include_workers": include_workers, "flush_seconds": 0.05}
-        hooks.append(every_step(out_dir, rules=[STOPPING], **arguments))
-        with_nan_at(hooks[-1], 2, bad=[])
-    assert not (hooks[0].should_stop or hooks[1].should_stop)
-    with_nan_at(hooks[0], 3, bad=[2])
-    assert hooks[0].should_stop
-    eventually(lambda: hooks[1].should_stop)
-    with_nan_at(hooks[1], 3, bad=[])
-    assert [hook.step for hook in hooks] == [4, 4]
-
-
-def test_sync_stop_needs_a_process_group(out_dir, monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(SMDebugRuntimeError, match="init_process_group"):
-        tevent.Hook(out_dir, sync_stop=True).begin_step()
+@pytest.mark.parametrize("sync_stop", [False, True])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8",
+        "RANK=0 WORLD_SIZE=2",
+        "SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4",
+    ],
+)
+def test_a_rank_without_peers_stops_at_once(out_dir, monkeypatch, variables, sync_stop):
+    monkeypatch.setattr("tevent._session.attempt.PATIENCE_SECONDS", 0.0)
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    hook = every_step(out_dir, rules=[STOPPING], sync_stop=sync_stop)
+    with pytest.raises(StopTraining, match="after step 3"), hook:
+        with_nan_at(hook, 10, bad=[3])
+    assert tevent.verify(out_dir).ok
 
 
 def test_a_rule_on_a_finished_run_leaves_no_request(out_dir):
@@ -100,63 +99,80 @@ def test_a_rule_on_a_finished_run_leaves_no_request(out_dir):
     assert rule.report["RuleTriggered"] and not [*out_dir.glob("meta/stops/*")]
 
 
-TWO_RANKS = """
-    import json, sys
-    import torch, torch.distributed as dist
-    import tevent.pytorch
-    from tests.runs import every_step, on_two_ranks
+@pytest.fixture(scope="module")
+def endings(tmp_path_factory):
+    """Gives what each rank reported of a case of stopping_ranks.py, and the run."""
 
-    def train(rank, case, bad_rank, **arguments):
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-        hook = every_step(case, tevent.pytorch.Hook, **arguments)
-        hook.register_module(model)
-        reason = None
-        try:
-            for step in range(8):
-                hook.set_mode(tevent.modes.TRAIN)
-                model(torch.randn(4, 2)).sum().backward()
-                hook.save_scalar("probe", float("nan" if (rank, step) == (bad_rank, 3) else 1))
-                if case == "replicas" and (rank, step) == (1, 3):
-                    model.module.bias.data += 1
-                if case == "eval" and rank == 0:
-                    hook.set_mode(tevent.modes.EVAL)
-                    model.module(torch.randn(4, 2))
-        except tevent.exceptions.StopTraining as stop:
-            reason = stop.reason
-        if case == "replicas":  # rank 0 judges at its close what the other has stored by then
-            hook.close() if rank else None
-            dist.barrier()
-        hook.close()
-        return [step, hook.should_stop, reason]
+    @functools.cache
+    def run(library):
+        folder = tmp_path_factory.mktemp(library)
+        env = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
+        command = [sys.executable, "-m", "tests.watching.stopping_ranks", library]
+        result = subprocess.run(
+            command, env=os.environ | env, cwd=folder, capture_output=True, text=True, timeout=300
+        )
+        return folder, result
 
-    def main(rank):
-        dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-        rules = ["ExplodingTensor:action_str=stoptraining"]
-        digests = {"reduction_config": tevent.ReductionConfig(digest=True), "save_all": True}
-        results = {
-            "sync": train(rank, "sync", 1, rules=rules, sync_stop=True, include_workers="all"),
-            "one": train(rank, "one", 0, rules=rules, sync_stop=True),
-            "eval": train(rank, "eval", 0, rules=rules, sync_stop=True),
-            "unsynced": train(rank, "unsynced", 1, rules=rules, include_workers="all"),
-            "replicas": train(
-                rank, "replicas", None, rules=["ReplicaMismatch"], include_workers="all", **digests
-            ),
-        }
-        json.dump(results, open(f"{rank}.json", "w"))
-        dist.destroy_process_group()
+    def of(library, case):
+        folder, result = run(library)
+        assert result.returncode == 0, result.stderr
+        ranks = [json.loads((folder / f"{case}-{rank}.json").read_text()) for rank in (0, 1)]
+        return *ranks, tevent.create_trial(folder / case)
 
-    on_two_ranks(main)
-"""
+    return of
 
 
 @pytest.mark.slow
-def test_two_gloo_ranks(run_python, tmp_path):
-    run_python(TWO_RANKS, tmp_path / "store", env={"GLOO_SOCKET_IFNAME": "lo"})
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
-    for case in ("sync", "one", "eval"):
-        assert first[case][:2] == second[case][:2] == [4, True]
-    assert "ExplodingTensor" in second["sync"][2] and first["sync"][2]
-    assert tevent.create_trial(tmp_path / "sync").steps() == [0, 1, 2, 3]
-    assert second["unsynced"] == [7, True, None] and first["unsynced"][::2] == [7, None]
-    firing = tevent.create_trial(tmp_path / "replicas").firings()[0]
+@pytest.mark.parametrize(
+    ("library", "case"),
+    [
+        *(("torch", case) for case in ("one", "all", "eval", "extra_steps", "accumulating")),
+        *(("torch", case) for case in ("first_step", "shard", "outside", "slow_peer", "trainer")),
+        *(("jax", case) for case in ("one", "all")),
+        *(("launcher", case) for case in ("one", "all")),
+    ],
+)
+def test_all_ranks_stop_at_one_step(endings, library, case):
+    first, second, trial = endings(library, case)
+    assert first["step"] == second["step"] and first["warnings"] == second["warnings"] == []
+    for rank in first, second:
+        assert rank["should_stop"] and "ExplodingTensor" in rank["reason"]
+    writers = 2 if case in ("all", "shard") else 1
+    assert (trial.status, trial.workers()) == ("finished", ["worker_0", "worker_1"][:writers])
+
+
+@pytest.mark.slow
+def test_sync_stop_stops_before_the_next_step(endings):
+    first, second, trial = endings("torch", "sync")
+    assert first["step"] == second["step"] == 4 and trial.steps() == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "case", "cause"),
+    [
+        ("torch", "no_hook", "have no hook"),
+        ("torch", "no_hook_sync", "have no hook"),
+        ("torch", "closed", "hooks are closed"),
+        ("torch", "uneven", "begin no more steps"),
+        ("jax", "no_hook", "have no hook"),
+    ],
+)
+def test_no_rank_leaves_one_that_could_not_follow(endings, library, case, cause):
+    first, second, _ = endings(library, case)
+    assert (first["reason"], second["reason"], first["should_stop"]) == (None, None, True)
+    (warning,) = first["warnings"]
+    assert cause in warning
+
+
+@pytest.mark.slow
+def test_a_stop_that_came_too_late_does_not_hit_the_next_hook(endings):
+    for case in "too_late", "next":
+        first, second, _ = endings("torch", case)
+        assert (first["reason"], second["reason"]) == (None, None)
+
+
+@pytest.mark.slow
+def test_rank_0_compares_the_replicas(endings):
+    firing = endings("torch", "replicas")[2].firings()[0]
     assert (firing.rule, firing.step, firing.tensor) == ("ReplicaMismatch", 4, "Linear_bias")

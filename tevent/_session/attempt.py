@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
-from tevent._core.recorder import Recorder
+from tevent._core.recorder import Recorder, Request
 from tevent._session.counters import GLOBAL, counters_at
 from tevent._session.environment import describe_environment
 from tevent._session.ranks import Rank, current_rank
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spooled_files
+from tevent._store.format import CAPTURE
 from tevent._store.liveness import is_gone
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import status_of
 from tevent._store.records import FAILED, FINISHED, RUNNING, StartRecord
 from tevent._store.write.attempts import (
     Continuation,
+    Newcomer,
     continuation,
+    has_leader,
     refuse_duplicate,
     refuse_finished,
 )
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.spool import has_ended_in_spool, send_spooled
 from tevent._store.write.writer import RunWriter
+from tevent._warnings import warn_safely
 from tevent.exceptions import StoreUnavailable
+
+# How long a rank looks for rank 0 before it records for itself. In a joined job the wait is free
+# while rank 0 is late, since the first collective would wait for it too.
+PATIENCE_SECONDS, JOINED_PATIENCE_SECONDS = 1.0, 5.0
+# Without these, a rank's own rules would take an overflow that its loss scaler absorbs for a fault.
+_SCALER_NAMES = ("scalar/loss_scale", "scalar/step_skipped")
 
 
 class Attempt:
     """Finds its place in the run when the hook is built, and again in `settle` at the first step,
-    since the script may have made its process group in between."""
+    since the script may have made its process group in between.
+
+    Unless all workers are to write, a rank above 0 leaves the writing to rank 0, with two
+    exceptions. It stores its shards. And it stands in for a rank 0 that is not in the folder.
+    """
 
     rank: Rank
     continuation: Continuation
-    _goes_back = False
+    shard_holders: Set[int] = frozenset()
+    """The ranks that have shards, from when the script has any that may be wanted."""
+    shards_only = False
+    """Whether another rank records all that is no shard."""
+    _stands_in = _goes_back = _has_given_up = False
 
     def __init__(
         self,
@@ -49,8 +69,17 @@ class Attempt:
         self._roster = self._reader.roster
         self.writer: RunWriter | None = None
         """None on a rank that does not write."""
-        self.begun = False
-        self._find_place(refuse_if_finished=not resume)
+        self.begun, self._resumes = False, resume
+        self._built_at = self._look_at = time.monotonic()
+        self.rank, self.continuation = current_rank(), Continuation(0, -1, {})
+        if self._always_writes:
+            self._take_place()
+            return
+        with contextlib.suppress(StoreUnavailable):
+            self._roster.refresh()
+            if not (self.rank.is_joined or self._is_led()):  # it may have the folder to itself
+                refuse_finished(self._roster, self._newcomer)
+            self.continuation = continuation(self._reader, self._newcomer)
 
     @classmethod
     def absent(cls) -> Attempt:
@@ -60,36 +89,129 @@ class Attempt:
         attempt.continuation = Continuation(0, -1, {})
         return attempt
 
+    @property
+    def _always_writes(self) -> bool:
+        return self.all_workers or not self.rank.index
+
+    @property
+    def _newcomer(self) -> Newcomer:
+        is_expected = self.all_workers and not self.rank.is_task
+        return Newcomer(self.rank.index, self.rank.world_size, is_expected, self._resumes)
+
     def settle(self) -> None:
         """A store that fails now must not end the training: what was seen of it before will do."""
         if self._goes_back:
             self._replace_writer()
+            self.join_for_shards()
             return
-        try:
-            self._find_place()
-        except StoreUnavailable:
-            if self.writer is None:
-                raise
-
-    def _find_place(self, refuse_if_finished: bool = False) -> None:
         self.rank = current_rank()
-        if self.rank.index and not self.all_workers:
-            if self.writer:
-                self.writer.withdraw()
-            self.writer, self.continuation = None, Continuation(0, -1, {})
-            return
+        try:
+            if self._always_writes:
+                self._take_place()
+            else:
+                self._follow_or_stand_in()
+        except StoreUnavailable as error:
+            if self.writer is None:
+                if self._always_writes:
+                    raise
+                self._give_up(error)
+
+    def _give_up(self, cause: object) -> None:
+        self._has_given_up = True
+        warn_safely(f"{self.rank.worker} records nothing: {cause}")
+
+    def _follow_or_stand_in(self) -> None:
+        if writer := self.writer:  # the hook was built before the process had its rank
+            self.writer = None
+            writer.withdraw()
+        self.shards_only = self._finds_leader()
+        self._stands_in = not self.shards_only
+        if self._stands_in or self.shard_holders:
+            self._take_place()
+        else:  # it counts its steps as rank 0 does, in case shards come later
+            self.continuation = continuation(self._reader, self._newcomer)
+
+    def _finds_leader(self) -> bool:
+        if self.rank.is_joined:
+            return self._comes_true(self._is_led, time.monotonic() + JOINED_PATIENCE_SECONDS)
+        return self._comes_true(self._is_led, self._built_at + PATIENCE_SECONDS)
+
+    def _comes_true(self, condition: Callable[[], bool], deadline: float) -> bool:
+        """Reads the roster until the condition holds or the deadline has passed, at least once."""
+        pause = 0.01
+        while True:
+            self._roster.refresh()
+            if (holds := condition()) or (left := deadline - time.monotonic()) <= 0:
+                return holds
+            time.sleep(min(pause, left))
+            pause = min(2 * pause, 0.5)
+
+    def _is_led(self) -> bool:
+        """A hook that has yet to begin has stored no rank, but only rank 0 announces one early."""
+        waiting = (head for head in self._roster.heads.values() if not head.started)
+        if self.writer is None and RUNNING in map(status_of, waiting):
+            return True
+        return has_leader(self._roster, self.rank.index, self.rank.world_size)
+
+    def look_for_leader(self) -> None:
+        """Between steps: a stand-in gives way to a rank 0 that has come late. It looks ever more
+        seldom."""
+        if self._stands_in and not self.shards_only and (now := time.monotonic()) >= self._look_at:
+            self._look_at = now + (now - self._built_at) / 4
+            with contextlib.suppress(StoreUnavailable):
+                self._roster.refresh()
+                self.shards_only = self._is_led()
+
+    def leaves_out(self, request: Request) -> bool:
+        """Whether this tensor is another rank's to record."""
+        if not self.shards_only or request.shard:
+            return False
+        return request.kind != CAPTURE and request.name not in _SCALER_NAMES
+
+    def absent_holders(self) -> list[int]:
+        """The ranks whose shards this attempt lacks, as far as the store tells."""
+
+        def absent() -> Set[int]:
+            starts = (writer.start for writer in self._roster.writers.values())
+            present = {start.rank for start in starts if start.attempt >= self.continuation.attempt}
+            return self.shard_holders - present - {self.rank.index}
+
+        with contextlib.suppress(StoreUnavailable):
+            if not self._comes_true(lambda: not absent(), time.monotonic() + PATIENCE_SECONDS):
+                return sorted(absent())
+        return []
+
+    def _take_place(self) -> None:
         self._roster.refresh()
         if self.writer and self.writer.id not in self._roster.heads:
             raise StoreUnavailable(f"{self.folder.url} is missing")
-        if refuse_if_finished:
-            refuse_finished(self._roster)
+        if self.writer is None:
+            refuse_finished(self._roster, self._newcomer)
         refuse_duplicate(self._roster, self.rank.index)
         if self.writer is None:
             self._send_earlier_spools()
-        self.continuation = continuation(self._reader, self.rank.index)
+        self.continuation = continuation(self._reader, self._newcomer)
         if self.writer is None:
             self.folder.create()
             self.writer = RunWriter(self.folder, self._options)
+
+    def join_for_shards(self) -> bool:
+        """Gives a writer to a rank that has settled without one and now has shards.
+
+        Returns whether it did. If so, call `begin`.
+        """
+        if self.writer or self._has_given_up or not self.shard_holders:
+            return False
+        try:
+            self._roster.refresh()
+            if not self._roster.heads or self._roster.newest_attempt > self.continuation.attempt:
+                raise StoreUnavailable(
+                    f"{self.folder.url} no longer holds the run that it began in"
+                )
+            self.writer = RunWriter(self.folder, self._options)
+        except StoreUnavailable as error:
+            self._give_up(error)
+        return self.writer is not None
 
     def _send_earlier_spools(self) -> None:
         """Stores what this worker's earlier attempts left on this machine in an outage."""
@@ -97,7 +219,7 @@ class Attempt:
             if writer := self._roster.writers.get(id):
                 is_own = writer.start.rank == self.rank.index
             else:  # even its start record is in the spool
-                is_own = not self.rank.index and (
+                is_own = (self._stands_in or not self.rank.index) and (
                     status_of(head) != RUNNING or has_ended_in_spool(id)
                 )
             if is_own and spooled_files(id):
@@ -140,7 +262,7 @@ class Attempt:
             rank=self.rank.index,
             attempt=self.continuation.attempt,
             world_size=self.rank.world_size,
-            writing_workers=self.rank.world_size if self.all_workers else 1,
+            writing_workers=self._expected_workers(),
             first_step=first_step,
             mode_steps=mode_steps,
             time=time.time(),
@@ -150,6 +272,12 @@ class Attempt:
             config=config,
         )
         return self.writer.begin(start)
+
+    def _expected_workers(self) -> int:
+        """How many ranks readers wait for. They also count any other from when it begins."""
+        if self.all_workers and (self.rank.index or not self.rank.is_task):
+            return self.rank.world_size
+        return 0 if self._stands_in else 1
 
     def close(self, error: str | None) -> None:
         if self.writer:

@@ -6,15 +6,19 @@ import contextlib
 import threading
 import time
 
+from tevent._session.counters import EVAL, GLOBAL, TRAIN_STEP
 from tevent._session.listener import Listener
+from tevent._session.ranks import current_rank
 from tevent._session.session import Session
 from tevent._store.files.folder import RunFolder
 from tevent._store.firings import requested_stop
 from tevent._store.format import STOPS
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.read.roster import Roster
+from tevent._warnings import warn_safely
 from tevent.exceptions import SMDebugError, StopTraining
-from tevent.hook._stop_vote import StopVote
+from tevent.hook._boards import FolderBoard, board_of
+from tevent.hook._meetings import Meetings
 
 
 class Stop(Listener):
@@ -22,8 +26,7 @@ class Stop(Listener):
         self._session, self._attempt = session, session.attempt
         self.synchronised = synchronised
         self.raises = True
-        """False where a trainer reads `should_stop` and ends its loop in its own way."""
-        self._vote: StopVote | None = None
+        """False where a trainer asks `all_ranks_stop`, and ends its loop in its own way."""
         self._poller: _Poller | None = None
         self.went_back()
 
@@ -32,6 +35,12 @@ class Stop(Listener):
         self.detach()
         self._own: str | None = None
         self._agreed: str | None = None
+        self._meetings: Meetings | None = None
+        self._obstacle: str | None = None
+        """Why the ranks cannot stop together."""
+        self._is_cut_off = False
+        self._iteration: int | None = None
+        self._first_update: int | None = None
         self._poller, self._since = None, time.time()
 
     def detach(self) -> None:
@@ -40,43 +49,104 @@ class Stop(Listener):
 
     def request(self, reason: str) -> None:
         if self._own is None:
-            self._own = reason
+            self._own = reason or "a rule asked for it"
             if writer := self._attempt.writer:
                 writer.request_stop(reason)
 
     def _wanted(self) -> str | None:
         # After going back, the writer is still the old attempt's until the next step.
         writer = self._attempt.writer if self._attempt.begun else None
-        return self._own or (writer.requested_stop if writer else None)
+        asked = writer.requested_stop if writer else self._poller and self._poller.reason
+        return self._own or asked or None
+
+    def _listen(self) -> None:
+        """Few ranks are made to list the run, since there may be thousands."""
+        attempt = self._attempt
+        if not (attempt.writer or self._poller or self._session.clock.is_stopped):
+            self._poller = _Poller(attempt.folder, attempt.flush_seconds, self._since)
 
     @property
     def is_due(self) -> bool:
-        attempt = self._attempt
-        if self.synchronised and attempt.rank.world_size > 1:
+        """Joined ranks learn of it at the same step, so that a script may leave its loop for it."""
+        rank = self._attempt.rank
+        if rank.is_joined and rank.world_size > 1 and not self._obstacle:
             return self._agreed is not None
-        # Only a rank that asks is made to list the run: there may be thousands.
-        if not (attempt.writer or self._poller or self._session.clock.is_stopped):
-            self._poller = _Poller(attempt.folder, attempt.flush_seconds, self._since)
-        return bool(self._wanted() or (self._poller and self._poller.reason))
+        self._listen()
+        return bool(self._agreed or self._wanted())
+
+    def all_ranks_stop(self) -> bool:
+        """For a trainer, after an iteration: whether all ranks leave their loops now."""
+        if self._agreed is None and self._attempt.begun and not self._session.clock.is_stopped:
+            self._agree(may_leave=True)
+        return self._agreed is not None
 
     def between_steps(self) -> None:
-        """Raises `StopTraining`, once. An evaluation may run on one rank alone, so ranks vote only
-        before a training step."""
-        is_training = self._session.clock.mode in ("GLOBAL", "TRAIN")
+        """Raises `StopTraining`, once."""
+        clock = self._session.clock
+        is_training = clock.mode in ("GLOBAL", "TRAIN")
         if is_training:
             self._session.notice.training_step_begins()
-        if self._agreed is not None:
+        if self._agreed is None and (is_training or self._attempt.rank.world_size == 1):
+            self._agree(may_leave=self.raises)
+            if self._agreed is not None and self.raises:
+                self._session.flush()
+                raise StopTraining(self._agreed, clock.step, clock.train_step)
+
+    def _agree(self, may_leave: bool) -> None:
+        attempt, wanted = self._attempt, self._wanted()
+        if attempt.rank.world_size == 1:
+            self._agreed = wanted
             return
-        if self._attempt.rank.world_size == 1:
-            self._agreed = self._wanted()
-        elif self.synchronised and is_training:
-            self._vote = self._vote or StopVote()
-            wanted = self._wanted()
-            if (rank := self._vote.asking_rank(wanted is not None)) is not None:
-                self._agreed = wanted or f"worker_{rank} asked for it"
-        if self._agreed is not None and self.raises:
-            self._session.flush()
-            raise StopTraining(self._agreed, self._session.clock.step)
+        iteration = self._count_iterations()
+        if iteration == self._iteration and not (self._meetings and self._meetings.has_missed):
+            return
+        if may_leave:
+            self._iteration = iteration
+        if self._is_cut_off and (self._obstacle or not wanted):
+            return
+        try:
+            obstacle = self._meet(wanted, iteration, may_leave)
+        except Exception as error:  # a store has gone, perhaps with a rank that has finished
+            obstacle = f"the ranks cannot be reached ({attempt.folder.describe(error)})"
+            self._is_cut_off = True
+        if wanted and obstacle and may_leave and not self._agreed:
+            self._stop_alone_or_warn(wanted, obstacle)
+
+    def _count_iterations(self) -> int:
+        """Amid the micro-batches of an update, ranks need not be at one step. Until an update has
+        been seen, each training step counts, downwards."""
+        counters = self._session.clock.counters
+        if self._first_update is None:
+            self._first_update = counters[TRAIN_STEP]
+        if counters[TRAIN_STEP] != self._first_update:
+            return counters[TRAIN_STEP]
+        return counters[EVAL] + counters["PREDICT"] - counters[GLOBAL] - 1
+
+    def _meet(self, wanted: str | None, iteration: int, may_leave: bool) -> str | None:
+        """Returns what keeps the ranks from meeting, if that is known."""
+        attempt = self._attempt
+        if isinstance(board := board_of(attempt), FolderBoard):
+            self._listen()
+            if attempt.rank.is_joined and not current_rank().is_joined:  # its group has ended
+                self._agreed = wanted
+                return None
+        if self._meetings is None:
+            self._meetings = Meetings(attempt, board, self.synchronised)
+        if may_leave:
+            self._agreed = self._meetings.attend(board, wanted, iteration)
+        elif wanted:
+            self._meetings.call(board, wanted, iteration)
+        return self._meetings.obstacle
+
+    def _stop_alone_or_warn(self, wanted: str, obstacle: str) -> None:
+        if not self._attempt.rank.is_joined:  # no library is known in which a peer could wait
+            self._agreed = wanted
+        elif not self._obstacle:
+            self._obstacle = obstacle
+            warn_safely(
+                f"the job was asked to stop, but goes on, since {obstacle}, and a rank that left "
+                "alone would hang the rest; hook.should_stop is true on this rank"
+            )
 
 
 class _Poller:

@@ -1,16 +1,20 @@
-"""A DTensor's local part and its place in the whole, found without a collective."""
+"""Finds a model's shards, and each one's place in the whole, without a collective."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
+from tevent.adapter import Listener, Session
+from tevent.config import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 
 Place = tuple[tuple[int, ...], tuple[int, ...]]
@@ -50,6 +54,69 @@ def _place(shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> Pl
     if all(placement.is_replicate() for placement, _ in split):
         return None
     return shape, tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def holders_of(value: object) -> set[int]:
+    """The ranks among which a tensor is sharded; none if it is not."""
+    tensor: Any = value
+    with contextlib.suppress(SMDebugTypeError):  # it is skipped, with a warning, when it is offered
+        if is_distributed(tensor) and place_of(tensor):
+            return set(tensor.device_mesh.mesh.flatten().tolist())
+    return set()
+
+
+class Shards(Listener):
+    """Has this rank store its shards of the models, and says so if other ranks do not.
+
+    `resurvey` has the session replan if a model has changed.
+    """
+
+    def __init__(self, session: Session, resurvey: Callable[[], object]) -> None:
+        self._session, self._resurvey = session, resurvey
+        self._is_checked = False
+
+    def _is_looking(self) -> bool:
+        if self._session.attempt.shard_holders or "torch.distributed.tensor" not in sys.modules:
+            return False
+        selection = self._session.planner.selection
+        return selection.active != selection.bits_of([CollectionKeys.LOSSES])
+
+    def replanned(self) -> None:
+        if self._is_looking():
+            modules = [module for model in self._session.models for module in model.modules()]
+            own = (parameter for module in modules for parameter in module._parameters.values())
+            parameters = itertools.chain(sharded_originals(modules).values(), own)
+            self._session.store_shards(next(filter(None, map(holders_of, parameters)), set()))
+
+    def between_steps(self) -> None:
+        """A rank that records nothing has no due step at which to notice a change."""
+        if self._session.attempt.writer is None and self._is_looking():
+            self._resurvey()
+
+    def any_step_ending(self) -> None:
+        if self._session.clock.passes:  # whose collectives every rank has come to, hook and all
+            self._check()
+
+    def attempt_ending(self, failed: bool) -> None:
+        if not failed:
+            self._check()
+
+    def _check(self) -> None:
+        attempt = self._session.attempt
+        if (
+            self._is_checked
+            or attempt.shards_only
+            or not (attempt.shard_holders and attempt.writer)
+        ):
+            return
+        self._is_checked = True
+        if absent := attempt.absent_holders():
+            more = f" and {len(absent) - 1} more" if absent[1:] else ""
+            self._session.report_gap(
+                "shards",
+                f"tensors are sharded, and the run lacks the shards of rank {absent[0]}{more}; "
+                "build the hook on every rank, with an out_dir that all share",
+            )
 
 
 def sharded_originals(modules: Iterable[nn.Module]) -> dict[int, nn.Parameter]:

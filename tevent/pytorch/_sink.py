@@ -11,7 +11,7 @@ from tevent.adapter import Request, Sink
 from tevent.adapter.gpu import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._memory import require_memory
-from tevent.pytorch._shards import is_distributed, local_part, place_of
+from tevent.pytorch._shards import holders_of, is_distributed, local_part, place_of
 from tevent.pytorch._tensors import is_capturing, tensor_source
 
 Offer = tuple[Request, torch.Tensor]
@@ -60,6 +60,9 @@ class TorchSink(Sink):
                 value = local_part(value)
         return tensor_source(value)
 
+    def holders(self, value: Any) -> set[int]:
+        return holders_of(value)
+
     def record(self, request: Request, value: Any) -> None:
         if type(value) is torch.Tensor or not is_distributed(value):
             super().record(request, value)
@@ -106,11 +109,5 @@ class TorchSink(Sink):
             except SMDebugTypeError as error:
                 self.skip(request.name, error)
                 continue
-            if place and not self.attempt.all_workers:
-                self.warn_once(
-                    "one shard",
-                    f"{request.name!r} is sharded, and only rank 0's part of such tensors is "
-                    "recorded; include_workers='all' records the whole",
-                )
             local.append((request.changed(shard=place), local_part(tensor)))
         return local

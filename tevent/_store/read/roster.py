@@ -45,15 +45,29 @@ def status_of(head: Head) -> str:
     return STALLED if head.status == RUNNING and not seems_alive(head) else head.status
 
 
-def latest_by_rank(writers: list[Writer]) -> list[Writer | None]:
-    """For each rank that the newest attempt expects to write, its last writer if it has one.
+def newest_of(writers: list[Writer]) -> list[Writer]:
+    """The writers of the newest attempt. `writers` is in the order of `Roster.writers`."""
+    return [writer for writer in writers if writer.start.attempt == writers[-1].start.attempt]
 
-    `writers` is in the order of `Roster.writers`.
-    """
-    if not writers:
-        return []
+
+def latest_by_rank(writers: list[Writer]) -> list[Writer | None]:
+    """The last writer, if there is one, of each rank that the newest attempt has or expects."""
+    starts = [writer.start for writer in newest_of(writers)]
+    expected = max((start.writing_workers for start in starts), default=0)
     latest = {writer.start.rank: writer for writer in writers}
-    return [latest.get(rank) for rank in range(writers[-1].start.writing_workers)]
+    return [latest.get(rank) for rank in sorted({*range(expected), *(s.rank for s in starts)})]
+
+
+def awaited(writers: list[Writer]) -> list[Writer | None]:
+    """`latest_by_rank`, without the ranks that are not coming to this folder. That is so if it
+    lacks rank 0, or if no other has come long after rank 0 has finished."""
+    latest = latest_by_rank(writers)
+    present = [writer for writer in latest if writer]
+    if not present or not latest[0]:
+        return [*present]
+    head = present[0].head
+    is_alone = len(present) == 1 and head.status == FINISHED and not heartbeat_is_fresh(head)
+    return [*present] if is_alone else latest
 
 
 class Roster:
@@ -140,7 +154,7 @@ class Roster:
 
     def status(self) -> str:
         """The status of the run as a whole."""
-        current = self.current()
+        current = awaited(list(self.writers.values()))
         heads = [writer.head for writer in current if writer]
         statuses = {status_of(head) for head in heads}
         waiting = {status_of(head) for head in self.heads.values() if not head.started}
@@ -157,7 +171,7 @@ class Roster:
 
     def incomplete_ranges(self) -> list[tuple[float, float]]:
         """Half-open ranges of the steps that some worker has not ended."""
-        current = self.current()
+        current = awaited(list(self.writers.values()))
         unfinished = [w for w in current if w is None or w.head.status != FINISHED]
         # A worker that is yet to begin holds back only the steps of the newest attempt.
         before = next((w.start.first_step - 1 for w in reversed(self.writers.values())), -1)

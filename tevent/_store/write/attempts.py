@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tevent._store.liveness import STALL_SECONDS, process_runs
 from tevent._store.parquet.columns import within
 from tevent._store.read.reader import RunReader
-from tevent._store.read.roster import Roster, Writer, latest_by_rank, status_of
+from tevent._store.read.roster import Roster, Writer, awaited, newest_of, status_of
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
 from tevent._store.write.spool import has_ended_in_spool
 from tevent._store.write.writer import is_open_here
@@ -29,12 +29,50 @@ class Continuation:
     """The last step of each mode that any earlier worker began, even if it did not end it."""
 
 
-def refuse_finished(roster: Roster) -> None:
-    if roster.status() == FINISHED:
+@dataclass(frozen=True)
+class Newcomer:
+    """A rank that is looking for its place."""
+
+    rank: int
+    world_size: int
+    is_expected: bool
+    """Whether every rank of its job writes, and tells readers to wait for all."""
+    resumes: bool
+
+    def belongs_to(self, attempt: list[Writer]) -> bool:
+        """Whether these writers of one attempt are its peers, rather than of an earlier job."""
+        is_over = any(
+            start.rank == self.rank
+            or (start.time and start.world_size != self.world_size)  # else it is a guess
+            or (self.is_expected and 0 < start.writing_workers <= self.rank)
+            or status_of(head) in (FAILED, STALLED)
+            for start, head in ((writer.start, writer.head) for writer in attempt)
+        )
+        has_finished = all(each and each.head.status == FINISHED for each in awaited(attempt))
+        return not (is_over or (self.resumes and has_finished and not self.is_expected))
+
+
+def refuse_finished(roster: Roster, newcomer: Newcomer) -> None:
+    """A run that did not wait for a rank may finish before that comes, which is no fault."""
+    if newcomer.resumes or roster.status() != FINISHED:
+        return
+    if not newcomer.belongs_to(newest_of(list(roster.writers.values()))):
         raise SMDebugRuntimeError(
             f"{roster.folder.url} holds a finished run; choose another out_dir, "
             "or pass resume=True to add to it"
         )
+
+
+def has_leader(roster: Roster, rank: int, world_size: int) -> bool:
+    """Whether rank 0 of this job records here, or a rank below `rank` does so in its place."""
+    for writer in newest_of(list(roster.writers.values())):
+        start, status = writer.start, status_of(writer.head)
+        if start.world_size == world_size and start.rank < rank:
+            if start.rank == 0 and status in (RUNNING, FINISHED):
+                return True
+            if start.writing_workers == 0 and status == RUNNING:
+                return True
+    return False
 
 
 def refuse_duplicate(roster: Roster, rank: int) -> None:
@@ -45,7 +83,7 @@ def refuse_duplicate(roster: Roster, rank: int) -> None:
             raise SMDebugRuntimeError(
                 f"{writer.start.worker} of {roster.folder.url} is still being written, by process "
                 f"{pid} on {host} (writer {id}); close that hook, choose another out_dir, or give "
-                "each process its own RANK"
+                "each process its own RANK, and WORLD_SIZE"
             )
 
 
@@ -67,17 +105,11 @@ def _is_provably_writing(roster: Roster, writer: Writer) -> bool:
     return False
 
 
-def _next_attempt(writers: list[Writer], rank: int) -> int:
-    """The newest attempt, if that still waits for this rank; else the one after."""
-    newest = writers[-1].start.attempt if writers else 0
-    is_over = any(
-        writer.start.rank == rank
-        or writer.start.writing_workers <= rank
-        or status_of(writer.head) in (FAILED, STALLED)
-        for writer in writers
-        if writer.start.attempt == newest
-    )
-    return newest + is_over
+def _next_attempt(writers: list[Writer], newcomer: Newcomer) -> int:
+    """The newest attempt, if that is the newcomer's own; else the one after."""
+    if not writers:
+        return 0
+    return writers[-1].start.attempt + (not newcomer.belongs_to(newest_of(writers)))
 
 
 def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
@@ -97,18 +129,18 @@ def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
     return dict(sorted(steps))
 
 
-def continuation(reader: RunReader, rank: int) -> Continuation:
+def continuation(reader: RunReader, newcomer: Newcomer) -> Continuation:
     """Where this rank continues. Every rank of a restarted job gets the same step, in whatever
     order they ask. Refresh the reader's roster first."""
     roster = reader.roster
-    if _next_attempt(list(roster.writers.values()), rank):
+    if _next_attempt(list(roster.writers.values()), newcomer):
         reader.refresh()  # a killed writer's last file may say more than its head
     writers = list(roster.writers.values())
-    attempt = _next_attempt(writers, rank)
+    attempt = _next_attempt(writers, newcomer)
     before = [writer for writer in writers if writer.start.attempt < attempt]
     if not before:
         return Continuation(attempt, -1, {})
-    latest = latest_by_rank(before)
+    latest = awaited(before)
     earlier = [writer for writer in latest if writer]
     reached = _reached(reader, earlier)
     if len(earlier) < len(latest):  # a worker that never began has ended no step
