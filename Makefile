@@ -22,7 +22,8 @@ OTHER_TARGETS := --ignore tests/mxnet --ignore tests/mindspore --ignore tests/te
 # Two processes with two threads each would spend their time waiting for each other.
 PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_TARGETS)
 # These hold no quick test, and merely importing them takes seconds.
-NOT_QUICK := gpu huggingface ignite importing jax s3 spark sql tensorboard_export torture
+NOT_QUICK = $(addprefix tests/,gpu huggingface ignite importing jax s3 spark sql tensorboard_export torture) \
+  $(shell grep -rlE --include 'test_*.py' '^(pytestmark = |    )pytest.mark.slow,?$$' tests)
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
 .PHONY: test-packaging test-gpu test-neon torture programs clean
@@ -37,7 +38,7 @@ test:
 
 quick: $(MAIN)/.ready build/.core
 	$(MAIN)/bin/ruff check .
-	$(PYTEST) -x -m "not slow" $(addprefix --ignore tests/,$(NOT_QUICK))
+	$(PYTEST) -x -m "not slow" $(addprefix --ignore ,$(NOT_QUICK))
 
 # make bench ARGS="saving --out s3://bucket/prefix"
 bench: $(MAIN)/.ready build/.core $(MINIO) $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)

@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import signal
@@ -27,6 +28,17 @@ os.environ.update(
 def pytest_configure(config):
     if os.environ.get("TEVENT_SANITIZE") and "sanitized" not in tevent.__file__:
         raise pytest.UsageError(f"{tevent.__file__} is not the sanitized build")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the imported frameworks. Each pass over them takes 0.3 s."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _fail_if_skipped_in_ci(report):
