@@ -16,6 +16,7 @@ from tests.test_docs import examples
 from tevent._smdebug_import.convert import convert
 from tevent._smdebug_import.layout import StepFiles
 from tevent._smdebug_import.steps import Step
+from tevent._smdebug_import.train_steps import TrainSteps
 from tevent._store.files.folder import RunFolder
 from tevent._store.write.imported import ImportedWorker
 from tevent.cli import main
@@ -106,6 +107,7 @@ def test_nothing_is_invented_for_a_tensor_without_values(imported):
     for row in trial.events("^gradient|^1_output|^0_input").to_pylist():
         known = {column for column, value in row.items() if value is not None}
         assert known == {
+            "train_step",
             *("worker", "attempt", "writer", "seq", "step", "mode", "mode_step", "time", "name"),
             *("kind", "dtype", "shape", "numel", "reductions", "extra"),
         }
@@ -137,6 +139,27 @@ def test_values_gain_statistics_kinds_and_their_own_times(imported):
     assert [rows[name]["kind"] for name in names] == ["scalar", "loss", "parameter", "gradient"]
     assert trial.collection("gradients").reduction_config.abs_reductions == ["max"]
     assert trial.collection("weights").save_config == tevent.SaveConfig(save_interval=2)
+
+
+def test_train_steps_follow_from_the_modes_and_layers_are_unknown(imported):
+    trial = imported["pytorch"]  # TRAIN three times, EVAL, and TRAIN twice
+    for row in trial.events().to_pylist():
+        assert row["train_step"] == [0, 1, 2, 3, 3, 4][row["step"]]
+        assert row["layer"] is row["layer_type"] is None
+    for name in ("mxnet", "devices"):  # mode GLOBAL; a PREDICT step after five unknown ones
+        assert set(imported[name].events()["train_step"].to_pylist()) == {None}
+
+
+def test_a_train_step_is_right_or_null_whichever_steps_were_saved(rng):
+    for _ in range(300):
+        names = ["TRAIN", "EVAL", "PREDICT", "GLOBAL"][: rng.integers(2, 5)]
+        modes = [str(mode) for mode in rng.choice(names, 8) for _ in range(rng.integers(1, 4))]
+        share, train_steps = rng.choice([0.3, 0.7, 1]), TrainSteps()
+        for step in np.flatnonzero(rng.random(len(modes)) < share).tolist():
+            mode, before = modes[step], modes[:step]
+            found = train_steps.at(step, mode, step if mode == "GLOBAL" else before.count(mode))
+            is_certain = mode == "TRAIN" or (share == 1 and "GLOBAL" not in modes[: step + 1])
+            assert found == before.count("TRAIN") or (found is None and not is_certain)
 
 
 def test_every_dtype_and_every_repeat_comes_through(imported):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from tevent._smdebug_import.collections import Collections
 from tevent._smdebug_import.layout import Layout
 from tevent._smdebug_import.steps import Step
+from tevent._smdebug_import.train_steps import TrainSteps
 from tevent._store.files.folder import Location, RunFolder
 from tevent._store.records import FAILED
 from tevent._store.write.imported import ImportedRun, ImportedWorker
@@ -72,7 +73,7 @@ def _write_steps(
 ) -> Iterator[Step]:
     """Writes the steps of the worker that smdebug called `old_name`, and yields each."""
     classify, seconds = functools.cache(collections.classify), time.time()
-    last_step = max(layout.steps[old_name], default=None)
+    last_step, train_steps = max(layout.steps[old_name], default=None), TrainSteps()
     for files, contents in layout.fetch(old_name):
         step = Step(files, contents)
         worker.head.rows_dropped += step.lost_records
@@ -80,7 +81,8 @@ def _write_steps(
         if was_killed:
             worker.head.status, worker.head.error = FAILED, "smdebug's last step is unfinished"
         if step.position:
-            worker.begin_step(files.step, *step.position)
+            place = files.step, *step.position
+            worker.begin_step(*place, train_steps.at(*place))
             for capture in step.captures:
                 seconds = capture.seconds or seconds  # a shape has no time of its own
                 name, reductions, micros = capture.name, capture.reductions, round(seconds * 1e6)
