@@ -83,7 +83,14 @@ def record_zoo(out_dir):
         hook.save_tensor("naïve words", np.array(["a", "b" * 5000]))
         hook.save_tensor("reduced", np.array([1, np.nan]), "reduced")
         for offset, rows in ((0, 3), (3, 2), (5, 0)):
-            request = Request("sharded", "parameter", keep=True, shard=((5, 400), (offset, 0)))
+            request = Request(
+                "sharded",
+                "parameter",
+                keep=True,
+                shard=((5, 400), (offset, 0)),
+                layer="fc",
+                layer_type="Linear",
+            )
             hook.session.sink.record(request, np.full((rows, 400), offset, np.float32))
         for _ in range(2):
             hook.begin_step()
@@ -134,6 +141,7 @@ def kept_values(runs, **selection):
 def assert_describes(result, event):
     shared = result.keys() & event.keys()
     assert {"run", "worker", "step", "mode", "name", "dtype", "shape", "shard"} <= shared
+    assert {"train_step", "layer", "layer_type"} <= shared
     assert {key: result[key] for key in shared} == {key: event[key] for key in shared}
 
 

@@ -11,8 +11,11 @@ import tevent
 from tests.conftest import ROOT
 from tests.runs import every_step
 from tests.test_docs import examples
+from tevent._core.recorder import Request
 
 pytestmark = pytest.mark.slow
+
+RUNS = "name=resnet/step=100/runs/"  # as a sweep names its folders
 
 
 @pytest.fixture(scope="module")
@@ -20,14 +23,14 @@ def page(tmp_path_factory):
     """The variables that the page's blocks leave, and the Trial of its run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("sql"))
-        runs = "name=resnet/step=100/runs/"  # as a sweep names its folders
-        with every_step(f"{runs}other") as hook:
+        with every_step(f"{RUNS}other") as hook:
             for loss in (3.0, 0.01, 2.0):
                 hook.begin_step()
                 hook.save_scalar("loss", loss)
         variables = {}
-        exec(examples("docs/sql.md").replace("runs/", runs), variables)
-        return {**variables, "trial": tevent.create_trial(f"{runs}sql")}
+        exec(examples("docs/sql.md").replace("runs/", RUNS), variables)
+        trial, net = (tevent.create_trial(RUNS + name) for name in ("sql", "net"))
+        return {**variables, "trial": trial, "net": net}
 
 
 def by_name(trial, column):
@@ -44,6 +47,46 @@ def test_duckdb(page):
     assert page["best_losses"] == [("other", 0.01, 1), ("sql", losses.min(), losses.argmin())]
 
 
+def test_validation_is_laid_over_training(page):
+    loss = page["net"].tensor("MSELoss_output_0")
+    training, validation = (
+        dict(zip(*loss.series(mode=mode, axis="train_step"), strict=True))
+        for mode in (tevent.modes.TRAIN, tevent.modes.EVAL)
+    )
+    assert (list(training), list(validation)) == (list(range(6)), [3, 6])
+    assert page["curves"] == [
+        pytest.approx((step, training.get(step), validation.get(step))) for step in range(7)
+    ]
+
+
+def test_a_batch_with_a_nan_spoils_its_point(page, out_dir):
+    with every_step(out_dir) as hook:
+        hook.set_mode(tevent.modes.TRAIN)
+        hook.begin_step()
+        for loss in (np.nan, 1.0):
+            hook.session.sink.record(Request("L", "loss"), np.array(loss))
+    connection = page["duckdb"].connect()
+    connection.register("net", tevent.create_trial(out_dir).events())
+    np.testing.assert_equal(connection.sql(page["CURVES"]).fetchall(), [(0, np.nan, None)])
+
+
+def test_a_layers_weight_is_joined_to_its_output(page):
+    expected = [
+        (step, layer, "Linear", weight, output)
+        for layer in ("0", "2")
+        for (step, weight), output in zip(
+            enumerate(largest(page["net"], f"Sequential_{layer}.weight")),
+            largest(page["net"], f"{layer}_output_0"),
+            strict=True,
+        )
+    ]
+    assert len(expected) == 12 and page["layers"] == sorted(expected)
+
+
+def largest(trial, name):
+    return trial.tensor(name).series("abs_max", tevent.modes.TRAIN)[1].tolist()
+
+
 def test_polars(page):
     norms = by_name(page["trial"], "l2")
     assert sorted(page["peaks"].rows()) == [(n, max(l2), np.argmax(l2)) for n, l2 in norms.items()]
@@ -51,7 +94,9 @@ def test_polars(page):
 
 def test_pandas(page):
     assert page["sizes"].index.tolist() == page["trial"].steps()
-    assert page["sizes"].to_dict("list") == by_name(page["trial"], "abs_mean")
+    expected = by_name(page["trial"], "abs_max")
+    expected["gradient/weight"][7:] = [np.nan] * 3
+    np.testing.assert_equal(page["sizes"].to_dict("list"), expected)
 
 
 def test_all_three_take_the_table_of_a_trial(page):
@@ -70,6 +115,8 @@ def test_all_three_read_every_column(page):
         page["pl"].read_parquet(events).sort(order).to_arrow(),
     ]
     frame = page["pd"].read_parquet(events, dtype_backend="pyarrow").sort_values(order)
+    assert set(expected.to_pydict()["train_step"]) == {None}
+    expected = expected.drop_columns(["train_step", "layer", "layer_type"])  # format 1 lacks them
     for found in [*(table.to_pylist() for table in tables), frame.to_dict("records")]:
         assert found == expected.to_pylist()
 

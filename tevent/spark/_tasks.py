@@ -23,8 +23,8 @@ Address = tuple[str, dict[str, Any]]
 """A `RunFolder.address`, which unlike the folder can be sent to the executors."""
 
 KEY_COLUMNS = (
-    *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step"),
-    *("name", "kind", "dtype", "shape", "shard"),
+    *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step", "train_step"),
+    *("name", "kind", "layer", "layer_type", "dtype", "shape", "shard"),
 )
 """The columns of the event row that each result repeats."""
 INPUT_COLUMNS = tuple(dict.fromkeys([*KEY_COLUMNS, *VALUE_COLUMNS]))
