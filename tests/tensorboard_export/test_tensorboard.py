@@ -16,7 +16,7 @@ import tevent
 from tests.cli.running import error_of, json_of, lines_of
 from tests.runs import eventually, every_step, record_steps
 from tests.s3.server import BUCKET, environment_for, options_for, s3_server
-from tevent._tensorboard import conversion, event_files
+from tevent._tensorboard import conversion, event_files, points
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 pytestmark = pytest.mark.slow
@@ -186,6 +186,38 @@ def test_a_live_run_appears_by_itself_and_off_the_training_thread(out_dir, tmp_p
     assert thread is not threading.current_thread()
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_a_loss_waits_for_its_last_micro_batch_unless_it_is_flushed(out_dir, tmp_path):
+    hook = every_step(out_dir, tensorboard_dir=tmp_path, flush_seconds=0.05)
+    hook.begin_step()
+    hook.save_scalar("loss", 1)
+    hook.save_scalar("n", 0)
+    eventually(lambda: (tmp_path / "GLOBAL").exists() and scalars(tmp_path / "GLOBAL"))
+    assert scalars(tmp_path / "GLOBAL") == counted(1)
+    hook.save_scalar("loss", 3)
+    hook.begin_step()
+    assert eventually(lambda: scalars(tmp_path / "GLOBAL").get("scalar/loss")) == [(0, 2)]
+    hook.save_scalar("loss", 4)
+    hook.flush()
+    assert scalars(tmp_path / "GLOBAL")["scalar/loss"] == [(0, 2), (1, 4)]
+    hook.save_scalar("loss", 6)
+    hook.close()
+    assert scalars(tmp_path / "GLOBAL")["scalar/loss"] == [(0, 2), (1, 4), (1, 5)]
+
+
+@pytest.mark.parametrize("reductions", [None, tevent.ReductionConfig()], ids=bool)
+def test_a_histogram_covers_all_the_micro_batches(out_dir, rng, reductions, monkeypatch):
+    monkeypatch.setattr(points, "_MOST_SCALARS_HELD", 2)
+    batches = rng.normal(size=(5, 2000)) + np.arange(5)[:, None]
+    with every_step(out_dir, export_tensorboard=True, reduction_config=reductions) as hook:
+        hook.begin_step()
+        for number, batch in enumerate(batches):
+            hook.save_tensor("x", batch, "outputs")
+            hook.save_scalar("loss", number)
+    (((_, histogram),),) = histograms(out_dir / "tensorboard/GLOBAL").values()
+    assert_describes(histogram, batches)
+    assert scalars(out_dir / "tensorboard/GLOBAL") == {"scalar/loss": [(0, 2)]}
 
 
 def test_a_restart_replaces_the_abandoned_steps(out_dir, tmp_path):

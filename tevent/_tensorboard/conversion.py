@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent._store.records import RUNNING
 from tevent._tensorboard import histograms
 from tevent._tensorboard.event_files import EventFiles
+from tevent._tensorboard.points import Point, Points, Row
 from tevent._tensorboard.tags import roles_in
 from tevent._warnings import warn_safely
 from tevent.config._modes import str_to_mode_keys
@@ -27,7 +29,7 @@ from tevent.trials._reductions import from_columns, is_imported
 
 _COLUMNS = (
     *(*VALUE_COLUMNS, *COUNTS, *STATISTICS),
-    *("seq", "time", "mode", "kind", "histogram", "extra"),
+    *("seq", "time", "mode", "train_step", "kind", "histogram", "extra"),
 )
 _BATCH_ROWS = 1024  # converted between two writes
 
@@ -44,7 +46,8 @@ class Tally:
 
 
 class Conversion:
-    """Exports one writer's rows. `statistics` are columns to chart as scalars for every tensor."""
+    """Exports one writer's rows. `statistics` are columns to chart as scalars for every tensor, and
+    `axis` is the column that gives the events their steps."""
 
     def __init__(
         self,
@@ -53,9 +56,11 @@ class Conversion:
         destination: str,
         statistics: Sequence[str] = (),
         tally: Tally | None = None,
+        axis: str = "step",
     ) -> None:
         self._reader, self._id, self._url = reader, writer_id, destination
         self._statistics, self._tally = statistics, tally or Tally()
+        self._axis, self._points = axis, Points(reader, axis, self._convert)
         self._documents: list[dict[str, Any]] = []
         self._role_of = roles_in([])
         self._files: dict[str, EventFiles] = {}
@@ -64,8 +69,11 @@ class Conversion:
         self._done = np.zeros(0, bool)
         """Which rows from `_first_seq` on are converted, so that a retry skips them."""
 
-    def catch_up(self, advance: Callable[[int], object] = int) -> None:
-        """Exports what is new in the reader's snapshot. After a failure, call it again."""
+    def catch_up(self, advance: Callable[[int], object] = int, with_open_step: bool = True) -> None:
+        """Exports what is new in the reader's snapshot. After a failure, call it again.
+
+        Without `with_open_step`, what may yet get further micro-batches waits for its step to end.
+        """
         reader, writer = self._reader, self._reader.roster.writers.get(self._id)
         self._flush()
         if writer is None:
@@ -74,10 +82,16 @@ class Conversion:
         if writer.head.status == reader.status == RUNNING:
             # The collections of later rows may not be stored yet.
             last_seq = min(last_seq, writer.head.last_seq)
-        if last_seq < self._first_seq:
-            return
+        if last_seq >= self._first_seq:
+            self._read_until(last_seq, advance)
+        self._points.finish(math.inf if with_open_step else writer.head.last_ended_step)
+        self._flush()
+
+    def _read_until(self, last_seq: int, advance: Callable[[int], object]) -> None:
+        reader = self._reader
         if (documents := reader.collections()) != self._documents:
             self._documents, self._role_of = documents, roles_in(documents)
+            self._points.collections_changed()
         self._done = np.pad(self._done, (0, last_seq + 1 - self._first_seq - len(self._done)))
         for piece in reader.scan(_COLUMNS, after={**reader.visible, self._id: self._first_seq - 1}):
             seqs = piece["seq"].to_numpy()
@@ -87,7 +101,8 @@ class Conversion:
             piece = piece.drop_columns("time").append_column("time", piece["time"].cast(pa.int64()))
             for batch in piece.take(order).to_batches(_BATCH_ROWS):
                 for row in batch.to_pylist():
-                    self._convert(row)
+                    if row["kind"] != CAPTURE and row["dtype"] != "string" and row["numel"]:
+                        self._points.add(row)
                     self._done[row["seq"] - self._first_seq] = True
                     advance(1)
                 self._flush()
@@ -106,18 +121,23 @@ class Conversion:
             start = self._reader.roster.writers[self._id].start
             # Several workers' values under one tag would read as one jagged curve.
             folder = str_to_mode_keys(mode).name + (f"/worker_{start.rank}" if start.rank else "")
-            self._files[mode] = EventFiles(destination, folder, start)
+            first = start.first_step
+            if self._axis == "train_step":  # the evaluation just before a restart is not replaced
+                first = start.mode_steps.get("train_step", 0) + (mode != "TRAIN")
+            self._files[mode] = EventFiles(destination, folder, start, first)
         return self._files[mode]
 
-    def _convert(self, row: dict[str, Any]) -> None:
-        if row["kind"] == CAPTURE or row["dtype"] == "string" or not row["numel"]:
-            return
-        values_of = self._imported_values if is_imported(row["dtype"]) else self._values
-        if values := list(values_of(row)):
-            event = Event(wall_time=row["time"] / 1e6, step=row["step"], summary={"value": values})
+    def _convert(self, point: Point) -> None:
+        row = point.pooled()
+        found = (
+            self._imported_values(row) if is_imported(row["dtype"]) else self._values(row, point)
+        )
+        if values := list(found):
+            seconds, step = row["time"] / 1e6, row[self._axis]
+            event = Event(wall_time=seconds, step=step, summary={"value": values})
             self._files_of(row["mode"]).add(event)
 
-    def _values(self, row: dict[str, Any]) -> Iterator[Summary.Value]:
+    def _values(self, row: Row, point: Point) -> Iterator[Summary.Value]:
         name, role = row["name"], self._role_of(row["name"])
         nonfinite = row["nan_count"] + row["posinf_count"] + row["neginf_count"]
         is_scalar = row["kind"] == "scalar" or (role.is_scalar and row["numel"] == 1)
@@ -125,7 +145,7 @@ class Conversion:
             yield self._scalar(name, _statistic(row, "mean", nonfinite))
             return
         has_histogram = row["dtype"] != "bool" and nonfinite < row["numel"]
-        if role.histogram_tag and has_histogram and (histogram := self._histogram(row)):
+        if role.histogram_tag and has_histogram and (histogram := self._histogram(row, point.rows)):
             self._tally.histograms += 1
             yield Summary.Value(tag=role.histogram_tag, histo=histogram)
         if nonfinite:  # a histogram cannot show these
@@ -133,7 +153,7 @@ class Conversion:
         for statistic in self._statistics:
             yield self._scalar(f"{statistic}/{name}", _statistic(row, statistic, nonfinite))
 
-    def _imported_values(self, row: dict[str, Any]) -> Iterator[Summary.Value]:
+    def _imported_values(self, row: Row) -> Iterator[Summary.Value]:
         self._tally.statistics_only.add(row["name"])
         for statistic, value in row["extra"]:
             if statistic in self._statistics:
@@ -143,12 +163,12 @@ class Conversion:
         self._tally.scalars += 1
         return Summary.Value(tag=tag, simple_value=value)
 
-    def _histogram(self, row: dict[str, Any]) -> HistogramProto | None:
-        name, content = row["name"], (row["digest"], row["dtype"])
-        if has_value(row):
+    def _histogram(self, row: Row, parts: list[Row]) -> HistogramProto | None:
+        name, content = row["name"], [(part["digest"], part["dtype"]) for part in parts]
+        if all(map(has_value, parts)):
             try:
                 if name not in self._latest or self._latest[name][0] != content:
-                    values = self._reader.value(row)
+                    values = map(self._reader.value, parts)
                     self._latest[name] = content, histograms.from_values(row, values)
                 return self._latest[name][1]
             except DamagedRunError as error:
@@ -156,13 +176,13 @@ class Conversion:
                     self._tally.damaged.add(name)
                     warn_safely(f"a histogram is left out: {error}")
                 return None
-        if row["histogram"] is not None:
-            return histograms.from_counts(row)
+        if all(part["histogram"] is not None for part in parts):
+            return histograms.from_counts(row, parts)
         self._tally.statistics_only.add(name)
         return None
 
 
-def _statistic(row: dict[str, Any], name: str, nonfinite: int) -> float:
+def _statistic(row: Row, name: str, nonfinite: int) -> float:
     """The stored columns cover only the finite values, so NaN and Inf are brought back in."""
     if nonfinite and name in STATISTICS:
         return float(from_columns(name, row, integers=False))

@@ -21,7 +21,9 @@ _WRITE_TRIES = 4
 class EventFiles:
     """Writes events over any earlier export of the writer. A failed `flush` can be repeated."""
 
-    def __init__(self, destination: RunFolder, folder: str, start: StartRecord) -> None:
+    def __init__(
+        self, destination: RunFolder, folder: str, start: StartRecord, first_step: int
+    ) -> None:
         self._destination, self._folder, self._start = destination, folder, start
         # TensorBoard reads files in the order of their names.
         order = f"{int(start.time):010d}.{start.attempt:06d}"
@@ -30,7 +32,7 @@ class EventFiles:
         self._begin_part()
         # This makes TensorBoard forget the steps that an earlier attempt abandoned.
         restart = SessionLog(status=SessionLog.START)
-        self.add(Event(wall_time=start.time, step=start.first_step, session_log=restart))
+        self.add(Event(wall_time=start.time, step=first_step, session_log=restart))
 
     def _begin_part(self) -> None:
         self._stored_bytes = 0

@@ -71,17 +71,18 @@ class Follower:
             try:
                 done, last = self._requests.get(timeout=self._pause)
             except queue.Empty:
-                done = threading.Event()
-            self._export()
+                done = None
+            self._export(with_open_step=done is not None)
             if self._failure and not (self._has_warned or last):
                 self._has_warned = True
                 warn_safely(f"cannot export to TensorBoard, and will keep trying: {self._failure}")
-            done.set()
+            if done:
+                done.set()
 
-    def _export(self) -> None:
+    def _export(self, with_open_step: bool = True) -> None:
         try:
             self._reader.refresh()
-            self._conversion.catch_up()
+            self._conversion.catch_up(with_open_step=with_open_step)
             self._failure = None
         except Exception as error:
             self._failure = self._reader.folder.describe(error)

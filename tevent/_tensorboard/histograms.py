@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,17 @@ def _histogram(
     )
 
 
-def from_values(row: Mapping[str, Any], values: NDArray[Any]) -> HistogramProto:
-    """A histogram with buckets of one width, from the least value to the greatest."""
+def from_values(row: Mapping[str, Any], arrays: Iterable[NDArray[Any]]) -> HistogramProto:
+    """A histogram of all the arrays, with buckets of one width from `min` to `max`."""
     low, high, shares = row["min"], row["max"], np.arange(1, BUCKETS) / BUCKETS
     # This form avoids high - low, which may overflow.
     inner = np.unique(low * (1 - shares) + high * shares)
     inner = inner[(low < inner) & (inner < high)]
     edges = np.array([-sys.float_info.max, *inner, sys.float_info.max])
-    flat, counts = values.reshape(-1), np.zeros(len(inner) + 1, np.int64)
-    for at in range(0, flat.size, _BLOCK_ELEMENTS):
-        counts += np.histogram(widen(flat[at : at + _BLOCK_ELEMENTS]), edges)[0]
+    counts = np.zeros(len(inner) + 1, np.int64)
+    for flat in (array.reshape(-1) for array in arrays):
+        for at in range(0, flat.size, _BLOCK_ELEMENTS):
+            counts += np.histogram(widen(flat[at : at + _BLOCK_ELEMENTS]), edges)[0]
     return _histogram(row, [*inner.tolist(), high], counts.tolist())
 
 
@@ -53,11 +55,14 @@ def _bounds(key: int) -> tuple[float, float]:
     return (nearer, 2 * nearer) if key > 0 else (-2 * nearer, -nearer)
 
 
-def from_counts(row: Mapping[str, Any]) -> HistogramProto:
+def from_counts(row: Mapping[str, Any], parts: Iterable[Mapping[str, Any]]) -> HistogramProto:
     """A histogram with a bucket for each power of two, and an empty one for each gap."""
+    totals: Counter[int] = Counter()
+    for part in parts:
+        totals.update(dict(part["histogram"]))
     right_edges: list[float] = []
     counts: list[int] = []
-    for key, count in sorted(row["histogram"]):
+    for key, count in sorted(totals.items()):
         left, right = _bounds(key)
         if right_edges and left > right_edges[-1]:
             right_edges.append(left)
