@@ -185,7 +185,7 @@ def test_a_narrow_ascii_terminal_keeps_the_names_and_trends(run):
     os.close(terminal), os.close(device)
     table = text.decode("ascii").splitlines()[7:]
     assert max(map(len, table)) <= 80
-    assert table[0].split() == ["name", "shape", "step", "mean", "std", "trend"]
+    assert table[0].split() == ["name", "shape", "train_step", "mean", "std", "trend"]
     assert "#" in table[-1] and "!" in table[-1]
 
 

@@ -30,9 +30,9 @@ def test_the_table_names_what_is_not_finite(run):
 def test_a_mode_counts_its_own_steps(run):
     table = lines_of("show", run, "scalar/loss", "--mode", "eval", "--steps", ":2")[2:]
     assert [line.split() for line in table] == [
-        ["step", "mode", "mode_step", "value"],
-        ["390", "EVAL", "0", "0.025"],
-        ["391", "EVAL", "1", "0.0225"],
+        ["train_step", "step", "mode", "mode_step", "value"],
+        ["390", "390", "EVAL", "0", "0.025"],
+        ["390", "391", "EVAL", "1", "0.0225"],
     ]
     assert json_of("show", run, "fc1.weight", "--mode", "eval", "--step", 0)["step"] == 390
 
@@ -73,7 +73,8 @@ def test_every_call_of_a_step_is_listed_and_the_last_is_its_value(out_dir):
         ["0", "2", "2"],
     ]
     document = json_of("show", out_dir, "x", "--step", 0)
-    assert (document["mean"], document["value"]) == (2, [1, 3])
+    assert np.isnan(tevent.create_trial(out_dir).tensor("x").reduction_value(0, "mean"))
+    assert (document["mean"], document["value"]) == ("NaN", [1, 3])
 
 
 @pytest.mark.parametrize("elements", [5, 100])

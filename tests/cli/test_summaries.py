@@ -20,7 +20,7 @@ def test_a_trial_lists_its_facts_and_the_non_finite_tensors_first(run):
     rows = rows_of(parsed(tevent.create_trial(run)))
     assert ["status", "finished"] in rows
     assert [row[0] for row in rows[-5:-3]] == ["fc2.weight", "scalar/loss"]
-    assert rows[-3][:5] == ["fc1.weight", "64x32", "float32", "390", "633.5"]
+    assert rows[-3][:6] == ["fc1.weight", "64x32", "float32", "390", "390", "633.5"]
 
 
 def test_a_tensor_has_a_chart_with_its_spike_and_its_nan(run):
@@ -28,7 +28,7 @@ def test_a_tensor_has_a_chart_with_its_spike_and_its_nan(run):
     rows = rows_of(page)
     assert ["non-finite", "first at step 333"] in rows
     assert ["value", "between 0.0025 and 5"] in rows
-    assert rows[-1] == ["399", "EVAL", "9", "0.0025"]
+    assert rows[-1] == ["390", "399", "EVAL", "9", "0.0025"]
     points = np.array(
         [p.split(",") for p in page.find("svg/polyline").get("points").split()], float
     )

@@ -17,8 +17,8 @@ from tevent.trials.trial import run_of
 
 def test_a_finished_run_gives_its_last_lines(run):
     assert lines_of("tail", run, "-n", 2) == [
-        "step 398  EVAL 8  scalar/loss=0.005",
-        "step 399  EVAL 9  scalar/loss=0.0025",
+        "train step 390 (global step 398)  EVAL 8  scalar/loss=0.005",
+        "train step 390 (global step 399)  EVAL 9  scalar/loss=0.0025",
         "the run has finished",
     ]
     assert lines_of("tail", run)[0].endswith("scalar/loss=0.025  NON-FINITE: fc2.weight")

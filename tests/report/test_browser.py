@@ -11,6 +11,7 @@ from selenium.webdriver import ActionChains, Keys
 import tevent
 from benchmarks import browser
 from tests.analysis.runs import write
+from tests.cli.training import LOSS, train
 from tests.runs import eventually
 from tevent._core.recorder import Request
 from tevent._store.firings import Firing
@@ -149,6 +150,33 @@ class TestTwoRuns:
         page.pointer_at("#loss").double_click().perform()
         eventually(lambda: not page.find("#reset").is_displayed())
         assert set(map(tuple, page.run(ranges))) == {(-0.5, 39.5)}
+
+
+class TestTrainingWithValidation:
+    @staticmethod
+    def record(folder):
+        config = {"rate": 0.1, **{text: text for text in HOSTILE}, **{f"k{n}": n for n in range(9)}}
+        return tevent.create_trial(train(folder / "run", config=config))
+
+    def test_validation_lies_over_training(self, page):
+        lines = {trace["name"]: trace for trace in page.traces("#loss") if "name" in trace}
+        assert (lines["TRAIN"]["x"], lines["TRAIN"]["y"]) == ([0, 1, 2, 3], [2, 5, None, 1.5])
+        assert (lines["EVAL"]["x"], lines["EVAL"]["y"]) == ([2, 4], [30, 6])
+        assert page.texts("#loss .hint") == [f"{LOSS}, by train step"]
+        marked = "return document.querySelector('#loss .plot').layout.shapes.map(s => s.x0)"
+        assert set(page.run(marked)) == {2}
+        assert "Train step 2 (global step 5): " in page.texts("#findings")[0]
+
+    def test_the_config_is_text(self, page):
+        assert page.texts(".setting")[:6] == ["rate=0.1", *(f"{t}={t}" for t in HOSTILE)]
+        assert "3 more settings" in page.texts("summary")
+        assert page.run("return [window.broken, document.scripts.length]") == [None, 3]
+
+    def test_layers_are_found_by_class(self, page):
+        page.find("#layer-filter").send_keys("relu")
+        eventually(lambda: page.texts("#heat-output .ytick") == ["1_output_0"])
+        page.find("#search").send_keys("relu output")
+        eventually(lambda: page.texts("#tensor-facts") == ["output of layer 1 (ReLU)"])
 
 
 class TestHostileNames:

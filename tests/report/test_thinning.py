@@ -23,7 +23,7 @@ def embedded(path):
     return json.loads(re.search(r'id="runs">(.*?)</script>', path.read_text("utf-8"))[1])
 
 
-def cells_of(run, name):
+def cells_of(run, name, mode=None):
     def decoded(text, dtype):
         return np.frombuffer(base64.b64decode(text), dtype)
 
@@ -32,7 +32,7 @@ def cells_of(run, name):
         for key, text in run["numbers"].items()
     }
     cells.update(step=decoded(run["steps"], "<f8"), marks=decoded(run["marks"], "u1"))
-    (series,) = (series for series in run["series"] if series["name"] == name)
+    (series,) = (s for s in run["series"] if s["name"] == name and mode in (None, s["mode"]))
     return {key: values[series["from"] : series["to"]] for key, values in cells.items()}
 
 

@@ -18,13 +18,15 @@ from tevent._default_names import default_board, default_file, stamp_of
 from tevent._extras import require
 from tevent._store.files.folder import RunFolder
 from tevent._store.read.path_hints import enclosing_run
+from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent._tensorboard import destination
-from tevent.cli._choosing import chosen_step
+from tevent.cli._choosing import chosen_step, chosen_train_step
 from tevent.cli._output import CannotRun, print_notice, progress
 from tevent.config._modes import ModeKeys
 from tevent.exceptions import ShardsMissing, StepNotYetAvailable, TensorUnavailableForStep
 from tevent.trials._descriptions import counted, size, some
 from tevent.trials._run import Subset
+from tevent.trials._series import pools_across_steps
 from tevent.trials.trial import Trial, run_of
 
 Result = tuple[dict[str, Any], list[str]]
@@ -32,10 +34,11 @@ Result = tuple[dict[str, Any], list[str]]
 
 _HOW_TO_KEEP = "ReductionConfig(save_raw_tensor=True) keeps them beside the statistics"
 _LONGEST_NAME_BYTES = 0xFFFF
-# Characters that could lead out of a folder when the file is unzipped, and the dot of a final
-# ".npy", which numpy.load would strip from the key.
+_LABELS = ("name", "kind", "layer", "layer_type", "train_step", "step", "mode_step")
+# Characters that could lead out of a folder when the file is unzipped, the dot of a final ".npy",
+# which numpy.load would strip from the key, and the # that marks an earlier batch.
 _UNSAFE = re.compile(
-    r"[%\\]|^/|(?<=/)/|/\Z|(?:^|(?<=/))\.(?=\.?(?:/|\Z))|(?<=^[A-Za-z]):|\.(?=npy\Z)"
+    r"[%\\]|^/|(?<=/)/|/\Z|(?:^|(?<=/))\.(?=\.?(?:/|\Z))|(?<=^[A-Za-z]):|\.(?=npy\Z)|#(?=\d+\Z)"
 )
 
 
@@ -48,20 +51,26 @@ def _file_stem(trial: Trial) -> str:
     return re.sub(r"[^\w.-]", "_", trial.name).lstrip(".-")[:50] or "run"
 
 
-def step_to_export(trial: Trial, subset: Subset, wanted: int | None) -> int:
-    """`wanted`, or else the last step with values, preferably of more than losses and scalars."""
-    if wanted is not None:
-        saved = trial.steps(subset.mode, show_incomplete_steps=True)
-        return chosen_step(wanted, saved, "the run", subset.mode)
-    column, last, last_tensor = subset.step_column, -1, -1
-    for rows in subset.scan(run_of(trial), [column, "kind", "data", "blob"]):
+def steps_to_export(
+    trial: Trial, subset: Subset, step: int | None, train_step: int | None
+) -> list[int]:
+    """The global steps that an option chooses, or else the last step with values, preferably of
+    more than losses and scalars."""
+    run = run_of(trial)
+    if train_step is not None:
+        return chosen_train_step(run, subset, train_step, "the run")
+    if step is not None:
+        own, saved = (steps.tolist() for steps in run.steps.of_mode(subset.mode))
+        return [saved[own.index(chosen_step(step, own, "the run", subset.mode))]]
+    last, last_tensor = -1, -1
+    for rows in subset.scan(run, ["step", "kind", "data", "blob"]):
         inline, blob = (c.is_valid().to_numpy() for c in rows.arrow("data", "blob").columns)
         kept = rows.take(inline | blob)
-        last = int(kept[column].max(initial=last))
-        last_tensor = int(kept[column][~kept.of_kind("scalar", "loss")].max(initial=last_tensor))
+        last = int(kept["step"].max(initial=last))
+        last_tensor = int(kept["step"][~kept.of_kind("scalar", "loss")].max(initial=last_tensor))
     if last < 0:
         raise CannotRun(f"there are no values to export; {_HOW_TO_KEEP}")
-    return last_tensor if last_tensor >= 0 else last
+    return [last_tensor if last_tensor >= 0 else last]
 
 
 @contextlib.contextmanager
@@ -94,10 +103,13 @@ def _new_archive(path: str, comment: bytes) -> Iterator[zipfile.ZipFile]:
         os.replace(f"{staging}/archive", path)
 
 
-def _add_array(archive: zipfile.ZipFile, name: str, value: NDArray[Any]) -> dict[str, Any]:
+def _add_array(
+    archive: zipfile.ZipFile, name: str, value: NDArray[Any], batch: int | None = None
+) -> dict[str, Any]:
     """Stores an array so that plain NumPy loads it. Returns what `--json` says of it."""
     key = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
     key = "".join(c if c.isprintable() else urllib.parse.quote(c) for c in key)
+    key += "" if batch is None else f"#{batch}"
     member, stored = zipfile.ZipInfo(f"{key}.npy"), in_numpy_dtype(value)
     if len(member.filename.encode()) > _LONGEST_NAME_BYTES:
         raise CannotRun(f"the name {name[:40]!r}... is too long for a .npz file; use --regex")
@@ -109,18 +121,50 @@ def _add_array(archive: zipfile.ZipFile, name: str, value: NDArray[Any]) -> dict
     return {"name": name, "key": key, "shape": value.shape, "dtype": dtype, "widened": widened}
 
 
-def export_step(trial: Trial, subset: Subset, step: int, out: str | None) -> Result:
-    """Writes the values of one step as a .npz file, holding one tensor in memory at a time."""
-    mode = subset.mode
+def _add_tensor(
+    archive: zipfile.ZipFile, trial: Trial, subset: Subset, rows: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Stores one name's last value, and those of the earlier batches that its statistics cover.
+
+    `rows` has one row of that name for each step, in order.
+    """
+    last, mode, worker = rows[-1], subset.mode, subset.worker
+    name, tensor = last["name"], trial.tensor(last["name"])
+    chosen = rows if pools_across_steps(name, last["kind"]) else [last]
+    steps = [row[subset.step_column] for row in chosen]
+    *earlier, _ = (
+        (parts, step)
+        for step in steps
+        for parts in reversed(tensor._batches(step, mode, worker, VALUE_COLUMNS))
+    )
+    written = _add_array(archive, name, tensor.value(steps[-1], mode, worker))
+    keys = [
+        _add_array(archive, name, tensor._assembled(parts, step, mode), batch)["key"]
+        for batch, (parts, step) in enumerate(earlier)
+        if all(map(has_value, parts))
+    ]
+    labels = {column: last[column] for column in ("train_step", "layer", "layer_type")}
+    return {**written, **labels, "earlier_batches": keys}
+
+
+def export_step(trial: Trial, subset: Subset, steps: list[int], out: str | None) -> Result:
+    """Writes the values of one step, or of the global steps that make one train step, as a .npz
+    file. It holds one tensor in memory at a time."""
+    run, mode = run_of(trial), subset.mode
+    step = steps[-1] if mode is ModeKeys.GLOBAL else run.steps.mode_and_step(steps[-1])[1]
     prefix = "" if mode is ModeKeys.GLOBAL else f"{mode.name.lower()}-"
     stem, stamp = f"{_file_stem(trial)}-{prefix}step-{step}", stamp_of([trial])
-    at = trial.global_step(mode, step)
-    assert at is not None
-    run_of(trial).reader.steps = at, at  # otherwise each tensor would index its whole history
-    pieces = subset.scan(run_of(trial), ["name"])
-    names = sorted({name for piece in pieces for name in piece.distinct("name")})
-    if not names:
-        raise CannotRun(f"none of those tensors was saved at step {step}")
+    where, train_step = run.step_words(steps[-1]), run.steps.train_step(steps[-1])
+    if len(steps) > 1:
+        where = f"train step {train_step} (global steps {steps[0]} to {steps[-1]})"
+    run.reader.steps = steps[0], steps[-1]  # otherwise each tensor would index its whole history
+    rows = subset.read(run, _LABELS)
+    rows = rows.take(np.isin(rows["step"], steps))
+    by_name: dict[str, list[dict[str, Any]]] = {}
+    for row in rows.sorted(rows["step"]).last_of_each("step", "name").arrow().to_pylist():
+        by_name.setdefault(row["name"], []).append(row)
+    if not (names := sorted(by_name)):
+        raise CannotRun(f"none of those tensors was saved at {where}")
 
     written, without_values, partial = [], [], []
     with (
@@ -130,23 +174,24 @@ def export_step(trial: Trial, subset: Subset, step: int, out: str | None) -> Res
     ):
         for name in names:
             try:
-                value = trial.tensor(name).value(step, mode, subset.worker)
-                written.append(_add_array(archive, name, value))
+                written.append(_add_tensor(archive, trial, subset, by_name[name]))
             except (ShardsMissing, StepNotYetAvailable):
                 partial.append(name)
             except TensorUnavailableForStep:
                 without_values.append(name)
             advance()
         if partial and not written:
-            raise CannotRun(f"step {step} lacks shards of {some(partial)}; --worker exports one")
+            raise CannotRun(f"{where} lacks shards of {some(partial)}; --worker exports one")
         if not written:
-            raise CannotRun(f"step {step} has no values of {some(names)}; {_HOW_TO_KEEP}")
+            raise CannotRun(f"{where} has no values of {some(names)}; {_HOW_TO_KEEP}")
     if step not in trial.steps(mode):
-        print_notice(f"Warning: step {step} has not ended, so it may lack tensors")
+        print_notice(f"Warning: {where} has not ended, so it may lack tensors")
 
-    amount = f"{counted(len(written), 'tensor')} of step {step}"
+    amount = f"{counted(len(written), 'tensor')} of {where}"
     widened = [f"{t['name']} ({t['dtype']})" for t in written if t["widened"]]
+    batched = [t["name"] for t in written if t["earlier_batches"]]
     notes = {
+        "with earlier batches, as NAME#0, NAME#1 and so on": batched,
         "widened to float32, exactly": widened,
         "renamed": [f"{t['name']} to {t['key']}" for t in written if t["key"] != t["name"]],
         "left out, since no values were kept": without_values,
@@ -154,16 +199,19 @@ def export_step(trial: Trial, subset: Subset, step: int, out: str | None) -> Res
     }
     lines = [f"wrote {amount} to {path} ({size(os.path.getsize(path))})"]
     lines += [f"{note}: {some(items)}" for note, items in notes.items() if items]
+    place = {"path": path, "train_step": train_step, "step": step}
     left_out = {"without_values": without_values, "missing_shards": partial}
-    return {"path": path, "step": step, "tensors": written, **left_out}, lines
+    return {**place, "tensors": written, **left_out}, lines
 
 
-def export_board(trial: Trial, statistics: Sequence[str], out: str | None) -> Result:
+def export_board(trial: Trial, statistics: Sequence[str], axis: str, out: str | None) -> Result:
     """Converts a whole run, into `out` or else a folder named after the run."""
     require("tensorboard", extra="tensorboard")
     from tevent._tensorboard.conversion import Conversion, Tally
 
     reader, tally = run_of(trial).reader, Tally()
+    if axis == "train_step" and not run_of(trial).steps.has_train_steps:
+        raise CannotRun(f"{trial.path} has steps without a train step; leave out --axis")
     if trial.status == "running":
         print_notice("Warning: the run is still being written; this converts what it holds so far")
     unnamed = default_board(f"{_file_stem(trial)}-tensorboard", trial)
@@ -172,7 +220,7 @@ def export_board(trial: Trial, statistics: Sequence[str], out: str | None) -> Re
         assert folder is not None
         with progress("Converting", sum(seq + 1 for seq in reader.visible.values())) as advance:
             for writer in reader.roster.writers:
-                Conversion(reader, writer, folder, statistics, tally).catch_up(advance)
+                Conversion(reader, writer, folder, statistics, tally, axis).catch_up(advance)
 
     shown, skipped = RunFolder(out).url, sorted(tally.statistics_only)
     amount = f"{counted(tally.scalars, 'scalar')} and {counted(tally.histograms, 'histogram')}"

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from tevent.cli._output import printable
 
 _GAP = "  "
-_TEXT_COLUMNS = {"name", "worker", "mode", "dtype", "shape", "trend", "non-finite"}
+_TEXT_COLUMNS = {"name", "layer_type", "worker", "mode", "dtype", "shape", "trend", "non-finite"}
 _WIDEST_PADDING = 80  # one very long name must not push every line apart
 
 
@@ -37,5 +37,5 @@ def table_lines(
 
 def fact_lines(facts: Mapping[str, str]) -> Iterator[str]:
     """Yields a line for each label and its text."""
-    width = max(map(len, facts))
+    width = max(map(len, facts), default=0)
     return (f"{label:{width}}{_GAP}{text}" for label, text in facts.items())

@@ -11,6 +11,9 @@ from tevent.config import _naming
 from tevent.trials._fold import NEVER, Fold
 from tevent.trials._rows import MODES, Rows, Source, rank_order
 from tevent.trials._run import Run
+from tevent.trials._shards import MERGED_COLUMNS
+
+_KEYS = ("name", "kind", "mode", "step")
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Series:
     loss: bool
     curve: bool
     rows: int
+    layer: str | None
+    layer_type: str | None
 
 
 def _is_curve(name: str, kind: str) -> bool:
@@ -33,12 +38,16 @@ def _is_curve(name: str, kind: str) -> bool:
 
 
 class Catalog:
-    """The series to draw, in order of execution: the losses, and those whose names are chosen."""
+    """The series to draw, in order of execution: the losses, and those whose names are chosen.
 
-    def __init__(self, run: Run, is_chosen: Callable[[str], bool]) -> None:
+    `axis` is the column, `train_step` or `step`, that places a row on the charts.
+    """
+
+    def __init__(self, run: Run, is_chosen: Callable[[str], bool], axis: str) -> None:
+        self._axis, self._layers = axis, run.layers()
         self._run, self._is_chosen, self._source = run, is_chosen, Source(run.reader)
         self.steps = {True: np.empty(0, np.int64), False: np.empty(0, np.int64)}
-        """The steps that hold a curve (True), and those that hold another tensor."""
+        """The places on the axis that hold a curve (True), and those that hold another tensor."""
         sizes, first_steps = Fold(np.add, 0), Fold(np.minimum, NEVER)
         first_rows: dict[int, tuple[object, ...]] = {}
         for rows in self.scan(["worker", "seq"]):
@@ -49,7 +58,7 @@ class Catalog:
                 place = step, rank_order(early.text("worker", at)), seq
                 first_rows[number] = min(place, first_rows.get(number, place))
             for curve, steps in self.steps.items():
-                self.steps[curve] = np.union1d(steps, rows["step"][rows.where(_is_curve) == curve])
+                self.steps[curve] = np.union1d(steps, rows["place"][rows.where(_is_curve) == curve])
         ordered = sorted(first_rows, key=first_rows.__getitem__)
         self.series = [self._series(number, int(sizes.results[number])) for number in ordered]
 
@@ -59,11 +68,30 @@ class Catalog:
         is_loss = _naming.is_loss(name, kind)
         if kind == "custom":
             kind = "loss" if is_loss else "gradient" if _naming.names_a_gradient(name) else kind
-        return Series(number, name, MODES[mode].name, kind, is_loss, _is_curve(name, kind), rows)
+        is_curve, layer = _is_curve(name, kind), self._layers.get(name, (None, None))
+        return Series(number, name, MODES[mode].name, kind, is_loss, is_curve, rows, *layer)
 
     def scan(self, columns: Sequence[str]) -> Iterator[Rows]:
-        """The rows to draw, in pieces. Their column "series" holds `Series.number`."""
-        for rows in self._run.scan(["name", "kind", "mode", "step", *columns], source=self._source):
+        """The rows to draw, in pieces. Their column "series" holds `Series.number`, and "place"
+        their number on the axis."""
+        for rows in self._run.scan([*_KEYS, self._axis, *columns], source=self._source):
             chosen = rows.map("name", self._is_chosen) | rows.where(_naming.is_loss)
-            rows = rows.take(chosen).without_captures()
-            yield rows.replacing({"series": rows["name"] * len(MODES) + rows["mode"]})
+            yield self._placed(rows.take(chosen))
+
+    def points(self, columns: Sequence[str]) -> Iterator[Rows]:
+        """As `scan`, but each worker's loss is pooled over the batches of one place and mode, as in
+        `Tensor.series`."""
+        losses = {series.name for series in self.series if series.loss}
+        for rows in self.scan(columns):
+            yield rows.take(~rows.map("name", losses.__contains__))
+        if losses:
+            needed = [*_KEYS, self._axis, "worker", *MERGED_COLUMNS]
+            rows = self._source.rows_of(self._run.read(needed, sorted(losses)).arrow())
+            rows = self._placed(rows.take(rows["counted"]))
+            rows = rows.merged("series", "worker", "place")
+            yield rows.replacing({"mean": np.where(rows.nonfinite() > 0, np.nan, rows["mean"])})
+
+    def _placed(self, rows: Rows) -> Rows:
+        rows = rows.without_captures()
+        series = rows["name"] * len(MODES) + rows["mode"]
+        return rows.replacing({"series": series, "place": rows[self._axis]})

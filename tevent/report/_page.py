@@ -14,6 +14,7 @@ from typing import Any
 
 from tevent._default_names import default_file, stamp_of
 from tevent._extras import require
+from tevent._modes import step_words
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._validators import flattened
 from tevent.exceptions import SMDebugValueError
@@ -22,11 +23,13 @@ from tevent.report._thinning import Cells, spans_within
 from tevent.rules._judgement import Judgement
 from tevent.rules._run_check import explain
 from tevent.trials import Trial
-from tevent.trials._run import Patterns, chooser
+from tevent.trials._descriptions import setting
+from tevent.trials._run import Firing, Patterns, Run, chooser
 from tevent.trials.trial import run_of
 
 PAGE_BYTES = 14_500_000
 _RULES, _FIRINGS_OF_A_RULE, _MESSAGE_CHARACTERS = 50, 20, 500
+_SETTINGS = 500
 _SCRIPTS = ("data.js", "charts.js", "heatmap.js", "findings.js", "page.js")
 
 
@@ -35,6 +38,7 @@ def write_report(
     path: str | os.PathLike[str] | None = None,
     *,
     regex: Patterns = None,
+    axis: str | None = None,
 ) -> Path:
     """Writes one HTML file that works offline: findings, losses, heat maps and every tensor.
 
@@ -43,12 +47,15 @@ def write_report(
         path: The local file to write or replace. None writes report.html, or report-2.html and so
             on if that is another run's.
         regex: Patterns of the names that are drawn beside the losses. Findings cover all names.
+        axis: What the charts count: `"train_step"`, or `"step"` for global steps. None takes train
+            steps, unless a run lacks them or has only one.
 
     Returns:
         The file's path.
 
     Raises:
-        SMDebugValueError: If `path` is a folder or a URL, or no name matches `regex`.
+        SMDebugValueError: If `path` is a folder or a URL, no name matches `regex`, or a run lacks
+            the `axis`.
         ModuleNotFoundError: If the `report` extra is not installed.
 
     Example:
@@ -64,16 +71,16 @@ def write_report(
         raise SMDebugValueError("a report needs at least one run")
     if path is None:
         with default_file("report", ".html", stamp_of(trials)) as name:
-            return write_report(trials, name, regex=regex)
-    target = _checked_target(path)
+            return write_report(trials, name, regex=regex, axis=axis)
+    axis, target = _checked_axis(axis, stored), _checked_target(path)
 
-    catalogs = [Catalog(run, is_chosen) for run in stored]
+    catalogs = [Catalog(run, is_chosen, axis) for run in stored]
     names = (series.name for catalog in catalogs for series in catalog.series)
     if regex is not None and not any(map(is_chosen, names)):
         raise SMDebugValueError(f"no tensor matches {regex!r}")
     with no_refresh(trials):
         findings = list(map(explain, trials))
-    runs = [_described(found, findings) for found in findings]
+    runs = [_described(*each, findings, axis) for each in zip(stored, findings, strict=True)]
 
     scripts = [get_plotlyjs(), "\n".join(map(_asset, _SCRIPTS))]
     spans = spans_within(catalogs, budget=PAGE_BYTES - len(_page(scripts, runs)))
@@ -81,6 +88,18 @@ def write_report(
         run.update(Cells(catalog, spans, set(run["masks"])).document())
     target.write_bytes(_page(scripts, runs))
     return target
+
+
+def _checked_axis(axis: str | None, runs: list[Run]) -> str:
+    if axis not in (None, "train_step", "step"):
+        raise SMDebugValueError(f"axis must be 'train_step' or 'step', not {axis!r}")
+    lacking = [run.url for run in runs if not run.steps.has_train_steps]
+    if axis == "train_step" and lacking:
+        raise SMDebugValueError(f"{lacking[0]} has steps without a train step, so use axis 'step'")
+    # All the steps of a job that only predicts would fall on one point.
+    numbers = (run.steps.train_steps(run.saved_steps()) for run in runs)
+    is_one_point = any(len(each) > 1 and each.min() == each.max() for each in numbers)
+    return axis or ("step" if lacking or is_one_point else "train_step")
 
 
 def _checked_target(path: str | os.PathLike[str]) -> Path:
@@ -94,21 +113,43 @@ def _checked_target(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
+def _described(run: Run, found: Judgement, everyone: list[Judgement], axis: str) -> dict[str, Any]:
+    def place(step: int | None, train_step: int | None) -> int | None:
+        return step if axis == "step" else train_step
+
+    def firing(f: Firing) -> dict[str, Any]:
+        where = {"place": place(f.step, f.train_step), "when": step_words(f.step, f.train_step)}
+        return {**where, "tensor": f.tensor, "message": f.message[:_MESSAGE_CHARACTERS]}
+
     facts, first = found.facts, found.examination.first
     namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
     rules = found.by_rule()
-    is_open = found.gaps() or found.examination.uncounted_rows or found.examination.unsettled
+    config = list(run.config().items())
+    is_open = (
+        found.gaps()
+        or run.gaps()
+        or found.examination.uncounted_rows
+        or found.examination.unsettled
+    )
     return {
         "name": facts["name" if len(namesakes) == 1 else "path"],
         "status": facts["status"],
         "summary": found.headline(),
         "verdict": found.verdict,
+        "hasGaps": bool(found.not_recorded),
         "limits": found.limits(),
-        "seams": facts["seams"],
-        "firstStep": facts["first_step"],
-        "lastStep": facts["last_step"],
-        "nonfinite": first and {"headline": first.headline, **vars(first)},
+        "config": [[setting(key), setting(value, 200)] for key, value in config[:_SETTINGS]],
+        "unlistedSettings": len(config[_SETTINGS:]),
+        "axis": axis,
+        "seams": list(map(place, facts["seams"], facts["seam_train_steps"])),
+        "firstStep": place(facts["first_step"], facts["first_train_step"]),
+        "lastStep": place(facts["last_step"], facts["last_train_step"]),
+        "nonfinite": first
+        and {
+            "headline": first.headline,
+            "place": place(first.step, first.train_step),
+            **vars(first),
+        },
         "nothingToBlame": found.nothing_to_blame(),
         "remarks": [*found.remarks(), *map(str, found.examination.captures)],
         "tone": "bad" if found.examination.unrecorded else "" if is_open else "good",
@@ -118,11 +159,8 @@ def _described(found: Judgement, everyone: list[Judgement]) -> dict[str, Any]:
             {
                 "rule": firings[0].rule,
                 "count": len(firings),
-                "lastStep": firings[-1].step,
-                "firings": [
-                    {"step": f.step, "tensor": f.tensor, "message": f.message[:_MESSAGE_CHARACTERS]}
-                    for f in firings[:_FIRINGS_OF_A_RULE]
-                ],
+                "until": firing(firings[-1])["when"],
+                "firings": list(map(firing, firings[:_FIRINGS_OF_A_RULE])),
             }
             for firings in rules[:_RULES]
         ],

@@ -1,5 +1,5 @@
-"""Folds a run's rows into cells, each one series over a span of steps. A cell keeps extremes and
-never averages, so no spike, dip or NaN is lost."""
+"""Folds a run's rows into cells, each one series over a span of steps. A cell keeps the extremes of
+its points and never averages them, so no spike, dip or NaN is lost."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tevent.trials._reductions import Floats
 from tevent.trials._rows import NONFINITE_COUNTS, Integers, Rows
 
 CELL_BYTES = (8 + 6 * 4 + 2) * 4 / 3  # in base64
-_SERIES_BYTES = 90  # of JSON, besides its name
+_SERIES_BYTES = 110  # of JSON, besides its name and layer
 _MOST_SPANS, _MOST_CURVE_SPANS, _CURVE_DETAIL = 1000, 2000, 10
 _MOST_CELLS_IN_MEMORY = 1 << 20
 
@@ -25,7 +25,9 @@ _MOST_CELLS_IN_MEMORY = 1 << 20
 def spans_within(catalogs: Sequence[Catalog], budget: float) -> int:
     """The most spans of steps for which all the runs' cells fit in `budget` bytes; at least 1."""
     series = [(s, catalog) for catalog in catalogs for s in catalog.series]
-    budget -= sum(_SERIES_BYTES + 2 * len(ascii(s.name)) for s, _ in series)
+    budget -= sum(
+        _SERIES_BYTES + 2 * len(ascii([s.name, s.layer, s.layer_type])) for s, _ in series
+    )
     lengths = [(min(s.rows, len(catalog.steps[s.curve])), s.curve) for s, catalog in series]
     # A span's first and last step take no more room than a cell.
     lengths += [(len(steps), curve) for c in catalogs for curve, steps in c.steps.items()]
@@ -75,11 +77,11 @@ class Cells:
         self._marks = np.zeros(size, np.uint8)
         self._peak, self._peak_step = np.full(size, -1.0), np.full(size, NEVER)
         columns = ["numel", "zero_count", "mean", "std", "min", "max", *NONFINITE_COUNTS]
-        for rows in catalog.scan(columns):
+        for rows in catalog.points(columns):
             self._add(rows)
 
     def _add(self, rows: Rows) -> None:
-        steps, series = rows["step"], rows["series"]
+        steps, series = rows["place"], rows["series"]
         span = np.where(self._curves[series], *(self._spans[c].index(steps) for c in (True, False)))
         cells = self._starts[series] + span
 
@@ -109,6 +111,7 @@ class Cells:
         offsets = np.append(0, np.cumsum(filled))[self._starts].tolist()
         listed = [
             {"name": s.name, "mode": s.mode, "kind": s.kind, "loss": s.loss, "curve": s.curve}
+            | {"layer": s.layer, "layerType": s.layer_type}
             | {"from": offsets[s.number], "to": offsets[s.number + 1]}
             for s in self._series
             if offsets[s.number] < offsets[s.number + 1]

@@ -27,14 +27,15 @@ function showTooltip(lines, pointer) {
 }
 
 function findingLines(shownRuns) {
-  const line = (step, colour) => ({
-    type: "line", x0: step, x1: step, y0: 0, y1: 1, yref: "paper", line: { color: themed(colour), width: 1, dash: "dot" },
+  // A finding at a step that was not saved may have no place.
+  const line = (place, colour, shift = 0) => place !== null && ({
+    type: "line", x0: place + shift, x1: place + shift, y0: 0, y1: 1, yref: "paper", line: { color: themed(colour), width: 1, dash: "dot" },
   });
   return shownRuns.flatMap((run) => [
-    ...run.seams.map((step) => line(step - 0.5, "faint")),
-    ...run.rules.map((rule) => line(rule.firings[0].step, "warn")),
-    ...(run.nonfinite ? [line(run.nonfinite.step, "bad")] : []),
-  ]);
+    ...run.seams.map((step) => line(step, "faint", -0.5)),
+    ...run.rules.map((rule) => line(rule.firings[0].place, "warn")),
+    ...(run.nonfinite ? [line(run.nonfinite.place, "bad")] : []),
+  ]).filter(Boolean);
 }
 
 // `describe` gives the tooltip's lines for a point.
@@ -73,7 +74,7 @@ function cellsInView(series) {
 
 function describeSteps(spans, step) {
   const span = floorIndex(spans.first, step), first = spans.first[span], last = spans.last[span];
-  return `step ${whole(step)}${first === last ? "" : ` (the extremes of steps ${whole(first)} to ${whole(last)})`}`;
+  return `${AXIS} ${whole(step)}${first === last ? "" : ` (the extremes of steps ${whole(first)} to ${whole(last)})`}`;
 }
 
 function seriesLabel(series, all) {
@@ -132,7 +133,7 @@ function lineChart(parent, all, statistic, height) {
     lineChart(parent, all, statistic, height);
   };
   parent.append(element("div", { className: "bar" },
-    element("span", { className: "hint" }, statistic.title),
+    element("span", { className: "hint" }, `${statistic.title}, by ${AXIS}`),
     element("label", {}, element("input", { type: "checkbox", checked: logarithmic, onchange }), " log scale")));
   const describe = ({ data, customdata: at }) => {
     const series = all[data.meta], low = series[statistic.low][at], high = series[statistic.high][at];

@@ -35,6 +35,15 @@ const runs = JSON.parse(byId("runs").textContent).map((run, index) => {
   return decoded;
 });
 
+// What a series' `step` counts, and the charts' axis shows.
+const AXIS = runs[0].axis === "train_step" ? "train step" : "global step";
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+
+function layerOf({ layer, layerType }) {
+  if (!layerType || layer === null) return layerType ?? "";
+  return `${layer ? `layer ${layer}` : "the model"} (${layerType})`;
+}
+
 function grouped(allSeries) {
   const groups = new Map();
   for (const series of allSeries) {
@@ -77,7 +86,8 @@ function rounded(number) {
   return size && (size < 1e-3 || size >= 1e5) ? short.toExponential() : String(short);
 }
 
+// A test of a series, by its name and its layer's class.
 function matcher(query) {
   const words = query.toLowerCase().split(/\s+/);
-  return (name) => words.every((word) => name.toLowerCase().includes(word));
+  return ({ name, layerType }) => words.every((word) => `${name} ${layerType ?? ""}`.toLowerCase().includes(word));
 }

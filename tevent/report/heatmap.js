@@ -102,7 +102,8 @@ function heatMap(card, run, layers, height, relative) {
     },
   }, (point) => {
     const { series, at, step } = cellAt(point);
-    return [series.name, describeSteps(series.spans, step), series.marks[at] ? `holds ${markNames(series.marks[at])}` : `RMS ${rounded(series.rmsHigh[at])}`];
+    const when = describeSteps(series.spans, step) + (series.mode === "GLOBAL" ? "" : `, ${series.mode}`);
+    return [series.name, layerOf(series), when, series.marks[at] ? `holds ${markNames(series.marks[at])}` : `RMS ${rounded(series.rmsHigh[at])}`];
   });
   area.on("plotly_click", ({ points }) => goToTensor(cellAt(points[0]).series.name));
 }
@@ -114,7 +115,7 @@ function drawHeatMaps() {
   const maps = HEAT_MAPS
     .map((map) => ({ ...map, series: run.series.filter((series) => series.kind === map.kind) }))
     .filter((map) => map.series.length || map.absent)
-    .map((map) => ({ ...map, layers: [...grouped(map.series.filter(({ name }) => matches(name))).values()] }))
+    .map((map) => ({ ...map, layers: [...grouped(map.series.filter(matches)).values()] }))
     .map((map) => ({ ...map, card: parent.appendChild(element("div", { className: "card", id: `heat-${map.kind}` })) }));
   const height = Math.min(HEAT_HEIGHT, Math.max(110, ...maps.map(({ layers }) => 14 * layers.length)));
   for (const { title, absent, series, layers, card } of maps) {

@@ -2,7 +2,7 @@
 
 const MOST_LOSSES = 6, MOST_RESULTS = 300;
 const LOSS = { low: "meanLow", high: "meanHigh" };
-const VALUE = { title: "Value", low: "meanLow", high: "meanHigh" };
+const VALUE = { title: "Value", low: "minLow", high: "maxHigh" };
 const STATISTICS = [
   { title: "RMS size", low: "rmsLow", high: "rmsHigh" },
   { title: "Minimum and maximum", low: "minLow", high: "maxHigh" },
@@ -29,13 +29,17 @@ function drawTensor() {
   if (!all) return byId("tensor-facts").replaceChildren("No tensor has statistics to draw.");
   byId("tensor-name").textContent = visible(chosenName);
   const masked = all.some((series) => series.run.masks.includes(chosenName));
-  byId("tensor-facts").textContent = visible(all[0].kind.replace("_", " ")) + (masked ? "; its -inf acts as a mask, and is not marked" : "");
+  const what = [all[0].kind.replace("_", " "), layerOf(all.find((series) => series.layerType) ?? all[0])].filter(Boolean).join(" of ");
+  byId("tensor-facts").textContent = visible(what) + (masked ? "; its -inf acts as a mask, and is not marked" : "");
   const statistics = all.every((series) => series.kind === "scalar") ? [VALUE] : STATISTICS;
   const boxes = statistics.map(() => parent.appendChild(element("div", {})));
   statistics.forEach((statistic, at) => lineChart(boxes[at], all, statistic, statistics.length > 1 ? 190 : 420));
 }
 
-const searchResults = () => [...tensors.keys()].filter(matcher(byId("search").value));
+function searchResults() {
+  const matches = matcher(byId("search").value);
+  return [...tensors.keys()].filter((name) => tensors.get(name).some(matches));
+}
 
 function drawResults() {
   const names = searchResults(), list = byId("results");
@@ -76,7 +80,7 @@ function zoomTo(steps) {
   zoomedSteps = steps;
   byId("reset").hidden = !steps;
   byId("zoom-hint").hidden = Boolean(steps);
-  if (steps) byId("reset").textContent = `Steps ${whole(Math.max(0, Math.ceil(steps[0])))} to ${whole(Math.floor(steps[1]))}: show all`;
+  if (steps) byId("reset").textContent = `${capitalised(AXIS)}s ${whole(Math.max(0, Math.ceil(steps[0])))} to ${whole(Math.floor(steps[1]))}: show all`;
   drawCharts();
 }
 
@@ -92,14 +96,18 @@ function thinningNote() {
   const thinned = runs.some((run) => Object.values(run.spans).some(({ first, last }) => first.some((step, at) => step !== last[at])));
   const undrawn = Math.max(...runs.map((run) => run.undrawn));
   return [
-    "Steps are global steps. Statistics cover the finite values; a band spans the workers and the repeats within a step.",
-    thinned && "Neighbouring steps are merged, keeping their extremes and every NaN; --from-step, --to-step and --regex give more detail.",
+    AXIS === "train step"
+      ? "A train step is the number of training iterations that were complete, so an evaluation is one point; --axis step parts its batches."
+      : "Global steps count the steps of every mode.",
+    "A loss is the mean over a point's batches. Other statistics cover the finite values, and a band spans the batches and the workers.",
+    thinned && "Neighbouring steps are merged, keeping their extremes and every NaN; a range of steps or --regex gives more detail.",
     undrawn && `Left out for want of statistics: ${counted(undrawn, "tensor")}.`,
   ].filter(Boolean).join(" ");
 }
 
 byId("title").textContent = runs.map((run) => visible(run.name)).join("  ·  ");
 document.title = `${byId("title").textContent} - tevent report`;
+byId("axis").textContent = AXIS;
 byId("findings").append(...runs.map(runFindings));
 byId("thinning").textContent = thinningNote();
 byId("heat-run").append(...runs.map((run) => element("option", {}, run.name)));

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tevent._modes import step_words
 
 Row = Mapping[str, Any]
+
+_MOST_SETTINGS, _SETTING_CHARACTERS = 20, 60
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -43,8 +46,17 @@ def nonfinite(row: Row) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
 
 
+def identity(row: Row) -> str:
+    """What a tensor is: `output of layer fc1 (Linear), float32, shape 8x4`."""
+    owner = ""
+    if row["layer_type"]:
+        layer = {None: "", "": "the model "}.get(row["layer"], f"layer {row['layer']} ")
+        owner = f" of {layer}({row['layer_type']})" if layer else f" of {row['layer_type']}"
+    return f"{row['kind']}{owner}, {row['dtype']}, shape {shape(row)}"
+
+
 def _label(name: str) -> Callable[[Row], str]:
-    return lambda row: str(row[name])
+    return lambda row: "-" if row[name] is None else str(row[name])
 
 
 def _statistic(name: str) -> Callable[[Row], str]:
@@ -52,7 +64,8 @@ def _statistic(name: str) -> Callable[[Row], str]:
 
 
 CELLS: dict[str, Callable[[Row], str]] = {
-    **{name: _label(name) for name in ("name", "worker", "step", "mode", "mode_step", "dtype")},
+    **{name: _label(name) for name in ("name", "worker", "dtype", "layer_type", "batches")},
+    **{name: _label(name) for name in ("train_step", "step", "mode", "mode_step")},
     "shape": shape,
     **{name: _statistic(name) for name in ("mean", "std", "min", "max", "abs_mean", "l2")},
     "value": lambda row: number(row["mean"], 7),
@@ -66,14 +79,28 @@ def _is_its_mean(row: Row) -> bool:
     return row["numel"] == 1 and row["mean"] is not None and not row["dtype"].startswith("complex")
 
 
+def step_columns(rows: Sequence[Row]) -> list[str]:
+    """`train_step` leads, unless it is unknown or only repeats the global step."""
+    differs = any(row["train_step"] not in (None, row["step"]) for row in rows)
+    return [*["train_step"] * differs, "step"]
+
+
+def listing_columns(rows: Sequence[Row]) -> list[str]:
+    """The columns for a list of tensors, each with its latest row."""
+    types = ["layer_type"] * any(row["layer_type"] for row in rows)
+    return ["name", *types, "shape", "dtype", *step_columns(rows), "mean", "std", "min", "max"]
+
+
 def history_columns(rows: Sequence[Row]) -> list[str]:
     """The columns to list for these rows: not those that would be the same on every line."""
     varying = [c for c in ("worker", "dtype", "shape") if any(r[c] != rows[0][c] for r in rows)]
     modes = ["mode", "mode_step"] if any(row["mode"] != "GLOBAL" for row in rows) else []
+    batches = ["batches"] * any(row["batches"] != 1 for row in rows)
+    labels = [*step_columns(rows), *modes, *varying, *batches]
     if all(map(_is_its_mean, rows)):
-        return ["step", *modes, *varying, "value"]
+        return [*labels, "value"]
     statistics = ["mean", "std", "min", "max", "abs_mean", "l2", "zeros"]
-    return ["step", *modes, *varying, *statistics, *["non-finite"] * any(map(nonfinite, rows))]
+    return [*labels, *statistics, *["non-finite"] * any(map(nonfinite, rows))]
 
 
 def firing(found: Row) -> str:
@@ -85,8 +112,27 @@ def steps(numbers: Sequence[int]) -> str:
     return f"{'step' if len(numbers) == 1 else 'steps'} {some(list(map(str, numbers)))}"
 
 
-def seams(numbers: Sequence[int]) -> str:
-    return f"at {steps(numbers)}, where a restart was not told its step"
+def saved_steps(count: str, steps: Sequence[int], train_steps: Sequence[int | None]) -> str:
+    """How many steps were saved, and the first and last. Train steps lead where they differ."""
+    words = f"{count}, from {steps[0]} to {steps[-1]}"
+    if None in train_steps or list(train_steps) == list(steps):
+        return words
+    return f"train steps {train_steps[0]} to {train_steps[-1]}; global steps: {words}"
+
+
+def setting(value: object, most: int = _SETTING_CHARACTERS) -> str:
+    """A value of a run's `config`, cut short if it is long."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def setup_lines(facts: Row) -> dict[str, str]:
+    """A run's `config` and `gaps`, by their labels."""
+    settings = [f"{key}={setting(value)}" for key, value in facts["config"].items()]
+    lines = {"config": some(settings, _MOST_SETTINGS)} if settings else {}
+    for at, gap in enumerate(facts["gaps"], 1):
+        lines[f"gap {at}" if len(facts["gaps"]) > 1 else "gap"] = gap
+    return lines
 
 
 def run_lines(facts: Row) -> dict[str, str]:
@@ -99,7 +145,8 @@ def run_lines(facts: Row) -> dict[str, str]:
         steps = f"{facts['steps']:,} saved"
         if facts["steps_taken"] > facts["steps"]:
             steps += f" of {facts['steps_taken']:,}"
-        steps += f", from {facts['first_step']} to {facts['last_step']}"
+        train_steps = facts["first_train_step"], facts["last_train_step"]
+        steps = saved_steps(steps, (facts["first_step"], facts["last_step"]), train_steps)
     if facts["modes"]:
         steps += f" ({', '.join(f'{mode} {n:,}' for mode, n in facts['modes'].items())})"
     lines = {
@@ -108,9 +155,11 @@ def run_lines(facts: Row) -> dict[str, str]:
         "workers": some(facts["workers"]) or "none yet",
         "steps": steps,
         "size": size(facts["bytes"]),
+        **setup_lines(facts),
     }
     if facts["seams"]:
-        lines["seams"] = seams(facts["seams"])
+        where = some(list(map(step_words, facts["seams"], facts["seam_train_steps"])))
+        lines["seams"] = f"at {where}, where a restart was not told its step"
     if firings := facts["firings"]:
         later = f" (and {len(firings) - 1:,} more)" if len(firings) > 1 else ""
         lines["rules"] = firing(firings[0]) + later

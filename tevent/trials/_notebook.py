@@ -15,7 +15,6 @@ from tevent.trials._trends import Trend, heights
 
 _MOST_TENSORS = 25
 _LATEST_STEPS = 5
-_COLUMNS = ("name", "shape", "dtype", "step", "mean", "std", "min", "max")
 _LEFT = 'style="text-align:left"'
 
 
@@ -25,11 +24,12 @@ def trial_html(run: Run, run_name: str) -> str:
     facts["tensors"] = tensors_line(tensors)
     if len(tensors) > _MOST_TENSORS:
         facts["tensors"] += f"; {_MOST_TENSORS} are shown, and tensor_names() lists all"
+    columns = _descriptions.listing_columns([tensor.latest for tensor in tensors])
     rows = (
-        [*(_text(_descriptions.CELLS[c](t.latest)) for c in _COLUMNS), _chart(t.trend, 120, 18)]
+        [*(_text(_descriptions.CELLS[c](t.latest)) for c in columns), _chart(t.trend, 120, 18)]
         for t in sorted(tensors, key=_interest)[:_MOST_TENSORS]
     )
-    table = _table([*_COLUMNS, "trend"], rows) if tensors else ""
+    table = _table([*columns, "trend"], rows) if tensors else ""
     return f"<div><b>Trial {_text(run_name)}</b>{_facts(facts)}{table}</div>"
 
 
@@ -40,15 +40,19 @@ def tensor_html(run: Run, run_name: str, name: str) -> str:
         return f"<div>{title}: a restart has abandoned all of its steps</div>"
     (overview,) = survey(run, subset, cells=240)
     latest, trend = overview.latest, overview.trend
+    ends = steps[0], steps[-1]
+    train_steps = list(map(run.steps.train_step, ends))
     facts = {
-        "kind": f"{latest['kind']}, {latest['dtype']}, shape {_descriptions.shape(latest)}",
-        "steps": f"{len(steps):,} saved, from {steps[0]} to {steps[-1]}",
+        "kind": _descriptions.identity(latest),
+        "steps": _descriptions.saved_steps(f"{len(steps):,} saved", ends, train_steps),
     }
     if overview.first_nonfinite_step is not None:
-        facts["non-finite"] = f"first at step {overview.first_nonfinite_step}"
+        facts["non-finite"] = f"first at {overview.first_nonfinite()}"
     if np.isfinite(trend.low).any():
         low, high = (_descriptions.number(x) for x in (np.nanmin(trend.low), np.nanmax(trend.high)))
-        facts["value" if latest["numel"] == 1 else "abs_mean"] = f"between {low} and {high}"
+        facts["value" if latest["numel"] == latest["batches"] else "abs_mean"] = (
+            f"between {low} and {high}"
+        )
     rows = deque(history(run, subset, (steps[-_LATEST_STEPS:][0], steps[-1])), _MOST_TENSORS)
     columns = _descriptions.history_columns(rows)
     table = _table(columns, ([_text(_descriptions.CELLS[c](row)) for c in columns] for row in rows))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +14,21 @@ import numpy as np
 import pyarrow as pa
 
 from tevent._core.scan import COUNTS, STATISTICS
+from tevent._modes import step_words
 from tevent._store.format import FOLDERS
 from tevent.trials._descriptions import counted
 from tevent.trials._fold import NEVER, Fold
 from tevent.trials._rows import NONFINITE_COUNTS, Column, Mask, Rows, Source
 from tevent.trials._run import ALL_STEPS, Run, Steps, Subset
+from tevent.trials._series import pools_across_steps
 from tevent.trials._trends import Trend, Trends
 
 _MOST_SCANS_FOR_LATEST = 8
 _DESCRIBED_AT_ONCE = 4096
-_LABELS = ("name", "kind", "worker", "step", "mode", "mode_step", "dtype", "shape", "shard")
+_LABELS = (
+    *("name", "kind", "layer", "layer_type", "worker"),
+    *("train_step", "step", "mode", "mode_step", "dtype", "shape", "shard"),
+)
 _COUNTS = ("numel", *COUNTS)
 _DESCRIBED_COLUMNS = (*_LABELS, *_COUNTS, *STATISTICS, "extra", "writer", "seq")
 
@@ -34,7 +40,13 @@ class TensorOverview:
     rows: int
     first_nonfinite_step: int | None
     """Like `trend`, this covers all workers."""
+    first_nonfinite_train_step: int | None
     trend: Trend
+
+    def first_nonfinite(self) -> str:
+        """That step in words, or "" if there is none."""
+        step = self.first_nonfinite_step
+        return "" if step is None else step_words(step, self.first_nonfinite_train_step)
 
 
 def run_facts(run: Run, name: str) -> dict[str, Any]:
@@ -42,6 +54,7 @@ def run_facts(run: Run, name: str) -> dict[str, Any]:
     steps, (first, last) = run.saved_steps(), run.reader.steps
     began = min((writer.start.first_step for writer in run.writers.values()), default=0)
     ended = int(steps.max(initial=run.last_step()))
+    seams = [seam for seam in run.seams() if first < seam <= last]
     files = (entry for part in FOLDERS for entry in run.reader.folder.list(part).values())
     return {
         "name": name,
@@ -52,16 +65,30 @@ def run_facts(run: Run, name: str) -> dict[str, Any]:
         "attempts": len({writer.start.attempt for writer in run.writers.values()}),
         "steps": len(steps),
         "steps_taken": max(0, ended + 1 - int(max(began, first))),
-        "seams": [seam for seam in run.seams() if first < seam <= last],
+        "seams": seams,
+        "seam_train_steps": list(map(starting_train_steps(run).get, seams)),
         "first_step": int(steps[0]) if len(steps) else None,
         "last_step": int(steps[-1]) if len(steps) else None,
+        "first_train_step": run.steps.train_step(steps[0]) if len(steps) else None,
+        "last_train_step": run.steps.train_step(steps[-1]) if len(steps) else None,
         "modes": {mode.name: len(run.saved_steps(mode)) for mode in run.steps.modes()},
         "bytes": sum(entry.size for entry in files),
         "firings": [asdict(firing) for firing in run.firings()],
+        **setup_facts(run),
     }
 
 
-def tracked_columns(statistic: str | None) -> list[str]:
+def setup_facts(run: Run) -> dict[str, Any]:
+    return {"config": run.config(), "gaps": run.gaps()}
+
+
+def starting_train_steps(run: Run) -> dict[int, int | None]:
+    """The train step of each global step at which an attempt began, saved or not."""
+    starts = (writer.start for writer in run.writers.values())
+    return {start.first_step: start.mode_steps.get("train_step") for start in starts}
+
+
+def _tracked_columns(statistic: str | None) -> list[str]:
     statistics = [statistic] if statistic else ["mean", "abs_mean"]
     return ["numel", *NONFINITE_COUNTS, *statistics, "extra"]
 
@@ -93,7 +120,7 @@ def survey(
     """
     trends, names = Trends(run.saved_steps(subset.mode), cells), []
     sizes, last, first_nonfinite = Fold(np.add, 0), Fold(np.maximum, -1), Fold(np.minimum, NEVER)
-    for rows in subset.scan(run, ["name", "step", *tracked_columns(statistic)]):
+    for rows in subset.scan(run, ["name", "step", *_tracked_columns(statistic)]):
         codes, steps, names = rows["name"], rows["step"], rows.source.names
         (values, known), nonfinite = tracked(rows, statistic), rows.hold_nonfinite()
         sizes.add(codes, 1)
@@ -105,11 +132,11 @@ def survey(
     counts, firsts = (fold.first(len(names)).tolist() for fold in (sizes, first_nonfinite))
     last_steps = dict(zip(names, last.first(len(names)).tolist(), strict=True))
     latest = {row["name"]: row for row in _rows_at(run, subset, last_steps)}
-    overviews = [
-        TensorOverview(latest[name], count, None if first == NEVER else first, trends.of(code))
-        for code, (name, count, first) in enumerate(zip(names, counts, firsts, strict=True))
-        if name in latest
-    ]
+    overviews = []
+    for code, (name, count, first) in enumerate(zip(names, counts, firsts, strict=True)):
+        if name in latest:
+            place = (None, None) if first == NEVER else (first, run.steps.train_step(first))
+            overviews.append(TensorOverview(latest[name], count, *place, trends.of(code)))
     return sorted(overviews, key=lambda overview: _natural_order(overview.latest["name"]))
 
 
@@ -132,22 +159,41 @@ def _rows_at(run: Run, subset: Subset, step_of: dict[str, int]) -> Iterator[dict
 def history(run: Run, subset: Subset, steps: Steps = ALL_STEPS) -> Iterator[dict[str, Any]]:
     """Every row of the subset's one name, described, by step, worker and order of capture.
 
-    Shards that cover their tensor become one row, unless the subset has a worker.
+    A step's micro-batches become one row. So do shards that cover their tensor, unless the subset
+    has a worker.
     """
     rows = subset.read(run, _DESCRIBED_COLUMNS, steps)
     rows = rows.sorted(rows["step"], rows.ranks("worker"), rows["seq"])
     if subset.worker or not rows["part"].any():
-        return described(rows)
+        return described(with_batches_pooled(rows))
     joined = rows.answers("step", joins=True)
     joined = joined.take(joined["worker"] == 0)
     replaced = np.isin(rows["step"], joined["step"])
     replaced &= np.isin(rows["row"], rows.unreplaced()["row"])
-    both = described(rows.take(~replaced)), described(joined)
+    both = described(with_batches_pooled(rows.take(~replaced))), described(joined)
     return heapq.merge(*both, key=operator.itemgetter("step"))
 
 
+def with_batches_pooled(rows: Rows) -> Rows:
+    """Unlike `Rows.pooled`, this keeps each repeat of any other tensor."""
+    is_batch = rows.where(rows.source.describes_batch) & rows["counted"]
+    rows = rows.replacing({"apart": np.where(is_batch, -1, rows["row"])})
+    return rows.merged("step", "writer", "name", "apart") if is_batch.any() else rows
+
+
+def summary(run: Run, subset: Subset, steps: Steps) -> dict[str, Any]:
+    """The subset's one name as `Tensor.series` has it, at a step or those of a train step."""
+    rows = subset.read(run, _DESCRIBED_COLUMNS, steps).answers("step", subset.worker is None)
+    if (rows.where(pools_across_steps) & rows["counted"]).all():
+        rows = rows.merged("name")
+    return next(described(rows.last_of_each("name")))
+
+
 def described(all_rows: Rows) -> Iterator[dict[str, Any]]:
-    """Rows as dicts, with statistics as `Tensor` answers them, and None for what is not known."""
+    """Rows as dicts, with statistics as `Tensor` answers them, and None for what is not known.
+
+    "batches" is the number of batches that the statistics cover; the shape is that of the last.
+    """
     for start in range(0, len(all_rows), _DESCRIBED_AT_ONCE):
         rows = all_rows.take(np.arange(start, min(start + _DESCRIBED_AT_ONCE, len(all_rows))))
         table = rows.arrow(*_LABELS, *_COUNTS)
@@ -155,10 +201,12 @@ def described(all_rows: Rows) -> Iterator[dict[str, Any]]:
             values, known = tracked(rows, name)
             table = table.append_column(name, pa.array(values, mask=~known))
         for at, record in enumerate(table.to_pylist()):
-            if rows["rows"][at] > 1:
+            record["batches"] = int(rows["rows"][at])
+            if record["batches"] > 1:
                 record.update({count: int(rows[count][at]) for count in _COUNTS})
             if rows["worker"][at] == 0:  # joined shards
                 record.update(worker="all", shape=record["shard"]["global_shape"], shard=None)
+                record["batches"] = 1 if record["numel"] == math.prod(record["shape"]) else None
             if record["numel"] < 0:  # smdebug did not save the shape
                 record["shape"] = record["numel"] = None
             yield record
@@ -166,8 +214,9 @@ def described(all_rows: Rows) -> Iterator[dict[str, Any]]:
 
 def tensors_line(tensors: Sequence[TensorOverview]) -> str:
     line = f"{len(tensors):,}, in {counted(sum(tensor.rows for tensor in tensors), 'row')}"
-    if firsts := [t.first_nonfinite_step for t in tensors if t.first_nonfinite_step is not None]:
-        line += f"; {len(firsts):,} with NaN or Inf, first at step {min(firsts)}"
+    if spoilt := [tensor for tensor in tensors if tensor.first_nonfinite_step is not None]:
+        first = min(spoilt, key=operator.attrgetter("first_nonfinite_step"))
+        line += f"; {len(spoilt):,} with NaN or Inf, first at {first.first_nonfinite()}"
     return line
 
 

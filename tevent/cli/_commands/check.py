@@ -5,21 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from tevent._modes import step_words
 from tevent.cli._opening import open_run
-from tevent.cli._output import (
-    CannotRun,
-    json_option,
-    print_json,
-    print_lines,
-    print_notice,
-    progress,
-)
+from tevent.cli._output import CannotRun, json_option, print_notice, print_result, progress
 from tevent.exceptions import SMDebugError
 
 if TYPE_CHECKING:
@@ -99,10 +94,8 @@ def command(
         ]
 
     verdict = min((found.verdict for found in judgements), key=list(EXIT_CODES).index)
-    if as_json:
-        print_json({"verdict": verdict, "runs": list(map(_document, runs, judgements))})
-    else:
-        print_lines(line for lines in map(_lines, runs, judgements) for line in lines)
+    document = {"verdict": verdict, "runs": list(map(_document, runs, judgements))}
+    print_result(as_json, document, itertools.chain(*map(_lines, runs, judgements)))
     raise SystemExit(EXIT_CODES[verdict])
 
 
@@ -123,16 +116,20 @@ def _custom_code() -> Iterator[None]:
 
 def _rule_document(rule: Rule) -> dict[str, Any]:
     from tevent.rules._judgement import UNCHECKED, verdict_of
+    from tevent.trials.trial import run_of
 
     ledger, verdict = rule._ledger, verdict_of(rule)
     lack = ledger.lack if verdict == UNCHECKED else None
+    last = ledger.last_firing_step
+    last_train_step = None if last is None else run_of(rule.base_trial).steps.train_step(last)
     return {
         "rule": rule.rule_name,
         "parameters": str(rule.report.get("RuleParameters", "")),
         "verdict": verdict,
         "note": ledger.error or lack or rule._doubt() or rule._caveat(),
         "firing_steps": ledger.firing_steps,
-        "last_firing_step": ledger.last_firing_step,
+        "last_firing_step": last,
+        "last_firing_train_step": last_train_step,
         "firings": list(map(dataclasses.asdict, ledger.kept)),
     }
 
@@ -148,6 +145,7 @@ def _document(run: str, found: Judgement) -> dict[str, Any]:
         "error": found.error,
         "faults": found.other_faults(),
         "gaps": found.gaps(),
+        "not_recorded": found.not_recorded,
         "rules": list(map(_rule_document, found.rules)),
     }
 
@@ -163,8 +161,12 @@ def _lines(run: str, found: Judgement) -> Iterator[str]:
         label = rule["rule"] + (f":{rule['parameters']}" if names.count(rule["rule"]) > 1 else "")
         line, firings = f"  {WORDS[rule['verdict']]:<11}  {label}", rule["firings"]
         if (count := rule["firing_steps"]) > 1:
-            line += f" at {count} steps, from {firings[0]['step']} to {rule['last_firing_step']}"
+            since = step_words(firings[0]["step"], firings[0]["train_step"])
+            until = step_words(rule["last_firing_step"], rule["last_firing_train_step"])
+            since, until = since.removeprefix("step "), until.removeprefix("step ")
+            line += f" at {count} steps, from {since} to {until}"
         yield line + (f": {rule['note']}" if rule["note"] else "")
         for firing in firings[:_LISTED]:
             worker = f", {firing['worker']}" if firing["worker"] else ""
-            yield f"{'':17}step {firing['step']}{worker}: {firing['message']}"
+            step = step_words(firing["step"], firing["train_step"])
+            yield f"{'':17}{step}{worker}: {firing['message']}"

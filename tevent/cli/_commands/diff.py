@@ -42,17 +42,21 @@ def command(
     trials = open_snapshot(a), open_snapshot(b)
     with progress("Comparing"):
         found = compare_runs(*trials, rtol=rtol, atol=atol, regex=regex or None, ignore=ignore)
-    setups = [_flat(trial.environment) for trial in trials]
     changes = {
-        key: [setup.get(key) for setup in setups]
-        for key in sorted(setups[0].keys() | setups[1].keys())
-        if setups[0].get(key) != setups[1].get(key)
+        "config": _changes(*(trial.config for trial in trials)),
+        "environment": _changes(*(_flat(trial.environment) for trial in trials)),
     }
     exact = not (found.by_statistics or found.lost)
     lines = [*_lines(found, rtol is not None or atol is not None)]
-    lines += [f"{key}: {one} against {other}" for key, (one, other) in changes.items()]
-    print_result(as_json, {**asdict(found), "exact": exact, "environment": changes}, lines)
+    for prefix, changed in zip(("config ", ""), changes.values(), strict=True):
+        lines += [f"{prefix}{key}: {one} against {other}" for key, (one, other) in changed.items()]
+    print_result(as_json, {**asdict(found), "exact": exact, **changes}, lines)
     raise SystemExit(1 if found.divergence else 2 if found.lost else 0)
+
+
+def _changes(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:
+    pairs = {key: [a.get(key), b.get(key)] for key in sorted(a.keys() | b.keys())}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def _flat(environment: Mapping[str, Any]) -> dict[str, Any]:

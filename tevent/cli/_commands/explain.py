@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tevent._modes import step_words
 from tevent.cli._opening import open_snapshot
-from tevent.cli._output import CannotRun, json_option, print_json, print_lines, progress
+from tevent.cli._output import CannotRun, json_option, print_result, progress
+from tevent.cli._tables import fact_lines
 
 if TYPE_CHECKING:
     from tevent.rules._judgement import Judgement
+    from tevent.trials._run import Run
 
 
 @click.command("explain")
@@ -26,31 +29,29 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
     """
     from tevent.rules._judgement import EXIT_CODES
     from tevent.rules._run_check import explain
+    from tevent.trials.trial import run_of
 
     with progress("Reading"):
-        found = explain(open_snapshot(run), ignore)
+        found = explain(trial := open_snapshot(run), ignore)
     if found.verdict == "unchecked" and not (found.facts["steps"] or found.lost):
         raise CannotRun(f"{found.facts['path']} holds no rows to explain")
     examination = asdict(found.examination)
-    if as_json:
-        print_json(
-            {
-                **found.facts,
-                "verdict": found.verdict,
-                "healthy": found.verdict == "healthy",
-                "first_nonfinite": examination.pop("first"),
-                **examination,
-                "firings": list(map(asdict, found.firings)),
-                "dropped": found.lost,
-                "gaps": found.gaps(),
-            }
-        )
-    else:
-        print_lines(_lines(found))
+    document = {
+        **found.facts,
+        "verdict": found.verdict,
+        "healthy": found.verdict == "healthy",
+        "first_nonfinite": examination.pop("first"),
+        **examination,
+        "firings": list(map(asdict, found.firings)),
+        "dropped": found.lost,
+        "gaps": found.gaps(),
+        "not_recorded": found.not_recorded,
+    }
+    print_result(as_json, document, _lines(found, run_of(trial)))
     raise SystemExit(EXIT_CODES[found.verdict])
 
 
-def _lines(found: Judgement) -> Iterator[str]:
+def _lines(found: Judgement, run: Run) -> Iterator[str]:
     from tevent.trials._descriptions import counted
 
     yield f"{found.facts['name']}: {found.headline()}"
@@ -61,16 +62,17 @@ def _lines(found: Judgement) -> Iterator[str]:
         yield from (f"  {note}" for note in first.notes)
         if first.history:
             yield "  Largest magnitude before:"
-            yield from (f"    step {step:<8} {size:.4g}" for step, size in first.history)
+            sizes = {run.step_words(step): f"{size:.4g}" for step, size in first.history}
+            yield from (f"    {line}" for line in fact_lines(sizes))
     else:
         yield found.nothing_to_blame()
     yield from (f"  {remark}" for remark in found.remarks())
 
     yield ""
     for firings in found.by_rule():
-        later = f" ({counted(len(firings), 'firing')}, up to step {firings[-1].step})"
-        later = later if len(firings) > 1 else ""
-        yield f"{firings[0].rule} fired at step {firings[0].step}{later}: {firings[0].message}"
+        since, until = (step_words(f.step, f.train_step) for f in (firings[0], firings[-1]))
+        later = f" ({counted(len(firings), 'firing')}, up to {until})" if len(firings) > 1 else ""
+        yield f"{firings[0].rule} fired at {since}{later}: {firings[0].message}"
     if not found.firings:
         yield "No rule fired; `tevent check` lists those that could judge the run."
     yield from map(str, found.examination.captures)

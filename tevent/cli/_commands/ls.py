@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from tevent.trials._overview import TensorOverview
 
 _TREND_CELLS = 20
-_COLUMNS = ("name", "shape", "dtype", "step", "mean", "std", "min", "max")
 
 
 @click.command("ls")
@@ -66,18 +65,20 @@ def _document(tensor: TensorOverview) -> dict[str, Any]:
         **tensor.latest,
         "rows": tensor.rows,
         "first_nonfinite_step": tensor.first_nonfinite_step,
+        "first_nonfinite_train_step": tensor.first_nonfinite_train_step,
         "trend": [float("nan") if bad else peak if peak == peak else None for peak, bad in cells],
     }
 
 
 def _table(tensors: list[TensorOverview]) -> Iterator[str]:
-    from tevent.trials._descriptions import CELLS
+    from tevent.trials._descriptions import CELLS, listing_columns
     from tevent.trials._trends import ASCII_BLOCKS, BLOCKS
 
     blocks = BLOCKS if printable(BLOCKS) == BLOCKS else ASCII_BLOCKS
-    columns = {title: [CELLS[title](tensor.latest) for tensor in tensors] for title in _COLUMNS}
+    rows = [tensor.latest for tensor in tensors]
+    columns = {title: list(map(CELLS[title], rows)) for title in listing_columns(rows)}
     columns["trend"] = [tensor.trend.sparkline(blocks) for tensor in tensors]
-    firsts = [tensor.first_nonfinite_step for tensor in tensors]
-    if any(step is not None for step in firsts):
-        columns["non-finite"] = ["" if step is None else f"step {step}" for step in firsts]
-    return table_lines(columns, dispensable=("dtype", "min", "max", "non-finite", "std", "shape"))
+    if any(firsts := [tensor.first_nonfinite() for tensor in tensors]):
+        columns["non-finite"] = firsts
+    least_needed = ["dtype", *["step"] * ("train_step" in columns), "layer_type", "min", "max"]
+    return table_lines(columns, dispensable=(*least_needed, "non-finite", "std", "shape"))

@@ -23,7 +23,7 @@ from tevent.exceptions import StepNotYetAvailable, TensorUnavailableForStep
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tevent.trials._run import Subset
+    from tevent.trials._run import Run, Steps, Subset
     from tevent.trials._tensor import Tensor
 
 Row = dict[str, Any]
@@ -43,9 +43,13 @@ def _step_range(_context: object, _option: object, text: str | None) -> tuple[fl
 @click.command("show")
 @click.argument("run")
 @click.argument("name")
-@click.option("--step", type=int, help="Show the value at this step; -1 is the last.")
+@click.option("--train-step", type=int, help="Show the value at this train step; -1 is the last.")
 @click.option(
-    "--steps", metavar="A:B", callback=_step_range, help="List the steps from A to before B."
+    "--train-steps", metavar="A:B", callback=_step_range, help="List those from A to before B."
+)
+@click.option("--step", type=int, help="As --train-step, for a global step.")
+@click.option(
+    "--steps", metavar="A:B", callback=_step_range, help="As --train-steps, for global steps."
 )
 @_choosing.mode_option
 @_choosing.worker_option
@@ -54,6 +58,8 @@ def _step_range(_context: object, _option: object, text: str | None) -> tuple[fl
 def command(
     run: str,
     name: str,
+    train_step: int | None,
+    train_steps: tuple[float, float] | None,
     step: int | None,
     steps: tuple[float, float] | None,
     mode: ModeKeys,
@@ -63,79 +69,87 @@ def command(
 ) -> None:
     """Show the statistics of the tensor NAME at each step, or its value at one.
 
-    With --mode, steps are counted as that mode counts them.
+    A train step is the number of training iterations that were complete. With --mode, --step and
+    --steps count as that mode does.
     """
-    if step is not None and steps is not None:
-        raise click.UsageError("give --step or --steps, not both")
-    if full and step is None:
-        raise click.UsageError("--full needs --step")
-    with progress("Reading"):
-        trial = open_snapshot(run)
-        tensor = trial.tensor(name)
-        subset = dataclasses.replace(_choosing.chosen_subset(trial, mode, worker), names=[name])
-        if step is None:
-            _show_history(tensor, subset, steps or (0, math.inf), as_json)
-        else:
-            _show_step(tensor, subset, step, full, as_json)
-
-
-def _pages(tensor: Tensor, subset: Subset, first: float, end: float) -> Iterator[list[Row]]:
-    """Yields the rows in pages, so that a long history is never held whole as Python objects."""
-    from tevent.trials._overview import history
     from tevent.trials.trial import run_of
 
-    global_steps = (first, end - 1) if subset.mode is ModeKeys.GLOBAL else (0, math.inf)
-    candidates = history(run_of(tensor.trial), subset, global_steps)
-    rows = (row for row in candidates if first <= row[subset.step_column] < end)
-    if not (page := list(itertools.islice(rows, _PAGE_ROWS))):
-        raise CannotRun(f"{tensor.name!r} was not saved at the steps and by the workers chosen")
-    while page:
-        yield page
-        page = list(itertools.islice(rows, _PAGE_ROWS))
+    _choosing.at_most_one(step=step, steps=steps, train_step=train_step, train_steps=train_steps)
+    if full and step is None and train_step is None:
+        raise click.UsageError("--full needs --step or --train-step")
+    with progress("Reading"):
+        trial = open_snapshot(run)
+        tensor, stored = trial.tensor(name), run_of(trial)
+        subset = dataclasses.replace(_choosing.chosen_subset(trial, mode, worker), names=[name])
+        if train_step is not None:
+            chosen = _choosing.chosen_train_step(stored, subset, train_step, repr(name))
+            _show_step(tensor, subset, (chosen[0], chosen[-1]), full, as_json)
+        elif step is not None:
+            own, saved = (s.tolist() for s in stored.positions(name).steps(mode, worker))
+            at = saved[own.index(_choosing.chosen_step(step, own, repr(name), mode))]
+            _show_step(tensor, subset, (at, at), full, as_json)
+        elif train_steps is not None:
+            _choosing.require_train_steps(stored, "--steps")
+            _show_history(stored, subset, "train_step", train_steps, as_json)
+        else:
+            _show_history(stored, subset, subset.step_column, steps or (0, math.inf), as_json)
 
 
-def _heading(row: Row) -> str:
-    from tevent.trials import _descriptions
+def _heading(run: Run, row: Row) -> list[str]:
+    from tevent.trials._descriptions import identity, setup_lines
+    from tevent.trials._overview import setup_facts
 
-    return f"{row['name']}: {row['kind']}, {row['dtype']}, shape {_descriptions.shape(row)}"
+    return [f"{row['name']}: {identity(row)}", *fact_lines(setup_lines(setup_facts(run))), ""]
 
 
 def _show_history(
-    tensor: Tensor, subset: Subset, steps: tuple[float, float], as_json: bool
+    run: Run, subset: Subset, column: str, steps: tuple[float, float], as_json: bool
 ) -> None:
+    """Lists the rows whose `column` is in the half-open range `steps`. It goes page by page, so
+    that a long history is never held whole as Python objects."""
     from tevent.trials._descriptions import CELLS, history_columns
+    from tevent.trials._overview import history, setup_facts
 
-    for number, rows in enumerate(_pages(tensor, subset, *steps)):
+    (name,), (first, end) = subset.names or (), steps
+    candidates = history(run, subset, (first, end - 1) if column == "step" else (0, math.inf))
+    chosen = (row for row in candidates if row[column] is not None and first <= row[column] < end)
+    pages = 0
+    while rows := list(itertools.islice(chosen, _PAGE_ROWS)):
         if as_json:
-            before = "," if number else f'{{"name": {json_line(tensor.name)}, "rows": ['
-            print_lines([before + ", ".join(map(json_line, rows))])
+            head = json_line({"name": name, **setup_facts(run)})[:-1] + ', "rows": ['
+            print_lines([("," if pages else head) + ", ".join(map(json_line, rows))])
         else:
             columns = {title: list(map(CELLS[title], rows)) for title in history_columns(rows)}
             table = table_lines(columns, dispensable=("zeros", "l2", "mode_step", "abs_mean"))
-            print_lines([*[""] * bool(number), _heading(rows[0]), "", *table])
+            print_lines([*([""] if pages else _heading(run, rows[0])), *table])
+        pages += 1
+    if not pages:
+        raise CannotRun(f"{name!r} was not saved at the steps and by the workers chosen")
     if as_json:
         print_lines(["]}"])
 
 
-def _show_step(tensor: Tensor, subset: Subset, wanted: int, full: bool, as_json: bool) -> None:
+def _show_step(tensor: Tensor, subset: Subset, steps: Steps, full: bool, as_json: bool) -> None:
+    """Shows the statistics over these global steps, and the value at the last."""
     from tevent.trials._descriptions import CELLS, history_columns
+    from tevent.trials._overview import setup_facts, summary
     from tevent.trials.trial import run_of
 
-    positions = run_of(tensor.trial).positions(tensor.name)
-    saved = positions.steps(subset.mode, subset.worker)[0].tolist()
-    step = _choosing.chosen_step(wanted, saved, repr(tensor.name), subset.mode)
-    rows = itertools.chain(*_pages(tensor, subset, step, step + 1))
-    # The first worker's last row answers. "all", of joined shards, sorts before every real worker.
-    row = min(reversed(list(rows)), key=lambda row: row["worker"])
+    run = run_of(tensor.trial)
+    row = summary(run, subset, steps)
     try:
-        value, absence = tensor.value(step, subset.mode, subset.worker), ""
+        value, absence = tensor.value(row[subset.step_column], subset.mode, subset.worker), ""
     except (TensorUnavailableForStep, StepNotYetAvailable) as error:
         value, absence = None, str(error)
     if not as_json:
-        facts = {c: CELLS[c](row) for c in ("worker", *history_columns([row])) if c != "value"}
+        facts = {c: CELLS[c](row) for c in (*history_columns([row]), "worker") if c != "value"}
         elements = [absence] if value is None else _elements(value, full)
-        print_lines([_heading(row), "", *fact_lines(facts), "", *elements])
-    elif value is None or value.size <= _PAGE_ELEMENTS:
+        if value is not None and row["batches"] != 1:
+            elements.insert(0, "The last batch, of those that `tevent export` writes:")
+        print_lines([*_heading(run, row), *fact_lines(facts), "", *elements])
+        return
+    row.update(setup_facts(run))
+    if value is None or value.size <= _PAGE_ELEMENTS:
         print_json({**row, "value": value})
     else:
         for line in itertools.chain([f'{json_line(row)[:-1]}, "value":'], _json(value), "}"):

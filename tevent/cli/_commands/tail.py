@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tevent._modes import step_words
 from tevent.cli import _choosing
 from tevent.cli._opening import open_snapshot
 from tevent.cli._output import CannotRun, print_json, print_lines
@@ -44,8 +45,9 @@ def command(
 ) -> None:
     """Follow a job: its losses and scalars, non-finite tensors, rule firings and restarts.
 
-    A tensor of several elements is shown by its abs_mean, and a loss by its mean. Exits with 0
-    when the run has finished, with 1 if it failed or stalled, and else with 2 if it lost rows.
+    A tensor of several elements is shown by its abs_mean, and a loss by its mean, over all the
+    micro-batches of a step. Exits with 0 when the run has finished, with 1 if it failed or stalled,
+    and else with 2 if it lost rows.
     """
     from tevent.trials._live_feed import follow
     from tevent.trials.trial import run_of
@@ -69,10 +71,11 @@ def _line(event: Mapping[str, Any], with_worker: bool) -> str:
         return _descriptions.firing(event)
     if event["event"] == "restart":
         seam = ", but may not continue what came before" if event["seam"] else ""
-        return f"attempt {event['attempt']} goes on from step {event['step']}{seam}"
+        step = step_words(event["step"], event["train_step"])
+        return f"attempt {event['attempt']} goes on from {step}{seam}"
     if event["event"] == "end":
         return f"the run has {event['status']}" + (f": {event['error']}" if event["error"] else "")
-    parts = [f"step {event['step']}"]
+    parts = [step_words(event["step"], event["train_step"])]
     if event["mode"] != "GLOBAL":
         parts.append(f"{event['mode']} {event['mode_step']}")
     if with_worker:
