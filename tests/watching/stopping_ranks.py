@@ -23,7 +23,7 @@ from tevent.exceptions import StopTraining, TeventWarning
 from tevent.hook import _meetings
 
 STOPPING = "ExplodingTensor:action_str=stoptraining"
-UNSTOPPED = ("no_hook", "no_hook_sync", "closed", "uneven", "next", "replicas")
+UNSTOPPED = ("no_hook", "no_hook_sync", "closed", "uneven", "apart", "next", "replicas")
 
 
 def build(rank, case, kind=tevent.Hook):
@@ -48,7 +48,7 @@ def run(rank, case, hook, train_step, barrier, context=contextlib.nullcontext):
     _meetings.FIRST_WAIT_SECONDS = 0.01 if case in UNSTOPPED else 1.0
     _meetings.PACE_SECONDS = 0.01 if case in UNSTOPPED else 60.0
     bad = int(case in ("all", "sync")), 0 if case == "first_step" else 3
-    count = {"too_late": 5, "uneven": 2 if rank else 12}.get(
+    count = {"too_late": 5, "uneven": 2 if rank else 12, "apart": 2 if rank else None}.get(
         case, 12 if case in UNSTOPPED else None
     )
     reason = None
@@ -95,7 +95,7 @@ def run_torch(rank, case):
     model = net = torch.nn.Linear(2, 2)
     if case == "shard":
         fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-    else:
+    elif case != "apart":
         model = torch.nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     if hook := build(rank, case, tevent.pytorch.Hook):
@@ -141,7 +141,7 @@ def torch_rank(rank):
     )
     for case in ("no_hook", "no_hook_sync", *stopped.split(), "too_late", "next"):
         run_torch(rank, case)
-    for case in "closed", "uneven", "replicas":
+    for case in "closed", "uneven", "apart", "replicas":
         run_torch(rank, case)
     torch.distributed.destroy_process_group()
 

@@ -166,6 +166,12 @@ def test_no_rank_leaves_one_that_could_not_follow(endings, library, case, cause)
 
 
 @pytest.mark.slow
+def test_a_rank_that_makes_no_collectives_stops_after_the_other_has_finished(endings):
+    first, second, _ = endings("torch", "apart")
+    assert "ExplodingTensor" in first["reason"] and not (first["warnings"] or second["reason"])
+
+
+@pytest.mark.slow
 def test_a_stop_that_came_too_late_does_not_hit_the_next_hook(endings):
     for case in "too_late", "next":
         first, second, _ = endings("torch", case)

@@ -32,6 +32,7 @@ class TorchBoard:
 
     def __init__(self, distributed: Any) -> None:
         store = distributed.distributed_c10d._get_default_store()
+        self._groups = distributed.distributed_c10d._world.pg_map
         self.store = distributed.PrefixStore("tevent", store)
 
     def get(self, key: str) -> str | None:
@@ -47,6 +48,9 @@ class TorchBoard:
         for devices in sys.modules["torch"].cuda, sys.modules["torch"].xpu:
             if devices.is_initialized():
                 devices.synchronize()
+
+    def count_collectives(self) -> int:
+        return sum(group._get_sequence_number_for_group() for group in self._groups)
 
 
 class JaxBoard:

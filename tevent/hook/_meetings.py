@@ -42,10 +42,14 @@ class Meetings:
     def __init__(self, attempt: Attempt, board: Board, keeps_pace: bool) -> None:
         self._rank, self._keeps_pace = attempt.rank, keeps_pace
         self._number = self._missed = 0
-        self._has_tried = self._has_called = False
+        self._has_called = False
         self._left_at = time.monotonic()
         self.obstacle: str | None = None
         """Why the ranks cannot meet, once this one has called them in vain."""
+        self.trains_alone = False
+        """Whether it has since made no collective, so that it may leave by itself."""
+        self._first_try: tuple[int, int | None] | None = None
+        """The iteration of its first call, and its count of collectives then."""
         if self._open_call(board):  # perhaps an earlier hook's; a present one calls again
             self._close(board, _MISSED)
         board.put(f"here-{self._rank.index}", "yes")
@@ -75,8 +79,13 @@ class Meetings:
 
     def call(self, board: Board, reason: str, iteration: int) -> None:
         """Calls a meeting, unless one is open, or would be in vain."""
+        collectives = board.count_collectives() if isinstance(board, TorchBoard) else None
+        first_iteration, before = self._first_try = self._first_try or (iteration, collectives)
+        has_gone_round = abs(iteration - first_iteration) > 1
         if self._missed >= MOST_MISSED:
-            self.obstacle = "some ranks begin no more steps, or their hooks are closed"
+            if has_gone_round:
+                self.obstacle = "some ranks begin no more steps, or their hooks are closed"
+                self.trains_alone = collectives is not None and collectives == before
         elif board.has_all("here", ranks := self._ranks(board)):
             self.obstacle = None
             if not self._open_call(board):
@@ -85,9 +94,8 @@ class Meetings:
                 call = f"{iteration if is_too_soon else ''}/{reason}"
                 board.put(f"call-{self._number}", call)
             self._has_called = True
-        elif self._has_tried:  # an iteration ago, so by now every rank has begun its first
+        elif has_gone_round:  # so every rank has begun its first iteration
             self.obstacle = "some ranks have no hook"
-        self._has_tried = True
 
     def attend(self, board: Board, wanted: str | None, iteration: int) -> str | None:
         """Call it in each iteration. Returns the reason if all ranks stop now.

@@ -139,7 +139,8 @@ class Stop(Listener):
         return self._meetings.obstacle
 
     def _stop_alone_or_warn(self, wanted: str, obstacle: str) -> None:
-        if not self._attempt.rank.is_joined:  # no library is known in which a peer could wait
+        # Unless a library joins the ranks, there is no collective in which a peer could wait.
+        if not self._attempt.rank.is_joined or (self._meetings and self._meetings.trains_alone):
             self._agreed = wanted
         elif not self._obstacle:
             self._obstacle = obstacle
