@@ -53,10 +53,11 @@ class _Group:
 
 
 def _precedes(writer: Writer, own: Writer) -> bool:
-    """Whether `own` must settle `writer`: an earlier attempt of its rank or, for rank 0, of a rank
-    that no longer writes."""
+    """Whether `own` must settle `writer`: an earlier attempt of its rank or, for rank 0 and any
+    that stands in for it, of a rank that readers no longer wait for."""
     earlier, later = writer.start, own.start
-    is_left_over = not later.rank and earlier.rank >= later.writing_workers
+    leads = not (later.rank and later.writing_workers)
+    is_left_over = leads and earlier.rank >= later.writing_workers
     return earlier.attempt < later.attempt and (earlier.rank == later.rank or is_left_over)
 
 

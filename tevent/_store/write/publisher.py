@@ -119,7 +119,7 @@ class Publisher:
             self.delivery.await_spool(self.patience, began)
             self._merger.finish(record)
         if self.start and self.head.started and not self.delivery.holds_rows:
-            has_peers = self.start.writing_workers > 1
+            has_peers = self.start.world_size > 1
             self._merger.settle_at_end(peers_may_have_died=has_peers and status == FAILED)
             while (
                 self._merger.error
@@ -128,7 +128,7 @@ class Publisher:
             ):
                 time.sleep(0.5)
                 self._merger.settle_at_end(peers_may_have_died=False)
-            if self.head.last_seq < 0 and not self.start.rank:
+            if self.head.last_seq < 0 and not (self.start.rank and self.start.writing_workers):
                 self._store_no_events(record)
         self.head.status, self.head.error = status, error
         is_stored = self._store_head(record)
