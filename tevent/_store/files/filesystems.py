@@ -71,7 +71,8 @@ def _off_shared_loop(fs: Any) -> Any:
     """
     if not isinstance(fs, AsyncFileSystem) or fs.loop is not fsspec.asyn.loop[0]:
         return fs
-    twin = _bound_to_own_loop(type(fs))(*fs.storage_args, **fs.storage_options)
+    kind: type = type(fs)
+    twin = _bound_to_own_loop(kind)(*fs.storage_args, **fs.storage_options)
     if wrapped := vars(twin).get("fs"):
         twin.fs = _off_shared_loop(wrapped)
     return twin
