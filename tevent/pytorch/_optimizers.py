@@ -204,7 +204,8 @@ class Optimizers(Listener):
         if self._clock.is_stopped:  # as in a forked child
             return
         if event == "clipping":
-            self._tell(event)
+            if self.plan:
+                self._tell(event)
         elif event == "scaled":
             self._scaled(*arguments)
         elif watch := self._known.get(arguments[0]) or self._find(arguments[0]):
@@ -296,7 +297,8 @@ class Optimizers(Listener):
         if watch.is_updating:
             watch.is_updating = watch.is_unscaled = False
             self._clock.update_ended(watch.turn)
-        self._tell("update_ended", watch)
+        if self.plan:
+            self._tell("update_ended", watch)
 
     def step_ending(self, plan: Plan) -> None:
         for watch in self.watches:
