@@ -197,7 +197,7 @@ class ShardsMissing(TensorUnavailableForStep):
         super().__init__(tname, step, mode)
         self.args = (
             f"only some shards of {tname!r} were saved at {_at(step, self.mode)}; "
-            "include_workers='all' saves every rank's, and worker= reads one",
+            "every rank needs a hook on the same out_dir, and worker= reads one shard",
         )
 
 

@@ -78,6 +78,7 @@ def looped():
     return items
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("value", "cause"),
     [

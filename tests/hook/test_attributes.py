@@ -145,6 +145,7 @@ def test_a_collection_keeps_no_layer_alive():
     assert (reference(), collection.layers) == (None, ())
 
 
+@pytest.mark.slow
 def test_a_config_that_an_edit_has_spoilt_loses_only_that_entry(out_dir):
     with every_step(out_dir, config={"lr": 0.1}) as hook:
         hook.config.update(data=range(10**9), folder=out_dir, limit=np.float32("inf"))
@@ -155,6 +156,7 @@ def test_a_config_that_an_edit_has_spoilt_loses_only_that_entry(out_dir):
     assert tevent.create_trial(out_dir).config == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(CUSTOMARY_NAMES))
 def test_every_customary_collection_may_be_included(out_dir, name, recwarn):
     with every_step(out_dir, include_collections=name) as hook:

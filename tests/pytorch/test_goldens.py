@@ -48,6 +48,7 @@ def test_golden(run_python, out_dir, name):
     assert scenarios.describe(tevent.create_trial(out_dir)) == scenarios.expected(golden)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pytorch_modes", "pytorch_reductions", "pytorch_save_all_nested"])
 def test_golden_with_the_hook_still_open(out_dir, name):
     run_scenario(name, out_dir)

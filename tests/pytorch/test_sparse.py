@@ -48,6 +48,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_row_and_the_values_are_those_of_the_dense_tensor(out_dir, seed, case):
     tensor = CASES[case]()

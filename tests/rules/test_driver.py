@@ -152,6 +152,7 @@ def test_required_tensors(trial, tmp_path):
     assert not required.get_names()
 
 
+@pytest.mark.slow
 def test_a_rule_written_for_smdebug_runs_unchanged(trial, run_python):
     script = """
         import sys

@@ -42,6 +42,7 @@ def assert_answers(trial, wholes, worker=None):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["loss", "input", "output", "activation_gradient"])
 def test_reductions_cover_every_micro_batch(out_dir, kind):
     steps = [
@@ -55,6 +56,7 @@ def test_reductions_cover_every_micro_batch(out_dir, kind):
     assert trial.tensor("x").value(0).tolist() == [[1, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["parameter", "gradient", "custom", "scalar"])
 def test_a_later_row_replaces_an_earlier_of_anything_else(out_dir, kind):
     assert_answers(recorded(out_dir, kind, [BATCHES]), BATCHES[-1:])
@@ -102,6 +104,7 @@ def on_two_workers(out_dir, monkeypatch, work):
     return tevent.create_trial(out_dir)
 
 
+@pytest.mark.slow
 def test_each_worker_is_pooled_by_itself(out_dir, monkeypatch):
     trial = on_two_workers(
         out_dir, monkeypatch, lambda hook, rank: [save(hook, "loss", b + rank) for b in BATCHES]
@@ -110,6 +113,7 @@ def test_each_worker_is_pooled_by_itself(out_dir, monkeypatch):
     assert_answers(trial, [np.concatenate(BATCHES) + 1], "worker_1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
 def test_the_shards_of_every_micro_batch_are_joined(out_dir, monkeypatch, lost):
     def work(hook, rank):

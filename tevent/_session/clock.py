@@ -54,6 +54,7 @@ class Clock:
         presumed_mode: The mode that such a step gets unless a call shows another.
         is_aside: Whether an evaluation runs within such a training step, and so is left out.
         sees_updates: Whether the adapter reports all updates. Else a training step counts as one.
+        expects_updates: From a trainer that knows of an optimizer which is not registered.
         passes: The backward passes of this round.
         calls_seen: Whether a model is being called with gradients on.
         calls_missed: Whether a backward pass has come without such a call.
@@ -84,7 +85,7 @@ class Clock:
         self.modes_named: set[str] = set()
         self.in_step = self.has_stepped = self.explicit = False
         self.was_loaded = self.is_stopped = False
-        self.mode_is_open = self.is_aside = self.sees_updates = False
+        self.mode_is_open = self.is_aside = self.sees_updates = self.expects_updates = False
         self._round, self._found = Round(), FoundUpdates()
         self.passes = self._passes_before = 0
         self._calls = self._calls_before = 0

@@ -166,7 +166,9 @@ class Planner:
             self._doubt(name, str(error))
 
     def plan(self, mode_name: str, mode_step: int) -> Plan:
-        due = self.selection.due(mode_name, mode_step)
+        return self.plan_of(self.selection.due(mode_name, mode_step))
+
+    def plan_of(self, due: int) -> Plan:
         if due not in self._plans:
             self._plans[due] = Plan(self.selection, due, self._matched, self.layers)
         return self._plans[due]

@@ -49,7 +49,7 @@ class Session:
         step_plan: The same for every step, since losses and `save_tensor` need no due collection.
         models: The framework's objects that are registered as models. It keeps none alive.
         layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
-        is_ending: Whether the hook is closing.
+        is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.
 
@@ -74,7 +74,7 @@ class Session:
         self.plan: Plan | None = None
         self.step_plan: Plan | None = None
         self.layer_counts: dict[str, int] = {}
-        self.last_saved_step, self.is_ending = -1, False
+        self.last_saved_step, self.is_failing = -1, False
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self._scalars: dict[str, Request] = {}
@@ -170,6 +170,20 @@ class Session:
             self.tell("replanned")
             self._publish_collections()
 
+    def store_shards(self, holders: set[int]) -> None:
+        """From now on this rank stores its shards, even if it leaves all else to rank 0.
+
+        Args:
+            holders: As `Sink.holders` gives them for some tensor. If empty, nothing changes.
+        """
+        clock, attempt = self.clock, self.attempt
+        attempt.shard_holders |= holders
+        if attempt.begun and not clock.is_stopped and attempt.join_for_shards():
+            ended = counters_before(clock.step + (not clock.in_step), clock.counters)[0]
+            self._start_recording(ended if clock.in_step else clock.counters, was_told=True)
+            if clock.in_step:
+                self._move_to(clock.counters, clock.train_step)
+
     def _publish_collections(self) -> None:
         if writer := self.attempt.writer:
             writer.set_collections(self.planner.documents())
@@ -211,6 +225,8 @@ class Session:
         """
         clock, sink = self.clock, self.sink
         self.planner.enrol(name, collections)
+        if holders := sink.holders(value):
+            self.store_shards(holders)
         plan = self.plan_for_saving()
         if (is_ahead := self._is_saved_ahead.get(name)) is None:
             is_ahead = self._is_saved_ahead[name] = clock.is_ahead_of_call()
@@ -371,11 +387,13 @@ class Session:
                     f"the run goes back to step {step}, where its modes' own step numbers are not "
                     "known, so they may skip some; load_state_dict() restores them",
                 )
-        was_told = clock.was_loaded or step is not None
+        self._start_recording(clock.counters, was_told=clock.was_loaded or step is not None)
+
+    def _start_recording(self, counters: dict[str, int], was_told: bool) -> None:
         settings, collections = self.planner.settings, self.planner.documents()
         problems: dict[object, str] = {}
         config = storable_config(settings.config, problems.__setitem__)
-        recorder = self.attempt.begin(clock.counters, collections, config, was_told)
+        recorder = self.attempt.begin(counters, collections, config, was_told)
         self.sink.recorder = None if settings.dry_run else recorder
         if writer := self.attempt.writer:
             writer.set_gaps(self.sink.gaps)
@@ -405,6 +423,7 @@ class Session:
             self._publish_collections()
         if not self.attempt.begun:
             self._begin_attempt(step)
+        self.attempt.look_for_leader()
         if (writer := self.attempt.writer) and writer.stopped:
             self.sink.recorder = None
         self.tell("between_steps")
@@ -484,7 +503,7 @@ class Session:
             self._warn_if_empty()
 
     def _end_last_step(self, failed: bool) -> None:
-        clock, attempt, self.is_ending = self.clock, self.attempt, True
+        clock, attempt, self.is_failing = self.clock, self.attempt, failed
         if clock.in_step and not failed:
             self.tell("finishing")
         if doubt := clock.doubt_about_last_step():
@@ -518,7 +537,7 @@ class Session:
     def _warn_if_empty(self) -> None:
         writer, settings = self.attempt.writer, self.planner.settings
         collections = list(settings.include_collections)
-        if self.attempt.continuation.attempt:  # the run holds what earlier attempts stored
+        if self.attempt.continuation.attempt or self.attempt.shards_only:  # others have written
             return
         if writer and writer.is_empty and not settings.dry_run:
             warn_safely(

@@ -66,6 +66,14 @@ class Sink:
         """
         return source_of(value)
 
+    def holders(self, value: Any) -> set[int]:
+        """The ranks among which a value is sharded; none if this rank holds all of it.
+
+        Args:
+            value: As for `source`.
+        """
+        return set()
+
     def record(self, request: Request, value: Any) -> None:
         """Reduces or copies one tensor now, or queues that on the tensor's device.
 
@@ -73,6 +81,8 @@ class Sink:
             request: From `Plan.request`.
             value: The tensor.
         """
+        if self.attempt.shards_only and self.attempt.leaves_out(request):
+            return
         if recorder := self.recorder:
             try:
                 source = self.source(value)
@@ -98,6 +108,8 @@ class Sink:
         for request, value in zip(requests, values, strict=True):
             if not self.recorder:
                 return
+            if self.attempt.shards_only and self.attempt.leaves_out(request):
+                continue
             try:
                 source: Any = self.source(value)
                 if type(source) is Sparse:
@@ -153,7 +165,7 @@ class Sink:
             number: A float, or what `number` returned.
             microseconds: Its time since 1970, or None for now.
         """
-        if not (recorder := self.recorder):
+        if not (recorder := self.recorder) or self.attempt.shards_only:
             return
         if type(number) is not DeviceTensor:
             recorder.record(request, number, microseconds)

@@ -36,12 +36,15 @@ class RuleRunner:
         recorder: Recorder,
         stop: Callable[[str], None],
         strict: bool,
+        sees_all: Callable[[], bool],
     ) -> None:
         self._writer, self._recorder, self._stop, self._strict = writer, recorder, stop, strict
+        self._sees_all = sees_all  # a rank that stores only shards lacks data for a good reason
         self._trial = trial = OwnTrial(writer, stop)
         rules = [rule_from(spec, trial) for spec in specs]
         inside = [rule for rule in rules if not rule._FROM_OUTSIDE]
-        outside = [rule for rule in rules if rule._FROM_OUTSIDE and not writer.start.rank]
+        leads = not (writer.start.rank and writer.start.writing_workers)  # rank 0, or its stand-in
+        outside = [rule for rule in rules if rule._FROM_OUTSIDE and leads]
         self._inside = Driver(trial, inside, on_error=self._on_error)
         self._outside = Driver(trial, outside, writer.start.first_step, on_error=self._on_error)
         self._boundaries = 0
@@ -63,7 +66,7 @@ class RuleRunner:
             self._inside.feed(steps)
         self._boundaries += 1
         for rule in self._inside.rules if self._boundaries == STEPS_BEFORE_DOUBT else ():
-            if lack := rule._lack():
+            if self._sees_all() and (lack := rule._lack()):
                 rule._ledger.lack = lack
                 warn_safely(f"rule {rule.rule_name} has checked nothing so far: {lack}")
 
@@ -104,7 +107,7 @@ class RuleRunner:
         elif self._strict and not rule._FROM_OUTSIDE:
             raise error
         elif isinstance(error, InsufficientInformationForRuleInvocation):
-            if not rule._ledger.lack:
+            if self._sees_all() and not rule._ledger.lack:
                 warn_safely(str(error))
             rule._ledger.lack = error.message
         elif not rule._ledger.error:

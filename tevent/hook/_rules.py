@@ -36,7 +36,10 @@ class Rules(Listener):
 
         recorder, writer = self._sink.recorder, self._sink.attempt.writer
         if writer and isinstance(recorder, Recorder):
-            self._runner = RuleRunner(self._specs, writer, recorder, self._stop, self._sink.strict)
+            attempt, strict = self._sink.attempt, self._sink.strict
+            self._runner = RuleRunner(
+                self._specs, writer, recorder, self._stop, strict, lambda: not attempt.shards_only
+            )
 
     def between_steps(self) -> None:
         if self._runner:

@@ -111,7 +111,8 @@ class Gradients(Listener, UpdateListener):
     def backward_ended(self, parameters: list[torch.Tensor]) -> bool:
         """Returns whether any gradient is due."""
         optimizers = self._optimizers
-        if not ((self._session.plan or optimizers.watches) and (due := self._due())):
+        may_be_owed = optimizers.watches or optimizers.must_await_update
+        if not ((self._session.plan or may_be_owed) and (due := self._due())):
             return False
         if self._more_passes_follow():
             self._passed_over.update((id(parameter), parameter) for parameter in parameters)
@@ -294,7 +295,11 @@ class Gradients(Listener, UpdateListener):
             self._sink.record_all(held.values())
 
     def any_step_ending(self) -> None:
-        if self._await_update and not self._session.is_ending and (recorder := self._sink.recorder):
+        if (
+            self._await_update
+            and not self._session.is_failing
+            and (recorder := self._sink.recorder)
+        ):
             self._await_update, self._held = False, {}
             recorder.release(keep=False)
         self.record_held()

@@ -164,12 +164,15 @@ class Optimizers(Listener):
     @property
     def plan(self) -> Plan | None:
         """What is wanted of gradients and updates. They stay due until there is an update."""
-        return self._owed or self._session.plan
+        owed, plan = self._owed, self._session.plan
+        if owed and plan and owed.selection is self._session.planner.selection:
+            return self._session.planner.plan_of(owed.due | plan.due)
+        return plan or owed
 
     @property
     def must_await_update(self) -> bool:
         """Whether a step's gradients count only if that step also applies them."""
-        return self._clock.explicit and bool(self.watches)
+        return self._clock.explicit and (self._clock.expects_updates or bool(self.watches))
 
     def _drop(self, watch: OptimizerWatch) -> None:
         self.watches.remove(watch)
@@ -305,8 +308,12 @@ class Optimizers(Listener):
             if watch.is_unfinished:
                 self._tell("update_ended", watch)
         opted_in = plan.selection.opted_in & _OF_UPDATES
-        if self._clock.passes and not self._has_updated and (self._clock.explicit or opted_in):
-            self._owed = plan
+        # A pass goes unseen while no gradient is due.
+        trains = self._clock.passes or (
+            self._clock.awaits_pass and self._clock.step_mode == "TRAIN"
+        )
+        if trains and not self._has_updated and (self._clock.explicit or opted_in):
+            self._owed = self.plan
             for collection in ("gradients", *opted_in):
                 plan.excuse(collection)
 

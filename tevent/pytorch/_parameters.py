@@ -49,7 +49,7 @@ class Parameters(Listener):
 
     def _record(self, plan: Plan, due: DueParameters, roots: list[Root]) -> None:
         sink = self._sink
-        if sink.recorder and due.can_be_read_directly():
+        if sink.recorder and not sink.attempt.shards_only and due.can_be_read_directly():
             sink.recorder.record_each(
                 due.requests,
                 due.parameters,

@@ -20,7 +20,7 @@ from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_sc
 from tevent.pytorch._output_gradients import OutputGradients
 from tevent.pytorch._parameters import Parameters
 from tevent.pytorch._passes import Passes
-from tevent.pytorch._shards import refuse_flattened
+from tevent.pytorch._shards import Shards, refuse_flattened
 from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
 from tevent.pytorch._updates import Updates
@@ -50,6 +50,7 @@ class Hook(adapter.Hook):
         sink, listen = session.sink, session.listen
         assert isinstance(sink, TorchSink)
         models = self._models = listen(Models(session))
+        listen(Shards(session, lambda: models.resurvey(models.roots)))
         optimizers = self._optimizers = listen(Optimizers(session, models))
         self._parameters = listen(Parameters(session, sink, models))
         gradients = listen(Gradients(session, sink, models, optimizers))

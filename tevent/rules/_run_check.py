@@ -72,6 +72,7 @@ class RunCheck(Driver):
         super().__init__(trial, rules, waits=follows, on_error=_note_failure)
         self._found, self._last_telling_step = Judgement(rules, run=run_of(trial)), -1
         self._coverage: dict[int, _Coverage] = {}
+        self._lack_of_shards: list[str] = []
         for rule in rules:
             rule._actions._add(list(actions))
             rule._ledger.stores = stores or (follows and trial.status == RUNNING)
@@ -94,7 +95,11 @@ class RunCheck(Driver):
     def feed(self, steps: list[int]) -> None:
         self._found.checked_steps += len(steps)
         super().feed(steps)
-        rows = run_of(self.trial).rows_at(steps)
+        run = run_of(self.trial)
+        rows = run.rows_at(steps)
+        if not self._lack_of_shards and len(partial := rows.without_captures().lacking_shards()):
+            name, step = partial.text("name", 0), run.step_words(int(partial["step"][0]))
+            self._lack_of_shards = [f"{name} lacks the shards of some ranks at {step}"]
         if len(telling := np.unique(rows["step"][_are_telling(rows)])):
             self._found.telling_steps += len(telling)
             self._last_telling_step = int(telling[-1])
@@ -124,7 +129,7 @@ class RunCheck(Driver):
             found.not_recorded = run.gaps()
             if found.is_general:
                 found.stored, found.examination = run.firings(), examine(self.trial, ignore)
-            found.lost = run.lost_rows(thorough=True)
+            found.lost = run.lost_rows(thorough=True) + self._lack_of_shards
             for other in (trial for rule in self.rules for trial in rule.other_trials or ()):
                 found.lost += [f"in {other.name}, {loss}" for loss in run_of(other).lost_rows(True)]
         except (SMDebugError, OSError) as error:

@@ -378,6 +378,12 @@ class Rows:
         rows = rows.last_of_each(*tensor, "part", "numel").merged(*tensor)
         return rows.replacing({"worker": np.where(rows["rows"] > 1, 0, rows["worker"])})
 
+    def lacking_shards(self) -> Rows:
+        """One row for each sharded tensor of which some elements are in no row."""
+        rows = self.take(self["part"] > 0).whole()
+        sizes = rows.map("whole_shape", lambda shape: math.prod(map(int, shape.split())), int)
+        return rows.take(rows["numel"] < sizes)
+
     def answers(self, step_column: str, joins: bool) -> Rows:
         """For each step and name, the row that `Tensor` answers with, in the order of the steps.
 
