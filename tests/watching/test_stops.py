@@ -142,6 +142,11 @@ def test_all_ranks_stop_at_one_step(endings, library, case):
 
 
 @pytest.mark.slow
+def test_a_trainer_stops_after_the_step_that_begins_with_the_verdict(endings):
+    assert endings("torch", "trainer")[0]["step"] == 5
+
+
+@pytest.mark.slow
 def test_sync_stop_stops_before_the_next_step(endings):
     first, second, trial = endings("torch", "sync")
     assert first["step"] == second["step"] == 4 and trial.steps() == [0, 1, 2, 3]

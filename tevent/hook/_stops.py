@@ -98,7 +98,8 @@ class Stop(Listener):
             self._agreed = wanted
             return
         iteration = self._count_iterations()
-        if iteration == self._iteration and not (self._meetings and self._meetings.has_missed):
+        is_due = iteration != self._iteration or (self._meetings and self._meetings.has_missed)
+        if not (is_due or (wanted and not may_leave)):  # a call need not wait for the next look
             return
         if may_leave:
             self._iteration = iteration
