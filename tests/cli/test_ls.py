@@ -26,7 +26,8 @@ def test_it_states_the_facts_of_the_run(run):
         f"run      {run}",
         "status   finished",
         "workers  worker_0",
-        "steps    train steps 0 to 390; global steps: 400 saved, from 0 to 399 (TRAIN 390, EVAL 10)",
+        "steps    train steps 0 to 390; "
+        "global steps: 400 saved, from 0 to 399 (TRAIN 390, EVAL 10)",
         f"size     {size / 2**20:.1f} MiB",
         "tensors  5, in 559 rows; 2 with NaN or Inf, first at step 280",
     ]

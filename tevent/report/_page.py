@@ -127,7 +127,7 @@ def _described(run: Run, found: Judgement, everyone: list[Judgement], axis: str)
     config = list(run.config().items())
     is_open = (
         found.gaps()
-        or run.gaps()
+        or found.not_recorded
         or found.examination.uncounted_rows
         or found.examination.unsettled
     )
@@ -136,8 +136,8 @@ def _described(run: Run, found: Judgement, everyone: list[Judgement], axis: str)
         "status": facts["status"],
         "summary": found.headline(),
         "verdict": found.verdict,
-        "hasGaps": bool(found.not_recorded),
         "limits": found.limits(),
+        "hasGaps": bool(found.not_recorded),
         "config": [[setting(key), setting(value, 200)] for key, value in config[:_SETTINGS]],
         "unlistedSettings": len(config[_SETTINGS:]),
         "axis": axis,

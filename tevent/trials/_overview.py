@@ -135,8 +135,8 @@ def survey(
     overviews = []
     for code, (name, count, first) in enumerate(zip(names, counts, firsts, strict=True)):
         if name in latest:
-            place = (None, None) if first == NEVER else (first, run.steps.train_step(first))
-            overviews.append(TensorOverview(latest[name], count, *place, trends.of(code)))
+            step, train_step = None if first == NEVER else first, run.steps.train_step(first)
+            overviews.append(TensorOverview(latest[name], count, step, train_step, trends.of(code)))
     return sorted(overviews, key=lambda overview: _natural_order(overview.latest["name"]))
 
 
