@@ -9,7 +9,13 @@ from ignite.engine import Engine, Events
 from tevent.adapter import Hook, Listener, TrainerLink, unused_label
 from tevent.config import ModeKeys
 from tevent.ignite._handlers import Handler, Handlers
-from tevent.ignite._roles import Observation, calls_backward, runs_long, stock_updates
+from tevent.ignite._roles import (
+    Observation,
+    calls_backward,
+    have_optimizer,
+    runs_long,
+    stock_updates,
+)
 
 _CHECKPOINT_FLUSH_SECONDS = 10.0  # a store that is away must not hold up the checkpoint
 TRAIN, EVAL = ModeKeys.TRAIN, ModeKeys.EVAL
@@ -147,6 +153,8 @@ class Engines(Listener):
 
     def begin_iteration(self, handlers: Handlers) -> None:
         self.prepare_step(handlers)  # again, since a handler may have run another engine
+        if handlers.mode in (TRAIN, None) and not (self._has_trained or self._clock.optimizers):
+            self._clock.expects_updates = have_optimizer(self.session.models)
         self._clock.mode_is_open = handlers.mode is None
         self.hook.begin_step()
         self._step_owner, self._updates_before = handlers, self.link.updates

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from ignite.engine import Engine
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from tevent.config import ModeKeys
 
@@ -37,6 +38,18 @@ def calls_backward(engine: Engine) -> bool:
 def runs_long(engine: Engine) -> bool:
     """Whether it has several epochs or was resumed, unlike an evaluator at its first iteration."""
     return (engine.state.max_epochs or 1) > 1 or engine.state.iteration > 1
+
+
+def have_optimizer(models: Iterable[Any]) -> bool:
+    """Looks through the whole heap, since an optimizer shows itself only when it first updates."""
+    own = {id(parameter) for model in models for parameter in model.parameters()}
+    objects = gc.get_objects() if own else []
+    return any(
+        not own.isdisjoint(map(id, group["params"]))
+        for each in objects
+        if Optimizer in type(each).__mro__
+        for group in vars(each).get("param_groups", ())
+    )
 
 
 def _writes(models: Iterable[Any]) -> list[tuple[int, int | None]]:
