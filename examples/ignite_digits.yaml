@@ -15,5 +15,4 @@ collections:
 rules:
   - name: ExplodingTensor
     actions: stoptraining
-sync_stop: true
 flush_seconds: 5e-1

@@ -6,6 +6,7 @@ import runpy
 import signal
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -399,7 +400,8 @@ def test_a_callback_that_was_added_late_says_what_it_missed(tmp_path, out_dir):
     assert tevent.create_trial(out_dir).tensor("scalar/eval_loss").steps(modes.EVAL) == [0]
 
 
-def test_steps_are_counted_where_the_optimizer_is_never_seen_to_update(tmp_path, out_dir):
+@pytest.mark.parametrize("steps", [1, 3])
+def test_steps_are_counted_where_the_optimizer_is_never_seen_to_update(tmp_path, out_dir, steps):
     """As with LOMO, which updates during the backward pass."""
     from transformers import TrainerCallback
 
@@ -408,11 +410,33 @@ def test_steps_are_counted_where_the_optimizer_is_never_seen_to_update(tmp_path,
             optimizer.step = lr_scheduler.step = lambda: None
 
     with every_step(out_dir, tevent.pytorch.Hook) as hook:
-        trainer = trainer_of(hook, tmp_path, max_steps=3, gradient_accumulation_steps=5)
+        trainer = trainer_of(hook, tmp_path, max_steps=steps, gradient_accumulation_steps=5)
         trainer.add_callback(Silence)
         trainer.train()
     trial = tevent.create_trial(out_dir)
+    assert trial.steps(modes.TRAIN) == train_steps(trial, "TRAIN") == list(range(steps))
+
+
+def test_under_deepspeed_the_steps_and_losses_are_right_and_gradients_a_gap(tmp_path, out_dir):
+    """Its wrapper's `step` does nothing, and the optimizer within is none of PyTorch's."""
+    from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
+    from transformers import TrainerCallback
+
+    class Wrap(TrainerCallback):
+        def on_train_begin(self, *_, optimizer, lr_scheduler, **__):
+            zero = SimpleNamespace(param_groups=optimizer.param_groups)
+            trainer.optimizer = DeepSpeedOptimizerWrapper(zero)
+            trainer.callback_handler.optimizer, lr_scheduler.step = trainer.optimizer, lambda: None
+
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, max_steps=3, logging_steps=1)
+        trainer.callback_handler.callbacks.insert(0, Wrap())
+        with pytest.warns(TeventWarning, match="no gradients are recorded, since DeepSpeed"):
+            trainer.train()
+    trial = tevent.create_trial(out_dir)
     assert trial.steps(modes.TRAIN) == train_steps(trial, "TRAIN") == [0, 1, 2]
+    stored, logged = (trial.tensor(name).series()[1] for name in ("loss_output_0", "scalar/loss"))
+    assert stored == pytest.approx(logged) and not trial.tensor_names(collection="gradients")
 
 
 def test_the_config_gains_no_text_and_keeps_the_scripts_keys(tmp_path, out_dir):
@@ -420,7 +444,7 @@ def test_the_config_gains_no_text_and_keeps_the_scripts_keys(tmp_path, out_dir):
         trainer = trainer_of(hook, tmp_path, max_steps=1, hub_token="secret", run_name="secret")
         trainer.args.learning_rate = 0.25
         trainer.train()
-    config = hook.config
+    config = tevent.create_trial(out_dir).config
     assert (config["max_steps"], config["learning_rate"], config["use_cpu"]) == ("few", 0.25, True)
     assert config["lr_scheduler_type"] == "linear" and type(config["lr_scheduler_type"]) is str
     assert "secret" not in repr(config) and "output_dir" not in config
@@ -439,7 +463,7 @@ def test_an_open_hook_keeps_no_trainer_alive(tmp_path, out_dir):
     with state_hook(out_dir) as hook:
         trainer = trainer_of(hook, tmp_path, max_steps=1)
         trainer.train()
-        held = [weakref.ref(trainer), weakref.ref(trainer.accelerator)]
+        held = [weakref.ref(each) for each in (trainer, trainer.model.lm_head.weight)]
         del trainer
         gc.collect()
         assert [each() for each in held] == [None] * len(held)

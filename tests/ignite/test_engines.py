@@ -428,13 +428,12 @@ class TestEnding:
         x, y = job.data[0]
         assert job.evaluator.run([(x / 0, y)] * 100).iteration == 2
 
-    def test_one_of_several_ranks_does_not_stop_alone(self, out_dir, monkeypatch):
+    def test_a_size_without_peers_keeps_no_job_from_stopping(self, out_dir, monkeypatch):
         monkeypatch.setenv("RANK", "0")
         monkeypatch.setenv("WORLD_SIZE", "2")
         job = Job(learning_rate=1e30)
         job.hook(out_dir, rules=STOP_ON_NAN)
-        with pytest.warns(TeventWarning, match="only with sync_stop=True"):
-            assert job.run(2).iteration == 2 * EPOCH
+        assert job.run(100).iteration < 2 * EPOCH
 
     @pytest.mark.parametrize("rules", [(), STOP_ON_NAN])
     def test_terminate_on_nan(self, out_dir, rules):
@@ -488,7 +487,7 @@ def test_a_hook_keeps_no_engine_alive(out_dir, close):
     job = Job().evaluate_on()
     with job.hook(out_dir, close=close):
         job.run(1)
-        held = [weakref.ref(each) for each in (job.trainer, job.evaluator)]
+        held = [weakref.ref(each) for each in (job.trainer, job.evaluator, job.model.weight)]
         del job
         gc.collect()
         assert [each() for each in held] == [None] * len(held)

@@ -14,6 +14,7 @@ TWO_RANKS = """
     import json, os, sys, time
     import ignite.distributed as idist
     import torch
+    from ignite.engine import Events
     from tests.ignite.jobs import Job
 
     def train(rank):
@@ -22,7 +23,10 @@ TWO_RANKS = """
         job = Job(learning_rate=1e30 if rank else 0.1)
         rules = [{"name": "ExplodingTensor", "actions": "stoptraining"}]
         folder = "runs/实验-é-{timestamp}"
-        hook = job.hook(folder, include_workers="all", rules=rules, sync_stop=True)
+        hook = job.hook(folder, include_workers="all", rules=rules)
+        job.trainer.add_event_handler(Events.ITERATION_STARTED, lambda: idist.barrier())  # as DDP
+        if rank == 0:
+            job.evaluate_on(Events.ITERATION_COMPLETED)
         job.run(100)
         with open(f"rank{rank}.json", "w") as file:
             json.dump([hook.out_dir, job.trainer.state.iteration], file)
@@ -40,7 +44,7 @@ def test_ranks_share_the_timestamped_folder_and_stop_together(run_python, tmp_pa
     assert re.fullmatch(r"实验-é-\d{8}-\d{6}", folder.name)
     trial = tevent.create_trial(folder)
     assert (trial.status, trial.workers()) == ("finished", ["worker_0", "worker_1"])
-    assert trial.steps() == list(range(first[1])) and first[1] < 10
+    assert trial.steps(modes.TRAIN) == list(range(first[1])) and first[1] < 10
     assert {firing.worker for firing in trial.firings()} == {"worker_1"}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import numbers
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,10 @@ from tevent._session.nested import named_leaves
 from tevent._session.resuming import stored_counters
 from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
-from tevent.exceptions import SMDebugTypeError
+from tevent.exceptions import SMDebugError, SMDebugTypeError
 from tevent.hook import Hook
+
+_FLUSH_SECONDS = 10.0
 
 
 def _is_series(value: object) -> bool:
@@ -70,16 +73,9 @@ class TrainerLink:
         self._hook._stop.raises = raises
 
     def all_ranks_stop(self) -> bool:
-        """Whether to leave the loop now. A rank that left alone would leave the others waiting."""
-        attempt = self._hook.session.attempt
-        if self._hook._stop.synchronised or attempt.rank.world_size == 1:
-            return self._hook._stop.is_due
-        if attempt.writer and self._hook._stop.is_due:
-            self._hook.session.warn_once(
-                "unsynchronised stop",
-                "a rule has asked the job to stop, but several ranks stop only with sync_stop=True",
-            )
-        return False
+        """Whether to leave the loop now. Call it on every rank after each training iteration, with
+        `raises_stop` off. All ranks then get True at the same one."""
+        return self._hook._stop.all_ranks_stop()
 
     def training_began(self) -> None:
         """From now on, a job that gets a signal has failed unless `training_completed` follows."""
@@ -104,9 +100,10 @@ class TrainerLink:
         counters: dict[str, int] | None = None
         now = session.clock.counters
         lead = train_step - (now[TRAIN] + 1)
-        if lead < 0 and session.attempt.writer:
-            session.flush()
-            counters = stored_counters(session.attempt.folder, train_step, now)
+        if lead < 0:
+            session.flush(_FLUSH_SECONDS)
+            with contextlib.suppress(SMDebugError, OSError):  # the store may be away
+                counters = stored_counters(session.attempt.folder, train_step, now)
         if counters is None:
             if lead < 0 and now[GLOBAL] != now[TRAIN]:
                 return False

@@ -113,24 +113,26 @@ class Batches(Listener):
         self.step_is_due = self.in_update
         self._begin(ModeKeys.EVAL)
 
+    def precedes_log(self) -> bool:
+        """A step begun now would take the Trainer's coming log from the training step."""
+        is_idle = self.is_training and not (self.in_update or self._in_batch)
+        return is_idle and any(each.control.should_log for each in self._trainers)
+
     def model_called(self, model: Any) -> None:
-        """A call by another callback is an evaluation, but must not take the Trainer's coming log
-        from the training step."""
+        """A call by another callback is an evaluation."""
         session = self._hook.session
         if self._in_batch or not self.is_training:
             return
         if self.in_update:
             self._begin_training_step()
-        elif not any(each.control.should_log for each in self._trainers):
+        elif not self.precedes_log():
             self._begin(ModeKeys.EVAL)
-        else:
-            session.clock.is_aside = True
-            if session.plan:
-                session.report_gap(
-                    "aside",
-                    f"a callback's call of the model after step {session.clock.step} is not "
-                    "recorded, nor any other that precedes one of the Trainer's logs",
-                )
+        elif session.plan:
+            session.report_gap(
+                "aside",
+                f"a callback's call of the model after step {session.clock.step} is not "
+                "recorded, nor any other that precedes one of the Trainer's logs",
+            )
 
     # Batches
 

@@ -74,8 +74,9 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
             link.resume_at(state.global_step)
         self._earlier_updates = link.updates - state.global_step
         self._remember(state, state.global_step)
-        hook.session.clock.explicit = True
-        hook.session.clock.is_accumulating = lambda: not GradientState().sync_gradients
+        clock = hook.session.clock
+        clock.explicit, clock.is_between_steps = True, self._batches.precedes_log
+        clock.is_accumulating = lambda: not GradientState().sync_gradients
         hook.set_mode(ModeKeys.EVAL)
         self._batches.register(objects["model"])
         hook.register_optimizer(optimizer, getattr(optimizer, "scaler", None))
@@ -137,7 +138,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         clock = self.hook.session.clock
         self._batches.is_training = self._batches.in_update = clock.explicit = False
-        clock.is_accumulating = None
+        clock.is_accumulating = clock.is_between_steps = None
         self.hook.set_mode(ModeKeys.EVAL)
         if state.global_step >= state.max_steps:
             self._link.training_completed()

@@ -196,14 +196,13 @@ class Engines(Listener):
 
     # Endings
 
-    def obey_stop(self, running: Engine) -> None:
-        """The evaluator of a training job may finish, since its metrics would be wrong."""
-        if self.link.all_ranks_stop():
-            never_trained = self._clock.counters["TRAIN"] < 0
-            trainers = [each.engine for each in self._with_mode(TRAIN, None)]
-            for engine in trainers or ([running] if never_trained else []):
-                if not engine.should_terminate:
-                    engine.terminate()
+    def obey_stop(self, running: Handlers) -> None:
+        """The evaluator of a training job may finish, since its metrics would be wrong. Nor does it
+        ask, since it may run on one rank alone."""
+        has_trainer = self._with_mode(TRAIN, None) or self._clock.counters["TRAIN"] >= 0
+        may_stop = running.mode is TRAIN or not has_trainer
+        if may_stop and self.link.all_ranks_stop() and not running.engine.should_terminate:
+            running.engine.terminate()
 
     def close_after_training(self) -> None:
         """The script has not asked for this, so it gets a warning if an engine runs again."""

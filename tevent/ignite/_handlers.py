@@ -126,11 +126,11 @@ class Handlers:
         self._in_iteration = False
         self.record_results()
         self._engines.iteration_ended(self)
-        self._engines.obey_stop(self.engine)
+        self._engines.obey_stop(self)
 
     def _epoch_completed(self) -> None:
         self.record_results(stale_too=True)
-        self._engines.obey_stop(self.engine)
+        self._engines.obey_stop(self)
 
     def _terminated(self) -> None:
         if self.engine.should_terminate == "skip_completed":
