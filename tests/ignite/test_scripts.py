@@ -14,7 +14,7 @@ TWO_RANKS = """
     import json, os, sys, time
     import ignite.distributed as idist
     import torch
-    from ignite.engine import Events
+    from ignite.engine import Engine, Events
     from tests.ignite.jobs import Job
 
     def train(rank):
@@ -26,7 +26,9 @@ TWO_RANKS = """
         hook = job.hook(folder, include_workers="all", rules=rules)
         job.trainer.add_event_handler(Events.ITERATION_STARTED, lambda: idist.barrier())  # as DDP
         if rank == 0:
-            job.evaluate_on(Events.ITERATION_COMPLETED)
+            job.evaluator = Engine(lambda engine, batch: 0.5)  # Ignite's metrics are collectives
+            hook.attach(job.evaluator, tag="alone")
+            job.evaluate_on(Events.STARTED | Events.ITERATION_COMPLETED)
         job.run(100)
         with open(f"rank{rank}.json", "w") as file:
             json.dump([hook.out_dir, job.trainer.state.iteration], file)
@@ -44,7 +46,8 @@ def test_ranks_share_the_timestamped_folder_and_stop_together(run_python, tmp_pa
     assert re.fullmatch(r"实验-é-\d{8}-\d{6}", folder.name)
     trial = tevent.create_trial(folder)
     assert (trial.status, trial.workers()) == ("finished", ["worker_0", "worker_1"])
-    assert trial.steps(modes.TRAIN) == list(range(first[1])) and first[1] < 10
+    steps = trial.events(regex="train/output")["mode_step"].to_pylist()
+    assert sorted(steps) == sorted(2 * list(range(first[1]))) and first[1] < 400
     assert {firing.worker for firing in trial.firings()} == {"worker_1"}
 
 

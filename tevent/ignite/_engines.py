@@ -94,7 +94,7 @@ class Engines(Listener):
     def _settle(self, handlers: Handlers, mode: ModeKeys) -> None:
         handlers.mode = mode
         if handlers.tag is None:
-            handlers.tag = unused_label(mode.name.lower(), {each.tag for each in self.attached})
+            handlers.tag = unused_label(mode.name.lower(), {e.tag or "" for e in self.attached})
         if mode is TRAIN:
             self.link.training_began()
         if self._observation and handlers is self._step_owner:
