@@ -81,7 +81,7 @@ class Steps:
         "+a +b | free2 call back a free2 call back a call2 call back b | free2",
         # No step waits for an optimizer that is not in use.
         "+a +b | call back a | call back a | call back a b | call back a b",
-        "+a +b | call back a | call back a call2 back b | call back a call2 back b",
+        "+a +b | call back a | call back a | call2 back b | call2 back b",
         # Finding an optimizer changes no step.
         "| call back | call back x | call back",
         # Validation has steps of its own, unless a loss is waiting for its result.
@@ -142,6 +142,9 @@ def test_several_models_share_a_step(marked):
         ("+a +b call back a b call back a b call", "T0 T1 T2"),
         ("call back x call back call back x eval call", "T0 T1 T1 E2 T2"),
         ("call back x y call back x call back y call", "T0 T1 T1 T2"),
+        ("call back x call back x call back y call back y call", "T0 T1 T2 T3 T4"),
+        ("call back x call back y x call back y x call back y x call", "T0 T1 T2 T3 T4"),
+        ("begin call back x call back x call back y begin", "T0 T1"),
         ("+a begin call back begin call back a begin eval begin call", "T0 T0 E1 T1"),
         ("GLOBAL call eval", "G0 G1"),
         ("TRAIN call eval EVAL call", "T0 T1 E2"),

@@ -27,12 +27,15 @@ EDITS = {
     "copied in": lambda p: p.grad.copy_(torch.randn_like(p)),
     "copied in through data": lambda p: p.grad.data.copy_(torch.randn_like(p)),
     "masked": lambda p: p.grad[0].zero_(),
+    "unscaled": lambda p: p.grad.div_(1024),
     "zeroed": lambda p: p.grad.zero_(),
 }
 CLIPS = {
     "scaled down": lambda p: p.grad.mul_(1e-3 / p.grad.norm()),
     "clamped": lambda p: p.grad.clamp_(-1e-3, 1e-3),
     "clamped into a new tensor": lambda p: setattr(p, "grad", p.grad.clamp(-1e-3, 1e-3)),
+    "scaled into a new tensor": lambda p: setattr(p, "grad", p.grad * 0.123),
+    "unit by unit": lambda p: p.grad.mul_(1e-3 / p.grad.norm(dim=1, keepdim=True)),
     "by PyTorch": lambda p: clip_grad_norm_(p, 1e-3),
 }
 
@@ -146,7 +149,47 @@ def test_an_update_is_all_that_a_wrapping_optimizer_does(out_dir, registers):
     trial = finished(hook)
     assert all(same(trial.tensor(f"update/{WEIGHT}").value(i), updates[i]) for i in range(3))
     assert trial.events().to_pydict()["name"].count(f"update/{WEIGHT}") == 3
-    assert "step" not in vars(outer)
+
+
+def test_a_wrapper_is_left_as_it_is_and_its_scaling_is_part_of_the_update(hook):
+    class Trusting(HalfWay):
+        def step(self):
+            net[0].weight.grad.data.normal_()
+            super().step()
+
+    net, inner = registered(hook)
+    hook.register_optimizer(outer := Trusting(inner))
+    net(torch.ones(3)).backward()
+    computed = net[0].weight.grad.clone()
+    outer.step()
+    assert set(vars(outer)) == {"optimizer", "param_groups"}
+    assert same(finished(hook).tensor(GRADIENT).value(0), computed)
+
+
+def test_a_mean_over_the_micro_batches_by_hand(hook):
+    net, optimizer = registered(hook)
+    for _ in range(3):
+        net(torch.randn(3)).backward()
+    net[0].weight.grad /= 3
+    optimizer.step()
+    assert same(finished(hook).tensor(GRADIENT).value(2), net[0].weight.grad)
+
+
+def test_a_closure_that_clips(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook, include_collections=["gradients", "updates"])
+    (net, optimizer), expected = registered(hook), []
+
+    def closure():
+        optimizer.zero_grad()
+        net(torch.randn(3)).backward()
+        expected.append((net[0].weight.grad.clone(), net[0].weight.clone()))
+        clip_grad_norm_(net.parameters(), 1e-3)
+
+    for _ in range(3):
+        optimizer.step(closure)
+    trial = finished(hook)
+    assert all(same(trial.tensor(GRADIENT).value(i), expected[i][0]) for i in range(3))
+    assert same(trial.tensor(f"update/{WEIGHT}").value(1), expected[2][1] - expected[1][1])
 
 
 def test_named_steps_that_only_accumulate_hand_their_turn_to_the_update(out_dir):

@@ -105,8 +105,8 @@ def test_they_are_suggested_for_a_misspelling_and_say_what_they_need(tmp_path):
     net(torch.ones(3))
     assert not net[0]._forward_hooks
     hook.save_scalar("loss", 1.0)
-    with pytest.warns(TeventWarning, match="needs an update by an optimizer"):
-        net(torch.ones(3))
+    with pytest.warns(TeventWarning, match="no optimizer has updated"):
+        hook.close()
 
 
 class Residual(nn.Module):

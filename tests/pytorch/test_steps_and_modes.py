@@ -1,5 +1,7 @@
 """Steps and modes are the script's own, whether or not it names them."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -167,3 +169,48 @@ def test_a_gans_updates_count_once_without_register_optimizer(hook):
     trial = finished(hook)
     assert [done for *_, done in places(trial, "Linear_output_0")] == [0, 1, 2]
     assert trial.tensor("gradient/Sequential_0.weight").steps()[-2:] == [2, 4]
+
+
+@pytest.mark.parametrize("registers", [True, False])
+@pytest.mark.parametrize("student_trains", [True, False])
+def test_validating_an_average_of_the_weights_is_eval(hook, job, registers, student_trains):
+    net, criterion, _ = job
+    average = copy.deepcopy(net).eval()
+    if registers:
+        hook.register_module(average)
+    for _ in range(2):
+        train(*job)
+        with torch.no_grad():
+            net.train(student_trains)
+            for _ in range(2):
+                criterion(average(torch.ones(3)), torch.ones(1))
+        net.train()
+    assert [mode for _, mode, _ in places(finished(hook), "MSELoss_output_0")] == [*"TEETEE"]
+
+
+def test_a_loss_that_is_logged_again_after_the_update_is_no_validation(hook, job):
+    net, criterion, optimizer = job
+    for _ in range(2):
+        criterion(output := net(torch.ones(3)), torch.ones(1)).backward()
+        optimizer.step()
+        with torch.no_grad():
+            criterion(output, torch.zeros(1))
+    assert places(finished(hook), "MSELoss_output_1") == [(0, "T", 0), (1, "T", 1)]
+
+
+def test_a_new_head_with_an_optimizer_of_its_own(hook, job):
+    net, criterion, optimizer = job
+    for step in range(6):
+        if step == 3:
+            net[2] = nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(net[2].parameters())
+        train(net, criterion, optimizer)
+    assert places(finished(hook), "MSELoss_output_0") == [(i, "T", i) for i in range(6)]
+
+
+def test_labels_after_a_first_validation(hook, job):
+    validate(*job[:2], batches=1)
+    for step in (1, 2):
+        hook.save_tensor("labels", [step])
+        train(*job)
+    assert series(finished(hook), "labels") == {1: 1, 2: 2}

@@ -89,7 +89,9 @@ class Clock:
         self._round, self._found = Round(), FoundUpdates()
         self.passes = self._passes_before = 0
         self._calls = self._calls_before = 0
-        self._calls_awaiting_pass = 0
+        self._calls_awaiting_pass, self._has_trained = 0, False
+        self._updaters: set[OptimizerTurn] = set()
+        """The found optimizers that have updated in this step."""
         self._calls_of: dict[Hashable, int] = {}
         """How often the step has called each model, in the order of their first calls."""
         self._usual_calls_of: dict[Hashable, float] = {}
@@ -150,9 +152,11 @@ class Clock:
         """Whether what the script saves now precedes the first call of a loop, by all signs."""
         if not self.in_step or self.mode != self.step_mode:
             return True
-        if self.named_mode is None and self.is_training and (self.passes or self._usual_calls_of):
-            return self.is_training() != (self.step_mode == TRAIN)
-        return False
+        if self.named_mode is not None or self.is_training is None:
+            return False
+        if self.step_mode == EVAL:
+            return self.is_training()
+        return self._has_trained and not self.is_training()
 
     def next_call_begins_step(self) -> bool:
         """Whether a model's call will begin the next step, if the loop goes on as it has."""
@@ -203,7 +207,7 @@ class Clock:
             if self.passes or self.has_updated:
                 passes, calls = self.passes or 1, self._calls_of.items()
                 self._usual_calls_of = {model: count / passes for model, count in calls}
-            self._calls_of, self._calls_awaiting_pass = {}, 0
+            self._calls_of, self._calls_awaiting_pass, self._updaters = {}, 0, set()
         self._begin_round()
 
     def settle_mode(self, mode: str | None = None) -> None:
@@ -244,13 +248,14 @@ class Clock:
                 self._steps.warn_once("no updates", self._describe_lack_of_updates())
         elif not (self.explicit or self._shares_step(model)):
             self._begin_step()
+        self._found.called.add(model)
         self._calls_of[model] = self._calls_of.get(model, 0) + 1
         self._calls_awaiting_pass += with_gradients
         if with_gradients and not self.calls_seen:
             self.calls_seen, self.calls_missed = True, False
 
     def _infer_mode(self, evaluates: bool) -> None:
-        if evaluates and self._calls_awaiting_pass and self._usual_calls_of:
+        if evaluates and self._calls_awaiting_pass and self._has_trained:
             self._calls_awaiting_pass -= 1  # it makes a target for the loss that is yet to come
             evaluates = False
         mode = EVAL if evaluates else TRAIN
@@ -281,7 +286,7 @@ class Clock:
             self.calls_seen, self.calls_missed = False, True
         if self._infer_training() or self._round.turns or self.calls_missed:
             self.work_began()
-        self.passes, self._calls_awaiting_pass = self.passes + 1, 0
+        self.passes, self._calls_awaiting_pass, self._has_trained = self.passes + 1, 0, True
 
     def _infer_training(self) -> bool:
         """Returns whether that ends an evaluation."""
@@ -342,7 +347,7 @@ class Clock:
         Args:
             turn: Stands for the optimizer.
         """
-        iterations, self._calls_awaiting_pass = 0, 0
+        iterations, self._calls_awaiting_pass, self._has_trained = 0, 0, True
         if turn.number:
             iterations, idle = self._round.update_ended(turn)
             for other in () if self.explicit else idle:
@@ -352,7 +357,10 @@ class Clock:
                     f"optimizer {other.number} ({other.class_name}); steps now go on without it",
                 )
         elif not self._round.turns:
-            iterations, self.passes = self._found.begins_iteration(turn), self.passes or 1
+            iterations, self.passes = self._found.iterations_begun(turn), self.passes or 1
+            self._updaters.add(turn)
+            if self.explicit and len(self._updaters) > 1:  # the script has marked the iteration
+                iterations = self.train_step + 1 - self.counters[TRAIN_STEP]
         if iterations and self.sees_updates:  # else the step was counted as it began
             self.counters = {**self.counters, TRAIN_STEP: self.counters[TRAIN_STEP] + iterations}
         self.sees_updates = True
@@ -366,7 +374,8 @@ class Clock:
         self._steps._before_step(step)  # may set the counters, or raise StopTraining
         self.step_mode, last = self.mode, self.step
         counters = self.counters = advanced(self.counters, self.mode, step)
-        self.train_step = counters[TRAIN_STEP] - self._found.is_midway
+        is_midway = self._found.is_midway and not self._round.turns
+        self.train_step = counters[TRAIN_STEP] - is_midway
         if not (self.sees_updates or self.mode in _NOT_TRAINING):
             counters[TRAIN_STEP] += self.step - last
             self.train_step = counters[TRAIN_STEP] - 1

@@ -26,6 +26,7 @@ from tevent.config._spelling import did_you_mean
 from tevent.exceptions import InvalidCollectionConfiguration, TeventWarning
 
 _LAYER_TENSOR_NAME = re.compile(r"_(in|out)put_\d+$")
+_OF_TRAINING = ("gradients", "activation_gradients", "updates", "optimizer_state")
 _NEEDS = {
     CollectionKeys.OPTIMIZER_STATE: "; it needs an optimizer with state",
     CollectionKeys.UPDATES: "; it needs an update by an optimizer",
@@ -182,9 +183,12 @@ class Planner:
         for plan in list(plans.values()):
             plan.forget()
 
-    def review(self, plan: Plan) -> None:
+    def review(self, plan: Plan, has_trained: bool) -> None:
         """After a step: warns, once, of each collection that was due and has held no tensor."""
-        if bits := self._unproven & plan.due:
+        bits = self._unproven & plan.due
+        if bits and not has_trained:
+            bits &= ~self.selection.bits_of(self.selection.collections.keys() & _OF_TRAINING)
+        if bits:
             self._unproven &= ~bits
             for collection in self.selection.named_by(bits):
                 name = collection.name

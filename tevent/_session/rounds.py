@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -79,7 +80,8 @@ class Round:
     def _is_in_use(self, turn: OptimizerTurn, calling: Hashable = None) -> bool:
         """Whether this round calls a model of that optimizer which no other one has updated."""
         own = turn.models.difference(*(other.models for other in self.turns if other.updates))
-        return calling in own or not own.isdisjoint(self.called)
+        is_called_next = calling in own and turn.is_active is not False
+        return is_called_next or not own.isdisjoint(self.called)
 
     def update_ended(self, turn: OptimizerTurn) -> tuple[int, list[OptimizerTurn]]:
         """The iterations that this adds, and the optimizers that have been waited for in vain."""
@@ -99,22 +101,46 @@ class Round:
 
 
 class FoundUpdates:
-    """Counts iterations where no optimizer is registered: each lasts until one updates again."""
+    """Counts iterations where no optimizer is registered: they are the updates of the leader, which
+    is the first optimizer. Others follow it within an iteration, or take over from it."""
 
     def __init__(self) -> None:
-        self._turns: set[OptimizerTurn] = set()
-        self._turns_before: set[OptimizerTurn] = set()
+        self.called: set[Hashable] = set()
+        """The models that have been called since the last update."""
+        self._leader: OptimizerTurn | None = None
+        self._opener: OptimizerTurn | None = None
+        """The last one that updated right after a call."""
+        self._iterations: deque[set[OptimizerTurn]] = deque([set()], maxlen=3)
+        """The followers in each of the leader's latest iterations."""
 
-    def begins_iteration(self, turn: OptimizerTurn) -> bool:
-        if begins := turn in self._turns or not self._turns:
-            self._turns, self._turns_before = set(), self._turns
-        self._turns.add(turn)
-        return begins
+    def iterations_begun(self, turn: OptimizerTurn) -> int:
+        """For an update that has just ended."""
+        leader, followers = self._leader, self._iterations[-1]
+        called, self.called = self.called, set()
+        is_new, turn.has_ever_updated = not turn.has_ever_updated, True
+        opener, self._opener = self._opener, turn if called else self._opener
+        if turn is leader:
+            if not called and opener in followers:  # both apply one pass, and the other comes first
+                self._leader, self._iterations = opener, deque([{turn}], maxlen=3)
+            else:
+                self._iterations.append(set())
+            return 1
+        repeats = turn in followers
+        missed = repeats and len(self._iterations) > 1  # its last update was an iteration too
+        if leader and not repeats:
+            # A generator is trained through its discriminator, which is another model.
+            is_adversary = leader.models & called and leader.models.isdisjoint(turn.models)
+            if is_adversary or not (is_new and called and len(self._iterations) > 1):
+                followers.add(turn)
+                return 0
+        self._leader, self._iterations = turn, deque([set()], maxlen=3)
+        return 1 + missed
 
     def has_had_turn(self, turn: OptimizerTurn) -> bool:
-        return self.is_midway and turn in self._turns
+        return self.is_midway and (turn is self._leader or turn in self._iterations[-1])
 
     @property
     def is_midway(self) -> bool:
-        """Whether an optimizer that took part in the last iteration has yet to update in this."""
-        return self._turns < self._turns_before
+        """Whether a regular follower has yet to update in this iteration."""
+        *earlier, followers = self._iterations
+        return bool(earlier) and not followers >= set.intersection(*earlier)

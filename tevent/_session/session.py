@@ -468,7 +468,7 @@ class Session:
         clock.in_step, self.plan = False, None
         self.sink.end_step(clock.step, clock.counters)
         if plan:
-            self.planner.review(plan)
+            self.planner.review(plan, has_trained=clock.step_mode not in ("EVAL", "PREDICT"))
 
     def _round_began(self) -> None:
         self.tell("round_began")

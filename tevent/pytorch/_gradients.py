@@ -16,6 +16,7 @@ from torch import distributed
 
 from tevent.adapter import Listener, Request, Session
 from tevent.exceptions import SMDebugTypeError
+from tevent.pytorch._edits import kind_of_change, sample_of
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener
 from tevent.pytorch._shards import is_distributed
@@ -29,6 +30,7 @@ from tevent.pytorch._sink import (
     size_in_bytes,
     unscaled,
 )
+from tevent.pytorch._tensors import is_capturing
 
 # A change through `.data` leaves no trace, so at every so many due updates all are read again.
 _UPDATES_PER_SURVEY = 64
@@ -40,6 +42,7 @@ class _Seen(NamedTuple):
     gradient: torch.Tensor
     version: int
     scale: Scale
+    sample: torch.Tensor | None = None
 
 
 @functools.lru_cache(1 << 14)
@@ -66,7 +69,9 @@ class Gradients(Listener, UpdateListener):
         """The ids of the parameters in `_seen` whose gradients this step has not written."""
         self._clipped: set[int] = set()
         self._applied: set[int] = set()
-        self._due_updates = 0
+        self._due_updates = self._passes_summed = 0
+        self._is_edited = False
+        """Whether the script has been seen to change gradients by hand."""
         self._await_update = False
         """Whether the recorder holds rows that count only if this step has an update."""
         optimizers.listeners.append(self)
@@ -111,6 +116,7 @@ class Gradients(Listener, UpdateListener):
     def backward_ended(self, parameters: list[torch.Tensor]) -> bool:
         """Returns whether any gradient is due."""
         optimizers = self._optimizers
+        self._passes_summed += 1
         may_be_owed = optimizers.watches or optimizers.must_await_update
         if not ((self._session.plan or may_be_owed) and (due := self._due())):
             return False
@@ -123,13 +129,15 @@ class Gradients(Listener, UpdateListener):
         spent = (w for w in self._optimizers.watches if self._clock.has_had_turn(w.turn))
         applied = self._applied.union(*(map(id, watch.parameters()) for watch in spent))
         offers, scale = [], self._optimizers.scale_of_pass()
+        takes_samples = (self._is_edited or not self._due_updates) and not is_capturing()
         for parameter in parameters:
             if (key := id(parameter)) in due and key not in applied:
                 if (gradient := parameter.grad) is None:
                     cause = "another hook cleared it before the backward pass ended"
                     self._sink.skip(due[key][0].name, SMDebugTypeError(cause))
                     continue
-                self._seen[key] = _Seen(gradient, gradient._version, scale)
+                sample = sample_of(gradient, scale) if takes_samples else None
+                self._seen[key] = _Seen(gradient, gradient._version, scale, sample)
                 offers += [(request, gradient) for request in due[key]]
         if self._clipped or self._left_over:
             self._clipped.clear()
@@ -179,8 +187,8 @@ class Gradients(Listener, UpdateListener):
 
     def unscaled(self, watch: OptimizerWatch) -> None:
         for key in self._seen.keys() & map(id, watch.parameters()) if self._seen else ():
-            gradient = self._seen[key].gradient
-            self._seen[key] = _Seen(gradient, _version(gradient), None)
+            seen = self._seen[key]
+            self._seen[key] = seen._replace(version=_version(seen.gradient), scale=None)
 
     def clipping(self) -> None:
         if not (self._due() and (plan := self._optimizers.plan)):
@@ -197,8 +205,14 @@ class Gradients(Listener, UpdateListener):
             self._clipped.update(id(p) for p in due if p.grad is not None)
 
     def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
-        if not watch.has_closure or self._clock.passes:  # else the gradients are yet to come
+        if not watch.has_closure or self._seen:  # else the gradients are yet to come
             self._look_again(self._unapplied(watch), scale)
+        self._passes_summed = 0
+
+    def wrapper_began(self, watch: OptimizerWatch) -> None:
+        """What a wrapper does to gradients, as LARC does, is part of the update."""
+        if not self._is_exchanged_by_hand():
+            self.clipping()
 
     def update_ended(self, watch: OptimizerWatch) -> None:
         if self._optimizers.plan:
@@ -242,10 +256,22 @@ class Gradients(Listener, UpdateListener):
                 unless = "clipped"
             else:
                 continue
+            if seen and unless and (seen.gradient is not gradient or seen.version != version):
+                self._is_edited = True
+                if (change := self._kind_of_change(seen, gradient, scale)) == "clipping":
+                    self._clipped.add(key)
+                    continue
+                unless = None if change == "edit" else unless
             self._seen[key] = _Seen(gradient, version, scale)
             self._left_over.discard(key)
             offers += [(_second_look(r, unless) if unless else r, gradient) for r in due[key]]
         self._record(offers, scale, may_be_replaced=False)
+
+    def _kind_of_change(self, seen: _Seen, gradient: torch.Tensor, scale: Scale) -> str:
+        if seen.sample is None or (sample := sample_of(gradient, scale)) is None:
+            return "unknown"
+        is_assigned, is_coarse = seen.gradient is not gradient, gradient.itemsize == 2
+        return kind_of_change(seen.sample, sample, self._passes_summed, is_assigned, is_coarse)
 
     def _is_exchanged_by_hand(self) -> bool:
         """Whether there are other ranks, and no wrapper averages the gradients with theirs."""

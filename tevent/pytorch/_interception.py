@@ -5,6 +5,7 @@ Optimizers take hooks. The others do not, so their functions are wrapped while t
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -65,6 +66,20 @@ def _group(observers: _Observers, group: Any, *args: Any, **kwargs: Any) -> Any:
     return group(*args, **kwargs)
 
 
+@never_compiled
+def _wrapper_step(observers: _Observers, step: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    _tell(observers, "wrapper_begins", wrapper)
+    try:
+        return step(wrapper, *args, **kwargs)
+    finally:
+        _tell(observers, "wrapper_ended", wrapper)
+
+
+@functools.cache
+def _wrapper_patch(kind: type) -> Patch:
+    return Patch(kind, "step", _wrapper_step)
+
+
 _PATCHES = (
     Patch(GradScaler, "scale", _scale),
     Patch(GradScaler, "unscale_", _unscale),
@@ -80,6 +95,7 @@ class Interception:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._handles: list[RemovableHandle] = []
+        self._patches: list[Patch] = []
 
     def start(self) -> None:
         if not self._handles:
@@ -88,11 +104,19 @@ class Interception:
                 register_optimizer_step_post_hook(self._update_ended),
             ]
             for patch in _PATCHES:
-                patch.add(self._observer)
+                self._add(patch)
+
+    def include(self, kind: type) -> None:
+        """For a class of optimizers that runs no hooks, as most that wrap another do not."""
+        self._add(_wrapper_patch(kind))
+
+    def _add(self, patch: Patch) -> None:
+        patch.add(self._observer)
+        self._patches.append(patch)
 
     def stop(self) -> None:
-        for patch in _PATCHES if self._handles else ():
-            patch.discard(self._observer)
+        while self._patches:
+            self._patches.pop().discard(self._observer)
         while self._handles:
             self._handles.pop().remove()
 

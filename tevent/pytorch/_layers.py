@@ -37,7 +37,8 @@ class Layers(Listener):
         for key, module in layers.items():
             name = key[0]
             if key not in self._taps and (id(module) in models or self._may_want(name)):
-                called = functools.partial(self._layer_called, f"{name}_input")
+                is_loss = id(module) in self._models.losses
+                called = functools.partial(self._layer_called, f"{name}_input", is_loss)
                 returned = functools.partial(self._layer_returned, f"{name}_output")
                 self._taps[key] = Taps(self._session, module, called, returned)
                 if not self._taps[key].attached and self._may_want(name):
@@ -81,9 +82,13 @@ class Layers(Listener):
             clock.work_began()
         return True
 
-    def _layer_called(self, prefix: str, args: Any, kwargs: Any) -> None:
+    def _layer_called(self, prefix: str, is_loss: bool, args: Any, kwargs: Any) -> None:
         session = self._session
-        if self._is_part_of_step() and (plan := session.plan) and not in_backward_pass():
+        if not self._is_part_of_step() or in_backward_pass():
+            return
+        if is_loss and not torch.is_grad_enabled():
+            self._models.loss_without_gradients(prefix, args)
+        if plan := session.plan:
             session.record_layer(plan, prefix, "input", (args, kwargs) if kwargs else args)
 
     def _layer_returned(self, prefix: str, args: Any, output: Any) -> None:

@@ -75,7 +75,8 @@ class Models(Listener):
     def __init__(self, session: Session) -> None:
         self._session, self._clock = session, session.clock
         self.roots: list[Root] = []
-        self.losses: list[nn.Module] = []
+        self.losses: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        """By id. A loss may hold the model."""
         self.taps: dict[Root, Taps] = {}
         self.replicated: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.version = object()
@@ -91,6 +92,10 @@ class Models(Listener):
         """The key of the model, or the part, that has been called and has not returned."""
         self._announced: dict[Root, tuple[int, int]] = {}
         """The step and the pass in which each model's parts were last called."""
+        self._may_teach: set[Root] = set()
+        """The untrained models that have run once since the last pass or validation loss."""
+        self._losses_without_call: set[str] | None = None
+        """The losses that have run since a backward pass, until a model is called."""
         self._labels: set[str] = set()
         self._layer_names: set[str] = set()
         self._finalizers: list[weakref.finalize[Any, Any]] = []
@@ -170,7 +175,7 @@ class Models(Listener):
     def changed(self) -> None:
         self.version = object()
         layers = self._session.planner.layers
-        layers.update((class_name(loss), (None, class_name(loss))) for loss in self.losses)
+        layers.update((class_name(loss), (None, class_name(loss))) for loss in self.losses.values())
         for root in self.roots:
             layers.update(root.places())
         self._session.replan()
@@ -209,7 +214,7 @@ class Models(Listener):
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         layers = [entry for root in self.roots for entry in root.layers.items()]
-        return layers + [(class_name(loss), loss) for loss in self.losses]
+        return layers + [(class_name(loss), loss) for loss in self.losses.values()]
 
     def layer_names(self, layer: Any) -> list[str]:
         layer = unwrapped(checked_module(layer))
@@ -228,6 +233,9 @@ class Models(Listener):
 
     def note_trained(self, parameters: list[torch.Tensor]) -> None:
         """A backward pass has reached these."""
+        self._losses_without_call = set()
+        while self._may_teach:
+            self._may_teach.pop().teaches = True
         for root in self.roots:
             if not root.parameter_ids.isdisjoint(map(id, parameters)):
                 root.is_trained, root.trains_in_eval = True, not root.module.training
@@ -243,14 +251,36 @@ class Models(Listener):
             return False
         if called is not None:  # a frozen part stays in eval() while the rest is trained
             return not any(part.training for part in root.parts())
-        return root.is_trained or not self._is_training()
+        if root.is_trained or not self._is_training():
+            return True
+        # One that no training step has called is an average of the weights, being validated.
+        evaluates = not root.teaches and any(other.is_trained for other in self.roots)
+        if evaluates and self._clock.step_mode == "EVAL":
+            self._may_teach.discard(root)
+        else:
+            self._may_teach.add(root)
+        return evaluates
+
+    def loss_without_gradients(self, name: str, arguments: Any) -> None:
+        """If no registered model has computed its arguments, some other model is being validated,
+        such as an average of the weights. Each batch of that is a step."""
+        self._may_teach.clear()
+        clock, seen = self._clock, self._losses_without_call
+        if seen is None or clock.named_mode is not None or clock.awaits_pass:
+            return
+        if any(tensor.requires_grad for tensor in leaves_of_type(arguments, torch.Tensor)):
+            return
+        if clock.step_mode == "TRAIN" or (name in seen and not clock.explicit):
+            seen.clear()
+            clock.model_called(False, None, evaluates=True)
+        seen.add(name)
 
     # Calls
 
     def _called(self, root: Root, args: Any, kwargs: Any) -> None:
         if in_backward_pass():
             return
-        self._running = root
+        self._running, self._losses_without_call = root, None
         # A compiled graph would be compiled again without those hooks.
         keeps_parts = self._keeps_parts or self._clock.calls_parts or type(args) is FromGraph
         if root in self._part_taps and torch.is_grad_enabled() and not keeps_parts:
@@ -272,7 +302,7 @@ class Models(Listener):
     def _part_called(self, root: Root, key: int, args: Any, kwargs: Any) -> None:
         if self._running not in (None, key) or in_backward_pass() or is_fx_symbolic_tracing():
             return
-        self._running, clock = key, self._clock
+        self._running, self._losses_without_call, clock = key, None, self._clock
         part = next(m for taps in self._part_taps[root] if id(m := taps.module()) == key)
         clock.calls_parts = True
         clock.model_called(torch.is_grad_enabled(), key, self._evaluates(root, part))
@@ -287,7 +317,7 @@ class Models(Listener):
     def layer_runs_in_training_step(self) -> None:
         """For a layer or a loss without gradients: sees to an evaluation that calls no model."""
         clock = self._clock
-        is_inferred = clock.named_mode is None and not (clock.explicit or clock.awaits_pass)
+        is_inferred = clock.named_mode is None and not (clock.is_aside or clock.awaits_pass)
         if is_inferred and self._running is None and not self._is_training():
             self.tap_parts()
             clock.model_called(False, None, evaluates=True)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -74,10 +73,9 @@ class OptimizerWatch:
         self.found_inf: list[torch.Tensor] = []
         """The scaler's flags for the last update, one for each device."""
         self.is_updating = self.is_in_wrapper = self.is_unscaled = self.has_closure = False
-        self.is_unfinished = False
-        """Whether a wrapper, whose end could not be seen, may have added to the last update."""
+        self.has_wrapper = self.is_unfinished = False
+        """The second: whether a wrapper, whose end went unseen, may have added to the update."""
         self.last_ids = set(map(id, self.parameters()))
-        self.unwrap: Callable[[], None] | None = None
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -158,7 +156,8 @@ class Optimizers(Listener):
         self.hides_gradients |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
         self._note_scaler(scaler)
         if not (_is_relay(optimizer) or "_optimizer_step_pre_hooks" in vars(optimizer)):
-            self._wrap_step(watch, optimizer)
+            self._interception.include(type(optimizer))
+            watch.has_wrapper = True
         self.replanned()
 
     @property
@@ -178,8 +177,6 @@ class Optimizers(Listener):
         self.watches.remove(watch)
         for optimizer in [each for each, its in self._known.items() if its is watch]:
             del self._known[optimizer]
-        if watch.unwrap:
-            watch.unwrap()
 
     def _forget_parameters(self) -> None:
         if self._owed:
@@ -217,59 +214,37 @@ class Optimizers(Listener):
     def _find(self, optimizer: Any) -> OptimizerWatch | None:
         """None for one that trains none of the hook's models."""
         own = set(map(id, _parameters_of(optimizer)))
+        self._models.resurvey(self._models.roots)  # it may be for a new head
+        is_ours = not own.isdisjoint(self._models.parameter_ids())
         for watch in sorted(self.watches, key=lambda watch: not watch.is_updating):
-            if not own.isdisjoint(watch.last_ids) and (
-                watch.turn.number or watch.is_updating or own >= watch.last_ids
-            ):
+            is_kin = watch.turn.number or watch.is_updating or own >= watch.last_ids
+            if (is_kin and not own.isdisjoint(watch.last_ids)) or (is_ours and not watch.groups):
                 break
         else:
-            if own.isdisjoint(self._models.parameter_ids()):
+            if not is_ours:
                 return None
-            self.watches.append(watch := OptimizerWatch(optimizer, OptimizerTurn(), None))
+            turn = OptimizerTurn()
+            if self._clock.optimizers:  # steps are updates, so they must end with this one's too
+                turn = self._clock.optimizer_added(type(optimizer).__name__)
+                turn.updates = 0
+            self.watches.append(watch := OptimizerWatch(optimizer, turn, None))
+        watch.turn.models |= self._models.keys_holding(_parameters_of(optimizer))
         guard_module_hooks(self._models)  # an optimizer has imported the compiler
         self._known[optimizer] = watch
         return watch
 
-    def _wrap_step(self, watch: OptimizerWatch, wrapper: Any) -> None:
-        """For an optimizer that runs no hooks, or has work left when an inner one has run its."""
-        shadowed, reference = vars(wrapper).get("step"), weakref.ref(wrapper)
-        own_step: Any = type(wrapper).step
-        began, ended = map(self._session.guarded, (self._wrapper_began, self._wrapper_ended))
-
-        @never_compiled
-        @functools.wraps(shadowed or own_step)
-        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if self is not reference():  # a copy
-                return own_step(self, *args, **kwargs)
-            began(watch, self)
-            try:
-                result = (shadowed or types.MethodType(own_step, self))(*args, **kwargs)
-            finally:
-                watch.is_in_wrapper = False
-            ended(watch, self)
-            return result
-
-        def unwrap() -> None:
-            attributes = getattr(reference(), "__dict__", {})
-            if getattr(attributes.get("step"), "__func__", None) is step:
-                del attributes["step"]
-                attributes.update({"step": shadowed} if shadowed else {})
-
-        if watch.unwrap:
-            watch.unwrap()
-        wrapper.step, watch.unwrap = types.MethodType(step, wrapper), unwrap
-
     # Updates. Calls nest: a scaler's step holds the optimizer's, a wrapper's the wrapped one's, and
     # a subclass's its parent's.
 
-    def _wrapper_began(self, watch: OptimizerWatch, wrapper: Any) -> None:
-        if not self._clock.is_stopped:
-            watch.is_in_wrapper = True
+    def _wrapper_begins(self, watch: OptimizerWatch, wrapper: Any) -> None:
+        watch.is_in_wrapper = True
+        if not watch.is_updating:
             self._tell("wrapper_began", watch)
-            if not any(hasattr(part, "param_groups") for part in vars(wrapper).values()):
-                self._begin(watch, wrapper, None)  # it does the work itself
+        if not any(hasattr(part, "param_groups") for part in vars(wrapper).values()):
+            self._begin(watch, wrapper, None)  # it does the work itself
 
     def _wrapper_ended(self, watch: OptimizerWatch, wrapper: Any) -> None:
+        watch.is_in_wrapper = False
         if watch.is_updating:
             self._update_ended(watch, wrapper)
 
@@ -282,8 +257,9 @@ class Optimizers(Listener):
             self._have_updated.add(optimizer)
             wrapper = None if watch.is_in_wrapper else _calling_wrapper(optimizer)
             if wrapper is not None and "_optimizer_step_pre_hooks" not in vars(wrapper):
-                self._wrap_step(watch, wrapper)
-                watch.is_unfinished = True
+                self._interception.include(type(wrapper))
+                watch.has_wrapper = True
+        watch.is_unfinished = watch.has_wrapper and not watch.is_in_wrapper
 
     def _begin(self, watch: OptimizerWatch, optimizer: Any, scale: Scale) -> None:
         if not watch.is_updating:

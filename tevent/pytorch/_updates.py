@@ -29,11 +29,16 @@ class Updates(Listener, UpdateListener):
         self._session, self._sink = session, sink
         self._models, self._optimizers = models, optimizers
         self._before: dict[OptimizerWatch, list[Offer]] = {}
-        """Copies of each optimizer's parameters before its update."""
+        """Copies of each optimizer's parameters before its first update of the round."""
         optimizers.listeners.append(self)
 
     def round_began(self) -> None:
         self._before.clear()
+
+    def step_began(self, plan: Plan) -> None:
+        for watch in self._optimizers.watches:
+            if watch.is_updating and watch.has_closure:  # whose call has begun this step
+                self._copy_parameters(watch)
 
     def detach(self) -> None:
         self._before.clear()
@@ -45,11 +50,11 @@ class Updates(Listener, UpdateListener):
         for index, group in enumerate(watch.groups if watch.turn.number else ()):
             if (rate := group.get("lr")) is not None:
                 self._record_number(watch.learning_rate_name(index), rate)
-        if not (watch.is_in_wrapper and watch in self._before):
+        if not ((watch.is_in_wrapper or watch.turn.updates) and watch in self._before):
             self._copy_parameters(watch)
 
     def wrapper_began(self, watch: OptimizerWatch) -> None:
-        if not watch.is_updating:
+        if not (watch.turn.updates and watch in self._before):
             self._copy_parameters(watch)
 
     def _copy_parameters(self, watch: OptimizerWatch) -> None:

@@ -138,9 +138,9 @@ class Hook(adapter.Hook):
             ...     hook.register_loss(torch.nn.MSELoss())
         """
         name = class_name(checked_module(loss_module))
-        if not self.session.require_open() or any(m is loss_module for m in self._models.losses):
+        if not self.session.require_open() or id(loss_module) in self._models.losses:
             return
-        self._models.losses.append(loss_module)
+        self._models.losses[id(loss_module)] = loss_module
         if self._snapshots:
             self._snapshots.watch_loss(name, loss_module)
         losses = self.get_collection(CollectionKeys.LOSSES)
