@@ -153,10 +153,14 @@ class Suspect:
         world_size = max(
             w.start.world_size for w in writers if w.start.attempt == self._row["attempt"]
         )
-        if world_size > len(self._workers):
+        with_loss = sum(  # a rank may have stored only its shards
+            any(_naming.is_loss(row["name"], row["kind"]) for row in rows)
+            for rows in self._workers.values()
+        )
+        if world_size > with_loss:
             return "unknown", [
-                f"This worker's loss was finite, but only {len(self._workers)} of {world_size} "
-                "workers recorded the step, and averaging spreads one worker's NaN to all; "
+                f"This worker's loss was finite, but only {with_loss} of {world_size} "
+                "workers recorded a loss, and averaging spreads one worker's NaN to all; "
                 'include_workers="all" records each.'
             ]
         if len(self._culprits) > 1:
