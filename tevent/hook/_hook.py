@@ -65,7 +65,8 @@ class Hook:
         include_regex: Patterns of further tensors to save, as the collection `default`.
         include_collections: The collections to save. `losses` is always saved.
         save_all: Whether to save every tensor.
-        include_workers: `"one"`: only rank 0 writes. `"all"`: every rank does.
+        include_workers: `"one"`: rank 0 writes, and other ranks only their shards. `"all"`: every
+            rank writes everything.
         resume: Whether a finished run may be added to.
         on_error: `"warn"` skips a tensor that cannot be read; `"raise"` raises.
         flush_seconds: How often new rows become readable.
@@ -74,7 +75,7 @@ class Hook:
         fsync: Whether to sync each file to a local disk, so that it survives a power cut.
         storage_options: Passed to fsspec.
         rules: Rules, or their names, to run inside training.
-        sync_stop: Whether all ranks stop at the same step when a rule asks for it.
+        sync_stop: Whether ranks wait for each other at each iteration, to stop one sooner.
         capture_on_nonfinite: Whether to keep what repeats the first non-finite step.
         config: Hyperparameters, in a dict, a Namespace, a dataclass or the like. They are copied
             into `hook.config`, which the run keeps as it is at the first step.

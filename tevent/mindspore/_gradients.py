@@ -215,7 +215,9 @@ class Gradients(Tapped):
 
     def step_ending(self, plan: Plan) -> None:
         session = self.session
-        waits = session.clock.explicit and self._optimizers.will_be_called and not session.is_failing
+        waits = (
+            session.clock.explicit and self._optimizers.will_be_called and not session.is_failing
+        )
         for name, each in self._sums.items():
             if name in self._recorded or not each.passes_in_step:
                 continue

@@ -69,7 +69,7 @@ class Gradients(Listener, UpdateListener):
         """The ids of the parameters in `_seen` whose gradients this step has not written."""
         self._clipped: set[int] = set()
         self._applied: set[int] = set()
-        self._due_updates = self._passes_summed = 0
+        self._due_updates, self._passes_since_update, self._passes_summed = 0, 0, 1
         self._is_edited = False
         """Whether the script has been seen to change gradients by hand."""
         self._await_update = False
@@ -116,7 +116,7 @@ class Gradients(Listener, UpdateListener):
     def backward_ended(self, parameters: list[torch.Tensor]) -> bool:
         """Returns whether any gradient is due."""
         optimizers = self._optimizers
-        self._passes_summed += 1
+        self._passes_summed = self._passes_since_update = self._passes_since_update + 1
         may_be_owed = optimizers.watches or optimizers.must_await_update
         if not ((self._session.plan or may_be_owed) and (due := self._due())):
             return False
@@ -207,7 +207,7 @@ class Gradients(Listener, UpdateListener):
     def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
         if not watch.has_closure or self._seen:  # else the gradients are yet to come
             self._look_again(self._unapplied(watch), scale)
-        self._passes_summed = 0
+        self._passes_since_update = 0
 
     def wrapper_began(self, watch: OptimizerWatch) -> None:
         """What a wrapper does to gradients, as LARC does, is part of the update."""
