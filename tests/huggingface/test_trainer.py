@@ -387,6 +387,23 @@ def test_an_evaluation_before_training_is_recorded(tmp_path, out_dir, trains):
     assert train_steps(trial, "EVAL") + train_steps(trial, "TRAIN") == [0, 0] + [0, 1] * trains
 
 
+def test_an_evaluation_before_resuming_is_kept_or_reported(tmp_path, out_dir):
+    def resume(hook):
+        trainer = trainer_of(hook, tmp_path, max_steps=3)
+        trainer.evaluate()
+        trainer.train(str(tmp_path / "checkpoint-1"))
+
+    with state_hook(out_dir) as hook:
+        trainer_of(hook, tmp_path, max_steps=2, save_strategy="steps", save_steps=1).train()
+    with state_hook(out_dir, resume=True) as hook, pytest.warns(TeventWarning, match="is hidden"):
+        resume(hook)
+    with state_hook(tmp_path / "new") as hook:
+        resume(hook)
+    trial = tevent.create_trial(tmp_path / "new")
+    assert (trial.steps(modes.EVAL), trial.steps(modes.TRAIN)) == ([0, 1], [1, 2])
+    assert train_steps(trial, "TRAIN") == [1, 2]
+
+
 def test_a_callback_that_was_added_late_says_what_it_missed(tmp_path, out_dir):
     from tevent.huggingface import TeventCallback
 

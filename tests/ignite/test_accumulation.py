@@ -91,6 +91,13 @@ def test_other_schedules_and_an_unfinished_sum_change_nothing(out_dir, collectio
     assert trial.tensor(f"{collection[:-1]}/Linear_weight").steps() == [3, 15]
 
 
+def test_a_stock_trainers_updates_are_counted_with_nothing_registered(out_dir):
+    job = Job(accumulation=2)
+    tevent.ignite.Hook(out_dir).attach(job.trainer)
+    job.run(1)
+    assert tevent.create_trial(out_dir).events()["train_step"].to_pylist() == [0, 0, 1, 1]
+
+
 def test_a_loop_without_an_optimizer_keeps_its_gradients(out_dir):
     job = Job()
     del job.optimizer, job.trainer

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tevent._core.recorder import Request
-from tevent._session.counters import GLOBAL, TRAIN, TRAIN_STEP
+from tevent._session.counters import EVAL, GLOBAL, TRAIN, TRAIN_STEP, counters_of_state
 from tevent._session.nested import named_leaves
 from tevent._session.resuming import stored_counters
 from tevent.config import CollectionKeys
@@ -110,8 +110,31 @@ class TrainerLink:
             counters = {**now, GLOBAL: now[GLOBAL] + lead, TRAIN: train_step - 1}
             if lead:
                 counters[TRAIN_STEP] = train_step if updates is None else updates
-        session.load_counters(counters)
+        self._load(counters)
         return True
+
+    def resume_from(self, state: Mapping[str, Any]) -> None:
+        """As `Hook.load_state_dict`, for a trainer that may have evaluated before it resumes.
+
+        Args:
+            state: What `Hook.state_dict` returned.
+        """
+        counters, now = counters_of_state(state), self._hook.session.clock.counters
+        if now[TRAIN] < 0:  # the checkpoint is another run's, so this one's steps are added
+            for mode in GLOBAL, EVAL, "PREDICT":
+                counters[mode] += now[mode] + 1
+        self._load(counters)
+
+    def _load(self, counters: dict[str, int]) -> None:
+        session, now = self._hook.session, self._hook.session.clock.counters
+        has_trained = now[TRAIN] != session.attempt.earlier_counters()[TRAIN]
+        if session.clock.has_stepped and not has_trained and counters[GLOBAL] < now[GLOBAL]:
+            session.report_gap(
+                "early evaluation",
+                "the evaluation before training is hidden with the abandoned steps, since the "
+                f"trainer goes back to TRAIN step {counters[TRAIN] + 1}",
+            )
+        session.load_counters(counters)
 
     @property
     def updates(self) -> int:

@@ -69,7 +69,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
         link.training_began()
         # Without a state at step 0, the model may have been given a checkpoint's weights alone.
         if _STATE_KEY in state.stateful_callbacks:
-            hook.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+            link.resume_from(state.stateful_callbacks[_STATE_KEY])
         elif state.global_step:
             link.resume_at(state.global_step)
         self._earlier_updates = link.updates - state.global_step

@@ -14,7 +14,6 @@ from tevent.ignite._roles import (
     calls_backward,
     have_optimizer,
     runs_long,
-    stock_updates,
 )
 
 _CHECKPOINT_FLUSH_SECONDS = 10.0  # a store that is away must not hold up the checkpoint
@@ -148,7 +147,7 @@ class Engines(Listener):
             self._step_is_checkpointed = False
             self.session.flush(_CHECKPOINT_FLUSH_SECONDS)
         if handlers.mode is TRAIN:
-            self._follow(handlers.engine)
+            self._follow(handlers.engine.state.iteration, handlers.period)
         self.hook.set_mode(handlers.mode or TRAIN)
 
     def begin_iteration(self, handlers: Handlers) -> None:
@@ -159,6 +158,9 @@ class Engines(Listener):
         self.hook.begin_step()
         self._step_owner, self._updates_before = handlers, self.link.updates
         self._has_trained |= handlers.mode is TRAIN
+        if handlers.period and not (self.session.models or self._clock.optimizers):
+            updates = handlers.engine.state.iteration % handlers.period == 0  # nobody will see it
+            self.link.updates = self.hook.train_step + updates
         if handlers.mode is None:
             self._observation = Observation(self.session.models)
 
@@ -166,16 +168,16 @@ class Engines(Listener):
         self._stop_observing()
         self._step_owner = None
 
-    def _follow(self, engine: Engine) -> None:
+    def _follow(self, iteration: int, period: int | None) -> None:
         """Makes `iteration - 1` the coming TRAIN step, unless that would hide what must stay."""
-        clock, link, iteration = self._clock, self.link, engine.state.iteration
+        clock, link = self._clock, self.link
         wanted = iteration - 1 + self.iteration_offset
         coming = clock.counters["TRAIN"] + 1
         # A trainer at its first iteration may have been given a checkpoint's weights alone.
         is_settled = self._has_trained or clock.was_loaded or self.iteration_offset
         is_resumed = iteration > 1 and not is_settled
         if wanted > coming or is_resumed:
-            updates, is_new = stock_updates(engine, wanted), wanted > coming
+            updates, is_new = period and wanted // period, wanted > coming
             if link.resume_at(wanted, updates):
                 self._assumed_updates = wanted if is_new and updates is None else 0
                 return

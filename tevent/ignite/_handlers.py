@@ -10,6 +10,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from tevent.config import ModeKeys
+from tevent.ignite._roles import stock_period
 
 _AT_REST = None, Events.COMPLETED, Events.TERMINATE, Events.INTERRUPT
 
@@ -43,7 +44,7 @@ class Handlers:
         """`mode`, `tag` and `closes` are None until the engine has shown whether it trains."""
         self._engines, self._engine = engines, weakref.ref(engine)
         self.mode, self.tag, self._closes = mode, tag, closes
-        self.mode_is_found = mode is None
+        self.mode_is_found, self.period = mode is None, stock_period(engine)
         self._last_step = -1
         self._in_iteration = self._output_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}

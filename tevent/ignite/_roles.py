@@ -21,12 +21,12 @@ def stock_mode(engine: Engine) -> ModeKeys | None:
     return ModeKeys.EVAL if name.startswith("supervised_evaluation_step") else None
 
 
-def stock_updates(engine: Engine, iterations: int) -> int | None:
-    """How often a trainer of `create_supervised_trainer` has updated in so many iterations."""
+def stock_period(engine: Engine) -> int | None:
+    """The iterations to an update, for a trainer of `create_supervised_trainer`."""
     if stock_mode(engine) is not ModeKeys.TRAIN:
         return None
     arguments = inspect.getclosurevars(engine._process_function).nonlocals
-    return iterations // int(arguments["gradient_accumulation_steps"])
+    return arguments.get("gradient_accumulation_steps")
 
 
 def calls_backward(engine: Engine) -> bool:
