@@ -10,6 +10,7 @@ import tevent
 import tevent.pytorch
 from tests.pytorch.models import mlp
 from tests.pytorch.test_optimizers import finished, series
+from tests.runs import every_step
 from tevent.exceptions import TeventWarning
 
 
@@ -186,6 +187,18 @@ def test_validating_an_average_of_the_weights_is_eval(hook, job, registers, stud
                 criterion(average(torch.ones(3)), torch.ones(1))
         net.train()
     assert [mode for _, mode, _ in places(finished(hook), "MSELoss_output_0")] == [*"TEETEE"]
+
+
+def test_that_holds_once_the_parameters_have_lost_their_hooks(out_dir):
+    hook = every_step(out_dir, tevent.pytorch.Hook)
+    hook.register_module(net := mlp())
+    hook.register_loss(criterion := nn.MSELoss())
+    optimizer = torch.optim.SGD(net.parameters())
+    for _ in range(8):
+        train(net, criterion, optimizer)
+    validate(mlp(), criterion)
+    assert not any(parameter._post_accumulate_grad_hooks for parameter in net.parameters())
+    assert places(finished(hook), "MSELoss_output_.")[7:] == [(7, "T", 7), (8, "E", 8), (9, "E", 8)]
 
 
 def test_a_loss_that_is_logged_again_after_the_update_is_no_validation(hook, job):

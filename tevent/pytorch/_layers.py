@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from tevent.adapter import Listener, Plan, Session
-from tevent.pytorch._models import UNSEEN_CALLS, Models
+from tevent.pytorch._calls import UNSEEN_CALLS, Calls
+from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
 from tevent.pytorch._output_gradients import GRADIENT_OF, OutputGradients
 from tevent.pytorch._taps import InGraph, Taps, in_backward_pass
@@ -16,9 +17,11 @@ from tevent.pytorch._uncalled_layers import uncalled_layers
 
 
 class Layers(Listener):
-    def __init__(self, session: Session, models: Models, gradients: OutputGradients) -> None:
+    def __init__(
+        self, session: Session, models: Models, calls: Calls, gradients: OutputGradients
+    ) -> None:
         self._session, self._clock = session, session.clock
-        self._models, self._gradients = models, gradients
+        self._models, self._calls, self._gradients = models, calls, gradients
         self._taps: dict[tuple[str, int], Taps] = {}
         """By the layer's name and id."""
         self._called: set[int] = set()
@@ -33,7 +36,7 @@ class Layers(Listener):
             if key not in layers or taps.module() is not layers[key]:
                 self._taps.pop(key).remove()
         # Models are always tapped: by the time that a step finds an edit, their calls have begun.
-        models = {id(taps.module()) for taps in self._models.taps.values()}
+        models = {id(taps.module()) for taps in self._calls.taps.values()}
         for key, module in layers.items():
             name = key[0]
             if key not in self._taps and (id(module) in models or self._may_want(name)):
@@ -77,7 +80,7 @@ class Layers(Listener):
         if torch.is_grad_enabled():
             clock.is_aside = False
         elif clock.step_mode == "TRAIN":
-            self._models.layer_runs_in_training_step()
+            self._calls.layer_runs_in_training_step()
         if clock.calls_missed:
             clock.work_began()
         return True
@@ -87,7 +90,7 @@ class Layers(Listener):
         if not self._is_part_of_step() or in_backward_pass():
             return
         if is_loss and not torch.is_grad_enabled():
-            self._models.loss_without_gradients(prefix, args)
+            self._calls.validation.loss_called(prefix, args)
         if plan := session.plan:
             session.record_layer(plan, prefix, "input", (args, kwargs) if kwargs else args)
 
@@ -111,7 +114,7 @@ class Layers(Listener):
     def _warn_of_uncalled(self, root: Root, plan: Plan) -> None:
         keys = ((name, id(module)) for name, module in root.layers.items())
         taps = {key[0]: self._taps[key] for key in keys if key in self._taps}
-        ran = self._models.taps[root].fired or self._clock.calls_missed
+        ran = self._calls.taps[root].fired or self._clock.calls_missed
         if not (ran or any(each.fired for each in taps.values())):
             return
         self._checked.add((root, plan.due))

@@ -77,7 +77,6 @@ class Root:
         """It adds its own names to those of the earlier roots."""
         self._module = weakref.ref(module)
         self.label = unused_label(class_name(module), labels)
-        self.trains_in_eval = self.is_trained = self.teaches = False
         self._layer_prefix = ""
         self.survey()
         if not layer_names.isdisjoint(self.layers):

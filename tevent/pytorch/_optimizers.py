@@ -126,6 +126,7 @@ class Optimizers(Listener):
         """The one that has scaled the running backward pass."""
         self._seen_scaling: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._known: weakref.WeakKeyDictionary[Any, OptimizerWatch] = weakref.WeakKeyDictionary()
+        self._foreign: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._have_updated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._interception = Interception(session.guarded(self._heard))
         models.on_forget.append(self._forget_parameters)
@@ -153,6 +154,7 @@ class Optimizers(Listener):
             if other.turn.number and not own.isdisjoint(other.last_ids):
                 other.turn.is_active = turn.is_active = True
         self.watches.append(watch)
+        self._foreign.clear()
         self.hides_gradients |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
         self._note_scaler(scaler)
         if not (_is_relay(optimizer) or "_optimizer_step_pre_hooks" in vars(optimizer)):
@@ -214,6 +216,8 @@ class Optimizers(Listener):
     def _find(self, optimizer: Any) -> OptimizerWatch | None:
         """None for one that trains none of the hook's models."""
         own = set(map(id, _parameters_of(optimizer)))
+        if self._foreign.get(optimizer) == (self._models.version, len(own)):
+            return None
         self._models.resurvey(self._models.roots)  # it may be for a new head
         is_ours = not own.isdisjoint(self._models.parameter_ids())
         for watch in sorted(self.watches, key=lambda watch: not watch.is_updating):
@@ -222,6 +226,7 @@ class Optimizers(Listener):
                 break
         else:
             if not is_ours:
+                self._foreign[optimizer] = self._models.version, len(own)
                 return None
             turn = OptimizerTurn()
             if self._clock.optimizers:  # steps are updates, so they must end with this one's too

@@ -8,8 +8,9 @@ import torch
 
 from tevent.adapter import Listener, OptimizerTurn, Plan, Session
 from tevent.pytorch._backward_watch import BackwardWatch
+from tevent.pytorch._calls import UNSEEN_CALLS, Calls
 from tevent.pytorch._gradients import Gradients
-from tevent.pytorch._models import UNSEEN_CALLS, Models
+from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener
 from tevent.pytorch._taps import in_backward_pass
 from tevent.pytorch._tensors import is_plain
@@ -30,10 +31,16 @@ class Passes(Listener, UpdateListener):
     first and the last of a pass, as long as the clock needs to hear of passes."""
 
     def __init__(
-        self, session: Session, models: Models, optimizers: Optimizers, gradients: Gradients
+        self,
+        session: Session,
+        models: Models,
+        calls: Calls,
+        optimizers: Optimizers,
+        gradients: Gradients,
     ) -> None:
         self._session, self._clock = session, session.clock
         self._models, self._optimizers, self._gradients = models, optimizers, gradients
+        self._calls = calls
         self._backward = BackwardWatch(session.guarded(self._backward_ended))
         self._watched_for: object = None
         """`Models.version` when all parameters got their hooks."""
@@ -76,7 +83,7 @@ class Passes(Listener, UpdateListener):
 
     @property
     def _clock_needs_passes(self) -> bool:
-        return self._was_due or not self._optimizers.watches or self._models.has_several_parts
+        return self._was_due or not self._optimizers.watches or self._calls.are_several
 
     def _backward_ended(self, parameters: list[torch.Tensor]) -> None:
         clock = self._clock
@@ -85,7 +92,7 @@ class Passes(Listener, UpdateListener):
         if not self._has_updated_within_pass:
             self._count_pass()
         self._has_updated_within_pass = False
-        self._models.note_trained(parameters)
+        self._calls.validation.trained(parameters)
         if not self._optimizers.watches:
             self._witness = parameters[0], fingerprint(parameters[0])
         if self._gradients.backward_ended(parameters):
@@ -106,7 +113,7 @@ class Passes(Listener, UpdateListener):
             )
         clock.backward_ended()
         if clock.calls_missed:
-            self._models.tap_parts()
+            self._calls.tap_parts()
             self._watch_all()
 
     def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
@@ -115,8 +122,10 @@ class Passes(Listener, UpdateListener):
             if not self._has_updated_within_pass:
                 self._has_updated_within_pass = True
                 self._count_pass()
-        elif not self._clock.passes and self._clock_needs_passes:
-            self._watch_all()  # those that had hooks may have been frozen
+        elif not self._clock.passes:
+            self._calls.validation.trained(watch.parameters())
+            if self._clock_needs_passes:
+                self._watch_all()  # those that had hooks may have been frozen
 
     def round_began(self) -> None:
         self._has_updated_within_pass &= in_backward_pass()

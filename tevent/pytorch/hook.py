@@ -11,6 +11,7 @@ from tevent import adapter
 from tevent.config import CollectionKeys
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._after_close import AfterClose
+from tevent.pytorch._calls import Calls
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
 from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._layers import Layers
@@ -51,13 +52,14 @@ class Hook(adapter.Hook):
         assert isinstance(sink, TorchSink)
         models = self._models = listen(Models(session))
         listen(Shards(session, lambda: models.resurvey(models.roots)))
+        calls = self._calls = listen(Calls(session, models))
         optimizers = self._optimizers = listen(Optimizers(session, models))
         self._parameters = listen(Parameters(session, sink, models))
         gradients = listen(Gradients(session, sink, models, optimizers))
-        self._passes = listen(Passes(session, models, optimizers, gradients))
+        self._passes = listen(Passes(session, models, calls, optimizers, gradients))
         listen(Updates(session, sink, models, optimizers))
         output_gradients = listen(OutputGradients(session, sink, optimizers, gradients))
-        listen(Layers(session, models, output_gradients))
+        listen(Layers(session, models, calls, output_gradients))
         capture = session.find(adapter.NonfiniteCapture)
         self._snapshots = capture and listen(Snapshots(session, capture))
         if self._snapshots:
@@ -92,7 +94,7 @@ class Hook(adapter.Hook):
         root, called = self._models.add(module)
         if self._snapshots:  # first, so that the tap which begins the step is called before it
             self._snapshots.watch(root, called)
-        self._models.tap(root, called)
+        self._calls.tap(root, called)
         self._models.changed()
         if plan := self.session.plan:
             self._parameters.record_model(plan, root)
@@ -159,7 +161,7 @@ class Hook(adapter.Hook):
         if not self._is_registered(unwrapped(checked_module(model))):
             self.register_module(model)
         if self.session.require_open():
-            self._models.tap_own_loss(model)
+            self._calls.tap_own_loss(model)
 
     @never_compiled
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
