@@ -166,6 +166,31 @@ def test_a_wrapper_is_left_as_it_is_and_its_scaling_is_part_of_the_update(hook):
     assert same(finished(hook).tensor(GRADIENT).value(0), computed)
 
 
+@pytest.mark.parametrize("hooked", ["clamped", "clamped in place", "masked", "looked at"])
+def test_what_the_scripts_hook_does_counts_unless_it_is_clipping(hook, hooked):
+    net, optimizer = registered(hook)
+    hook.register_optimizer(optimizer)
+    weight, raw, expected = net[0].weight, [], []
+    weight.register_hook(lambda gradient: raw.append(gradient.clone()))
+    weight.register_hook(
+        {
+            "clamped": lambda gradient: gradient.clamp(-1e-3, 1e-3),
+            "clamped in place": lambda gradient: gradient.clamp_(-1e-3, 1e-3),
+            "masked": lambda gradient: gradient * torch.tensor([0, 1, 1]),
+            "looked at": lambda gradient: None,
+        }[hooked]
+    )
+    for _ in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        for _ in range(2):
+            net(torch.randn(3)).backward()
+        expected.append(weight.grad.clone() if hooked == "masked" else raw[-2] + raw[-1])
+        optimizer.step()
+    trial = finished(hook)
+    assert all(same(trial.tensor(GRADIENT).value(step), expected[step]) for step in range(3))
+    assert len(weight._backward_hooks) == 2
+
+
 def test_a_mean_over_the_micro_batches_by_hand(hook):
     net, optimizer = registered(hook)
     for _ in range(3):

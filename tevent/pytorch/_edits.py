@@ -11,6 +11,7 @@ from tevent.adapter import GradientChange
 from tevent.pytorch._optimizers import Scale
 
 _SAMPLE_SIZE = 256
+Way = Literal["in place", "assigned", "hooked"]
 
 
 def sample_of(gradient: torch.Tensor, scale: Scale) -> torch.Tensor | None:
@@ -25,7 +26,7 @@ def sample_of(gradient: torch.Tensor, scale: Scale) -> torch.Tensor | None:
 
 
 def kind_of_change(
-    before: torch.Tensor, after: torch.Tensor, passes: int, is_assigned: bool, is_coarse: bool
+    before: torch.Tensor, after: torch.Tensor, passes: int, way: Way, is_coarse: bool
 ) -> Literal["clipping", "edit", "unknown"]:
     """Waits for the device, so ask only about a gradient that is known to have changed.
 
@@ -33,7 +34,7 @@ def kind_of_change(
         before: The sample as the backward pass left it.
         after: The sample now.
         passes: How many passes the gradient is the sum of. The script may have taken the mean.
-        is_assigned: Whether it is another tensor now.
+        way: How it was changed.
         is_coarse: Whether it has 16 bits.
     """
     old, new = (sample.cpu().double().numpy() for sample in (before, after))
@@ -42,10 +43,13 @@ def kind_of_change(
     change = GradientChange([old], [new], is_coarse)
     if change.is_uniform and (change.divisor(passes) or 1) > 1:
         return "edit"
+    if way == "hooked" and passes > 1 and not change.is_uniform:  # clipped parts sum to anything
+        is_masked = new.any() and (np.isclose(new, old, atol=0) | (new == 0)).all()
+        return "edit" if is_masked else "clipping"
     # Any smaller value would pass for a clipped one where all elements are alike.
     if not (change.is_shrunk and abs(old).min() < abs(old).max() and (old != new).any()):
         return "unknown"
-    if change.is_uniform and is_assigned and change.ratio > 0:
+    if change.is_uniform and way == "assigned" and change.ratio > 0:
         divisor = 1 / change.ratio
         return "edit" if abs(divisor - round(divisor)) < 1e-5 * divisor < 1e-3 else "clipping"
     return "edit" if ((new == 0) & (old != 0)).any() else "clipping"

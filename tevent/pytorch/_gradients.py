@@ -14,11 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import distributed
 
-from tevent.adapter import Listener, Request, Session
+from tevent.adapter import Listener, Plan, Request, Session
 from tevent.exceptions import SMDebugTypeError
-from tevent.pytorch._edits import kind_of_change, sample_of
+from tevent.pytorch._edits import Way, kind_of_change, sample_of
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener
+from tevent.pytorch._raw_gradients import RawGradients
 from tevent.pytorch._shards import is_distributed
 from tevent.pytorch._sink import (
     TEMPORARY_BYTES,
@@ -34,6 +35,8 @@ from tevent.pytorch._tensors import is_capturing
 
 # A change through `.data` leaves no trace, so at every so many due updates all are read again.
 _UPDATES_PER_SURVEY = 64
+# In place of a version, so that the second look judges what the script's hooks have done.
+_RAW = -1
 
 
 class _Seen(NamedTuple):
@@ -74,8 +77,9 @@ class Gradients(Listener, UpdateListener):
         """Whether the script has been seen to change gradients by hand."""
         self._await_update = False
         """Whether the recorder holds rows that count only if this step has an update."""
+        self._raw = RawGradients(session)
         optimizers.listeners.append(self)
-        models.on_forget.append(self.round_began)
+        models.on_forget += self.round_began, self._raw.unwatch_all
 
     def _due(self) -> dict[int, list[Request]]:
         """By the id of the parameter."""
@@ -102,6 +106,10 @@ class Gradients(Listener, UpdateListener):
             )
         return optimizers.hides_gradients
 
+    def step_began(self, plan: Plan) -> None:
+        if not self._models.replicated:  # else only the average over the ranks is of use
+            self._raw.watch(self._models.due(plan).differentiated)
+
     def round_began(self) -> None:
         if self._seen or self._passed_over or self._applied:
             self._passed_over, self._seen = {}, {}
@@ -109,6 +117,7 @@ class Gradients(Listener, UpdateListener):
 
     def detach(self) -> None:
         self.round_began()
+        self._raw.unwatch_all()
         self._held = {}
 
     # Backward passes
@@ -119,8 +128,11 @@ class Gradients(Listener, UpdateListener):
         self._passes_summed = self._passes_since_update = self._passes_since_update + 1
         may_be_owed = optimizers.watches or optimizers.must_await_update
         if not ((self._session.plan or may_be_owed) and (due := self._due())):
+            self._raw.unwatch_all()
             return False
         if self._more_passes_follow():
+            for parameter in parameters:
+                self._raw.take(parameter)
             self._passed_over.update((id(parameter), parameter) for parameter in parameters)
             return True
         if self._passed_over or self._models.replicated:
@@ -136,9 +148,11 @@ class Gradients(Listener, UpdateListener):
                     cause = "another hook cleared it before the backward pass ended"
                     self._sink.skip(due[key][0].name, SMDebugTypeError(cause))
                     continue
-                sample = sample_of(gradient, scale) if takes_samples else None
-                self._seen[key] = _Seen(gradient, gradient._version, scale, sample)
-                offers += [(request, gradient) for request in due[key]]
+                raw = None if self._models.replicated else self._raw.take(parameter)
+                read, version = (gradient, gradient._version) if raw is None else (raw, _RAW)
+                sample = sample_of(read, scale) if takes_samples else None
+                self._seen[key] = _Seen(gradient, version, scale, sample)
+                offers += [(request, read) for request in due[key]]
         if self._clipped or self._left_over:
             self._clipped.clear()
             self._left_over.difference_update(map(id, parameters))
@@ -270,8 +284,9 @@ class Gradients(Listener, UpdateListener):
     def _kind_of_change(self, seen: _Seen, gradient: torch.Tensor, scale: Scale) -> str:
         if seen.sample is None or (sample := sample_of(gradient, scale)) is None:
             return "unknown"
-        is_assigned, is_coarse = seen.gradient is not gradient, gradient.itemsize == 2
-        return kind_of_change(seen.sample, sample, self._passes_summed, is_assigned, is_coarse)
+        way: Way = "hooked" if seen.version == _RAW else "in place"
+        way = way if seen.gradient is gradient else "assigned"
+        return kind_of_change(seen.sample, sample, self._passes_summed, way, gradient.itemsize == 2)
 
     def _is_exchanged_by_hand(self) -> bool:
         """Whether there are other ranks, and no wrapper averages the gradients with theirs."""
