@@ -215,6 +215,14 @@ class Session:
         mode = GLOBAL if self.clock.named_mode is None else mode
         return self.planner.plan(mode, counters[mode])
 
+    @property
+    def next_step_is_due_too(self) -> bool:
+        """Whether all that is due now is also due at the next step, if that has the same mode."""
+        if not self.plan:
+            return False
+        mode = self.clock.step_mode
+        return not self.plan.due & ~self._plan_at(advanced(self.clock.counters, mode), mode).due
+
     def save_tensor(self, name: str, value: Any, collections: tuple[str, ...]) -> None:
         """Records a script's tensor if it is due: in the open step, or with the model's next call.
 
