@@ -11,7 +11,7 @@ from tests.test_docs import examples
 def run_example(name, *arguments):
     path = str(ROOT / "examples" / name)
     with mock.patch.object(sys, "argv", [path, *map(str, arguments)]):
-        runpy.run_path(path, run_name="__main__")
+        runpy.run_path(str(path), run_name="__main__")
 
 
 def run_page(name, **variables):

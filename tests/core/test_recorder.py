@@ -326,13 +326,17 @@ def test_held_rows_are_filed_where_they_are_released(rig, size):
     assert (rig.bytes_of(rows[0]), rows[0]["extra"]) == (expected, [("median", (size - 1) / 2)])
 
 
-def test_held_rows_can_be_dropped(rig):
+@pytest.mark.parametrize("keep_nonfinite", [True, False])
+def test_held_gradients_can_be_dropped_while_other_rows_wait(rig, keep_nonfinite):
     rig.recorder.hold(True)
-    rig.record(math.nan, "dropped", loss=True)
-    rig.recorder.release(keep=False)
+    for name, value in ("finite", 1.0), ("nan", math.nan):
+        rig.recorder.record(Request(name, "gradient"), np.array([value]))
+    rig.record(1.0, "labels")
+    rig.recorder.release(keep=False, keep_nonfinite=keep_nonfinite)
     rig.record(1.0, "after")
     rig.recorder.release()
-    assert [(row["name"], row["seq"]) for row in rig.rows()] == [("after", 0)]
+    expected = ["nan"] * keep_nonfinite + ["after", "labels"]
+    assert [(row["seq"], row["name"]) for row in rig.rows()] == list(enumerate(expected))
 
 
 def test_a_held_loss_that_is_not_due_is_stored_only_if_it_is_the_first_nan(rig):

@@ -238,6 +238,55 @@ def test_named_steps_that_only_accumulate_hand_their_turn_to_the_update(out_dir)
     assert all(same(trial.tensor(GRADIENT).value(step), applied[step]) for step in (2, 8))
 
 
+@pytest.mark.parametrize("is_siamese", [True, False])
+def test_so_do_calls_once_the_optimizer_is_known(out_dir, is_siamese):
+    schedule = tevent.SaveConfig(save_interval=4, start_step=4)
+    hook = tevent.pytorch.Hook(out_dir, save_config=schedule, include_collections="gradients")
+    (net, optimizer), applied = registered(hook), {}
+    for last in range(1, 12, 2):
+        first = net(torch.randn(3))
+        if not is_siamese:
+            first.backward()
+        (net(torch.randn(3)) + (first if is_siamese else 0)).backward()
+        applied[last] = net[0].weight.grad.clone()
+        optimizer.step()
+        optimizer.zero_grad()
+    stored = finished(hook).tensor(GRADIENT).values()
+    assert list(stored) == [5, 9] and all(same(stored[step], applied[step]) for step in stored)
+
+
+def test_labels_outlast_the_gradients_that_are_dropped(out_dir):
+    schedule = tevent.SaveConfig(save_interval=4)
+    hook = tevent.pytorch.Hook(out_dir, save_config=schedule, include_collections="gradients")
+    net, optimizer = registered(hook)
+    for step in range(12):
+        hook.save_tensor("labels", [step])
+        net(torch.ones(3)).backward()
+        if step in (1, 10):
+            optimizer.step()
+    assert series(finished(hook), "labels") == {0: 0, 4: 4, 8: 8}
+
+
+def test_a_nan_for_which_the_script_leaves_out_the_update_is_stored(hook):
+    net, optimizer = registered(hook)
+    for factor in (1, torch.nan, 1):
+        hook.begin_step()
+        optimizer.zero_grad()
+        (net(torch.ones(3)) * factor).backward()
+        if factor == 1:
+            optimizer.step()
+    assert finished(hook).tensor(GRADIENT).series("nan_count")[1].tolist() == [0, 12, 0]
+
+
+def test_gradients_that_no_update_ever_applies_are_reported_as_lacking(hook):
+    net, optimizer = registered(hook)
+    hook.register_optimizer(optimizer)
+    hook.begin_step()
+    net(torch.ones(3)).backward()
+    with pytest.warns(TeventWarning, match=r"\['gradients'\] stayed empty"):
+        hook.close()
+
+
 def test_updates_without_any_optimizer_are_reported_as_lacking(out_dir):
     hook = tevent.pytorch.Hook(out_dir, include_collections=["updates", "weights"])
     net, _ = registered(hook)

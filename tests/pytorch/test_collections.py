@@ -247,7 +247,7 @@ def test_backward_passes_count_the_steps_of_a_model_whose_calls_are_unseen(
 
 def test_the_mixed_precision_example(out_dir, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example", str(out_dir)])
-    runpy.run_path(ROOT / "examples/pytorch_mixed_precision.py")
+    runpy.run_path(str(ROOT / "examples/pytorch_mixed_precision.py"))
     trial = tevent.create_trial(out_dir)
     steps, skipped = trial.tensor("scalar/step_skipped").series()
     assert steps.tolist() == list(range(8)) and skipped[0] and not skipped[-1]

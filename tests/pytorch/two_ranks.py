@@ -243,7 +243,7 @@ def main(rank):
         train_with_replicas_beside_shards(case, mesh)
     restart_fsdp(mesh)
     save_dtensors(mesh)
-    runpy.run_path(Path(__file__).parents[2] / "examples/pytorch_fsdp.py")["train"]("example")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/pytorch_fsdp.py"))["train"]("example")
     dist.destroy_process_group()
 
 

@@ -405,7 +405,7 @@ def test_the_manual(spark):
 
 
 def test_the_example_ranks_layers_by_gradient_growth(spark, capsys):
-    runpy.run_path(ROOT / "examples/spark_gradient_growth.py")["main"]([])
+    runpy.run_path(str(ROOT / "examples/spark_gradient_growth.py"))["main"]([])
     table = [line.split("|") for line in capsys.readouterr().out.splitlines() if "|lr-" in line]
     printed = [(cells[1].strip(), cells[3].strip(), float(cells[-2])) for cells in table]
     assert len(printed) == 9 and printed == sorted(printed, key=lambda row: -row[2])

@@ -371,11 +371,19 @@ cdef class Recorder:
         """While this is on, new rows wait for `release`, since their step or mode is not known."""
         self.is_holding = is_holding
 
-    def release(self, bint keep=True):
-        """Stops holding. The rows that have waited are appended at this recorder's step, or dropped."""
+    def release(self, bint keep=True, bint keep_nonfinite=False, bint gradients_only=False):
+        """Stops holding, and appends the rows that have waited, at this recorder's step.
+
+        Without `keep` it drops the gradients, or with `keep_nonfinite` the finite ones. Other rows
+        then go on waiting, as they do with `gradients_only`.
+        """
+        cdef Row row
         rows, self.held, self.is_holding = self.held, [], False
-        for row in rows if keep else ():
-            self.add(row)
+        for row in rows:
+            if (gradients_only or not keep) and row.request.kind != "gradient":
+                self.held.append(row)
+            elif keep or (keep_nonfinite and is_nonfinite(row.row.statistics)):
+                self.add(row)
 
     def start_mirror(self):
         """Before the first row: makes a second copy of each, which `take_mirror` hands over."""

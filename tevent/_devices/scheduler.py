@@ -140,8 +140,8 @@ class Scheduler:
     def hold(self, is_holding: bool) -> None:
         self._collector.put(Mark(functools.partial(self._recorder.hold, is_holding)))
 
-    def release(self, keep: bool = True) -> None:
-        self._collector.put(Mark(functools.partial(self._recorder.release, keep)))
+    def release(self, **which: bool) -> None:
+        self._collector.put(Mark(functools.partial(self._recorder.release, **which)))
 
     @property
     def revisions(self) -> int:

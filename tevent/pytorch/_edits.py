@@ -43,13 +43,14 @@ def kind_of_change(
     change = GradientChange([old], [new], is_coarse)
     if change.is_uniform and (change.divisor(passes) or 1) > 1:
         return "edit"
-    if way == "hooked" and passes > 1 and not change.is_uniform:  # clipped parts sum to anything
+    is_scaled = change.is_uniform and change.ratio > 0
+    if way == "hooked" and passes > 1 and not is_scaled:  # clipped parts can sum to anything
         is_masked = new.any() and (np.isclose(new, old, atol=0) | (new == 0)).all()
         return "edit" if is_masked else "clipping"
     # Any smaller value would pass for a clipped one where all elements are alike.
     if not (change.is_shrunk and abs(old).min() < abs(old).max() and (old != new).any()):
         return "unknown"
-    if change.is_uniform and way == "assigned" and change.ratio > 0:
+    if is_scaled and way == "assigned":
         divisor = 1 / change.ratio
         return "edit" if abs(divisor - round(divisor)) < 1e-5 * divisor < 1e-3 else "clipping"
     return "edit" if ((new == 0) & (old != 0)).any() else "clipping"

@@ -330,7 +330,7 @@ class Gradients(Listener, UpdateListener):
     def record_held(self) -> None:
         if self._await_update and (recorder := self._sink.recorder):
             self._await_update = False
-            recorder.release()
+            recorder.release(gradients_only=True)
         if held := self._held:
             self._held = {}
             self._sink.record_all(held.values())
@@ -342,7 +342,9 @@ class Gradients(Listener, UpdateListener):
             and (recorder := self._sink.recorder)
         ):
             self._await_update, self._held = False, {}
-            recorder.release(keep=False)
+            # The script may have left out the update for a NaN. A scaler's overflow is no fault.
+            is_scaled = any(seen.scale is not None for seen in self._seen.values())
+            recorder.release(keep=False, keep_nonfinite=not is_scaled)
         self.record_held()
 
     def flushing(self) -> None:

@@ -173,7 +173,14 @@ class Optimizers(Listener):
     @property
     def must_await_update(self) -> bool:
         """Whether a step's gradients count only if that step also applies them."""
-        return self._clock.explicit and (self._clock.expects_updates or bool(self.watches))
+        is_known = self._clock.expects_updates or bool(self.watches)
+        return is_known and self._leaves_steps_without_update
+
+    @property
+    def _leaves_steps_without_update(self) -> bool:
+        """Whether a step may only accumulate, and the one that updates may not be due."""
+        clock = self._clock
+        return clock.explicit or not (clock.optimizers or self._session.next_step_is_due_too)
 
     def _drop(self, watch: OptimizerWatch) -> None:
         self.watches.remove(watch)
@@ -285,26 +292,28 @@ class Optimizers(Listener):
             self._tell("update_ended", watch)
 
     def step_ending(self, plan: Plan) -> None:
-        for watch in self.watches:
-            if watch.is_unfinished:
-                self._tell("update_ended", watch)
-        opted_in = plan.selection.opted_in & _OF_UPDATES
+        clock, opted_in = self._clock, plan.selection.opted_in & _OF_UPDATES
         # A pass goes unseen while no gradient is due.
-        trains = self._clock.passes or (
-            self._clock.awaits_pass and self._clock.step_mode == "TRAIN"
-        )
-        if trains and not self._has_updated and (self._clock.explicit or opted_in):
+        trains = clock.passes or (clock.awaits_pass and clock.step_mode == "TRAIN")
+        if trains and not self._has_updated and (opted_in or self._leaves_steps_without_update):
             self._owed = self.plan
-            for collection in ("gradients", *opted_in):
+            may_come = self.watches or clock.passes
+            for collection in ("gradients", *opted_in) if may_come else opted_in:
                 plan.excuse(collection)
 
     def attempt_ending(self, failed: bool) -> None:
-        lacking = self._owed and self._owed.selection.opted_in & _OF_UPDATES
-        if lacking and not (self.watches or failed):
-            message = f"{sorted(lacking)} stayed empty, since no optimizer has updated the model"
-            self._session.report_gap("no optimizer", message)
+        if self._owed and not (failed or any(w.turn.has_ever_updated for w in self.watches)):
+            lacking = self._owed.selection.opted_in & _OF_UPDATES
+            if self.must_await_update and self._models.due(self._owed).gradients:
+                lacking |= {"gradients"}
+            if lacking:
+                cause = "no optimizer has updated the model"
+                self._session.report_gap("no update", f"{sorted(lacking)} stayed empty: {cause}")
 
     def any_step_ending(self) -> None:
+        for watch in self.watches:
+            if watch.is_unfinished and self.plan:
+                self._tell("update_ended", watch)
         if self._has_updated:
             self._has_updated, self._owed = False, None
 
