@@ -190,6 +190,27 @@ def test_the_report_lays_validation_over_training(job, tmp_path):
     assert cells_of(run, LOSS, "EVAL")["maxHigh"].tolist() == [60, 9]
 
 
+def test_two_data_sets_are_never_averaged(out_dir, tmp_path):
+    with every_step(out_dir) as hook:
+        hook.set_mode(tevent.modes.TRAIN)
+        record_steps(hook, 1)
+        hook.set_mode(tevent.modes.EVAL)
+        for losses in ([1, 3], [10, 20, 60]):
+            for loss in losses:
+                hook.begin_step()
+                hook.save_tensor("loss", np.array(loss, float), "losses")
+            hook.save_scalar("val_loss", np.mean(losses))
+    (run,) = report_of(tmp_path, out_dir)
+    lines_of("export", out_dir, "--tensorboard", "board", "--axis", "train_step")
+    for name in ("loss", "scalar/val_loss"):
+        row = json_of("show", out_dir, name, "--train-step", 1)
+        assert [each["mean"] for each in (*row["earlier_evaluations"], row)] == [2, 30]
+        assert "Evaluation 2 of 2" in lines_of("show", out_dir, name, "--train-step", 1)
+        cells = cells_of(run, name, "EVAL")
+        assert (cells["meanLow"].tolist(), cells["meanHigh"].tolist()) == ([2], [30])
+        assert scalars("board/EVAL")[name] == [(1, 2), (1, 30)]
+
+
 def test_the_reports_options(by_update, tmp_path):
     (run,) = report_of(tmp_path, by_update, "--from-train-step", 2, "--to-train-step", 3)
     assert cells_of(run, LOSS, "TRAIN")["step"].tolist() == [2, 3]

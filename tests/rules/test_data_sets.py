@@ -32,10 +32,11 @@ FITS, MISFITS = [1.0] * 30, [1.5] * 2
         evaluation(FITS, seen_accuracy=1) + evaluation(MISFITS, unseen_accuracy=1),
         evaluation(MISFITS, accuracy=1) + evaluation(FITS, accuracy=1),
         evaluation(FITS, accuracy=1) + evaluation(MISFITS[:1], accuracy=1),
+        evaluation(MISFITS[:1], val_loss=1) + evaluation(FITS, val_loss=1),
         evaluation(FITS, a=1) + evaluation(MISFITS, a=1) + evaluation(FITS[:2], a=1),
         evaluation(FITS, each="seen/output") + evaluation(MISFITS, each="unseen/output"),
     ],
-    ids=["own names", "one name", "one batch", "three", "at each batch"],
+    ids=["own names", "one name", "one batch", "one batch first", "three", "at each batch"],
 )
 def test_a_large_data_set_does_not_drown_a_small_one(out_dir, evaluations):
     found = firings("Overfit", recorded(out_dir, (training() + evaluations) * 3))

@@ -6,7 +6,7 @@ import pytest
 import tevent
 from tests.runs import every_step
 from tevent.analysis import compare_runs, histogram
-from tevent.exceptions import ShardsMissing
+from tevent.exceptions import ShardsMissing, TensorUnavailableForStep, TeventWarning
 from tevent.trials._reductions import COUNT_COLUMNS, REDUCTIONS, get_numpy_reduction
 
 BATCHES = [np.array([[1.0, -2.0], [0.0, 4.0]]) * k + 1e3 * (k == 3) for k in (1, 2, 3)]
@@ -81,6 +81,17 @@ def test_saved_reductions_are_pooled_without_values(out_dir):
     tensor = recorded(out_dir, "output", [[[1.0, -2], [3.0]]], reduction_config=config).tensor("x")
     expected = {("prod", False): -6, ("std", True): np.std([1, 2, 3])}
     assert tensor.reduction_values(0) == pytest.approx(expected)
+
+
+def test_a_median_that_cannot_be_pooled_costs_no_other_reduction(out_dir):
+    config = tevent.ReductionConfig(["min", "median", "mean"], ["median"])
+    steps = [[[1.0, -2], [7.0]], [[1.0, -2]]]
+    tensor = recorded(out_dir, "output", steps, reduction_config=config).tensor("x")
+    with pytest.warns(TeventWarning, match="median of 'x' over several batches .* left out"):
+        assert tensor.reduction_values(0) == {("min", False): -2, ("mean", False): 2}
+    with pytest.raises(TensorUnavailableForStep, match="save_raw_tensor=True"):
+        tensor.reduction_value(0, "median")
+    assert tensor.reduction_values(1)["median", True] == 1.5
 
 
 def test_a_histogram_covers_every_micro_batch(out_dir):

@@ -104,7 +104,7 @@ def test_without_values_only_the_median_cannot_be_merged(ranks, matrices):
 def test_one_shard_never_passes_for_the_whole(ranks, matrices):
     tensor = recorded(ranks(SPLITS["uneven"], include_workers="one"), matrices[:1])
     for query in (lambda: tensor.value(0), lambda: tensor.reduction_value(0, "l2"), tensor.series):
-        with pytest.raises(ShardsMissing, match="include_workers='all'"):
+        with pytest.raises(ShardsMissing, match="every rank needs a hook"):
             query()
     assert tensor.shape(0) == (5, 4)
     assert np.array_equal(tensor.value(0, worker="worker_0"), matrices[0][:3])

@@ -56,6 +56,43 @@ def test_a_validation_is_one_point_on_the_axis_of_training(out_dir, monkeypatch,
         trial.statistics(axis="epoch")
 
 
+@pytest.mark.parametrize("window", [1, 1000])
+@pytest.mark.parametrize("sizes", [(4, 4), (1, 3), (3, 1), (2, 3, 2), (3, 3, 3)], ids=str)
+def test_each_data_set_is_a_point_of_its_own(out_dir, monkeypatch, window, sizes):
+    monkeypatch.setattr(_run, "WINDOW_ROWS", window)
+    with every_step(out_dir) as hook:
+        for _ in range(2):
+            hook.set_mode(TRAIN)
+            hook.begin_step()
+            hook.set_mode(EVAL)
+            for number, size in enumerate(sizes):
+                for batch in range(size):
+                    hook.begin_step()
+                    hook.save_tensor("error", 10.0 * number + batch - (size - 1) / 2)
+                hook.save_scalar("loss", 10 * number)
+    trial = tevent.create_trial(out_dir)
+    curve = [[1] * len(sizes) + [2] * len(sizes), [0, 10, 20][: len(sizes)] * 2]
+    # Three evenly spaced results may be notes of progress, so they cut up no other tensor.
+    for name in ["scalar/loss"] if sizes == (3, 3, 3) else ["scalar/loss", "error"]:
+        for reduction in ("mean", "median"):
+            series = trial.tensor(name).series(reduction, EVAL, axis="train_step")
+            assert np.array(series).tolist() == curve
+        found = trial.statistics(mode=EVAL, axis="train_step")
+        assert [found.steps.tolist(), found.values[:, found.names.index(name)].tolist()] == curve
+
+
+def test_notes_of_progress_leave_a_validation_whole(out_dir):
+    with every_step(out_dir) as hook:
+        hook.set_mode(EVAL)
+        for batch in range(9):
+            hook.begin_step()
+            hook.save_scalar("loss", batch)
+            if batch % 3 == 0:
+                hook.save_scalar("progress", batch)
+    loss = tevent.create_trial(out_dir).tensor("scalar/loss")
+    assert loss.series(axis="train_step")[1].tolist() == [4]
+
+
 def test_a_run_of_format_1_says_that_it_has_no_train_steps_and_no_layers():
     trial = tevent.create_trial(Path(__file__).parents[1] / "fixtures" / "format-1")
     name = next(name for name in trial.tensor_names() if name.startswith("scalar/"))

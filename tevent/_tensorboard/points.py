@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tevent._store.read.reader import RunReader
 from tevent.trials._reductions import is_imported
 from tevent.trials._rows import NONFINITE_COUNTS, Source
+from tevent.trials._run import Run
 from tevent.trials._series import pools_across_steps
 from tevent.trials._shards import merged_row
 
@@ -39,7 +42,7 @@ class Points:
     """
 
     def __init__(self, reader: RunReader, axis: str, write: Callable[[Point], None]) -> None:
-        self._axis, self._write = axis, write
+        self._axis, self._write, self._run = axis, write, Run(reader)
         self._describes_batch = functools.cache(Source(reader).describes_batch)
         self.collections_changed = self._describes_batch.cache_clear
         self._latest: dict[str, Point] = {}
@@ -50,7 +53,7 @@ class Points:
             self._write(Point([row]))
             return
         point = self._latest.get(name)
-        if point is None or any(point.rows[-1][c] != row[c] for c in (self._axis, "mode")):
+        if point is None or not self._share_a_point(point.rows[-1], row):
             if point and not point.is_written:
                 self._write(point)
             self._latest[name] = Point([row])
@@ -63,6 +66,14 @@ class Points:
             point.rows = [point.pooled()]
         point.rows.append(row)
         point.is_written = False
+
+    def _share_a_point(self, earlier: Row, row: Row) -> bool:
+        if any(earlier[column] != row[column] for column in (self._axis, "mode")):
+            return False
+        if earlier["step"] == row["step"]:
+            return True
+        first, second = self._run.points.of(np.array([earlier["step"], row["step"]]), row["name"])
+        return bool(first == second)
 
     def finish(self, last_step: float) -> None:
         """Writes the points up to that global step. One that then grows is written again."""

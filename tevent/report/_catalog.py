@@ -79,8 +79,8 @@ class Catalog:
             yield self._placed(rows.take(chosen))
 
     def points(self, columns: Sequence[str]) -> Iterator[Rows]:
-        """As `scan`, but each worker's loss is pooled over the batches of one place and mode, as in
-        `Tensor.series`."""
+        """As `scan`, but each worker's loss is pooled over the batches of one point, as in
+        `Tensor.series`. Two data sets' evaluations are two points at one place."""
         losses = {series.name for series in self.series if series.loss}
         for rows in self.scan(columns):
             yield rows.take(~rows.map("name", losses.__contains__))
@@ -88,7 +88,8 @@ class Catalog:
             needed = [*_KEYS, self._axis, "worker", *MERGED_COLUMNS]
             rows = self._source.rows_of(self._run.read(needed, sorted(losses)).arrow())
             rows = self._placed(rows.take(rows["counted"]))
-            rows = rows.merged("series", "worker", "place")
+            points = rows["step"] if self._axis == "step" else self._run.points.of_rows(rows)
+            rows = rows.replacing({"point": points}).merged("series", "worker", "point")
             yield rows.replacing({"mean": np.where(rows.nonfinite() > 0, np.nan, rows["mean"])})
 
     def _placed(self, rows: Rows) -> Rows:

@@ -147,12 +147,18 @@ class StepIndex(Index):
         at = np.searchsorted(saved[:-1], steps)
         return np.where(saved[at] == steps, train_steps[at], -1)
 
-    def points(self, steps: Integers) -> Integers:
-        """For each saved global step, the last of the steps that make one point with it on the
-        axis of train steps: its neighbours of the same mode and `train_step`."""
-        saved, modes, _, train_steps = self._known.columns
-        ends = saved[np.diff([modes, train_steps], append=-2).any(axis=0) | (train_steps < 0)]
-        return ends[np.searchsorted(ends, steps)]
+    def stretches(self) -> tuple[Integers, Integers]:
+        """Cuts the saved steps wherever the mode or `train_step` changes.
+
+        For each stretch it gives the latest global step that surely came before it, saved or not,
+        and its own last saved step.
+        """
+        saved, modes, mode_steps, train_steps = self._known.columns
+        is_last = np.diff([modes, train_steps], append=-2).any(axis=0) | (train_steps < 0)
+        before = saved.copy()
+        for mode in np.unique(modes):  # unsaved steps of the mode may belong to the stretch
+            before[modes == mode] -= np.diff(mode_steps[modes == mode], prepend=-1)
+        return before[np.roll(is_last, 1)], saved[is_last]
 
 
 class Position(NamedTuple):

@@ -28,6 +28,7 @@ from tevent.config._modes import ModeKeys
 from tevent.config._patterns import checked_patterns
 from tevent.exceptions import RunNotFound
 from tevent.trials import _descriptions
+from tevent.trials._data_sets import PointIndex
 from tevent.trials._index import Index, LayerIndex, NameIndex, Positions, StepIndex
 from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
@@ -179,6 +180,10 @@ class Run:
     @property
     def steps(self) -> StepIndex:
         return self._index(StepIndex)
+
+    @property
+    def points(self) -> PointIndex:
+        return self._index(PointIndex, self.steps)
 
     def saved_steps(self, mode: ModeKeys = ModeKeys.GLOBAL) -> Integers:
         """The steps of that mode that hold a row, whether they have ended or not."""

@@ -58,7 +58,7 @@ def answering_rows(
     run: Run, subset: Subset, reduction: str, steps: Steps = ALL_STEPS, by_train_step: bool = False
 ) -> Rows:
     """One row for each step and name, with what `Rows.reduction` needs. With `by_train_step` it is
-    one for each of `StepIndex.points`, and the column "point" says which.
+    one for each point of `Run.points`, and the column "point" says which.
 
     A tensor whose shards are still to come is left out. One whose shards never will come raises.
     """
@@ -77,7 +77,7 @@ def answering_rows(
         rows = rows.take(~partial)
     if not by_train_step:
         return rows
-    rows = rows.replacing({"point": run.steps.points(rows["step"])})
+    rows = rows.replacing({"point": run.points.of_rows(rows)})
     stays = rows.where(pools_across_steps) & rows["counted"]
     stays[rows.groups("point", "name")[1]] = True
     return rows.take(stays).merged("point", "name")
@@ -96,10 +96,10 @@ def statistics(
     bounds = global_steps.min(initial=np.iinfo(np.int64).max), global_steps.max(initial=-1)
 
     def keys(rows: Rows) -> Column:
-        return run.steps.points(rows["step"]) if by_train_step else rows[subset.step_column]
+        return run.points.of_rows(rows) if by_train_step else rows[subset.step_column]
 
     known_keys = np.empty(0, np.int64)
-    for rows in subset.scan(run, ["step", subset.step_column], bounds):
+    for rows in subset.scan(run, ["step", subset.step_column, *["name"] * by_train_step], bounds):
         known_keys = np.union1d(known_keys, keys(rows)[np.isin(rows["step"], global_steps)])
 
     steps = run.steps.train_steps(known_keys) if by_train_step else known_keys
@@ -107,7 +107,7 @@ def statistics(
     found = Statistics(np.full(shape, np.nan), steps, list(places), np.zeros(shape, bool))
     for first, last in step_windows([run], subset.names, bounds):
         if by_train_step:  # a window must not end within a point
-            first, last = max(first, done + 1), run.steps.points(np.array([last]))[0]
+            first, last = max(first, done + 1), run.points.of(np.array([last]))[0]
         rows = answering_rows(run, subset, reduction, (first, done := last), by_train_step)
         rows = rows.take(np.isin(rows["step"], global_steps))
         cells = np.searchsorted(known_keys, keys(rows)), rows.map("name", places.get, int)

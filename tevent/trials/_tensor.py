@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from tevent.exceptions import (
     StepNotYetAvailable,
     StepUnavailable,
     TensorUnavailableForStep,
+    TeventWarning,
 )
 from tevent.trials import _reductions, _shards
 from tevent.trials._index import Position
@@ -257,6 +259,9 @@ class Tensor:
     ) -> dict[tuple[str, bool], np.float64]:
         """The reductions that the `ReductionConfig` asked for, by `(reduction_name, abs)`.
 
+        A median of several micro-batches or shards needs their values. If those were not kept, it
+        is left out with a warning.
+
         Args:
             step_num: The step.
             mode: The mode that counts it.
@@ -268,7 +273,14 @@ class Tensor:
         """
         self._run.refresh()
         names = self._read(self._find(step_num, mode, worker), ["reductions"])["reductions"]
-        values = {name: self._reduction([step_num], name, mode, worker) for name in names}
+        values = {}
+        for name in names:
+            try:
+                values[name] = self._reduction([step_num], name, mode, worker)
+            except ShardsMissing:
+                raise
+            except TensorUnavailableForStep:
+                warnings.warn(f"{self._unpooled(name)}; it is left out", TeventWarning, 2)
         return {(n.removeprefix("abs_"), n.startswith("abs_")): x for n, x in values.items()}
 
     def series(
@@ -287,7 +299,7 @@ class Tensor:
             mode: The mode whose steps are read, by its own numbers.
             worker: The worker whose tensors, or shards, are reduced.
             axis: `"train_step"` numbers the points by the training iterations that were complete,
-                in any mode. The batches of one evaluation are then pooled into one point.
+                in any mode. The batches of one data set's evaluation are then one point.
 
         Returns:
             Two arrays of one length: the steps, and the float64 number at each.
@@ -306,7 +318,7 @@ class Tensor:
         self._refuse_strings(name != "numel" and "string" in rows.distinct("dtype"))
         if name not in COUNT_COLUMNS and not known.all():  # kept values may answer; else it raises
             own, saved = run.positions(self.name).steps(mode, worker)
-            points = run.steps.points(saved) if by_train_step else saved
+            points = run.points.of(saved, self.name) if by_train_step else saved
             for at in np.flatnonzero(~known).tolist():
                 pooled = [rows[subset.step_column][at]]
                 if by_train_step and pools_across_steps(self.name, rows.text("kind", at)):
@@ -356,13 +368,20 @@ class Tensor:
             return np.float64(_reductions.from_columns(name, whole, integers))
         saved = _shards.merged_extra(name, rows) if others else dict(row["extra"] or ())
         if name not in saved:
-            values = [
-                self._assembled(parts, step, mode).ravel()
-                for step in steps
-                for parts in self._batches(step, mode, worker, VALUE_COLUMNS)
-            ]
+            stored = [p for step in steps for p in self._batches(step, mode, worker, VALUE_COLUMNS)]
+            if others and not all(has_value(part) for parts in stored for part in parts):
+                error = TensorUnavailableForStep(self.name, steps[-1], mode, has_reductions=True)
+                error.args = (f"at step {steps[-1]} of mode {mode.name}, {self._unpooled(name)}",)
+                raise error
+            values = [self._assembled(parts, steps[-1], mode).ravel() for parts in stored]
             saved = extra_reductions(np.concatenate(values), [name])
         return np.float64(saved[name])  # which makes NaN of a null
+
+    def _unpooled(self, name: str) -> str:
+        return (
+            f"the {name} of {self.name!r} over several batches or shards needs their values, "
+            "which ReductionConfig(save_raw_tensor=True) keeps"
+        )
 
     def _batches(
         self, step: int, mode: ModeKeys, worker: str | None, columns: Sequence[str]

@@ -23,7 +23,7 @@ from tevent.exceptions import StepNotYetAvailable, TensorUnavailableForStep
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tevent.trials._run import Run, Steps, Subset
+    from tevent.trials._run import Run, Subset
     from tevent.trials._tensor import Tensor
 
 Row = dict[str, Any]
@@ -83,11 +83,11 @@ def command(
         subset = dataclasses.replace(_choosing.chosen_subset(trial, mode, worker), names=[name])
         if train_step is not None:
             chosen = _choosing.chosen_train_step(stored, subset, train_step, repr(name))
-            _show_step(tensor, subset, (chosen[0], chosen[-1]), full, as_json)
+            _show_step(tensor, subset, chosen, full, as_json)
         elif step is not None:
             own, saved = (s.tolist() for s in stored.positions(name).steps(mode, worker))
             at = saved[own.index(_choosing.chosen_step(step, own, repr(name), mode))]
-            _show_step(tensor, subset, (at, at), full, as_json)
+            _show_step(tensor, subset, [at], full, as_json)
         elif train_steps is not None:
             _choosing.require_train_steps(stored, "--steps")
             _show_history(stored, subset, "train_step", train_steps, as_json)
@@ -129,26 +129,35 @@ def _show_history(
         print_lines(["]}"])
 
 
-def _show_step(tensor: Tensor, subset: Subset, steps: Steps, full: bool, as_json: bool) -> None:
-    """Shows the statistics over these global steps, and the value at the last."""
+def _show_step(tensor: Tensor, subset: Subset, steps: list[int], full: bool, as_json: bool) -> None:
+    """Shows the statistics over these global steps, for each data set that they evaluate, and the
+    value at the last."""
+    import numpy as np
+
     from tevent.trials._descriptions import CELLS, history_columns
     from tevent.trials._overview import setup_facts, summary
     from tevent.trials.trial import run_of
 
     run = run_of(tensor.trial)
-    row = summary(run, subset, steps)
+    points = run.points.of(np.array(steps), tensor.name) if len(steps) > 1 else np.array(steps)
+    parts = np.split(steps, np.flatnonzero(np.diff(points)) + 1)
+    *earlier, row = (summary(run, subset, (int(part[0]), int(part[-1]))) for part in parts)
     try:
         value, absence = tensor.value(row[subset.step_column], subset.mode, subset.worker), ""
     except (TensorUnavailableForStep, StepNotYetAvailable) as error:
         value, absence = None, str(error)
     if not as_json:
-        facts = {c: CELLS[c](row) for c in (*history_columns([row]), "worker") if c != "value"}
+        lines = _heading(run, row)
+        for number, each in enumerate([*earlier, row], 1):
+            lines += [f"Evaluation {number} of {len(parts)}"] * bool(earlier)
+            columns = (c for c in (*history_columns([each]), "worker") if c != "value")
+            lines += [*fact_lines({column: CELLS[column](each) for column in columns}), ""]
         elements = [absence] if value is None else _elements(value, full)
         if value is not None and row["batches"] != 1:
             elements.insert(0, "The last batch, of those that `tevent export` writes:")
-        print_lines([*_heading(run, row), *fact_lines(facts), "", *elements])
+        print_lines([*lines, *elements])
         return
-    row.update(setup_facts(run))
+    row.update(setup_facts(run), earlier_evaluations=earlier)
     if value is None or value.size <= _PAGE_ELEMENTS:
         print_json({**row, "value": value})
     else:

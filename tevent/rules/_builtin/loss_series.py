@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
-import math
 import re
 from abc import abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from tevent.config._naming import names_a_loss
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.selection import LOSSES
+from tevent.trials._data_sets import DataSet, data_sets, is_result
 from tevent.trials._rows import EVAL, TRAIN, Mask, Rows
-
-DataSet = tuple[str, int]
-"""Identifies a data set by the name of a result that was saved at its end, and by how many
-earlier data sets of the stretch ended with that name."""
 
 UNNAMED: DataSet = "", 0
 _LONGEST_EVALUATION = 10_000
@@ -61,45 +55,6 @@ class Summaries:
                 self._seen_alone.add(name)
             found[at] = name not in self._seen_alone if validates is None else not validates
         return np.asarray(found & (losses["mode"] == EVAL))
-
-
-def _is_result(name: str, kind: str = "") -> bool:
-    """Whether the name is that of a scalar or a metric. `Rows.where` also passes a kind."""
-    return name.startswith(("scalar/", "metrics/"))
-
-
-def _ends_marked(name: str, steps: Sequence[int], start: int, since: int) -> Sequence[int]:
-    """The `steps` of a result at which a data set ends. The stretch began after `start`, and
-    `since` is the last step before `steps` that has any result."""
-    gaps = {b - a for a, b in itertools.pairwise(steps)}
-    if gaps == {1} and (len(steps) > 2 or steps[0] - since == 1):
-        return steps[-1:]
-    is_progress = len(steps) > 2 and len(gaps) == 1 and steps[0] - since < 2 * min(gaps)
-    is_opening = steps[0] - start == 1 and (len(steps) > 1 or not names_a_loss(name))
-    return () if is_progress or is_opening else steps
-
-
-def _data_sets(results: Mapping[str, Sequence[int]], start: int) -> dict[float, DataSet]:
-    """Cuts an unbroken stretch of evaluation into data sets, and returns each by its last step.
-
-    A script or a trainer saves its results for a data set in the last step of that data set.
-    Scalars that are saved at every batch mark the end by ceasing. `results` has the steps of each
-    name, in the order of their first rows, and the stretch began after the step `start`.
-    """
-    marked = sorted({start, *itertools.chain(*results.values())})
-    names = {math.inf: ""}  # the steps after the last result are a data set too
-    for name, steps in results.items():
-        since = marked[max(bisect.bisect_left(marked, steps[0]) - 1, 0)]
-        # Other results, such as the best accuracy so far, may not be saved each time.
-        is_regular = names_a_loss(name) or name.count("/") > 1
-        for end in _ends_marked(name, steps, start, since):
-            names[end] = names.get(end) or (name if is_regular else "")
-    seen: Counter[str] = Counter()
-    found = {}
-    for last, name in sorted(names.items()):
-        found[last] = name, seen[name]
-        seen[name] += 1
-    return found
 
 
 class Loss(NamedTuple):
@@ -149,7 +104,7 @@ class _Stretch:
 
     def evaluations(self) -> list[list[Loss]]:
         """For each loss and data set, its values by step."""
-        found = _data_sets(self.results, self.start)
+        found = data_sets(self.results, self.start, self.last)
         ends, parts = list(found), defaultdict(list)
         for loss in self.losses:
             data_set = found[ends[bisect.bisect_left(ends, loss.mode_step)]]
@@ -182,7 +137,7 @@ class OnLosses(BuiltIn):
 
     def _points(self, rows: Rows) -> Iterator[Loss]:
         is_loss, names = self._chosen.mask(rows), rows.source.names
-        is_marker = rows.where(_is_result) & (rows["mode"] > TRAIN)
+        is_marker = rows.where(is_result) & (rows["mode"] > TRAIN)
         rows = rows.replacing({"is_loss": is_loss}).take(is_loss | is_marker).averaged()
         columns = rows.tuples("is_loss", "name", "mode", "worker", "step", "mode_step", "mean")
         workers = rows.source.labels["worker"].texts
@@ -209,7 +164,7 @@ class OnLosses(BuiltIn):
         stretch.steps, stretch.last = stretch.steps + (row.mode_step > stretch.last), row.mode_step
         if is_loss:
             stretch.losses.append(row)
-        if _is_result(row.name):
+        if is_result(row.name):
             stretch.results.setdefault(row.name, []).append(row.mode_step)
 
     def _last_points(self, apart: bool) -> Iterator[Loss]:
