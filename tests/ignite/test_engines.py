@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from ignite.engine import Engine, Events, create_supervised_evaluator
+from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
 from ignite.handlers import (
     Checkpoint,
     DiskSaver,
@@ -108,6 +108,26 @@ class TestResults:
         (firing,) = firings("Overfit", trial)
         training = trial.tensor("MSELoss_output_0").series(mode=modes.TRAIN)[1].mean()
         assert firing.value == pytest.approx(other.state.metrics["loss"] / training - 1)
+
+    @pytest.mark.parametrize("style", ["stock", "plain", "reward", "registered"])
+    def test_an_output_that_is_the_loss_is_judged_as_one(self, out_dir, style):
+        job, hook = Job(learning_rate=0.005), tevent.ignite.Hook(out_dir)
+        job.optimizer.param_groups[0]["maximize"] = True
+        trainer = own_engines(job, "plain" if style == "plain" else "stock")[0]
+        if style == "reward":
+            trainer = create_supervised_trainer(
+                job.model, job.optimizer, job.loss, output_transform=lambda x, y, _, loss: -loss
+            )
+        elif style == "registered":
+            hook.register_loss(job.loss)
+        hook.attach(trainer)
+        trainer.run(job.data, max_epochs=75)
+        trial, name = create_trial(out_dir), "scalar/train/output.loss"
+        if style in ("reward", "registered"):
+            assert name not in trial.tensor_names()
+        else:
+            assert series(trial, name) == series(trial, "scalar/train/output")
+            assert {firing.tensor for firing in firings("DivergingLoss", trial)} == {name}
 
     def test_an_unreadable_result_is_skipped(self, out_dir):
         engine = Engine(lambda engine, batch: (torch.empty((), device="meta"), 1.5))
@@ -328,6 +348,28 @@ class TestResuming:
         assert resumed.events(columns=columns) == expected.events(columns=columns)
         assert set(resumed.events(columns=["attempt"])["attempt"].to_pylist()) == {0, 1}
         assert first_divergence(resumed, expected) is None and resumed.seams() == []
+
+    @pytest.mark.parametrize(
+        "event", [Events.EPOCH_STARTED(once=2), Events.ITERATION_COMPLETED(once=2 * EPOCH - 1)]
+    )
+    def test_a_validation_after_the_checkpoint_is_kept(self, out_dir, event):
+        def start():
+            job = Job()
+            objects = self.objects(job, hook := job.hook(out_dir))
+            saver = Checkpoint(objects, DiskSaver(out_dir.with_name("saved"), require_empty=False))
+            job.trainer.add_event_handler(Events.EPOCH_COMPLETED, saver)
+            return job.evaluate_on(), hook, saver
+
+        job, hook, saver = start()
+        job.trainer.add_event_handler(event, crash)
+        with pytest.raises(Crash), hook:
+            job.run(3)
+        job, hook, _ = start()
+        Checkpoint.load_objects(self.objects(job, hook), saver.last_checkpoint)
+        job.run(3)
+        trial = create_trial(out_dir)
+        assert "".join(trial.mode(step).name[0] for step in trial.steps()) == "TTTTEE" * 3
+        assert trial.events(regex="eval/loss")["train_step"].to_pylist() == [4, 8, 12]
 
     def test_going_back_past_its_own_steps_needs_the_hooks_state(self, out_dir):
         job = Job()

@@ -97,13 +97,9 @@ class TrainerLink:
             has no rows, since the global step is then unknown.
         """
         session = self._hook.session
-        counters: dict[str, int] | None = None
         now = session.clock.counters
         lead = train_step - (now[TRAIN] + 1)
-        if lead < 0:
-            session.flush(_FLUSH_SECONDS)
-            with contextlib.suppress(SMDebugError, OSError):  # the store may be away
-                counters = stored_counters(session.attempt.folder, train_step, now)
+        counters = self._stored_counters(train_step) if lead < 0 else None
         if counters is None:
             if lead < 0 and now[GLOBAL] != now[TRAIN]:
                 return False
@@ -114,16 +110,29 @@ class TrainerLink:
         return True
 
     def resume_from(self, state: Mapping[str, Any]) -> None:
-        """As `Hook.load_state_dict`, for a trainer that may have evaluated before it resumes.
+        """As `Hook.load_state_dict`, but it keeps the evaluations between the checkpoint and the
+        next training step, since no trainer repeats those.
 
         Args:
             state: What `Hook.state_dict` returned.
         """
         counters, now = counters_of_state(state), self._hook.session.clock.counters
-        if now[TRAIN] < 0:  # the checkpoint is another run's, so this one's steps are added
+        last = counters[TRAIN]
+        if now[TRAIN] < 0 <= last:  # the checkpoint is another run's, so this one's steps are added
             for mode in GLOBAL, EVAL, "PREDICT":
                 counters[mode] += now[mode] + 1
+        elif 0 <= last <= now[TRAIN]:
+            later = now if last == now[TRAIN] else self._stored_counters(last + 1)
+            if later and later[GLOBAL] > counters[GLOBAL]:
+                counters = {**later, TRAIN_STEP: counters[TRAIN_STEP]}
         self._load(counters)
+
+    def _stored_counters(self, train_step: int) -> dict[str, int] | None:
+        session = self._hook.session
+        session.flush(_FLUSH_SECONDS)
+        with contextlib.suppress(SMDebugError, OSError):  # the store may be away
+            return stored_counters(session.attempt.folder, train_step, session.clock.counters)
+        return None
 
     def _load(self, counters: dict[str, int]) -> None:
         session, now = self._hook.session, self._hook.session.clock.counters

@@ -7,7 +7,7 @@ import weakref
 from ignite.engine import Engine, Events
 
 from tevent.adapter import Hook, Listener, TrainerLink, unused_label
-from tevent.config import ModeKeys
+from tevent.config import CollectionKeys, ModeKeys
 from tevent.ignite._handlers import Handler, Handlers
 from tevent.ignite._roles import (
     Observation,
@@ -122,6 +122,10 @@ class Engines(Listener):
         if not self.session.attempt.begun and (trainer := self._likeliest_trainer()):
             names = "max_epochs", "epoch_length"
             self.link.offer_config({name: getattr(trainer.engine.state, name) for name in names})
+
+    def lacks_loss(self) -> bool:
+        """Whether no registered loss has run, nor anything else of the collection `losses`."""
+        return not self.session.planner.has_matched(CollectionKeys.LOSSES)
 
     # Steps
 

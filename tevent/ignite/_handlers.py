@@ -10,7 +10,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from tevent.config import ModeKeys
-from tevent.ignite._roles import stock_period
+from tevent.ignite._roles import returns_loss, stock_period
 
 _AT_REST = None, Events.COMPLETED, Events.TERMINATE, Events.INTERRUPT
 
@@ -45,6 +45,7 @@ class Handlers:
         self._engines, self._engine = engines, weakref.ref(engine)
         self.mode, self.tag, self._closes = mode, tag, closes
         self.mode_is_found, self.period = mode is None, stock_period(engine)
+        self._returns_loss = returns_loss(engine)
         self._last_step = -1
         self._in_iteration = self._output_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}
@@ -154,6 +155,8 @@ class Handlers:
         if self._output_is_due and state.output is not None:
             self._output_is_due = False
             link.record_output(f"{self.tag}/output", state.output)
+            if self._returns_loss and self.mode is ModeKeys.TRAIN and self._engines.lacks_loss():
+                link.record_output(f"{self.tag}/output.loss", state.output)  # rules go by names
         for name, value in state.metrics.items():
             last, step = self._metrics.get(name, (None, -1))
             if value is not last or (stale_too and step < self._last_step):

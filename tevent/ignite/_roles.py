@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import inspect
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,6 +35,28 @@ def calls_backward(engine: Engine) -> bool:
     """Whether the engine's own function does. One that calls it through another does not count."""
     code = getattr(inspect.unwrap(engine._process_function), "__code__", None)
     return code is not None and "backward" in code.co_names
+
+
+def returns_loss(engine: Engine) -> bool:
+    """Whether the engine's function, or the `output_transform` of a stock trainer, ends as in
+    `return loss.item()`. Any other number may be one that should rise, such as a reward."""
+    function = inspect.unwrap(engine._process_function)
+    if stock_mode(engine):
+        function = inspect.getclosurevars(function).nonlocals.get("output_transform")
+    code = getattr(function, "__code__", None)
+    steps = dis.get_instructions(code) if code else ()
+    return any(
+        step.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+        and following.opname == "RETURN_VALUE"
+        and "loss" in str(step.argval).lower()
+        for step, following in itertools.pairwise(filter(_may_change_value, steps))
+    )
+
+
+def _may_change_value(step: dis.Instruction) -> bool:
+    if step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+        return step.argval not in ("item", "detach", "cpu", "float", "mean", "data")
+    return step.opname not in ("PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION")
 
 
 def runs_long(engine: Engine) -> bool:

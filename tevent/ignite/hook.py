@@ -103,7 +103,13 @@ class Hook(pytorch.Hook):
         return super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+        """Goes on after a checkpoint, and after the evaluations that followed it at once.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        if self.session.require_open():
+            self._engines.link.resume_from(state)
         self._engines.iteration_offset = 0
 
     def close(self) -> None:
