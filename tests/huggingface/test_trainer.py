@@ -1,5 +1,6 @@
 """The callback under the real Trainer: on DistilGPT2, and on a tiny model of its kind."""
 
+import copy
 import gc
 import pickle
 import runpy
@@ -30,7 +31,7 @@ WEIGHT = "GPT2LMHeadModel_transformer.h.0.mlp.c_fc.weight"
 
 def test_distilgpt2_is_recorded_truly_and_its_frozen_weights_once(out_dir, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example", str(out_dir)])
-    model = runpy.run_path(ROOT / "examples/huggingface_distilgpt2.py")["model"]
+    model = runpy.run_path(str(ROOT / "examples/huggingface_distilgpt2.py"))["model"]
     trial = tevent.create_trial(out_dir)
     assert (trial.status, trial.steps(modes.TRAIN)) == ("finished", [0, 1, 2, 3])
 
@@ -154,6 +155,55 @@ def test_samples_do_not_take_a_log_from_its_training_step(tmp_path, out_dir):
     assert "".join(trial.mode(step).name[0] for step in trial.steps()) == "TET"
     assert trial.tensor("scalar/loss").steps(modes.TRAIN) == [1]
     assert trial.events(regex="^lm_head_output")["step"].to_pylist() == [0, 0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("event", ["on_epoch_end", "on_step_end", "none"])
+@pytest.mark.parametrize("keeps_control", [True, False])
+def test_an_evaluation_does_not_take_a_log_from_its_training_step(
+    tmp_path, out_dir, event, keeps_control
+):
+    from transformers import TrainerCallback
+
+    def evaluate(self, args, state, control, **objects):
+        kept = copy.deepcopy(control)
+        for prefix in "first", "second":
+            trainer.evaluate(metric_key_prefix=prefix)
+        return kept if keeps_control else None
+
+    options = {"logging_strategy": "epoch", "eval_strategy": "steps", "eval_steps": 3}
+    with state_hook(out_dir) as hook:
+        trainer = trainer_of(hook, tmp_path, per_device_eval_batch_size=3, **options)
+        trainer.add_callback(type("Evaluate", (TrainerCallback,), {event: evaluate}))
+        trainer.train()
+    trial, history = tevent.create_trial(out_dir), trainer.state.log_history
+    rows = trial.events(regex="^scalar/((first_|second_|eval_)?loss|grad_norm)$").to_pylist()
+    for name in "loss", "grad_norm", "first_loss", "second_loss", "eval_loss":
+        trains = name in ("loss", "grad_norm")
+        assert [
+            (row["mode"], row["train_step"] + trains, row["mean"])
+            for row in rows
+            if row["name"] == f"scalar/{name}"
+        ] == [("TRAIN" if trains else "EVAL", e["step"], e[name]) for e in history if name in e]
+    batches = trial.tensor("loss_output_0").series(mode=modes.EVAL)[1].reshape(-1, 3)
+    assert batches.mean(axis=1) == pytest.approx([r["mean"] for r in rows if r["mode"] == "EVAL"])
+
+
+def test_a_postponed_evaluation_has_no_layers_and_says_so(tmp_path, out_dir):
+    options = {"logging_strategy": "epoch", "eval_strategy": "steps", "eval_steps": 3}
+    warns = pytest.warns(TeventWarning, match="outputs are not recorded at step 3")
+    with every_step(out_dir, tevent.pytorch.Hook, save_all=True) as hook, warns:
+        trainer_of(hook, tmp_path, max_steps=3, **options).train()
+    steps = tevent.create_trial(out_dir).events(regex="^lm_head_output")["step"].to_pylist()
+    assert steps == [0, 0, 1, 1, 2]
+
+
+def test_the_results_of_predict_are_stored_at_its_end(tmp_path, out_dir):
+    with every_step(out_dir, tevent.pytorch.Hook) as hook:
+        trainer = trainer_of(hook, tmp_path)
+        loss = trainer.predict(trainer.eval_dataset).metrics["test_loss"]
+        trainer.evaluate()
+    steps, losses = tevent.create_trial(out_dir).tensor("scalar/test_loss").series()
+    assert (steps.tolist(), losses.tolist()) == ([1], [loss])
 
 
 def test_a_resumed_job_goes_on_from_its_checkpoints_step(tmp_path, out_dir):

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import sys
 import weakref
+from collections.abc import Iterator, Mapping
+from numbers import Real
 from types import FrameType
 from typing import Any
 
@@ -24,12 +26,24 @@ DATA_PARALLEL = (
 )
 
 
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
 def _calling_trainer() -> Any:
     """A callback is handed many of the Trainer's parts, but not the Trainer."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    owners = (frame.f_locals.get("self") for frame in _callers())
+    return next((owner for owner in owners if isinstance(owner, Trainer)), None)
+
+
+def _will_log(trainer: Any) -> bool:
+    """Whether the Trainer means to log the training loss before its next update."""
+    control = trainer.control
+    ends_epoch = control.should_training_stop or float(trainer.state.epoch or 0).is_integer()
+    return bool(control.should_log or (ends_epoch and trainer.args.logging_strategy == "epoch"))
 
 
 class Batches(Listener):
@@ -46,6 +60,11 @@ class Batches(Listener):
         self.in_update = False
         """Whether the Trainer is between `on_step_begin` and its update."""
         self.step_is_due = self._in_batch = self._loss_is_due = False
+        self.is_unlogged = False
+        """Whether the Trainer has yet to log the loss of its last update."""
+        self.postponed: list[tuple[Any, dict[str, float]]] = []
+        """The loss and the logs of each batch that was evaluated before the training step's log.
+        That step stays open for its log, and these become steps afterwards."""
         self._stand_ins: weakref.WeakSet[StandIn] = weakref.WeakSet()
         self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
         hook.session.listen(self)
@@ -89,6 +108,7 @@ class Batches(Listener):
         return around(trainer, functools.partial(run, *args, **kwargs))
 
     def register(self, model: Any) -> None:
+        self._hook.session.clock.end_step()  # which a new model had no part in
         with contextlib.suppress(AssertionError):  # it is registered already
             self._hook.register_module(model)
 
@@ -104,6 +124,13 @@ class Batches(Listener):
             self._begin(ModeKeys.TRAIN)
 
     def _begin_evaluation_step(self, trainer: Any) -> None:
+        # Once the Trainer itself evaluates, no callback can restore a `should_log` that was reset.
+        callers = (frame.f_code.co_name for frame in _callers())
+        if self.postponed and not _will_log(trainer) and "_maybe_log_save_evaluate" in callers:
+            self.catch_up()
+        if self.precedes_log():
+            self.postponed.append((None, {}))
+            return
         if not self.is_training:
             TrainerLink(self._hook).raises_stop = False
             if trainer.args.n_gpu > 1:
@@ -115,8 +142,41 @@ class Batches(Listener):
 
     def precedes_log(self) -> bool:
         """A step begun now would take the Trainer's coming log from the training step."""
-        is_idle = self.is_training and not (self.in_update or self._in_batch)
-        return is_idle and any(each.control.should_log for each in self._trainers)
+        if self.in_update or not (self.is_training and self.is_unlogged):
+            return False
+        if self._hook.session.clock.step_mode != "TRAIN":
+            return False
+        return bool(self.postponed) or any(map(_will_log, self._trainers))
+
+    def record_logs(self, logs: Mapping[str, Any]) -> None:
+        numbers = {name: float(value) for name, value in logs.items() if isinstance(value, Real)}
+        numbers.pop("learning_rate", None)  # the hook has its own
+        if self.postponed and "loss" not in logs:
+            self.postponed[-1][1].update(numbers)
+        elif not self._hook.session.clock.is_stopped:
+            for name, value in numbers.items():
+                self._hook.save_scalar(name, value)
+        if "loss" in logs:
+            self.is_unlogged = False
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Makes steps of the postponed batches."""
+        session, batches, self.postponed = self._hook.session, self.postponed, []
+        for loss, logs in () if session.clock.is_stopped else batches:
+            self._begin(ModeKeys.EVAL)
+            self._record_loss(loss)
+            self.record_logs(logs)
+            if (plan := session.plan) and any(
+                layer and plan.request(f"{layer}_{side}_0", side)
+                for layer, _ in session.planner.layers.values()
+                for side in ("input", "output")
+            ):
+                session.report_gap(
+                    "postponed",
+                    f"layers' inputs and outputs are not recorded at step {session.clock.step}, "
+                    "nor in any other evaluation that precedes the Trainer's log of its loss",
+                )
 
     def model_called(self, model: Any) -> None:
         """A call by another callback is an evaluation."""
@@ -179,7 +239,11 @@ class Batches(Listener):
 
     def _record_loss(self, loss: Any) -> None:
         session = self._hook.session
-        if isinstance(loss, torch.Tensor):
+        if not isinstance(loss, torch.Tensor):
+            return
+        if self.postponed:
+            self.postponed[-1] = loss.detach(), {}
+        else:
             count = session.layer_counts.get(_LOSS, 0)
             session.record_result("loss", loss)
             session.layer_counts[_LOSS] = count  # the next micro-batch has the same name

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any
 
 from accelerate.state import GradientState
@@ -64,7 +63,9 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
         if not hook.session.require_open():
             return
         self._meet(args)
-        self._batches.is_training, self._batches.in_update = True, False
+        self._batches.catch_up()  # an exception may have ended the last `train()`
+        self._batches.is_training = True
+        self._batches.in_update = self._batches.is_unlogged = False
         link.raises_stop = False
         link.training_began()
         # Without a state at step 0, the model may have been given a checkpoint's weights alone.
@@ -83,6 +84,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
 
     @_guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._batches.catch_up()
         self._batches.in_update = self._batches.step_is_due = True
         self.hook.set_mode(ModeKeys.TRAIN)
 
@@ -90,7 +92,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """Before any `on_step_end`, in which another callback may draw samples from the model, or
         save a checkpoint, as the Trainer's own does after SIGTERM."""
-        self._batches.in_update = False
+        self._batches.in_update, self._batches.is_unlogged = False, True
         self.hook.set_mode(ModeKeys.EVAL)
         self._remember(state, state.global_step + 1)
 
@@ -119,10 +121,14 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
         logs: Mapping[str, Any] | None = None,
         **objects: Any,
     ) -> None:
-        if logs and not self.hook.session.clock.is_stopped:
-            for name, value in logs.items():
-                if isinstance(value, Real) and name != "learning_rate":  # the hook has its own
-                    self.hook.save_scalar(name, float(value))
+        self._batches.record_logs(logs or {})
+
+    @_guarded
+    def on_predict(
+        self, args: Any, state: Any, control: Any, metrics: Mapping[str, Any], **objects: Any
+    ) -> None:
+        """The Trainer does not log these. They also show readers where the data set ends."""
+        self._batches.record_logs(metrics)
 
     @_guarded
     def on_evaluate(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -137,6 +143,7 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
     @_guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         clock = self.hook.session.clock
+        self._batches.catch_up()
         self._batches.is_training = self._batches.in_update = clock.explicit = False
         clock.is_accumulating = clock.is_between_steps = None
         self.hook.set_mode(ModeKeys.EVAL)
