@@ -72,7 +72,7 @@ def test_the_next_update_is_stored(out_dir, style, is_registered, interval, step
         for step in steps:
             torch.testing.assert_close(torch.tensor(tensor.value(step, train)), expected[step])
     assert trial.tensor("Linear_weight").steps(train) == list(range(0, ITERATIONS, interval))
-    counts = trial.events(regex="train/output")["train_step"].to_pylist()
+    counts = trial.events(regex="train/output$")["train_step"].to_pylist()
     assert counts == [step // PERIOD for step in range(ITERATIONS)]
 
 
@@ -95,7 +95,8 @@ def test_a_stock_trainers_updates_are_counted_with_nothing_registered(out_dir):
     job = Job(accumulation=2)
     tevent.ignite.Hook(out_dir).attach(job.trainer)
     job.run(1)
-    assert tevent.create_trial(out_dir).events()["train_step"].to_pylist() == [0, 0, 1, 1]
+    rows = tevent.create_trial(out_dir).events(regex="train/output$")
+    assert rows["train_step"].to_pylist() == [0, 0, 1, 1]
 
 
 def test_a_loop_without_an_optimizer_keeps_its_gradients(out_dir):
