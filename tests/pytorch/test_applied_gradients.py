@@ -76,6 +76,17 @@ def test_a_nan_that_the_script_wipes_out_stays_in_the_record(hook):
     assert finished(hook).tensor(GRADIENT).series("nan_count")[1].tolist() == [12]
 
 
+@pytest.mark.parametrize("updates", [True, False])
+def test_a_nan_that_the_scripts_hook_makes_is_stored(hook, updates):
+    hook.register_module(net := nn.Linear(2000, 1))
+    factors = torch.linspace(0.1, 0.9, 2000).index_fill(0, torch.tensor(1), torch.nan)
+    net.weight.register_hook(lambda gradient: gradient * factors)
+    net(torch.randn(2000)).backward()
+    if updates:
+        torch.optim.SGD(net.parameters()).step()
+    assert finished(hook).tensor("gradient/Linear_weight").series("nan_count")[1].tolist() == [1]
+
+
 def test_a_left_over_gradient_is_absent(hook):
     net, optimizer = registered(hook)
     update(net, optimizer)

@@ -52,6 +52,7 @@ cdef class Request:
 
     `unless` is for a second look at a gradient. The row is left out if it shows the same values as
     the one that it would replace, or those values "clamped", or "clipped": clamped or scaled down.
+    With "finite" it is left out unless it holds the first NaN or Inf.
 
     With `dense_shape`, the tensor is what a sparse one of that shape stores, and the rest is zeros.
     """
@@ -198,6 +199,8 @@ cdef bint adds_nothing(Request request, const te_row *row, const te_statistics *
         return True
     if is_nonfinite(new):
         return False
+    if request.unless == "finite":
+        return True
     if old.has_finite and new.has_finite and old.statistics[ABS_MAX] > 0 == new.statistics[ABS_MAX]:
         return False  # the script has zeroed it, which no clipping does
     if not old.has_finite or is_clamped(old.statistics, new.statistics):

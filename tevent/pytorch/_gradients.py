@@ -153,6 +153,8 @@ class Gradients(Listener, UpdateListener):
                 sample = sample_of(read, scale) if takes_samples else None
                 self._seen[key] = _Seen(gradient, version, scale, sample)
                 offers += [(request, read) for request in due[key]]
+                if raw is not None and not self._clock.expects_more_passes:
+                    offers += [(_second_look(r, "finite"), gradient) for r in due[key]]
         if self._clipped or self._left_over:
             self._clipped.clear()
             self._left_over.difference_update(map(id, parameters))
@@ -274,8 +276,7 @@ class Gradients(Listener, UpdateListener):
                 self._is_edited = True
                 if (change := self._kind_of_change(seen, gradient, scale)) == "clipping":
                     self._clipped.add(key)
-                    continue
-                unless = None if change == "edit" else unless
+                unless = {"clipping": "finite", "edit": None}.get(change, unless)
             self._seen[key] = _Seen(gradient, version, scale)
             self._left_over.discard(key)
             offers += [(_second_look(r, unless) if unless else r, gradient) for r in due[key]]
