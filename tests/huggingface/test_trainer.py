@@ -437,6 +437,27 @@ def test_an_evaluation_before_training_is_recorded(tmp_path, out_dir, trains):
     assert train_steps(trial, "EVAL") + train_steps(trial, "TRAIN") == [0, 0] + [0, 1] * trains
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_the_models_of_model_init_share_their_names(tmp_path, out_dir, is_kept):
+    build = lambda: trainer_of(None, tmp_path).model  # noqa: E731
+    with every_step(out_dir, tevent.pytorch.Hook, save_all=True) as hook:
+        parts = {"model": None, "model_init": build}
+        trainer = trainer_of(hook, tmp_path, parts=parts, max_steps=2)
+        trainer.evaluate()
+        kept = trainer.model if is_kept else None
+        for _ in range(2):
+            trainer.train()
+        if kept:
+            kept(torch.ones(1, 2, dtype=torch.long))
+    trial = tevent.create_trial(out_dir)
+    assert not trial.tensor_names(regex="GPT2LMHeadModel[23]")
+    assert trial.events(regex=f"^{WEIGHT}")["step"].to_pylist() == list(range(6))
+    assert trial.tensor(f"gradient/{WEIGHT}").steps() == [2, 3, 4, 5]
+    assert trial.events(regex="^lm_head_output")["step"].to_pylist() == sorted(
+        [0, 1] + [2, 3, 4, 5] * 2
+    )
+
+
 def test_an_evaluation_before_resuming_is_kept_or_reported(tmp_path, out_dir):
     def resume(hook):
         trainer = trainer_of(hook, tmp_path, max_steps=3)

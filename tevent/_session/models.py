@@ -16,6 +16,9 @@ class WeakList:
     def append(self, member: Any) -> None:
         self._members[id(member)] = member
 
+    def remove(self, member: Any) -> None:
+        self._members.pop(id(member), None)
+
     def clear(self) -> None:
         self._members.clear()
 

@@ -64,6 +64,10 @@ class Calls(Listener):
                 "begins each step unless begin_step() is used",
             )
 
+    def untap(self, root: Root) -> None:
+        self._untap_parts(root)
+        self.taps.pop(root).remove()
+
     def tap_parts(self) -> None:
         """From now on the calls of the models' parts count too, since the script makes such."""
         if not self._keeps_parts:

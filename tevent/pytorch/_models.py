@@ -95,6 +95,13 @@ class Models(Listener):
             return root, module.module  # which scripts call directly to evaluate
         return root, module
 
+    def remove(self, root: Root) -> None:
+        """Forgets a model as if it had died, and frees its names for the next one."""
+        self._session.models.remove(root.module)
+        self._labels.discard(root.label)
+        self._layer_names.difference_update(root.names_taken)
+        self._forget(root, threading.get_ident())
+
     def _forget(self, root: Root, thread: int) -> None:
         """The collector may call this from any thread, amid any loop, so it replaces and does not
         edit what others may be reading."""

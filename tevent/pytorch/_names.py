@@ -83,7 +83,8 @@ class Root:
             self._layer_prefix = f"{self.label}."
             self.survey()
         labels.add(self.label)
-        layer_names.update(self.layers)
+        self.names_taken = set(self.layers)
+        layer_names.update(self.names_taken)
 
     @property
     def module(self) -> nn.Module:
