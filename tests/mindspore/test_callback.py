@@ -64,6 +64,29 @@ def test_graph_mode_is_quiet_when_nothing_is_missing(graph_mode, out_dir, data):
     assert trial.tensor("MSELoss_output_0").steps(modes.EVAL) == [0, 1, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_graph", [False, True])
+@pytest.mark.parametrize("comes_first", [False, True])
+@pytest.mark.parametrize("event", ["on_train_epoch_end", "on_train_step_end"])
+def test_another_callbacks_evaluation_has_steps_of_its_own(
+    request, out_dir, data, rng, event, comes_first, is_graph
+):
+    if is_graph:
+        request.getfixturevalue("graph_mode")
+    witness, means = Witness(net := Net()), []
+    model = model_of(net, metrics={"loss"})
+    held_out = dataset([list(map(copied, batch(rng))) for _ in range(2)])
+    methods = {event: lambda self, context: means.append(model.eval(held_out)["loss"])}
+    with every_step(out_dir, Hook, include_collections="weights") as hook:
+        callbacks = [TeventCallback(hook), witness, type("Evaluate", (ms.Callback,), methods)()]
+        model.train(2, data, callbacks[::-1] if comes_first else callbacks)
+    trial = tevent.create_trial(out_dir)
+    assert_as_witnessed(trial, witness)
+    assert trial.tensor_names(collection="losses") == ["MSELoss_output_0"]
+    losses = trial.tensor("MSELoss_output_0").series(mode=modes.EVAL)[1]
+    np.testing.assert_allclose(losses.reshape(-1, 2).mean(1), means, rtol=1e-5)
+
+
 def test_fit_alternates_modes_and_keeps_the_metrics(hook, data):
     witness = Witness(net := Net())
     model = model_of(net, metrics={"mae"})

@@ -94,6 +94,54 @@ def test_micro_batches_that_are_steps_count_one_iteration(out_dir, rng):
     assert_gradient(trial, 5, copied(gradients[0]))
 
 
+def sparse_hook(out_dir):
+    return Hook(out_dir, save_all=True, save_config=tevent.SaveConfig(save_interval=4))
+
+
+def test_an_accumulated_gradient_stays_due_until_its_update(out_dir, rng):
+    job, expected = Job(hook := sparse_hook(out_dir), rng), {}
+    for step in 2, 5, 8:
+        job.optimizer(gradients := job.summed(3))
+        expected[step] = copied(gradients[0])
+    trial = finished(hook)
+    assert rows(trial, WEIGHT, "step", "train_step") == [(2, 0), (5, 1), (8, 2)]
+    for step, gradient in expected.items():
+        assert_gradient(trial, step, gradient)
+
+
+def test_a_gradient_stays_due_through_several_calls(out_dir, rng):
+    job = Job(hook := sparse_hook(out_dir), rng)
+    job.forward = lambda x, y: job.loss(job.net(x), job.net(x * 2))
+    for _ in range(3):
+        job.optimizer(gradients := job.gradients())
+    trial = finished(hook)
+    assert rows(trial, WEIGHT, "step", "train_step") == [(1, 0), (5, 2)]
+    assert_gradient(trial, 5, copied(gradients[0]))
+
+
+def test_a_sum_that_no_update_applies_is_reported(out_dir, rng):
+    job = Job(hook := sparse_hook(out_dir), rng)
+    job.summed(2)
+    with pytest.warns(TeventWarning, match="no optimizer was seen to apply them"):
+        assert not finished(hook).tensor_names(regex="^gradient")
+
+
+def test_updates_by_hand_count_beside_an_idle_optimizer(out_dir, rng):
+    job = Job(hook := sparse_hook(out_dir), rng)
+    for _ in range(5):
+        for weight, gradient in zip(job.optimizer.parameters, job.gradients(), strict=True):
+            ops.assign_sub(weight, 0.01 * gradient)
+    assert rows(finished(hook), WEIGHT, "step", "train_step") == [(0, 0), (4, 4)]
+
+
+@pytest.mark.parametrize("scale", [1.0, 8.0])
+@pytest.mark.parametrize("size", [3, 8, 16, 24, 100, 1200])
+def test_a_division_by_the_batch_size_is_no_clipping(hook, rng, size, scale):
+    job = Job(hook, rng, lambda loss: loss * scale, loss_scale=scale)
+    job.optimizer(gradients := tuple(gradient / size for gradient in job.gradients()))
+    assert_gradient(finished(hook), 0, copied(gradients[0]) / scale)
+
+
 def test_passes_that_are_clipped_one_by_one_give_no_gradient(hook, rng):
     job = Job(hook, rng)
     hook.begin_step()

@@ -81,6 +81,72 @@ def test_contexts_whose_calls_are_steps_give_the_whole_sum(out_dir):
         assert_gradient(trial, step, gradient)
 
 
+@pytest.mark.parametrize("passes_follow_calls", [False, True])
+def test_gradients_stay_due_until_every_context_has_had_its_pass(out_dir, passes_follow_calls):
+    contexts = [mx.cpu(0), mx.cpu(1)]
+    net = mlp(ctx=contexts)
+    hook, trainer, expected = hooked(out_dir, net, interval=4), sgd(net), {}
+    for iteration in range(3):
+        waiting = []
+        for seed, ctx in enumerate(contexts):
+            with autograd.record():
+                waiting.append(net(rows(seed, ctx)).square().sum())
+            while waiting and (passes_follow_calls or seed):
+                waiting.pop().backward()
+        expected[iteration] = sum(array.asnumpy() for array in net[0].weight.list_grad())
+        trainer.step(8)
+    trial = finished(hook)
+    assert stored(trial, WEIGHT, "step", "train_step") == [(1, 0), (5, 2)]
+    assert_gradient(trial, 1, expected[0])
+    assert_gradient(trial, 5, expected[2])
+
+
+def update_by_hand(net):
+    for parameter in net.collect_params().values():
+        parameter.data()[:] -= 0.01 * parameter.grad()
+
+
+@pytest.mark.parametrize("style", ["trainer", "named steps", "idle trainer"])
+def test_an_accumulated_gradient_stays_due_until_its_update(out_dir, style):
+    net = mlp()
+    net.collect_params().setattr("grad_req", "add")
+    hook, trainer, expected = hooked(out_dir, net, interval=4), sgd(net), []
+    for _ in range(3):
+        for seed in range(3):
+            if style == "named steps":
+                hook.begin_step()
+            backward(net, rows(seed))
+        for array in gradients(net):
+            array /= 12
+        expected.append(net[0].weight.grad().asnumpy())
+        clip_global_norm(gradients(net), 0.01)
+        update_by_hand(net) if style == "idle trainer" else trainer.step(1)
+        net.collect_params().zero_grad()
+    trial = finished(hook)
+    assert stored(trial, WEIGHT, "step", "train_step") == [(2, 0), (5, 1), (8, 2)]
+    for step, gradient in zip((2, 5, 8), expected, strict=True):
+        assert_gradient(trial, step, gradient)
+
+
+def test_a_sum_that_no_update_applies_is_reported(out_dir):
+    net = mlp()
+    net.collect_params().setattr("grad_req", "add")
+    hook, _ = hooked(out_dir, net, interval=4), sgd(net)
+    for seed in range(2):
+        backward(net, rows(seed))
+    with pytest.warns(TeventWarning, match="due at step 0.*no update"):
+        assert not finished(hook).tensor_names(regex="^gradient")
+
+
+def test_updates_by_hand_count_beside_an_idle_trainer(out_dir):
+    net = mlp()
+    hook, _ = hooked(out_dir, net), sgd(net)
+    for seed in range(3):
+        backward(net, rows(seed))
+        update_by_hand(net)
+    assert stored(finished(hook), WEIGHT, "train_step") == [(0,), (1,), (2,)]
+
+
 class WithAPeer(gluon.Trainer):
     """Sums across machines in the way that Horovod's subclass does."""
 

@@ -10,12 +10,14 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 _SMALLEST_LOSS_SCALE = 16
+# Few factors of clipping lie so close to a whole number below this limit.
+_LARGEST_COUNT, _PRECISION_OF_A_COUNT = 20_000, 5e-7
 
 
 class GradientChange:
     """Compares what backward passes computed with what an optimizer was handed.
 
-    Clipping moves no element away from zero. Averaging and unscaling divide all by one round
+    Clipping moves no element away from zero. Averaging and unscaling divide all by one whole
     number, which clipping hits only by chance.
 
     Args:
@@ -88,7 +90,7 @@ class GradientChange:
             scale: Their loss scale, if one is known.
 
         Returns:
-            None if no mean and no loss scale explains `ratio`.
+            None if no mean, such as over a batch, and no loss scale explains `ratio`.
         """
         if not (self.is_shrunk and self.ratio > 0):
             return None
@@ -98,7 +100,10 @@ class GradientChange:
         for count in (1, passes) if scale == 1 else ():
             if found := self._loss_scale(1 / self.ratio / count):
                 return count * found
-        return None
+        count = round(min(1 / self.ratio / scale, _LARGEST_COUNT))
+        is_whole = math.isclose(1 / self.ratio, count * scale, rel_tol=_PRECISION_OF_A_COUNT)
+        is_at_limit = self._one_digit(np.linalg.norm(self._handed))
+        return count * scale if is_whole and not is_at_limit else None
 
     def _loss_scale(self, number: float) -> float | None:
         """A script's own scale is a power of two, or has one digit, as limits of clipping do."""

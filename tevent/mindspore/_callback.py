@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mindspore import Tensor, nn, train
+from mindspore import nn, train
 
-from tevent.adapter import TrainerLink, leaves_of_type
-from tevent.config import ModeKeys
+from tevent.adapter import TrainerLink
 from tevent.exceptions import SMDebugTypeError
-from tevent.mindspore._names import OPTIMIZERS, class_name, unwrapping
+from tevent.mindspore._names import OPTIMIZERS, unwrapping
 from tevent.mindspore._optimizers import updates_of
 from tevent.mindspore.hook import Hook
 
@@ -52,10 +51,12 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
         clock = self.hook.session.clock
         self._outside.append((clock.named_mode, clock.explicit, self._link.raises_stop))
         self._link.raises_stop = False
+        self.hook._batches.run_began()
         return self
 
     def __exit__(self, *error: object) -> None:
         hook, clock = self.hook, self.hook.session.clock
+        hook._batches.run_ended()
         clock.named_mode, clock.explicit, raised_stop = self._outside.pop()
         clock.mode = clock.named_mode or clock.mode  # without one, the calls give it again
         self._link.raises_stop = raised_stop and not hook.should_stop  # else it has been obeyed
@@ -102,12 +103,13 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
 
     @_guarded
     def on_train_step_begin(self, run_context: Any) -> None:
-        self._begin_step(ModeKeys.TRAIN)
+        state = run_context.original_args()
+        loss = "loss" if state.loss_fn is None else state.loss_fn
+        self._begin_batch("TRAIN", state.train_network, loss)
 
     @_guarded
     def on_train_step_end(self, run_context: Any) -> None:
-        state = run_context.original_args()
-        self._record_loss(state.loss_fn, state.net_outputs)
+        self.hook._batches.end(run_context.original_args().net_outputs)
         if self._link.all_ranks_stop():
             run_context.request_stop()
 
@@ -118,13 +120,12 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
 
     @_guarded
     def on_eval_step_begin(self, run_context: Any) -> None:
-        self._begin_step(ModeKeys.EVAL)
+        network = run_context.original_args().eval_network
+        self._begin_batch("EVAL", network, _loss_of(network))
 
     @_guarded
     def on_eval_step_end(self, run_context: Any) -> None:
-        state = run_context.original_args()
-        if (loss := _loss_of(state.eval_network)) is not None:
-            self._record_loss(loss, state.net_outputs)
+        self.hook._batches.end(run_context.original_args().net_outputs)
 
     @_guarded
     def on_eval_end(self, run_context: Any) -> None:
@@ -137,16 +138,9 @@ class TeventCallback(train.Callback):  # type: ignore[misc]
         if isinstance(loss, nn.Cell):
             self.hook.register_loss(loss)
 
-    def _begin_step(self, mode: ModeKeys) -> None:
-        self.hook.set_mode(mode)
-        self.hook.begin_step()
-
-    def _record_loss(self, loss: Any, outputs: Any) -> None:
-        """The loss comes first among the outputs. In PyNative mode the hook has seen it already."""
-        name = class_name(loss) if isinstance(loss, nn.Cell) else "loss"
-        if not self.hook.session.layer_counts.get(f"{name}_output"):
-            for value in leaves_of_type(outputs, Tensor)[:1]:
-                self.hook.record_tensor_value(name, value)
+    def _begin_batch(self, mode: str, network: Any, loss: Any) -> None:
+        if self.hook.session.require_open():
+            self.hook._batches.begin(mode, network, loss)
 
 
 def _batches_in_an_update(network: Any, batches: int) -> int:

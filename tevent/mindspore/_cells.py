@@ -99,6 +99,9 @@ class Cells(Tapped):
         self._calls.called(layer.root.label, layer.path, with_gradients, network.training, tensors)
         if self.training_cell is not None:
             self._optimizers.expect_updates(sees_calls=False)
+        elif is_differentiating():  # further calls, each a step, may precede the backward pass
+            self._optimizers.search()
+            self._optimizers.expect_updates_if_found()
 
     def cell_returned(self, cell: Any, output: Any) -> None:
         if layer := self._layer_of(cell):

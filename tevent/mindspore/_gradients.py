@@ -24,7 +24,7 @@ _PASSES_BEFORE_AN_UPDATE = 256  # after so many, the script is taken to update b
 
 
 class Gradients(Tapped):
-    """A step that a call began, and that has no update, gets the gradients of its own pass."""
+    """The gradients of a due step without an update stay due until the step that has it."""
 
     def __init__(
         self,
@@ -47,10 +47,16 @@ class Gradients(Tapped):
         """Those of them for which the script has handed it over."""
         self._unclipped: dict[int, Any] = {}
         """What has gone into clipping since the last pass. Only a due step holds the tensors."""
+        self._owed: Plan | None = None
+        """That of a due step which ended before its backward pass."""
         self._updating: Any = None
         self._are_wanted = False
         self._sums_span_steps: bool | None = None
         """Whether the steps that are not due must be summed too. None before the first update."""
+
+    @property
+    def have_optimizer(self) -> bool:
+        return self._optimizers.will_be_called
 
     def replanned(self) -> None:
         if self._networks.layers:
@@ -106,12 +112,13 @@ class Gradients(Tapped):
             spans = first.passes < _PASSES_BEFORE_AN_UPDATE
         if first.plan and first.passes == _PASSES_BEFORE_AN_UPDATE and not self._sums_span_steps:
             self._give_up(first.plan, names, "no optimizer has been seen to take them")
-        is_read = self._are_wanted and (self.session.plan or first.plan or spans)
+        owed, self._owed = self._owed, None
+        is_read = self._are_wanted and (self.session.plan or first.plan or owed or spans)
         gradients = self.named(backward.of_weights()) if is_read else {}
         for name in names:
             if (each := self._sums.get(name)) is None:
                 each = self._sums[name] = Sum(self.session.clock.step)
-            each.scale = self.scaling.scale
+            each.scale, each.plan = self.scaling.scale, each.plan or self._if_due(owed, name)
             each.add(gradients.get(name))
 
     def named(self, pairs: Iterable[tuple[Any, Any]]) -> Arrays:
@@ -215,18 +222,33 @@ class Gradients(Tapped):
 
     def step_ending(self, plan: Plan) -> None:
         session = self.session
-        waits = (
-            session.clock.explicit and self._optimizers.will_be_called and not session.is_failing
-        )
+        clock = session.clock
+        waits = self.have_optimizer and not session.is_failing
+        waits = waits and (clock.explicit or not session.next_step_is_due_too)
+        if waits and clock.awaits_pass and not clock.passes and clock.step_mode != "EVAL":
+            is_due = [name for name in self._networks.parameters if self._if_due(plan, name)]
+            self._owed = plan if is_due else self._owed
         for name, each in self._sums.items():
             if name in self._recorded or not each.passes_in_step:
                 continue
             if waits:
-                each.plan = plan if plan.request(f"gradient/{name}", "gradient") else each.plan
+                each.plan = self._if_due(plan, name) or each.plan
             elif each.passes_in_step == 1:
                 self._record(plan, name, each.last, each.scale)
             else:
                 self._give_up(plan, [name], "no optimizer has been seen to take them")
+
+    @staticmethod
+    def _if_due(plan: Plan | None, name: str) -> Plan | None:
+        return plan if plan and plan.request(f"gradient/{name}", "gradient") else None
+
+    def attempt_ending(self, failed: bool) -> None:
+        if not failed and any(each.plan for each in self._sums.values()):
+            self.session.report_gap(
+                "no update",
+                "the last gradients that were due are not recorded, since no optimizer was seen "
+                "to apply them; record_gradients() takes those that the script applies itself",
+            )
 
     def any_step_ending(self) -> None:
         self._recorded.clear()
@@ -236,7 +258,7 @@ class Gradients(Tapped):
             each.passes_in_step = 0
 
     def went_back(self) -> None:
-        self._sums, self._last_pass = {}, []
+        self._sums, self._last_pass, self._owed = {}, [], None
 
     def record_as_given(self, plan: Plan, gradients: Arrays) -> None:
         self.have_been_seen = True

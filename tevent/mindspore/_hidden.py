@@ -35,7 +35,8 @@ class HiddenTensors(Tapped):
         is_cut_short = (
             cells.running is not None and is_differentiating() and self._began_in_gradient
         )
-        if is_cut_short and not session.clock.passes and self._wants_gradients(plan):
+        is_lost = is_cut_short and not (session.clock.passes or self._gradients.have_optimizer)
+        if is_lost and self._wants_gradients(plan):
             session.report_gap(
                 "several calls",
                 f"step {session.clock.step} has no gradients, since the next call of a network "

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from tevent.adapter import Listener, ModelCalls, OptimizerTurn, Session
+from tevent.adapter import GradientChange, Listener, ModelCalls, OptimizerTurn, Session
 from tevent.mindspore._names import OPTIMIZERS
 from tevent.mindspore._networks import Networks
+from tevent.mindspore._sink import array_of
 from tevent.mindspore._taps import is_differentiating
 
 
@@ -29,6 +30,9 @@ class Optimizers(Listener):
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """For as long as no call of an optimizer has been seen, since a graph may hide them all."""
         self._updates_at_first_step: int | None = None
+        self._samples: dict[str, bytes] = {}
+        """Of some weights at the last pass, for as long as no optimizer has updated."""
+        self._has_updated = False
         self._has_searched = self._has_trained = self._is_expecting = self._are_hidden = False
 
     def search(self) -> None:
@@ -56,6 +60,16 @@ class Optimizers(Listener):
         if not self._has_trained:  # the optimizer may be newer than the first search
             self._has_trained, self._has_searched = True, bool(self._found)
         self.search()
+        self.expect_updates_if_found(sees_calls)
+        if sees_calls and self._is_expecting and not self._has_updated:
+            names = [name for name, p in self._networks.parameters.items() if p.requires_grad]
+            self._samples = {name: self._sample(name) for name in names[:: -(len(names) // 8 + 1)]}
+
+    def _sample(self, name: str) -> bytes:
+        weight = self._networks.parameters.get(name)
+        return b"" if weight is None else GradientChange.sample(array_of(weight)).tobytes()
+
+    def expect_updates_if_found(self, sees_calls: bool = True) -> None:
         if self._found and not self._is_expecting:
             counts = {optimizer: updates_of(optimizer) for optimizer in self._found}
             self._counts.update({key: n for key, n in counts.items() if n is not None})
@@ -70,6 +84,7 @@ class Optimizers(Listener):
 
     def updated(self, names: Iterable[str]) -> None:
         """These weights have had their update, or a loss scaler has skipped it."""
+        self._has_updated, self._samples = True, {}
         self._session.clock.update_ended(self._turns[min(names)])
 
     def between_steps(self) -> None:
@@ -94,3 +109,6 @@ class Optimizers(Listener):
             if count > before:
                 self._are_hidden = True
                 self.updated(self.names_in(optimizer))
+        if any(self._sample(name) != sample for name, sample in self._samples.items()):
+            self._are_hidden, self._samples = True, {}  # the script updates by itself
+            self._session.clock.update_ended(self._turns[""])

@@ -81,10 +81,11 @@ def applied(
     scale = own_scale if scale == 1 else scale
     totals = {name: each.total for name, each in sums.items() if each.total is not None}
     lasts = {name: each.last for name, each in sums.items() if each.last is not None}
+    as_handed = {name: divided(array, own_scale) for name, array in handed.items()}
     # A script may also have made earlier passes for another purpose, and dropped them.
     candidates = [(totals, passes), (lasts, 1)] if passes > 1 else [(lasts, 1)]
     compared = [
-        (arrays, count, change_between(arrays, handed))
+        (arrays, count, change_between(arrays, as_handed))
         for arrays, count in candidates
         if len(arrays) == len(sums)
     ]
@@ -94,7 +95,6 @@ def applied(
             if fits and (divisor := change.divisor(count, scale)):
                 return {name: divided(array, divisor) for name, array in arrays.items()}
 
-    as_handed = {name: divided(array, own_scale) for name, array in handed.items()}
     if is_unclipped:
         return as_handed
     if len(totals) < len(sums) or any(each.was_clipped for each in sums.values()):
@@ -104,7 +104,9 @@ def applied(
         return as_handed if passes == 1 or has_peers else None
     if not any(map(np.any, handed.values())) and all(map(_has_a_norm, totals.values())):
         return as_handed
-    if passes == 1 or change.ratio * passes > 1:  # else it may have been the sum or the mean
+    if (
+        passes == 1 or change.ratio * own_scale * passes > 1
+    ):  # else it may have been the sum or the mean
         return {name: divided(array, scale) for name, array in totals.items()}
     return None
 

@@ -10,6 +10,7 @@ from tevent import adapter
 from tevent.config import CollectionKeys
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.mindspore._backward_pass import paired
+from tevent.mindspore._batches import Batches
 from tevent.mindspore._cells import Cells
 from tevent.mindspore._gradients import Gradients
 from tevent.mindspore._hidden import HiddenTensors
@@ -43,6 +44,7 @@ class Hook(adapter.Hook):
         networks = self._networks = session.listen(Networks(session))
         calls = session.listen(adapter.ModelCalls(session))
         optimizers = self._optimizers = Optimizers(session, networks, calls)
+        self._batches = session.listen(Batches(session, networks))
         cells = session.listen(Cells(session, networks, calls, optimizers))
         self._gradients = session.listen(Gradients(session, networks, calls, cells, optimizers))
         session.listen(optimizers)

@@ -124,12 +124,18 @@ class Blocks(Listener):
         models, calls, arrays = self.models, self._model_calls, leaves_of_type(args, NDArray)
         if with_gradients := autograd.is_recording():
             self.awaits_backward = True
+            self.look_for_trainer()  # further calls, each a step, may precede the backward pass
             self.contexts.update(array.ctx for array in arrays[:1])
         elif len(models.roots) > 1:  # one may be a teacher
             for root in models.roots:
                 if models.names[root] not in calls.optimized and _has_trainer(root):
                     calls.optimized.add(models.names[root])
         calls.called(*models.places[block], with_gradients, autograd.is_training(), arrays)
+
+    def look_for_trainer(self) -> None:
+        clock = self._session.clock
+        if not clock.sees_updates and any(p._trainer for p in self.models.parameters):
+            clock.optimizer_found()
 
     def _record_call(self, block: Block, forward: _Method, args: tuple[Any, ...]) -> Any:
         is_due = self._session.plan or block in self._losses
