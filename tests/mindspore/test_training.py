@@ -126,6 +126,16 @@ def test_a_sum_that_no_update_applies_is_reported(out_dir, rng):
         assert not finished(hook).tensor_names(regex="^gradient")
 
 
+def test_a_nan_for_which_the_script_leaves_out_the_update_is_stored(out_dir, rng):
+    factors = iter([np.nan, 1.0])
+    job = Job(hook := sparse_hook(out_dir), rng, lambda loss: loss * next(factors))
+    job.gradients()
+    job.optimizer(gradients := job.gradients())
+    trial = finished(hook)
+    assert np.isnan(trial.tensor(WEIGHT).value(0)).all()
+    assert_gradient(trial, 1, copied(gradients[0]))
+
+
 def test_updates_by_hand_count_beside_an_idle_optimizer(out_dir, rng):
     job = Job(hook := sparse_hook(out_dir), rng)
     for _ in range(5):

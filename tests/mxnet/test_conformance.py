@@ -33,9 +33,9 @@ class MXNetJob(Job):
         self.hook, self.loss = None, MeanSquaredError()
         self.net = nn.HybridSequential(prefix="Net_")
         with self.net.name_scope():
-            self.net.add(nn.Dense(5, in_units=3, prefix="fc1_"))
-            self.net.add(nn.Activation("tanh", prefix="act_"))
-            self.net.add(nn.Dense(2, in_units=5, prefix="fc2_"))
+            self.net.register_child(nn.Dense(5, in_units=3, prefix="fc1_"), "fc1")
+            self.net.register_child(nn.Activation("tanh", prefix="act_"), "act")
+            self.net.register_child(nn.Dense(2, in_units=5, prefix="fc2_"), "fc2")
         self.net.initialize()
         self.parameters = dict(zip(SHAPES, self.net.collect_params().values(), strict=True))
         for path, parameter in self.parameters.items():

@@ -138,6 +138,18 @@ def test_a_sum_that_no_update_applies_is_reported(out_dir):
         assert not finished(hook).tensor_names(regex="^gradient")
 
 
+def test_a_nan_for_which_the_script_leaves_out_the_update_is_stored(out_dir):
+    net = mlp()
+    net.collect_params().setattr("grad_req", "add")
+    hook, trainer = hooked(out_dir, net, interval=4, include_collections="gradients"), sgd(net)
+    for factor in np.nan, 1:
+        net.collect_params().zero_grad()
+        backward(net, rows() * factor)
+    trainer.step(4)
+    weight = finished(hook).tensor(WEIGHT)
+    assert [np.isnan(weight.value(step)).any() for step in (0, 1)] == [True, False]
+
+
 def test_updates_by_hand_count_beside_an_idle_trainer(out_dir):
     net = mlp()
     hook, _ = hooked(out_dir, net), sgd(net)

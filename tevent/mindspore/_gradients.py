@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from mindspore import Tensor, bool_, nn
 from mindspore.ops.function.clip_func import _ClipByGlobalNorm
 
@@ -233,6 +234,8 @@ class Gradients(Tapped):
                 continue
             if waits:
                 each.plan = self._if_due(plan, name) or each.plan
+                if not (self.scaling.is_on or each.last is None or np.isfinite(each.last).all()):
+                    self._record(plan, name, each.last)  # the script may leave out the update
             elif each.passes_in_step == 1:
                 self._record(plan, name, each.last, each.scale)
             else:

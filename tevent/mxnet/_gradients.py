@@ -12,7 +12,7 @@ from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 
 from tevent.adapter import GradientChange, Listener, OptimizerTurn, Plan, Request, Session
-from tevent.mxnet._arrays import sample_of_array
+from tevent.mxnet._arrays import numpy_copy, sample_of_array
 from tevent.mxnet._blocks import Blocks
 from tevent.mxnet._replicas import gradient_of, is_summed_across_machines, sample_of
 from tevent.mxnet._training import PATCHES
@@ -212,6 +212,10 @@ class Gradients(Listener):
                 is_open = lacks_pass or parameter in self._held or parameter in self._awaiting_sum
                 if is_open and parameter._trainer and (request := self._request(parameter)):
                     self._owed[parameter], self._owed_at = request, clock.step
+                    is_scaled = hasattr(parameter._trainer, "_amp_loss_scaler")
+                    if not (is_scaled or _is_finite(self._held.get(parameter, 0))):
+                        # The script may have left out the update because of it.
+                        self.session.sink.record(request, self._held.pop(parameter))
 
     def any_step_ending(self) -> None:
         is_failing = self.session.is_failing
@@ -233,6 +237,12 @@ class Gradients(Listener):
     def went_back(self) -> None:
         self._updated_at = self._owed_at = -1
         self._weights.clear()
+
+
+def _is_finite(gradient: Any) -> bool:
+    if isinstance(gradient, NDArray):
+        gradient = numpy_copy(gradient if gradient.stype == "default" else gradient.data)
+    return bool(np.isfinite(gradient).all())
 
 
 def _sample(parameter: Parameter) -> bytes:
