@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -59,7 +60,6 @@ class Batches(Listener):
         self.in_update = False
         """Whether the Trainer is between `on_step_begin` and its update."""
         self.step_is_due = self._in_batch = self._loss_is_due = False
-        self._registered: Any = None
         self.is_unlogged = False
         """Whether the Trainer has yet to log the loss of its last update."""
         self.postponed: list[tuple[Any, dict[str, float]]] = []
@@ -110,8 +110,11 @@ class Batches(Listener):
     def register(self, model: Any) -> None:
         """With `model_init`, each `train()` builds a model, which takes the last one's place."""
         self._hook.session.clock.end_step()  # which a new model had no part in
-        earlier = self._registered if any(each.model_init for each in self._trainers) else None
-        self._registered = self._hook._replace_module(earlier, model)
+        if any(each.model_init for each in self._trainers):
+            self._hook.replace_module(model)
+        else:
+            with contextlib.suppress(AssertionError):  # it is registered already
+                self._hook.register_module(model)
 
     # Steps
 

@@ -64,6 +64,10 @@ class Calls(Listener):
                 "begins each step unless begin_step() is used",
             )
 
+    def last_of_class(self, name: str) -> Root | None:
+        """It may have died."""
+        return next((root for root in reversed(self.taps) if root.class_name == name), None)
+
     def untap(self, root: Root) -> None:
         self._untap_parts(root)
         self.taps.pop(root).remove()

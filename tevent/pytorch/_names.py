@@ -76,7 +76,8 @@ class Root:
     def __init__(self, module: nn.Module, labels: set[str], layer_names: set[str]) -> None:
         """It adds its own names to those of the earlier roots."""
         self._module = weakref.ref(module)
-        self.label = unused_label(class_name(module), labels)
+        self.class_name = class_name(module)
+        self.label = unused_label(self.class_name, labels)
         self._layer_prefix = ""
         self.survey()
         if not layer_names.isdisjoint(self.layers):

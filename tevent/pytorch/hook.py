@@ -16,7 +16,7 @@ from tevent.pytorch._compiling import guard_module_hooks, never_compiled
 from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._layers import Layers
 from tevent.pytorch._models import Models
-from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
+from tevent.pytorch._names import checked_module, class_name, unwrapped
 from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_scaler
 from tevent.pytorch._output_gradients import OutputGradients
 from tevent.pytorch._parameters import Parameters
@@ -108,20 +108,24 @@ class Hook(adapter.Hook):
         """
         self.register_module(module)
 
-    def _replace_module(self, earlier: Root | None, module: nn.Module) -> Root | None:
-        """For a trainer that builds its model anew: the new one takes the earlier one's names.
+    def replace_module(self, module: nn.Module) -> None:
+        """Registers a model in place of the last one of its class, whose names it takes.
 
         Args:
-            earlier: What the last call returned. Its model may have died since.
-            module: As for `register_module`. It may be registered already.
+            module: A model that has been built anew, as for each fold. It may be the first of its
+                class, or registered already.
+
+        Example:
+            >>> with Hook("runs/folds") as hook:
+            ...     for fold in range(2):
+            ...         hook.replace_module(model := torch.nn.Linear(2, 1))
         """
-        inner = unwrapped(module)
+        inner = unwrapped(checked_module(module))
         if not self._is_registered(inner):
-            if earlier and earlier in self._calls.taps:
+            if earlier := self._calls.last_of_class(class_name(inner)):
                 self._calls.untap(earlier)
                 self._models.remove(earlier)
             self.register_module(module)
-        return next((root for root in self._models.roots if root.module is inner), None)
 
     def _is_registered(self, module: nn.Module) -> bool:
         return module in self.session.models
