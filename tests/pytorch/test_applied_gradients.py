@@ -35,7 +35,7 @@ CLIPS = {
     "clamped": lambda p: p.grad.clamp_(-1e-3, 1e-3),
     "clamped into a new tensor": lambda p: setattr(p, "grad", p.grad.clamp(-1e-3, 1e-3)),
     "scaled into a new tensor": lambda p: setattr(p, "grad", p.grad * 0.123),
-    "unit by unit": lambda p: p.grad.mul_(1e-3 / p.grad.norm(dim=1, keepdim=True)),
+    "unit by unit": lambda p: p.grad.mul_((1e-3 / p.grad.norm(dim=1, keepdim=True)).clamp(max=1)),
     "by PyTorch": lambda p: clip_grad_norm_(p, 1e-3),
 }
 
@@ -194,7 +194,7 @@ def test_what_the_scripts_hook_does_counts_unless_it_is_clipping(hook, hooked):
     for _ in range(3):
         optimizer.zero_grad(set_to_none=False)
         for _ in range(2):
-            net(torch.randn(3)).backward()
+            net(torch.rand(3) + 1).backward()
         expected.append(weight.grad.clone() if hooked == "masked" else raw[-2] + raw[-1])
         optimizer.step()
     trial = finished(hook)

@@ -45,8 +45,9 @@ def kind_of_change(
         return "edit"
     is_scaled = change.is_uniform and change.ratio > 0
     if way == "hooked" and passes > 1 and not is_scaled:  # clipped parts can sum to anything
-        is_masked = new.any() and (np.isclose(new, old, atol=0) | (new == 0)).all()
-        return "edit" if is_masked else "clipping"
+        is_masked = (np.isclose(new, old, atol=0) | (new == 0)).all()
+        keeps_size = abs(new).max() > abs(old).max() / 20  # else clipped parts have cancelled
+        return "edit" if is_masked and keeps_size else "clipping"
     # Any smaller value would pass for a clipped one where all elements are alike.
     if not (change.is_shrunk and abs(old).min() < abs(old).max() and (old != new).any()):
         return "unknown"
