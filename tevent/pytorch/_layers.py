@@ -15,6 +15,8 @@ from tevent.pytorch._output_gradients import GRADIENT_OF, OutputGradients
 from tevent.pytorch._taps import InGraph, Taps, in_backward_pass
 from tevent.pytorch._uncalled_layers import uncalled_layers
 
+_is_grad_enabled = torch.is_grad_enabled
+
 
 class Layers(Listener):
     def __init__(
@@ -77,7 +79,7 @@ class Layers(Listener):
             return False
         if in_backward_pass():
             return True
-        if torch.is_grad_enabled():
+        if _is_grad_enabled():
             clock.is_aside = False
         elif clock.step_mode == "TRAIN":
             self._calls.layer_runs_in_training_step()
@@ -86,10 +88,12 @@ class Layers(Listener):
         return True
 
     def _layer_called(self, prefix: str, is_loss: bool, args: Any, kwargs: Any) -> None:
-        session = self._session
+        session, clock = self._session, self._clock
+        if not (session.plan or clock.calls_missed or clock.is_aside) and _is_grad_enabled():
+            return  # as at most steps, so it must be quick
         if not self._is_part_of_step() or in_backward_pass():
             return
-        if is_loss and not torch.is_grad_enabled():
+        if is_loss and not _is_grad_enabled():
             self._calls.validation.loss_called(prefix, args)
         if plan := session.plan:
             session.record_layer(plan, prefix, "input", (args, kwargs) if kwargs else args)

@@ -55,7 +55,11 @@ class _Tap:
             ):
                 remove_strays(module)
             elif not _is_tracing():
-                self._call_eagerly(args, kwargs_or_output)
+                try:  # as `_call_eagerly`, without the cost of a call
+                    self._callback(args, kwargs_or_output)
+                except Exception as error:
+                    self._report_fault(error)
+                self.fired = True
         elif _is_exporting():
             return
         elif not torch.compiler.is_dynamo_compiling():  # another thread is compiling
