@@ -184,9 +184,6 @@ class Clock:
             step: Its global number; by default the next.
         """
         self.explicit = True
-        self.end_step()
-        if self.named_mode is None and self._steps.models:
-            self.mode, self.mode_is_open = TRAIN, not (self.is_training and self.is_training())
         self._begin_step(step)
 
     def counters_loaded(self, counters: dict[str, int]) -> None:
@@ -371,6 +368,8 @@ class Clock:
         if self.is_stopped:
             return
         self.end_step()
+        if self.explicit and self.named_mode is None and self._steps.models:
+            self.mode, self.mode_is_open = TRAIN, not (self.is_training and self.is_training())
         self._steps._before_step(step)  # may set the counters, or raise StopTraining
         self.step_mode, last = self.mode, self.step
         counters = self.counters = advanced(self.counters, self.mode, step)
