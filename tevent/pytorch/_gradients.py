@@ -7,7 +7,6 @@ has changed or assigned since are read again.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -85,26 +84,11 @@ class Gradients(Listener, UpdateListener):
         """By the id of the parameter."""
         plan = self._optimizers.plan
         due = self._models.due(plan).gradients if plan else {}
-        if due and self.are_hidden():
+        if due and self._optimizers.hide_gradients():
             assert plan
             plan.excuse("gradients")
             return {}
         return due
-
-    def are_hidden(self) -> bool:
-        """Whether none can be recorded, in which case it says so."""
-        optimizers = self._optimizers
-        if "deepspeed" in sys.modules and not optimizers.hides_gradients:
-            parameters = (p for root in self._models.roots for p in root.parameters.values())
-            marked = (hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in parameters)
-            optimizers.hides_gradients = any(marked)
-        if optimizers.hides_gradients:
-            self._session.report_gap(
-                "deepspeed",
-                "no gradients are recorded, since DeepSpeed scales, sums and averages them in "
-                "buffers of its own",
-            )
-        return optimizers.hides_gradients
 
     def step_began(self, plan: Plan) -> None:
         if not self._models.replicated:  # else only the average over the ranks is of use

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,9 +40,9 @@ def scale_of(scaler: GradScaler | None) -> Scale:
     return scaler._scale if scaler is not None and scaler.is_enabled() else None
 
 
-def _parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    """There are none if it has died, and so is None."""
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
 def _is_relay(optimizer: object) -> bool:
@@ -82,7 +81,7 @@ class OptimizerWatch:
         return getattr(self.optimizer(), "param_groups", [])
 
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.groups for parameter in group["params"]]
+        return _parameters_of(self.optimizer())
 
     def learning_rate_name(self, group: int) -> str:
         """`learning_rate2.1` is that of the second optimizer's second group."""
@@ -120,8 +119,9 @@ class Optimizers(Listener):
         self._session, self._clock, self._models = session, session.clock, models
         self.watches: list[OptimizerWatch] = []
         self.listeners: list[UpdateListener] = []
-        self.hides_gradients = False
-        """Whether DeepSpeed is at work, which keeps the gradients in buffers of its own."""
+        self._is_deepspeed = False
+        self._searched: object = None
+        """The step and the models' version at the last search for DeepSpeed's marks."""
         self.scaler_of_pass: GradScaler | None = None
         """The one that has scaled the running backward pass."""
         self._seen_scaling: weakref.WeakSet[GradScaler] = weakref.WeakSet()
@@ -155,7 +155,7 @@ class Optimizers(Listener):
                 other.turn.is_active = turn.is_active = True
         self.watches.append(watch)
         self._foreign.clear()
-        self.hides_gradients |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
+        self._is_deepspeed |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
         self._note_scaler(scaler)
         if not (_is_relay(optimizer) or "_optimizer_step_pre_hooks" in vars(optimizer)):
             self._interception.include(type(optimizer))
@@ -181,6 +181,23 @@ class Optimizers(Listener):
         """Whether a step may only accumulate, and the one that updates may not be due."""
         clock = self._clock
         return clock.explicit or not (clock.optimizers or self._session.next_step_is_due_too)
+
+    def hide_gradients(self) -> bool:
+        """Whether DeepSpeed keeps them in buffers of its own, in which case this says so."""
+        if "deepspeed" in sys.modules and not self._is_deepspeed:
+            now = self._clock.step, self._models.version
+            if now != self._searched:
+                self._searched = now
+                parameters = (p for root in self._models.roots for p in root.parameters.values())
+                marked = (hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in parameters)
+                self._is_deepspeed = any(marked)
+        if self._is_deepspeed:
+            self._session.report_gap(
+                "deepspeed",
+                "no gradients are recorded, since DeepSpeed scales, sums and averages them in "
+                "buffers of its own",
+            )
+        return self._is_deepspeed
 
     def _drop(self, watch: OptimizerWatch) -> None:
         self.watches.remove(watch)

@@ -14,7 +14,6 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from tevent.adapter import Listener, Plan, Request, Session, leaves_of_type
 from tevent.config import CollectionKeys
 from tevent.pytorch._compiling import FromGraph, never_compiled
-from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._optimizers import Optimizers
 from tevent.pytorch._sink import TorchSink, unscaled
 from tevent.pytorch._taps import in_backward_pass
@@ -23,11 +22,9 @@ GRADIENT_OF = "activation_gradient/"
 
 
 class OutputGradients(Listener):
-    def __init__(
-        self, session: Session, sink: TorchSink, optimizers: Optimizers, gradients: Gradients
-    ) -> None:
+    def __init__(self, session: Session, sink: TorchSink, optimizers: Optimizers) -> None:
         self._session, self._sink, self._optimizers = session, sink, optimizers
-        self._gradients, self._record = gradients, session.guarded(self._record_unscaled)
+        self._record = session.guarded(self._record_unscaled)
         self.are_wanted = False
         self._handles: dict[str, list[RemovableHandle]] = {}
         """By the name of the gradient."""
@@ -83,7 +80,7 @@ class OutputGradients(Listener):
 
     def _record_unscaled(self, request: Request, gradient: torch.Tensor) -> None:
         sink, scale = self._sink, self._optimizers.scale_of_pass()
-        if self._gradients.are_hidden():
+        if self._optimizers.hide_gradients():
             return
         if scale is None:
             sink.record(request, gradient)

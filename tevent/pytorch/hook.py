@@ -58,7 +58,7 @@ class Hook(adapter.Hook):
         gradients = listen(Gradients(session, sink, models, optimizers))
         self._passes = listen(Passes(session, models, calls, optimizers, gradients))
         listen(Updates(session, sink, models, optimizers))
-        output_gradients = listen(OutputGradients(session, sink, optimizers, gradients))
+        output_gradients = listen(OutputGradients(session, sink, optimizers))
         listen(Layers(session, models, calls, output_gradients))
         capture = session.find(adapter.NonfiniteCapture)
         self._snapshots = capture and listen(Snapshots(session, capture))
