@@ -23,6 +23,7 @@ SOURCES = {
     "_core/recorder": ["columns", "rows"],
     "_session/exit_status": [],
     "_session/sigactions": [],
+    "_session/stopwatch": [],
     "_store/files/pieces": [],
 }
 

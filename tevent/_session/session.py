@@ -20,6 +20,7 @@ from tevent._session.plan import Plan
 from tevent._session.planner import Planner, Settings
 from tevent._session.signals import Notice
 from tevent._session.sink import Sink
+from tevent._session.stopwatch import Stopwatch
 from tevent._warnings import warn_safely
 from tevent.config import CollectionKeys
 from tevent.config._hyperparameters import storable_config
@@ -49,6 +50,7 @@ class Session:
         step_plan: The same for every step, since losses and `save_tensor` need no due collection.
         models: The framework's objects that are registered as models. It keeps none alive.
         layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
+        stopwatch: The time spent in the hook. Whatever is `guarded` runs it.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.
@@ -65,7 +67,7 @@ class Session:
         self, settings: Settings, attempt: Attempt, sink_class: type[Sink], strict: bool
     ) -> None:
         self.attempt, self.notice = attempt, Notice()
-        self.models = WeakList()
+        self.models, self.stopwatch = WeakList(), Stopwatch()
         self.clock = Clock(self)
         self.clock.counters = attempt.earlier_counters()
         self.sink = sink_class(attempt, self.clock, strict)
@@ -125,11 +127,12 @@ class Session:
         Args:
             callback: If it raises, the wrapper calls `report_fault` and returns None.
         """
+        timed = self.stopwatch.timed(callback)
 
         @functools.wraps(callback)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             try:
-                return callback(*args, **kwargs)
+                return timed(*args, **kwargs)
             except Exception as error:
                 return self.report_fault(error)
 

@@ -39,7 +39,7 @@ def in_backward_pass() -> bool:
 
 class _Tap:
     def __init__(self, session: Session, callback: _Callback, before: bool) -> None:
-        self._callback, self._before = callback, before
+        self._callback, self._before = session.stopwatch.timed(callback), before
         self._report_fault = session.report_fault
         self.key = -1
         """Its number among the module's hooks."""

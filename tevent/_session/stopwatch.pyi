@@ -1,0 +1,10 @@
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+class Stopwatch:
+    @property
+    def seconds(self) -> float: ...
+    def timed(self, function: Callable[_P, _T]) -> Callable[_P, _T]: ...
