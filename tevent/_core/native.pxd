@@ -77,6 +77,14 @@ cdef extern from "parallel.h" nogil:
         te_pool_run run
         int threads
 
+    ctypedef struct te_task:
+        te_summary *summary
+        const te_dtype *dtype
+        te_cursor *cursor
+        const char *minus
+
+    bint te_can_subtract(const te_dtype *)
+    void te_run_tasks(const te_task *, int count, te_pool)
     void te_summary_add_all(te_summary *, const te_dtype *, te_cursor *, te_pool)
 
 

@@ -1,7 +1,7 @@
-/* Reduces a large tensor on the threads of a framework's OpenMP pool, which are idle meanwhile.
+/* Reduces tensors on the threads of a framework's OpenMP pool, which are idle meanwhile.
 
-   The tensor is cut into pieces of a fixed size that are merged in order, so the result is the same
-   to the bit for any number of threads. */
+   A large tensor is cut into pieces of a fixed size that are merged in order, so its result is the
+   same to the bit for any number of threads, and whichever tensors are reduced with it. */
 #ifndef TE_PARALLEL_H
 #define TE_PARALLEL_H
 
@@ -15,7 +15,23 @@ typedef struct {
     int threads;
 } te_pool;
 
-/* Adds all that the cursor has left. */
-void te_summary_add_all(te_summary *summary, const te_dtype *dtype, te_cursor *cursor, te_pool pool);
+/* Stands for adding to `summary` all that the cursor has left. */
+typedef struct {
+    te_summary *summary;
+    const te_dtype *dtype;
+    te_cursor *cursor;
+    const char *minus; /* NULL, or elements to subtract from those of a dense cursor */
+} te_task;
+
+static inline int te_can_subtract(const te_dtype *dtype) {
+    return dtype->encoding == TE_F32 || dtype->encoding == TE_F64 || dtype->encoding == TE_BF16;
+}
+
+void te_run_tasks(const te_task *tasks, int count, te_pool pool);
+
+static inline void te_summary_add_all(te_summary *summary, const te_dtype *dtype, te_cursor *cursor,
+                                      te_pool pool) {
+    te_run_tasks(&(te_task){summary, dtype, cursor, NULL}, 1, pool);
+}
 
 #endif
