@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from tevent._store.format import EVENTS_SCHEMA
 
+_KNOWN = frozenset(EVENTS_SCHEMA.names)
+
 
 def from_buffers(kind: pa.DataType, length: int, *buffers: object) -> pa.Array:
     """An array without nulls, over these buffers."""
@@ -38,12 +40,15 @@ def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
 
 def with_unknown_columns(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """The format's columns, followed by any others that these schemas have."""
-    unknown = {f.name: f for s in schemas for f in s if f.name not in EVENTS_SCHEMA.names}
-    return pa.schema([*EVENTS_SCHEMA, *(f.with_nullable(True) for f in unknown.values())])
+    unknown = {name: s.field(name) for s in schemas for name in s.names if name not in _KNOWN}
+    added = [field.with_nullable(True) for field in unknown.values()]
+    return pa.schema([*EVENTS_SCHEMA, *added]) if added else EVENTS_SCHEMA
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table with exactly these columns. Those that it lacks are null."""
+    if table.schema == schema:
+        return table.replace_schema_metadata()
     held = set(table.column_names)
     columns = [table[f.name] if f.name in held else pa.nulls(len(table), f.type) for f in schema]
     return pa.Table.from_arrays(columns, schema=schema)

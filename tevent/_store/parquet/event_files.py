@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -13,19 +14,23 @@ from tevent._store import records
 from tevent._store.files.content import Content, Overtaken
 from tevent._store.files.filesystems import LastingExecutor
 from tevent._store.files.folder import RunFolder
-from tevent._store.files.seals import open_sealed
+from tevent._store.files.seals import open_sealed, seal
 from tevent._store.format import EVENTS_SCHEMA, EventFile
 from tevent._store.parquet.columns import conformed, with_unknown_columns
 from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
+from tevent._store.parquet.joining import join
 from tevent._store.records import FileRecord
 
 ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 16 << 20
+_FEW_ROWS = 2048  # preparing these would cost more than it saves
 _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 
 # Deltas would be smaller still, but fastparquet misreads the large ones that these can have.
 _CLOCKS = ["step", "mode_step", "train_step", "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
+_TEXTS = {"worker", "writer", "mode", "kind", "dtype", "layer", "layer_type"}
+_ONE_TEXT = pa.dictionary(pa.int8(), pa.string())
 # These columns can have empty dictionaries, which fastparquet reads only if they are compressed.
 _MAY_BE_ALL_NULL = [
     "layer",
@@ -43,33 +48,26 @@ _CODECS = dict.fromkeys(_CLOCKS, "zstd") | dict.fromkeys(_MAY_BE_ALL_NULL, "snap
 
 def write_events(
     sink: pa.NativeFile,
-    tables: Iterable[pa.Table],
+    sources: Iterable[pa.Table | bytes],
     record: FileRecord,
     compression: str | None,
     hurry: bool = False,
     schema: pa.Schema = EVENTS_SCHEMA,
 ) -> None:
-    """Writes an event file. Each of `tables` must have `schema`.
+    """Writes an event file. A source is a table that has `schema`, or what `live_content` made of
+    rows that fill a window.
 
     Rows are sorted by name within windows, so that one name's rows fill few row groups. With
     `hurry`, a second thread prepares the next window while one is written.
     """
-    with parquet_writer(
-        sink,
-        schema,
-        compression=compression or _CODECS,
-        use_dictionary=_REPETITIVE,
-        column_encoding={"seq": "DELTA_BINARY_PACKED"},
-        write_statistics=["seq", *_CLOCKS, *_LABELS, *COUNTS, *STATISTICS],
-        write_batch_size=1024,
-        write_page_checksum=True,
-    ) as writer:
-        for window in _one_ahead(_windows(tables)) if hurry else _windows(tables):
-            writer.write_table(window, row_group_size=ROW_GROUP_ROWS)
-            del window  # frees it before the next one is read
-            # Arrow's allocator would keep several times what is in use, for each thread.
-            pa.default_memory_pool().release_unused()
-        writer.add_key_value_metadata({"tevent": records.encode(record)})
+    windows = _one_ahead(_windows(sources)) if hurry else _windows(sources)
+    parts = (w if isinstance(w, bytes) else _encoded(w, record, compression) for w in windows)
+    first = list(itertools.islice(parts, 2))
+    if len(first) == 1 and not isinstance(first[0], bytes):
+        sink.write(first[0])
+    else:
+        empty = _encoded(pa.Table.from_batches([], schema), record, compression)
+        join(itertools.chain(first, parts), empty, sink.write)
 
 
 def events_content(tables: Sequence[pa.Table], record: FileRecord) -> Content:
@@ -77,7 +75,41 @@ def events_content(tables: Sequence[pa.Table], record: FileRecord) -> Content:
     return lambda sink: write_events(sink, tables, record, None)
 
 
-def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:
+def fills_window(rows: pa.Table) -> bool:
+    """Whether sorting these rows alone is nearly as good as sorting them with their neighbours."""
+    return bool(2 * rows.get_total_buffer_size() >= SORT_WINDOW_BYTES)
+
+
+def live_content(rows: pa.Table, record: FileRecord, compression: str | None) -> bytearray:
+    """A sealed file for live/. Rows that fill a window get their final form at once, so that the
+    merge only has to copy them. Others are sorted and compressed in the merge."""
+    is_final = fills_window(rows)
+    content = bytearray(
+        _encoded(_prepared(rows, sort=is_final), record, compression if is_final else None)
+    )
+    seal(content, len(content))
+    return content
+
+
+def _encoded(rows: pa.Table, record: FileRecord, compression: str | None) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with parquet_writer(
+        sink,
+        rows.schema,
+        compression=compression or _CODECS,
+        use_dictionary=_REPETITIVE,
+        column_encoding={"seq": "DELTA_BINARY_PACKED"},
+        write_statistics=["seq", *_CLOCKS, *_LABELS, *COUNTS, *STATISTICS],
+        write_batch_size=1024,
+        write_page_checksum=True,
+    ) as writer:
+        if rows.num_rows:
+            writer.write_table(rows, row_group_size=ROW_GROUP_ROWS)
+        writer.add_key_value_metadata({"tevent": records.encode(record)})
+    return sink.getvalue()
+
+
+def _one_ahead(windows: Iterator[pa.Table | bytes]) -> Iterator[pa.Table | bytes]:
     """Yields the windows, while a second thread prepares the next."""
     window = next(windows, None)
     with LastingExecutor(1, "tevent-merge") as helper:
@@ -87,30 +119,51 @@ def _one_ahead(windows: Iterator[pa.Table]) -> Iterator[pa.Table]:
             window = following.result()
 
 
-def _windows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _windows(sources: Iterable[pa.Table | bytes]) -> Iterator[pa.Table | bytes]:
     window: list[pa.Table] = []
     size = 0
-    for table in tables:
-        window.append(table)
-        size += table.get_total_buffer_size()
-        if size >= SORT_WINDOW_BYTES:
-            yield _sorted_by_name(window)
+
+    def taken() -> pa.Table:
+        rows = pa.concat_tables(window)
+        window.clear()
+        return _prepared(rows)
+
+    for source in sources:
+        if not isinstance(source, bytes):
+            window.append(source)
+            size += source.get_total_buffer_size()
+        if window and (size >= SORT_WINDOW_BYTES or isinstance(source, bytes)):
+            yield taken()
             size = 0
+            # Arrow's allocator would keep several times what is in use, for each thread.
+            pa.default_memory_pool().release_unused()
+        if isinstance(source, bytes):
+            yield source
     if window:
-        yield _sorted_by_name(window)
+        yield taken()
 
 
-def _sorted_by_name(window: list[pa.Table]) -> pa.Table:
-    """Joins and sorts the tables. It empties `window` and replaces one column at a time, so that
-    the rows are never in memory twice."""
-    columns, schema = pa.concat_tables(window).columns, window[0].schema
-    window.clear()
-    if len(columns[0]) > ROW_GROUP_ROWS:
-        names = columns[schema.get_field_index("name")].combine_chunks().dictionary_encode()
+def _prepared(rows: pa.Table, sort: bool = True) -> pa.Table:
+    """The rows for Parquet's writer. It makes few calls, since each may wait long for the GIL."""
+    if len(rows) < min(_FEW_ROWS, ROW_GROUP_ROWS):
+        return rows
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    # A column that is the same in all rows needs no sorting, and as a dictionary no hashing.
+    same = {name: column for name, column in columns.items() if column.null_count == len(rows)}
+    zeros = [None, pa.py_buffer(bytes(len(rows)))]
+    for name in _TEXTS - same.keys():
+        chunks = list(filter(len, columns[name].chunks))
+        if all(chunk[:1] == chunks[0][:1] and chunk[1:] == chunk[:-1] for chunk in chunks):
+            same[name] = pa.DictionaryArray.from_buffers(_ONE_TEXT, len(rows), zeros, chunks[0][:1])
+    if sort and len(rows) > ROW_GROUP_ROWS:
+        names = columns["name"].dictionary_encode().combine_chunks()
         order = pc.sort_indices(pc.rank(names.dictionary).take(names.indices))
-        for index in range(len(columns)):
-            columns[index] = columns[index].take(order)
-    return pa.Table.from_arrays(columns, schema=schema)
+        varying = [name for name in columns if name not in same]
+        moved = pc.take(rows.select(varying), order, boundscheck=False)
+        columns.update(zip(varying, moved.columns, strict=True))
+    columns |= same
+    fields = [field.with_type(columns[field.name].type) for field in rows.schema]
+    return pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
 
 
 def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
@@ -128,7 +181,7 @@ def read_source(folder: RunFolder, file: EventFile, schema: pa.Schema) -> Iterat
     """Reads a file that is being copied into one with `schema`. No column is ever left out."""
     try:
         for table in read_whole(folder, file):
-            if not set(table.column_names) <= set(schema.names):
+            if table.schema != schema and not set(table.column_names) <= set(schema.names):
                 raise Overtaken(f"{folder.url}/{file.path} has been given further columns")
             yield conformed(table, schema)
     except FileNotFoundError:

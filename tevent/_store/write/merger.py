@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -12,15 +13,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import xxhash
 
 from tevent._store.files.content import Copy, Overtaken
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import EVENTS, EVENTS_SCHEMA, EventFile, taken_marker_path
 from tevent._store.liveness import is_gone
-from tevent._store.parquet.event_files import read_source, write_events
+from tevent._store.parquet.event_files import fills_window, read_source, write_events
 from tevent._store.read.roster import Roster, Writer
 from tevent._store.records import RUNNING, FileRecord
 from tevent._store.write.delivery import Delivery, SpoolLost
+from tevent._store.write.options import StoreOptions
 from tevent._store.write.settling import Settling
 from tevent.exceptions import DamagedRunError
 
@@ -29,6 +32,7 @@ MERGE_ROWS = 1_000_000
 MERGE_BYTES = 512 << 20  # in Arrow's form; only rows that hold their values come near it
 MERGE_FILES = 1000
 RETRY_SECONDS = 60.0
+_TABLE_BYTES = 64 << 10  # about what a table takes besides its buffers
 
 
 @dataclass
@@ -40,6 +44,9 @@ class _Group:
     files: list[EventFile] = field(default_factory=list)
     unstored: pa.Table | None = None
     """The rows of the last of `files`, if that file was never written."""
+    known: dict[EventFile, tuple[int, pa.Table | None]] = field(default_factory=dict)
+    """The files that need no decoding while they have this digest. Either their rows are still in
+    memory, or those have their final form and are copied."""
     size: int = 0
     opened: float = field(default_factory=time.monotonic)
 
@@ -69,10 +76,10 @@ class Merger:
     """Merges on its own thread, so that new rows do not wait. A failed merge loses nothing."""
 
     def __init__(
-        self, folder: RunFolder, writer: str, delivery: Delivery, compression: str | None
+        self, folder: RunFolder, writer: str, delivery: Delivery, options: StoreOptions
     ) -> None:
-        self._folder, self._delivery, self._compression = folder, delivery, compression
-        self._writer = writer
+        self._folder, self._delivery, self._compression = folder, delivery, options.compression
+        self._writer, self._most_kept = writer, options.row_bytes // 2
         self._has_predecessors = False
         """Whether earlier attempts are yet to be settled."""
         self._open: _Group | None = None
@@ -87,11 +94,16 @@ class Merger:
         self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
         self._thread.start()
 
-    def add(self, file: EventFile, size: int, record: FileRecord) -> None:
-        self._open = self._open or _Group(record)
-        self._open.files.append(file)
-        self._open.size += size
-        self._open.record = record
+    def add(self, file: EventFile, content: bytearray, rows: pa.Table, record: FileRecord) -> None:
+        """Takes note of a file that was stored."""
+        group = self._open = self._open or _Group(record)
+        group.files.append(file)
+        group.size += rows.get_total_buffer_size()
+        group.record = record
+        if fills_window(rows):
+            group.known[file] = xxhash.xxh3_64_intdigest(content), None
+        elif group.size + _TABLE_BYTES * len(group.files) <= self._most_kept and not self._unmerged:
+            group.known[file] = xxhash.xxh3_64_intdigest(content), rows
 
     def merge_if_due(self) -> None:
         if self._open and self._open.is_due():
@@ -119,8 +131,9 @@ class Merger:
         self.stop()
         self._thread.join()
         self._merge_unmerged()
-        files = [*(self._open.files if self._open else []), *([last[0]] if last else [])]
-        if files and not self._merge(_Group(record, files, last[1] if last else None)):
+        group = self._open or _Group(record)
+        files, unstored = ([*group.files, last[0]], last[1]) if last else (group.files, None)
+        if files and not self._merge(_Group(record, files, unstored, group.known)):
             return False
         self._open = None
         return True
@@ -205,10 +218,21 @@ class Merger:
         return True
 
     def _write(self, group: _Group, stored: list[EventFile], sink: pa.NativeFile) -> None:
-        def tables() -> Iterator[pa.Table]:
+        def sources() -> Iterator[pa.Table | bytes]:
             for file in stored:
-                yield from read_source(self._folder, file, EVENTS_SCHEMA)
+                if (source := self._known_source(file, group)) is not None:
+                    yield source
+                else:  # this also tells what is wrong with a file that has changed or gone
+                    yield from read_source(self._folder, file, EVENTS_SCHEMA)
             if group.unstored is not None:
                 yield group.unstored
 
-        write_events(sink, tables(), group.record, self._compression, hurry=self._closing)
+        write_events(sink, sources(), group.record, self._compression, hurry=self._closing)
+
+    def _known_source(self, file: EventFile, group: _Group) -> pa.Table | bytes | None:
+        if file in group.known:
+            digest, rows = group.known[file]
+            with contextlib.suppress(FileNotFoundError):
+                if xxhash.xxh3_64_intdigest(content := self._folder.read(file.path)) == digest:
+                    return content if rows is None else rows
+        return None

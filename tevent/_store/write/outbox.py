@@ -34,8 +34,9 @@ class Outbox:
         first, count = self._first_held, self._held.num_rows
         if batch.open_from is not None and time.monotonic() - batch.open_since < hold_seconds:
             count = max(0, batch.open_from - first)
-        rows = self._held.slice(0, count)
-        self._held = self._held.slice(count) if count < self._held.num_rows else None
+        rows, self._held = self._held, None
+        if count < rows.num_rows:
+            rows, self._held = rows.slice(0, count), rows.slice(count)
         self._first_held += count
 
         if self._superseded:
@@ -45,9 +46,10 @@ class Outbox:
             self._superseded = {capture for capture in self._superseded if capture >= first + count}
         if not rows.num_rows:
             return None
-        seq = np.arange(self.next_seq, self.next_seq + rows.num_rows)
-        self.next_seq += rows.num_rows
-        return with_column(rows, "seq", from_integers(seq))
+        first_seq, self.next_seq = self.next_seq, self.next_seq + rows.num_rows
+        if self.next_seq == self._first_held:  # none was ever removed, so their numbers are right
+            return rows
+        return with_column(rows, "seq", from_integers(np.arange(first_seq, self.next_seq)))
 
 
 def without_lost_blobs(rows: pa.Table, lost_files: Collection[str]) -> tuple[pa.Table, int]:

@@ -12,7 +12,6 @@ import pyarrow as pa
 from tevent._core.recorder import Recorder
 from tevent._environment import number_from_environment
 from tevent._store import records
-from tevent._store.files.content import Content
 from tevent._store.files.folder import RunFolder
 from tevent._store.firings import Firing, firings_file, requested_stop, stop_file
 from tevent._store.format import (
@@ -27,7 +26,7 @@ from tevent._store.format import (
 )
 from tevent._store.heads import head_numbers
 from tevent._store.liveness import HEARTBEAT_SECONDS, this_process
-from tevent._store.parquet.event_files import events_content
+from tevent._store.parquet.event_files import events_content, live_content
 from tevent._store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
 from tevent._store.write.delivery import Delivery, RunDeleted
 from tevent._store.write.merger import Merger
@@ -89,7 +88,7 @@ class Publisher:
         # Anywhere but on a local disk, an upload holds a second copy of its segment.
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
-        self._merger = Merger(folder, writer, self.delivery, options.compression)
+        self._merger = Merger(folder, writer, self.delivery, options)
         self._outbox = Outbox()
         self._stored_collections: list[dict[str, Any]] | None = None
         self._stored_head = b"" if first_id else records.encode(self.head)
@@ -211,10 +210,10 @@ class Publisher:
                 self._note_loss(cause)
         return (file, rows), record
 
-    def _try_to_send(self, path: str, content: Content) -> Exception | None:
+    def _try_to_send(self, path: str, content: bytes) -> Exception | None:
+        """For records. They are synced, being rare, small, and needed by all that follows."""
         try:
-            is_record = not path.startswith(LIVE)  # rare, small, and needed by all that follows
-            self.delivery.send(path, content, fsync=is_record)
+            self.delivery.send(path, content, fsync=True)
         except RunDeleted:
             raise
         except Exception as error:
@@ -254,10 +253,15 @@ class Publisher:
                 warn_safely(f"cannot store {path}: {self._folder.describe(error)}")
 
     def _store_live(self, file: EventFile, rows: pa.Table, record: FileRecord) -> None:
-        if error := self._try_to_send(file.path, events_content([rows], record)):
+        try:
+            content = live_content(rows, record, self._options.compression)
+            self.delivery.send(file.path, [memoryview(content)])
+        except RunDeleted:
+            raise
+        except Exception as error:
             self._drop(file, error)
         else:
-            self._merger.add(file, rows.get_total_buffer_size(), record)
+            self._merger.add(file, content, rows, record)
 
     def _drop(self, file: EventFile, cause: Exception) -> None:
         ranges = self.head.dropped_ranges

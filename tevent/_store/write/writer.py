@@ -27,7 +27,7 @@ from tevent._store.write.publisher import Publisher
 from tevent._warnings import warn_safely
 from tevent.exceptions import DataLossError
 
-EARLY_FLUSH_BYTES = 8 << 20
+EARLY_FLUSH_BYTES = 16 << 20
 HANG_SECONDS = 90.0
 
 _WENT_BACK = "went back to an earlier step"
