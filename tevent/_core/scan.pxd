@@ -3,6 +3,9 @@ from libc.stdint cimport int64_t
 from tevent._core.native cimport te_cursor, te_pool, te_statistics, te_summary
 from tevent._core.view cimport View
 
+cdef enum:
+    MOST_SCANS = 64  # in one call of `reduce_together`
+
 
 cdef class Scan:
     cdef View view
@@ -26,4 +29,6 @@ cdef class Scan:
 
 
 cdef Scan scan_of(View view, bint histogram)
+cdef bint can_subtract(View left, View right) noexcept
+cdef int reduce_together(list scans, te_pool pool) except -1
 cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1

@@ -71,7 +71,7 @@ cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(4)
+@cython.freelist(64)
 cdef class Scan:
     """With `read_piece`, the view has no memory: `read_piece(index)` gives the bytes of some elements
     from that one on. `end` is the index at which the cursor runs out."""
@@ -194,6 +194,43 @@ cdef Scan scan_of(View view, bint histogram):
         if not scan.histogram:
             raise MemoryError()
     return scan
+
+
+cdef bint can_subtract(View left, View right) noexcept:
+    """Whether the two are dense, and laid out alike."""
+    cdef te_cursor cursor
+    cdef int axis
+    if left is None or right is None or left.dtype is not right.dtype or left.native.ndim != right.native.ndim:
+        return False
+    for axis in range(left.native.ndim):
+        if left.native.shape[axis] != right.native.shape[axis]:
+            return False
+        if left.native.strides[axis] != right.native.strides[axis] or left.native.strides[axis] < 0:
+            return False
+    te_cursor_open(&cursor, &left.native, True)
+    return te_can_subtract(&left.native.dtype) and te_cursor_is_dense(&cursor) and not right.native.big_endian
+
+
+cdef int reduce_together(list scans, te_pool pool) except -1:
+    """As `Scan.reduce` for each. A scan comes with None, or with a view to subtract from its own."""
+    cdef te_task tasks[MOST_SCANS]
+    cdef int index, count = len(scans)
+    cdef double size = 0
+    cdef Scan scan
+    cdef View minus
+    for index in range(count):
+        scan, minus = <tuple>scans[index]
+        scan.rewind(True)
+        tasks[index] = te_task(&scan.summary, &scan.view.native.dtype, &scan.cursor, NULL)
+        if minus is not None:
+            tasks[index].minus = minus.native.data
+        size += scan.cursor.remaining * scan.view.native.dtype.size
+    if size <= <double>NOGIL_BYTES:
+        te_run_tasks(tasks, count, pool)
+    else:
+        with nogil:
+            te_run_tasks(tasks, count, pool)
+    return 0
 
 
 def widen(source):
