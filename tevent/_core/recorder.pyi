@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,10 +101,15 @@ class Recorder:
     ) -> None: ...
     def record_each(
         self,
-        requests: list[Request],
-        tensors: list[Any],
-        on_error: Callable[[int, Exception], object],
+        requests: Sequence[Request],
+        sources: Sequence[object],
+        on_error: Callable[[str, Exception], object],
     ) -> None: ...
+    def record_differences(
+        self,
+        offers: Iterable[tuple[Request, View | None, View | None]],
+        on_error: Callable[[str, Exception], object],
+    ) -> list[Request]: ...
     def record_strings(
         self, request: Request, strings: list[str], shape: tuple[int, ...]
     ) -> None: ...

@@ -9,9 +9,9 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 from tevent._core.native cimport *
-from tevent._core.scan cimport Scan, hash_of, scan_of
+from tevent._core.scan cimport MOST_SCANS, Scan, can_subtract, hash_of, reduce_together, scan_of
 from tevent._core.staging cimport Blob, Staging
-from tevent._core.view cimport View, view_by_exchange, view_of, view_without_memory
+from tevent._core.view cimport View, view_of, view_without_memory
 
 import json
 from array import array
@@ -63,6 +63,7 @@ cdef class Request:
     cdef int64_t[::1] shard_numbers
     cdef readonly bint keep, digest, histogram, replaces, loss, due
     cdef readonly bint needs_values  # rather than the one-pass statistics alone
+    cdef bint needs_one_pass  # in any order, and no more
     cdef list extras
     cdef te_row row
     cdef str joined_reductions
@@ -82,6 +83,7 @@ cdef class Request:
         self.row.is_loss = self.loss
         self.extras = [reduction for reduction in reductions if reduction in EXTRA_REDUCTIONS]
         self.needs_values = self.keep or self.digest or self.histogram or bool(self.extras)
+        self.needs_one_pass = self.due and not (self.keep or self.digest or self.extras)
         try:
             self.row.name = text_of(name)
         except UnicodeEncodeError:
@@ -474,18 +476,64 @@ cdef class Recorder:
         row.time, scan.read_piece = &microseconds, read_piece
         self.capture(request, scan, &row, None, None, None)
 
-    def record_each(self, list requests not None, list tensors not None, on_error):
-        """For objects of one type that has DLPack's C exchange API. `on_error(index, exception)`
-        is called for each that cannot be recorded."""
+    def record_each(self, requests not None, sources not None, on_error):
+        """As `record`, but the threads share the views that need no more than one pass.
+        `on_error(name, exception)` is called for each tensor that cannot be recorded."""
+        cdef list waiting = []
+        cdef Request request
         cdef Py_ssize_t index
-        if len(requests) != len(tensors):
+        if len(requests) != len(sources):
             raise ValueError("there must be one request for each tensor")
-        exchange = type(tensors[0]).__dlpack_c_exchange_api__ if tensors else None
-        for index, tensor in enumerate(tensors):
+        for index in range(len(sources)):
+            request, source = <Request?>requests[index], sources[index]
+            if request is not None and request.needs_one_pass and type(source) is View:
+                waiting.append((request, scan_of(<View>source, request.histogram), None))
+                if len(waiting) == MOST_SCANS:
+                    self.record_waiting(waiting, on_error, None)
+                continue
+            self.record_waiting(waiting, on_error, None)
             try:
-                self.record(<Request?>requests[index], view_by_exchange(tensor, exchange))
+                self.record(request, source)
             except Exception as error:
-                on_error(index, error)
+                on_error(requests[index].name, error)
+        self.record_waiting(waiting, on_error, None)
+
+    def record_differences(self, offers not None, on_error):
+        """Records the first view of each `(request, view, view)` less the second, without storing
+        that difference anywhere. Returns the requests that are left for the caller, since they need
+        its values, it is not finite, or the views are None or do not allow it."""
+        cdef list waiting = [], left_over = []
+        cdef Request request
+        cdef View left, right
+        for request, left, right in offers:
+            if request is None or not (request.needs_one_pass and can_subtract(left, right)):
+                left_over.append(request)
+                continue
+            waiting.append((request, scan_of(left, request.histogram), right))
+            if len(waiting) == MOST_SCANS:
+                self.record_waiting(waiting, on_error, left_over)
+        self.record_waiting(waiting, on_error, left_over)
+        return left_over
+
+    cdef int record_waiting(self, list waiting, on_error, list left_over) except -1:
+        """Empties `waiting`, which holds a request, a scan and a view to subtract for each row."""
+        cdef Request request
+        cdef Scan scan
+        cdef te_row row
+        if waiting:
+            reduce_together([entry[1:] for entry in waiting], self.pool)
+        for request, scan, minus in waiting:
+            try:
+                begin_row(&row, request, scan)
+                finish_row(&row, scan)
+                if minus is not None and is_nonfinite(row.statistics):
+                    left_over.append(request)
+                else:
+                    self.deliver(request, scan.view, &row, None, None)
+            except Exception as error:
+                on_error(request.name, error)
+        waiting.clear()
+        return 0
 
     def record_strings(self, Request request not None, list strings, tuple shape):
         """Strings have no statistics to stand in for them, so they are always kept."""

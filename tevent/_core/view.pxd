@@ -24,6 +24,7 @@ cdef class View:
     cdef tuple shape(self)
     cdef int set_dtype(self, DType dtype, int ndim) except -1
     cdef int finish(self, bint has_strides) except -1
+    cdef bint find_span(self, size_t *start, size_t *end) noexcept
     cdef int from_number(self, number) except -1
     cdef int from_buffer(self, source) except -1
     cdef int from_capsule(self, capsule) except -1
@@ -32,6 +33,5 @@ cdef class View:
     cdef int set_element_strides(self, const int64_t *strides) except -1
 
 
-cdef View view_by_exchange(tensor, exchange)
 cdef View view_without_memory(str dtype, tuple shape)
 cpdef View view_of(source)

@@ -120,7 +120,7 @@ cdef const te_dl_tensor *description_in(capsule) except NULL:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(4)
+@cython.freelist(64)
 cdef class View:
     """Keeps its source's memory alive for as long as it lives itself."""
 
@@ -161,6 +161,24 @@ cdef class View:
         if size and self.native.data == NULL:
             raise SMDebugValueError("its data pointer is NULL, so it has no memory of its own")
         return 0
+
+    cdef bint find_span(self, size_t *start, size_t *end) noexcept:
+        """Sets the addresses between which the elements lie. False if there can be none."""
+        cdef size_t distance, steps
+        cdef int64_t stride
+        cdef int axis
+        start[0] = <size_t>self.native.data
+        end[0] = start[0] + self.native.dtype.size
+        for axis in range(self.native.ndim):
+            stride, steps = self.native.strides[axis], self.native.shape[axis] - 1
+            distance = <size_t>0 - <size_t>stride if stride < 0 else <size_t>stride
+            if steps and distance > (start[0] if stride < 0 else <size_t>-1 - end[0]) // steps:
+                return False
+            if stride < 0:
+                start[0] -= distance * steps
+            else:
+                end[0] += distance * steps
+        return self.native.numel != 0
 
     cdef int from_number(self, number) except -1:
         if type(number) is float:
@@ -248,17 +266,58 @@ cdef class View:
         return 0
 
 
-cdef View view_by_exchange(tensor, exchange):
-    """`exchange` is the `__dlpack_c_exchange_api__` of the tensor's type. It costs no allocation."""
-    cdef te_dl_tensor description
-    cdef te_dl_exchange *api = <te_dl_exchange *>PyCapsule_GetPointer(exchange, "dlpack_exchange_api")
-    if api.major != 1 or api.describe == NULL:
-        return view_of(tensor)
-    cdef View view = View.__new__(View)
-    api.describe(<void *>tensor, &description)
-    view.owner = tensor
-    view.from_host_description(&description)
-    return view
+@cython.final
+cdef class Lender:
+    """Views a framework's ordinary tensors on the host, through DLPack's C exchange API.
+
+    Args:
+        types: The exact types of such tensors. Where the first lacks that API, nothing is lent.
+        storage_of: Gives the owner of a tensor's memory, which has `data_ptr()` and `nbytes()`.
+        is_negated: Whether a tensor's values are the negatives of what its memory holds.
+    """
+
+    cdef tuple types
+    cdef object storage_of, is_negated
+    cdef te_dl_exchange *api
+
+    def __init__(self, tuple types not None, storage_of, is_negated):
+        self.types, self.storage_of, self.is_negated = (), storage_of, is_negated
+        if exchange := getattr(types[0], "__dlpack_c_exchange_api__", None):
+            if PyCapsule_IsValid(exchange, "dlpack_exchange_api"):
+                self.api = <te_dl_exchange *>PyCapsule_GetPointer(exchange, "dlpack_exchange_api")
+                if self.api.major == 1 and self.api.describe != NULL:
+                    self.types = types
+
+    cpdef View view(self, tensor):
+        """None for any other value, and for a tensor that reaches outside its storage."""
+        cdef te_dl_tensor description
+        cdef size_t start, end, storage_start
+        cdef View view
+        if type(tensor) not in self.types:
+            return None
+        try:
+            self.api.describe(<void *>tensor, &description)
+            # DLPack does not tell whether a complex tensor has yet to be conjugated.
+            if description.device_type != CPU or description.code == COMPLEX:
+                return None
+            view = View.__new__(View)
+            view.from_description(&description)
+            view.owner = self.storage_of(tensor)  # another thread may give the tensor a new one
+            storage_start = view.owner.data_ptr()
+            if not (storage_start and view.find_span(&start, &end)) or self.is_negated(tensor):
+                return None
+            return view if storage_start <= start < end <= storage_start + <size_t>view.owner.nbytes() else None
+        except Exception:
+            return None
+
+    def views(self, tensors):
+        """One for each tensor, or None if any cannot be lent."""
+        cdef list views = []
+        for tensor in tensors:
+            if (view := self.view(tensor)) is None:
+                return None
+            views.append(view)
+        return views
 
 
 cdef View view_without_memory(str dtype, tuple shape):
@@ -333,23 +392,11 @@ cpdef View checked_view_of(source):
     """`view_of`, for a source whose description of itself may be false. Its elements must lie within
     the array that owns them or, where none is known, within memory that the process can read."""
     cdef View view = view_of(source)
-    cdef size_t start = <size_t>view.native.data, end = start + view.native.dtype.size
-    cdef size_t distance, steps
-    cdef int64_t stride
-    cdef bint fits = True
+    cdef size_t start, end
     cdef Py_buffer whole
-    cdef int axis
     if not view.native.numel or (owner := array_that_owns(source)) is source:
         return view
-    for axis in range(view.native.ndim):
-        stride, steps = view.native.strides[axis], view.native.shape[axis] - 1
-        distance = <size_t>0 - <size_t>stride if stride < 0 else <size_t>stride
-        if steps and distance > (start if stride < 0 else <size_t>-1 - end) // steps:
-            fits = False
-        elif stride < 0:
-            start -= distance * steps
-        else:
-            end += distance * steps
+    cdef bint fits = view.find_span(&start, &end)
     if fits and owner is not None:
         PyObject_GetBuffer(owner, &whole, PyBUF_STRIDES)
         fits = <size_t>whole.buf <= start < end <= <size_t>whole.buf + <size_t>whole.len

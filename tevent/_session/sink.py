@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
 from tevent._core.sparse import Sparse
+from tevent._core.view import View
 from tevent._devices.device import DeviceTensor, GraphCapture
 from tevent._devices.scheduler import OnNonfinite, Scheduler, reducing_device
 from tevent._session.attempt import Attempt
@@ -23,6 +24,7 @@ from tevent._session.sources import (
 from tevent.exceptions import DataLossError, TeventWarning
 
 MOST_GAPS, _GAP_LENGTH = 32, 400  # each head repeats them
+_MOST_ELEMENTS_WAITING = 1 << 24  # on the host, where a source may be a copy
 _scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
 
@@ -59,7 +61,7 @@ class Sink:
         self.gaps: list[str] = []
 
     def source(self, value: Any) -> object:
-        """What the core can read of a value. It is read before the caller goes on.
+        """What the core can read of a value. It is read before `record` or `record_many` returns.
 
         Args:
             value: A framework's tensor, or anything that `Hook.save_tensor` takes.
@@ -98,13 +100,15 @@ class Sink:
                 self.skip(request.name, error)
 
     def record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
-        """As `record`, but neighbours that one device reduces go in one launch.
+        """As `record`, but neighbours go together: in one launch on a device, or one pass of the
+        host's threads.
 
         Args:
             requests: One for each tensor.
             values: The tensors.
         """
-        batch: list[tuple[Request, DeviceTensor]] = []
+        batch: list[tuple[Request, Any]] = []
+        place, elements = None, 0
         for request, value in zip(requests, values, strict=True):
             if not self.recorder:
                 return
@@ -118,12 +122,14 @@ class Sink:
                 self.skip(request.name, error)
                 continue
             on_device = type(source) is DeviceTensor
-            device = reducing_device(request, source) if on_device else None
-            if batch and device is not batch[0][1].device:
+            last = place
+            place = reducing_device(request, source) if on_device else type(source) is View
+            if batch and (place is not last or elements > _MOST_ELEMENTS_WAITING):
                 self._reduce(batch)
-                batch = []
-            if device:
+                batch, elements = [], 0
+            if place:
                 batch.append((request, source))
+                elements += 0 if on_device else source.numel
                 continue
             try:
                 recorder = self._scheduled(self.recorder) if on_device else self.recorder
@@ -133,11 +139,14 @@ class Sink:
         if batch:
             self._reduce(batch)
 
-    def _reduce(self, batch: list[tuple[Request, DeviceTensor]]) -> None:
-        requests, tensors = zip(*batch, strict=True)
+    def _reduce(self, batch: list[tuple[Request, Any]]) -> None:
+        requests, sources = zip(*batch, strict=True)
+        if self.recorder and type(sources[0]) is View:
+            self.recorder.record_each(requests, sources, self.skip)
+            return
         try:
             if self.recorder:
-                self._scheduled(self.recorder).reduce(requests, tensors)
+                self._scheduled(self.recorder).reduce(requests, sources)
         except Exception as error:
             for request in requests:
                 self.skip(request.name, error)

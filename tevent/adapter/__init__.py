@@ -5,6 +5,7 @@ a whole adapter.
 """
 
 from tevent._core.recorder import Request
+from tevent._core.view import Lender
 from tevent._extras import require
 from tevent._session.clock import Clock
 from tevent._session.listener import Listener
@@ -35,6 +36,7 @@ __all__ = [
     "Clock",
     "GradientChange",
     "Hook",
+    "Lender",
     "Listener",
     "ModelCalls",
     "NonfiniteCapture",

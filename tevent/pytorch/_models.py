@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -15,16 +16,14 @@ from tevent.adapter import Listener, Plan, Request, Session
 from tevent.pytorch._compiling import guard_module_hooks, stop_guarding_module_hooks
 from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
 from tevent.pytorch._taps import remove_strays
-from tevent.pytorch._tensors import is_plain
 from tevent.pytorch._threads import gomp_parallel
-
-_HAS_EXCHANGE_API = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 class DueParameters:
     """What one plan wants of the registered models' parameters."""
 
     def __init__(self, plan: Plan, roots: list[Root]) -> None:
+        self._plan = plan
         self.requests: list[Request] = []
         self.parameters: list[torch.Tensor] = []
         self.gradients: dict[int, list[Request]] = {}
@@ -32,7 +31,6 @@ class DueParameters:
         self.differentiated: list[torch.Tensor] = []
         self.names: dict[int, str] = {}
         """Of all parameters, by id."""
-        self._plain_at: tuple[list[int], list[int]] | None = None
         for root in roots:
             for name, parameter in root.parameters.items():
                 self.names.setdefault(id(parameter), name)
@@ -43,22 +41,13 @@ class DueParameters:
                     self.gradients.setdefault(id(parameter), []).append(request)
                     self.differentiated.append(parameter)
 
-    def can_be_read_directly(self) -> bool:
-        """Whether the core may take the parameters as they are. Checking each costs more than
-        reducing a small one, so that is repeated only when one of them has moved in memory,
-        or its storage has been resized."""
-        if self._plain_at is None or self._places() != self._plain_at:
-            plain = _HAS_EXCHANGE_API and all(map(is_plain, self.parameters))
-            self._plain_at = self._places() if plain else None
-        return self._plain_at is not None
-
-    def _places(self) -> tuple[list[int], list[int]] | None:
-        try:
-            storages = map(torch.Tensor.untyped_storage, self.parameters)
-            sizes = list(map(torch.UntypedStorage.nbytes, storages))
-            return list(map(torch.Tensor.data_ptr, self.parameters)), sizes
-        except RuntimeError:
-            return None
+    @functools.cached_property
+    def updates(self) -> dict[int, Request]:
+        """By the id of the parameter. Asking marks the collection as filled, so this waits."""
+        requests = {
+            key: self._plan.request(f"update/{n}", "update") for key, n in self.names.items()
+        }
+        return {key: request for key, request in requests.items() if request}
 
 
 class Models(Listener):

@@ -48,14 +48,7 @@ class Parameters(Listener):
         self._record(plan, DueParameters(plan, [root]), [root])
 
     def _record(self, plan: Plan, due: DueParameters, roots: list[Root]) -> None:
-        sink = self._sink
-        if sink.recorder and not sink.attempt.shards_only and due.can_be_read_directly():
-            sink.recorder.record_each(
-                due.requests,
-                due.parameters,
-                lambda index, error: sink.skip(due.requests[index].name, error),
-            )
-        else:
+        if not self._sink.record_directly(due.requests, due.parameters):
             self._record_unless_lazy(zip(due.requests, due.parameters, strict=True))
         if CollectionKeys.BUFFERS in self._session.planner.selection.opted_in:
             self._record_buffers(plan, roots)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from tevent.adapter.gpu import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._memory import require_memory
 from tevent.pytorch._shards import holders_of, is_distributed, local_part, place_of
-from tevent.pytorch._tensors import is_capturing, tensor_source
+from tevent.pytorch._tensors import is_capturing, lender, tensor_source
 
 Offer = tuple[Request, torch.Tensor]
 Compute = Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
 
 # The most memory that the hook's own results, such as unscaled gradients, take at a time.
 TEMPORARY_BYTES = 256 << 20
+_view = lender.view
 
 
 def size_in_bytes(tensor: torch.Tensor) -> int:
@@ -64,14 +66,38 @@ class TorchSink(Sink):
         return holders_of(value)
 
     def record(self, request: Request, value: Any) -> None:
-        if type(value) is torch.Tensor or not is_distributed(value):
+        if (view := _view(value)) and (recorder := self.recorder) and not self.attempt.shards_only:
+            try:
+                recorder.record(request, view)
+            except Exception as error:
+                self.skip(request.name, error)
+        elif type(value) is torch.Tensor or not is_distributed(value):
             super().record(request, value)
         else:
             self.record_all([(request, value)])
 
+    def record_directly(self, requests: Sequence[Request], tensors: Sequence[Any]) -> bool:
+        """Records all in one call of the core, or none and returns False."""
+        if (recorder := self.recorder) and not self.attempt.shards_only:
+            if views := lender.views(tensors):
+                recorder.record_each(requests, views, self.skip)
+                return True
+        return False
+
     def record_all(self, offers: Iterable[Offer]) -> None:
-        if local := self.localised(offers):
+        if (offers := list(offers)) and not self.record_directly(*zip(*offers, strict=True)):
+            local = self.localised(offers)
             self.record_many([request for request, _ in local], [tensor for _, tensor in local])
+
+    def record_differences(self, now: dict[Request, torch.Tensor], before: list[Offer]) -> None:
+        """For each earlier copy, records its request's tensor as it is now, less that copy."""
+        if (recorder := self.recorder) and not self.attempt.shards_only:
+            views = [(request, _view(now[request]), _view(copy)) for request, copy in before]
+            left_over = set(recorder.record_differences(views, self.skip))
+            before = [offer for offer in before if offer[0] in left_over] if left_over else []
+        for batch in in_batches(o for o in before if self.has_memory(o[0], now[o[0]])):
+            subtract = functools.partial(torch._foreach_sub, [now[r] for r, _ in batch])
+            self.record_all(self.computed(batch, subtract))
 
     def has_memory(self, request: Request, tensor: torch.Tensor) -> bool:
         try:
@@ -84,7 +110,9 @@ class TorchSink(Sink):
     def computed(self, offers: list[Offer], compute: Compute) -> list[Offer]:
         """Applies an operation of the hook's own. If that fails, as for want of memory, the tensors
         are skipped."""
-        if not (offers := [offer for offer in offers if self.has_memory(*offer)]):
+        if not lender.views(tensor for _, tensor in offers):
+            offers = [offer for offer in offers if self.has_memory(*offer)]
+        if not offers:
             return []
         try:
             if is_capturing():

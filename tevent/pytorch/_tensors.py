@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from tevent.adapter import Lender
 from tevent.adapter.gpu import GraphCapture
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch._device_portable import is_capturing
@@ -15,11 +16,12 @@ from tevent.pytorch._memory import has_own_memory, is_wrapper, require_memory
 from tevent.pytorch._shards import is_distributed
 from tevent.pytorch._sparse import LAYOUTS, check_indices, sparse_source
 
-__all__ = ["is_capturing", "is_plain", "on_host", "tensor_source"]
+__all__ = ["is_capturing", "is_plain", "lender", "on_host", "tensor_source"]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOST_MADE_DENSE = 1 << 16  # elements of a sparse tensor that is in a list
 _functorch: Any = torch._C._functorch
+lender = Lender(_PLAIN_TYPES, torch.Tensor.untyped_storage, torch.Tensor.is_neg)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -35,7 +37,9 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def tensor_source(tensor: torch.Tensor) -> object:
-    """A `Sparse`, a `DeviceTensor` or a capsule. A dense tensor is not copied."""
+    """A `Sparse`, a `DeviceTensor` or what the core reads. A dense tensor is not copied."""
+    if tensor.is_cpu and (view := lender.view(tensor)):
+        return view
     if is_plain(tensor):
         return to_dlpack(tensor)
     is_on_device = not (tensor.is_cpu or tensor.is_meta)

@@ -13,8 +13,8 @@ from tevent.config import CollectionKeys
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener, scale_of
 from tevent.pytorch._shards import local_part
-from tevent.pytorch._sink import Offer, TorchSink, copies, in_batches
-from tevent.pytorch._tensors import is_capturing
+from tevent.pytorch._sink import Offer, TorchSink, copies
+from tevent.pytorch._tensors import is_capturing, lender
 
 
 @functools.cache
@@ -30,10 +30,17 @@ class Updates(Listener, UpdateListener):
         self._models, self._optimizers = models, optimizers
         self._before: dict[OptimizerWatch, list[Offer]] = {}
         """Copies of each optimizer's parameters before its first update of the round."""
+        self._updated: dict[OptimizerWatch, dict[Request, torch.Tensor]] = {}
+        """Those parameters themselves."""
+        self._spare: dict[OptimizerWatch, tuple[object, list[torch.Tensor]]] = {}
         optimizers.listeners.append(self)
+        models.on_forget.append(self.detach)
 
     def round_began(self) -> None:
-        self._before.clear()
+        self._before, self._updated = {}, {}
+
+    def replanned(self) -> None:
+        self._spare = {}
 
     def step_began(self, plan: Plan) -> None:
         for watch in self._optimizers.watches:
@@ -41,7 +48,7 @@ class Updates(Listener, UpdateListener):
                 self._copy_parameters(watch)
 
     def detach(self) -> None:
-        self._before.clear()
+        self._before, self._updated, self._spare = {}, {}, {}
 
     def _wants(self, collection: str) -> bool:
         return collection in self._session.planner.selection.opted_in
@@ -59,24 +66,38 @@ class Updates(Listener, UpdateListener):
 
     def _copy_parameters(self, watch: OptimizerWatch) -> None:
         if (plan := self._optimizers.plan) and self._wants(CollectionKeys.UPDATES):
-            offers = self._sink.localised(
-                (request, parameter)
-                for name, parameter in self._named_parameters(plan, watch).items()
-                if (parameter.requires_grad or parameter.grad is not None)
-                and (request := plan.request(f"update/{name}", "update"))
-            )
-            self._before[watch] = self._sink.computed(offers, copies)
+            due = self._models.due(plan).updates
+            self._updated[watch] = parameters = {
+                due[id(parameter)]: parameter
+                for parameter in watch.parameters()
+                if id(parameter) in due
+                and (parameter.requires_grad or parameter.grad is not None)
+                and not is_lazy(parameter)
+            }
+            offers = self._sink.localised(parameters.items())
+            self._before[watch] = self._sink.computed(offers, functools.partial(self._copy, watch))
+
+    def _copy(self, watch: OptimizerWatch, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """On the host, fresh memory costs several times the copy, so the last copies are reused."""
+        layouts = (
+            [(t.shape, t.stride(), t.dtype) for t in tensors] if lender.views(tensors) else None
+        )
+        known, result = self._spare.pop(watch, (None, []))
+        if layouts and layouts == known:
+            torch._foreach_copy_(result, tensors)
+        else:
+            result = copies(tensors)
+        if layouts and self._session.next_step_is_due_too:
+            self._spare[watch] = layouts, result
+        return result
 
     def update_ended(self, watch: OptimizerWatch) -> None:
         if not (plan := self._optimizers.plan):
             return
         sink = self._sink
         if before := self._before.get(watch):
-            parameters = self._named_parameters(plan, watch)
-            after = {r: local_part(parameters[r.name.removeprefix("update/")]) for r, _ in before}
-            for batch in in_batches(o for o in before if sink.has_memory(o[0], after[o[0]])):
-                now = [after[request] for request, _ in batch]
-                sink.record_all(sink.computed(batch, functools.partial(torch._foreach_sub, now)))
+            parameters = {request.name: p for request, p in self._updated[watch].items()}
+            sink.record_differences({r: local_part(parameters[r.name]) for r, _ in before}, before)
         if self._wants(CollectionKeys.OPTIMIZER_STATE):
             state = getattr(watch.optimizer(), "state", {})
             sink.record_all(
