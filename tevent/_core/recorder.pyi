@@ -22,6 +22,7 @@ class Request:
     loss: bool
     due: bool
     needs_values: bool
+    needs_one_pass: bool
     dense_shape: tuple[int, ...] | None
     shard: tuple[tuple[int, ...], tuple[int, ...]] | None
     def __init__(
@@ -110,6 +111,9 @@ class Recorder:
         offers: Iterable[tuple[Request, View | None, View | None]],
         on_error: Callable[[str, Exception], object],
     ) -> list[Request]: ...
+    def record_scans(
+        self, requests: list[Request], scans: list[object], microseconds: int
+    ) -> None: ...
     def record_strings(
         self, request: Request, strings: list[str], shape: tuple[int, ...]
     ) -> None: ...

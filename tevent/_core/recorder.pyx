@@ -63,7 +63,7 @@ cdef class Request:
     cdef int64_t[::1] shard_numbers
     cdef readonly bint keep, digest, histogram, replaces, loss, due
     cdef readonly bint needs_values  # rather than the one-pass statistics alone
-    cdef bint needs_one_pass  # in any order, and no more
+    cdef readonly bint needs_one_pass  # in any order, and no more
     cdef list extras
     cdef te_row row
     cdef str joined_reductions
@@ -534,6 +534,16 @@ cdef class Recorder:
                 on_error(request.name, error)
         waiting.clear()
         return 0
+
+    def record_scans(self, list requests not None, list scans not None, int64_t microseconds):
+        """For passes that were made elsewhere. Their memory is gone, so `on_nonfinite` gets None."""
+        cdef te_row row
+        cdef Py_ssize_t index
+        for index in range(min(len(requests), len(scans))):
+            begin_row(&row, <Request?>requests[index], <Scan?>scans[index])
+            row.time = &microseconds
+            finish_row(&row, <Scan>scans[index])
+            self.deliver(<Request>requests[index], None, &row, None, None)
 
     def record_strings(self, Request request not None, list strings, tuple shape):
         """Strings have no statistics to stand in for them, so they are always kept."""

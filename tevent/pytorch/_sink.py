@@ -78,11 +78,11 @@ class TorchSink(Sink):
 
     def record_directly(self, requests: Sequence[Request], tensors: Sequence[Any]) -> bool:
         """Records all in one call of the core, or none and returns False."""
-        if (recorder := self.recorder) and not self.attempt.shards_only:
-            if views := lender.views(tensors):
-                recorder.record_each(requests, views, self.skip)
-                return True
-        return False
+        recorder = None if self.attempt.shards_only else self.recorder
+        if not (recorder and (views := lender.views(tensors))):
+            return False
+        recorder.record_each(requests, views, self.skip)
+        return True
 
     def record_all(self, offers: Iterable[Offer]) -> None:
         if (offers := list(offers)) and not self.record_directly(*zip(*offers, strict=True)):
