@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from benchmarks.harness import scratch, seconds
+from benchmarks.paired import Job
 
 
 def build_hook(
@@ -17,6 +22,33 @@ def build_hook(
         arguments["reduction_config"] = api.ReductionConfig(reductions, ["max", "mean"], ["l2"])
     arguments.setdefault("save_config", api.SaveConfig(save_interval=1))
     return api.Hook(out_dir, **arguments)
+
+
+@contextlib.contextmanager
+def hooked(
+    library: str, framework: str, step: Callable[[], object], out: str | None, **arguments: Any
+) -> Iterator[tuple[Any, Job]]:
+    """A hook in a scratch folder, and the job that charges the steps for its background work.
+
+    A timer would count the other sides' turns too. So tevent's hook flushes only when the job
+    finishes, and then merges that file as it closes. Only the fixed costs of the two, which a run
+    of one row shows, are brought to their rate in a long run.
+    """
+    with scratch(out) as folder:
+        if library == "smdebug":
+            hook = build_hook(library, framework, f"{folder}/run", **arguments)
+            yield hook, Job(step, hook.close)
+            return
+        fixed = []
+        for index in range(3):
+            tiny = importlib.import_module(library).Hook(f"{folder}/{index}")
+            tiny.begin_step()
+            tiny.save_scalar("one", 1.0)
+            fixed.append((seconds(tiny.flush), seconds(tiny.close)))
+        flushing, closing = map(min, zip(*fixed, strict=True))
+        arguments |= {"flush_seconds": 3600, "on_error": "raise"}
+        hook = build_hook(library, framework, f"{folder}/run", **arguments)
+        yield hook, Job(step, lambda: (hook.flush(), hook.close()), closing, flushing)
 
 
 def open_trial(library: str, out_dir: str) -> Any:
