@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from tevent._core.native cimport te_pool
 from tevent._core.scan cimport Scan
 
 
@@ -16,6 +17,16 @@ cdef class Blob:
     cdef int64_t digest
     cdef tuple signature
     cdef list parts
+    cdef int64_t holders
+
+
+cdef class Known:
+    cdef dict by_signature, latest
+    cdef list replaced
+    cdef int64_t step
+
+    cdef int hold(self, str name, Blob blob, int64_t step) except -1
+    cdef int release(self, Blob blob) except -1
 
 
 cdef class Staging:
@@ -25,11 +36,13 @@ cdef class Staging:
     cdef object file_name, sealed, vacancies, producer_lock, segment_lock
     cdef list free
     cdef bytearray slab
-    cdef dict latest, resident
+    cdef dict resident
+    cdef Known known
     cdef Segment open
     cdef bint stopped
 
     cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan)
+    cdef Blob keep(self, str name, str dtype, Scan scan, int64_t step, te_pool pool)
     cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1
     cdef int open_segment(self) except -1
     cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
 
-from tevent._core.native cimport te_cursor_is_dense, te_stream
+from tevent._core.native cimport te_cursor_is_dense, te_pool, te_stream
 from tevent._core.scan cimport Scan
 
 import mmap
@@ -24,6 +24,7 @@ cdef enum:
     SLAB_BYTES = 128 << 10
     PAGE_BYTES = 4096
     FEWEST_SEGMENTS = 4
+    MOST_REPLACED_BLOBS = 4096
 
 GROWTH_DELAY_SECONDS = 0.03
 
@@ -41,7 +42,44 @@ cdef class Segment:
 
 @cython.final
 cdef class Blob:
-    """`parts` holds [file, row group, first row, rows] lists."""
+    """`parts` holds [file, row group, first row, rows] lists. `signature` is the dtype, the number of
+    elements and a hash of the first few. The shape is left to the rows, so a reshaped view fits."""
+
+
+@cython.final
+cdef class Known:
+    """The blobs that a new row may point at: the latest of each name, and the others of this step.
+
+    `by_signature` maps a signature to its blobs by their digests, so that any number of tensors may
+    start alike.
+    """
+
+    def __init__(self):
+        self.by_signature, self.latest, self.replaced = {}, {}, []
+
+    cdef int hold(self, str name, Blob blob, int64_t step) except -1:
+        """Makes `blob` the latest of `name`."""
+        blob.holders += 1
+        self.by_signature.setdefault(blob.signature, {})[blob.digest] = blob
+        if step != self.step or len(self.replaced) >= MOST_REPLACED_BLOBS:
+            self.step = step
+            while self.replaced:
+                self.release(self.replaced.pop())
+        earlier = self.latest.get(name)
+        self.latest[name] = blob
+        if earlier is not None:
+            self.replaced.append(earlier)
+        return 0
+
+    cdef int release(self, Blob blob) except -1:
+        blob.holders -= 1
+        cdef dict alike = self.by_signature.get(blob.signature)
+        # Two threads may each have stored the same bytes, and then only one blob is listed.
+        if not blob.holders and alike is not None and alike.get(blob.digest) is blob:
+            del alike[blob.digest]
+            if not alike:
+                del self.by_signature[blob.signature]
+        return 0
 
 
 @cython.final
@@ -61,31 +99,40 @@ cdef class Staging:
         self.segment_bytes = max(<int64_t>PAGE_BYTES, min(share, <int64_t>SEGMENT_BYTES))
         self.unallocated = max(max_bytes // self.segment_bytes, <int64_t>FEWEST_SEGMENTS)
         self.key_prefix, self.file_name, self.sealed = key_prefix, file_name, sealed
-        self.free, self.latest, self.slab = [], {}, bytearray(SLAB_BYTES)
+        self.free, self.known, self.slab = [], Known(), bytearray(SLAB_BYTES)
         self.resident = {}  # the segment that each piece of memory was last used for
         self.vacancies = queue.SimpleQueue()
         self.producer_lock, self.segment_lock = threading.RLock(), threading.Lock()
 
     cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan):
-        """Reduces the tensor and returns its blob: the last one of this name, if nothing changed."""
-        signature = (dtype, shape, scan.hash_of_start())
-        cdef Blob blob = self.latest.get(name)
-        if blob is not None and blob.signature == signature:
-            if scan.reduce_and_hash() == blob.digest:
-                return blob
+        cdef te_pool no_threads
+        no_threads.run, no_threads.threads = NULL, 1
+        return self.keep(name, dtype, scan, 0, no_threads)
 
-        blob = Blob.__new__(Blob)
-        blob.signature, blob.parts = signature, []
-        blob.key = f"{self.key_prefix}-{self.blob_count}"
-        self.blob_count += 1
-        hasher = xxhash.xxh3_64()
-        latest = self.latest  # if it is replaced meanwhile, a part of this blob may be lost
-        scan.rewind(False)
-        with self.producer_lock:
-            while scan.more():
-                self.copy_chunk(blob, dtype, scan, hasher)
-        blob.digest = <int64_t><uint64_t>hasher.intdigest()
-        latest[name] = blob
+    cdef Blob keep(self, str name, str dtype, Scan scan, int64_t step, te_pool pool):
+        """Reduces the tensor and returns its blob, which is a known one if that has the same bytes.
+
+        A tensor that starts like a known one is hashed before it is copied. No tensor is read more
+        than twice.
+        """
+        cdef Known known = self.known  # if it is replaced meanwhile, a part of this blob may be lost
+        cdef Blob blob = None
+        signature = (dtype, scan.view.native.numel, scan.hash_of_start())
+        cdef dict alike = known.by_signature.get(signature)
+        if alike is not None:
+            blob = alike.get(scan.reduce_and_hash())
+        if blob is None:
+            blob = Blob.__new__(Blob)
+            blob.signature, blob.parts = signature, []
+            blob.key = f"{self.key_prefix}-{self.blob_count}"
+            self.blob_count += 1
+            hasher = xxhash.xxh3_64()
+            scan.rewind(False)
+            with self.producer_lock:
+                while scan.more():
+                    self.copy_chunk(blob, dtype, scan, hasher)
+            blob.digest = <int64_t><uint64_t>hasher.intdigest()
+        known.hold(name, blob, step)
         return blob
 
     cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1:
@@ -231,7 +278,7 @@ cdef class Staging:
 
     def forget_blobs(self):
         """After a loss: makes the next tensor of every name a new blob."""
-        self.latest = {}
+        self.known = Known()
 
     def stop(self):
         """Frees the pool, and makes whoever waits for room raise `DataLossError`."""
