@@ -4,12 +4,14 @@ import itertools
 import signal
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tests.core.reference import assert_within_bound, random_bits
 from tests.core.rows import KIB, MIB, Rig, digest_of, validated
+from tevent._core.recorder import Request
 from tevent.exceptions import DataLossError
 
 PATIENCE = 20  # seconds; only a hang ever waits this long
@@ -103,29 +105,69 @@ CHANGES = {
     "first_byte": flip(0),
     "middle_byte": flip(300_000),
     "last_byte": flip(-1),
-    "shape": lambda values: values.reshape(2, -1),
     "dtype": lambda values: values.view("i4"),
     "length": lambda values: values[:-1],
 }
 
 
+@pytest.mark.parametrize("names", ["aaa", "abc"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_changed_tensor_gets_a_new_blob(rng, change):
+def test_changed_tensor_gets_a_new_blob(rng, change, names):
     rig, values = Rig(), rng.standard_normal(150_000).astype("f4")
     versions = [values, CHANGES[change](values), values]
-    rows = [rig.row_of(version, keep=True) for version in versions]
-    assert len({row["blob"] for row in rows}) == 3
+    rows = [rig.row_of(*pair, keep=True) for pair in zip(versions, names, strict=True)]
+    assert rows[0]["blob"] == rows[2]["blob"] != rows[1]["blob"]
     for row, version in zip(rows, versions, strict=True):
         assert rig.bytes_of(row) == version.tobytes()
         assert_within_bound(row, version)
 
 
-def test_blobs_are_shared_neither_across_names_nor_across_a_loss():
+def test_equal_bytes_share_a_blob_whatever_their_name_shape_and_layout(rng):
+    rig, values = Rig(), rng.standard_normal((60, 50, 100)).astype("f4")
+    first = rig.row_of(values, "a", keep=True)
+    rig.row_of(values + 1, "a", keep=True)
+    sealed = rig.staging.seal()
+    for name, same in enumerate(
+        [values.reshape(60, -1), values.ravel(), np.asfortranarray(values)]
+    ):
+        row = rig.row_of(same, str(name), keep=True)
+        assert row["shape"] == list(same.shape)
+        assert all(row[key] == first[key] for key in ("blob", "blob_parts", "digest", "mean", "l2"))
+    assert rig.staging.seal() == sealed
+
+
+def test_one_address_with_other_bytes_is_stored_again(rng):
+    rig, values = Rig(), rng.standard_normal(5000)
+    before, first = values.tobytes(), rig.row_of(values, "a", keep=True)
+    values[-1] += 1
+    second = rig.row_of(values, "b", keep=True)
+    assert (rig.bytes_of(first), rig.bytes_of(second)) == (before, values.tobytes())
+
+
+def test_tensors_that_start_alike_are_told_apart_and_read_at_most_twice():
+    rig, reads = Rig(), []
+    contents = [bytes(8 * KIB) + bytes([number % 50]) for number in range(100)]
+
+    def read(content, index):
+        reads.append(index)
+        return content[index : index + 4 * KIB]
+
+    recorder = rig.recorder.diverted(rig.recorder.add)
+    for name, content in enumerate(contents):
+        request = Request(str(name), "custom", keep=True)
+        recorder.record_pieces(request, "uint8", (len(content),), partial(read, content), 0)
+    rows = rig.rows()
+    assert [rig.bytes_of(row) for row in rows] == contents
+    assert len({row["blob"] for row in rows}) == 50
+    assert reads.count(8 * KIB) <= 2 * 50 + 50
+
+
+def test_blobs_are_not_shared_across_a_loss():
     rig, values = Rig(), np.ones(2000)
     rows = [rig.row_of(values, name, keep=True) for name in "ab"]
     rig.staging.forget_blobs()
-    rows.append(rig.row_of(values, "a", keep=True))
-    assert len({row["blob"] for row in rows}) == 3
+    rows += [rig.row_of(values, name, keep=True) for name in "ca"]
+    assert [row["blob"] for row in rows] == ["w-0", "w-0", "w-1", "w-1"]
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ cdef class Known:
 
 cdef class Staging:
     cdef readonly int64_t segment_bytes, sealed_count
+    cdef readonly double waited_seconds  # in all, for the store to free a segment
     cdef int64_t allocated, unallocated, blob_count, shared_group_bytes
     cdef str key_prefix
     cdef object file_name, sealed, vacancies, producer_lock, segment_lock
@@ -47,5 +48,6 @@ cdef class Staging:
     cdef int open_segment(self) except -1
     cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1
     cdef object take_memory(self)
+    cdef int await_vacancy(self, seconds) except -1
     cdef int shrink(self) except -1
     cdef int seal_open(self) except -1

@@ -14,6 +14,7 @@ class Segment:
 class Staging:
     segment_bytes: int
     sealed_count: int
+    waited_seconds: float
     def __init__(
         self,
         max_bytes: int,

@@ -11,6 +11,7 @@ from tevent._core.scan cimport Scan
 import mmap
 import queue
 import threading
+from time import perf_counter
 
 import xxhash
 
@@ -211,10 +212,7 @@ cdef class Staging:
             if self.unallocated > 0 and self.allocated >= FEWEST_SEGMENTS and not waited:
                 # Fresh memory costs more to touch than a fast store takes to free a segment.
                 waited = True
-                try:
-                    self.vacancies.get(timeout=GROWTH_DELAY_SECONDS)
-                except queue.Empty:
-                    pass
+                self.await_vacancy(GROWTH_DELAY_SECONDS)
                 continue
             if self.unallocated > 0:
                 memory = mmap.mmap(-1, self.segment_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -226,8 +224,18 @@ cdef class Staging:
                     pass
                 return memory
             if not self.stopped:
-                self.vacancies.get()
+                self.await_vacancy(None)
         raise DataLossError("the writer has stopped")
+
+    cdef int await_vacancy(self, seconds) except -1:
+        cdef double began = perf_counter(), before = self.waited_seconds
+        try:
+            self.vacancies.get(timeout=seconds)
+        except queue.Empty:
+            pass
+        finally:  # a signal handler's wait within this one counts once
+            self.waited_seconds = before + perf_counter() - began
+        return 0
 
     cdef int seal_open(self) except -1:
         if self.open is not None and self.open.used:

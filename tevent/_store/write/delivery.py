@@ -74,6 +74,7 @@ class Delivery:
         self._rounds_wanted = self._rounds_failed = 0
         self._thread = threading.Thread(target=self._work, name="tevent-spool", daemon=True)
         self._thread.start()
+        self.threads = [self._thread]
 
     @property
     def backlog(self) -> str | None:

@@ -39,11 +39,11 @@ class Uploads:
         self._settled: set[str] = set()
         self._awaited = 0
         # All start now, because no thread can be started while the interpreter exits.
-        self._threads = [
+        self.threads = [
             threading.Thread(target=self._work, name="tevent-tensors", daemon=True)
             for _ in range(threads)
         ]
-        for thread in self._threads:
+        for thread in self.threads:
             thread.start()
 
     def _work(self) -> None:
@@ -73,5 +73,5 @@ class Uploads:
 
     def stop(self) -> None:
         self.staging.stop()
-        for _ in self._threads:
+        for _ in self.threads:
             self._sealed.put(None)
