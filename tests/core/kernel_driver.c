@@ -27,12 +27,16 @@ int main(void) {
         te_cursor cursor;
         te_summary summary;
         te_statistics result = {0};
+        int64_t histogram[TE_HISTOGRAM_BINS] = {0};
         te_set_float_mode(request.flush_subnormals ? mode | TE_FLUSH_BITS : mode);
         te_cursor_open(&cursor, &view, 1);
-        te_summary_open(&summary, kernels, NULL);
+        te_summary_open(&summary, kernels, histogram);
         te_summary_add_all(&summary, &view.dtype, &cursor, (te_pool){NULL, 1});
         te_summary_finish(&summary, &result);
         fwrite(&result, sizeof result, 1, stdout);
+        for (int bin = 0; bin < TE_HISTOGRAM_BINS; bin++)
+            if (histogram[bin]) printf("%d %lld ", bin - TE_HISTOGRAM_ZERO, (long long)histogram[bin]);
+        printf("\n");
         free(memory);
     }
     return 0;

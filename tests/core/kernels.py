@@ -52,7 +52,7 @@ def flushing_subnormals():
 
 def summarize_here(values, flush_subnormals=False):
     with flushing_subnormals() if flush_subnormals else contextlib.nullcontext():
-        return scan.summarize(values)
+        return scan.summarize(values, histogram=True)
 
 
 class Driver:
@@ -75,4 +75,6 @@ class Driver:
         reply = self.REPLY.unpack(self.process.stdout.read(self.REPLY.size))
         counts, statistics = reply[:4], reply[5:] if reply[4] else [None] * 8
         names = ("numel", *scan.COUNTS, *scan.STATISTICS)
-        return dict(zip(names, (values.size, *counts, *statistics), strict=True))
+        bins = [int(word) for word in self.process.stdout.readline().split()]
+        summary = dict(zip(names, (values.size, *counts, *statistics), strict=True))
+        return summary | {"histogram": dict(zip(bins[::2], bins[1::2], strict=True))}

@@ -58,6 +58,13 @@ def reference(values):
     return result | dict(zip(MOMENTS, np.ldexp(moments, exponent).tolist(), strict=True))
 
 
+def reference_histogram(values):
+    x = as_float64(values)
+    x = x[np.isfinite(x)]
+    bins = np.bincount(2098 + np.sign(x).astype(int) * (np.frexp(x)[1] + 1074))
+    return {int(index) - 2098: int(bins[index]) for index in np.flatnonzero(bins)}
+
+
 def relative_error(name, actual, expected):
     gap = abs(actual[name] - expected[name])
     # Neighbouring subnormals are as near as two float64 results can be.
@@ -76,6 +83,8 @@ def assert_within_bound(actual, values, label=""):
         actual,
         expected,
     )
+    if isinstance(actual.get("histogram"), dict):
+        assert actual["histogram"] == reference_histogram(values), where
     for name in set(MOMENTS).difference(exact):
         error = relative_error(name, actual, expected)
         assert error <= BOUND, f"{where}: {name} is {actual[name]}, not {expected[name]}"

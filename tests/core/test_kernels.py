@@ -2,6 +2,7 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -71,7 +72,10 @@ def test_widened_dtypes_keep_the_bound(summarize, rng, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*VECTOR_DTYPES, "int64"])
 def test_error_does_not_grow_with_the_size(summarize, rng, dtype):
-    check_distributions(summarize, rng, dtype, [rng.integers(500_000, 1_000_000)])
+    def without_histogram(values):  # its reference would double the time
+        return summarize(values) | {"histogram": None}
+
+    check_distributions(without_histogram, rng, dtype, [rng.integers(500_000, 1_000_000)])
 
 
 @pytest.mark.slow
@@ -83,7 +87,7 @@ def test_subnormals_count_in_a_thread_that_flushes_them(summarize, rng, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_empty_tensor_has_counts_and_no_statistics(summarize, dtype):
     expected = dict.fromkeys(EXACT, 0) | dict.fromkeys(EXTREMES + MOMENTS)
-    assert summarize(np.zeros(0, dtype_of(dtype))) == expected
+    assert summarize(np.zeros(0, dtype_of(dtype))) == expected | {"histogram": {}}
 
 
 @pytest.mark.slow
@@ -124,6 +128,22 @@ def test_each_half_pattern_is_decoded_exactly_by_the_vector_load(summarize, dtyp
         finite = x if np.isfinite(x) else None
         counts = [64 * (x != x), 64 * (x == np.inf), 64 * (x == -np.inf), 64 * (x == 0)]
         assert [result[name] for name in ("min", "max", *scan.COUNTS)] == [finite, finite, *counts]
+
+
+@pytest.mark.parametrize("dtype", VECTOR_DTYPES)
+def test_histogram_holds_each_binade_at_any_depth_below_the_largest(summarize, rng, dtype):
+    """The kernel counts a window of 32 binades. How it counts the rest depends on their number."""
+    limits = ml_dtypes.finfo(dtype_of(dtype))
+    lowest, highest = limits.minexp - limits.nmant, limits.maxexp - 1
+    for top in (highest, 0, limits.minexp + 31, limits.minexp + 32, limits.minexp):
+        for depth in (1, 31, 32, 33, 63, 64, 65, 130, 3000):
+            for share, signs in [(0.002, [1, -1]), (0.7, [1, -1, 0]), (0.5, [-1, -0.0])]:
+                exponents = top - np.where(
+                    rng.random(2077) < share, rng.integers(depth, depth + 2), 0
+                )
+                values = np.ldexp(rng.choice(signs, 2077), np.clip(exponents, lowest, highest))
+                values = values.astype(dtype_of(dtype))
+                assert_within_bound(summarize(values), values, f"{top=} {depth=} {share=}")
 
 
 @pytest.mark.parametrize("dtype", INTEGER_DTYPES)

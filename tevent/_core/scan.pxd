@@ -1,7 +1,14 @@
 from libc.stdint cimport int64_t
 
-from tevent._core.native cimport te_cursor, te_pool, te_statistics, te_summary
+from tevent._core.native cimport te_cursor, te_dtype, te_pool, te_statistics, te_summary
 from tevent._core.view cimport View
+
+cdef extern from "summary.h" nogil:
+    ctypedef struct te_keys:
+        int lowest, highest
+
+    te_keys te_keys_of(const te_dtype *)
+    void te_histogram_clear(int64_t *histogram, te_keys)
 
 cdef enum:
     MOST_SCANS = 64  # in one call of `reduce_together`
@@ -13,6 +20,7 @@ cdef class Scan:
     cdef te_summary summary
     cdef te_statistics statistics
     cdef int64_t *histogram
+    cdef te_keys keys
     cdef object read_piece
     cdef View piece
     cdef int64_t end

@@ -5,7 +5,6 @@ from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
 
 from tevent._core.native cimport *
 from tevent._core.view cimport View, view_of, view_without_memory
@@ -29,6 +28,10 @@ STATISTICS = ("min", "max", "mean", "std", "abs_min", "abs_max", "abs_mean", "l2
 
 cdef const te_kernels *kernels = te_supported_kernels(0)
 cdef object hash_at_once = xxhash.xxh3_64_intdigest
+
+# Zeroed, and kept for the next scans: a new one takes longer to clear than a small tensor to reduce.
+cdef int64_t *spare_histograms[MOST_SCANS]
+cdef int spare_count = 0
 
 
 def instruction_set():
@@ -74,10 +77,17 @@ cdef int64_t hash_of(const char *data, Py_ssize_t size) except? -1:
 @cython.freelist(64)
 cdef class Scan:
     """With `read_piece`, the view has no memory: `read_piece(index)` gives the bytes of some elements
-    from that one on. `end` is the index at which the cursor runs out."""
+    from that one on. `end` is the index at which the cursor runs out. `keys` are those that the
+    histogram may hold, all 0 until the first pass."""
 
     def __dealloc__(self):
-        free(self.histogram)
+        global spare_count
+        if self.histogram and spare_count < MOST_SCANS:
+            te_histogram_clear(self.histogram, self.keys)
+            spare_histograms[spare_count] = self.histogram
+            spare_count += 1
+        else:
+            free(self.histogram)
 
     cdef void rewind(self, bint any_order) noexcept:
         if self.read_piece is None:
@@ -87,7 +97,8 @@ cdef class Scan:
         self.end = self.cursor.remaining
         te_summary_open(&self.summary, kernels, self.histogram)
         if self.histogram:
-            memset(self.histogram, 0, TE_HISTOGRAM_BINS * sizeof(int64_t))
+            te_histogram_clear(self.histogram, self.keys)
+            self.keys = te_keys_of(&self.view.native.dtype)
 
     cdef bint more(self) except -1:
         """Whether elements are left. If so, the cursor has some of them."""
@@ -187,9 +198,13 @@ cdef class Scan:
 
 
 cdef Scan scan_of(View view, bint histogram):
+    global spare_count
     cdef Scan scan = Scan.__new__(Scan)
     scan.view = view
-    if histogram:
+    if histogram and spare_count:
+        spare_count -= 1
+        scan.histogram = spare_histograms[spare_count]
+    elif histogram:
         scan.histogram = <int64_t *>calloc(TE_HISTOGRAM_BINS, sizeof(int64_t))
         if not scan.histogram:
             raise MemoryError()
@@ -225,6 +240,8 @@ cdef int reduce_together(list scans, te_pool pool) except -1:
         if minus is not None:
             tasks[index].minus = minus.native.data
         size += scan.cursor.remaining * scan.view.native.dtype.size
+    if not count:
+        return 0
     if size <= <double>NOGIL_BYTES:
         te_run_tasks(tasks, count, pool)
     else:
@@ -238,9 +255,12 @@ def widen(source):
     return scan_of(view_of(source), False).widened()
 
 
-def summarize(source):
-    """The counts and statistics that a row of the events table would hold for `source`."""
-    cdef Scan scan = scan_of(view_of(source), False)
+def summarize(source, bint histogram=False):
+    """The counts and statistics that a row of the events table would hold for `source`.
+
+    With `histogram`, that too, as a dict from key to count.
+    """
+    cdef Scan scan = scan_of(view_of(source), histogram)
     cdef te_pool no_threads
     no_threads.run, no_threads.threads = NULL, 1
     scan.reduce(no_threads)
@@ -261,4 +281,11 @@ cdef dict summary_of(Scan scan):
         summary[name] = result.counts[i]
     for i, name in enumerate(STATISTICS):
         summary[name] = result.statistics[i] if result.has_finite else None
+    cdef int index
+    if scan.histogram:
+        summary["histogram"] = {
+            index - TE_HISTOGRAM_ZERO: scan.histogram[index]
+            for index in range(TE_HISTOGRAM_BINS)
+            if scan.histogram[index]
+        }
     return summary

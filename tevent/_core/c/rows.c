@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #define FIXED_ROW_BYTES 256
@@ -113,13 +114,24 @@ void te_rows_add_part(te_rows *rows, te_text file, int32_t row_group, int32_t fi
     rows->bytes += file.size + 16;
 }
 
-static void put_histogram(te_rows *rows, const int64_t *histogram) {
+static void put_histogram(te_rows *rows, const te_row *row) {
     te_column *c = rows->columns;
-    for (int bin = 0; bin < TE_HISTOGRAM_BINS; bin++) {
-        if (!histogram[bin]) continue;
+    const int64_t *zero_bin = row->histogram + TE_HISTOGRAM_ZERO;
+    int highest = TE_HISTOGRAM_ZERO, lowest = 1;
+    /* Few bins are in use: from the largest magnitude's down to where every element has been met. */
+    if (row->statistics && row->statistics->has_finite) {
+        const int64_t *counts = row->statistics->counts;
+        int64_t left = row->numel - counts[0] - counts[1] - counts[2] - *zero_bin;
+        uint64_t abs_max;
+        memcpy(&abs_max, row->statistics->statistics + (ABS_MAX - MIN), sizeof abs_max);
+        if (abs_max >> 52 < 0x7ff) highest = (int)(abs_max >> 52) + 52;
+        for (lowest = highest + 1; left > 0 && lowest > 1; left -= zero_bin[lowest] + zero_bin[-lowest]) lowest--;
+    }
+    for (int key = -highest; key <= highest; key = key == -lowest ? 0 : key ? key + 1 : lowest) {
+        if (!zero_bin[key]) continue;
         c[BIN].length++;
-        put_i32(c + BIN_KEY, bin - TE_HISTOGRAM_ZERO);
-        put_i64(c + BIN_COUNT, histogram[bin]);
+        put_i32(c + BIN_KEY, key);
+        put_i64(c + BIN_COUNT, zero_bin[key]);
         rows->bytes += 12;
     }
     te_put_end(reached(rows, HISTOGRAM), c[BIN].length);
@@ -174,7 +186,7 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     te_put_end(c + REDUCTIONS, c[REDUCTION].length);
 
     if (rows->has_extras) te_put_end(reached(rows, EXTRA), c[EXTRA_ENTRY].length);
-    if (row->histogram) put_histogram(rows, row->histogram);
+    if (row->histogram) put_histogram(rows, row);
     if (row->digest) put_i64(reached(rows, DIGEST), *row->digest);
     if (row->shard) put_shard(rows, row->shard, row->shard_ndim);
     if (row->data.data) te_put_text(reached(rows, DATA), row->data);

@@ -5,7 +5,8 @@
 
 #define WIDE_BLOCK 1024 /* elements widened at a time, to stay in the first-level cache */
 #define GATHER_BYTES 16384
-#define SHIFT_TRIES 3
+#define PROBE 128 /* elements */
+#define MOST_TRIES 6
 #define MOST_CANCELLATION 2 /* the factor by which it may magnify the rounding of a block's sums */
 
 static inline size_t at_most(size_t count, size_t limit) { return count < limit ? count : limit; }
@@ -50,111 +51,126 @@ static void merge_moments(te_moments *total, te_moments part) {
     total->sum_abs += part.sum_abs;
 }
 
-static inline int squares_fit_float64(double abs_max) {
-    return abs_max == 0 || (abs_max > 0x1p-400 && abs_max < 0x1p400);
+/* Whether the squares of elements up to `abs_max` are likely to need no scaling. In float64 it is certain. */
+static inline int squares_fit(te_encoding encoding, double abs_max) {
+    if (encoding == TE_F64) return abs_max == 0 || (abs_max > 0x1p-400 && abs_max < 0x1p400);
+    return abs_max == 0 || (abs_max > 0x1p-45 && abs_max < 0x1p55);
 }
 
-/* Adds a block of elements in units of 2^exponent, all but its extremes, which it leaves in `block`.
-   Returns 0, having added nothing, if the block needs the careful path.
+/* The unit that brings `abs_max` to about 2^40, as far as the kernel's own type can hold its inverse. */
+static int fitting_exponent(te_encoding encoding, double abs_max) {
+    int exponent, lowest = encoding == TE_F64 ? -1022 : -126;
+    frexp(abs_max, &exponent);
+    return exponent - 40 > lowest ? exponent - 40 : lowest;
+}
+
+/* The mean, or 0 where that is near enough to it, since the kernel is quicker without a shift. */
+static inline double shift_for(double count, double mean, double squared_deviations) {
+    return count * mean * mean > 0.7 * squared_deviations ? mean : 0;
+}
+
+/* With no earlier block to go by, the first few elements suggest a shift, and whether care is needed. */
+static double probe(te_summary *summary, te_encoding encoding, const char *data) {
+    te_block block;
+    summary->kernels->reduce[encoding](data, PROBE, 0, 0, &block);
+    if (isfinite(block.sum_squares))
+        return shift_for(PROBE, block.sum / PROBE, block.sum_squares - block.sum * block.sum / PROBE);
+    summary->careful = 1;
+    return 0;
+}
+
+/* Adds a block's moments, and leaves its extremes and counts in `block`. Returns 0, having added nothing,
+   if it takes float64 arithmetic to keep the bound.
 
    Deviations come from sums around a shift, and cancel unless the shift is near the mean. The
    running mean nearly always serves; where it does not, the block's own mean is tried. */
 static int add_moments(te_summary *summary, te_encoding encoding, const char *data, size_t count,
-                       int exponent, te_block *block) {
+                       te_block *block) {
     static const te_moments nothing;
+    const int is_single = encoding != TE_F64;
+    int exponent = summary->exponent;
     const te_moments *total = summary->moments.exponent == exponent ? &summary->moments : &nothing;
-    double n = (double)count, shift = total->origin + total->offset;
+    double shift = shift_for((double)total->count, total->origin + total->offset, total->squared_deviations);
+    double last_sum_abs = summary->last_sum_abs, abs_max;
     te_moments part;
-    /* A shift that dwarfs the elements, as after an outlier, would round them away in float32. */
-    if (encoding != TE_F64 && n * fabs(shift) > 2 * summary->last_sum_abs) shift = 0;
+    if (!total->count && !summary->careful && count >= 16 * PROBE) shift = probe(summary, encoding, data);
 
-    for (int tries = 1;; tries++) {
-        if (encoding != TE_F64) shift = (float)shift;
-        summary->kernels->reduce[encoding](data, count, shift, block);
-        if (!isfinite(block->sum_abs + block->sum_squares)) return 0;
-        if (encoding == TE_F64 && !squares_fit_float64(greater(-block->min, block->max))) return 0;
-        if (block->min == block->max) {
-            part = (te_moments){(int64_t)count, exponent, block->min, 0, 0, n * block->abs_min};
+    for (int tries = 1, careful = summary->careful;; tries++) {
+        if (tries > MOST_TRIES && is_single) return 0;
+        int is_last = tries > MOST_TRIES; /* float64 has 29 bits to spare */
+        if (is_single) shift = (float)shift;
+        double scale = scaled(1, -exponent);
+        summary->kernels->reduce[encoding](data, count, shift, careful ? scale : 0, block);
+        if (!block->finite) return 1;
+
+        double n = block->finite, offset = block->sum / n;
+        double deviations = greater(block->sum_squares - block->sum * offset, 0);
+        int is_finite = isfinite(block->sum_abs + block->sum_squares), is_constant = block->min == block->max;
+        abs_max = greater(-block->min, block->max);
+        part = (te_moments){block->finite, exponent, shift, offset, deviations, block->sum_abs};
+        if (is_last) break;
+
+        int fits = is_single ? is_constant || (is_finite && block->sum_squares >= n * 0x1p-100)
+                             : is_finite && (abs_max == 0 || (abs_max * scale != 0 && squares_fit(TE_F64, abs_max * scale)));
+        if (!is_finite && !careful) {
+            careful = 1;
+        } else if (!fits) {
+            careful = 1;
+            exponent = fitting_exponent(encoding, abs_max);
+            total = summary->moments.exponent == exponent ? &summary->moments : &nothing;
+            shift = last_sum_abs = 0;
+        } else if (is_constant) {
+            part = (te_moments){block->finite, exponent, block->min * scale, 0, 0, n * (abs_max * scale)};
+            break;
+        } else if (is_single && n * fabs(shift) > 2 * greater(last_sum_abs, block->sum_abs)) {
+            shift = 0; /* One that dwarfs the elements rounds them away. */
+        } else if (block->sum_squares > MOST_CANCELLATION * added_deviations(total, &part)) {
+            shift += offset;
+        } else {
             break;
         }
-        if (encoding != TE_F64 && block->sum_squares < n * 0x1p-100) return 0; /* underflow */
-
-        double offset = block->sum / n;
-        double deviations = greater(block->sum_squares - block->sum * offset, 0);
-        part = (te_moments){(int64_t)count, exponent, shift, offset, deviations, block->sum_abs};
-        if (block->sum_squares <= MOST_CANCELLATION * added_deviations(total, &part)) break;
-        if (tries == SHIFT_TRIES) {
-            if (encoding == TE_F64) break; /* with 29 bits to spare */
-            return 0;
-        }
-        shift += offset;
     }
     merge_moments(&summary->moments, part);
-    summary->last_sum_abs = part.sum_abs;
+    summary->exponent = squares_fit(encoding, abs_max) ? 0 : exponent;
+    summary->careful = summary->exponent || block->finite < (int)count;
+    summary->last_sum_abs = summary->exponent == exponent ? part.sum_abs : 0;
     return 1;
 }
 
-static inline void add_extremes(te_summary *summary, const te_block *block) {
-    summary->min = lesser(summary->min, block->min);
-    summary->max = greater(summary->max, block->max);
-    summary->abs_min = lesser(summary->abs_min, block->abs_min);
-    summary->zero_count += block->zeros;
+static inline void add_extremes(te_summary *summary, double min, double max, double abs_min) {
+    summary->min = lesser(summary->min, min);
+    summary->max = greater(summary->max, max);
+    summary->abs_min = lesser(summary->abs_min, abs_min);
 }
 
-static int add_directly(te_summary *summary, te_encoding encoding, const char *data, size_t count) {
+static int add_floats(te_summary *summary, te_encoding encoding, const char *data, size_t count) {
     te_block block;
-    if (!add_moments(summary, encoding, data, count, 0, &block)) return 0;
-    add_extremes(summary, &block);
+    if (!add_moments(summary, encoding, data, count, &block)) return 0;
+    add_extremes(summary, block.min, block.max, block.abs_min);
+    summary->zero_count += block.zeros;
+    summary->posinf_count += block.posinfs;
+    summary->neginf_count += block.neginfs;
+    summary->nan_count += (int)count - block.finite - block.posinfs - block.neginfs;
+    if (summary->histogram) summary->kernels->count[encoding](data, count, &block, summary->histogram);
     return 1;
-}
-
-/* Counts and removes what is not finite, then scales the rest if their squares would not fit. */
-static void add_carefully(te_summary *summary, double *values, size_t count) {
-    size_t finite = 0;
-    int64_t nans = 0, posinfs = 0;
-    for (size_t i = 0; i < count; i++) {
-        double x = values[i];
-        values[finite] = x;
-        finite += fabs(x) < INFINITY;
-        nans += x != x;
-        posinfs += x == INFINITY;
-    }
-    summary->nan_count += nans;
-    summary->posinf_count += posinfs;
-    summary->neginf_count += (int64_t)(count - finite) - nans - posinfs;
-    if (!finite || add_directly(summary, TE_F64, (const char *)values, finite)) return;
-
-    te_block block; /* its extremes hold even where its sums overflowed */
-    int exponent;
-    summary->kernels->reduce[TE_F64]((const char *)values, finite, 0, &block);
-    add_extremes(summary, &block);
-    frexp(greater(-block.min, block.max), &exponent);
-    for (size_t i = 0; i < finite; i++) values[i] = ldexp(values[i], -exponent);
-    add_moments(summary, TE_F64, (const char *)values, finite, exponent, &block);
-}
-
-static void count_exponents(int64_t *histogram, const double *values, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        uint64_t bits = te_u64_at((const char *)values, i), magnitude = bits & INT64_MAX;
-        int biased = (int)(magnitude >> 52);
-        if (biased == 0x7ff) continue;
-        int key = biased ? biased + 52 : magnitude ? 64 - __builtin_clzll(magnitude) : 0;
-        histogram[TE_HISTOGRAM_ZERO + (bits >> 63 ? -key : key)]++;
-    }
 }
 
 static void add_block(te_summary *summary, const te_dtype *dtype, const char *data, size_t count) {
-    int added = dtype->encoding <= TE_BF16 && add_directly(summary, dtype->encoding, data, count);
-    if (added && !summary->histogram) return;
+    if (dtype->encoding <= TE_BF16 && add_floats(summary, dtype->encoding, data, count)) return;
 
     double wide[WIDE_BLOCK];
     for (size_t done = 0; done < count; done += WIDE_BLOCK) {
         size_t part = at_most(count - done, WIDE_BLOCK);
         te_widen(dtype, data + done * (size_t)dtype->size, part, wide);
-        if (summary->histogram) count_exponents(summary->histogram, wide, part);
-        if (!added && !add_directly(summary, TE_F64, (const char *)wide, part))
-            add_carefully(summary, wide, part);
+        add_floats(summary, TE_F64, (const char *)wide, part);
     }
+}
+
+void te_histogram_clear(int64_t *histogram, te_keys keys) {
+    size_t size = (size_t)(keys.highest - keys.lowest + 1) * sizeof *histogram;
+    memset(histogram + TE_HISTOGRAM_ZERO - keys.highest, 0, size);
+    memset(histogram + TE_HISTOGRAM_ZERO + keys.lowest, 0, size);
+    histogram[TE_HISTOGRAM_ZERO] = 0;
 }
 
 void te_summary_open(te_summary *summary, const te_kernels *kernels, int64_t *histogram) {
@@ -182,10 +198,9 @@ void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *curso
 void te_summary_merge(te_summary *summary, const te_summary *parts, int count) {
     uint64_t mode = te_honour_subnormals();
     for (const te_summary *part = parts; part < parts + count; part++) {
-        te_block extremes = {.min = part->min, .max = part->max, .abs_min = part->abs_min,
-                             .zeros = part->zero_count};
-        add_extremes(summary, &extremes);
+        add_extremes(summary, part->min, part->max, part->abs_min);
         if (part->moments.count) merge_moments(&summary->moments, part->moments);
+        summary->zero_count += part->zero_count;
         summary->nan_count += part->nan_count;
         summary->posinf_count += part->posinf_count;
         summary->neginf_count += part->neginf_count;

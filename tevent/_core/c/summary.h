@@ -7,10 +7,6 @@
 
 #include "kernel.h"
 
-/* Bin TE_HISTOGRAM_ZERO + k counts the key k = sign * (floor(log2 |x|) + 1075). */
-#define TE_HISTOGRAM_ZERO 2098
-#define TE_HISTOGRAM_BINS (2 * TE_HISTOGRAM_ZERO + 1)
-
 /* In units of 2^exponent, so that the squares of any float64 fit. The mean is origin + offset,
    which keeps its low digits where it is far larger than the deviation. */
 typedef struct {
@@ -23,7 +19,8 @@ typedef struct {
     const te_kernels *kernels;
     int64_t *histogram; /* borrowed and zeroed by the caller, or NULL */
     te_moments moments;
-    double last_sum_abs; /* of the latest block */
+    int careful, exponent; /* how the next block is first tried, going by the latest */
+    double last_sum_abs;   /* of the latest block, in units of 2^exponent */
     int64_t nan_count, posinf_count, neginf_count, zero_count;
     double min, max, abs_min;
 } te_summary;
@@ -42,13 +39,26 @@ typedef struct {
     double count, exponent, origin, offset, squared_deviations, sum_abs;
 } te_part;
 
+/* The keys that a dtype's elements can have are 0, and these with either sign. */
+typedef struct {
+    int lowest, highest;
+} te_keys;
+
+static inline te_keys te_keys_of(const te_dtype *dtype) {
+    if (dtype->encoding == TE_F64 || dtype->encoding == TE_C128) return (te_keys){1, TE_HISTOGRAM_ZERO};
+    return (te_keys){1075 - 149, 1075 + 128};
+}
+
+/* Zeroes a histogram that has no other keys. */
+void te_histogram_clear(int64_t *histogram, te_keys keys);
+
 void te_summary_open(te_summary *summary, const te_kernels *kernels, int64_t *histogram);
 
 /* Adds the cursor's next `count` elements, and packs them into `copy` unless it is NULL. */
 void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *cursor, int64_t count,
                     char *copy);
 
-/* For parts without histograms. */
+/* Leaves the histograms alone. */
 void te_summary_merge(te_summary *summary, const te_summary *parts, int count);
 
 void te_summary_add_part(te_summary *summary, const te_part *part);

@@ -1,0 +1,120 @@
+/* The sums, extremes and counts of a block. kernel_body.h includes this once for each type that the
+   arithmetic is done in: `lane`, whose vectors are `reals` and whose comparisons give `integers`. */
+#define ROUND 4            /* vectors loaded together and summed as a tree */
+#define ROUNDS_PER_FLUSH 8 /* rounds summed in their own precision before moving to float64 */
+#define PREFETCH_BYTES 2048
+
+#define LANES (VECTOR_BYTES / sizeof(lane))
+#define TREE(op, v) op(op(v[0], v[1]), op(v[2], v[3]))
+#define ADD(a, b) ((a) + (b))
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+
+typedef struct {
+    reals sum, sum_squares, sum_abs; /* since the last flush */
+    reals min, max, abs_min;
+    integers zeros, finite, posinfs, neginfs;
+} OF_LANE(lanes);
+
+/* Until a zero has been seen there are none to count, and from then on abs_min is settled. */
+INLINE void OF_LANE(add_rounds)(OF_LANE(lanes) *all, te_encoding encoding, const char *data, size_t rounds,
+                                lane shift, lane scale, int careful, int has_zero) {
+    const int round_bytes = ROUND * LANES * SIZE_OF(encoding);
+    const reals zero = {0}, infinity = zero + (lane)INFINITY;
+    all->sum = all->sum_squares = all->sum_abs = zero;
+
+    for (; rounds; rounds--, data += round_bytes) {
+        reals low[ROUND], high[ROUND], abs_low[ROUND], a[ROUND], d[ROUND];
+        for (int line = 0; line < round_bytes; line += 64)
+            __builtin_prefetch((const void *)((uintptr_t)data + PREFETCH_BYTES + line));
+        UNROLLED for (int v = 0; v < ROUND; v++) {
+            reals x = low[v] = high[v] = OF_LANE(load)(encoding, data, v);
+            abs_low[v] = a[v] = OF_LANE(abs)(x);
+            d[v] = x - shift;
+            if (has_zero || careful) all->zeros -= (integers)(x == zero);
+            if (!careful) continue;
+
+            integers finite = (integers)(a[v] < infinity);
+            integers kept = (integers)x & finite, rest = (integers)infinity & ~finite;
+            all->finite -= finite;
+            all->posinfs -= (integers)(x == infinity);
+            all->neginfs -= (integers)(x == -infinity);
+            low[v] = (reals)(kept | rest);
+            high[v] = (reals)kept - (reals)rest;
+            abs_low[v] = OF_LANE(abs)(low[v]);
+            a[v] = OF_LANE(abs)((reals)kept * scale);
+            d[v] = (reals)((integers)((reals)kept * scale - shift) & finite);
+        }
+        all->min = OF_LANE(MIN)(all->min, TREE(OF_LANE(MIN), low));
+        all->max = OF_LANE(MAX)(all->max, TREE(OF_LANE(MAX), high));
+        if (!has_zero) all->abs_min = OF_LANE(MIN)(all->abs_min, TREE(OF_LANE(MIN), abs_low));
+        all->sum_abs += TREE(ADD, a);
+        all->sum += TREE(ADD, d);
+        reals squares = OF_LANE(FMA)(d[1], d[1], d[0] * d[0]);
+        all->sum_squares += OF_LANE(FMA)(d[3], d[3], OF_LANE(FMA)(d[2], d[2], squares));
+    }
+}
+
+/* A te_kernel, once `encoding` is given. A constant `careful`, or a constant `shift` of 0, saves its work. */
+INLINE void OF_LANE(reduce_in)(te_encoding encoding, const char *data, size_t count, double shift,
+                               double scale, int careful, te_block *out) {
+    const reals zero = {0}, infinity = zero + (lane)INFINITY;
+    OF_LANE(lanes) all = {.min = infinity, .max = -infinity, .abs_min = infinity};
+    f64s sum = {0}, sum_squares = {0}, sum_abs = {0};
+    size_t tail = count % (ROUND * LANES);
+    int has_zero = 0;
+
+    for (size_t rounds = count / (ROUND * LANES), batch; rounds; rounds -= batch) {
+        batch = LESSER(rounds, ROUNDS_PER_FLUSH);
+        if (!has_zero) {
+            OF_LANE(add_rounds)(&all, encoding, data, batch, (lane)shift, (lane)scale, careful, 0);
+            has_zero = !careful && any((i32s)(all.abs_min == zero));
+        }
+        if (has_zero) OF_LANE(add_rounds)(&all, encoding, data, batch, (lane)shift, 0, 0, 1);
+        sum += OF_LANE(flush)(all.sum);
+        sum_squares += OF_LANE(flush)(all.sum_squares);
+        sum_abs += OF_LANE(flush)(all.sum_abs);
+        data += batch * ROUND * LANES * SIZE_OF(encoding);
+    }
+
+    lane min = INFINITY, max = -INFINITY, abs_min = INFINITY;
+    int zeros = 0, finite = 0, posinfs = 0, neginfs = 0;
+    for (size_t i = 0; i < LANES; i++) {
+        min = LESSER(all.min[i], min);
+        max = GREATER(all.max[i], max);
+        abs_min = LESSER(all.abs_min[i], abs_min);
+        zeros += (int)all.zeros[i];
+        finite += (int)all.finite[i];
+        posinfs += (int)all.posinfs[i];
+        neginfs += (int)all.neginfs[i];
+    }
+    te_block block = {0, 0, 0, min, max, abs_min, zeros, careful ? finite : (int)(count - tail), posinfs, neginfs};
+    for (int i = 0; i < VECTOR_BYTES / 8; i++) {
+        block.sum += sum[i];
+        block.sum_squares += sum_squares[i];
+        block.sum_abs += sum_abs[i];
+    }
+    for (size_t i = 0; i < tail; i++) {
+        double x = element_at(encoding, data, i), scaled = careful ? x * scale : x;
+        if (!isfinite(x)) {
+            block.posinfs += x > 0;
+            block.neginfs += x < 0;
+            continue;
+        }
+        block.min = LESSER(x, block.min);
+        block.max = GREATER(x, block.max);
+        block.abs_min = LESSER(fabs(x), block.abs_min);
+        block.zeros += x == 0;
+        block.finite++;
+        block.sum += scaled - shift;
+        block.sum_squares += (scaled - shift) * (scaled - shift);
+        block.sum_abs += fabs(scaled);
+    }
+    *out = block;
+}
+
+#undef OF_LANE
+#undef lane
+#undef reals
+#undef integers
+#undef LANES
