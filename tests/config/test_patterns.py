@@ -1,8 +1,11 @@
+import contextlib
+import random
 import re
 
 import pytest
 
-from tevent.config._patterns import checked_patterns, split_patterns
+from tevent.config import Collection, _patterns
+from tevent.config._patterns import Patterns, checked_patterns, split_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 
@@ -53,3 +56,50 @@ def test_bad_regex_is_named_with_the_reason(pattern, reason):
 def test_patterns_are_strings(given):
     with pytest.raises(SMDebugTypeError, match="a regex must be a string"):
         checked_patterns(given)
+
+
+PIECES = [
+    *"ab1._/ #,]}-",
+    *(r"\.", r"\d", r"\\", r"\b", r"\x61", r"\141", r"\(", r"\|", r"\1", "[ab]", "[]|(]", "[^a]"),
+    *("*", "+", "?", "*?", "{2}", "{0,1}", "{,2}", "{", "{a|b}", "|", "^", "$", "ab", "ba1"),
+    *(
+        "(",
+        ")",
+        "(a)",
+        "(a|b)",
+        "(?:ab)",
+        "(?!a)",
+        "(?<=b)",
+        "(?i)",
+        "(?x)",
+        "(?i:A)",
+        "(?#()",
+        "A",
+    ),
+]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_an_index_of_patterns_finds_what_searching_for_each_does():
+    rng, valid = random.Random(0), {}
+    while len(valid) < 1500:
+        pattern = "".join(rng.choices(PIECES, k=rng.randint(1, 5)))
+        with contextlib.suppress(re.error):
+            valid[pattern] = re.compile(pattern)
+    patterns = Patterns(valid)
+    for _ in range(300):
+        name = "".join(rng.choices("aaabbb11._/ #,]{}-|(\\A", k=rng.randint(0, 8)))
+        assert set(patterns.matching(name)) == {p for p in valid if valid[p].search(name)}, name
+
+
+@pytest.mark.parametrize("form", [r"^blocks\.{}\.fc_output_\d+$", "blocks.{}.fc", r"s\.{}\.(fc|x)"])
+def test_a_name_meets_only_a_few_of_many_patterns(form, monkeypatch):
+    collection = Collection("many", [form.format(index) for index in range(600)])
+    assert not collection.matches("blocks.600.fc_output_0")
+    tried = []
+    monkeypatch.setattr(_patterns, "compiled", lambda p: tried.append(p) or re.compile(p))
+    assert collection.matches("blocks.599.fc_output_0") and len(tried) < 8
+    collection.include(form.format(600))
+    assert collection.matches("blocks.600.fc_output_0")
+    del collection.include_regex[-1]
+    assert not collection.matches("blocks.600.fc_output_0")

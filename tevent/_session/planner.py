@@ -17,7 +17,6 @@ from tevent.config._collection import (
     STOCK_PATTERNS,
     Collection,
     CollectionKeys,
-    CollectionManager,
     collection_names,
 )
 from tevent.config._selection import Selection, resolved
@@ -35,6 +34,10 @@ _NEEDS = {
 
 def _selects_nothing(collection: Collection) -> bool:
     return not (collection.include_regex or collection.tensor_names or collection.layers)
+
+
+def _listings(documents: list[dict[str, Any]]) -> dict[str, tuple[list[str], set[str]]]:
+    return {d["name"]: (d["tensor_names"], set(d["tensor_names"])) for d in documents}
 
 
 class Settings(Protocol):
@@ -72,11 +75,14 @@ class Planner:
         self._matched: set[str] = set()
         self._doubted: set[str] = set()
         self._unproven = 0
-        self._enrolled: set[tuple[str, tuple[str, ...]]] = set()
+        self._enrolled: dict[tuple[str, tuple[str, ...]], None] = {}
+        self._documents: list[dict[str, Any]] = []
+        self._listed: dict[str, tuple[list[str], set[str]]] | None = None
+        """Each document's `tensor_names`, also as a set. None if the documents are out of date."""
 
     def is_stale(self) -> bool:
         """Whether the script has edited the settings since the last `update`."""
-        return self._snapshot.has_changed()
+        return self._snapshot.was_edited
 
     def update(self) -> None:
         settings = self.settings
@@ -97,7 +103,7 @@ class Planner:
         self.selection = Selection(copies, {*included, *implied}, draws_histograms)
         self.gives_loss = functools.cache(self.selection.gives_loss)
         self._has_own_patterns = self._selects_single_tensors()
-        self._snapshot = snapshot
+        self._snapshot, self._listed = snapshot, None
         self.forget_plans()
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL, *OF_SCALARS}
@@ -107,9 +113,8 @@ class Planner:
 
     def _selects_single_tensors(self) -> bool:
         """The stock patterns treat all of a layer's inputs alike, and all of its outputs."""
-        stock = CollectionManager(loss_regex=self.settings.loss_regex).collections.values()
-        patterns = {pattern for collection in stock for pattern in collection.include_regex}
-        patterns.update(STOCK_PATTERNS.values())
+        stock = {**BUILT_IN_COLLECTIONS, CollectionKeys.LOSSES: [self.settings.loss_regex]}
+        patterns = set(STOCK_PATTERNS.values()).union(*stock.values())
         own = self.settings.collection_manager.collections
         return any(
             not patterns.issuperset(own[collection.name].include_regex)
@@ -125,24 +130,37 @@ class Planner:
     def enrol(self, tensor_name: str, collections: tuple[str, ...]) -> None:
         """Has the stored collections list a tensor that was saved into them by name."""
         if (tensor_name, collections) not in self._enrolled:
-            self._enrolled.add((tensor_name, collections))
+            self._enrolled[tensor_name, collections] = None
             self.has_new_names = True
             for name in collections:
                 self.settings.collection_manager.get(name)
+            self._list(tensor_name, collections)
+
+    def _list(self, tensor_name: str, collections: tuple[str, ...]) -> None:
+        for names, members in filter(None, map((self._listed or {}).get, collections)):
+            if tensor_name not in members:
+                members.add(tensor_name)
+                names.append(tensor_name)
 
     def documents(self) -> list[dict[str, Any]]:
-        """The collections as the run stores them."""
+        """The collections as the run stores them. It is the same list until the settings change,
+        and `enrol` appends to its `tensor_names`, so that a new name costs little."""
         self.has_new_names = False
-        documents = {name: c.to_json_dict() for name, c in self.selection.collections.items()}
-        listed = {name: set(document["tensor_names"]) for name, document in documents.items()}
-        for tensor_name, collections in list(self._enrolled):
-            for name in listed.keys() & collections:
-                listed[name].add(tensor_name)
-        active = {c.name for c in self.selection.named_by(self.selection.active)}
-        return [
-            {**document, "tensor_names": sorted(listed[name]), "active": name in active}
-            for name, document in documents.items()
-        ]
+        if self._listed is None:
+            selection = self.selection
+            active = {collection.name for collection in selection.named_by(selection.active)}
+            fresh = [
+                {**collection.to_json_dict(), "active": name in active}
+                for name, collection in selection.collections.items()
+            ]
+            self._listed = _listings(fresh)
+            for tensor_name, collections in list(self._enrolled):
+                self._list(tensor_name, collections)
+            if fresh == self._documents:
+                self._listed = _listings(self._documents)
+            else:
+                self._documents = fresh
+        return self._documents
 
     def _layer_patterns(self, collection: Collection) -> list[str]:
         return [
@@ -190,11 +208,10 @@ class Planner:
             bits &= ~self.selection.bits_of(self.selection.collections.keys() & _OF_TRAINING)
         if bits:
             self._unproven &= ~bits
+            scalars = set().union(*map(self.selection.membership.holders, list(self.scalar_names)))
             for collection in self.selection.named_by(bits):
                 name = collection.name
-                if name not in self._matched and not any(
-                    map(collection.matches, self.scalar_names)
-                ):
+                if name not in self._matched and name not in scalars:
                     self._doubt(name, f"collection {name!r} was due, but {self._lack(collection)}")
 
     def _lack(self, collection: Collection) -> str:
@@ -205,7 +222,8 @@ class Planner:
         if name in OPT_IN_PATTERNS and not hasattr(self.settings, "register_optimizer"):
             advice = "; only the PyTorch hook fills it by itself"
         selectors = [*collection.include_regex, *sorted(collection.tensor_names)]
-        return f"no tensor has matched {selectors} so far{advice}"
+        more = f" or {len(selectors) - 10:,} more" if len(selectors) > 10 else ""
+        return f"no tensor has matched {selectors[:10]}{more} so far{advice}"
 
     def _doubt(self, name: str, message: str) -> None:
         if name not in self._doubted:

@@ -79,6 +79,8 @@ class Head:
 @dataclass(frozen=True)
 class CollectionsRecord:
     collections: list[dict[str, Any]]
+    adds_to: int | None = None
+    """If set, `collections` holds only the `tensor_names` that are added to that revision."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tevent.config._collection import BUILT_IN_COLLECTIONS, Collection, CollectionKeys
+from tevent.config._membership import Membership
 
 _SCALAR_COLLECTIONS = {
     CollectionKeys.LOSSES,
@@ -33,11 +34,12 @@ def roles_in(documents: list[dict[str, Any]]) -> Callable[[str], Role]:
         Collection.from_dict(d if d.get("active", True) else {**d, "include_regex": None})
         for d in documents
     ]
-    return functools.cache(functools.partial(_role, collections))
+    draws = {collection.name: collection.save_histogram for collection in collections}
+    return functools.cache(functools.partial(_role, Membership(collections), draws))
 
 
-def _role(collections: list[Collection], name: str) -> Role:
-    wishes = {c.name: c.save_histogram for c in collections if c.matches(name)}
+def _role(membership: Membership, draws: dict[str, bool], name: str) -> Role:
+    wishes = {holder: draws[holder] for holder in membership.holders(name)}
     is_scalar = not _SCALAR_COLLECTIONS.isdisjoint(wishes)
     # The script's own collections name the tag first, and the catch-alls only what is left.
     holders = sorted(wishes.keys() - {*_CATCH_ALL}, key=lambda c: (c in BUILT_IN_COLLECTIONS, c))

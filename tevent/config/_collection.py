@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tevent.config._patterns import checked_patterns
+from tevent.config._patterns import Patterns, checked_patterns
 from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig, as_save_config
-from tevent.config._snapshot import Config, Setting, SettingList
+from tevent.config._snapshot import Config, Setting, SettingDict, SettingList, SettingSet
 from tevent.config._spelling import did_you_mean
 from tevent.config._validators import flag, flattened, listed, mapping, tensor_name
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
@@ -107,13 +107,40 @@ def collection_names(value: object, name: str = "") -> list[str]:
     return SettingList(dict.fromkeys(map(collection_name, flattened(value))))
 
 
-def _patterns(value: Any, name: str) -> list[str]:
-    return SettingList(() if value is None else checked_patterns(value))
+def selecting(patterns: Patterns, name: str) -> Iterator[str]:
+    """The patterns that select a tensor."""
+    prefix = name[: name.find("/") + 1]
+    required = prefix if prefix in OPT_IN_PREFIXES.values() else ""
+    return (pattern for pattern in patterns.matching(name) if required in pattern)
+
+
+class _PatternList(SettingList[str]):
+    """The list `include_regex`, which may be too long to go through for each name."""
+
+    @functools.cached_property
+    def patterns(self) -> Patterns:
+        return Patterns(checked_patterns(self))
+
+    def edited(self) -> None:
+        vars(self).pop("patterns", None)
+        vars(self).pop("members", None)
+        super().edited()
+
+    def append_if_new(self, pattern: str) -> None:
+        members = vars(self).get("members") or set(self)
+        if pattern not in members:
+            self.append(pattern)
+            members.add(pattern)
+        vars(self)["members"] = members
+
+
+def _patterns(value: Any, name: str) -> _PatternList:
+    return _PatternList(() if value is None else checked_patterns(value))
 
 
 def _tensor_names(value: object, name: str) -> set[str]:
     given = [value] if isinstance(value, str) else listed(value)
-    return {tensor_name(item, only_selects=True) for item in given}
+    return SettingSet(tensor_name(item, only_selects=True) for item in given)
 
 
 def checked_reduction_config(value: object, name: str) -> ReductionConfig | None:
@@ -126,14 +153,14 @@ def _save_config(value: object, name: str) -> SaveConfig | None:
     return None if value is None else as_save_config(value, name)
 
 
-class _Layers(tuple[tuple[Callable[[], Any], bool, bool], ...]):
+class _Layers(SettingList[tuple[Callable[[], Any], bool, bool]]):
     """Refers to layers of a live model, so a pickle leaves them out and a deep copy shares them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Layers, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Layers:
-        return self
+        return _Layers(self)
 
 
 def _weakly(layer: object) -> Callable[[], Any]:
@@ -211,11 +238,8 @@ class Collection(Config):
             >>> weights.matches("fc.weight"), weights.matches("update/fc.weight")
             (True, False)
         """
-        prefix = name[: name.find("/") + 1]
-        required = prefix if prefix in OPT_IN_PREFIXES.values() else ""
-        return name in self.tensor_names or any(
-            required in pattern and re.search(pattern, name) for pattern in self.include_regex
-        )
+        found = selecting(self.include_regex.patterns, name)
+        return name in self.tensor_names or next(found, None) is not None
 
     def include(self, t: str | Iterable[str]) -> None:
         """Adds patterns that the collection does not have yet.
@@ -230,8 +254,7 @@ class Collection(Config):
             ['relu', 'conv']
         """
         for pattern in checked_patterns(t):
-            if pattern not in self.include_regex:
-                self.include_regex.append(pattern)
+            self.include_regex.append_if_new(pattern)
 
     def add_tensor_name(self, tname: str) -> None:
         """Selects one tensor.
@@ -277,7 +300,7 @@ class Collection(Config):
             inputs: Select its inputs.
             outputs: Select its outputs.
         """
-        self._layers = (*self._layers, (_weakly(module), inputs, outputs))
+        self._layers.append((_weakly(module), inputs, outputs))
 
     def to_json_dict(self) -> dict[str, Any]:
         """Returns the form that a run stores, which `from_dict` reads back. It has no layers."""
@@ -316,7 +339,7 @@ class Collection(Config):
 
 
 def _collections_by_name(value: object, name: str) -> dict[str, Collection]:
-    collections = dict(mapping(value, name))
+    collections = SettingDict(mapping(value, name))
     for key, collection in collections.items():
         _collection_name(key)
         if not isinstance(collection, Collection):
@@ -383,10 +406,10 @@ class CollectionManager:
             arg: A `Collection`, which replaces any of its name; or a name, for which a collection
                 is made if there is none.
         """
-        if isinstance(arg, Collection):
-            self.collections[arg.name] = arg
-        else:
+        if not isinstance(arg, Collection):
             self.get(arg)
+        elif self.collections.get(arg.name) is not arg:
+            self.collections[arg.name] = arg
 
     def get_collections(self) -> dict[str, Collection]:
         """Returns the dict `collections` itself, so that edits to it count."""

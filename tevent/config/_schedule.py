@@ -9,7 +9,7 @@ from typing import Any
 
 from tevent.config import _validators
 from tevent.config._modes import ModeKeys, checked_mode
-from tevent.config._snapshot import Config, Setting, SettingList
+from tevent.config._snapshot import Config, Setting, SettingDict, SettingList
 from tevent.config._validators import Validator, count, listed, mapping, whole_number
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
@@ -140,13 +140,14 @@ def _mode_schedule(mode: object, schedule: object) -> SaveConfigMode:
 
 def _mode_schedules(value: object, name: str) -> dict[ModeKeys, SaveConfigMode]:
     if value is None:
-        return {mode: SaveConfigMode() for mode in ModeKeys}
+        return SettingDict({mode: SaveConfigMode() for mode in ModeKeys})
     if not isinstance(value, Mapping):
         raise SMDebugTypeError(
             f"{name} must be a dict from mode to SaveConfigMode, not {value!r}; "
             "give save_interval and the other fields by keyword"
         )
-    return {mode: _mode_schedule(mode, own) for mode, own in value.items() if own is not None}
+    given = {mode: _mode_schedule(mode, own) for mode, own in value.items() if own is not None}
+    return SettingDict(given)
 
 
 def _field_of_all_modes(name: str) -> Any:
@@ -323,6 +324,14 @@ class _OwnSchedule(SaveConfigMode):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+
+def schedule_key(schedule: SaveConfigMode) -> object:
+    """A hashable value that is equal only for schedules that select the same steps."""
+    if isinstance(schedule, _OwnSchedule):
+        return id(schedule)
+    steps = schedule.save_steps.members
+    return schedule.save_interval, schedule.start_step, schedule.end_step, steps
 
 
 def _is_replaced(config: SaveConfig | SaveConfigMode, kind: type[Any]) -> bool:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection as Names
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tevent.config._collection import OPT_IN_PREFIXES, Collection, CollectionKeys
+from tevent.config._membership import Membership
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
-from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
+from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from, schedule_key
 from tevent.exceptions import SMDebugValueError
 
 _MODES_WITHOUT_GRADIENTS = (ModeKeys.EVAL, ModeKeys.PREDICT)
@@ -20,6 +22,8 @@ _OF_TRAINING_ONLY = (
     CollectionKeys.OPTIMIZER_STATE,
     CollectionKeys.UPDATES,
 )
+# A number in a pattern cannot be a tensor's index if a letter must follow it.
+_INDEX = re.compile(r"\d+(?![^|()\[]*(?<!\\)[A-Za-z](?![*?{]))")
 
 
 @dataclass(frozen=True)
@@ -71,41 +75,44 @@ class Selection:
         self._bits = {name: 1 << index for index, name in enumerate(collections)}
         self.active = self.bits_of(active)
         self._members: dict[str, int] = {}
-        self.selectors = [
-            selector
-            for collection in self.named_by(self.active)
-            for selector in (*collection.include_regex, *collection.tensor_names)
-        ]
-        """The patterns and names of the active collections."""
+        self._listed = list(collections.values())
+        included = self.named_by(self.active)
+        self.membership = Membership(included)
+        patterns = [pattern for collection in included for pattern in collection.include_regex]
+        names = [name for collection in included for name in collection.tensor_names]
         # `holding_any` tries the index 0, and each index in a selector such as "fc_output_2".
-        endings = (text.partition("put")[2] for text in self.selectors)
-        self._indices = {0, *(int(n) for ending in endings for n in re.findall(r"\d+", ending))}
-        self.opted_in = {
-            name
-            for name, prefix in OPT_IN_PREFIXES.items()
-            if any(prefix in selector for selector in self.selectors)
-        }
+        endings = (pattern.partition("put")[2] for pattern in patterns)
+        self._indices = {"0", *(str(int(n)) for text in endings for n in _INDEX.findall(text))}
+        self._named_indices: dict[str, set[str]] = defaultdict(set)
+        for prefix, _, index in (name.rpartition("_") for name in names):
+            if prefix.endswith("put") and index.isdigit():
+                self._named_indices[prefix].add(index)
+        selectors = "\n".join([*patterns, *names])
+        self.opted_in = {name for name, prefix in OPT_IN_PREFIXES.items() if prefix in selectors}
         """The opt-in collections whose kind of tensor any active collection may select."""
         self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
 
     def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
         """Each schedule once, with the collections that have it, so that `due` tests it once."""
-        schedules: list[tuple[SaveConfigMode, int]] = []
+        schedules: dict[object, tuple[SaveConfigMode, int]] = {}
         for name, collection in self.collections.items():
             if name in _OF_TRAINING_ONLY and mode in _MODES_WITHOUT_GRADIENTS:
                 continue
             assert collection.save_config is not None
             schedule = collection.save_config.get_save_config(mode)
-            shared = sum(bits for other, bits in schedules if other == schedule)
-            schedules = [entry for entry in schedules if entry[0] != schedule]
-            schedules.append((schedule, shared | self._bits[name]))
-        return schedules
+            key = schedule_key(schedule)
+            schedules[key] = schedule, schedules.get(key, (None, 0))[1] | self._bits[name]
+        return list(schedules.values())
 
     def bits_of(self, names: Iterable[str]) -> int:
         return sum({self._bits[name] for name in names})
 
     def named_by(self, bits: int) -> list[Collection]:
-        return [self.collections[name] for name, bit in self._bits.items() if bit & bits]
+        named = []
+        while bits:
+            named.append(self._listed[(bits & -bits).bit_length() - 1])
+            bits &= bits - 1
+        return named
 
     def due(self, mode_name: str, mode_step: int) -> int:
         """The collections that are due. Inactive ones count, since `save_tensor` may name them."""
@@ -118,14 +125,13 @@ class Selection:
     def holding(self, tensor_name: str) -> int:
         """The active collections that the tensor belongs to."""
         if tensor_name not in self._members:
-            matching = (c.name for c in self.named_by(self.active) if c.matches(tensor_name))
-            self._members[tensor_name] = self.bits_of(matching)
+            self._members[tensor_name] = self.bits_of(self.membership.holders(tensor_name))
         return self._members[tensor_name]
 
     def holding_any(self, prefix: str) -> int:
         """The active collections that any of a layer's tensors, `<prefix>_<k>`, belongs to."""
         bits = 0
-        for index in self._indices:
+        for index in self._indices.union(self._named_indices.get(prefix, ())):
             bits |= self.holding(f"{prefix}_{index}")
         return bits
 

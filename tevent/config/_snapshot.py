@@ -56,34 +56,65 @@ class _Watchers(weakref.WeakSet["Snapshot"]):
         return _Watchers, ()
 
 
-class SettingList(list[_T]):
-    """A list that tells snapshots of its edits. `+=` and `extend` take a string as one item."""
+class _Reporting:
+    """A container that tells snapshots of its edits, and is printed and copied as a plain one."""
 
     def edited(self) -> None:
         mark_edited(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (list(self),)
+        return type(self), (cast(Any, self).copy(),)
+
+    def __repr__(self) -> str:
+        return repr(cast(Any, self).copy())
 
 
-def _reporting(name: str) -> Callable[..., Any]:
-    method, extends = getattr(list, name), name in ("extend", "__iadd__")
-
-    def edit(items: SettingList[Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = method(
-            items, *([a] if extends and isinstance(a, str) else a for a in args), **kwargs
-        )
-        items.edited()
-        return result
-
-    return edit
+class SettingList(_Reporting, list[_T]):
+    """`+=` and `extend` take a string as one item."""
 
 
-for _name in (
-    *("append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse"),
-    *("__setitem__", "__delitem__", "__iadd__", "__imul__"),
-):
-    setattr(SettingList, _name, _reporting(_name))
+class SettingSet(_Reporting, set[_T]):
+    pass
+
+
+class SettingDict(_Reporting, dict[_T, _Given]):
+    pass
+
+
+def _report(kind: type, always: str, if_resized: str) -> None:
+    """Has the methods of these names tell of an edit: always, or if they change the length."""
+
+    def reporting(name: str) -> Callable[..., Any]:
+        method, extends = getattr(kind, name), name in ("extend", "__iadd__")
+        is_always = name in always.split()
+
+        def edit(items: Any, /, *args: Any, **kwargs: Any) -> Any:
+            size = len(items)
+            try:
+                given = ([a] if extends and isinstance(a, str) else a for a in args)
+                return method(items, *given, **kwargs)
+            finally:
+                if is_always or len(items) != size:
+                    items.edited()
+
+        return edit
+
+    for name in f"{always} {if_resized}".split():
+        setattr(kind, name, reporting(name))
+
+
+_report(
+    SettingList,
+    "sort reverse __setitem__",
+    "append extend insert pop remove clear __delitem__ __iadd__ __imul__",
+)
+_report(
+    SettingSet,
+    "symmetric_difference_update __ixor__",
+    "add update pop remove discard clear difference_update intersection_update "
+    "__ior__ __iand__ __isub__",
+)
+_report(SettingDict, "__setitem__ update __ior__", "setdefault pop popitem clear __delitem__")
 
 
 def mark_edited(instance: object) -> None:
@@ -153,26 +184,25 @@ class Config:
 class Snapshot:
     """The state of the settings of `root`, and of all the configuration objects that they hold.
 
-    An assignment, or an edit of a `SettingList`, tells the snapshot. Sets and dicts are copied, so
-    that an edit in place shows in a comparison. Taking a snapshot validates all containers, since
-    such an edit is not checked when it is made. A snapshot without a root always reports a change.
+    An assignment, or an edit of a list, set or dict that a setting holds, tells the snapshot.
+    Taking a snapshot validates all containers, since such an edit is not checked when it is made. A
+    snapshot without a root always reports a change.
     """
 
     def __init__(self, root: object = None) -> None:
         self.was_edited = root is None
-        # Empty containers are kept apart, since testing them is faster than comparing them.
-        self._empty: list[Any] = []
-        self._live: list[Any] = []
-        self._copies: list[Any] = []
         if root is not None:
             self._add(root)
 
     def has_changed(self) -> bool:
-        """Whether anything was edited. A hook asks at each `save_tensor`, so only C code loops."""
-        return self.was_edited or any(self._empty) or self._live != self._copies
+        return self.was_edited
 
     def _add(self, instance: object) -> None:
-        vars(instance).setdefault(_WATCHERS, _Watchers()).add(self)
+        if _WATCHERS not in vars(instance):
+            vars(instance)[_WATCHERS] = _Watchers()
+        elif self in vars(instance)[_WATCHERS]:
+            return
+        vars(instance)[_WATCHERS].add(self)
         for name, setting in _settings(instance).items():
             value = getattr(instance, name)
             if isinstance(value, list | set | dict):
@@ -180,17 +210,7 @@ class Snapshot:
                 if valid != value:  # such as "MAX" for "max"; the script may still hold `value`
                     value.clear()
                     (value.extend if isinstance(value, list) else value.update)(valid)
-                if isinstance(value, SettingList):
-                    self._add(value)
-                else:
-                    self._add_container(value)
+                self._add(value)
             for item in list(value.values()) if isinstance(value, dict) else [value]:
                 if _settings(item):
                     self._add(item)
-
-    def _add_container(self, container: Any) -> None:
-        if copy := container.copy():
-            self._live.append(container)
-            self._copies.append(copy)
-        else:
-            self._empty.append(container)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from tevent._store.files.folder import RunFolder
 from tevent._store.read.inventory import Span, read_span
 from tevent._store.read.values import VALUE_COLUMNS, read_in_pieces, read_value
+from tevent.config._patterns import Patterns
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
 
 Batches = Iterable[pa.RecordBatch]
@@ -54,10 +54,10 @@ def read_spans(spans: Sequence[tuple[Address, Span]], batches: Batches) -> Batch
 
 def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
     """Keeps the rows whose name matches. Java would read some of Python's patterns differently."""
-    compiled = list(map(re.compile, patterns))
+    wanted = Patterns(patterns)
     for batch in batches:
         names = batch["name"].unique()
-        matches = [any(p.search(name) for p in compiled) for name in names.to_pylist()]
+        matches = list(map(wanted.match, names.to_pylist()))
         yield batch.filter(pc.is_in(batch["name"], names.filter(pa.array(matches, pa.bool_()))))
 
 

@@ -19,7 +19,7 @@ from tevent._core.extras import EXTRA_REDUCTIONS
 from tevent._store.format import CAPTURE
 from tevent._store.read.reader import RunReader
 from tevent._store.read.values import VALUE_COLUMNS, has_value
-from tevent.config._collection import Collection
+from tevent.config._membership import Membership, StoredMembership
 from tevent.config._modes import ModeKeys
 from tevent.config._naming import HAND_SAVED_KINDS, is_loss
 from tevent.trials import _imported, _reductions, _shards
@@ -49,15 +49,22 @@ class Labels:
 
     def __init__(self, *known: str) -> None:
         self.texts = list(known)
+        self._numbers = {text: number for number, text in enumerate(known)}
         self._array = pa.array(self.texts, pa.string())
+        """Some of the first texts. Arrow hashes all of it at each lookup, so it stays short."""
 
     def codes(self, column: pa.ChunkedArray) -> Column:
         codes = pc.index_in(column, self._array)
-        if codes.null_count:
-            self.texts += column.filter(codes.is_null()).unique().to_pylist()
+        if not codes.null_count:
+            return np.asarray(codes.to_numpy(), np.int64)
+        distinct = column.unique()
+        texts = distinct.to_pylist()
+        numbers = [self._numbers.setdefault(text, len(self._numbers)) for text in texts]
+        known = len(self.texts)
+        self.texts += [text for text, number in zip(texts, numbers, strict=True) if number >= known]
+        if len(self.texts) <= 4 * len(column) + 256:
             self._array = pa.array(self.texts, pa.string())
-            codes = pc.index_in(column, self._array)
-        return np.asarray(codes.to_numpy(), np.int64)
+        return np.array(numbers, np.int64).take(np.asarray(pc.index_in(column, distinct)))
 
 
 class Source:
@@ -72,6 +79,7 @@ class Source:
         self.names = self.labels["name"].texts
         self.kinds: list[str] = []
         """The kind of each name's first row. It is right only if `kind` is read with `name`."""
+        self._stored_membership = StoredMembership()
         self.tested: dict[object, Mask] = {}
         """For `Rows.where`: each test's answers, by the number of the name."""
 
@@ -119,8 +127,11 @@ class Source:
         own. One that was saved by hand shows that by its name or its collection."""
         if kind not in HAND_SAVED_KINDS or is_loss(name, kind):
             return kind in (*BATCH_KINDS, *HAND_SAVED_KINDS)
-        stored = (c for c in self.reader.collections() if c["name"] in _BATCH_COLLECTIONS)
-        return any(Collection.from_dict(collection).matches(name) for collection in stored)
+        return not self.membership().holders(name).isdisjoint(_BATCH_COLLECTIONS)
+
+    def membership(self) -> Membership:
+        """Which of the stored collections, of any writer, hold each name."""
+        return self._stored_membership.of(self.reader.collections())
 
     def value(self, stored: dict[str, Any]) -> Column | None:
         """The kept values of what `Rows.stored` gave, if there are any."""

@@ -7,7 +7,6 @@ itself, so its answers agree with one another until `refresh` is called.
 from __future__ import annotations
 
 import functools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.read.roster import Writer, status_of
 from tevent._store.read.values import has_value
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
+from tevent.config import _patterns
 from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
 from tevent.config._patterns import checked_patterns
@@ -343,13 +343,9 @@ class Run:
 
 def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:
     """A test of whether a name matches one of `regex`, if that is given, and none of `ignore`."""
-    wanted = list(map(re.compile, checked_patterns("" if regex is None else regex)))
-    unwanted = list(map(re.compile, checked_patterns([] if ignore is None else ignore)))
-
-    def is_chosen(name: str) -> bool:
-        return any(p.search(name) for p in wanted) and not any(p.search(name) for p in unwanted)
-
-    return functools.cache(is_chosen)
+    wanted = _patterns.Patterns(checked_patterns("" if regex is None else regex))
+    unwanted = _patterns.Patterns(checked_patterns([] if ignore is None else ignore))
+    return functools.cache(lambda name: wanted.match(name) and not unwanted.match(name))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.records import FAILED, FINISHED, RUNNING
 from tevent.config._collection import Collection
 from tevent.config._command_line import without_values
+from tevent.config._membership import Membership
 from tevent.config._modes import ModeKeys, checked_mode
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import (
@@ -375,8 +376,10 @@ class Trial(SmdebugMembers):
             True
         """
         collections = self._run.refresh().collections()
-        for collection in collections.values():
-            collection.tensor_names.update(self._matching(self._run.names(), None, collection))
+        membership = Membership(collections.values())
+        for name in self._run.names():
+            for holder in membership.holders(name):
+                collections[holder].tensor_names.add(name)
         return collections
 
     def collection(self, coll_name: str) -> Collection:

@@ -197,15 +197,21 @@ class _Verifier:
             head, who = writer.head, f"{writer.start.worker} (writer {id})"
             for first, last in gaps(catalog.files.get(id, []), head):
                 yield f"no file holds rows {first} to {last} of {who}"
-            if revision := head.collections_revision:
+            revision = head.collections_revision
+            while revision:
                 path = collections_path(id, revision)
                 where = f"{self._folder.url}/{path}"
                 try:
-                    records.decode(records.CollectionsRecord, self._folder.read(path), where)
+                    record = records.decode(
+                        records.CollectionsRecord, self._folder.read(path), where
+                    )
                 except FileNotFoundError:
                     yield f"{where} is missing"
+                    break
                 except DamagedRunError as error:
                     yield str(error)
+                    break
+                revision = min(record.adds_to or 0, revision - 1)
             if head.drop_cause:
                 yield f"{who} {head.describe_losses()}"
             if spooled := spooled_files(id):

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._store import records
+from tevent._store.collections import Documents, at_revision
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spool_folder, spooled_files
 from tevent._store.format import EVENTS_SCHEMA, HEADS, EventFile, collections_path
@@ -52,7 +53,8 @@ class RunReader:
         self._groups = self._catalog.groups
         self._listed_for: dict[str, tuple[int, str]] = {}
         self._hidden_from: dict[str, float] = {}
-        self._collections: dict[str, list[dict[str, Any]]] = {}
+        self._collections: dict[str, tuple[int, Documents, dict[int, CollectionsRecord]]] = {}
+        """Each writer's revision as last read, its collections, and the records behind them."""
         self._warned: set[object] = set()
         self._losses: dict[object, str] = {}
         self._gaps: list[str] = []
@@ -166,23 +168,30 @@ class RunReader:
 
     def collections(self) -> list[dict[str, Any]]:
         """The stored collections of every writer, oldest attempt first."""
-        documents = []
-        for id, writer in self.roster.writers.items():
-            if revision := writer.head.collections_revision:
-                path = collections_path(id, revision)
-                if path not in self._collections:
-                    self._collections[path] = self._read_collections(path, writer)
-                documents += self._collections[path]
-            else:
-                documents += writer.start.collections
-        return documents
+        writers = self.roster.writers.values()
+        return [document for writer in writers for document in self._collections_of(writer)]
 
-    def _read_collections(self, path: str, writer: Writer) -> list[dict[str, Any]]:
-        try:
-            return records.decode(CollectionsRecord, self.folder.read(path), path).collections
-        except (DamagedRunError, FileNotFoundError) as error:
-            self._warn_once(path, f"later edits to the collections are lost with {path}: {error}")
-            return writer.start.collections
+    def _collections_of(self, writer: Writer) -> Documents:
+        id, revision = writer.start.writer, writer.head.collections_revision
+        known_at, documents, known = self._collections.get(id, (0, writer.start.collections, {}))
+        needed: dict[int, CollectionsRecord] = {}
+
+        def read(number: int) -> CollectionsRecord:
+            path = collections_path(id, number)
+            try:
+                needed[number] = known.get(number) or records.decode(
+                    CollectionsRecord, self.folder.read(path), path
+                )
+            except (DamagedRunError, FileNotFoundError) as error:
+                self._warn_once(
+                    path, f"later edits to the collections are lost with {path}: {error}"
+                )
+            return needed.get(number) or CollectionsRecord([], adds_to=0)
+
+        if revision != known_at:
+            documents = at_revision(revision, writer.start.collections, read)
+            self._collections[id] = revision, documents, needed
+        return documents
 
     def scan(
         self,

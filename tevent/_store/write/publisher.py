@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow as pa
 from tevent._core.recorder import Recorder
 from tevent._environment import number_from_environment
 from tevent._store import records
+from tevent._store.collections import Revisions
 from tevent._store.files.folder import RunFolder
 from tevent._store.firings import Firing, firings_file, requested_stop, stop_file
 from tevent._store.format import (
@@ -90,7 +92,7 @@ class Publisher:
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
         self._merger = Merger(folder, writer, self.delivery, options)
         self._outbox = Outbox()
-        self._stored_collections: list[dict[str, Any]] | None = None
+        self._revisions = Revisions()
         self._stored_head = b"" if first_id else records.encode(self.head)
 
     def flush(self, hold_seconds: float = 0.0) -> None:
@@ -222,21 +224,30 @@ class Publisher:
 
     def _store_meta(self) -> Exception | None:
         """Stores the start record and changed collections. Returns the error, if any."""
-        head, start, collections = self.head, self.start, self.collections
-        if start and not head.started:
-            if error := self._try_to_send(start_path(head.writer), records.encode(start)):
-                return error
-            head.started, self._stored_collections = True, start.collections
-            # A reader must know the writer before it can meet the writer's rows.
-            self._try_to_send(head_path(head.writer), records.encode(head))
-            if start.attempt:
-                self._merger.settle_predecessors()
-        if head.started and collections and collections != self._stored_collections:
-            path = collections_path(head.writer, head.collections_revision + 1)
-            if error := self._try_to_send(path, records.encode(CollectionsRecord(collections))):
-                return error
-            head.collections_revision += 1
-            self._stored_collections = collections
+        head, start = self.head, self.start
+
+        def send(record: CollectionsRecord) -> None:
+            if head.started:
+                path = collections_path(head.writer, head.collections_revision + 1)
+                self.delivery.send(path, records.encode(record), fsync=True)
+            elif start:
+                content = records.encode(replace(start, collections=record.collections))
+                self.delivery.send(start_path(head.writer), content, fsync=True)
+
+        try:
+            if start and not head.started:
+                head.started = self._revisions.store(start.collections, 0, send)
+                # A reader must know the writer before it can meet the writer's rows.
+                self._try_to_send(head_path(head.writer), records.encode(head))
+                if start.attempt:
+                    self._merger.settle_predecessors()
+            if start and (collections := self.collections or start.collections):
+                revision = head.collections_revision + 1
+                head.collections_revision += self._revisions.store(collections, revision, send)
+        except RunDeleted:
+            raise
+        except Exception as error:
+            return error
         return None
 
     def _store_firings_and_stop(self) -> None:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tevent.analysis._names import STEP_SKIPPED
-from tevent.config._collection import Collection
+from tevent.config._membership import Membership
 from tevent.config._naming import HAND_SAVED_KINDS, is_loss
+from tevent.config._patterns import Patterns
 from tevent.config._spelling import did_you_mean
 from tevent.trials import Trial
 from tevent.trials._descriptions import some
@@ -114,6 +115,7 @@ class Selection:
         self._chosen = np.zeros(0, bool)
         self._revisions: object = None
         self._by_class = [pattern for pattern in self.patterns if isinstance(pattern, ByClass)]
+        self._by_name = Patterns(p for p in self.patterns if not isinstance(p, ByClass))
         self._first: str | None = None
         """The first name that was selected, even if its row could not be used."""
         self.matched = False
@@ -129,7 +131,7 @@ class Selection:
             if revisions != self._revisions:
                 self._chosen, self._revisions = self._chosen[:0], revisions
         if (known := len(self._chosen)) < len(source.names):
-            stored = run_of(self.trial).collections() if needs_collections else {}
+            stored = run_of(self.trial).source.membership() if needs_collections else Membership()
             new = zip(source.names[known:], source.kinds[known:], strict=True)
             self._chosen = np.append(self._chosen, [self._takes(*pair, stored) for pair in new])
         mask: Mask = self._chosen[codes]
@@ -152,19 +154,16 @@ class Selection:
     def __call__(self, rows: Rows) -> Rows:
         return rows.take(self.mask(rows))
 
-    def _takes(self, name: str, kind: str, stored: dict[str, Collection]) -> bool:
-        def is_in(group: str | None) -> bool:
-            return group in stored and (group == "all" or stored[group].matches(name))
-
+    def _takes(self, name: str, kind: str, stored: Membership) -> bool:
         role = self.role
         if kind == CAPTURE or (role and role.without and role.without in name):
             return False
         if role and (kind in role.kinds or role.also(name, kind)):
             return True
-        if role and kind in HAND_SAVED_KINDS and is_in(role.collection):
+        groups = {*self.collections, role and kind in HAND_SAVED_KINDS and role.collection}
+        if "all" in groups and "all" in stored.names:
             return True
-        patterns = (pattern for pattern in self.patterns if not isinstance(pattern, ByClass))
-        return any(map(is_in, self.collections)) or any(re.search(p, name) for p in patterns)
+        return not groups.isdisjoint(stored.holders(name)) or self._by_name.match(name)
 
     def advice(self) -> str:
         """What to save, if the selection has matched nothing."""
