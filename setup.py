@@ -25,6 +25,7 @@ SOURCES = {
     "_session/sigactions": [],
     "_session/stopwatch": [],
     "_store/files/pieces": [],
+    "_store/parquet/plain_parquet": [],
 }
 
 compile_flags = ["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]

@@ -593,10 +593,8 @@ cdef class Recorder:
         elif request.keep:
             if self.staging is None:
                 raise SMDebugValueError("this recorder has nowhere to keep large tensors")
-            if string_shape is None:
-                blob = self.staging.stage(request.name, scan.view.dtype.name, scan.view.shape(), scan)
-            else:
-                blob = self.staging.stage(request.name, "string", string_shape, scan)
+            dtype = scan.view.dtype.name if string_shape is None else "string"
+            blob = self.staging.keep(request.name, dtype, scan, self.position.step, self.pool)
             row.blob = text_of(blob.key)
             digest = blob.digest
         elif request.digest or scan.read_piece is not None:

@@ -66,6 +66,7 @@ class Models(Listener):
         self.before_forget: Callable[[Root], None] | None = None
         self._labels: set[str] = set()
         self._layer_names: set[str] = set()
+        self._names_by_id: tuple[object, dict[int, list[str]]] = None, {}
         self._finalizers: list[weakref.finalize[Any, Any]] = []
 
     def add(self, module: nn.Module) -> tuple[Root, nn.Module]:
@@ -144,9 +145,14 @@ class Models(Listener):
 
     def layer_names(self, layer: Any) -> list[str]:
         layer = unwrapped(checked_module(layer))
-        return [name for name, module in self.named_layers() if module is layer]
+        if self._names_by_id[0] is not self.version:  # one replan may ask about thousands of layers
+            self._names_by_id = self.version, {}
+            for name, module in self.named_layers():
+                self._names_by_id[1].setdefault(id(module), []).append(name)
+        return self._names_by_id[1].get(id(layer), [])
 
     def replanned(self) -> None:
+        self._names_by_id = None, {}
         if self.roots:
             guard_module_hooks(self)
 
