@@ -6,6 +6,7 @@ MXNET := .venvs/mxnet
 MINDSPORE := .venvs/mindspore
 DEMO := .venvs/demo
 SMDEBUG := .venvs/smdebug
+WANDB := .venvs/wandb
 # Without micromamba, the tests' S3 server is moto's.
 MINIO := $(if $(shell command -v micromamba),.venvs/minio/bin/minio)
 CORE_SOURCES := setup.py $(wildcard tevent/*/*.pyx tevent/*/*/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
@@ -41,7 +42,7 @@ quick: $(MAIN)/.ready build/.core
 	$(PYTEST) -x -m "not slow" $(addprefix --ignore ,$(NOT_QUICK))
 
 # make bench ARGS="saving --out s3://bucket/prefix"
-bench: $(MAIN)/.ready build/.core $(MINIO) $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)
+bench: $(MAIN)/.ready build/.core $(MINIO) $(WANDB)/.ready $(if $(HAS_MXNET),$(MXNET)/.ready $(SMDEBUG)/.ready)
 	$(MAIN)/bin/python -m benchmarks $(ARGS)
 
 lint: $(MAIN)/.ready
@@ -129,10 +130,11 @@ $(MXNET)/.ready $(MINDSPORE)/.ready: $(MAIN)/.ready
 	echo "$(CURDIR)" > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/tevent.pth"
 	touch $@
 
-$(SMDEBUG)/.ready: benchmarks/requirements-smdebug.txt
-	$(PYTHON) -m venv $(SMDEBUG)
-	$(SMDEBUG)/bin/pip install -q $(TORCH)
-	$(SMDEBUG)/bin/pip install -q -r $<
+# The benchmarks' peers.
+$(SMDEBUG)/.ready $(WANDB)/.ready: .venvs/%/.ready: benchmarks/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q -r $<
 	touch $@
 
 $(DEMO)/.ready: pyproject.toml $(CORE_SOURCES)

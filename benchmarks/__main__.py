@@ -1,9 +1,11 @@
-"""python -m benchmarks [WORKLOAD ...] [--out PATH_OR_URL]"""
+"""python -m benchmarks [WORKLOAD ...] [OPTION ...]"""
 
 from __future__ import annotations
 
 import argparse
 import importlib
+import math
+from dataclasses import fields
 from pathlib import Path
 
 from benchmarks import output
@@ -35,8 +37,27 @@ def main() -> None:
     parser.add_argument("--out", help="a folder or fsspec URL to write to, in a folder of its own")
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks"), help="a folder")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes that measure nothing")
+    paired = parser.add_argument_group("training and watching")
+    paired.add_argument("--models", nargs="+", help="such as mlp, cnn, transformer or llama-bf16")
+    paired.add_argument("--contenders", nargs="+", help="of training, such as statistics or wandb")
+    paired.add_argument("--seconds", type=float, help="the time to spend on each workload")
+    paired.add_argument(
+        "--margin", type=float, default=Settings.margin, help="stop at ± so many points"
+    )
     arguments = parser.parse_args()
-    settings = Settings(arguments.out, arguments.smoke)
+    settings = Settings(
+        **{field.name: getattr(arguments, field.name) for field in fields(Settings)}
+    )
+    if not (settings.margin >= 0 and (settings.seconds is None or 0 < settings.seconds < math.inf)):
+        parser.error("--seconds takes a number above 0, and --margin one that is not below 0")
+    if settings.models or settings.contenders:
+        from benchmarks.contenders import CONTENDERS
+        from benchmarks.models import BFLOAT16, MODELS
+
+        models = [model + precision for precision in ("", BFLOAT16) for model in MODELS]
+        for chosen, known in ((settings.models, models), (settings.contenders, CONTENDERS)):
+            if unknown := set(chosen or ()).difference(known):
+                parser.error(f"{min(unknown)!r} is none of {', '.join(known)}")
     remote = settings.out != settings.local_out
     for name in arguments.workloads:
         if name not in WORKLOADS:

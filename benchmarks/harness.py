@@ -18,6 +18,12 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
+_OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+}
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -73,6 +79,12 @@ class Settings:
     """Where runs are written; by default, the system's temporary folder."""
     smoke: bool = False
     """Tiny sizes and no other environments: proves that the workloads run, and measures nothing."""
+    models: list[str] | None = None
+    contenders: list[str] | None = None
+    """These two choose a part of `training`."""
+    seconds: float | None = None
+    margin: float = 0.5
+    """A paired workload ends at that time, or once each figure is known to so many points."""
 
     def size(self, full: int, smoke: int) -> int:
         return smoke if self.smoke else full
@@ -106,7 +118,7 @@ class Settings:
             finished = subprocess.run(
                 [python, "-m", __name__, *call],
                 cwd=ROOT,
-                env={**os.environ, "SMDEBUG_LOG_LEVEL": "off", "AWS_EC2_METADATA_DISABLED": "true"},
+                env={**os.environ, **_OFFLINE, "SMDEBUG_LOG_LEVEL": "off"},
                 capture_output=True,
                 text=True,
             )

@@ -3,8 +3,8 @@ random numbers would make any overhead look smaller."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+import functools
 
 import torch
 from torch import nn
@@ -60,29 +60,54 @@ def llama() -> nn.Module:
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes, **heads))
 
 
-@dataclass(frozen=True)
-class Task:
-    """A model, and the shape of its batch: of tokens, or else of numbers in ten classes."""
-
-    build: Callable[[], nn.Module]
-    shape: tuple[int, ...]
-    takes_tokens: bool = False
-
-    def batch(self, smoke: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Random inputs and labels."""
-        if self.takes_tokens:
-            inputs, labels = torch.randint(VOCABULARY, (2, *((1, 2) if smoke else self.shape)))
-            return inputs, labels.flatten()
-        inputs = torch.randn(2 if smoke else self.shape[0], *self.shape[1:])
-        return inputs, torch.randint(10, (len(inputs),))
-
-
-TASKS = {
-    "mlp": Task(mlp, (128, 784)),
-    "cnn": Task(cnn, (32, 3, 32, 32)),
-    "transformer": Task(transformer, (8, 128), takes_tokens=True),
-    "llama": Task(llama, (4, 128), takes_tokens=True),
+# Each model's batch has tokens, or else numbers in ten classes. The last shape is for a processor
+# that emulates bfloat16, on which a whole batch would take seconds.
+MODELS = {
+    "mlp": (mlp, (128, 784), (128, 784)),
+    "cnn": (cnn, (32, 3, 32, 32), (1, 3, 32, 32)),
+    "transformer": (transformer, (8, 128), (1, 8)),
+    "llama": (llama, (4, 128), (1, 8)),
+    "narrow": (functools.partial(transformer, 8), (8, 1), (8, 1)),
 }
+BFLOAT16 = "-bf16"
+"""After a model's name, it turns autocast on."""
+
+
+def emulates_bfloat16() -> bool:
+    return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def batch_shape(name: str, smoke: bool) -> tuple[int, ...]:
+    _, whole, cut = MODELS[name.removesuffix(BFLOAT16)]
+    return cut if smoke or (name.endswith(BFLOAT16) and emulates_bfloat16()) else whole
+
+
+class Training:
+    """A fresh model with AdamW and random batches, the same each time that it is built."""
+
+    def __init__(self, name: str, smoke: bool) -> None:
+        torch.manual_seed(0)
+        self.model = MODELS[name.removesuffix(BFLOAT16)][0]()
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.criterion = nn.CrossEntropyLoss()
+        self.autocast = name.endswith(BFLOAT16)
+        shape = 16, *batch_shape(name, smoke)
+        if any(isinstance(layer, nn.Embedding) for layer in self.model.modules()):
+            self.inputs, self.labels = torch.randint(VOCABULARY, (2, *shape))
+        else:
+            self.inputs, self.labels = torch.randn(shape), torch.randint(10, shape[:2])
+        self.steps = 0
+
+    def step(self) -> None:
+        batch = self.steps % len(self.inputs)
+        self.optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16) if self.autocast else contextlib.nullcontext():
+            output = self.model(self.inputs[batch])
+            logits = getattr(output, "logits", output)
+            self.loss = self.criterion(logits.flatten(0, -2), self.labels[batch].flatten())
+        self.loss.backward()
+        self.optimizer.step()
+        self.steps += 1
 
 
 class Weights(nn.Module):

@@ -31,6 +31,8 @@ FLUSH_SECONDS = 2.0
 WARM_UP_STEPS = 2
 
 _FORK = multiprocessing.get_context("fork")
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _PR_SET_PDEATHSIG = -1, -3, 1
 
 
 @dataclass
@@ -51,10 +53,9 @@ Side = Callable[[], contextlib.AbstractContextManager[Job]]
 
 def _fix_malloc() -> None:
     """glibc moves these thresholds as a program runs, and with them a step's page faults."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 32 << 20)  # the most that every glibc accepts
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that every glibc accepts
 
 
 def _clocks() -> tuple[float, float]:
@@ -63,7 +64,9 @@ def _clocks() -> tuple[float, float]:
 
 
 def _train(side: Side, is_over: ctypes.c_bool, results: Connection) -> None:
-    os.setpgid(0, 0)  # if the parent is killed, the kernel then ends this process, stopped or not
+    os.setpgid(0, 0)  # the processes that it starts are stopped with it
+    if prctl := getattr(_LIBC, "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or it would stay stopped if the parent is killed
     with side() as job:
         for _ in range(WARM_UP_STEPS):
             job.step()

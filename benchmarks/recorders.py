@@ -16,7 +16,7 @@ def build_hook(
 ) -> Any:
     """Saves at every step, unless `arguments` says otherwise."""
     api = importlib.import_module(f"{library}.{framework}")
-    if not keep_values:
+    if not keep_values and "reduction_config" not in arguments:
         # tevent computes every statistic whatever is listed. smdebug's std raises under MXNet.
         reductions = ["min", "max", "mean"] + ["std"] * (framework != "mxnet")
         arguments["reduction_config"] = api.ReductionConfig(reductions, ["max", "mean"], ["l2"])

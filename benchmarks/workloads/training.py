@@ -1,141 +1,176 @@
-"""A transformer's training step, with statistics of every parameter, gradient and module output."""
+"""What recording everything at every step adds to training.
+
+tevent stores all statistics of each parameter, gradient, layer input and layer output, and smdebug
+seven of them. The peers marked * take only the parameters and gradients: `_foreach_norm` one norm,
+which it stores nowhere, and TensorBoard and wandb (offline) a histogram."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-import statistics
-from collections.abc import Callable
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from benchmarks.harness import Settings, in_turn, scratch, seconds
-from benchmarks.models import VOCABULARY, transformer
-from benchmarks.recorders import build_hook, open_trial, seven_torch_ops
-from benchmarks.results import Report, verify
+from benchmarks import paired
+from benchmarks.contenders import CONTENDERS, bare
+from benchmarks.harness import Settings, scratch, seconds
+from benchmarks.models import BFLOAT16, Training, batch_shape, emulates_bfloat16
+from benchmarks.results import Report, estimate
+
+SECONDS = 500
+
+# The comparisons, and their shares of the time. Those with targets come last, and get what is left.
+PLAN = [
+    *((model, ["smdebug"], 9) for model in ("mlp", "cnn", "transformer")),
+    *((model, ["wandb"], 9) for model in ("mlp", "cnn", "transformer", "llama")),
+    *(
+        (m + BFLOAT16, ["statistics", "histograms"], 12)
+        for m in ("mlp", "cnn", "transformer", "llama")
+    ),
+    ("mlp", ["histograms", "not_due", "foreach_norm", "tensorboard"], 18),
+    ("cnn", ["histograms", "foreach_norm", "tensorboard"], 18),
+    ("transformer", ["histograms", "foreach_norm", "tensorboard"], 24),
+    ("llama", ["foreach_norm", "tensorboard"], 14),
+    ("llama", ["statistics", "updates", "histograms"], 32),
+    ("narrow", ["not_due"], 8),
+    ("mlp", ["control", "statistics", "updates"], 60),
+    ("cnn", ["control", "statistics", "updates"], 90),
+    ("transformer", ["control", "statistics", "updates"], 110),
+]
+TARGETS = {
+    "mlp": {"statistics": 8, "updates": 12},
+    "cnn": {"statistics": 3, "updates": 5},
+    "transformer": {"statistics": 2, "updates": 4},
+}
 
 
-class Training:
-    """Each contender trains one model for a stretch of steps, after one step that is not timed."""
+def side(record: Callable[..., Iterator[paired.Job]], model: str, out: str, smoke: bool) -> Any:
+    return lambda: contextlib.contextmanager(record)(Training(model, smoke), out)
 
-    def __init__(self, steps: int, length: int, out: str | None, width: int = 256) -> None:
-        torch.manual_seed(0)
-        self.steps, self.out = steps, out
-        self.model = transformer(width)
-        self.optimizer = torch.optim.AdamW(self.model.parameters())
-        self.shape = 8, length
 
-    def step(self) -> None:
-        tokens, targets = torch.randint(VOCABULARY, (2, *self.shape))
-        self.optimizer.zero_grad()
-        logits = self.model(tokens)
-        nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
-        self.optimizer.step()
+def preload(model: str, *modules: str) -> None:
+    """Imports what each fresh process would otherwise spend seconds on."""
+    llama = ["transformers.models.llama.modeling_llama"] * model.startswith("llama")
+    for module in ("torch._dynamo", *llama, *modules):
+        importlib.import_module(module)
 
-    def stretch(
-        self, each: Callable[[], object] = int, finish: Callable[[], object] = int
-    ) -> float:
-        def work() -> None:
-            for _ in range(self.steps):
-                self.step()
-                each()
-            finish()
 
-        self.step()
-        return seconds(work) / self.steps
+def read_once(model: str, smoke: bool) -> dict[str, list[float]]:
+    """The limit: the percent of a step that it takes to sum the bytes of each recorded tensor, on
+    PyTorch's threads, where the hook reads it. The cost of calling `sum` is taken off."""
+    training, nothing = Training(model, smoke), torch.zeros(1)
+    spent, size = defaultdict(float), defaultdict(int)
 
-    def by_hand(self) -> float:
-        def reduce_output(module: nn.Module, args: object, output: object) -> None:
-            seven_torch_ops(output[0] if isinstance(output, tuple) else output)
+    def read(tensors: object, contender: str = "statistics") -> None:
+        began = time.perf_counter()
+        for tensor in filter(torch.is_tensor, tree_leaves(tensors)):
+            start = tensor.storage_offset() * tensor.itemsize
+            memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            memory = memory[start // 4 * 4 :][: tensor.nbytes]
+            words = memory[: len(memory) // 4 * 4].view(torch.float32)
+            nothing.sum()
+            spent[contender] += seconds(words.sum) - seconds(nothing.sum)
+            size[contender] += words.nbytes
+        spent["in all"] += time.perf_counter() - began
 
-        def reduce_parameters() -> None:
-            for parameter in self.model.parameters():
-                seven_torch_ops(parameter)
-                seven_torch_ops(parameter.grad)
+    for module in (*training.model.modules(), training.criterion):
+        module.register_forward_pre_hook(lambda _, *inputs: read(inputs), with_kwargs=True)
+        module.register_forward_hook(lambda _, __, output: read(output))
+    parameters = list(training.model.parameters())
+    training.optimizer.register_step_pre_hook(lambda *_: read([p.grad for p in parameters]))
 
-        handles = [module.register_forward_hook(reduce_output) for module in self.model.modules()]
-        time = self.stretch(reduce_parameters)
-        for handle in handles:
-            handle.remove()
-        return time
+    def step() -> None:
+        read(parameters)
+        read(list(training.model.buffers()), "updates")
+        training.step()
+        read(parameters, "updates")
 
-    def recorded(self, library: str, due: bool = True, **arguments: object) -> float:
-        schedule = importlib.import_module(library).SaveConfig(save_interval=1 if due else 10**6)
-        with scratch(self.out) as folder:
-            hook = build_hook(
-                library,
-                "pytorch",
-                f"{folder}/run",
-                save_config=schedule,
-                include_collections=["weights", "biases", "gradients"],
-                include_regex=[r"_output_\d+$"],
-                **arguments,
-            )
-            hook.register_module(self.model)
-            time = self.stretch(finish=hook.close if due else int)
-            if not due:
-                hook.close()
-            self.check(open_trial(library, f"{folder}/run"), due)
-        return time
-
-    def check(self, trial: object, due: bool) -> None:
-        verify(len(trial.tensor_names()) == 141, "141 tensors were recorded")
-        verify(
-            trial.steps() == list(range(self.steps + 1 if due else 1)), "all due steps are there"
+    shares, began = defaultdict(list), time.monotonic()
+    while training.steps < (2 if smoke else 6) or (not smoke and time.monotonic() - began < 0.3):
+        spent.clear(), size.clear()
+        percent = 100 / (seconds(step) - spent["in all"])
+        first, more = size["statistics"] / 1e6, size["updates"] / 1e6
+        shares[f"one read of those {first:.3g} MB"].append(spent["statistics"] * percent)
+        shares[f"of {first + more:.3g} MB, with updates and buffers"].append(
+            (spent["statistics"] + spent["updates"]) * percent
         )
-        if due:
-            stored = trial.tensor("gradient/Sequential_5.weight").reduction_value(self.steps, "l2")
-            actual = self.model[5].weight.grad.double().norm().item()
-            verify(abs(stored / actual - 1) < 1e-4, "the last gradient's norm is right")
+    return {label: values[1:] for label, values in shares.items()}
 
 
-def with_smdebug(steps: int, length: int, out: str | None, rounds: int) -> dict[str, list[float]]:
-    """smdebug cannot be taken off a model, so each of its stretches gets a new one."""
-    contenders = {
-        "plain": lambda: Training(steps, length, out).stretch(),
-        "smdebug": lambda: Training(steps, length, out).recorded("smdebug"),
-    }
-    return in_turn(contenders, rounds)
+def measure(
+    plan: list[Any], deadline: float, limits: list[str], margin: float, out: str, smoke: bool
+) -> dict[str, Any]:
+    """Makes comparisons in one environment. Each has its share of the time that is left."""
+    for model, names, _ in plan:
+        preload(model, *(module for name in names for module in CONTENDERS[name].imports))
+    costs = defaultdict(dict)
+    for position, (model, names, share) in enumerate(plan):
+        left = deadline - time.monotonic() - len(limits)  # a limit takes about a second
+        allowed = max(left * share / sum(later for *_, later in plan[position:]), 1)
+        sides = {name: side(CONTENDERS[name].record, model, out, smoke) for name in names}
+        base = side(bare, model, out, smoke)
+        costs[model] |= paired.compare(base, sides, 0 if smoke else allowed, margin)
+    # These come last, since they start this process's threads.
+    return {"costs": costs, "limits": {model: read_once(model, smoke) for model in limits}}
 
 
-def added_percent(times: dict[str, list[float]], name: str) -> list[float]:
-    return [100 * (own / plain - 1) for own, plain in zip(times[name], times["plain"], strict=True)]
+def chosen(settings: Settings) -> list[Any]:
+    models = settings.models or list(TARGETS)
+    if settings.contenders:
+        groups = defaultdict(list)
+        for name in dict.fromkeys(settings.contenders):
+            groups[CONTENDERS[name].environment].append(name)
+        return [(model, names, len(names) + 1) for model in models for names in groups.values()]
+    if settings.smoke and not settings.models:
+        return [("mlp", [name for name, c in CONTENDERS.items() if not c.environment], 1)]
+    return [row for row in PLAN if not settings.models or row[0] in models]
 
 
 def run(settings: Settings) -> Report:
-    sizes = {
-        "steps": settings.size(6, 1),
-        "length": settings.size(128, 2),
-        "out": settings.local_out,
-    }
-    training = Training(**sizes)
-    times = in_turn(
-        {
-            "plain": training.stretch,
-            "tevent": lambda: training.recorded("tevent"),
-            "plain again (the noise)": training.stretch,
-            "torch ops by hand": training.by_hand,
-        },
-        settings.size(30, 1),
-    )
-    peer = settings.run_in("smdebug", with_smdebug, **sizes, rounds=3)
+    plan, deadline = chosen(settings), time.monotonic() + (settings.seconds or SECONDS)
+    costs, limits = defaultdict(dict), {}
+    with scratch(settings.local_out) as out:
+        for environment in ("smdebug", "wandb", None):
+            own = [row for row in plan if CONTENDERS[row[1][0]].environment == environment]
+            if not own:
+                continue
+            share = sum(row[2] for row in own) / sum(row[2] for row in plan)
+            plan, now = [row for row in plan if row not in own], time.monotonic()
+            found = settings.run_in(
+                environment,
+                measure,
+                plan=own,
+                deadline=now + share * (deadline - now),
+                limits=[model for model, names, _ in own if "statistics" in names],
+                margin=settings.margin,
+                out=out,
+                smoke=settings.smoke,
+            ) or {"costs": {}, "limits": {}}
+            limits |= found["limits"]
+            for model, measured in found["costs"].items():
+                costs[model] |= measured
 
     report = Report()
-    added = {name: added_percent(times, name) for name in times if name != "plain"}
-    step = 1000 * statistics.median(times["plain"])
-    figure = report.figure(
-        f"Time added to a step of {step:.0f} ms",
-        "%",
-        {**added, "smdebug": added_percent(peer, "smdebug") if peer else []},
-    )
-    report.target("% added at every step", figure["tevent"], at_most=5)
+    for model, measured in costs.items():
+        title = f"{model}, {'x'.join(map(str, batch_shape(model, settings.smoke)))}"
+        if model.endswith(BFLOAT16) and emulates_bfloat16():
+            title += ", emulated"
+        labelled = {c.label: measured[name] for name, c in CONTENDERS.items() if name in measured}
+        report.costs(title, labelled).samples |= limits.get(model, {})
+        for name, bound in TARGETS.get(model, {}).items():
+            if name in measured:
+                value, margin = estimate(measured[name]["wall"])
+                report.target(f"{model}: % added by {name}", value, at_most=bound, margin=margin)
 
-    # That noise is larger than the bound for steps that are not due. Their cost does not depend on
-    # the tensors' sizes, so it is measured on the same layers shrunk to almost nothing.
-    shrunk = Training(settings.size(20, 1), 1, settings.local_out, width=8)
-    contenders = {"plain": shrunk.stretch, "idle": lambda: shrunk.recorded("tevent", due=False)}
-    times = in_turn(contenders, settings.size(60, 1))
-    idle = [1000 * (own - plain) for own, plain in zip(times["idle"], times["plain"], strict=True)]
-    figure = report.figure("Time added to a step that is not due", "ms", {"tevent": idle})
-    report.target("% added to steps that are not due", 100 * figure["tevent"] / step, at_most=0.5)
+    # A step that is not due reads no tensor, so narrow layers show its cost with far less noise.
+    if "transformer" in costs and (narrow := costs.get("narrow", {}).get("not_due")):
+        step = estimate([t for cost in costs["transformer"].values() for t in cost["bare"]])[0]
+        pairs = zip(narrow["wall"], narrow["bare"], strict=True)
+        value, margin = estimate([percent * own_step / step for percent, own_step in pairs])
+        report.target("transformer: % added when not due", value, at_most=0.5, margin=margin)
     return report
