@@ -22,7 +22,9 @@ def test_it_states_the_facts_of_the_run(run):
     document = json_of("ls", run)
     size = sum(file.stat().st_size for file in run.rglob("*") if file.is_file())
     assert document["bytes"] == size
-    assert lines_of("ls", run)[:6] == [
+    lines = lines_of("ls", run)
+    assert lines.pop(5).startswith("cost ")
+    assert lines[:6] == [
         f"run      {run}",
         "status   finished",
         "workers  worker_0",

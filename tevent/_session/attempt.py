@@ -54,6 +54,8 @@ class Attempt:
     """The ranks that have shards, from when the script has any that may be wanted."""
     shards_only = False
     """Whether another rank records all that is no shard."""
+    seconds_in_hook: Callable[[], float] = float
+    """The time that the script has spent in the hook so far."""
     _stands_in = _goes_back = _has_given_up = False
 
     def __init__(
@@ -271,7 +273,7 @@ class Attempt:
             seam=first_step > 0 and not was_told,
             config=config,
         )
-        return self.writer.begin(start)
+        return self.writer.begin(start, self.seconds_in_hook)
 
     def _expected_workers(self) -> int:
         """How many ranks readers wait for. They also count any other from when it begins."""

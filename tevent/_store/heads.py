@@ -51,7 +51,9 @@ class HeadFiles:
             return
         # A head that only reports progress is not synced, since the event files show that too.
         head = records.decode(Head, content, self._writer)
-        facts = dataclasses.replace(head, heartbeat=0, last_seq=0, last_ended_step=0, mode_steps={})
+        facts = dataclasses.replace(
+            head, heartbeat=0, last_seq=0, last_ended_step=0, mode_steps={}, cost=None
+        )
         syncs = self._fsync or facts != self._synced_facts
         number = max(self._numbers, default=0) + 1
         self._numbers.add(number)  # before the write, which may fail and leave a part of the file

@@ -44,6 +44,18 @@ class StartRecord:
         return cls(writer, f"worker_{rank}", rank, 0, workers, workers, 0, {}, began, [], {})
 
 
+@dataclass(frozen=True)
+class Cost:
+    """What a writer has cost its job since it began, in seconds."""
+
+    elapsed: float
+    recording: float
+    """The script's time in the hook, without `waiting`."""
+    waiting: float
+    background: float | None
+    """The CPU time of the hook's own threads. None where the system does not tell it."""
+
+
 @dataclass
 class Head:
     """A writer's status and progress. It is stored anew after each flush, and as a heartbeat."""
@@ -66,6 +78,7 @@ class Head:
     drop_cause: str | None = None
     gaps: list[str] = field(default_factory=list)
     """What the hook was asked for and could not record, as it told the user."""
+    cost: Cost | None = None
 
     def describe_losses(self) -> str:
         if not (self.rows_dropped or self.values_dropped):
@@ -111,9 +124,15 @@ Record = TypeVar("Record")
 _CHECKSUM = re.compile(rb',"crc32":"([0-9a-f]{8})"}\n\Z')
 
 
+def _plain(value: object) -> object:
+    return vars(value) if isinstance(value, Cost) else json.JSONEncoder().default(value)
+
+
 def encode(record: Record) -> bytes:
     """The record as JSON, with the format's version and a checksum."""
-    body = json.dumps({"format_version": FORMAT_VERSION, **vars(record)}).encode()[:-1]
+    body = json.dumps({"format_version": FORMAT_VERSION, **vars(record)}, default=_plain).encode()[
+        :-1
+    ]
     return b'%b,"crc32":"%08x"}\n' % (body, zlib.crc32(body))
 
 

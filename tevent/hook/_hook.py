@@ -177,6 +177,7 @@ class Hook:
         # Nothing touches the store before this, so a wrong argument leaves no run behind.
         attempt = Attempt(folder, StoreOptions(**store_options), all_workers, options["resume"])
         session = self.session = Session(self, attempt, self.sink_class, strict)
+        _time_calls(session)
         self._stop = Stop(session, options["sync_stop"])
         if options["capture_on_nonfinite"]:  # before the rules, which judge its rows too
             session.listen(NonfiniteCapture(session))
@@ -501,6 +502,14 @@ _COPIED = {
     *("out_dir", "tensorboard_dir", "dry_run", "include_workers", "save_all", "config"),
     *("include_collections", "save_config", "reduction_config", "collection_manager"),
 }
+
+
+def _time_calls(session: Session) -> None:
+    """Counts the calls that a script makes itself into the run's cost, as callbacks are counted."""
+    stopwatch = session.stopwatch
+    session.attempt.seconds_in_hook = lambda: stopwatch.seconds
+    for name in ("begin_step", "save_tensor", "save_scalar", "record_result", "flush", "end"):
+        setattr(session, name, stopwatch.timed(getattr(session, name)))
 
 
 def _inert_copy(

@@ -135,6 +135,27 @@ def setup_lines(facts: Row) -> dict[str, str]:
     return lines
 
 
+def cost_lines(costs: Mapping[str, Row]) -> dict[str, str]:
+    """The line on `Trial.costs`. It is about the worker that lost most, for which others wait."""
+    shares = {w: (c["recording"] + c["waiting"]) / (c["elapsed"] or 1) for w, c in costs.items()}
+    if not shares:
+        return {}
+    worker = max(shares, key=shares.__getitem__)
+    seconds = {
+        name: f"{value:,.{2 if value < 10 else 0}f} s"
+        for name, value in costs[worker].items()
+        if value is not None
+    }
+    line = (
+        f"{shares[worker]:.1%} of {seconds['elapsed']}"
+        + (f" on {worker}, the most of any" if len(costs) > 1 else "")
+        + f": {seconds['recording']} recording, {seconds['waiting']} waiting for the store"
+    )
+    if "background" in seconds:
+        line += f"; also {seconds['background']} of CPU in the background"
+    return {"cost": line}
+
+
 def run_lines(facts: Row) -> dict[str, str]:
     """The lines that head `tevent ls`, by their labels, from what `run_facts` gave."""
     status = facts["status"] + (f" ({facts['error']})" if facts["error"] else "")
@@ -155,6 +176,7 @@ def run_lines(facts: Row) -> dict[str, str]:
         "workers": some(facts["workers"]) or "none yet",
         "steps": steps,
         "size": size(facts["bytes"]),
+        **cost_lines(facts.get("costs", {})),
         **setup_lines(facts),
     }
     if facts["seams"]:

@@ -21,7 +21,7 @@ from tevent._store.format import CAPTURE, EVENTS_SCHEMA, HEADS
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.read.roster import Writer, status_of
 from tevent._store.read.values import has_value
-from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
+from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED, Cost
 from tevent.config import _patterns
 from tevent.config._collection import Collection
 from tevent.config._modes import ModeKeys
@@ -156,6 +156,17 @@ class Run:
     def gaps(self) -> list[str]:
         """What any hook said that it could not record, each sentence once."""
         return list(dict.fromkeys(gap for w in self.writers.values() for gap in w.head.gaps))
+
+    def costs(self) -> dict[str, dict[str, float | None]]:
+        """Each worker's `Cost`, added up over those of its attempts that have one."""
+        measured: dict[str, list[Cost]] = {}
+        for writer in sorted(self.writers.values(), key=lambda writer: writer.start.rank):
+            if writer.head.cost:
+                measured.setdefault(writer.start.worker, []).append(writer.head.cost)
+        return {
+            worker: {name: _total([vars(cost)[name] for cost in own]) for name in vars(own[0])}
+            for worker, own in measured.items()
+        }
 
     def may_be_sharded(self) -> bool:
         """A run of one worker has no shards, so its `shard` column need not be read."""
@@ -339,6 +350,10 @@ class Run:
         if not self.reader.folder.list(HEADS):
             raise RunNotFound(f"the run at {self.url} has been deleted")
         self.reader.folder.add(path, content)
+
+
+def _total(seconds: list[Any]) -> float | None:
+    return None if None in seconds else round(sum(seconds), 6)
 
 
 def chooser(regex: Patterns = None, ignore: Patterns = None) -> Callable[[str], bool]:

@@ -232,6 +232,21 @@ class Trial(SmdebugMembers):
         """A sentence for each thing that a hook was asked for and could not record."""
         return self._run.refresh().gaps()
 
+    @property
+    def costs(self) -> dict[str, dict[str, float | None]]:
+        """What recording has cost each worker, in seconds, over all its attempts.
+
+        `elapsed` runs from the first step to the last flush. Of that, the script spent `recording`
+        in the hook, and `waiting` for the store. `background` is the CPU time of the hook's own
+        threads, or None if it was not run on Linux. An older or imported run has no costs.
+
+        Example:
+            >>> cost = trial.costs["worker_0"]
+            >>> 0 < (cost["recording"] + cost["waiting"]) / cost["elapsed"] <= 1
+            True
+        """
+        return self._run.refresh().costs()
+
     def seams(self) -> list[int]:
         """The global steps at which a restart began without being told its step.
 

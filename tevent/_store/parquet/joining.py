@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tevent._store.files.seals import ENDING, MAGIC
-from tevent._store.parquet.plain_parquet import _varint
 
 _I16, _I64, _BINARY, _LIST, _STRUCT = 4, 6, 8, 9, 12
 _FIXED_BYTES = {1: 0, 2: 0, 3: 1, 7: 8}  # true, false, a byte and a double
@@ -21,6 +20,12 @@ _ROWS, _GROUPS, _POSITION, _ORDINAL = "rows", "groups", "position", "ordinal"
 _COLUMN = {2: _POSITION, 3: {9: _POSITION, 10: _POSITION, 11: _POSITION}}
 _GROUP = {1: _COLUMN, 5: _POSITION, 7: _ORDINAL}
 _Found = list[tuple[str, int, int]]
+
+
+def _varint(number: int) -> bytes:
+    return (
+        bytes([number & 0x7F | 0x80]) + _varint(number >> 7) if number > 0x7F else bytes([number])
+    )
 
 
 def _number(data: bytes, at: int) -> tuple[int, int]:

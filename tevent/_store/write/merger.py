@@ -91,8 +91,8 @@ class Merger:
         out of sight looks settled."""
         self.error: BaseException | None = None
         """Why the last merge failed, if it did."""
-        self._thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
+        self.thread.start()
 
     def add(self, file: EventFile, content: bytearray, rows: pa.Table, record: FileRecord) -> None:
         """Takes note of a file that was stored."""
@@ -129,7 +129,7 @@ class Merger:
         """
         self._closing = True  # training is waiting, so its cores are free
         self.stop()
-        self._thread.join()
+        self.thread.join()
         self._merge_unmerged()
         group = self._open or _Group(record)
         files, unstored = ([*group.files, last[0]], last[1]) if last else (group.files, None)

@@ -32,6 +32,7 @@ from tevent._store.parquet.event_files import events_content, live_content
 from tevent._store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
 from tevent._store.write.delivery import Delivery, RunDeleted
 from tevent._store.write.merger import Merger
+from tevent._store.write.meter import Meter
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.outbox import Outbox, without_lost_blobs
 from tevent._store.write.uploads import Uploads
@@ -91,6 +92,8 @@ class Publisher:
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
         self._merger = Merger(folder, writer, self.delivery, options)
+        self.meter = Meter(folder.url, self.uploads.staging)
+        self.meter.own([*self.delivery.threads, *self.uploads.threads, self._merger.thread])
         self._outbox = Outbox()
         self._revisions = Revisions()
         self._stored_head = b"" if first_id else records.encode(self.head)
@@ -109,6 +112,7 @@ class Publisher:
     def finish(self, status: str, error: str | None) -> None:
         """Stores all that is left, merges it into events/, and records how the writer ended."""
         began, url = time.monotonic(), self._folder.url
+        self.meter.cost()  # reads the merging thread's clock, which ends with it
         if self._merger.is_busy:  # a pre-empted job may be killed before that ends
             self.flush()
         last, record = self._collect(0.0)
@@ -298,7 +302,7 @@ class Publisher:
         if not beat_is_due and records.encode(head) == self._stored_head:
             self.delivery.check_run_remains()
             return True
-        head.heartbeat = time.time()
+        head.heartbeat, head.cost = time.time(), self.meter.cost()
         content = records.encode(head)
         if self._try_to_send(head_path(head.writer), content):
             return False

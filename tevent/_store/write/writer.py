@@ -22,6 +22,7 @@ from tevent._store.heads import head_numbers
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.records import FAILED, FINISHED, StartRecord
 from tevent._store.write.delivery import RunDeleted, SpoolLost
+from tevent._store.write.meter import CLOSING, FLUSHES, ROWS
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.publisher import Publisher
 from tevent._warnings import warn_safely
@@ -44,7 +45,7 @@ def flush_writers_of(folder: RunFolder) -> None:
     """Publishes what this process has recorded into `folder`."""
     for writer in list(_open_writers):
         if writer.folder.identity == folder.identity:
-            writer.flush()
+            writer.flush(is_for_reader=True)
 
 
 @dataclass
@@ -76,6 +77,7 @@ class RunWriter:
         """If set, `flush` calls it with a time limit, to wait for the rows still on a device."""
         self._options = options
         self._publisher = Publisher(folder, self.id, options, first_id)
+        self._meter = self._publisher.meter
         self._first_id = first_id or self.id
         self._earlier: list[RunWriter] = []
         """The hook's earlier writers that have files waiting, or have lost some."""
@@ -83,11 +85,13 @@ class RunWriter:
         self._early_flush: _Request | None = None
         self._breakdown: str | None = None
         self._thread = threading.Thread(target=self._work, name="tevent-flush", daemon=True)
+        self._meter.own([self._thread])
         self._thread.start()
         _open_writers.add(self)
 
-    def begin(self, start: StartRecord) -> Recorder:
+    def begin(self, start: StartRecord, seconds_in_hook: Callable[[], float]) -> Recorder:
         """Stores the start record, and returns the recorder that takes this writer's rows."""
+        self._meter.begin(seconds_in_hook)
         self.start = start
         full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
         recorder = self._recorder = Recorder(
@@ -107,7 +111,9 @@ class RunWriter:
         self.flush()
         if self.run_was_deleted:
             return self
+        self._meter.stop()
         following = RunWriter(self.folder, self._options, self._first_id)
+        following._meter.has_warned = self._meter.has_warned
         following.flush()  # its head, so that the run never looks ended in between
         if not self._publisher.delivery.backlog:
             self._await_close(FAILED, _WENT_BACK)
@@ -120,6 +126,7 @@ class RunWriter:
     def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
         """Says that the recorder has all the rows of this step."""
         self._publisher.ended = step, mode_steps
+        self._meter.judge()
 
     @property
     def collections(self) -> list[dict[str, Any]]:
@@ -159,16 +166,23 @@ class RunWriter:
         self._publisher.own_stop = reason
         self._ask(_Request())
 
-    def flush(self, seconds: float = math.inf) -> None:
-        """Waits, for at most `seconds`, until all that was recorded is stored or spooled."""
+    def flush(self, seconds: float = math.inf, is_for_reader: bool = False) -> None:
+        """Waits, for at most `seconds`, until all that was recorded is stored or spooled.
+
+        A reader's wait is no cost of recording.
+        """
         if self.before_flush:
             self.before_flush(seconds)
-        self._await(self._ask(_Request(everything=True)), seconds)
+        with contextlib.nullcontext() if is_for_reader else self._meter.waiting(FLUSHES):
+            self._await(self._ask(_Request(everything=True)), seconds)
+        if not is_for_reader:
+            self._meter.judge()
 
     def close(self, status: str, error: str | None = None) -> None:
-        for earlier in self._earlier:
-            earlier._await_close(FAILED, _WENT_BACK)
-        self._await_close(status, error)
+        with self._meter.waiting(CLOSING):
+            for earlier in self._earlier:
+                earlier._await_close(FAILED, _WENT_BACK)
+            self._await_close(status, error)
 
     def _await_close(self, status: str, error: str | None) -> None:
         """Closes this writer. It gives up on a store that hangs, so that the process can exit."""
@@ -256,7 +270,8 @@ class RunWriter:
             if self._recorder.waiting_bytes < self._options.row_bytes:
                 time.sleep(0)  # a loop that never gives up the GIL would starve the flush
                 return
-            time.sleep(0.001)
+            with self._meter.waiting(ROWS):
+                time.sleep(0.001)
         self._recorder.take()  # nothing will store them
 
     def _work(self) -> None:

@@ -36,7 +36,7 @@ def command(
     statistic: str | None,
     as_json: bool,
 ) -> None:
-    """List a run's status, workers, steps and size, and its tensors with their latest statistics.
+    """List a run's status, workers, steps, size and cost, and its tensors' latest statistics.
 
     A trend follows a single number's value, or a tensor's abs_mean. Each of its characters shows
     the most extreme value of its steps, or ! if any of them held a NaN or an Inf.
@@ -48,7 +48,7 @@ def command(
     with progress("Reading") as advance:
         trial = open_snapshot(run)
         subset = _choosing.chosen_subset(trial, mode, worker, regex, collection)
-        facts = run_facts(run_of(trial), trial.name)
+        facts = {**run_facts(run_of(trial), trial.name), "costs": run_of(trial).costs()}
         if subset.names is None:
             advance(0, run_of(trial).row_count())
         tensors = survey(run_of(trial), subset, _TREND_CELLS, statistic, advance)
