@@ -130,7 +130,7 @@ def test_a_store_that_holds_training_up_is_told_of_once(out_dir, monkeypatch, fo
     ("steps", "words"),
     [
         ([(0.1, 0.3)] * 12, "2.4 of the last 3.2 s"),
-        ([(1, 0.001)] * 5000 + [(0.1, 1)] * 4, "3.0 of the last"),
+        ([(1, 0.001)] * 5000 + [(0.1, 1.1)] * 4, "3.3 of the last 3.6 s"),
         (([(1, 0)] * 50 + [(1, 60)]) * 3, "120.0 of the last 222.0 s"),
         ([(1, 0.9)] * 100, None),
         ([(0.1, 0.001)] * 9 + [(0.1, 60)] + [(0.1, 0.001)] * 999, None),
