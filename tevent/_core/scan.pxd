@@ -28,6 +28,7 @@ cdef class Scan:
     cdef void rewind(self, bint any_order) noexcept
     cdef bint more(self) except -1
     cdef void advance(self, int64_t count, char *copy) noexcept
+    cdef void advance_nogil(self, int64_t count, char *copy) noexcept nogil
     cdef void reduce(self, te_pool pool) noexcept
     cdef int64_t reduce_and_hash(self) except? -1
     cdef int64_t hash_of_start(self) except? -1
@@ -36,6 +37,7 @@ cdef class Scan:
     cdef object widened(self)
 
 
+cdef void add_dense(te_summary *, const te_dtype *, const char *data, int64_t count, te_pool) noexcept nogil
 cdef Scan scan_of(View view, bint histogram)
 cdef bint can_subtract(View left, View right) noexcept
 cdef int reduce_together(list scans, te_pool pool) except -1

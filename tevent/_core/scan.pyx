@@ -114,12 +114,14 @@ cdef class Scan:
 
     cdef void advance(self, int64_t count, char *copy) noexcept:
         """Reduces the next `count` elements, and packs them into `copy` unless it is NULL."""
-        cdef const te_dtype *dtype = &self.view.native.dtype
-        if count * dtype.size < NOGIL_BYTES:
-            te_summary_add(&self.summary, dtype, &self.cursor, count, copy)
+        if count * self.view.native.dtype.size < NOGIL_BYTES:
+            self.advance_nogil(count, copy)
         else:
             with nogil:
-                te_summary_add(&self.summary, dtype, &self.cursor, count, copy)
+                self.advance_nogil(count, copy)
+
+    cdef void advance_nogil(self, int64_t count, char *copy) noexcept nogil:
+        te_summary_add(&self.summary, &self.view.native.dtype, &self.cursor, count, copy)
 
     cdef void reduce(self, te_pool pool) noexcept:
         cdef const te_dtype *dtype = &self.view.native.dtype
@@ -195,6 +197,13 @@ cdef class Scan:
                     done += count
                 te_restore_float_mode(mode)
         return values
+
+
+cdef void add_dense(te_summary *summary, const te_dtype *dtype, const char *data, int64_t count, te_pool pool) noexcept nogil:
+    """The pass of a rewound scan, for a thread that never takes the GIL."""
+    cdef te_cursor cursor
+    te_cursor_open_dense(&cursor, data, count, dtype.size)
+    te_summary_add_all(summary, dtype, &cursor, pool)
 
 
 cdef Scan scan_of(View view, bint histogram):
