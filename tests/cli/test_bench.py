@@ -82,8 +82,8 @@ def test_the_table_has_a_row_for_each_choice_and_says_that_memory_is_no_disk(tmp
     result = invoke("bench", folder / "new", *options, *QUICK)
     lines = result.stdout.splitlines()
     assert lines[0] == f"store    {folder}/new (tmpfs)" and result.stderr == ""
-    assert [line.split()[2:5] for line in lines[5:7]] == [
-        ["bfloat16", "1", codec] for codec in ("none", "zstd")
+    assert [line.split()[3:5] for line in lines[5:7]] == [
+        ["bfloat16", codec] for codec in ("none", "zstd")
     ]
     assert lines[8].startswith("At best, a model of 14 GB can be saved every ")
     assert "note: this folder is in memory (tmpfs), so these are no disk's figures" in lines
@@ -200,7 +200,7 @@ def test_the_check_finds_what_is_missing_or_changed(tmp_path):
 
 @pytest.mark.parametrize(("model", "wait", "interval"), [(200, 0.2, 2), (1000, 6, 10)])
 def test_a_model_waits_for_its_copy_or_for_what_the_buffers_cannot_hold(model, wait, interval):
-    measured = Measurement(Case(4, "float32", 1, "zstd"), None, None, 0)
+    measured = Measurement(Case(1, 4, "float32", "zstd"), None, None, 0)
     measured.rounds = [Round(4, 200, 100, None, seconds, 1) for seconds in (1, 3)]
     measured.wait_seconds_per_byte, measured.buffer_bytes = 0.001, 400
     row = results.figures_of(measured, model)

@@ -23,6 +23,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.write.options import StoreOptions
 from tevent.cli._bench.values import Values
 from tevent.exceptions import DamagedRunError, SMDebugError
+from tevent.hook import Hook
 
 RUN = "run"
 _PLAIN_FILE_BYTES = 32 << 20
@@ -49,7 +50,7 @@ class Load:
 
 
 class Rank:
-    _hook: tevent.Hook
+    _hook: Hook
     _load: Load
 
     def begin(self, url: str, dtype: str, compression: str, pool_bytes: int) -> None:
@@ -86,7 +87,7 @@ class Rank:
         sync(path)
 
     def open(self) -> None:
-        self._hook = tevent.Hook(
+        self._hook = Hook(
             self._run,
             save_config=tevent.SaveConfig(save_interval=1),
             include_workers="all",
@@ -131,11 +132,10 @@ class Rank:
         trial = tevent.create_trial(self._run, timeout=0)
         trial.dynamic_refresh = False
         rows = trial.events(columns=["worker", "blob_parts"])
-        parts = rows["blob_parts"].filter(pc.equal(rows["worker"].cast("string"), worker))
-        if len(parts) != load.tensors:
-            raise DamagedRunError(f"{len(parts)} of {load.tensors} tensors have a row")
-        needed = pc.unique(pc.struct_field(pc.list_flatten(parts), "file")).to_pylist()
-        if missing := set(needed) - files:
+        if (count := rows["worker"].to_pylist().count(worker)) != load.tensors:
+            raise DamagedRunError(f"{count} of {load.tensors} tensors have a row")
+        needed = pc.unique(pc.struct_field(pc.list_flatten(rows["blob_parts"]), "file"))
+        if missing := set(needed.to_pylist()) - files:
             raise DamagedRunError(f"{min(missing)} is missing")
 
         deadline, compared = time.monotonic() + seconds, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -81,14 +82,16 @@ def measure(
     scratch, done = Scratch(location, waiter), list[Measurement]()
     try:
         with waiter.catching_signals(), scratch:
-            rooms = [_room(case, scratch.disk) for case in cases]
-            for case, room in zip(cases, rooms, strict=True):
-                now = time.monotonic()
-                deadline = now + max(began + seconds - now, 0) / (len(cases) - len(done))
-                waiter.deadline = deadline + GRACE_SECONDS
+            rooms = {case: _room(case, scratch.disk) for case in cases}
+            for count, group in itertools.groupby(cases, lambda case: case.workers):
                 with Workers(waiter) as workers:
-                    done.append(Measurement(case, scratch, workers, room))
-                    done[-1].run(deadline)
+                    workers.start(count)
+                    for case in group:
+                        now = time.monotonic()
+                        deadline = now + max(began + seconds - now, 0) / (len(cases) - len(done))
+                        waiter.deadline = deadline + GRACE_SECONDS
+                        done.append(Measurement(case, scratch, workers, rooms[case]))
+                        done[-1].run(deadline, min(seconds / len(cases), GRACE_SECONDS) / 2)
     except (OSError, DamagedRunError) as error:
         raise _failure(error, scratch.place, location) from None
 

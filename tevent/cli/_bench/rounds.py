@@ -24,9 +24,9 @@ _SMALLEST_POOL_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Case:
+    workers: int
     tensor_bytes: int
     dtype: str
-    workers: int
     compression: str
 
     @property
@@ -72,11 +72,11 @@ class Measurement:
         self._last_seconds, self._fixed_seconds = 0.0, math.inf
         """What the last round took in all, and the least that any took outside its clocks."""
 
-    def run(self, deadline: float) -> None:
-        case = self.case
-        self._workers.start(case.workers)
-        url = self._scratch.folder.address[0]
+    def run(self, deadline: float, least_seconds: float) -> None:
+        """Measures until about the deadline, or for `least_seconds` if the workers start late."""
+        case, url = self.case, self._scratch.folder.address[0]
         self._workers.call(Rank.begin, url, case.dtype, case.compression, case.pool_bytes)
+        deadline = max(deadline, time.monotonic() + least_seconds)
 
         last = self._play(self._first_load((deadline - time.monotonic()) / 6))
         while (growth := self._growth(last, deadline - time.monotonic())) >= 1.5:

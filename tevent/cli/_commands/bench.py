@@ -80,9 +80,9 @@ def _spread(figures: Figures) -> str:
 
 
 _COLUMNS: dict[str, Callable[[Figures], str]] = {
+    "workers": lambda row: str(row.workers),
     "size": lambda row: _bytes(row.tensor_bytes),
     "dtype": lambda row: row.dtype,
-    "workers": lambda row: str(row.workers),
     "compression": lambda row: row.compression,
     "values": lambda row: f"{_bytes(row.value_bytes_per_second)}/s",
     "stored": lambda row: f"{_bytes(row.stored_bytes_per_second)}/s",
@@ -183,7 +183,7 @@ def command(
     from tevent.cli._bench.results import measure
     from tevent.cli._bench.rounds import Case
 
-    cases = [Case(*choice) for choice in itertools.product(sizes, dtypes, workers, compression)]
+    cases = [Case(*choice) for choice in itertools.product(workers, sizes, dtypes, compression)]
     with progress("Measuring", seconds) as advance:
         result = measure(location, cases, model_size, seconds, advance)
     print_result(as_json, result, _lines(result))
