@@ -16,7 +16,7 @@ from tevent.cli._bench import results, rounds
 from tevent.cli._bench.rank import Load, Rank
 from tevent.cli._bench.rounds import Case, Measurement, Round
 from tevent.cli._bench.values import Values
-from tevent.cli._commands.bench import _DTYPES, _bytes, _Size
+from tevent.cli._commands.bench import _DTYPES, _bytes, _size
 from tevent.exceptions import DamagedRunError
 
 QUICK = ("--seconds", 0.01)
@@ -128,7 +128,7 @@ def test_nothing_is_left_after(ending, tmp_path, spool):
         (["s3:/bucket"], "drops a slash"),
         (["memory://x"], "memory of one process"),
         (["nonesuch://me:hunter22@x"], "cannot measure nonesuch://x: "),
-        (["new", "--size", "4 apples"], "'4 apples' is not a size"),
+        (["new", "--size", "4 apples"], "'--size': '4 apples' is not a size"),
         (["new", "--size", "0"], "'0' is not a size"),
         (["new", "--size", "1,024"], "comma"),
         (["new", "--size", "3"], "holds no float32"),
@@ -137,6 +137,7 @@ def test_nothing_is_left_after(ending, tmp_path, spool):
         (["new", "--workers", "0"], "--workers"),
         (["new", "--dtype", "float"], "'bfloat16'"),
         (["new", "--compression", "zip"], "'zstd'"),
+        (["new", "--model-size", "big"], "'--model-size': 'big' is not a size"),
         (["new", "--model-size", "7B"], "not parameters"),
         (["new", "--seconds", "nan"], "above 0"),
         (["new", "--size", "30MB"], "100.0 MB free, and needs 120.0 MB"),
@@ -163,7 +164,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(arguments, words, free_space):
     ],
 )
 def test_sizes(text, size, shown):
-    assert _Size().convert(text, None, None) == size and _bytes(size) == shown
+    assert _size(text) == size and _bytes(size) == shown
 
 
 @pytest.mark.slow
@@ -196,6 +197,15 @@ def test_the_check_finds_what_is_missing_or_changed(tmp_path):
     rank.prepare(Load(10_000, tensors=8, in_step=3))
     with pytest.raises(DamagedRunError, match="7 of 8 tensors"):
         rank.check(files, seconds=600)
+
+
+def test_damage_is_a_finding(tmp_path, monkeypatch):
+    def damaged(*_):
+        raise DamagedRunError("t0 is wrong")
+
+    monkeypatch.setattr(Measurement, "run", damaged)
+    assert "does not give back what was stored: t0" in invoke("bench", "new", code=1).stderr
+    assert os.listdir() == []
 
 
 @pytest.mark.parametrize(("model", "wait", "interval"), [(200, 0.2, 2), (1000, 6, 10)])

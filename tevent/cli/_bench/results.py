@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import click
 from rich.filesize import decimal
 
 from tevent._store.files.redaction import redacted
 from tevent._store.read.values import numpy_dtype
 from tevent._store.write.options import StoreOptions
 from tevent.cli._bench.disks import Disk
-from tevent.cli._bench.rounds import Case, Measurement, Round
+from tevent.cli._bench.rounds import MOST_ROUNDS, Case, Measurement, Round
 from tevent.cli._bench.scratch import Scratch
 from tevent.cli._bench.waiting import TooSlow, Waiter
 from tevent.cli._bench.workers import Workers
@@ -109,12 +110,11 @@ def measure(
     )
 
 
-def _failure(error: Exception, place: str, location: str) -> CannotRun:
+def _failure(error: Exception, place: str, location: str) -> click.ClickException:
+    """Damage is a finding, so its exit code is 1."""
     cause = redacted(str(error), location, {})
     if isinstance(error, DamagedRunError):
-        failure = CannotRun(f"{place} does not give back what was stored: {cause}")
-        failure.exit_code = 1
-        return failure
+        return click.ClickException(f"{place} does not give back what was stored: {cause}")
     advice = "; give a slow store more --seconds" if isinstance(error, TooSlow) else ""
     return CannotRun(f"cannot measure {place}: {cause}{advice}")
 
@@ -182,3 +182,5 @@ def _notes(measured: Measurement, disk: Disk | None) -> Iterator[str]:
         yield "tensors were made smaller than --size, to finish in time; give more --seconds"
     if measured.latency_seconds > rounds[0].seconds / 4:
         yield "the rounds were so short that latency lowers the rates; give more --seconds"
+    elif len(rounds) < MOST_ROUNDS and sum(each.seconds for each in rounds) < 1:
+        yield "a rate was measured for less than a second; give more --seconds"

@@ -14,6 +14,7 @@ from tevent.cli._bench.workers import Workers
 
 PROBE_BYTES = 64 << 10
 FIRST_ROUND_BYTES, FIRST_ROUND_TENSORS = 64 << 20, 20_000
+REQUESTS_IN_ROUND = 60  # about, one after another, to open, close, check and remove a run
 MOST_GROWTH = 16
 MOST_ROUNDS = 10  # of full size
 STEP_BYTES, STEP_TENSORS = 100_000_000, 1000  # the most for one worker
@@ -78,7 +79,7 @@ class Measurement:
         self._workers.call(Rank.begin, url, case.dtype, case.compression, case.pool_bytes)
         deadline = max(deadline, time.monotonic() + least_seconds)
 
-        last = self._play(self._first_load((deadline - time.monotonic()) / 6))
+        last = self._play(self._first_load(deadline - time.monotonic()))
         while (growth := self._growth(last, deadline - time.monotonic())) >= 1.5:
             last = self._play(case.load(int(last.value_bytes / case.workers * growth)))
         self.rounds, share = [last], last.value_bytes // case.workers
@@ -86,15 +87,19 @@ class Measurement:
         while len(self.rounds) < MOST_ROUNDS and time.monotonic() + self._last_seconds < deadline:
             self.rounds.append(self._play(case.load(share)))
 
-    def _first_load(self, seconds: float) -> Load:
-        """What plain writes, which need few requests, store in about that time. It stays small
-        enough for a slow codec and for tiny tensors, of which they tell nothing."""
+    def _first_load(self, left: float) -> Load:
+        """What plain writes, which need few requests, store in a sixth of the seconds `left`. It
+        stays small enough for a slow codec and for tiny tensors, of which they tell nothing."""
         case, share, growth = self.case, PROBE_BYTES // self.case.workers, float(MOST_GROWTH)
         most = min(FIRST_ROUND_BYTES, FIRST_ROUND_TENSORS * case.tensor_bytes, self._room // 4)
         most //= case.workers
+        seconds = 0.0
         while share < most and growth > 2:
             self._workers.call(Rank.prepare, load := case.load(share))
-            growth = min(MOST_GROWTH, seconds / self._write_plainly(load))
+            taken = self._write_plainly(load)
+            # The first is so small that it shows the latency of one request.
+            seconds = seconds or max(left - REQUESTS_IN_ROUND * taken, left / 4) / 6
+            growth = min(MOST_GROWTH, seconds / taken)
             share = int(share * max(growth, 1))
         self._scratch.empty()
         return case.load(min(share, most))

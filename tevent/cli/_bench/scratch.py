@@ -23,7 +23,7 @@ from tevent.cli._output import CannotRun, print_notice
 _T = TypeVar("_T")
 
 REMOVAL_SECONDS = 30.0
-LATE_REMOVAL_SECONDS = 7.0  # for a store that has already missed a deadline
+LATE_REMOVAL_SECONDS = 6.0  # for a store that has already missed a deadline
 LATE_UPLOAD_SECONDS = 1.0  # a server may finish an upload after its sender was killed
 
 

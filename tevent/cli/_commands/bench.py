@@ -22,29 +22,26 @@ _SIZE = re.compile(rf"(\d[\d_]*\.?\d*|\.\d+)(e\d\d?)? *(?:([{_PREFIXES}])(i?))?(
 _TOLERABLE_WAIT = 0.05  # as a share of the training's time
 
 
-class _Size(click.ParamType):
-    name = "size"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if match := _SIZE.fullmatch(str(value).strip().lower()):
-            number, exponent, prefix, binary = match.groups("")
-            unit = (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0)
-            size = float(number.replace("_", "") + exponent) * unit
-            if 1 <= size < math.inf:
-                return round(size)
-        raise click.BadParameter(
-            f"{value!r} is not a size such as 4096, 64KiB or 1.5GB", ctx, param
-        )
+def _size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip().lower()):
+        number, exponent, prefix, binary = match.groups("")
+        unit: int = (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0)
+        size = float(number.replace("_", "") + exponent) * unit
+        if 1 <= size < math.inf:
+            return round(size)
+    raise click.BadParameter(f"{text!r} is not a size such as 4096, 64KiB or 1.5GB")
 
 
-def _several(*names: str, kind: click.ParamType, default: str, text: str) -> Callable[..., Any]:
+def _several(
+    *names: str, kind: Callable[[str], Any], default: str, text: str
+) -> Callable[..., Any]:
     """An option that may be repeated, or given values with commas between them."""
 
     def values(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[Any]:
         if any(re.search(r"\d,0", item) for item in given):
-            raise click.BadParameter("a comma parts values, so write 1000 for 1,000", ctx, param)
+            raise click.BadParameter("a comma parts values, so write 1000 for 1,000")
         items = ",".join(given).split(",")
-        return list(dict.fromkeys(kind.convert(item.strip(), param, ctx) for item in items))
+        return list(dict.fromkeys(kind(item.strip()) for item in items))
 
     return click.option(
         *names,
@@ -130,7 +127,7 @@ def _lines(result: Result) -> Iterator[str]:
 
 @click.command("bench")
 @click.argument("location", metavar="PATH_OR_URL")
-@_several("--size", "sizes", kind=_Size(), default="4MiB", text="The size of each tensor.")
+@_several("--size", "sizes", kind=_size, default="4MiB", text="The size of each tensor.")
 @_several(
     "--dtype",
     "dtypes",
@@ -151,7 +148,11 @@ def _lines(result: Result) -> Iterator[str]:
     text=f"{', '.join(_CODECS)}.",
 )
 @click.option(
-    "--model-size", type=_Size(), default="1GB", help="The bytes of one save. By default 1GB."
+    "--model-size",
+    type=_size,
+    metavar="SIZE",
+    default="1GB",
+    help="The bytes of one save. By default 1GB.",
 )
 @click.option(
     "--seconds", type=float, default=30, help="The time to take, for all rows. By default 30."
