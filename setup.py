@@ -22,6 +22,7 @@ SOURCES = {
     "_core/staging": [],
     "_core/recorder": ["columns", "rows"],
     "_session/exit_status": [],
+    "_session/layers": [],
     "_session/sigactions": [],
     "_session/stopwatch": [],
     "_store/files/pieces": [],

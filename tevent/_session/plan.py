@@ -52,6 +52,8 @@ class Plan:
         self.due = due
         self._derived: tuple[object, Any] = (None, None)
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
+        self.layer_requests: dict[tuple[str, str], list[Request | None]] = {}
+        """The same by prefix and kind, so that a layer's call need not spell out a name."""
 
     def request(self, name: str, kind: str, collections: tuple[str, ...] = ()) -> Request | None:
         """What `Sink.record` is to do with a tensor.
@@ -94,7 +96,7 @@ class Plan:
 
     def forget(self) -> None:
         """Lets go of its answers, and of what `derived` keeps."""
-        self._derived, self._requests = (None, None), {}
+        self._derived, self._requests, self.layer_requests = (None, None), {}, {}
 
     def _layer_of(self, name: str, kind: str) -> dict[str, Any]:
         match = None if kind in HAND_SAVED_KINDS else _OWNER.fullmatch(name)

@@ -13,9 +13,9 @@ from tevent._session import lifetime
 from tevent._session.attempt import Attempt
 from tevent._session.clock import Clock
 from tevent._session.counters import GLOBAL, TRAIN_STEP, advanced, counters_before
+from tevent._session.layers import record_layer
 from tevent._session.listener import Listener
 from tevent._session.models import WeakList
-from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
 from tevent._session.planner import Planner, Settings
 from tevent._session.signals import Notice
@@ -270,14 +270,8 @@ class Session:
             kind: `"input"` or `"output"`.
             nested: A tensor, or tuples, lists, dicts and dataclasses of them.
         """
-        if self.clock.is_aside:
-            return
-        first, sink = self.layer_counts.get(prefix, 0), self.sink
-        tensors = leaves_of_type(nested, sink.tensor_types)
-        self.layer_counts[prefix] = first + len(tensors)
-        for index, tensor in enumerate(tensors, first):
-            if request := plan.request(f"{prefix}_{index}", kind):
-                sink.record(request, tensor)
+        if not self.clock.is_aside:
+            record_layer(self, plan, prefix, kind, nested)
 
     def record_outputs(self, prefix: str, nested: Any) -> None:
         """Offers a layer's outputs. Call it at every step, since a loss is always examined.

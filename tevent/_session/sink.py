@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from tevent._core.recorder import Recorder, Request
 from tevent._core.sparse import Sparse
-from tevent._core.view import View
+from tevent._core.view import Lender, View
 from tevent._devices.device import DeviceTensor, GraphCapture
 from tevent._devices.scheduler import OnNonfinite, Scheduler, reducing_device
 from tevent._session.attempt import Attempt
@@ -40,6 +40,7 @@ class Sink:
 
     Attributes:
         tensor_types: What counts as a tensor among a layer's inputs and outputs.
+        lender: Views the framework's ordinary host tensors without calling `source`, if it can.
         recorder: None while nothing is recorded, as on a rank that does not write.
         step: The global step that rows are filed under now; None between steps.
 
@@ -50,6 +51,7 @@ class Sink:
     """
 
     tensor_types: ClassVar[type | tuple[type, ...]] = ()
+    lender: ClassVar[Lender | None] = None
 
     def __init__(self, attempt: Attempt, clock: Clock, strict: bool) -> None:
         self.attempt, self._clock, self.strict = attempt, clock, strict

@@ -8,6 +8,7 @@ from tevent._core.recorder import Request
 from tevent._core.view import Lender
 from tevent._extras import require
 from tevent._session.clock import Clock
+from tevent._session.layers import LayerCallback
 from tevent._session.listener import Listener
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
@@ -36,6 +37,7 @@ __all__ = [
     "Clock",
     "GradientChange",
     "Hook",
+    "LayerCallback",
     "Lender",
     "Listener",
     "ModelCalls",

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tevent.adapter import Listener, Plan, Session
+from tevent.adapter import LayerCallback, Listener, Plan, Session
 from tevent.pytorch._calls import UNSEEN_CALLS, Calls
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
@@ -26,6 +26,7 @@ class Layers(Listener):
         self._models, self._calls, self._gradients = models, calls, gradients
         self._taps: dict[tuple[str, int], Taps] = {}
         """By the layer's name and id."""
+        self._returned: dict[tuple[str, int], LayerCallback] = {}
         self._called: set[int] = set()
         """The ids of the models that this micro-batch has called."""
         self._checked: set[tuple[Root, int]] = set()
@@ -37,24 +38,32 @@ class Layers(Listener):
         for key, taps in list(self._taps.items()):
             if key not in layers or taps.module() is not layers[key]:
                 self._taps.pop(key).remove()
+                del self._returned[key]
         # Models are always tapped: by the time that a step finds an edit, their calls have begun.
         models = {id(taps.module()) for taps in self._calls.taps.values()}
         for key, module in layers.items():
             name = key[0]
             if key not in self._taps and (id(module) in models or self._may_want(name)):
                 is_loss = id(module) in self._models.losses
-                called = functools.partial(self._layer_called, f"{name}_input", is_loss)
-                returned = functools.partial(self._layer_returned, f"{name}_output")
+                called = self._callback(name, "input", self._layer_called, is_loss)
+                returned = self._returned[key] = self._callback(name, "output", self._layer_returned)
                 self._taps[key] = Taps(self._session, module, called, returned)
                 if not self._taps[key].attached and self._may_want(name):
                     self._session.report_gap(
                         "scripted layer",
                         f"{name!r} is TorchScript, so its inputs and outputs are not recorded",
                     )
-        for (name, _), taps in self._taps.items():
+        for key, taps in self._taps.items():
+            name, self._returned[key].has_more_to_do = key[0], self._gradients.are_wanted
             outputs = f"{name}_output", f"{GRADIENT_OF}{name}_output"
             sides = outputs[: 1 + self._gradients.are_wanted]
             taps.compile_as(self._in_graph(f"{name}_input"), self._in_graph(*sides))
+
+    def _callback(self, name: str, side: str, method: Any, *arguments: object) -> LayerCallback:
+        prefix = f"{name}_{side}"
+        otherwise = functools.partial(method, prefix, *arguments)
+        backward_pass = torch._C._current_graph_task_id
+        return LayerCallback(self._session, prefix, side, _is_grad_enabled, backward_pass, otherwise)
 
     def _may_want(self, name: str) -> bool:
         planner, gradient = self._session.planner, f"{GRADIENT_OF}{name}_output_0"
@@ -88,9 +97,7 @@ class Layers(Listener):
         return True
 
     def _layer_called(self, prefix: str, is_loss: bool, args: Any, kwargs: Any) -> None:
-        session, clock = self._session, self._clock
-        if not (session.plan or clock.calls_missed or clock.is_aside) and _is_grad_enabled():
-            return  # as at most steps, so it must be quick
+        session = self._session
         if not self._is_part_of_step() or in_backward_pass():
             return
         if is_loss and not _is_grad_enabled():
@@ -132,5 +139,6 @@ class Layers(Listener):
 
     def detach(self) -> None:
         self._checked.clear()
+        self._returned.clear()
         while self._taps:
             self._taps.popitem()[1].remove()

@@ -20,7 +20,6 @@ Compute = Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
 
 # The most memory that the hook's own results, such as unscaled gradients, take at a time.
 TEMPORARY_BYTES = 256 << 20
-_view = lender.view
 
 
 def size_in_bytes(tensor: torch.Tensor) -> int:
@@ -52,7 +51,7 @@ def unscaled(scale: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Ten
 
 
 class TorchSink(Sink):
-    tensor_types = torch.Tensor
+    tensor_types, lender = torch.Tensor, lender
 
     def source(self, value: Any) -> object:
         if type(value) is not torch.Tensor:
@@ -66,12 +65,7 @@ class TorchSink(Sink):
         return holders_of(value)
 
     def record(self, request: Request, value: Any) -> None:
-        if (view := _view(value)) and (recorder := self.recorder) and not self.attempt.shards_only:
-            try:
-                recorder.record(request, view)
-            except Exception as error:
-                self.skip(request.name, error)
-        elif type(value) is torch.Tensor or not is_distributed(value):
+        if type(value) is torch.Tensor or not is_distributed(value):
             super().record(request, value)
         else:
             self.record_all([(request, value)])
@@ -92,7 +86,7 @@ class TorchSink(Sink):
     def record_differences(self, now: dict[Request, torch.Tensor], before: list[Offer]) -> None:
         """For each earlier copy, records its request's tensor as it is now, less that copy."""
         if (recorder := self.recorder) and not self.attempt.shards_only:
-            views = [(request, _view(now[request]), _view(copy)) for request, copy in before]
+            views = [(r, lender.view(now[r]), lender.view(copy)) for r, copy in before]
             left_over = set(recorder.record_differences(views, self.skip))
             before = [offer for offer in before if offer[0] in left_over] if left_over else []
         for batch in in_batches(o for o in before if self.has_memory(o[0], now[o[0]])):
@@ -110,7 +104,7 @@ class TorchSink(Sink):
     def computed(self, offers: list[Offer], compute: Compute) -> list[Offer]:
         """Applies an operation of the hook's own. If that fails, as for want of memory, the tensors
         are skipped."""
-        if not lender.views(tensor for _, tensor in offers):
+        if not lender.views([tensor for _, tensor in offers]):
             offers = [offer for offer in offers if self.has_memory(*offer)]
         if not offers:
             return []

@@ -125,7 +125,9 @@ class Updates(Listener, UpdateListener):
             self._record_number("step_skipped", (found != 0).float())
 
     def _record_number(self, name: str, value: Any) -> None:
-        if self._sink.recorder:
+        if type(value) is float:
+            self._sink.record_number(_scalar_request(name), value, None)
+        elif self._sink.recorder:
             number = value.reshape(1) if isinstance(value, torch.Tensor) else value
             self._sink.record(_scalar_request(name), number)
 
