@@ -289,7 +289,12 @@ class Clock:
         """Returns whether that ends an evaluation."""
         self.settle_mode(TRAIN)
         self.is_aside = False
-        if self.named_mode is None and not self.explicit and self._steps.models:
+        if (
+            self.mode != TRAIN
+            and self.named_mode is None
+            and not self.explicit
+            and self._steps.models
+        ):
             was_evaluating, self.mode = self.mode == EVAL, TRAIN
             return was_evaluating
         return False

@@ -108,23 +108,30 @@ class Gradients(Listener, UpdateListener):
 
     def backward_ended(self, parameters: list[torch.Tensor]) -> bool:
         """Returns whether any gradient is due."""
-        optimizers = self._optimizers
+        optimizers, is_replicated = self._optimizers, bool(self._models.replicated)
         self._passes_summed = self._passes_since_update = self._passes_since_update + 1
         may_be_owed = optimizers.watches or optimizers.must_await_update
         if not ((self._session.plan or may_be_owed) and (due := self._due())):
             self._raw.unwatch_all()
             return False
-        if self._more_passes_follow():
+        expects_more = self._clock.expects_more_passes
+        if self._more_passes_follow(expects_more):
             for parameter in parameters:
                 self._raw.take(parameter)
             self._passed_over.update((id(parameter), parameter) for parameter in parameters)
             return True
-        if self._passed_over or self._models.replicated:
+        if self._passed_over or is_replicated:
             parameters = parameters + self._written_elsewhere(parameters)
         # In a GAN, the generator's loss also reaches the discriminator, which has been updated.
-        spent = (w for w in self._optimizers.watches if self._clock.has_had_turn(w.turn))
-        applied = self._applied.union(*(map(id, watch.parameters()) for watch in spent))
-        offers, scale = [], self._optimizers.scale_of_pass()
+        applied = set(self._applied)
+        for watch in optimizers.watches:
+            if self._clock.has_had_turn(watch.turn):
+                applied.update(map(id, watch.parameters()))
+        offers, scale, raw_sums = (
+            [],
+            optimizers.scale_of_pass(),
+            not is_replicated and self._raw.sums,
+        )
         takes_samples = (self._is_edited or not self._due_updates) and not is_capturing()
         for parameter in parameters:
             if (key := id(parameter)) in due and key not in applied:
@@ -132,12 +139,13 @@ class Gradients(Listener, UpdateListener):
                     cause = "another hook cleared it before the backward pass ended"
                     self._sink.skip(due[key][0].name, SMDebugTypeError(cause))
                     continue
-                raw = None if self._models.replicated else self._raw.take(parameter)
+                raw = self._raw.take(parameter) if raw_sums else None
                 read, version = (gradient, gradient._version) if raw is None else (raw, _RAW)
                 sample = sample_of(read, scale) if takes_samples else None
                 self._seen[key] = _Seen(gradient, version, scale, sample)
-                offers += [(request, read) for request in due[key]]
-                if raw is not None and not self._clock.expects_more_passes:
+                for request in due[key]:
+                    offers.append((request, read))
+                if raw is not None and not expects_more:
                     offers += [(_second_look(r, "finite"), gradient) for r in due[key]]
         if self._clipped or self._left_over:
             self._clipped.clear()
@@ -148,7 +156,7 @@ class Gradients(Listener, UpdateListener):
             self._await_update = True
             recorder.hold(True)
         try:
-            self._record(offers, scale, self._clock.expects_more_passes)
+            self._record(offers, scale, expects_more)
         finally:
             if self._await_update and (recorder := self._sink.recorder):
                 recorder.hold(False)
@@ -174,11 +182,11 @@ class Gradients(Listener, UpdateListener):
             others.pop(id(parameter), None)
         return [p for p in others.values() if p.requires_grad and p.grad is not None]
 
-    def _more_passes_follow(self) -> bool:
+    def _more_passes_follow(self, are_expected: bool) -> bool:
         if self._clock.is_accumulating:
             return self._clock.is_accumulating()
-        in_no_sync = any(not model.require_backward_grad_sync for model in self._models.replicated)
-        return in_no_sync and self._clock.expects_more_passes
+        models = self._models.replicated
+        return are_expected and any(not model.require_backward_grad_sync for model in models)
 
     # The second look
 
@@ -223,7 +231,7 @@ class Gradients(Listener, UpdateListener):
             own = set(map(id, watch.parameters()))
             self._applied |= own
             self._clipped -= own
-            self._seen = {key: seen for key, seen in self._seen.items() if key not in own}
+            self._seen = {key: self._seen[key] for key in self._seen.keys() - own}
 
     def _unapplied(self, watch: OptimizerWatch) -> list[torch.Tensor]:
         """Where a step holds several updates by one optimizer, it has the first one's gradients."""
@@ -264,7 +272,8 @@ class Gradients(Listener, UpdateListener):
             self._seen[key] = _Seen(gradient, version, scale)
             self._left_over.discard(key)
             offers += [(_second_look(r, unless) if unless else r, gradient) for r in due[key]]
-        self._record(offers, scale, may_be_replaced=False)
+        if offers:
+            self._record(offers, scale, may_be_replaced=False)
 
     def _kind_of_change(self, seen: _Seen, gradient: torch.Tensor, scale: Scale) -> str:
         if seen.sample is None or (sample := sample_of(gradient, scale)) is None:

@@ -46,7 +46,9 @@ class Layers(Listener):
             if key not in self._taps and (id(module) in models or self._may_want(name)):
                 is_loss = id(module) in self._models.losses
                 called = self._callback(name, "input", self._layer_called, is_loss)
-                returned = self._returned[key] = self._callback(name, "output", self._layer_returned)
+                returned = self._returned[key] = self._callback(
+                    name, "output", self._layer_returned
+                )
                 self._taps[key] = Taps(self._session, module, called, returned)
                 if not self._taps[key].attached and self._may_want(name):
                     self._session.report_gap(
@@ -63,7 +65,9 @@ class Layers(Listener):
         prefix = f"{name}_{side}"
         otherwise = functools.partial(method, prefix, *arguments)
         backward_pass = torch._C._current_graph_task_id
-        return LayerCallback(self._session, prefix, side, _is_grad_enabled, backward_pass, otherwise)
+        return LayerCallback(
+            self._session, prefix, side, _is_grad_enabled, backward_pass, otherwise
+        )
 
     def _may_want(self, name: str) -> bool:
         planner, gradient = self._session.planner, f"{GRADIENT_OF}{name}_output_0"

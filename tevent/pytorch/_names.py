@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from tevent.adapter import unused_label
@@ -117,6 +117,10 @@ class Root:
             for registry in (module._parameters, module._modules)
             if isinstance(registry, dict)
         ]
+        self._buffer_registries: list[tuple[str, Any]] = [
+            (f"{self.label}_{_plain(f'{path}.').lstrip('.')}", module._buffers)
+            for path, module in modules.items()
+        ]
         self._members = self._current_members()  # held, so that their ids cannot be reused
         self._member_ids = list(map(id, self._members))
 
@@ -148,11 +152,12 @@ class Root:
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """Not part of the survey, since a module may assign a new buffer at every call."""
-        return {
-            f"{self.label}_{_plain(path)}": buffer
-            for path, buffer in self.module.named_buffers()
-            if not is_lazy(buffer)
-        }
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for prefix, registry in self._buffer_registries:
+            for name, buffer in registry.items():
+                if not (buffer is None or isinstance(buffer, UninitializedTensorMixin)):
+                    found.setdefault(id(buffer), (prefix + name, buffer))
+        return dict(found.values())
 
     def _current_members(self) -> list[object]:
         """With their keys, since pruning keeps a parameter and changes its name."""

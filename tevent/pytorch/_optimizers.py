@@ -363,9 +363,10 @@ class Optimizers(Listener):
 
     def scale_of_pass(self) -> Scale:
         """The factor in the running backward pass. Compiled code scales its loss unseen."""
-        scalers = (watch.scaler for watch in self.watches)
-        unseen = (each for each in scalers if each is not None and each not in self._seen_scaling)
-        return scale_of(self.scaler_of_pass or next(unseen, None))
+        for watch in () if self.scaler_of_pass else self.watches:
+            if watch.scaler is not None and watch.scaler not in self._seen_scaling:
+                return scale_of(watch.scaler)
+        return scale_of(self.scaler_of_pass)
 
     def _unscaling(self, watch: OptimizerWatch, optimizer: Any, scaler: GradScaler) -> None:
         watch.scaler = scaler

@@ -75,9 +75,11 @@ class Parameters(Listener):
         if not (plan := self._session.plan):
             return
         clock, is_first, self._has_just_begun = self._session.clock, self._has_just_begun, False
-        root = next(root for root in self._models.roots if root.module is model)
         if self._lacks_buffers:
             self._record_buffers(plan, self._models.roots)
+        if is_first and torch.is_grad_enabled():
+            return
+        root = next(root for root in self._models.roots if root.module is model)
         is_stale = not is_first and self._models.resurvey([root])
         if not torch.is_grad_enabled():
             if not (model.training or clock.explicit or clock.awaits_pass):
@@ -89,8 +91,9 @@ class Parameters(Listener):
             self.record_model(plan, root)
 
     def model_returned(self) -> None:
-        lazy, self._lazy = self._lazy, []
-        self._record_unless_lazy(lazy)
+        if lazy := self._lazy:
+            self._lazy = []
+            self._record_unless_lazy(lazy)
 
     def finishing(self) -> None:
         self._look_for_nan(self._models.roots)

@@ -17,7 +17,7 @@ class RawGradients:
     def __init__(self, session: Session) -> None:
         self._clock, self._add = session.clock, session.guarded(self._add_up)
         self._handles: dict[int, RemovableHandle] = {}
-        self._sums: dict[int, torch.Tensor] = {}
+        self.sums: dict[int, torch.Tensor] = {}
         self._states: dict[int, object] = {}
         """What `_state` gave for each parameter when its sum was last taken."""
 
@@ -42,16 +42,16 @@ class RawGradients:
     def _add_up(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         key, gradient = id(parameter), gradient.detach()
         goes_on = self._states.pop(key, None) == self._state(parameter)
-        earlier = self._sums[key] if goes_on else parameter.grad
-        self._sums[key] = gradient.clone() if earlier is None else earlier.detach() + gradient
+        earlier = self.sums[key] if goes_on else parameter.grad
+        self.sums[key] = gradient.clone() if earlier is None else earlier.detach() + gradient
 
     def take(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """The sum, after a backward pass that has reached the parameter."""
-        if (total := self._sums.get(id(parameter))) is not None:
+        if (total := self.sums.get(id(parameter))) is not None:
             self._states[id(parameter)] = self._state(parameter)
         return total
 
     def unwatch_all(self) -> None:
-        handles, self._handles, self._sums, self._states = self._handles, {}, {}, {}
+        handles, self._handles, self.sums, self._states = self._handles, {}, {}, {}
         for handle in handles.values():
             handle.remove()

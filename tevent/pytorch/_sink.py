@@ -13,7 +13,7 @@ from tevent.adapter.gpu import GraphCapture
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._memory import require_memory
 from tevent.pytorch._shards import holders_of, is_distributed, local_part, place_of
-from tevent.pytorch._tensors import is_capturing, lender, tensor_source
+from tevent.pytorch._tensors import PLAIN_TYPES, is_capturing, lender, tensor_source
 
 Offer = tuple[Request, torch.Tensor]
 Compute = Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
@@ -83,14 +83,16 @@ class TorchSink(Sink):
             local = self.localised(offers)
             self.record_many([request for request, _ in local], [tensor for _, tensor in local])
 
-    def record_differences(self, now: dict[Request, torch.Tensor], before: list[Offer]) -> None:
-        """For each earlier copy, records its request's tensor as it is now, less that copy."""
+    def record_differences(self, pairs: list[tuple[Request, torch.Tensor, torch.Tensor]]) -> None:
+        """Records each tensor less an earlier copy of it, or of its local part."""
         if (recorder := self.recorder) and not self.attempt.shards_only:
-            views = [(r, lender.view(now[r]), lender.view(copy)) for r, copy in before]
-            left_over = set(recorder.record_differences(views, self.skip))
-            before = [offer for offer in before if offer[0] in left_over] if left_over else []
-        for batch in in_batches(o for o in before if self.has_memory(o[0], now[o[0]])):
-            subtract = functools.partial(torch._foreach_sub, [now[r] for r, _ in batch])
+            views = [(r, lender.view(now), lender.view(then)) for r, now, then in pairs]
+            if not (left_over := set(recorder.record_differences(views, self.skip))):
+                return
+            pairs = [pair for pair in pairs if pair[0] in left_over]
+        after = {request: local_part(now) for request, now, _ in pairs}
+        for batch in in_batches((r, then) for r, _, then in pairs if self.has_memory(r, after[r])):
+            subtract = functools.partial(torch._foreach_sub, [after[r] for r, _ in batch])
             self.record_all(self.computed(batch, subtract))
 
     def has_memory(self, request: Request, tensor: torch.Tensor) -> bool:
@@ -123,7 +125,7 @@ class TorchSink(Sink):
         """Replaces each DTensor by its local part, with a request that says where that lies."""
         local = []
         for request, tensor in offers:
-            if type(tensor) is torch.Tensor or not is_distributed(tensor):
+            if type(tensor) in PLAIN_TYPES or not is_distributed(tensor):
                 local.append((request, tensor))
                 continue
             try:

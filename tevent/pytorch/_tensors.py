@@ -16,17 +16,17 @@ from tevent.pytorch._memory import has_own_memory, is_wrapper, require_memory
 from tevent.pytorch._shards import is_distributed
 from tevent.pytorch._sparse import LAYOUTS, check_indices, sparse_source
 
-__all__ = ["is_capturing", "is_plain", "lender", "on_host", "tensor_source"]
+__all__ = ["PLAIN_TYPES", "is_capturing", "is_plain", "lender", "on_host", "tensor_source"]
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOST_MADE_DENSE = 1 << 16  # elements of a sparse tensor that is in a list
 _functorch: Any = torch._C._functorch
-lender = Lender(_PLAIN_TYPES, torch.Tensor.untyped_storage, torch.Tensor.is_neg)
+lender = Lender(PLAIN_TYPES, torch.Tensor.untyped_storage, torch.Tensor.is_neg)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether DLPack describes the tensor truly, and the core may read it."""
-    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _is_dense(tensor)
+    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and _is_dense(tensor)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

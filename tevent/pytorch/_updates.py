@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 
 from tevent.adapter import Listener, Plan, Request, Session
 from tevent.config import CollectionKeys
@@ -30,8 +30,8 @@ class Updates(Listener, UpdateListener):
         self._models, self._optimizers = models, optimizers
         self._before: dict[OptimizerWatch, list[Offer]] = {}
         """Copies of each optimizer's parameters before its first update of the round."""
-        self._updated: dict[OptimizerWatch, dict[Request, torch.Tensor]] = {}
-        """Those parameters themselves."""
+        self._updated: dict[OptimizerWatch, dict[str, Offer]] = {}
+        """Those parameters themselves, by the name of their update."""
         self._spare: dict[OptimizerWatch, tuple[object, list[torch.Tensor]]] = {}
         optimizers.listeners.append(self)
         models.on_forget.append(self.detach)
@@ -65,39 +65,39 @@ class Updates(Listener, UpdateListener):
             self._copy_parameters(watch)
 
     def _copy_parameters(self, watch: OptimizerWatch) -> None:
+        """Not as the step begins, since a script may yet change them without a trace."""
         if (plan := self._optimizers.plan) and self._wants(CollectionKeys.UPDATES):
             due = self._models.due(plan).updates
             self._updated[watch] = parameters = {
-                due[id(parameter)]: parameter
+                request.name: (request, parameter)
                 for parameter in watch.parameters()
-                if id(parameter) in due
+                if (request := due.get(id(parameter)))
                 and (parameter.requires_grad or parameter.grad is not None)
-                and not is_lazy(parameter)
+                and not isinstance(parameter, UninitializedTensorMixin)
             }
-            offers = self._sink.localised(parameters.items())
+            offers = self._sink.localised(parameters.values())
             self._before[watch] = self._sink.computed(offers, functools.partial(self._copy, watch))
 
     def _copy(self, watch: OptimizerWatch, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """On the host, fresh memory costs several times the copy, so the last copies are reused."""
-        layouts = (
-            [(t.shape, t.stride(), t.dtype) for t in tensors] if lender.views(tensors) else None
-        )
-        known, result = self._spare.pop(watch, (None, []))
-        if layouts and layouts == known:
-            torch._foreach_copy_(result, tensors)
+        known, spare = self._spare.pop(watch, (None, []))
+        if not lender.views(tensors):
+            return copies(tensors)
+        if (layouts := [(t.shape, t.stride(), t.dtype) for t in tensors]) == known:
+            torch._foreach_copy_(spare, tensors)
         else:
-            result = copies(tensors)
-        if layouts and self._session.next_step_is_due_too:
-            self._spare[watch] = layouts, result
-        return result
+            spare = copies(tensors)
+        if self._session.next_step_is_due_too:
+            self._spare[watch] = layouts, spare
+        return spare
 
     def update_ended(self, watch: OptimizerWatch) -> None:
         if not (plan := self._optimizers.plan):
             return
         sink = self._sink
         if before := self._before.get(watch):
-            parameters = {request.name: p for request, p in self._updated[watch].items()}
-            sink.record_differences({r: local_part(parameters[r.name]) for r, _ in before}, before)
+            updated = self._updated[watch]
+            sink.record_differences([(r, updated[r.name][1], copy) for r, copy in before])
         if self._wants(CollectionKeys.OPTIMIZER_STATE):
             state = getattr(watch.optimizer(), "state", {})
             sink.record_all(
@@ -125,7 +125,7 @@ class Updates(Listener, UpdateListener):
             self._record_number("step_skipped", (found != 0).float())
 
     def _record_number(self, name: str, value: Any) -> None:
-        if type(value) is float:
+        if type(value) is float and not self._sink.attempt.shards_only:
             self._sink.record_number(_scalar_request(name), value, None)
         elif self._sink.recorder:
             number = value.reshape(1) if isinstance(value, torch.Tensor) else value
