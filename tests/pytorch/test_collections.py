@@ -259,3 +259,30 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples("docs/pytorch.md"), {})
     assert tevent.create_trial("runs/pytorch").status == "finished"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_updates_statistics_are_those_of_the_optimizers_step_alone(out_dir, dtype):
+    """The copies of the last step are reused, until the parameter changes its layout."""
+    net = nn.Conv2d(64, 64, 3, bias=False).to(dtype)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    expected = []
+    with hook_of(out_dir, "updates", reduction_config=tevent.ReductionConfig(["min"])) as hook:
+        hook.register_module(net)
+        hook.register_optimizer(optimizer)
+        for step in range(5):
+            if step == 2:
+                net.to(memory_format=torch.channels_last)
+            net(torch.randn(1, 64, 3, 3, dtype=dtype)).sum().backward()
+            net.weight.data.mul_(0.5)  # moves no version
+            net.weight.grad[0, 0, 0, 0] = torch.inf if step == 4 else 0
+            before = net.weight.detach().clone()
+            optimizer.step()
+            expected.append((net.weight.detach() - before).double())
+    rows = tevent.create_trial(out_dir).events(columns=["min", "l2", "neginf_count"]).to_pylist()
+    rows = [row for row in rows if row["l2"] != pytest.approx(0.1)]  # the learning rate
+    assert [row["neginf_count"] for row in rows] == [0, 0, 0, 0, 1]
+    for row, update in zip(rows, expected, strict=True):
+        finite = update[update.isfinite()]
+        assert row["min"] == finite.min()
+        assert row["l2"] == pytest.approx(finite.norm().item(), rel=1e-6)
