@@ -63,6 +63,11 @@ def _clocks() -> tuple[float, float]:
     return time.monotonic(), time.process_time()
 
 
+def _allow(thread: int, cores: list[int]) -> None:
+    with contextlib.suppress(ProcessLookupError):  # it has ended
+        os.sched_setaffinity(thread, cores)
+
+
 def _train(side: Side, is_over: ctypes.c_bool, results: Connection) -> None:
     os.setpgid(0, 0)  # the processes that it starts are stopped with it
     if prctl := getattr(_LIBC, "prctl", None):
@@ -75,8 +80,9 @@ def _train(side: Side, is_over: ctypes.c_bool, results: Connection) -> None:
         while not is_over.value or len(marks) < 2:
             job.step()
             marks.append(_clocks())
+        began = _clocks()
         job.finish()
-        finishing = np.subtract(_clocks(), marks[-1])
+        finishing = np.subtract(_clocks(), began)
     results.send((np.array(marks), finishing - job.once, job.each_flush))
 
 
@@ -97,8 +103,15 @@ class _Runner:
             raise RuntimeError(f"the process of {self.name!r} failed")
 
     def take_turn(self) -> None:
+        # Cores differ in speed, and a thread stays on its own. So all sides start theirs alike.
+        first, *others = cores = sorted(os.sched_getaffinity(0))
+        threads = list(map(int, os.listdir(f"/proc/{self.process.pid}/task")))
+        for thread in threads:
+            _allow(thread, others if others and thread != self.process.pid else [first])
         began = time.monotonic()
         os.killpg(self.process.pid, signal.SIGCONT)
+        for thread in threads:
+            _allow(thread, cores)
         time.sleep(TURN_SECONDS)
         os.killpg(self.process.pid, signal.SIGSTOP)
         self.await_stop()
