@@ -45,12 +45,15 @@ def _git_commit() -> str | None:
 
 def _code_folder() -> Path:
     """The script's, unless that is an installed program such as pytest, or there is none."""
-    if main_file := getattr(sys.modules.get("__main__"), "__file__", None):
-        folder = Path(os.path.realpath(main_file)).parent
-        installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts"))
-        if not any(folder.is_relative_to(os.path.realpath(path)) for path in installed):
-            return folder
-    return Path.cwd()
+    main_file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return (main_file and _own_folder(os.path.abspath(main_file))) or Path.cwd()
+
+
+@functools.cache
+def _own_folder(script: str) -> Path | None:
+    folder = Path(os.path.realpath(script)).parent
+    installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts"))
+    return None if any(folder.is_relative_to(os.path.realpath(p)) for p in installed) else folder
 
 
 @functools.cache

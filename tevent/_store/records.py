@@ -15,6 +15,9 @@ from tevent.exceptions import DamagedRunError, UnsupportedFormatVersion
 
 RUNNING, FINISHED, FAILED, STALLED = "running", "finished", "failed", "stalled"
 
+Documents = list[dict[str, Any]]
+"""Collections as a run stores them. A hook appends to their `tensor_names` while it records."""
+
 
 @dataclass(frozen=True)
 class StartRecord:

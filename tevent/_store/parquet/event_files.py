@@ -43,7 +43,7 @@ _MAY_BE_ALL_NULL = [
     "blob_parts.list.element.file",
 ]
 _REPETITIVE = [*_LABELS, "numel", *_MAY_BE_ALL_NULL]
-_CODECS = dict.fromkeys(_CLOCKS, "zstd") | dict.fromkeys(_MAY_BE_ALL_NULL, "snappy")
+_CODECS = dict.fromkeys(["seq", *_CLOCKS], "zstd") | dict.fromkeys(_MAY_BE_ALL_NULL, "snappy")
 
 
 def write_events(

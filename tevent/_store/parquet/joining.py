@@ -81,7 +81,8 @@ def _edited(
 ) -> tuple[bytes, int]:
     """A struct whose wanted fields are replaced by `new(name, start)`, and where it ends."""
     found: _Found = []
-    pieces, end = [], _walk(data, at, _STRUCT, wanted, found)
+    pieces: list[bytes] = []
+    end = _walk(data, at, _STRUCT, wanted, found)
     for name, start, stop in found:
         pieces += data[at:start], new(name, start)
         at = stop
@@ -115,7 +116,7 @@ def join(files: Iterable[Any], empty: Any, write: Callable[[bytes | memoryview],
     write(MAGIC)
     groups: list[bytes] = []
     rows = shift = 0
-    for file in map(memoryview, files):
+    for file in (memoryview(buffer) for buffer in files):
         footer, end = _footer(file)
         rows += _add_groups(footer, shift, groups)
         for start in range(len(MAGIC), end, _PIECE_BYTES):

@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._store import records
-from tevent._store.collections import Documents, at_revision
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spool_folder, spooled_files
 from tevent._store.format import EVENTS_SCHEMA, HEADS, EventFile, collections_path
@@ -26,7 +25,7 @@ from tevent._store.read.catalog import Catalog, gaps
 from tevent._store.read.firings import StoredFirings
 from tevent._store.read.roster import Roster, Writer, status_of
 from tevent._store.read.values import read_value
-from tevent._store.records import FINISHED, RUNNING, CollectionsRecord
+from tevent._store.records import FINISHED, RUNNING, CollectionsRecord, Documents
 from tevent.exceptions import DamagedRunError, TeventWarning
 
 ALL_STEPS = (0, math.inf)
@@ -189,7 +188,7 @@ class RunReader:
             return needed.get(number) or CollectionsRecord([], adds_to=0)
 
         if revision != known_at:
-            documents = at_revision(revision, writer.start.collections, read)
+            documents = _at_revision(revision, writer.start.collections, read)
             self._collections[id] = revision, documents, needed
         return documents
 
@@ -341,6 +340,22 @@ class RunReader:
                 self._note_loss(file, f"some rows of one file are left out: {error}")
             else:
                 yield within(table, cuts)
+
+
+def _at_revision(
+    revision: int, at_start: Documents, read: Callable[[int], CollectionsRecord]
+) -> Documents:
+    """A writer's collections. `read` gives the record of any revision but 0."""
+    if not revision:
+        return at_start
+    record = read(revision)
+    if record.adds_to is None:
+        return record.collections
+    added = {document["name"]: document["tensor_names"] for document in record.collections}
+    return [
+        {**d, "tensor_names": d["tensor_names"] + added[d["name"]]} if d["name"] in added else d
+        for d in _at_revision(min(record.adds_to, revision - 1), at_start, read)
+    ]
 
 
 def _only(table: pa.Table, names: Sequence[str] | None, columns: Sequence[str]) -> pa.Table:

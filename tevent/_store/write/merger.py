@@ -19,6 +19,7 @@ from tevent._store.files.content import Copy, Overtaken
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import EVENTS, EVENTS_SCHEMA, EventFile, taken_marker_path
 from tevent._store.liveness import is_gone
+from tevent._store.parquet import event_files
 from tevent._store.parquet.event_files import fills_window, read_source, write_events
 from tevent._store.read.roster import Roster, Writer
 from tevent._store.records import RUNNING, FileRecord
@@ -133,7 +134,7 @@ class Merger:
         self._merge_unmerged()
         group = self._open or _Group(record)
         files, unstored = ([*group.files, last[0]], last[1]) if last else (group.files, None)
-        if files and not self._merge(_Group(record, files, unstored, group.known)):
+        if files and not self._merge(_Group(record, files, unstored, group.known, group.size)):
             return False
         self._open = None
         return True
@@ -227,7 +228,10 @@ class Merger:
             if group.unstored is not None:
                 yield group.unstored
 
-        write_events(sink, sources(), group.record, self._compression, hurry=self._closing)
+        hurry = (
+            self._closing and group.size >= event_files.SORT_WINDOW_BYTES
+        )  # else a thread costs more
+        write_events(sink, sources(), group.record, self._compression, hurry)
 
     def _known_source(self, file: EventFile, group: _Group) -> pa.Table | bytes | None:
         if file in group.known:

@@ -13,7 +13,6 @@ import pyarrow as pa
 from tevent._core.recorder import Recorder
 from tevent._environment import number_from_environment
 from tevent._store import records
-from tevent._store.collections import Revisions
 from tevent._store.files.folder import RunFolder
 from tevent._store.firings import Firing, firings_file, requested_stop, stop_file
 from tevent._store.format import (
@@ -35,6 +34,7 @@ from tevent._store.write.merger import Merger
 from tevent._store.write.meter import Meter
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.outbox import Outbox, without_lost_blobs
+from tevent._store.write.revisions import Revisions
 from tevent._store.write.uploads import Uploads
 from tevent._warnings import warn_safely
 from tevent.exceptions import DamagedRunError, StoreUnavailable

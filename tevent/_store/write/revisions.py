@@ -8,12 +8,8 @@ is then stored, and each reader reads, a logarithmic number of times.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from tevent._store.records import CollectionsRecord
-
-Documents = list[dict[str, Any]]
-"""Collections as a run stores them. A hook appends to their `tensor_names` while it records."""
+from tevent._store.records import CollectionsRecord, Documents
 
 
 def _counts(documents: Documents) -> list[int]:
@@ -55,19 +51,3 @@ class Revisions:
         self._documents, self._additions = documents, additions
         self._bases = [*bases, (revision, counts)]
         return True
-
-
-def at_revision(
-    revision: int, at_start: Documents, read: Callable[[int], CollectionsRecord]
-) -> Documents:
-    """A writer's collections. `read` gives the record of any revision but 0."""
-    if not revision:
-        return at_start
-    record = read(revision)
-    if record.adds_to is None:
-        return record.collections
-    added = {document["name"]: document["tensor_names"] for document in record.collections}
-    return [
-        {**d, "tensor_names": d["tensor_names"] + added[d["name"]]} if d["name"] in added else d
-        for d in at_revision(min(record.adds_to, revision - 1), at_start, read)
-    ]
