@@ -27,6 +27,7 @@ SOURCES = {
     "_session/stopwatch": [],
     "_store/files/pieces": [],
     "_store/parquet/plain_parquet": [],
+    "mxnet/_engine": [],
 }
 
 compile_flags = ["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]

@@ -26,6 +26,7 @@ from tevent.adapter import (
 from tevent.mxnet._arrays import in_plain_layout
 from tevent.mxnet._hybridized import Entry, Twin, twin_of
 from tevent.mxnet._names import Models, checked_block, descendants
+from tevent.mxnet._sink import sink_of
 from tevent.mxnet._taps import Tap
 
 _Method = Callable[..., Any]
@@ -49,7 +50,7 @@ class Blocks(Listener):
     """The taps live on the blocks, and nothing here keeps a block alive."""
 
     def __init__(self, session: Session, model_calls: ModelCalls) -> None:
-        self._session, self._model_calls = session, model_calls
+        self._session, self._sink, self._model_calls = session, sink_of(session), model_calls
         self.models, self.calls = Models(session.planner.layers), _Calls()
         self.awaits_backward = False
         self.contexts: set[Context] = set()
@@ -61,8 +62,8 @@ class Blocks(Listener):
         """The layers whose outputs are examined at every step."""
         self._holding_losses: WeakSet[Block] = WeakSet()
         self._report_call = session.guarded(self._model_called)
-        self._record_inputs = session.guarded(self._inputs_given)
-        self._record_outputs = session.guarded(self._outputs_returned)
+        self._record_inputs = session.guarded(session.record_layer)
+        self._record_outputs = session.guarded(session.record_outputs)
         self._record_node = session.guarded(self._node_computed)
 
     def changed(self) -> None:
@@ -108,8 +109,27 @@ class Blocks(Listener):
             if block in self.models.roots or block in self.models.losses:
                 self._check_tracer(block)
             return forward(*args)
-        if block not in self.models.places:
-            return self._record_call(block, forward, args)
+        sink = self._sink
+        if not (is_nested := sink.calls.may_queue):
+            self._catch_up()  # with the gradients, before their step ends
+        sink.calls.may_queue = True
+        try:
+            is_model = block in self.models.places
+            result = (self._call_model if is_model else self._record_call)(block, forward, args)
+        finally:
+            sink.calls.may_queue = is_nested
+        if not is_nested:
+            self._catch_up()
+        return result
+
+    def _catch_up(self) -> None:
+        """Not `guarded`, whose stopwatch would count the model's own operators as recording."""
+        try:
+            self._sink.catch_up()
+        except Exception as error:
+            self._session.report_fault(error)
+
+    def _call_model(self, block: Block, forward: _Method, args: tuple[Any, ...]) -> Any:
         self.calls.is_inside = True
         try:
             self._report_call(block, args)
@@ -138,25 +158,19 @@ class Blocks(Listener):
             clock.optimizer_found()
 
     def _record_call(self, block: Block, forward: _Method, args: tuple[Any, ...]) -> Any:
-        is_due = self._session.plan or block in self._losses
-        if not (is_due and (prefixes := self._prefixes.get(block))):
+        plan = self._session.plan
+        if not ((plan or block in self._losses) and (prefixes := self._prefixes.get(block))):
             return forward(*args)
-        self._record_inputs(prefixes[0], args)
+        if plan:
+            self._record_inputs(plan, prefixes[0], "input", args)
         result = forward(*args)
         self._record_outputs(prefixes[1], result)
         return result
 
-    def _inputs_given(self, prefix: str, args: tuple[Any, ...]) -> None:
-        if plan := self._session.plan:
-            self._session.record_layer(plan, prefix, "input", args)
-
-    def _outputs_returned(self, prefix: str, result: Any) -> None:
-        self._session.record_outputs(prefix, result)
-
     def _node_computed(self, requests: list[Request], array: NDArray) -> None:
-        array = in_plain_layout(array)
-        for request in requests:
-            self._session.sink.record(request, array)
+        if not all(request.needs_one_pass for request in requests):
+            array = in_plain_layout(array)  # once for all its names
+        self._sink.record_many(requests, [array] * len(requests))
 
     def _check_tracer(self, block: Block) -> None:
         scope = getattr(_BlockScope._current, "value", None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 from mxnet import autograd
@@ -14,7 +15,9 @@ from mxnet.ndarray import NDArray
 from tevent.adapter import GradientChange, Listener, OptimizerTurn, Plan, Request, Session
 from tevent.mxnet._arrays import numpy_copy, sample_of_array
 from tevent.mxnet._blocks import Blocks
-from tevent.mxnet._replicas import gradient_of, is_summed_across_machines, sample_of
+from tevent.mxnet._engine import Reading
+from tevent.mxnet._replicas import gradient_of, is_summed_across_machines, loss_scale_of, sample_of
+from tevent.mxnet._sink import sink_of
 from tevent.mxnet._training import PATCHES
 
 
@@ -26,12 +29,15 @@ class Gradients(Listener):
 
     def __init__(self, session: Session, blocks: Blocks) -> None:
         self.session, self._blocks, self._models = session, blocks, blocks.models
+        self._sink = sink_of(session)
         self._turns: dict[str, OptimizerTurn] = defaultdict(OptimizerTurn)
         self._passes_at_update: dict[int, int] = {}
         """`_pass_count` at each Trainer's last update, by its id."""
         self._written: WeakKeyDictionary[Parameter, set[int]] = WeakKeyDictionary()
         """The replicas that make up each due gradient."""
         self._samples: WeakKeyDictionary[Parameter, Any] = WeakKeyDictionary()
+        self._queued: tuple[list[ref[Parameter]], Reading] | None = None
+        """Stands for the entries of those two while a pass's gradients are in one reading."""
         self._awaiting_sum: WeakSet[Parameter] = WeakSet()
         """Those whose gradients are summed across machines, and have not been clipped yet."""
         self._held: WeakKeyDictionary[Parameter, object] = WeakKeyDictionary()
@@ -55,9 +61,13 @@ class Gradients(Listener):
         request = plan.request(f"gradient/{name}", "gradient") if plan and name else None
         return request or self._owed.get(parameter)
 
-    def _due(self) -> list[Parameter]:
-        parameters = list(self._models.parameters) if self.session.plan or self._owed else []
-        return [p for p in reversed(parameters) if self._request(p) and p._grad is not None]
+    def _due(self) -> list[tuple[Parameter, Request]]:
+        plan, owed, due = self.session.plan, dict(self._owed) if self._owed else {}, []
+        for parameter, name in self._models.parameters.items() if plan or owed else ():
+            request = plan and plan.request(f"gradient/{name}", "gradient")
+            if (request := request or owed.get(parameter)) and parameter._grad is not None:
+                due.append((parameter, request))
+        return due[::-1]
 
     def _record(self, parameter: Parameter, replicas: set[int]) -> None:
         if not (request := self._request(parameter)):
@@ -91,10 +101,14 @@ class Gradients(Listener):
             if clock.sees_updates and not self._passes_at_update:
                 dense = [p for p in self._models.parameters if p._grad and p._stype == "default"]
                 self._weights.update({p: _sample(p) for p in dense[:: -(len(dense) // 8 + 1)]})
-        watched.extend(array for parameter in self._due() for array in parameter._data)
+        watched.extend(array for parameter, _ in self._due() for array in parameter._data)
 
     def backward_ended(self, written: set[int]) -> None:
-        for parameter in self._due() if written else ():
+        due = self._due() if written else []
+        if self._queue(due, written):
+            return
+        self._unpack()
+        for parameter, _ in due:
             arrays, trainer = parameter._data, parameter._trainer
             if indices := {index for index, array in enumerate(arrays) if id(array) in written}:
                 replicas = self._written.setdefault(parameter, set())
@@ -108,14 +122,67 @@ class Gradients(Listener):
                     self._record(parameter, replicas)
                 self._samples[parameter] = sample_of(parameter, sorted(replicas))
 
+    # The usual case, in which nothing waits: each gradient is one array, all of one Trainer
+
+    def _queue(self, due: list[tuple[Parameter, Request]], written: set[int]) -> bool:
+        due = [each for each in due if len(each[0]._data) > 1 or id(each[0]._data[0]) in written]
+        parameters = [parameter for parameter, _ in due]
+        references = list(map(ref, parameters))
+        if self._samples or (self._queued and self._queued[0] != references):
+            return False
+        if not (arrays := self._whole_gradients(parameters)):
+            return False
+        if reading := self._sink.queue([request for _, request in due], arrays, samples=True):
+            self._queued = references, reading
+            if id(parameters[0]._trainer) not in self._passes_at_update:  # no update may follow
+                self._sink.catch_up()
+        return bool(reading)
+
+    def _whole_gradients(self, parameters: list[Parameter]) -> list[NDArray]:
+        """Their arrays, if each is to be recorded now and as it is. Otherwise none."""
+        if not parameters or self._owed or self._held:
+            return []
+        trainer = parameters[0]._trainer
+        if is_summed_across_machines(trainer) or loss_scale_of(parameters[0]) != 1:
+            return []
+        if any(p._trainer is not trainer or len(p._grad or ()) != 1 for p in parameters):
+            return []
+        if trainer and any(p.grad_req == "add" for p in parameters) and self._may_wait:
+            return []
+        return [parameter._grad[0] for parameter in parameters]
+
+    def _queue_review(self, trainer: Trainer | None) -> None:
+        """As `_review`, for the gradients of that Trainer, or of any."""
+        if not self._queued:
+            return
+        references, first = self._queued
+        parameters = [parameter for reference in references if (parameter := reference())]
+        if arrays := self._whole_gradients(parameters):
+            if trainer and parameters[0]._trainer is not trainer:
+                return
+            is_wanted = functools.partial(_is_more_than_clipped, self._counts(parameters[0]))
+            if self._sink.queue(first.requests, arrays, True, first, is_wanted):
+                self._queued = None
+        self._unpack()
+
+    def _unpack(self) -> None:
+        queued, self._queued = self._queued, None
+        if queued and self._sink.recorder:  # a fork has no engine that would finish the reading
+            for reference, sample in zip(queued[0], queued[1].samples(), strict=True):
+                if parameter := reference():
+                    self._written[parameter], self._samples[parameter] = {0}, sample
+
     # Between the pass and the update
 
     def clipping(self) -> None:
+        self._queue_review(None)
         self._review(list(self._samples))
         self._give_up(list(self._awaiting_sum))
 
     def reducing(self, trainer: Trainer) -> None:
-        self._review([parameter for parameter in self._samples if parameter._trainer is trainer])
+        self._queue_review(trainer)
+        if self._samples:
+            self._review([each for each in self._samples if each._trainer is trainer])
 
     def _review(self, parameters: list[Parameter]) -> None:
         """Follows what the script has done to these gradients, unless that may be clipping."""
@@ -126,18 +193,20 @@ class Gradients(Listener):
         if all(old.tobytes() == new.tobytes() for old, new in zip(before, after, strict=True)):
             return
         is_coarse = any(np.dtype(parameter._grad[0].dtype).itemsize < 4 for parameter in parameters)
-        change = GradientChange(before, after, is_coarse)
-        passes = self._pass_count - self._passes_at_update.get(id(parameters[0]._trainer), 0)
-        counts = passes, passes // len(parameters[0]._data) or 1
-        if change.is_shrunk and not (change.is_uniform and any(map(change.divisor, counts))):
+        if not _is_more_than_clipped(self._counts(parameters[0]), before, after, is_coarse):
             self._give_up([each for each in parameters if each in self._awaiting_sum])
             return
         for parameter in parameters:
             if parameter not in self._awaiting_sum:
                 self._record(parameter, self._written[parameter])
 
+    def _counts(self, parameter: Parameter) -> tuple[int, int]:
+        """The numbers of passes over which the script may have taken the mean."""
+        passes = self._pass_count - self._passes_at_update.get(id(parameter._trainer), 0)
+        return passes, passes // len(parameter._data) or 1
+
     def reduced(self, trainer: Trainer) -> None:
-        parameters = [each for each in self._due() if each in self._awaiting_sum]
+        parameters = [each for each, _ in self._due() if each in self._awaiting_sum]
         parameters = [each for each in parameters if each._trainer is trainer]
         if trainer._update_on_kvstore:
             self._give_up(parameters)
@@ -162,7 +231,8 @@ class Gradients(Listener):
         self.reducing(trainer)
         if self._awaiting_sum:
             self.reduced(trainer)
-        self._release([p for p in (*self._held, *self._owed) if p._trainer is trainer])
+        if self._held or self._owed:
+            self._release([p for p in (*self._held, *self._owed) if p._trainer is trainer])
         if (scaler := getattr(trainer, "_amp_loss_scaler", None)) and self._first_name(trainer):
             self.session.save_scalar("loss_scale", scaler.loss_scale)
 
@@ -197,9 +267,12 @@ class Gradients(Listener):
 
     def step_ending(self, plan: Plan) -> None:
         clock = self.session.clock
-        is_wanted = [p for p in self._models.parameters if self._request(p)]
         is_cut_short = self._blocks.calls.is_inside and autograd.is_recording()
         awaits_pass = self._began_under_autograd and not clock.passes
+        lacks_pass = clock.awaits_pass and not clock.passes
+        if not (awaits_pass or lacks_pass or self._held or self._awaiting_sum):
+            return
+        is_wanted = [p for p in self._models.parameters if self._request(p)]
         if is_wanted and is_cut_short and awaits_pass and not clock.sees_updates:
             self.session.report_gap(
                 "several calls",
@@ -207,7 +280,6 @@ class Gradients(Listener):
                 "ended it before any backward pass; call begin_step() once for each batch",
             )
         if self._may_wait and clock.step_mode != "EVAL":
-            lacks_pass = clock.awaits_pass and not clock.passes
             for parameter in is_wanted:
                 is_open = lacks_pass or parameter in self._held or parameter in self._awaiting_sum
                 if is_open and parameter._trainer and (request := self._request(parameter)):
@@ -218,10 +290,12 @@ class Gradients(Listener):
                         self.session.sink.record(request, self._held.pop(parameter))
 
     def any_step_ending(self) -> None:
-        is_failing = self.session.is_failing
-        self._release([p for p in self._held if is_failing or p not in self._owed])
+        is_failing, self._queued = self.session.is_failing, None
+        if self._held:
+            self._release([p for p in self._held if is_failing or p not in self._owed])
         for held in self._written, self._samples, self._awaiting_sum:
-            held.clear()
+            if held:
+                held.clear()
 
     def attempt_ending(self, failed: bool) -> None:
         is_lost = self._held and self._owed_at > self._updated_at
@@ -237,6 +311,13 @@ class Gradients(Listener):
     def went_back(self) -> None:
         self._updated_at = self._owed_at = -1
         self._weights.clear()
+
+
+def _is_more_than_clipped(
+    counts: tuple[int, int], before: list[Any], after: list[Any], is_coarse: bool
+) -> bool:
+    change = GradientChange(before, after, is_coarse)
+    return not change.is_shrunk or (change.is_uniform and any(map(change.divisor, counts)))
 
 
 def _is_finite(gradient: Any) -> bool:

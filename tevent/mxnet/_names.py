@@ -74,9 +74,9 @@ class Models:
 
     def _current_members(self) -> list[Any]:
         members = [len(self.names), len(self.parameters)]
-        for block in self.names:
-            members += map(id, block._children.values())
-            members += map(id, block.params._params.values())
+        for reference in self.names.keyrefs():
+            if (block := reference()) is not None:
+                members += map(id, (*block._children.values(), *block._params._params.values()))
         return members
 
     def have_changed(self) -> bool:

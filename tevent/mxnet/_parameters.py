@@ -24,13 +24,16 @@ class Parameters(Listener):
         self.record(plan)
 
     def record(self, plan: Plan, already_recorded: Container[Parameter] = ()) -> None:
+        requests, values = [], []
         for parameter, name in self._models.parameters.items():
             if (request := plan.request(name, "parameter")) and parameter not in already_recorded:
                 if is_initialized(parameter):
-                    self._record(request, parameter)
+                    requests.append(request)
+                    values.append(value_of(parameter))
                 else:
                     around = functools.partial(self._initialized, parameter, request)
                     self._initialization_taps.add(Tap(parameter, "_init_impl", around))
+        self._session.sink.record_many(requests, values)
 
     def _initialized(
         self, parameter: Parameter, request: Request, initialize: Callable[..., Any], *args: Any

@@ -33,7 +33,7 @@ def value_of(parameter: Parameter) -> NDArray:
 def gradient_of(parameter: Parameter, replicas: Iterable[int]) -> object:
     """The sum over those replicas, which is what the Trainer forms, without AMP's loss scale."""
     arrays = [parameter._grad[replica] for replica in replicas]
-    scale = _loss_scale(parameter)
+    scale = loss_scale_of(parameter)
     if len(arrays) == 1 and scale == 1:
         return arrays[0]
     if arrays[0].stype == "row_sparse":
@@ -57,7 +57,7 @@ def sample_of(parameter: Parameter, replicas: Iterable[int]) -> Any:
         return np.zeros(0)
     with np.errstate(all="ignore"):
         total = sum(sample_of_array(parameter._grad[replica]) for replica in replicas)
-        return total / _loss_scale(parameter)
+        return total / loss_scale_of(parameter)
 
 
 def is_summed_across_machines(trainer: Trainer | None) -> bool:
@@ -70,7 +70,7 @@ def is_summed_across_machines(trainer: Trainer | None) -> bool:
     return is_shared or type(trainer)._allreduce_grads is not Trainer._allreduce_grads
 
 
-def _loss_scale(parameter: Parameter) -> float:
+def loss_scale_of(parameter: Parameter) -> float:
     trainer = parameter._trainer
     original = getattr(trainer, "_amp_original_scale", None)
     return float(original / trainer._scale) if original else 1.0

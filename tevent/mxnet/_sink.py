@@ -1,23 +1,147 @@
-"""Waits for an NDArray before the core reads it."""
+"""Has the engine reduce an NDArray in its own order, or else waits for it and reads it."""
 
 from __future__ import annotations
 
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import mxnet
+from mxnet.base import _LIB, NDArrayHandle
 from mxnet.ndarray import NDArray
 
-from tevent.adapter import Request, Sink
+from tevent.adapter import GradientChange, Listener, Request, Session, Sink
+from tevent.mxnet import _engine
 from tevent.mxnet._arrays import is_on_gpu, source_of_array, wait_for
 
+MOST_READINGS = 1024
 
-class MXNetSink(Sink):
+if mxnet.__version__.startswith("1.9.") and all(hasattr(_LIB, name) for name in _engine.SYMBOLS):
+    _engine.bind(ctypes.cast(_LIB[name], ctypes.c_void_p).value or 0 for name in _engine.SYMBOLS)
+
+
+class _Calls(threading.local):
+    may_queue = False
+    """Whether this thread is in a block's call, at whose end it will catch up."""
+
+
+class MXNetSink(Sink, Listener):
+    """Queued readings become rows in order: before any other row, and within their step.
+
+    Only gradients are left in the queue while the script's own code runs outside a block."""
+
     tensor_types = NDArray
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.calls = _Calls()
+        self._readings: deque[_engine.Reading] = deque()
+        self._lock = threading.RLock()
+        self._attempt_ended: threading.Event | None = None
+
     def record(self, request: Request, value: Any) -> None:
+        may_queue = (
+            self.calls.may_queue and request.kind != "custom"
+        )  # whose row may have to be held
+        if may_queue and isinstance(value, NDArray) and self.queue([request], [value]):
+            return
+        self.catch_up()
         # Before Sink.record, for which an operator's error is a tensor that cannot be read.
         if self.recorder and isinstance(value, NDArray) and not is_on_gpu(value):
             wait_for(value, readers=request.kind in ("parameter", "custom"))
         super().record(request, value)
 
+    def record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
+        are_arrays = all(isinstance(value, NDArray) for value in values)
+        if not (are_arrays and self.queue(list(requests), list(values))):
+            for request, value in zip(requests, values, strict=True):
+                self.record(request, value)
+        if not self.calls.may_queue:
+            self.catch_up()
+
+    def record_number(self, request: Request, number: object, microseconds: int | None) -> None:
+        self.catch_up()
+        super().record_number(request, number, microseconds)
+
+    def holders(self, value: Any) -> set[int]:
+        """`save_tensor` asks this before it has the recorder hold rows for the next step."""
+        self.catch_up()
+        return set()
+
     def source(self, value: Any) -> object:
         return source_of_array(value) if isinstance(value, NDArray) else super().source(value)
+
+    def queue(
+        self,
+        requests: list[Request],
+        arrays: list[NDArray],
+        samples: bool = False,
+        earlier: _engine.Reading | None = None,
+        is_wanted: Callable[[list[Any], list[Any], bool], bool] | None = None,
+    ) -> _engine.Reading | None:
+        """As `_engine.queue`. A capture needs the first non-finite tensor's values, so none is
+        queued while one is armed."""
+        recorder: Any = self.recorder
+        if not recorder or self.scheduler or recorder.on_nonfinite or self.attempt.shards_only:
+            return None
+        if len(self._readings) >= MOST_READINGS:
+            self.catch_up()
+        stride_of = GradientChange.stride if samples else None
+        if reading := _engine.queue(requests, arrays, stride_of, earlier, is_wanted):
+            self._readings.append(reading)
+            if self._attempt_ended is None:
+                self._attempt_ended = threading.Event()
+                arguments = (self._attempt_ended,)
+                threading.Thread(
+                    None, self._collect, "tevent-mxnet", arguments, daemon=True
+                ).start()
+        return reading
+
+    def catch_up(self, raises: bool = True) -> None:
+        """Waits for the queued readings, makes their rows, and raises a failed operator's error.
+
+        Without `raises`, that error is left for the script's own next wait."""
+        if not self.recorder:  # as in a fork, whose engine would never run them
+            self._readings.clear()
+            return
+        with self._lock:
+            failed = _engine.deliver(self._readings, self.recorder, self.skip, waits=True)
+        for reading in failed if raises else ():
+            for array in [NDArray(NDArrayHandle(each)) for each in reading.take_handles()]:
+                wait_for(array)
+        if failed:
+            self.report_gap(
+                "failed operator",
+                f"{failed[0].requests[0].name!r} and the tensors read with it or computed "
+                f"from it are not recorded at step {self.step}, since an operator failed",
+            )
+
+    def _collect(self, attempt_ended: threading.Event) -> None:
+        """Keeps rows from staying in the queue while the script hangs."""
+        writer = self.attempt.writer
+        while writer and not attempt_ended.wait(min(writer.flush_seconds / 4, 60)):
+            with self._lock:
+                _engine.deliver(self._readings, self.recorder, self.skip, waits=False)
+
+    # As a listener, which comes after those that record
+
+    def any_step_ending(self) -> None:
+        self.catch_up(raises=False)
+
+    flushing = any_step_ending
+
+    def attempt_ending(self, failed: bool) -> None:
+        self.catch_up(raises=False)
+        self.detach()
+
+    def detach(self) -> None:
+        if self._attempt_ended:
+            self._attempt_ended.set()
+        self._attempt_ended = None
+
+
+def sink_of(session: Session) -> MXNetSink:
+    assert isinstance(session.sink, MXNetSink)
+    return session.sink

@@ -13,7 +13,7 @@ from tevent.mxnet._blocks import Blocks
 from tevent.mxnet._gradients import Gradients
 from tevent.mxnet._names import checked_block
 from tevent.mxnet._parameters import Parameters
-from tevent.mxnet._sink import MXNetSink
+from tevent.mxnet._sink import MXNetSink, sink_of
 
 __all__ = ["Hook"]
 
@@ -40,6 +40,7 @@ class Hook(adapter.Hook):
         self._blocks = session.listen(Blocks(session, session.listen(adapter.ModelCalls(session))))
         self._parameters = session.listen(Parameters(session, self._blocks.models))
         session.listen(Gradients(session, self._blocks))
+        session.listen(sink_of(session))
 
     def register_block(self, block: Block) -> None:
         """Records a model's parameters and gradients, and its layers' inputs and outputs.

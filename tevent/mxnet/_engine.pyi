@@ -1,0 +1,28 @@
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tevent.adapter import Request
+
+SYMBOLS: tuple[str, ...]
+
+class Reading:
+    @property
+    def requests(self) -> list[Request]: ...
+    def take_handles(self) -> list[int]: ...
+    def samples(self) -> list[Any]: ...
+
+def deliver(
+    readings: deque[Reading],
+    recorder: object,
+    on_error: Callable[[str, Exception], object],
+    waits: bool,
+) -> list[Reading]: ...
+def bind(addresses: Iterable[int]) -> None: ...
+def queue(
+    requests: list[Request],
+    arrays: list[Any],
+    stride_of: Callable[[int], int] | None = None,
+    earlier: Reading | None = None,
+    is_wanted: Callable[[list[Any], list[Any], bool], bool] | None = None,
+) -> Reading | None: ...
