@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import statistics
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.harness import Settings, in_turn, scratch, seconds
-from benchmarks.recorders import build_hook, open_trial
-from benchmarks.results import Report, verify
+from benchmarks import paired
+from benchmarks.harness import Settings, scratch, seconds
+from benchmarks.recorders import build_hook, hooked, open_trial
+from benchmarks.results import Report, estimate, verify
 
-# The batch's shape, and the steps in a stretch.
-MODELS = {"LeNet": ((4, 1, 28, 28), 50), "ResNet-18": ((8, 3, 64, 64), 4)}
+# The batch's shape, the percent that recording may add, and the seconds to measure for.
+MODELS = {"LeNet": ((4, 1, 28, 28), 40, 25), "ResNet-18": ((8, 3, 64, 64), 8, 45)}
+CONTROL = "bare again"
 
 
 def build(model: str) -> Any:
@@ -29,68 +34,95 @@ def build(model: str) -> Any:
     return net
 
 
-def stretch(model: str, library: str | None, out: str | None) -> float:
-    from mxnet import autograd, gluon, nd
+class Training:
+    def __init__(self, model: str) -> None:
+        from mxnet import autograd, gluon, nd
 
-    shape, steps = MODELS[model]
-    net, loss_function = build(model), gluon.loss.SoftmaxCrossEntropyLoss()
-    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.001})
-    images, labels = nd.random.normal(shape=shape), nd.arange(shape[0])
-    losses = []
+        shape, self.steps, self._recording = MODELS[model][0], 0, autograd.record
+        self.net, self.criterion = build(model), gluon.loss.SoftmaxCrossEntropyLoss()
+        self._trainer = gluon.Trainer(self.net.collect_params(), "sgd", {"learning_rate": 0.001})
+        self._images, self._labels = nd.random.normal(shape=shape), nd.arange(shape[0])
 
-    def train(count: int) -> None:
-        for _ in range(count):
-            with autograd.record():
-                loss = loss_function(net(images), labels)
-            loss.backward()
-            trainer.step(shape[0])
-            losses.append(loss.asnumpy())
-        nd.waitall()
+    def step(self) -> None:
+        """As in most scripts, the engine may still be updating when the next step begins."""
+        with self._recording():
+            loss = self.criterion(self.net(self._images), self._labels)
+        loss.backward()
+        self._trainer.step(len(self._labels))
+        self.loss, self.steps = loss.asnumpy(), self.steps + 1
 
-    if library is None:
-        train(1)
-        return seconds(lambda: train(steps)) / steps
-    with scratch(out) as folder:
-        hook = build_hook(library, "mxnet", f"{folder}/run", save_all=True)
-        hook.register_hook(net)
-        hook.register_hook(loss_function)
-        train(1)
-        time = seconds(lambda: (train(steps), hook.close())) / steps
+    def register(self, hook: Any) -> None:
+        hook.register_hook(self.net)
+        hook.register_hook(self.criterion)
 
-        trial = open_trial(library, f"{folder}/run")
-        stored = trial.tensor(f"{loss_function.name}_output_0").value(steps)
-        verify((stored == losses[-1]).all(), "the last loss is right")
-        for name, parameter in net.collect_params().items():
+
+@contextlib.contextmanager
+def bare(model: str) -> Iterator[paired.Job]:
+    yield paired.Job(Training(model).step)
+
+
+@contextlib.contextmanager
+def recorded(model: str, library: str, out: str | None) -> Iterator[paired.Job]:
+    from mxnet import nd
+
+    training = Training(model)
+    with hooked(library, "mxnet", training.step, out, save_all=True) as (hook, job):
+        training.register(hook)
+        close = job.finish
+
+        def finish() -> None:
+            job.once += seconds(nd.waitall)  # the rest of the last step, which is not the hook's
+            close()
+
+        job.finish = finish
+        yield job
+        trial, last = open_trial(library, hook.out_dir), training.steps - 1
+        stored = trial.tensor(f"{training.criterion.name}_output_0").value(last)
+        verify((stored == training.loss).all(), "the last loss is right")
+        for name, parameter in training.net.collect_params().items():
             if parameter.grad_req != "null":
-                norm = trial.tensor(f"gradient/{name}").reduction_value(steps, "l2")
+                norm = trial.tensor(f"gradient/{name}").reduction_value(last, "l2")
                 actual = (parameter.grad().asnumpy().astype(float) ** 2).sum() ** 0.5
                 bound = 1e-6 if library == "tevent" else 0.05  # smdebug's norm sums in float32
                 verify(abs(norm - actual) <= bound * actual, f"the gradient of {name} is right")
-    return time
 
 
-def measure(model: str, library: str, out: str | None, rounds: int) -> dict[str, list[float]]:
-    contenders = {
-        "plain": lambda: stretch(model, None, out),
-        "recorded": lambda: stretch(model, library, out),
-    }
-    return in_turn(contenders, rounds)
+def read_once(model: str, out: str | None) -> list[float]:
+    """The limit: the seconds that one thread takes to read as many bytes as a step records."""
+    training = Training(model)
+    with scratch(out) as folder:
+        with build_hook("tevent", "mxnet", f"{folder}/run", save_all=True) as hook:
+            training.register(hook)
+            training.step()
+        elements = sum(open_trial("tevent", hook.out_dir).events()["numel"].to_pylist())
+    ones = b"\1" * (4 * elements)
+    return [seconds(lambda: ones.find(0)) for _ in range(15)]
+
+
+def measure(model: str, library: str, out: str | None, allowed: float) -> dict[str, Any]:
+    for module in "mxnet", f"{library}.mxnet", f"{library}.trials":
+        importlib.import_module(module)
+    sides = {library: functools.partial(recorded, model, library, out)}
+    if library != "tevent":  # one round shows a cost of that size
+        return {"costs": paired.compare(functools.partial(bare, model), sides, 1)}
+    sides[CONTROL] = functools.partial(bare, model)
+    costs = paired.compare(sides[CONTROL], sides, allowed, margin=0.5)
+    return {"costs": costs, "read": read_once(model, out)}  # last, since it starts the engine
 
 
 def run(settings: Settings) -> Report:
     report = Report()
-    for model in MODELS:
-        added, plain = {}, []
-        for library, environment, rounds in (("tevent", "mxnet", 7), ("smdebug", "smdebug", 2)):
-            arguments = {"model": model, "library": library, "out": settings.local_out}
-            if times := settings.run_in(environment, measure, **arguments, rounds=rounds):
-                pairs = zip(times["recorded"], times["plain"], strict=True)
-                added[library] = [1000 * (own - other) for own, other in pairs]
-                plain += times["plain"]
-        if added:
-            title = f"Time added to a {model} step of {1000 * statistics.median(plain):.1f} ms"
-            figure = report.figure(title, "ms", added)
-        if len(added) == 2:
-            share = figure["tevent"] / figure["smdebug"]
+    for model, (_, bound, allowed) in MODELS.items():
+        arguments = {"model": model, "out": settings.local_out, "allowed": allowed}
+        if not (own := settings.run_in("mxnet", measure, library="tevent", **arguments)):
+            continue
+        peer = settings.run_in("smdebug", measure, library="smdebug", **arguments)
+        figure = report.costs(model, own["costs"] | (peer["costs"] if peer else {}))
+        step = estimate(own["costs"]["tevent"]["bare"])[0]
+        figure.samples["reading those bytes once"] = [100 * time / step for time in own["read"]]
+        added, margin = figure["tevent"], figure.margin("tevent")
+        report.target(f"{model}: % added", added, at_most=bound, margin=margin)
+        if peer:
+            share = added / figure["smdebug"]
             report.target(f"{model}: share of smdebug's added time", share, at_most=0.05)
     return report
