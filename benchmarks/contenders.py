@@ -28,7 +28,7 @@ def bare(training: Training, out: str) -> Iterator[Job]:
 
 @contextlib.contextmanager
 def _hooked(library: str, training: Training, out: str, **options: Any) -> Iterator[Any]:
-    with hooked(library, "pytorch", training.step, out, save_all=True, **options) as (hook, job):
+    with hooked(library, "pytorch", training.step, out, **options) as (hook, job):
         hook.register_module(training.model)
         hook.register_loss(training.criterion)
         if library == "tevent":
@@ -43,7 +43,7 @@ def _verify_gradients(training: Training, norm_of: Callable[[str], float], bound
 
 
 def statistics(training: Training, out: str, **options: Any) -> Iterator[Job]:
-    with _hooked("tevent", training, out, **options) as (hook, job):
+    with _hooked("tevent", training, out, save_all=True, **options) as (hook, job):
         yield job
         trial, model = open_trial("tevent", hook.out_dir), training.model
         last = trial.events(steps=training.steps - 1).to_pylist()
@@ -75,8 +75,8 @@ def histograms(training: Training, out: str) -> Iterator[Job]:
 def not_due(training: Training, out: str) -> Iterator[Job]:
     from tevent import SaveConfig
 
-    with _hooked("tevent", training, out, save_config=SaveConfig(save_interval=10**9)) as found:
-        hook, job = found
+    never_again = SaveConfig(save_interval=10**9)
+    with _hooked("tevent", training, out, save_all=True, save_config=never_again) as (hook, job):
         training.step()
         hook.flush()  # the first step is due
         yield job
@@ -86,7 +86,12 @@ def not_due(training: Training, out: str) -> Iterator[Job]:
 
 
 def smdebug(training: Training, out: str) -> Iterator[Job]:
-    with _hooked("smdebug", training, out) as (hook, job):
+    """Without the layers' inputs, since it raises on tokens and labels."""
+    chosen = {
+        "include_collections": ["weights", "biases", "gradients"],
+        "include_regex": ["_output_"],
+    }
+    with _hooked("smdebug", training, out, **chosen) as (hook, job):
         yield job
         trial, prefix = open_trial("smdebug", hook.out_dir), type(training.model).__name__
         verify(trial.steps() == list(range(training.steps)), "smdebug stored every step")

@@ -1,8 +1,8 @@
 """What recording everything at every step adds to training.
 
-tevent stores all statistics of each parameter, gradient, layer input and layer output, and smdebug
-seven of them. The peers marked * take only the parameters and gradients: `_foreach_norm` one norm,
-which it stores nowhere, and TensorBoard and wandb (offline) a histogram."""
+tevent stores all statistics of each parameter, gradient, layer input and layer output. smdebug
+stores seven, and no inputs. The peers marked * take only parameters and gradients: `_foreach_norm`
+one norm, which it stores nowhere, and TensorBoard and wandb (offline) a histogram."""
 
 from __future__ import annotations
 
