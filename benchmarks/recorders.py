@@ -40,10 +40,11 @@ def hooked(
             yield hook, Job(step, hook.close)
             return
         fixed = []
-        for index in range(3):
+        for index, rows in enumerate((4000, 1, 1)):  # the first warms the writer's memory
             tiny = importlib.import_module(library).Hook(f"{folder}/{index}")
             tiny.begin_step()
-            tiny.save_scalar("one", 1.0)
+            for row in range(rows):
+                tiny.save_scalar("one", row)
             fixed.append((seconds(tiny.flush), seconds(tiny.close)))
         flushing, closing = map(min, zip(*fixed, strict=True))
         arguments |= {"flush_seconds": 3600, "on_error": "raise"}

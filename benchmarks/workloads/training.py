@@ -22,25 +22,30 @@ from benchmarks.harness import Settings, scratch, seconds
 from benchmarks.models import BFLOAT16, Training, batch_shape, emulates_bfloat16
 from benchmarks.results import Report, estimate
 
-SECONDS = 500
+SECONDS = 525
 
-# The comparisons, and their shares of the time. Those with targets come last, and get what is left.
+# The comparisons, and their shares of the time, which on two cores are about seconds. Most get
+# enough for three rounds. Those with targets come last, and take all that is left.
 PLAN = [
-    *((model, ["smdebug"], 9) for model in ("mlp", "cnn", "transformer")),
-    *((model, ["wandb"], 9) for model in ("mlp", "cnn", "transformer", "llama")),
-    *(
-        (m + BFLOAT16, ["statistics", "histograms"], 12)
-        for m in ("mlp", "cnn", "transformer", "llama")
-    ),
-    ("mlp", ["histograms", "not_due", "foreach_norm", "tensorboard"], 18),
-    ("cnn", ["histograms", "foreach_norm", "tensorboard"], 18),
-    ("transformer", ["histograms", "foreach_norm", "tensorboard"], 24),
-    ("llama", ["foreach_norm", "tensorboard"], 14),
-    ("llama", ["statistics", "updates", "histograms"], 32),
-    ("narrow", ["not_due"], 8),
+    ("mlp", ["smdebug"], 9),
+    ("cnn", ["smdebug"], 17),
+    ("transformer", ["smdebug"], 17),
+    ("mlp", ["wandb"], 10),
+    ("cnn", ["wandb"], 13),
+    ("transformer", ["wandb"], 15),
+    ("llama", ["wandb"], 15),
+    ("mlp-bf16", ["statistics", "histograms"], 11),
+    ("cnn-bf16", ["statistics", "histograms"], 11),
+    ("transformer-bf16", ["statistics"], 8),
+    ("llama-bf16", ["statistics"], 8),
+    ("mlp", ["histograms", "not_due", "foreach_norm", "tensorboard"], 16),
+    ("cnn", ["histograms", "foreach_norm", "tensorboard"], 17),
+    ("transformer", ["histograms", "foreach_norm", "tensorboard"], 25),
+    ("llama", ["statistics", "updates", "histograms", "foreach_norm", "tensorboard"], 38),
+    ("narrow", ["not_due"], 6),
     ("mlp", ["control", "statistics", "updates"], 60),
     ("cnn", ["control", "statistics", "updates"], 90),
-    ("transformer", ["control", "statistics", "updates"], 110),
+    ("transformer", ["control", "statistics", "updates"], 120),
 ]
 TARGETS = {
     "mlp": {"statistics": 8, "updates": 12},
@@ -125,14 +130,19 @@ def chosen(settings: Settings) -> list[Any]:
         groups = defaultdict(list)
         for name in dict.fromkeys(settings.contenders):
             groups[CONTENDERS[name].environment].append(name)
-        return [(model, names, len(names) + 1) for model in models for names in groups.values()]
+        rows = [(model, names, len(names) + 1) for model in models for names in groups.values()]
+        # smdebug's environment, with its old NumPy, has no transformers.
+        return [row for row in rows if not (row[0].startswith("llama") and "smdebug" in row[1])]
     if settings.smoke and not settings.models:
         return [("mlp", [name for name, c in CONTENDERS.items() if not c.environment], 1)]
-    return [row for row in PLAN if not settings.models or row[0] in models]
+    planned = [row for row in PLAN if not settings.models or row[0] in models]
+    others = [model for model in models if all(row[0] != model for row in planned)]
+    return planned + [(model, ["statistics"], 10) for model in others]
 
 
 def run(settings: Settings) -> Report:
-    plan, deadline = chosen(settings), time.monotonic() + (settings.seconds or SECONDS)
+    plan = chosen(settings)
+    deadline = time.monotonic() + (settings.seconds or SECONDS)
     costs, limits = defaultdict(dict), {}
     with scratch(settings.local_out) as out:
         for environment in ("smdebug", "wandb", None):
