@@ -9,7 +9,7 @@ from typing import Any
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
 _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^@\s]*)@")
+_USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^@\s]*(?:@[^@/\s]*)*)@")
 # What a server may quote of credentials that came from a profile or a role, which are unknown here.
 _QUOTED = re.compile(
     r"(?:(?<=Credential=)|(?<=Signature=)|(?<=Token=)|(?<=[?&]sig=))[^\s,&]+|\bA[KS]IA\w{16}\b"
