@@ -31,3 +31,10 @@ def test_an_error_is_raised_by_its_number(tmp_path):
     with open(tmp_path / "file", "rb") as file, pytest.raises(OSError) as raised:
         write_pieces(file.fileno(), [b"x"])
     assert raised.value.errno == errno.EBADF
+
+
+def test_a_file_whose_blocks_are_reserved_holds_its_pieces_and_no_more(tmp_path, rng):
+    pieces = [b"head", memoryview(rng.bytes(1_100_000)), b"tail"]
+    with open(tmp_path / "file", "wb") as file:
+        write_pieces(file.fileno(), pieces, is_whole=True)
+    assert (tmp_path / "file").read_bytes() == b"".join(pieces)

@@ -11,6 +11,20 @@ cdef enum:
     MOST_PIECES = 1024  # that one system call takes
     # Larger writes make Linux cache the file in huge pages, which a virtual machine is slow to supply.
     BYTES_PER_WRITE = 512 << 10
+    SMALLEST_RESERVATION = 1 << 20
+
+
+# Not posix_fallocate, which writes to each block where the filesystem cannot reserve them.
+cdef extern from * nogil:
+    """
+    #include <fcntl.h>
+    #ifdef FALLOC_FL_KEEP_SIZE
+    #define reserve(descriptor, size) fallocate(descriptor, FALLOC_FL_KEEP_SIZE, 0, size)
+    #else
+    #define reserve(descriptor, size) 0
+    #endif
+    """
+    int reserve(int descriptor, Py_ssize_t size)
 
 
 cdef int write_all(int descriptor, iovec *pieces, Py_ssize_t count) noexcept nogil:
@@ -35,8 +49,10 @@ cdef int write_all(int descriptor, iovec *pieces, Py_ssize_t count) noexcept nog
     return 0
 
 
-def write_pieces(int descriptor, list pieces not None):
-    cdef Py_ssize_t index, held = 0, count = len(pieces)
+def write_pieces(int descriptor, list pieces not None, bint is_whole=False):
+    """With `is_whole` the pieces are all of a new file, whose blocks are then reserved at once. That
+    saves ext4 a fifth of its time. If it fails, the writes find out whether that matters."""
+    cdef Py_ssize_t index, size = 0, held = 0, count = len(pieces)
     cdef int error
     cdef Py_buffer *buffers = <Py_buffer *>calloc(count + 1, sizeof(Py_buffer))
     cdef iovec *vectors = <iovec *>calloc(count + 1, sizeof(iovec))
@@ -46,8 +62,11 @@ def write_pieces(int descriptor, list pieces not None):
         while held < count:
             PyObject_GetBuffer(pieces[held], buffers + held, PyBUF_SIMPLE)
             vectors[held].iov_base, vectors[held].iov_len = buffers[held].buf, buffers[held].len
+            size += buffers[held].len
             held += 1
         with nogil:
+            if is_whole and size >= SMALLEST_RESERVATION:
+                reserve(descriptor, size)
             error = write_all(descriptor, vectors, count)
         if error:
             raise OSError(error, os.strerror(error))
