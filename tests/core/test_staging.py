@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import ctypes.util
 import itertools
 import signal
 import sys
@@ -33,6 +34,7 @@ def storing(rig):
 
     def store():
         while (segment := rig.sealed.get()) is not None:
+            rig.staging.await_turn()
             buffers.add(segment.memory)
             rig.store(segment)
 
@@ -159,7 +161,7 @@ def test_tensors_that_start_alike_are_told_apart_and_read_at_most_twice():
     rows = rig.rows()
     assert [rig.bytes_of(row) for row in rows] == contents
     assert len({row["blob"] for row in rows}) == 50
-    assert reads.count(8 * KIB) <= 2 * 50 + 50
+    assert reads.count(8 * KIB) <= 2 * 50 + 50  # each new one twice, each repeat once
 
 
 def test_blobs_are_not_shared_across_a_loss():
@@ -179,6 +181,55 @@ def test_tensor_larger_than_the_cap_goes_through_within_the_cap(rng, cap):
     assert sum(map(len, buffers)) <= cap
     assert rig.bytes_of(row) == values.tobytes()
     assert_within_bound(row, values)
+
+
+def pooled(rig, threads):
+    runtime = ctypes.CDLL(ctypes.util.find_library("gomp") or ctypes.util.find_library("omp"))
+    rig.recorder.use_threads(ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value, threads)
+    return rig
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8", "complex128"])
+def test_a_pool_changes_neither_the_bytes_nor_a_bit_of_the_statistics(rng, dtype):
+    values = random_bits(rng, dtype, (MIB + 300 * KIB) // np.dtype(dtype).itemsize + 3)
+    rows = []
+    for count in (1, 2, 5):
+        rig = pooled(Rig(), count)
+        rig.record(np.ones(4 * KIB + 1, "u1"), "misaligns", keep=True)
+        for name in ("copied", "shared"):
+            rig.record(values, name, keep=True, histogram=True)
+        for row in rig.rows()[1:]:
+            assert rig.bytes_of(row) == values.tobytes()
+            rows.append(row | {"name": None, "seq": None, "time": None})
+    assert rows == rows[:1] * 6
+    assert rows[0]["digest"] == digest_of(values.tobytes())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_digest_fits_the_copy_of_a_tensor_that_is_being_written(count):
+    rig, values, done = pooled(Rig(), count), np.zeros(MIB // 4, "i4"), threading.Event()
+
+    def update():
+        while not done.is_set():
+            np.add(values, 1, out=values)
+
+    with threads(rig) as pool:
+        pool.submit(update)
+        try:
+            for _ in range(20):
+                rig.record(values, keep=True)
+        finally:
+            done.set()
+        for row in rig.rows():
+            assert digest_of(rig.bytes_of(row)) == row["digest"]
+
+
+def test_a_burst_on_a_pool_that_outgrows_the_cap_lets_the_writer_have_its_turn(rng):
+    rig, values = pooled(Rig(MIB), 2), rng.standard_normal(MIB // 2)
+    with storing(rig) as buffers:
+        row = rig.row_of(values, keep=True)
+    assert sum(map(len, buffers)) <= MIB
+    assert rig.bytes_of(row) == values.tobytes()
 
 
 def fill(rig):

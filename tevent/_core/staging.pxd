@@ -32,7 +32,8 @@ cdef class Known:
 cdef class Staging:
     cdef readonly int64_t segment_bytes, sealed_count
     cdef readonly double waited_seconds  # in all, for the store to free a segment
-    cdef int64_t allocated, unallocated, blob_count, shared_group_bytes
+    cdef double copied_at
+    cdef int64_t recycled_count, allocated, unallocated, blob_count, shared_group_bytes
     cdef str key_prefix
     cdef object file_name, sealed, vacancies, producer_lock, segment_lock
     cdef list free
@@ -40,13 +41,12 @@ cdef class Staging:
     cdef dict resident
     cdef Known known
     cdef Segment open
-    cdef bint stopped
+    cdef bint stopped, has_turn
 
-    cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan)
     cdef Blob keep(self, str name, str dtype, Scan scan, int64_t step, te_pool pool)
-    cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1
+    cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher, te_pool pool) except -1
     cdef int open_segment(self) except -1
-    cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1
+    cdef int copy_elements(self, Scan scan, int64_t size, hasher, char *target, te_pool pool) except -1
     cdef object take_memory(self)
     cdef int await_vacancy(self, seconds) except -1
     cdef int shrink(self) except -1

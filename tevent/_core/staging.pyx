@@ -4,6 +4,8 @@ cimport cython
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport usleep
 
 from tevent._core.native cimport te_cursor_is_dense, te_pool, te_stream
 from tevent._core.scan cimport Scan
@@ -23,11 +25,71 @@ cdef enum:
     GROUP_BYTES = 8 << 20
     SHARED_GROUP_BYTES = 256 << 10
     SLAB_BYTES = 128 << 10
+    SMALLEST_SHARED_BYTES = 128 << 10
+    LINE_BYTES = 64
     PAGE_BYTES = 4096
     FEWEST_SEGMENTS = 4
     MOST_REPLACED_BLOBS = 4096
 
 GROWTH_DELAY_SECONDS = 0.03
+cdef double PAUSE_SECONDS = 0.002, LONGEST_TURN_SECONDS = 0.03
+
+
+cdef extern from "pthread.h" nogil:
+    ctypedef struct pthread_t:
+        pass
+
+    pthread_t pthread_self()
+    bint pthread_equal(pthread_t, pthread_t)
+
+
+cdef extern from * nogil:
+    bint test_and_set "__atomic_test_and_set"(char *flag, int order)
+    int RELAXED "__ATOMIC_RELAXED"
+
+
+cdef int copy_and_hash(char *target, char *slab, const char *source, int64_t size, hasher) except -1:
+    """The slab stays in the cache. It, and not the source, is hashed, so the digest fits the copy
+    even if another process is updating shared weights meanwhile."""
+    cdef int64_t part
+    while size:
+        part = min(size, <int64_t>SLAB_BYTES)
+        te_stream(target, slab, source, part)
+        hasher.update(PyMemoryView_FromMemory(slab, part, PyBUF_READ))
+        target, source, size = target + part, source + part, size - part
+    return 0
+
+
+cdef struct SharedChunk:
+    char *target
+    char *slab
+    const char *source
+    int64_t size, count
+    void *scan
+    void *hasher
+    pthread_t caller
+    char is_taken, is_copied
+
+
+cdef void share_chunk(void *argument) noexcept nogil:
+    """Runs on each thread of a pool. The caller copies and hashes. The first thread to be free reduces
+    the whole chunk, so the statistics do not depend on the number of threads."""
+    cdef SharedChunk *chunk = <SharedChunk *>argument
+    if pthread_equal(pthread_self(), chunk.caller):
+        with gil:
+            try:
+                copy_and_hash(chunk.target, chunk.slab, chunk.source, chunk.size, <object>chunk.hasher)
+                chunk.is_copied = True
+            except MemoryError:
+                pass  # the caller raises it again, outside the pool
+    if not test_and_set(&chunk.is_taken, RELAXED):
+        (<Scan>chunk.scan).advance_nogil(chunk.count, NULL)
+
+
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
 
 
 @cython.final
@@ -90,6 +152,11 @@ cdef class Staging:
     Full segments are put on the queue `sealed`. No Python bytecode runs under `segment_lock`,
     so a signal handler that waits for a flush cannot find it held by its own thread.
 
+    A burst of copying and the threads that write take turns. A burst that finds nothing waiting to be
+    written has the turn, and runs on the framework's pool. The writers wait for a pause, since one
+    that took a core from the pool would hold up all of its threads. Copying then goes on beside
+    them, on the calling thread alone.
+
     `small_groups` is for files that are read a row group at a time: blobs then share a group only
     up to 256 KiB, so that reading one never reads much else.
     """
@@ -100,15 +167,10 @@ cdef class Staging:
         self.segment_bytes = max(<int64_t>PAGE_BYTES, min(share, <int64_t>SEGMENT_BYTES))
         self.unallocated = max(max_bytes // self.segment_bytes, <int64_t>FEWEST_SEGMENTS)
         self.key_prefix, self.file_name, self.sealed = key_prefix, file_name, sealed
-        self.free, self.known, self.slab = [], Known(), bytearray(SLAB_BYTES)
+        self.free, self.known, self.slab = [], Known(), bytearray(SLAB_BYTES + LINE_BYTES)
         self.resident = {}  # the segment that each piece of memory was last used for
         self.vacancies = queue.SimpleQueue()
         self.producer_lock, self.segment_lock = threading.RLock(), threading.Lock()
-
-    cdef Blob stage(self, str name, str dtype, tuple shape, Scan scan):
-        cdef te_pool no_threads
-        no_threads.run, no_threads.threads = NULL, 1
-        return self.keep(name, dtype, scan, 0, no_threads)
 
     cdef Blob keep(self, str name, str dtype, Scan scan, int64_t step, te_pool pool):
         """Reduces the tensor and returns its blob, which is a known one if that has the same bytes.
@@ -131,12 +193,12 @@ cdef class Staging:
             scan.rewind(False)
             with self.producer_lock:
                 while scan.more():
-                    self.copy_chunk(blob, dtype, scan, hasher)
+                    self.copy_chunk(blob, dtype, scan, hasher, pool)
             blob.digest = <int64_t><uint64_t>hasher.intdigest()
         known.hold(name, blob, step)
         return blob
 
-    cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher) except -1:
+    cdef int copy_chunk(self, Blob blob, str dtype, Scan scan, hasher, te_pool pool) except -1:
         """Copies one chunk, or else makes room for it."""
         cdef int64_t element = scan.view.native.dtype.size, remaining = scan.cursor.remaining
         cdef int64_t count = min(remaining, min(self.segment_bytes, <int64_t>CHUNK_BYTES) // element)
@@ -151,7 +213,7 @@ cdef class Staging:
             segment = self.open
             if segment is None or segment.used + size > self.segment_bytes:
                 return self.seal_open()
-            self.copy_through_slab(scan, size, hasher, segment.start + segment.used)
+            self.copy_elements(scan, size, hasher, segment.start + segment.used, pool)
 
             row = len(segment.blobs)
             continues = row and segment.blobs[row - 1] is blob.key
@@ -175,20 +237,34 @@ cdef class Staging:
             segment.bounds.append(segment.used)
         return 0
 
-    cdef int copy_through_slab(self, Scan scan, int64_t size, hasher, char *target) except -1:
-        """The slab stays in the cache. It, and not the source, is hashed, so the digest fits the
-        copy even if another process is updating shared weights meanwhile."""
-        cdef char *slab = self.slab
-        cdef const char *source
-        cdef int64_t part
+    cdef int copy_elements(self, Scan scan, int64_t size, hasher, char *target, te_pool pool) except -1:
+        """Reduces, copies and hashes the next `size` bytes, which are read from memory once."""
+        cdef char *slab = <char *>self.slab + <size_t>(target - <char *>self.slab) % LINE_BYTES
+        cdef const char *source = scan.cursor.next
+        cdef int64_t part, element = scan.view.native.dtype.size
         cdef bint is_dense = te_cursor_is_dense(&scan.cursor)
-        while size:
-            part = min(size, <int64_t>SLAB_BYTES)
-            source = scan.cursor.next if is_dense else <const char *>slab
-            scan.advance(part // scan.view.native.dtype.size, NULL if is_dense else slab)
-            te_stream(target, slab, source, part)
-            hasher.update(PyMemoryView_FromMemory(slab, part, PyBUF_READ))
-            target, size = target + part, size - part
+        cdef bint has_pool = pool.run != NULL and pool.threads > 1 and scan.read_piece is None
+        cdef bint can_share = has_pool and is_dense and size >= SMALLEST_SHARED_BYTES
+        cdef SharedChunk chunk
+        if can_share and self.recycled_count == self.sealed_count and now() - self.copied_at > PAUSE_SECONDS:
+            self.has_turn = True
+        if can_share and self.has_turn:
+            chunk = SharedChunk(
+                target, slab, source, size, size // element, <void *>scan, <void *>hasher, pthread_self(), 0, 0
+            )
+            with nogil:
+                pool.run(share_chunk, &chunk, pool.threads, 0)
+            if not chunk.is_copied:
+                raise MemoryError()
+        else:
+            while size:
+                part = min(size, <int64_t>SLAB_BYTES)
+                source = scan.cursor.next if is_dense else <const char *>slab
+                scan.advance(part // element, NULL if is_dense else slab)
+                copy_and_hash(target, slab, source, part, hasher)
+                target, size = target + part, size - part
+        if can_share or self.has_turn:
+            self.copied_at = now()
         return 0
 
     cdef int open_segment(self) except -1:
@@ -209,7 +285,7 @@ cdef class Staging:
                 self.vacancies.get()
             if self.free:
                 return self.free.pop()  # the one most likely to be in the cache
-            if self.unallocated > 0 and self.allocated >= FEWEST_SEGMENTS and not waited:
+            if self.unallocated > 0 and self.allocated >= FEWEST_SEGMENTS and not (waited or self.has_turn):
                 # Fresh memory costs more to touch than a fast store takes to free a segment.
                 waited = True
                 self.await_vacancy(GROWTH_DELAY_SECONDS)
@@ -250,7 +326,17 @@ cdef class Staging:
             self.seal_open()
             return self.sealed_count
 
+    def await_turn(self):
+        """For a thread that is about to write a segment. It waits, briefly, for a pause in copying."""
+        cdef double latest = now() + LONGEST_TURN_SECONDS
+        if self.has_turn:
+            with nogil:
+                while self.has_turn and now() < min(self.copied_at + PAUSE_SECONDS, latest):
+                    usleep(<int>(1e6 * PAUSE_SECONDS))
+            self.has_turn = False
+
     def recycle(self, Segment segment):
+        self.recycled_count += 1
         if not self.stopped:
             self.free.append(segment.memory)
             self.shrink()
@@ -285,7 +371,7 @@ cdef class Staging:
                 return memoryview(segment.memory)[segment.bounds[first] : segment.bounds[first + rows]]
 
     def forget_blobs(self):
-        """After a loss: makes the next tensor of every name a new blob."""
+        """After a loss: no later row points at a blob that has been staged so far."""
         self.known = Known()
 
     def stop(self):

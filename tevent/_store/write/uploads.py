@@ -49,6 +49,7 @@ class Uploads:
     def _work(self) -> None:
         _yield_to_training()
         while (segment := self._sealed.get()) is not None:
+            self.staging.await_turn()
             try:
                 self._delivery.send(segment.file, segment_content(segment, self._compression))
             except BaseException as error:
