@@ -176,12 +176,13 @@ def test_a_row_is_what_the_host_would_have_made(make_hook, out_dir, device, rng,
         hook.begin_step()
         for index, values in enumerate(arrays):
             shard = ((99,) * values.ndim, (2,) * values.ndim) if index % 2 else None
-            offer(hook, f"host{index}", values, shard=shard, **options)
             offer(hook, f"device{index}", device.array(values), shard=shard, **options)
+            hook.flush()  # so that it is the device's bytes that are stored, and not the host's
+            offer(hook, f"host{index}", values, shard=shard, **options)
     rows, trial = rows_of(out_dir), tevent.create_trial(out_dir)
     same = ["dtype", "shape", "numel", "reductions", "extra", "histogram", "digest", "shard"]
     same += ["data", "min", "max"]
-    for values, host, found in zip(arrays, rows[::2], rows[1::2], strict=True):
+    for values, found, host in zip(arrays, rows[::2], rows[1::2], strict=True):
         assert {key: found[key] for key in same} == {key: host[key] for key in same}
         if values.dtype.kind != "c":
             assert_within_bound(found, values)
@@ -198,6 +199,8 @@ def test_an_unchanged_tensor_is_stored_once(make_hook, out_dir, device, size):
         for _ in range(3):
             hook.begin_step()
             hook.save_tensor("frozen", frozen)
+            hook.save_tensor("reshaped", device.array(frozen.values.reshape(2, -1)))
+    assert tevent.create_trial(out_dir).tensor("reshaped").value(0)[1, 0] == size // 2
     assert len(set(rows_of(out_dir, "blob"))) == 1
 
 

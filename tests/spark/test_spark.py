@@ -79,6 +79,8 @@ def record_zoo(out_dir):
                 bits = rng.integers(0, 2 if dtype.kind == "b" else 256, (*shape, dtype.itemsize))
                 values = bits.astype(np.uint8).view(dtype).reshape(shape)
                 hook.save_tensor(f"{dtype.name} {shape}", values)
+        for name, shape in (("shared", (30, 40)), ("shared, flat", -1)):
+            hook.save_tensor(name, frozen[:30, :40].reshape(shape))
         hook.save_tensor("special", np.array([np.nan, np.inf, -np.inf, -0.0]))
         hook.save_tensor("naïve words", np.array(["a", "b" * 5000]))
         hook.save_tensor("reduced", np.array([1, np.nan]), "reduced")

@@ -132,6 +132,7 @@ def test_a_tensor_is_decoded_with_only_pyarrow_and_numpy(page, tmp_path, rng, ru
         "empty": np.zeros((0, 2), np.float16),
         "words": np.array([["a"], ["naïve" * 1000]]),
     }
+    values["reshaped"] = values["spanning"].reshape(-1, 3)  # it shares that blob
     for compression in (None, "zstd"):
         out_dir = tmp_path / str(compression)
         with every_step(out_dir, compression=compression, max_buffer_bytes=4 << 20) as hook:
