@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import Settings, in_turn, scratch, seconds
+from benchmarks.harness import Settings, folder_bytes, in_turn, scratch, seconds
 from benchmarks.models import Weights
 from benchmarks.recorders import build_hook, open_trial
-from benchmarks.results import Report, verify
+from benchmarks.results import Report, estimate, verify
 
 STEPS, TENSORS = 8, 160
 
@@ -26,16 +27,44 @@ class Saving:
         self.steps = [[torch.randn(elements) for _ in range(TENSORS)] for _ in range(STEPS)]
         self.step_bytes = 4 * TENSORS * elements
 
-    def each_step(self, save: Callable[[str, list[torch.Tensor]], object]) -> float:
-        with scratch(self.out) as folder:
-            return seconds(
-                lambda: [save(f"{folder}/{n}", step) for n, step in enumerate(self.steps)]
-            )
+    def _timed(self, folder: str, work: Callable[[], object], synced: bool) -> float:
+        """Times the saving of all steps, and checks that so many bytes have arrived."""
+        if "://" in folder:
+            return seconds(work)
+        size = STEPS * self.step_bytes
+        if synced:
+            os.sync()  # so that the device has nothing else to write
+        # A virtual machine hands idle memory back to its host, and is five times slower to touch it
+        # again. Otherwise the contender that came after the longest pause would pay for that.
+        np.ones(size + 3 * self.step_bytes, np.uint8)
+        before = bytes_on_device(folder) if synced else None
+        time = seconds(work)
+        if before is not None:
+            verify(bytes_on_device(folder) - before >= size, "the device took every byte")
+        verify(folder_bytes(folder) >= size, "every byte is in a file")
+        return time
 
-    def _hooked(self, library: str, out_dir: str) -> tuple[Any, Callable[[int], None]]:
+    def each_step(
+        self, save: Callable[[str, list[torch.Tensor]], object], synced: bool = False
+    ) -> float:
+        def save_all() -> None:
+            for number, step in enumerate(self.steps):
+                save(f"{folder}/{number}", step)
+                if synced:
+                    sync(f"{folder}/{number}")
+                    sync(folder)
+
+        with scratch(self.out) as folder:
+            return self._timed(folder, save_all, synced)
+
+    def _hooked(
+        self, library: str, out_dir: str, **options: bool
+    ) -> tuple[Any, Callable[[int], None]]:
         model = Weights(self.steps[0])
         parameters = list(model.parameters())
-        hook = build_hook(library, "pytorch", out_dir, True, include_collections=["weights"])
+        hook = build_hook(
+            library, "pytorch", out_dir, True, include_collections=["weights"], **options
+        )
         hook.register_module(model)
 
         def step(number: int) -> None:
@@ -53,15 +82,16 @@ class Saving:
                 stored = trial.tensor(f"Weights_weight{index}").value(number)
                 verify(np.array_equal(stored, tensors[index]), "the values came back")
 
-    def until_closed(self, library: str) -> float:
+    def until_closed(self, library: str, synced: bool = False) -> float:
         with scratch(self.out) as folder:
-            hook, step = self._hooked(library, f"{folder}/run")
-            time = seconds(lambda: ([step(number) for number in range(STEPS)], hook.close()))
+            options = {"fsync": True} if synced else {}
+            hook, step = self._hooked(library, f"{folder}/run", **options)
+            time = self._timed(folder, lambda: (*map(step, range(STEPS)), hook.close()), synced)
             self._check(library, f"{folder}/run")
         return time
 
     def stall(self, library: str) -> float:
-        """The writer catches up between steps, as it would during a real one."""
+        """The median step. The writer catches up between steps, as it would during a real one."""
         with scratch(self.out) as folder:
             hook, step = self._hooked(library, f"{folder}/run")
             stalls = []
@@ -77,6 +107,19 @@ class Saving:
         warm = [np.ones(len(tensor), np.float32) for tensor in self.steps[0]]
         steps = [[tensor.numpy() for tensor in step] for step in self.steps]
         return statistics.median(seconds(lambda s=s: list(map(np.copyto, warm, s))) for s in steps)
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def bytes_on_device(folder: str) -> int | None:
+    """The kernel's count of all that was written to the folder's block device, if it has one."""
+    from tevent.cli._bench.disks import Disk  # smdebug's environment has no tevent
+
+    return Disk.under(folder).bytes_written()
 
 
 def plain_write(path: str, tensors: list[torch.Tensor]) -> None:
@@ -103,11 +146,23 @@ def with_smdebug(elements: int, out: str | None) -> dict[str, list[float]]:
     return in_turn(contenders, 3)
 
 
-def throughput(report: Report, saving: Saving, times: dict[str, list[float]], limit: str) -> None:
+def ratio_target(
+    report: Report, title: str, above: list[float], below: list[float], **bound: float
+) -> None:
+    """Divides within each round, since the machine's speed drifts between them."""
+    ratio, margin = estimate(np.divide(above, below).tolist())
+    report.target(title, ratio, margin=margin, **bound)
+
+
+def throughput(
+    report: Report, saving: Saving, until: str, times: dict[str, list[float]], limit: str
+) -> None:
     gigabytes = STEPS * saving.step_bytes / 1e9
     rates = {name: gigabytes / np.array(values) for name, values in times.items()}
-    rate = report.figure(f"Saving {gigabytes:.2f} GB, until the files are closed", "GB/s", rates)
-    report.target(f"share of {limit}", rate["tevent"] / rate[limit], at_least=0.8)
+    figure = report.figure(f"Saving {gigabytes:.2f} GB, {until}", "GB/s", rates)
+    for column, pick in (("slowest", min), ("fastest", max)):
+        figure.beside[column] = {name: [pick(values)] for name, values in figure.samples.items()}
+    ratio_target(report, f"share of {limit}", times[limit], times["tevent"], at_least=0.9)
 
 
 def run_remote(settings: Settings) -> Report:
@@ -116,7 +171,8 @@ def run_remote(settings: Settings) -> Report:
         "fsspec's upload": lambda: saving.each_step(upload),
         "tevent": lambda: saving.until_closed("tevent"),
     }
-    throughput(report, saving, in_turn(contenders, settings.size(5, 1)), "fsspec's upload")
+    times = in_turn(contenders, settings.size(5, 1))
+    throughput(report, saving, "until the store has it", times, "fsspec's upload")
     return report
 
 
@@ -125,9 +181,9 @@ def run(settings: Settings) -> Report:
         return run_remote(settings)
     from safetensors.torch import save_file
 
-    elements, rounds = settings.size(162_500, 2000), settings.size(9, 1)
+    elements, rounds = settings.size(162_500, 2000), settings.size(7, 1)
     saving = Saving(elements, settings.out)
-    times = in_turn(
+    cached = in_turn(
         {
             "write()": lambda: saving.each_step(plain_write),
             "tevent": lambda: saving.until_closed("tevent"),
@@ -139,15 +195,27 @@ def run(settings: Settings) -> Report:
         rounds,
     )
     stalls = in_turn({"copy": saving.copy, "tevent": lambda: saving.stall("tevent")}, rounds)
+    synced = in_turn(
+        {
+            "write() and fsync()": lambda: saving.each_step(plain_write, synced=True),
+            "tevent": lambda: saving.until_closed("tevent", synced=True),
+        },
+        rounds,
+    )
     if peer := settings.run_in("smdebug", with_smdebug, elements=elements, out=settings.out):
-        times["smdebug"], stalls["smdebug"] = peer["until closed"], peer["stall"]
+        cached["smdebug"], stalls["smdebug"] = peer["until closed"], peer["stall"]
 
     report = Report()
-    throughput(report, saving, times, "write()")
-    stall = report.figure(
+    with scratch(settings.out) as folder:
+        is_counted = bytes_on_device(folder) is not None
+    until = "until the device has it" if is_counted else "synced, with no device's count to check"
+    throughput(report, saving, until, synced, "write() and fsync()")
+    throughput(report, saving, "unsynced: the page cache's rate", cached, "write()")
+    report.figure(
         f"Training's wait for one step of {saving.step_bytes / 1e6:.0f} MB",
         "ms",
         {name: 1000 * np.array(values) for name, values in stalls.items()},
     )
-    report.target("wait / copy into warm memory", stall["tevent"] / stall["copy"], at_most=1.5)
+    title = "wait / copy into warm memory"
+    ratio_target(report, title, stalls["tevent"], stalls["copy"], at_most=1.2)
     return report
