@@ -1,4 +1,4 @@
-"""Rows of several names and shapes point at one blob, and each stays right whatever the others do."""
+"""Rows of several names and shapes point at one blob, and each of them stays right."""
 
 import numpy as np
 import pytest
