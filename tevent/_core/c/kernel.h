@@ -23,7 +23,7 @@ typedef struct {
 
 /* `count` is 1 to TE_BLOCK. A `scale` of 0 chooses the quick kernel, which does not scale. A power of two
    chooses the careful one, which leaves out what is not finite, and whose extremes and counts hold even
-   where its sums overflow. Below float64, `shift` and `scale` must be float32 values. */
+   where its sums overflow. Below float64, `shift` must be a float32 value, and `scale` 0 or 1. */
 typedef void te_kernel(const char *data, size_t count, double shift, double scale, te_block *out);
 
 /* Adds the finite elements to `histogram`. `block` has their true extremes and counts. */

@@ -14,7 +14,9 @@
 #define WIDEN_LOW(x) _mm256_cvtps_pd(_mm256_castps256_ps128(x))
 #define WIDEN_HIGH(x) _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1))
 #define LOAD_F16(data) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(data)))
-#define ANY(held) (_mm256_movemask_ps((__m256)(held)) != 0)
+/* Magnitudes are ordered as their bits are, and more of the processor's units compare integers. */
+#define MIN_ABS_F32(a, b) (f32s)_mm256_min_epi32((__m256i)(a), (__m256i)(b))
+#define LANE_BITS(held) _mm256_movemask_ps((__m256)(held))
 #define ONE_HOT(place) _mm256_sllv_epi32(_mm256_set1_epi32(1), (__m256i)(place))
 
 #include "kernel_body.h"

@@ -14,7 +14,7 @@
 #define FMA_F64 FMA_F32
 #define WIDEN_LOW _mm_cvtps_pd
 #define WIDEN_HIGH(x) _mm_cvtps_pd(_mm_movehl_ps(x, x))
-#define ANY(held) (_mm_movemask_ps((__m128)(held)) != 0)
+#define LANE_BITS(held) _mm_movemask_ps((__m128)(held))
 /* There is no shift by a vector, so 2^place is made as a float. 2^31 converts to the sign bit. */
 #define ONE_HOT(place) ((i32s)_mm_cvttps_epi32((__m128)(((place) + 127) << 23)) & ((place) < 32))
 

@@ -4,7 +4,7 @@
    TARGET                  the attribute that enables the instructions
    VECTOR_BYTES            the register width
    MIN_, MAX_, FMA_ F32 and F64, WIDEN_LOW, WIDEN_HIGH
-   and, where an instruction beats the generic code, LOAD_F16, ANY and ONE_HOT */
+   and, where an instruction beats the generic code, LOAD_F16, MIN_ABS_F32, LANE_BITS and ONE_HOT */
 #include "kernel.h"
 #include "widen.h"
 
@@ -60,14 +60,16 @@ INLINE double element_at(te_encoding encoding, const char *data, size_t i) {
     return encoding == TE_F16 ? te_f16_at(data, i) : te_bf16_at(data, i);
 }
 
-/* Whether a comparison held in any lane. */
-INLINE int any(i32s held) {
-#ifdef ANY
-    return ANY(held);
+/* Bit i says whether a comparison held in lane i. */
+INLINE uint32_t lane_bits(i32s held) {
+#ifdef LANE_BITS
+    return (uint32_t)LANE_BITS(held);
 #else
-    int64_t some = 0;
-    for (int i = 0; i < VECTOR_BYTES / 8; i++) some |= ((i64s)held)[i];
-    return some != 0;
+    static const int32_t powers[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    u32s each = (u32s)held & load_bits((const char *)powers, 0);
+    uint32_t bits = 0;
+    for (int i = 0; i < VECTOR_BYTES / 4; i++) bits += each[i];
+    return bits;
 #endif
 }
 
@@ -75,6 +77,11 @@ INLINE f32s abs_F32(f32s x) { return (f32s)((i32s)x & INT32_MAX); }
 INLINE f64s abs_F64(f64s x) { return (f64s)((i64s)x & INT64_MAX); }
 INLINE f64s flush_F32(f32s x) { return WIDEN_LOW(x) + WIDEN_HIGH(x); }
 INLINE f64s flush_F64(f64s x) { return x; }
+
+#ifndef MIN_ABS_F32
+#define MIN_ABS_F32 MIN_F32
+#endif
+#define MIN_ABS_F64 MIN_F64
 
 #define OF_LANE(name) name##_F32
 #define lane float

@@ -8,7 +8,8 @@
 #define WORDS (VECTOR_BYTES / 4) /* elements in a vector */
 #define GROUP 16                 /* vectors that go through the adders together */
 #define MOST_WINDOWS 4           /* for each sign */
-#define FEW_ELEMENTS 256         /* fewer are not worth a window's fixed cost */
+/* So many of `count` elements are counted sooner one by one than by another window. */
+#define FEW(count) (96 + (int)(count) / 8)
 
 /* Half precision is read as float32, in which a float16 is never subnormal. */
 #define FRACTION_BITS(encoding) ((encoding) == TE_F64 ? 20 : 23) /* in the leading 32 */
@@ -48,38 +49,58 @@ INLINE u32s add_group(u32s digits[4], const u32s words[GROUP]) {
     return add_four(digits + 2, fours);
 }
 
-/* Adds to counts[b] `weight` times the number that bit b of `digits` spells, in each lane. */
-INLINE void read_digits(const u32s *digits, int length, uint32_t weight, uint32_t counts[WINDOW]) {
-    for (int bit = 0; bit < 8; bit++) {
-        u32s bytes = {0};
-        UNROLLED for (int i = length - 1; i >= 0; i--) bytes += bytes + (digits[i] >> bit & 0x01010101);
-        for (int byte = 0; byte < 2; byte++) {
-            u32s halves = bytes >> 8 * byte & 0x00ff00ff;
-            uint32_t sums = 0;
-            for (int i = 0; i < WORDS; i++) sums += halves[i];
-            counts[8 * byte + bit] += weight * (sums & 0xffff);
-            counts[8 * byte + bit + 16] += weight * (sums >> 16);
+/* Adds byte i of every lane, times `weight`, to bins[8 * i * stride]. Returns the total. */
+INLINE int add_bytes(u32s bytes, uint64_t weight, int64_t *bins, ptrdiff_t stride) {
+    u64s even = (u64s)(bytes & 0x00ff00ff), odd = (u64s)(bytes >> 8 & 0x00ff00ff);
+    u64s pairs = ((even + (even >> 32)) & UINT32_MAX) | ((odd + (odd << 32)) & ~0ull << 32);
+    uint64_t sums = 0; /* four of 16 bits, which is room for a block */
+    for (int i = 0; i < VECTOR_BYTES / 8; i++) sums += pairs[i];
+    sums *= weight;
+    bins[0] += sums & 0xffff;
+    bins[16 * stride] += sums >> 16 & 0xffff;
+    bins[8 * stride] += sums >> 32 & 0xffff;
+    bins[24 * stride] += sums >> 48;
+    return (int)(sums * 0x0001000100010001 >> 48);
+}
+
+/* Transposes each square of 8 by 8 bits. What bit b of the digits spelled is then a byte of digit b % 8. */
+INLINE void transpose(u32s digits[8]) {
+    UNROLLED for (int level = 0; level < 3; level++) {
+        const uint32_t span = 1u << level, mask = level == 0 ? 0x55555555 : level == 1 ? 0x33333333 : 0x0f0f0f0f;
+        UNROLLED for (uint32_t i = 0; i < 8; i++) {
+            if (i & span) continue;
+            u32s swapped = (digits[i] >> span ^ digits[i + span]) & mask;
+            digits[i + span] ^= swapped;
+            digits[i] ^= swapped << span;
         }
     }
 }
 
-/* Counts the codes from `first` on, in `groups` whole groups. */
-INLINE void count_window(te_encoding encoding, const char *data, size_t groups, uint32_t first,
-                         uint32_t counts[WINDOW]) {
-    u32s digits[8] = {{0}};
+/* Counts the code `first` + b in bins[b * stride], for `groups` whole groups. Returns the total. */
+INLINE int count_window(te_encoding encoding, const char *data, size_t groups, uint32_t first, int64_t *bins,
+                        ptrdiff_t stride) {
+    const u32s zero = {0};
+    u32s digits[8] = {zero, zero, zero, zero, zero, zero, zero, zero};
+    int total = 0;
     while (groups) {
         u32s sixteens[GROUP], words[GROUP];
-        int filled = 0;
-        for (; groups && filled < GROUP; groups--, data += GROUP * WORDS * SIZE_OF(encoding)) {
+        for (int i = 0; i < GROUP; i++) {
+            sixteens[i] = zero;
+            if (!groups) continue;
             UNROLLED for (int v = 0; v < GROUP; v++)
                 words[v] = one_hot((load_words(encoding, data, v) >> FRACTION_BITS(encoding)) - first);
-            sixteens[filled++] = add_group(digits, words);
+            sixteens[i] = add_group(digits, words);
+            data += GROUP * WORDS * SIZE_OF(encoding);
+            groups--;
         }
-        while (filled < GROUP) sixteens[filled++] = (u32s){0};
         u32s overflow = add_group(digits + 4, sixteens);
-        if (any(overflow != 0)) read_digits(&overflow, 1, 256, counts);
+        if (!lane_bits(overflow != 0)) continue;
+        for (int bit = 0; bit < 8; bit++)
+            total += add_bytes(overflow >> bit & 0x01010101, 256, bins + bit * stride, stride);
     }
-    read_digits(digits, 8, 1, counts);
+    transpose(digits);
+    UNROLLED for (int bit = 0; bit < 8; bit++) total += add_bytes(digits[bit], 1, bins + bit * stride, stride);
+    return total;
 }
 
 /* The highest exponent that occurs below `limit`, or 0. */
@@ -98,72 +119,84 @@ INLINE int highest_below(te_encoding encoding, const char *data, size_t groups, 
     return most >> (FRACTION_BITS(encoding) - 1);
 }
 
-/* Counts one by one the elements that are not zero and whose exponent is below `limit`. */
-INLINE int count_singly(te_encoding encoding, const char *data, size_t count, int limit, int64_t *zero_bin) {
-    const uint64_t bound = (uint64_t)(limit + KEY_LESS_EXPONENT(encoding) - 52) << 52; /* as a double */
-    int counted = 0;
-    for (size_t i = 0; i < count; i++) {
-        double x = element_at(encoding, data, i);
-        uint64_t bits = te_u64_at((const char *)&x, 0), magnitude = bits & INT64_MAX;
-        int64_t key = (int64_t)(magnitude >> 52) + 52, sign = (int64_t)bits >> 63;
-        int64_t wanted = magnitude - 1 < bound - 1;
-        if (encoding == TE_F64 && magnitude - 1 < (1ull << 52) - 1) key = 64 - __builtin_clzll(magnitude);
-        zero_bin[((key & -wanted) ^ sign) - sign] += wanted;
-        counted += (int)wanted;
-    }
-    return counted;
+/* Each gives the keys of a vector's elements, and sets `is_stray` for those that are not zero and whose
+   exponent is below `limit`. A subnormal's fraction, joined to 1 and less 1, is a normal number. */
+INLINE i32s keys_F32(f32s x, int limit, i32s *is_stray) {
+    f32s a = abs_F32(x);
+    i32s lifted = (i32s)((f32s)((i32s)a | 127 << 23) - 1), is_subnormal = a < 0x1p-126f, sign = x < 0;
+    i32s keys = ((i32s)a >> 23) + (((lifted >> 23) - 126) & is_subnormal) + KEY_LESS_EXPONENT(TE_F32);
+    *is_stray = (a > 0) & (a < te_float_of_bits((uint32_t)limit << 23));
+    return (keys ^ sign) - sign;
 }
 
-/* Whether an element of four vectors is such as count_singly counts. */
-INLINE int has_stray(te_encoding encoding, const char *data, int limit) {
-    i32s strays = {0};
-    UNROLLED for (int v = 0; v < 4; v++) {
-        if (encoding == TE_F64) {
-            f64s a = abs_F64(load_F64(encoding, data, v));
-            strays |= (i32s)((a > 0) & (a < (f64s)((i64s){0} + ((int64_t)limit << 52))));
-        } else { /* The addition takes a zero to the highest integer, and the rest to the lowest. */
-            u32s bits = (load_words(encoding, data, v) & INT32_MAX) + INT32_MAX;
-            strays |= (i32s)bits < (int32_t)(((uint32_t)limit << 23) + INT32_MAX);
+/* These are in every second lane. */
+INLINE i32s keys_F64(f64s x, int limit, i32s *is_stray) {
+    f64s a = abs_F64(x), bound = (f64s)((u64s){0} + ((uint64_t)limit << 52));
+    u64s lifted = (u64s)((f64s)((u64s)a | 1023ull << 52) - 1), is_subnormal = (u64s)(a < 0x1p-1022);
+    u64s keys = ((u64s)a >> 52) + (((lifted >> 52) - 1022) & is_subnormal) + KEY_LESS_EXPONENT(TE_F64);
+    i32s sign = (i32s)(x < 0);
+    *is_stray = (i32s)((u64s)(a > 0) & (u64s)(a < bound) & UINT32_MAX);
+    return ((i32s)keys ^ sign) - sign;
+}
+
+INLINE i32s keys_of(te_encoding encoding, const char *data, int v, int limit, i32s *is_stray) {
+    if (encoding == TE_F64) return keys_F64(load_F64(encoding, data, v), limit, is_stray);
+    return keys_F32(load_F32(encoding, data, v), limit, is_stray);
+}
+
+/* Counts the strays in `size` bytes, until `expected` are found, and returns their number. It reads
+   on to the end of a group. */
+INLINE int count_strays(te_encoding encoding, const char *data, size_t size, int limit, int expected,
+                        int64_t *zero_bin) {
+    const size_t step = (encoding == TE_F64 ? 4 : SIZE_OF(encoding)) * 64;
+    int found = 0;
+    for (const char *end = data + size; found < expected && data < end; data += step) {
+        i32s keys[64 / WORDS], is_stray;
+        uint64_t strays = 0;
+        UNROLLED for (int v = 0; v < 64 / WORDS; v++) {
+            keys_of(encoding, data, v, limit, &is_stray);
+            strays |= (uint64_t)lane_bits(is_stray) << v * WORDS;
         }
+        if (!strays) continue;
+        UNROLLED for (int v = 0; v < 64 / WORDS; v++) keys[v] = keys_of(encoding, data, v, limit, &is_stray);
+        for (; strays; strays &= strays - 1, found++)
+            zero_bin[(int32_t)te_u32_at((const char *)keys, (size_t)__builtin_ctzll(strays))]++;
     }
-    return any(strays);
+    return found;
 }
 
 INLINE void count_binades(te_encoding encoding, const char *data, size_t count, const te_block *block,
                           int64_t *histogram) {
+    const size_t groups = count / (GROUP * WORDS), whole = groups * GROUP * WORDS;
     int64_t *zero_bin = histogram + TE_HISTOGRAM_ZERO;
-    const size_t groups = count < FEW_ELEMENTS ? 0 : count / (GROUP * WORDS), whole = groups * GROUP * WORDS;
-    int limit = SIGN_CODE(encoding) - 1; /* the exponents from here on are done with; at first, Inf's */
     int left = block->finite - block->zeros;
+    int limit = SIGN_CODE(encoding) - 1; /* the exponents from here on are done with; at first, Inf's */
 
     *zero_bin += block->zeros;
-    if (left) left -= count_singly(encoding, data + whole * SIZE_OF(encoding), count - whole, limit, zero_bin);
+    if (count > whole) {
+        char padded[GROUP * WORDS * sizeof(double)];
+        size_t size = (count - whole) * SIZE_OF(encoding);
+        memcpy(padded, data + whole * SIZE_OF(encoding), size);
+        memset(padded + size, 0, sizeof padded - size);
+        left -= count_strays(encoding, padded, size, limit, left, zero_bin);
+    }
 
     double abs_max = GREATER(-block->min, block->max);
     int top = (int)(te_u64_at((const char *)&abs_max, 0) >> 52 & 0x7ff) + 52 - KEY_LESS_EXPONENT(encoding);
-    for (int windows = 0; groups && left > 0 && windows < MOST_WINDOWS; windows++) {
-        if (windows) {
-            if (left <= (int)whole / 128) break;
-            top = highest_below(encoding, data, groups, limit);
-        }
-        top = LESSER(top, limit - 1); /* in case another thread is writing to the tensor */
-        if (top < 1) break; /* subnormals share one exponent */
-        int first = GREATER(top - WINDOW + 1, 1), before = left;
-        for (int negative = 0; negative < 2; negative++) {
-            uint32_t counts[WINDOW] = {0};
-            if (negative ? block->min >= 0 : block->max <= 0) continue;
-            count_window(encoding, data, groups, (uint32_t)(first + negative * SIGN_CODE(encoding)), counts);
-            for (int exponent = first; exponent <= top; exponent++) {
-                int key = exponent + KEY_LESS_EXPONENT(encoding);
-                zero_bin[negative ? -key : key] += counts[exponent - first];
-                left -= (int)counts[exponent - first];
-            }
+    for (int windows = 0; windows < MOST_WINDOWS && left > FEW(whole); windows++) {
+        if (windows) top = highest_below(encoding, data, groups, limit);
+        /* A window stays clear of what is done with, and of subnormals, which share one exponent. */
+        int first = GREATER(LESSER(top + 1, limit) - WINDOW, 1), before = left;
+        if (top < 1 || first + WINDOW > limit) break;
+        for (int sign = 1; sign >= -1; sign -= 2) {
+            if (sign > 0 ? block->max <= 0 : block->min >= 0) continue;
+            uint32_t code = (uint32_t)(sign > 0 ? first : first + SIGN_CODE(encoding));
+            int64_t *bins = zero_bin + sign * (first + KEY_LESS_EXPONENT(encoding));
+            left -= count_window(encoding, data, groups, code, bins, sign);
         }
         limit = first;
         if (windows && before - left < left) break; /* too thinly spread for windows */
     }
 
-    const size_t step = 4 * VECTOR_BYTES / (encoding == TE_F64 ? 8 : 4);
-    for (size_t done = 0; left > 0 && done < whole; done += step, data += step * SIZE_OF(encoding))
-        if (has_stray(encoding, data, limit)) left -= count_singly(encoding, data, step, limit, zero_bin);
+    count_strays(encoding, data, whole * SIZE_OF(encoding), limit, left, zero_bin);
 }

@@ -42,12 +42,13 @@ INLINE void OF_LANE(add_rounds)(OF_LANE(lanes) *all, te_encoding encoding, const
             low[v] = (reals)(kept | rest);
             high[v] = (reals)kept - (reals)rest;
             abs_low[v] = OF_LANE(abs)(low[v]);
-            a[v] = OF_LANE(abs)((reals)kept * scale);
-            d[v] = (reals)((integers)((reals)kept * scale - shift) & finite);
+            x = encoding == TE_F64 ? (reals)kept * scale : (reals)kept;
+            a[v] = OF_LANE(abs)(x);
+            d[v] = (reals)((integers)(x - shift) & finite);
         }
         all->min = OF_LANE(MIN)(all->min, TREE(OF_LANE(MIN), low));
         all->max = OF_LANE(MAX)(all->max, TREE(OF_LANE(MAX), high));
-        if (!has_zero) all->abs_min = OF_LANE(MIN)(all->abs_min, TREE(OF_LANE(MIN), abs_low));
+        if (!has_zero) all->abs_min = OF_LANE(MIN_ABS)(all->abs_min, TREE(OF_LANE(MIN_ABS), abs_low));
         all->sum_abs += TREE(ADD, a);
         all->sum += TREE(ADD, d);
         reals squares = OF_LANE(FMA)(d[1], d[1], d[0] * d[0]);
@@ -59,24 +60,29 @@ INLINE void OF_LANE(add_rounds)(OF_LANE(lanes) *all, te_encoding encoding, const
 INLINE void OF_LANE(reduce_in)(te_encoding encoding, const char *data, size_t count, double shift,
                                double scale, int careful, te_block *out) {
     const reals zero = {0}, infinity = zero + (lane)INFINITY;
-    OF_LANE(lanes) all = {.min = infinity, .max = -infinity, .abs_min = infinity};
-    f64s sum = {0}, sum_squares = {0}, sum_abs = {0};
-    size_t tail = count % (ROUND * LANES);
-    int has_zero = 0;
+    OF_LANE(lanes) all; /* An initializer would become a string instruction, which is slow to start. */
+    all.min = all.abs_min = infinity;
+    all.max = -infinity;
+    all.zeros = all.finite = all.posinfs = all.neginfs = (integers){0};
+    /* Kept in memory, since they would else take the registers from the inner loop's sums. */
+    volatile f64s sum = {0}, sum_squares = {0}, sum_abs = {0};
+    const size_t tail = count % (ROUND * LANES);
+    size_t rounds = count / (ROUND * LANES);
 
-    for (size_t rounds = count / (ROUND * LANES), batch; rounds; rounds -= batch) {
-        batch = LESSER(rounds, ROUNDS_PER_FLUSH);
-        if (!has_zero) {
-            OF_LANE(add_rounds)(&all, encoding, data, batch, (lane)shift, (lane)scale, careful, 0);
-            has_zero = !careful && any((i32s)(all.abs_min == zero));
+    UNROLLED for (int has_zero = 0; has_zero < 2 - careful; has_zero++) {
+        while (rounds) {
+            size_t batch = LESSER(rounds, ROUNDS_PER_FLUSH);
+            OF_LANE(add_rounds)(&all, encoding, data, batch, (lane)shift, (lane)scale, careful, has_zero);
+            if (!has_zero && !careful && lane_bits((i32s)(all.abs_min == zero))) break; /* to redo the batch */
+            sum += OF_LANE(flush)(all.sum);
+            sum_squares += OF_LANE(flush)(all.sum_squares);
+            sum_abs += OF_LANE(flush)(all.sum_abs);
+            data += batch * ROUND * LANES * SIZE_OF(encoding);
+            rounds -= batch;
         }
-        if (has_zero) OF_LANE(add_rounds)(&all, encoding, data, batch, (lane)shift, 0, 0, 1);
-        sum += OF_LANE(flush)(all.sum);
-        sum_squares += OF_LANE(flush)(all.sum_squares);
-        sum_abs += OF_LANE(flush)(all.sum_abs);
-        data += batch * ROUND * LANES * SIZE_OF(encoding);
     }
 
+    const f64s sums[] = {sum, sum_squares, sum_abs};
     lane min = INFINITY, max = -INFINITY, abs_min = INFINITY;
     int zeros = 0, finite = 0, posinfs = 0, neginfs = 0;
     for (size_t i = 0; i < LANES; i++) {
@@ -90,9 +96,9 @@ INLINE void OF_LANE(reduce_in)(te_encoding encoding, const char *data, size_t co
     }
     te_block block = {0, 0, 0, min, max, abs_min, zeros, careful ? finite : (int)(count - tail), posinfs, neginfs};
     for (int i = 0; i < VECTOR_BYTES / 8; i++) {
-        block.sum += sum[i];
-        block.sum_squares += sum_squares[i];
-        block.sum_abs += sum_abs[i];
+        block.sum += sums[0][i];
+        block.sum_squares += sums[1][i];
+        block.sum_abs += sums[2][i];
     }
     for (size_t i = 0; i < tail; i++) {
         double x = element_at(encoding, data, i), scaled = careful ? x * scale : x;

@@ -51,17 +51,13 @@ static void merge_moments(te_moments *total, te_moments part) {
     total->sum_abs += part.sum_abs;
 }
 
-/* Whether the squares of elements up to `abs_max` are likely to need no scaling. In float64 it is certain. */
-static inline int squares_fit(te_encoding encoding, double abs_max) {
-    if (encoding == TE_F64) return abs_max == 0 || (abs_max > 0x1p-400 && abs_max < 0x1p400);
-    return abs_max == 0 || (abs_max > 0x1p-45 && abs_max < 0x1p55);
-}
+static inline int squares_fit_float64(double abs_max) { return abs_max > 0x1p-400 && abs_max < 0x1p400; }
 
-/* The unit that brings `abs_max` to about 2^40, as far as the kernel's own type can hold its inverse. */
-static int fitting_exponent(te_encoding encoding, double abs_max) {
-    int exponent, lowest = encoding == TE_F64 ? -1022 : -126;
+/* The unit that brings `abs_max` to about 1, as far as a double can hold its inverse. */
+static int fitting_exponent(double abs_max) {
+    int exponent;
     frexp(abs_max, &exponent);
-    return exponent - 40 > lowest ? exponent - 40 : lowest;
+    return exponent < -1022 ? -1022 : exponent > 1022 ? 1022 : exponent;
 }
 
 /* The mean, or 0 where that is near enough to it, since the kernel is quicker without a shift. */
@@ -91,7 +87,7 @@ static int add_moments(te_summary *summary, te_encoding encoding, const char *da
     int exponent = summary->exponent;
     const te_moments *total = summary->moments.exponent == exponent ? &summary->moments : &nothing;
     double shift = shift_for((double)total->count, total->origin + total->offset, total->squared_deviations);
-    double last_sum_abs = summary->last_sum_abs, abs_max;
+    double abs_max;
     te_moments part;
     if (!total->count && !summary->careful && count >= 16 * PROBE) shift = probe(summary, encoding, data);
 
@@ -110,19 +106,19 @@ static int add_moments(te_summary *summary, te_encoding encoding, const char *da
         part = (te_moments){block->finite, exponent, shift, offset, deviations, block->sum_abs};
         if (is_last) break;
 
-        int fits = is_single ? is_constant || (is_finite && block->sum_squares >= n * 0x1p-100)
-                             : is_finite && (abs_max == 0 || (abs_max * scale != 0 && squares_fit(TE_F64, abs_max * scale)));
         if (!is_finite && !careful) {
             careful = 1;
-        } else if (!fits) {
+        } else if (is_single && !is_constant && !(is_finite && block->sum_squares >= n * 0x1p-100)) {
+            return 0; /* overflow or underflow */
+        } else if (!is_single && !(is_finite && (abs_max == 0 || squares_fit_float64(abs_max * scale)))) {
             careful = 1;
-            exponent = fitting_exponent(encoding, abs_max);
+            exponent = fitting_exponent(abs_max);
             total = summary->moments.exponent == exponent ? &summary->moments : &nothing;
-            shift = last_sum_abs = 0;
+            shift = 0;
         } else if (is_constant) {
             part = (te_moments){block->finite, exponent, block->min * scale, 0, 0, n * (abs_max * scale)};
             break;
-        } else if (is_single && n * fabs(shift) > 2 * greater(last_sum_abs, block->sum_abs)) {
+        } else if (is_single && n * fabs(shift) > 2 * greater(summary->last_sum_abs, block->sum_abs)) {
             shift = 0; /* One that dwarfs the elements rounds them away. */
         } else if (block->sum_squares > MOST_CANCELLATION * added_deviations(total, &part)) {
             shift += offset;
@@ -131,9 +127,10 @@ static int add_moments(te_summary *summary, te_encoding encoding, const char *da
         }
     }
     merge_moments(&summary->moments, part);
-    summary->exponent = squares_fit(encoding, abs_max) ? 0 : exponent;
+    summary->exponent = squares_fit_float64(abs_max) || abs_max == 0 ? 0 : exponent;
+    summary->widens = abs_max != 0 && (abs_max < 0x1p-48 || abs_max > 0x1p60);
     summary->careful = summary->exponent || block->finite < (int)count;
-    summary->last_sum_abs = summary->exponent == exponent ? part.sum_abs : 0;
+    summary->last_sum_abs = part.sum_abs;
     return 1;
 }
 
@@ -156,7 +153,8 @@ static int add_floats(te_summary *summary, te_encoding encoding, const char *dat
 }
 
 static void add_block(te_summary *summary, const te_dtype *dtype, const char *data, size_t count) {
-    if (dtype->encoding <= TE_BF16 && add_floats(summary, dtype->encoding, data, count)) return;
+    int is_direct = dtype->encoding == TE_F64 || (dtype->encoding <= TE_BF16 && !summary->widens);
+    if (is_direct && add_floats(summary, dtype->encoding, data, count)) return;
 
     double wide[WIDE_BLOCK];
     for (size_t done = 0; done < count; done += WIDE_BLOCK) {
@@ -174,8 +172,10 @@ void te_histogram_clear(int64_t *histogram, te_keys keys) {
 }
 
 void te_summary_open(te_summary *summary, const te_kernels *kernels, int64_t *histogram) {
-    *summary = (te_summary){.kernels = kernels, .histogram = histogram,
-                            .min = INFINITY, .max = -INFINITY, .abs_min = INFINITY};
+    static const te_summary empty = {.min = INFINITY, .max = -INFINITY, .abs_min = INFINITY};
+    memcpy(summary, &empty, sizeof empty);
+    summary->kernels = kernels;
+    summary->histogram = histogram;
 }
 
 void te_summary_add(te_summary *summary, const te_dtype *dtype, te_cursor *cursor, int64_t count,

@@ -19,8 +19,8 @@ typedef struct {
     const te_kernels *kernels;
     int64_t *histogram; /* borrowed and zeroed by the caller, or NULL */
     te_moments moments;
-    int careful, exponent; /* how the next block is first tried, going by the latest */
-    double last_sum_abs;   /* of the latest block, in units of 2^exponent */
+    int careful, widens, exponent; /* how the next block is first tried, going by the latest */
+    double last_sum_abs;           /* of the latest block */
     int64_t nan_count, posinf_count, neginf_count, zero_count;
     double min, max, abs_min;
 } te_summary;

@@ -9,6 +9,9 @@ static inline double magnitude(double real, double imaginary) {
     return square > 0x1p-900 && square < 0x1p900 ? sqrt(square) : hypot(real, imaginary);
 }
 
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
+__attribute__((target_clones("avx2", "default"))) /* the system chooses as it loads the library */
+#endif
 void te_widen(const te_dtype *dtype, const char *data, size_t count, double *restrict out) {
     switch (dtype->encoding) {
     case TE_F32: EACH(te_f32_at(data, i));
