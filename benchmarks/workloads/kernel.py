@@ -1,8 +1,9 @@
-"""All statistics of 256 MiB, on one thread."""
+"""All statistics of 256 MiB on one thread, and what a histogram adds to them."""
 
 from __future__ import annotations
 
 import functools
+import timeit
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,9 @@ from benchmarks.recorders import seven_torch_ops
 from benchmarks.results import Report, verify
 from tevent._core.scan import summarize
 
+IN_CACHE = 1 << 18  # elements
+WORST = "the worst case, 200 binades"
+
 
 def with_numpy(values: np.ndarray) -> tuple[object, ...]:
     magnitudes = np.abs(values)
@@ -21,6 +25,49 @@ def with_numpy(values: np.ndarray) -> tuple[object, ...]:
         *(magnitudes.min(), magnitudes.max(), magnitudes.mean()),
         *(np.isnan(values).sum(), np.isinf(values).sum(), np.count_nonzero(values)),
     )
+
+
+def histogram_inputs(count: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    normal = rng.standard_normal(count, np.float32)
+    return {
+        "normal float32": normal,
+        "bfloat16 after a ReLU": np.maximum(normal, 0).astype(ml_dtypes.bfloat16),
+        "normal float16": normal.astype(np.float16),
+        "normal float64": normal.astype(np.float64),
+        "gradients over 30 binades": normal * rng.lognormal(-9, 2, count).astype(np.float32),
+        # The statistics stay on their quickest path, and no window of binades holds much.
+        WORST: np.ldexp(normal, rng.integers(-145, 55, count, np.int32)),
+    }
+
+
+def add_histograms(report: Report, settings: Settings) -> None:
+    inputs = histogram_inputs(IN_CACHE)
+    for name, values in inputs.items():
+        wide = values.astype(np.float64)
+        keys = np.sign(wide).astype(int) * (np.frexp(wide)[1] + 1074)
+        expected = dict(zip(*np.unique(keys, return_counts=True), strict=True))
+        verify(
+            summarize(values, True)["histogram"] == expected, f"the histogram of {name} is right"
+        )
+
+    for place, size, calls in (("in cache", 0, 10), ("from memory", 256 << 20, 1)):
+        multiples = {}
+        for name, values in inputs.items():
+            values = np.tile(values, settings.size(max(1, size // values.nbytes), 1))
+            work = {
+                kind: functools.partial(summarize, values, kind == "histogram")
+                for kind in ("plain", "histogram")
+            }
+            times = in_turn(
+                {n: functools.partial(timeit.timeit, w, number=calls) for n, w in work.items()},
+                settings.size(7 if size else 40, 1),
+            )
+            multiples[name] = np.divide(times["histogram"], times["plain"])
+        figure = report.figure(f"With a histogram, {place}", "times plain statistics", multiples)
+        for name in ("normal float32", "bfloat16 after a ReLU", WORST):
+            most = 28 if name == WORST else 3  # 28 is what counting one by one costs
+            report.target(f"histogram of {name}, {place}", figure[name], at_most=most)
 
 
 def run(settings: Settings) -> Report:
@@ -70,4 +117,5 @@ def run(settings: Settings) -> Report:
     report.target("share of the read rate", rate["tevent"] / rate["reading it once"], at_least=0.65)
     for name in ("float16", "bfloat16"):
         report.target(f"{name} / float32", elements[name] / elements["float32"], at_least=1)
+    add_histograms(report, settings)
     return report

@@ -1,13 +1,14 @@
 /* Counts a block's elements by sign and binade. A part of kernel_body.h.
 
-   An element's code is its sign and exponent bits. One pass over the block counts a window of 32 codes:
-   each element becomes a word with at most one bit set, and carry-save adders sum the words, all 32 bit
-   positions at once. The first windows end at the largest magnitude, and nearly always hold every element
-   but the zeros. What is left goes to further windows if it is much, and else is counted one by one. */
+   An element's code is its sign and exponent bits. One pass over the block counts a window of 32 binades:
+   for each sign, an element becomes a word with at most one bit set, and carry-save adders sum the words,
+   all 32 bit positions at once. The first window ends at the largest magnitude, and nearly always holds
+   every element but the zeros. What is left goes to further windows if it is much. The last strays are
+   counted one by one. */
 #define WINDOW 32
 #define WORDS (VECTOR_BYTES / 4) /* elements in a vector */
 #define GROUP 16                 /* vectors that go through the adders together */
-#define MOST_WINDOWS 4           /* for each sign */
+#define MOST_WINDOWS 4
 /* So many of `count` elements are counted sooner one by one than by another window. */
 #define FEW(count) (96 + (int)(count) / 8)
 
@@ -76,30 +77,52 @@ INLINE void transpose(u32s digits[8]) {
     }
 }
 
-/* Counts the code `first` + b in bins[b * stride], for `groups` whole groups. Returns the total. */
-INLINE int count_window(te_encoding encoding, const char *data, size_t groups, uint32_t first, int64_t *bins,
-                        ptrdiff_t stride) {
+/* Counts the window from the exponent `first` on, in `groups` whole groups, and returns the total. With two
+   `sides`, a constant, it counts both signs; with one, the sign `sign`. */
+INLINE int count_window(te_encoding encoding, const char *data, size_t groups, int first, int sides, int sign,
+                        int64_t *zero_bin) {
     const u32s zero = {0};
-    u32s digits[8] = {zero, zero, zero, zero, zero, zero, zero, zero};
-    int total = 0;
+    u32s digits[2][8];
+    uint32_t codes[2];
+    int64_t *bins[2];
+    int total = 0, signs[] = {sign, -sign};
+    UNROLLED for (int side = 0; side < sides; side++) {
+        UNROLLED for (int i = 0; i < 8; i++) digits[side][i] = zero;
+        codes[side] = (uint32_t)(signs[side] > 0 ? first : first + SIGN_CODE(encoding));
+        bins[side] = zero_bin + signs[side] * (first + KEY_LESS_EXPONENT(encoding));
+    }
+
     while (groups) {
-        u32s sixteens[GROUP], words[GROUP];
+        u32s sixteens[2][GROUP], fours[2][4], words[4];
         for (int i = 0; i < GROUP; i++) {
-            sixteens[i] = zero;
+            sixteens[0][i] = sixteens[1][i] = zero;
             if (!groups) continue;
-            UNROLLED for (int v = 0; v < GROUP; v++)
-                words[v] = one_hot((load_words(encoding, data, v) >> FRACTION_BITS(encoding)) - first);
-            sixteens[i] = add_group(digits, words);
+            UNROLLED for (int four = 0; four < 4; four++) {
+                UNROLLED for (int side = 0; side < sides; side++) {
+                    UNROLLED for (int v = 0; v < 4; v++) {
+                        u32s code = load_words(encoding, data, 4 * four + v) >> FRACTION_BITS(encoding);
+                        words[v] = one_hot(code - codes[side]);
+                    }
+                    fours[side][four] = add_four(digits[side], words);
+                }
+            }
+            UNROLLED for (int side = 0; side < sides; side++)
+                sixteens[side][i] = add_four(digits[side] + 2, fours[side]);
             data += GROUP * WORDS * SIZE_OF(encoding);
             groups--;
         }
-        u32s overflow = add_group(digits + 4, sixteens);
-        if (!lane_bits(overflow != 0)) continue;
-        for (int bit = 0; bit < 8; bit++)
-            total += add_bytes(overflow >> bit & 0x01010101, 256, bins + bit * stride, stride);
+        UNROLLED for (int side = 0; side < sides; side++) {
+            u32s overflow = add_group(digits[side] + 4, sixteens[side]);
+            if (!lane_bits(overflow != 0)) continue;
+            for (int bit = 0; bit < 8; bit++)
+                total += add_bytes(overflow >> bit & 0x01010101, 256, bins[side] + bit * signs[side], signs[side]);
+        }
     }
-    transpose(digits);
-    UNROLLED for (int bit = 0; bit < 8; bit++) total += add_bytes(digits[bit], 1, bins + bit * stride, stride);
+    UNROLLED for (int side = 0; side < sides; side++) {
+        transpose(digits[side]);
+        UNROLLED for (int bit = 0; bit < 8; bit++)
+            total += add_bytes(digits[side][bit], 1, bins[side] + bit * signs[side], signs[side]);
+    }
     return total;
 }
 
@@ -188,12 +211,10 @@ INLINE void count_binades(te_encoding encoding, const char *data, size_t count, 
         /* A window stays clear of what is done with, and of subnormals, which share one exponent. */
         int first = GREATER(LESSER(top + 1, limit) - WINDOW, 1), before = left;
         if (top < 1 || first + WINDOW > limit) break;
-        for (int sign = 1; sign >= -1; sign -= 2) {
-            if (sign > 0 ? block->max <= 0 : block->min >= 0) continue;
-            uint32_t code = (uint32_t)(sign > 0 ? first : first + SIGN_CODE(encoding));
-            int64_t *bins = zero_bin + sign * (first + KEY_LESS_EXPONENT(encoding));
-            left -= count_window(encoding, data, groups, code, bins, sign);
-        }
+        if (block->min < 0 && block->max > 0)
+            left -= count_window(encoding, data, groups, first, 2, 1, zero_bin);
+        else
+            left -= count_window(encoding, data, groups, first, 1, block->max > 0 ? 1 : -1, zero_bin);
         limit = first;
         if (windows && before - left < left) break; /* too thinly spread for windows */
     }
