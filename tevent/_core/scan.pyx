@@ -249,7 +249,7 @@ cdef int reduce_together(list scans, te_pool pool) except -1:
         if minus is not None:
             tasks[index].minus = minus.native.data
         size += scan.cursor.remaining * scan.view.native.dtype.size
-    if not count:
+    if count < 1:
         return 0
     if size <= <double>NOGIL_BYTES:
         te_run_tasks(tasks, count, pool)

@@ -16,7 +16,11 @@ typedef int64_t i64s __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t u64s __attribute__((vector_size(VECTOR_BYTES)));
 
 #define INLINE TARGET static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLLED /* with a check at every access, it would take long to compile */
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 /* Below, `encoding` is always a constant, so each choice by it is made when compiling. */
 #define SIZE_OF(encoding) ((encoding) == TE_F64 ? 8 : (encoding) == TE_F32 ? 4 : 2)
