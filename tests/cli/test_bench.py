@@ -140,7 +140,7 @@ def test_nothing_is_left_after(ending, tmp_path, spool):
         (["new", "--model-size", "big"], "'--model-size': 'big' is not a size"),
         (["new", "--model-size", "7B"], "not parameters"),
         (["new", "--seconds", "nan"], "above 0"),
-        (["new", "--size", "30MB"], "100.0 MB free, and needs 120.0 MB"),
+        (["new", "--size", "30MB"], "100.0 MB free, and needs 240.0 MB"),
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_nothing(arguments, words, free_space):

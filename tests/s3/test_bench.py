@@ -63,6 +63,7 @@ def test_refused_values_are_an_error_and_are_not_spooled(url, proxy, server, spo
     proxy.fault = lambda request: REFUSED if is_values(request) else None
     line = error_of("bench", url, *QUICK)
     assert "InvalidAccessKeyId" in line and KEY not in line and SECRET not in line
+    assert "spool" not in line
     assert server.fs.find(url) == [] and not spool.exists()
 
 

@@ -171,4 +171,5 @@ def serve() -> None:
             connection.send((getattr(rank, method)(*arguments), None, False))
         except Exception as error:
             kind = "" if isinstance(error, SMDebugError) else f"{type(error).__name__}: "
-            connection.send((None, f"{kind}{error}", isinstance(error, DamagedRunError)))
+            cause = str(error).partition("; the spool at ")[0]  # which was turned off on purpose
+            connection.send((None, f"{kind}{cause}", isinstance(error, DamagedRunError)))

@@ -134,7 +134,8 @@ def _refuse_impossible(case: Case) -> None:
 
 def _room(case: Case, disk: Disk | None) -> int:
     """The most bytes that the store may hold at a time."""
-    needed = max(case.workers * case.tensor_bytes, _LEAST_ROOM)
+    # Rounds stop growing somewhat short of the room, and must hold a whole tensor by then.
+    needed = max(2 * case.workers * case.tensor_bytes, _LEAST_ROOM)
     most = MOST_BYTES_IN_MEMORY if disk and disk.is_memory else case.workers * MOST_BYTES_PER_WORKER
     room = max(most, needed)
     if disk and disk.free_bytes is not None:
