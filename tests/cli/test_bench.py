@@ -127,7 +127,7 @@ def test_nothing_is_left_after(ending, tmp_path, spool):
         (["/proc/tevent"], "cannot measure /proc/tevent: "),
         (["s3:/bucket"], "drops a slash"),
         (["memory://x"], "memory of one process"),
-        (["nonesuch://me:hunter22@x"], "cannot measure nonesuch://x: "),
+        (["nonesuch://me:p@hunter22@x"], "cannot measure nonesuch://x: "),
         (["new", "--size", "4 apples"], "'--size': '4 apples' is not a size"),
         (["new", "--size", "0"], "'0' is not a size"),
         (["new", "--size", "1,024"], "comma"),
