@@ -104,3 +104,21 @@ def test_any_other_difference_is_left_to_the_caller(left, right, options):
     offer = request, view_of(left), None if right is None else view_of(right)
     assert rig.recorder.record_differences([offer], fail) == [request]
     assert rig.rows() == []
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_copies_are_whole_and_stay_within_their_targets(rng, threads):
+    sources = [rng.standard_normal(size) for size in (*SIZES, 512, 1024, 1025)]
+    padded = [np.zeros(len(source) + 2) for source in sources]
+    targets = [view_of(array[1:-1]) for array in padded]
+    assert rig_with(threads).recorder.copy_each(list(map(view_of, sources)), targets)
+    for source, array in zip(sources, padded, strict=True):
+        assert np.array_equal(array, [0, *source, 0])
+
+
+def test_nothing_is_copied_unless_all_pairs_are_alike():
+    targets = [np.zeros_like(SQUARE), np.zeros(8, np.float32)]
+    recorder, views = Rig().recorder, list(map(view_of, targets))
+    assert not recorder.copy_each([view_of(SQUARE)] * 2, views)
+    assert not recorder.copy_each([view_of(SQUARE)], views)
+    assert not targets[0].any()

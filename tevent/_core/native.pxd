@@ -88,6 +88,15 @@ cdef extern from "parallel.h" nogil:
     void te_summary_add_all(te_summary *, const te_dtype *, te_cursor *, te_pool)
 
 
+cdef extern from "copies.h" nogil:
+    ctypedef struct te_copy:
+        char *target
+        const char *source
+        size_t size
+
+    void te_copy_all(const te_copy *, size_t count, te_pool)
+
+
 cdef extern from "rows.h" nogil:
     struct ArrowSchema:
         void (*release)(ArrowSchema *) noexcept

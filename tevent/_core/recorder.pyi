@@ -106,6 +106,7 @@ class Recorder:
         sources: Sequence[object],
         on_error: Callable[[str, Exception], object],
     ) -> None: ...
+    def copy_each(self, sources: list[View], targets: list[View]) -> bool: ...
     def record_differences(
         self,
         offers: Iterable[tuple[Request, View | None, View | None]],

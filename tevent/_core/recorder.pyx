@@ -498,6 +498,27 @@ cdef class Recorder:
                 on_error(requests[index].name, error)
         self.record_waiting(waiting, on_error, None)
 
+    def copy_each(self, list sources not None, list targets not None):
+        """Copies views into others, for `record_differences` to subtract later. Returns False,
+        having copied nothing, unless each pair is dense and laid out alike."""
+        cdef size_t index, count = len(sources)
+        cdef View source, target
+        if count != <size_t>len(targets):
+            return False
+        cdef te_copy *copies = <te_copy *>allocate((count + 1) * sizeof(te_copy))
+        try:
+            for index in range(count):
+                source, target = sources[index], targets[index]
+                if not can_subtract(source, target):
+                    return False
+                copies[index].target, copies[index].source = <char *>target.native.data, source.native.data
+                copies[index].size = source.native.numel * source.native.dtype.size
+            with nogil:
+                te_copy_all(copies, count, self.pool)
+        finally:
+            free(copies)
+        return True
+
     def record_differences(self, offers not None, on_error):
         """Records the first view of each `(request, view, view)` less the second, without storing
         that difference anywhere. Returns the requests that are left for the caller, since they need

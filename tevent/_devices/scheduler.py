@@ -55,6 +55,7 @@ class Scheduler:
         self._host = recorder.diverted(self._put)
         self.use_threads = self._host.use_threads
         self.record_each = self._host.record_each
+        self.copy_each = self._host.copy_each
         self.record_differences = self._host.record_differences
         self.record_strings = self._host.record_strings
         writer.before_flush = self._collector.drain

@@ -83,6 +83,12 @@ class TorchSink(Sink):
             local = self.localised(offers)
             self.record_many([request for request, _ in local], [tensor for _, tensor in local])
 
+    def copy_into(self, targets: list[torch.Tensor], tensors: list[torch.Tensor]) -> bool:
+        """Copies all in one call of the core, or none and returns False."""
+        if not (self.recorder and (views := lender.views(targets))):
+            return False
+        return self.recorder.copy_each(lender.views(tensors) or [], views)
+
     def record_differences(self, pairs: list[tuple[Request, torch.Tensor, torch.Tensor]]) -> None:
         """Records each tensor less an earlier copy of it, or of its local part."""
         if (recorder := self.recorder) and not self.attempt.shards_only:

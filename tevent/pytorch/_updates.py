@@ -14,7 +14,7 @@ from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener, scale_of
 from tevent.pytorch._shards import local_part
 from tevent.pytorch._sink import Offer, TorchSink, copies
-from tevent.pytorch._tensors import is_capturing, lender
+from tevent.pytorch._tensors import is_capturing
 
 
 @functools.cache
@@ -32,7 +32,8 @@ class Updates(Listener, UpdateListener):
         """Copies of each optimizer's parameters before its first update of the round."""
         self._updated: dict[OptimizerWatch, dict[str, Offer]] = {}
         """Those parameters themselves, by the name of their update."""
-        self._spare: dict[OptimizerWatch, tuple[object, list[torch.Tensor]]] = {}
+        self._spare: dict[OptimizerWatch, list[torch.Tensor]] = {}
+        """The last copies on the host, where fresh memory would cost several times the copying."""
         optimizers.listeners.append(self)
         models.on_forget.append(self.detach)
 
@@ -75,21 +76,16 @@ class Updates(Listener, UpdateListener):
                 and (parameter.requires_grad or parameter.grad is not None)
                 and not isinstance(parameter, UninitializedTensorMixin)
             }
-            offers = self._sink.localised(parameters.values())
-            self._before[watch] = self._sink.computed(offers, functools.partial(self._copy, watch))
-
-    def _copy(self, watch: OptimizerWatch, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """On the host, fresh memory costs several times the copy, so the last copies are reused."""
-        known, spare = self._spare.pop(watch, (None, []))
-        if not lender.views(tensors):
-            return copies(tensors)
-        if (layouts := [(t.shape, t.stride(), t.dtype) for t in tensors]) == known:
-            torch._foreach_copy_(spare, tensors)
-        else:
-            spare = copies(tensors)
-        if self._session.next_step_is_due_too:
-            self._spare[watch] = layouts, spare
-        return spare
+            sink, spare = self._sink, self._spare.pop(watch, [])
+            offers = sink.localised(parameters.values())
+            if sink.copy_into(spare, [tensor for _, tensor in offers]):
+                before = [(request, copy) for (request, _), copy in zip(offers, spare, strict=True)]
+            else:
+                spare.clear()
+                before = sink.computed(offers, copies)
+            self._before[watch] = before
+            if before and before[0][1].is_cpu and self._session.next_step_is_due_too:
+                self._spare[watch] = [copy for _, copy in before]
 
     def update_ended(self, watch: OptimizerWatch) -> None:
         if not (plan := self._optimizers.plan):
