@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from tevent.adapter import unused_label
@@ -155,7 +155,7 @@ class Root:
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for prefix, registry in self._buffer_registries:
             for name, buffer in registry.items():
-                if not (buffer is None or isinstance(buffer, UninitializedTensorMixin)):
+                if not (buffer is None or is_lazy(buffer)):
                     found.setdefault(id(buffer), (prefix + name, buffer))
         return dict(found.values())
 

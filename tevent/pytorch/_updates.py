@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+from torch.nn.parameter import is_lazy
 
 from tevent.adapter import Listener, Plan, Request, Session
 from tevent.config import CollectionKeys
@@ -74,7 +74,7 @@ class Updates(Listener, UpdateListener):
                 for parameter in watch.parameters()
                 if (request := due.get(id(parameter)))
                 and (parameter.requires_grad or parameter.grad is not None)
-                and not isinstance(parameter, UninitializedTensorMixin)
+                and not is_lazy(parameter)
             }
             sink, spare = self._sink, self._spare.pop(watch, [])
             offers = sink.localised(parameters.values())

@@ -7,7 +7,6 @@
 
 #define PIECE (4 * TE_BLOCK) /* elements */
 #define PIECES_AT_ONCE 256
-#define PIECE_OVERHEAD 1024 /* the elements that take as long as starting on a piece */
 
 /* Part of a task, or with `is_whole` all of it, which then needs no summary of its own. */
 typedef struct {
@@ -105,7 +104,7 @@ static void reduce_pieces(void *argument) {
 }
 
 static void finish_job(job *shared, te_pool pool) {
-    int is_shared = pool.run && pool.threads > 1 && shared->count > 1 && shared->work >= PIECE;
+    int is_shared = pool.run && pool.threads > 1 && shared->count > 1 && shared->work > PIECE;
     shared->threads = is_shared ? pool.threads : 1;
     shared->arrived = 0;
     /* Always the framework's own team size, since another would make the pool rebuild itself. */
@@ -132,7 +131,7 @@ void te_run_tasks(const te_task *tasks, int count, te_pool pool) {
             next->data = start + done * task->dtype->size;
             next->minus = task->minus ? task->minus + done * task->dtype->size : NULL;
             atomic_flag_clear_explicit(&next->is_taken, memory_order_relaxed);
-            shared.work += next->count + PIECE_OVERHEAD;
+            shared.work += next->count;
             done += next->count;
             left -= next->count;
         }
