@@ -87,7 +87,9 @@ def test_subnormals_count_in_a_thread_that_flushes_them(summarize, rng, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_empty_tensor_has_counts_and_no_statistics(summarize, dtype):
     expected = dict.fromkeys(EXACT, 0) | dict.fromkeys(EXTREMES + MOMENTS)
-    assert summarize(np.zeros(0, dtype_of(dtype))) == expected | {"histogram": {}}
+    actual = summarize(np.zeros(0, dtype_of(dtype)))
+    assert actual.pop("histogram", {}) == {}  # a device gives none
+    assert actual == expected
 
 
 @pytest.mark.slow
