@@ -15,7 +15,7 @@ from benchmarks.results import Report, verify
 from tevent._core.scan import summarize
 
 IN_CACHE = 1 << 18  # elements
-WORST = "the worst case, 200 binades"
+WORST = "the worst case, all binades"
 
 
 def with_numpy(values: np.ndarray) -> tuple[object, ...]:
@@ -36,8 +36,8 @@ def histogram_inputs(count: int) -> dict[str, np.ndarray]:
         "normal float16": normal.astype(np.float16),
         "normal float64": normal.astype(np.float64),
         "gradients over 30 binades": normal * rng.lognormal(-9, 2, count).astype(np.float32),
-        # The statistics stay on their quickest path, and no window of binades holds much.
-        WORST: np.ldexp(normal, rng.integers(-145, 55, count, np.int32)),
+        # No window of binades holds much, so nearly every element is counted singly.
+        WORST: np.ldexp(normal, rng.integers(-145, 120, count, np.int32)),
     }
 
 
@@ -54,10 +54,13 @@ def add_histograms(report: Report, settings: Settings) -> None:
     for place, size, calls in (("in cache", 0, 10), ("from memory", 256 << 20, 1)):
         multiples = {}
         for name, values in inputs.items():
-            values = np.tile(values, settings.size(max(1, size // values.nbytes), 1))
+            repeats = settings.size(max(1, size // values.nbytes), 1)
+            values = np.tile(values, repeats)
+            # The worst case slows plain statistics too, which would flatter it.
+            plain = np.tile(inputs["normal float32"], repeats) if name == WORST else values
             work = {
-                kind: functools.partial(summarize, values, kind == "histogram")
-                for kind in ("plain", "histogram")
+                "plain": functools.partial(summarize, plain),
+                "histogram": functools.partial(summarize, values, True),
             }
             times = in_turn(
                 {n: functools.partial(timeit.timeit, w, number=calls) for n, w in work.items()},
