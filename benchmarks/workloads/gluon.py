@@ -14,7 +14,7 @@ from benchmarks.recorders import build_hook, hooked, open_trial
 from benchmarks.results import Report, estimate, verify
 
 # The batch's shape, the percent that recording may add, and the seconds to measure for.
-MODELS = {"LeNet": ((4, 1, 28, 28), 40, 25), "ResNet-18": ((8, 3, 64, 64), 8, 45)}
+MODELS = {"LeNet": ((4, 1, 28, 28), 40, 15), "ResNet-18": ((8, 3, 64, 64), 8, 50)}
 CONTROL = "bare again"
 
 
