@@ -187,12 +187,17 @@ def run(settings: Settings) -> Report:
         {
             "write()": lambda: saving.each_step(plain_write),
             "tevent": lambda: saving.until_closed("tevent"),
+        },
+        rounds,
+    )
+    cached |= in_turn(
+        {
             "safetensors": lambda: saving.each_step(
                 lambda path, step: save_file({str(n): t for n, t in enumerate(step)}, path)
             ),
             "torch.save": lambda: saving.each_step(lambda path, step: torch.save(step, path)),
         },
-        rounds,
+        settings.size(3, 1),
     )
     stalls = in_turn({"copy": saving.copy, "tevent": lambda: saving.stall("tevent")}, rounds)
     synced = in_turn(
@@ -200,7 +205,7 @@ def run(settings: Settings) -> Report:
             "write() and fsync()": lambda: saving.each_step(plain_write, synced=True),
             "tevent": lambda: saving.until_closed("tevent", synced=True),
         },
-        rounds,
+        settings.size(5, 1),
     )
     if peer := settings.run_in("smdebug", with_smdebug, elements=elements, out=settings.out):
         cached["smdebug"], stalls["smdebug"] = peer["until closed"], peer["stall"]

@@ -91,12 +91,6 @@ cdef class Encoder:
         return self.byte(0)
 
 
-def _varint(uint64_t number):
-    cdef Encoder out = Encoder()
-    out.varint(number)
-    return out.take()
-
-
 cdef int page_header(Encoder out, int64_t size, int64_t values) except -1:
     out.begin_struct(ELEMENT)
     out.integer(1, I32, DATA_PAGE)
