@@ -190,9 +190,10 @@ def compare(
     while True:
         times = _round(sides, length if seconds else 2 * TURN_SECONDS)
         sides, rounds = dict(reversed(sides.items())), rounds + 1
-        bare_wall, bare_cpu, _ = times.pop("")
+        bare_wall, bare_cpu, bare_finishing = times.pop("")
         for name, (wall, cpu, finishing) in times.items():
-            shares = wall / bare_wall - 1, cpu / bare_cpu - 1, finishing / bare_wall
+            put_off = (finishing - bare_finishing) / bare_wall
+            shares = wall / bare_wall - 1, cpu / bare_cpu - 1, put_off
             for key, value in zip(keys, (*(100 * s for s in shares), bare_wall), strict=True):
                 costs[name][key].append(float(value))
         # A few rounds may agree by chance.

@@ -40,7 +40,7 @@ def hooked(
             yield hook, Job(step, hook.close)
             return
         fixed = []
-        for index, rows in enumerate((4000, 1, 1)):  # the first warms the writer's memory
+        for index, rows in enumerate((2000, 1, 1)):  # the first warms the writer's memory
             tiny = importlib.import_module(library).Hook(f"{folder}/{index}")
             tiny.begin_step()
             for row in range(rows):
