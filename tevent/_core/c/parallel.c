@@ -68,12 +68,12 @@ static void add_piece(te_summary *summary, const piece *own) {
     te_restore_float_mode(mode);
 }
 
-/* Moves a thread's counts into a task's histogram, which other threads add to as well. */
-static void hand_in(int64_t *counts, int64_t *histogram) {
-    for (int bin = 0; bin < TE_HISTOGRAM_BINS; bin++) {
-        if (!counts[bin]) continue;
-        __atomic_fetch_add(histogram + bin, counts[bin], __ATOMIC_RELAXED);
-        counts[bin] = 0;
+/* Adds a thread's counts to a task's histogram, which other threads add to as well. */
+static void hand_in(const int64_t *counts, const te_task *task) {
+    te_keys keys = te_keys_of(task->dtype);
+    for (int key = -keys.highest; key <= keys.highest; key = key == -keys.lowest ? 0 : key ? key + 1 : keys.lowest) {
+        int bin = TE_HISTOGRAM_ZERO + key;
+        if (counts[bin]) __atomic_fetch_add(task->summary->histogram + bin, counts[bin], __ATOMIC_RELAXED);
     }
 }
 
@@ -81,7 +81,8 @@ static void hand_in(int64_t *counts, int64_t *histogram) {
    it has just written for the framework. Then it takes whatever the others have left. */
 static void reduce_pieces(void *argument) {
     job *shared = argument;
-    int64_t counts[TE_HISTOGRAM_BINS], *counted_for = NULL;
+    int64_t counts[TE_HISTOGRAM_BINS]; /* only the keys of `counted_for` are set */
+    const te_task *counted_for = NULL;
     int first = shared->arrived++ % shared->threads * shared->count / shared->threads;
     for (int turn = 0; turn < shared->count; turn++) {
         piece *own = shared->pieces + (first + turn) % shared->count;
@@ -91,10 +92,10 @@ static void reduce_pieces(void *argument) {
             add_piece(total, own);
             continue;
         }
-        if (total->histogram && total->histogram != counted_for) {
+        if (total->histogram && own->task != counted_for) {
             if (counted_for) hand_in(counts, counted_for);
-            else memset(counts, 0, sizeof counts);
-            counted_for = total->histogram;
+            counted_for = own->task;
+            te_histogram_clear(counts, te_keys_of(counted_for->dtype));
         }
         te_summary_open(&summary, total->kernels, total->histogram ? counts : NULL);
         add_piece(&summary, own);
