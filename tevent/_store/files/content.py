@@ -79,7 +79,7 @@ def write_file(path: str, content: Content, fsync: bool) -> None:
         if callable(content):
             write_sealed(content, lambda piece: write_pieces(file.fileno(), [piece]))
         else:
-            pieces = content if isinstance(content, list) else [content]
+            pieces: list[bytes | memoryview] = content if isinstance(content, list) else [content]
             write_pieces(file.fileno(), pieces, is_whole=True)
         if fsync:
             _sync(file.fileno())
