@@ -41,6 +41,7 @@ from tevent.exceptions import DamagedRunError, StoreUnavailable
 
 CLOSE_SECONDS = 30.0
 LOCAL_UPLOAD_THREADS = 2
+SYNCING_UPLOAD_THREADS = 4  # they mostly wait for the disk, which would idle between their files
 REMOTE_UPLOAD_THREADS = 8
 
 
@@ -87,7 +88,8 @@ class Publisher:
         """The reason of a stop request that was found in the run."""
 
         self.delivery = Delivery(folder, self.head, options, first_id or writer)
-        threads = REMOTE_UPLOAD_THREADS if folder.is_remote else LOCAL_UPLOAD_THREADS
+        local_threads = SYNCING_UPLOAD_THREADS if options.fsync else LOCAL_UPLOAD_THREADS
+        threads = REMOTE_UPLOAD_THREADS if folder.is_remote else local_threads
         # Anywhere but on a local disk, an upload holds a second copy of its segment.
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
