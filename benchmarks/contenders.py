@@ -26,6 +26,18 @@ def bare(training: Training, out: str) -> Iterator[Job]:
     yield Job(training.step)
 
 
+def empty_hooks(training: Training, out: str) -> Iterator[Job]:
+    """What PyTorch takes to call a recorder at all, wherever tevent has a hook."""
+    for module in (*training.model.modules(), training.criterion):
+        module.register_forward_pre_hook(lambda *_: None, with_kwargs=True)
+        module.register_forward_hook(lambda *_: None)
+    for parameter in training.model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _: None)
+    training.optimizer.register_step_pre_hook(lambda *_: None)
+    training.optimizer.register_step_post_hook(lambda *_: None)
+    yield Job(training.step)
+
+
 @contextlib.contextmanager
 def _hooked(library: str, training: Training, out: str, **options: Any) -> Iterator[Any]:
     with hooked(library, "pytorch", training.step, out, **options) as (hook, job):
@@ -184,6 +196,7 @@ class Contender:
 _TEVENT = "tevent.pytorch", "tevent.trials"
 CONTENDERS = {
     "control": Contender("bare again (the control)", bare),
+    "empty_hooks": Contender("hooks that do nothing", empty_hooks),
     "statistics": Contender("tevent: statistics", statistics, imports=_TEVENT),
     "updates": Contender(
         "tevent: with updates and buffers",
