@@ -2,7 +2,12 @@
    arithmetic is done in: `lane`, whose vectors are `reals` and whose comparisons give `integers`. */
 #define ROUND 4            /* vectors loaded together and summed as a tree */
 #define ROUNDS_PER_FLUSH 8 /* rounds summed in their own precision before moving to float64 */
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096 /* shared out among the streams */
+
+/* Each cache line of a round comes from its own part of the block. The processor fetches ahead within
+   each page that is being read, so several such streams draw more from memory than one. */
+#define ROUND_BYTES(encoding) (ROUND * LANES * SIZE_OF(encoding))
+#define STREAMS(encoding) GREATER(ROUND_BYTES(encoding) / 64, 1)
 
 #define LANES (VECTOR_BYTES / sizeof(lane))
 #define TREE(op, v) op(op(v[0], v[1]), op(v[2], v[3]))
@@ -18,17 +23,18 @@ typedef struct {
 
 /* Until a zero has been seen there are none to count, and from then on abs_min is settled. */
 INLINE void OF_LANE(add_rounds)(OF_LANE(lanes) *all, te_encoding encoding, const char *data, size_t rounds,
-                                lane shift, lane scale, int careful, int has_zero) {
-    const int round_bytes = ROUND * LANES * SIZE_OF(encoding);
+                                size_t stream_bytes, size_t ahead, lane shift, lane scale, int careful,
+                                int has_zero) {
+    const int streams = STREAMS(encoding), share = ROUND / streams;
     const reals zero = {0}, infinity = zero + (lane)INFINITY;
     all->sum = all->sum_squares = all->sum_abs = zero;
 
-    for (; rounds; rounds--, data += round_bytes) {
+    for (; rounds; rounds--, data += ROUND_BYTES(encoding) / streams) {
         reals low[ROUND], high[ROUND], abs_low[ROUND], a[ROUND], d[ROUND];
-        for (int line = 0; line < round_bytes; line += 64)
-            __builtin_prefetch((const void *)((uintptr_t)data + PREFETCH_BYTES + line));
+        UNROLLED for (int stream = 0; stream < streams; stream++)
+            __builtin_prefetch((const void *)((uintptr_t)data + ahead + stream * stream_bytes));
         UNROLLED for (int v = 0; v < ROUND; v++) {
-            reals x = low[v] = high[v] = OF_LANE(load)(encoding, data, v);
+            reals x = low[v] = high[v] = OF_LANE(load)(encoding, data + v / share * stream_bytes, v % share);
             abs_low[v] = a[v] = OF_LANE(abs)(x);
             d[v] = x - shift;
             if (has_zero || careful) all->zeros -= (integers)(x == zero);
@@ -68,19 +74,24 @@ INLINE void OF_LANE(reduce_in)(te_encoding encoding, const char *data, size_t co
     volatile f64s sum = {0}, sum_squares = {0}, sum_abs = {0};
     const size_t tail = count % (ROUND * LANES);
     size_t rounds = count / (ROUND * LANES);
+    const size_t streams = STREAMS(encoding), step = ROUND_BYTES(encoding) / streams, stream_bytes = rounds * step;
 
     UNROLLED for (int has_zero = 0; has_zero < 2 - careful; has_zero++) {
         while (rounds) {
-            size_t batch = LESSER(rounds, ROUNDS_PER_FLUSH);
-            OF_LANE(add_rounds)(&all, encoding, data, batch, (lane)shift, (lane)scale, careful, has_zero);
+            size_t batch = LESSER(rounds, ROUNDS_PER_FLUSH), ahead = PREFETCH_BYTES / streams;
+            if (rounds * step <= ahead) ahead += (streams - 1) * stream_bytes; /* into the next block */
+            OF_LANE(add_rounds)(&all, encoding, data, batch, stream_bytes, ahead, (lane)shift, (lane)scale, careful,
+                                has_zero);
             if (!has_zero && !careful && lane_bits((i32s)(all.abs_min == zero))) break; /* to redo the batch */
             sum += OF_LANE(flush)(all.sum);
             sum_squares += OF_LANE(flush)(all.sum_squares);
             sum_abs += OF_LANE(flush)(all.sum_abs);
-            data += batch * ROUND * LANES * SIZE_OF(encoding);
+            data += batch * step;
             rounds -= batch;
         }
     }
+
+    data += (streams - 1) * stream_bytes;
 
     const f64s sums[] = {sum, sum_squares, sum_abs};
     lane min = INFINITY, max = -INFINITY, abs_min = INFINITY;
