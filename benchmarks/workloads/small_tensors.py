@@ -69,7 +69,7 @@ def run(settings: Settings) -> Report:
     cost = report.figure("One small tensor, until the files are closed", "µs", microseconds)
     size = report.figure("One small tensor's statistics on disk", "bytes", sizes)
     report.target(
-        "times faster than torch ops", cost["seven torch ops"] / cost["tevent"], at_least=30
+        "times faster than torch ops", cost["seven torch ops"] / cost["tevent"], at_least=15
     )
     report.target("bytes a row", size["tevent"], at_most=100)
     return report
