@@ -36,8 +36,7 @@ cdef double PAUSE_SECONDS = 0.002, LONGEST_TURN_SECONDS = 0.03
 
 
 cdef extern from "pthread.h" nogil:
-    ctypedef struct pthread_t:
-        pass
+    ctypedef void *pthread_t  # opaque
 
     pthread_t pthread_self()
     bint pthread_equal(pthread_t, pthread_t)
