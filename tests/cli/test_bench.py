@@ -1,21 +1,28 @@
 """`tevent bench` on folders. What it measures is checked against other counts, never a clock."""
 
 import glob
+import math
 import os
 import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
+from pyarrow.fs import LocalFileSystem
 
 from tests.cli.running import error_of, invoke, json_of, start
 from tevent.cli._bench import results, rounds
 from tevent.cli._bench.rank import Load, Rank
 from tevent.cli._bench.rounds import Case, Measurement, Round
+from tevent.cli._bench.scratch import Scratch
 from tevent.cli._bench.values import Values
+from tevent.cli._bench.waiting import Waiter
 from tevent.cli._commands.bench import _DTYPES, _bytes, _size
 from tevent.exceptions import DamagedRunError
 
@@ -116,6 +123,37 @@ def test_nothing_is_left_after(ending, tmp_path, spool):
         assert process.returncode in (130, -signal.SIGINT)
     assert output == b"" and not os.path.exists(f"/proc/{worker}")
     assert list(tmp_path.iterdir()) == [] and not spool.exists()
+
+
+class LikeHdfs(ArrowFSWrapper):
+    """As with any of pyarrow's filesystems, its `rmdir` removes a folder with all that it holds."""
+
+    protocol = "likehdfs"
+
+    def __init__(self, **options):
+        super().__init__(LocalFileSystem(), **options)
+
+
+fsspec.register_implementation(LikeHdfs.protocol, LikeHdfs, clobber=True)
+
+
+@pytest.mark.parametrize("scheme", ["", "likehdfs://"])
+def test_a_parent_that_it_made_stays_if_someone_else_has_used_it(scheme, tmp_path):
+    with Scratch(f"{scheme}{tmp_path}/new/folder", Waiter(math.inf)):
+        (tmp_path / "new/theirs").write_bytes(b"kept")
+    assert everything_in(tmp_path) == {tmp_path / "new": False, tmp_path / "new/theirs": b"kept"}
+
+
+def test_the_plain_write_has_as_many_threads_as_the_hook(tmp_path):
+    rank = Rank()
+    rank.begin(str(tmp_path), "float32", "none", 1 << 20)
+    rank.prepare(Load(10_000, tensors=1, in_step=1))
+    with mock.patch("tevent.cli._bench.rank.ThreadPoolExecutor") as pool:
+        rank.write_plainly()
+    rank.open()
+    threads = rank._hook.session.attempt.writer._publisher.uploads.threads
+    rank.close()
+    pool.assert_called_once_with(len(threads))
 
 
 @pytest.mark.parametrize(

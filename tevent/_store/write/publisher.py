@@ -45,6 +45,11 @@ SYNCING_UPLOAD_THREADS = 4  # they mostly wait for the disk, which would idle be
 REMOTE_UPLOAD_THREADS = 8
 
 
+def upload_threads(folder: RunFolder, fsync: bool) -> int:
+    local_threads = SYNCING_UPLOAD_THREADS if fsync else LOCAL_UPLOAD_THREADS
+    return REMOTE_UPLOAD_THREADS if folder.is_remote else local_threads
+
+
 def _announce(folder: RunFolder, head: Head) -> None:
     """Stores the writer's first head, and refuses a store that does not give it back."""
     path, content = head_path(head.writer), records.encode(head)
@@ -88,8 +93,7 @@ class Publisher:
         """The reason of a stop request that was found in the run."""
 
         self.delivery = Delivery(folder, self.head, options, first_id or writer)
-        local_threads = SYNCING_UPLOAD_THREADS if options.fsync else LOCAL_UPLOAD_THREADS
-        threads = REMOTE_UPLOAD_THREADS if folder.is_remote else local_threads
+        threads = upload_threads(folder, options.fsync)
         # Anywhere but on a local disk, an upload holds a second copy of its segment.
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)

@@ -21,6 +21,7 @@ import tevent
 from tevent._store.files.content import sync
 from tevent._store.files.folder import RunFolder
 from tevent._store.write.options import StoreOptions
+from tevent._store.write.publisher import upload_threads
 from tevent.cli._bench.values import Values
 from tevent.exceptions import DamagedRunError, SMDebugError
 from tevent.hook import Hook
@@ -28,7 +29,6 @@ from tevent.hook import Hook
 RUN = "run"
 _PLAIN_FILE_BYTES = 32 << 20
 _PLAIN_WRITE_BYTES = 512 << 10  # larger writes are slower on some virtual machines
-_PLAIN_THREADS, _PLAIN_REMOTE_THREADS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,7 @@ class Rank:
         ]
         folder = self._folder
         paths = (f"{folder.root}/plain-{os.getpid()}-{number}" for number in range(len(pieces)))
-        with ThreadPoolExecutor(
-            _PLAIN_REMOTE_THREADS if folder.is_remote else _PLAIN_THREADS
-        ) as pool:
+        with ThreadPoolExecutor(upload_threads(folder, fsync=True)) as pool:
             list(pool.map(self._write_file, paths, pieces))
 
     def _write_file(self, path: str, piece: NDArray[np.uint8]) -> None:

@@ -158,8 +158,10 @@ class Scratch:
             self._remove_versions()
         if not folder.is_object_store:
             for path in self._made:
-                with contextlib.suppress(OSError):  # someone else may use a parent by now
-                    folder.fs.rmdir(path)
+                # Someone else may use a parent by now, and HDFS's rmdir would take their files too.
+                with contextlib.suppress(OSError):
+                    if not folder.fs.ls(path):
+                        folder.fs.rmdir(path)
             if folder.fs.exists(folder.root):
                 folder.fs.rmdir(folder.root)
 

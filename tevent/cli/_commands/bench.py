@@ -94,13 +94,14 @@ _COLUMNS: dict[str, Callable[[Figures], str]] = {
 
 def _lines(result: Result) -> Iterator[str]:
     from tevent.cli._tables import fact_lines, table_lines
+    from tevent.trials._descriptions import counted
 
     rows, kind = result.results, f" ({result.filesystem})" if result.filesystem else ""
     yield from fact_lines(
         {
             "store": f"{result.path}{kind}",
             "written": f"{_bytes(result.written_bytes)} in {_time(result.seconds)}, and removed",
-            "checked": f"every row, and the values of {result.compared_tensors:,} tensors",
+            "checked": f"every row, and the values of {counted(result.compared_tensors, 'tensor')}",
         }
     )
     columns = {title: list(map(text, rows)) for title, text in _COLUMNS.items()}
