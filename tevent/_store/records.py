@@ -133,9 +133,8 @@ def _plain(value: object) -> object:
 
 def encode(record: Record) -> bytes:
     """The record as JSON, with the format's version and a checksum."""
-    body = json.dumps({"format_version": FORMAT_VERSION, **vars(record)}, default=_plain).encode()[
-        :-1
-    ]
+    document = {"format_version": FORMAT_VERSION, **vars(record)}
+    body = json.dumps(document, default=_plain).encode()[:-1]
     return b'%b,"crc32":"%08x"}\n' % (body, zlib.crc32(body))
 
 

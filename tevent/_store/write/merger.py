@@ -184,6 +184,7 @@ class Merger:
                 if groups is None:
                     return
                 self._unmerged += groups
+                del groups  # or the rows that they hold would stay until the next merge
             except queue.Empty:
                 pass
             self._merge_unmerged()
@@ -228,9 +229,8 @@ class Merger:
             if group.unstored is not None:
                 yield group.unstored
 
-        hurry = (
-            self._closing and group.size >= event_files.SORT_WINDOW_BYTES
-        )  # else a thread costs more
+        # For less than a window, a second thread would cost more than it saves.
+        hurry = self._closing and group.size >= event_files.SORT_WINDOW_BYTES
         write_events(sink, sources(), group.record, self._compression, hurry)
 
     def _known_source(self, file: EventFile, group: _Group) -> pa.Table | bytes | None:
