@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from tevent.config import Collection, _patterns
+from tevent.config import Collection, SaveConfig, _patterns
 from tevent.config._patterns import Patterns, checked_patterns, split_patterns
+from tevent.config._selection import Selection
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 
 
@@ -103,3 +104,11 @@ def test_a_name_meets_only_a_few_of_many_patterns(form, monkeypatch):
     assert collection.matches("blocks.600.fc_output_0")
     del collection.include_regex[-1]
     assert not collection.matches("blocks.600.fc_output_0")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["fc_output_2", r"put_2\Z", "put_2x?$", "put_2|x", "(?x) fc_output_2  # the logits"]
+)
+def test_a_layer_is_selected_by_a_pattern_for_one_of_its_later_outputs(pattern):
+    own = Collection("own", pattern, save_config=SaveConfig())
+    assert Selection({"own": own}, ["own"]).holding_any("fc_output")

@@ -9,6 +9,7 @@ from tevent.config._reductions import ReductionConfig
 from tevent.config._schedule import SaveConfig, SaveConfigMode, filled_from
 from tevent.config._snapshot import Snapshot
 from tevent.exceptions import SMDebugError, TeventWarning
+from tevent.hook import Hook
 
 
 def build_manager():
@@ -192,3 +193,23 @@ def test_copying_and_reading_are_not_edits():
     assert collection.save_config.should_save_step(ModeKeys.TRAIN, 1)
     assert collection.save_config.save_steps == [1]
     assert not snapshot.has_changed()
+
+
+def test_a_subclass_may_hold_plain_containers_in_place_of_settings(out_dir):
+    class Own(Collection):
+        include_regex = tensor_names = None
+
+    class OwnHook(Hook):
+        include_collections = ()
+
+    own = Own("own", ["^a$"], {"b"})
+    own.include(["^a$", "^c$"])
+    assert own.include_regex == ["^a$", "^c$"] and own.matches("c") and not own.matches("d")
+    with OwnHook(out_dir, include_collections=[own], on_error="raise") as hook:
+        hook.begin_step()
+        hook.save_tensor("a", 1.0, "own")
+        planner = hook.session.planner
+        assert not planner.is_stale() and not planner.selection.holding("d")
+        own.tensor_names.add("d")
+        hook.begin_step()
+        assert not planner.is_stale() and planner.selection.holding("d")

@@ -82,7 +82,7 @@ class Planner:
 
     def is_stale(self) -> bool:
         """Whether the script has edited the settings since the last `update`."""
-        return self._snapshot.was_edited
+        return self._snapshot.has_changed()
 
     def update(self) -> None:
         settings = self.settings

@@ -238,7 +238,8 @@ class Collection(Config):
             >>> weights.matches("fc.weight"), weights.matches("update/fc.weight")
             (True, False)
         """
-        found = selecting(self.include_regex.patterns, name)
+        own: list[str] = self.include_regex  # a subclass may hold a plain list
+        found = selecting(own.patterns if isinstance(own, _PatternList) else Patterns(own), name)
         return name in self.tensor_names or next(found, None) is not None
 
     def include(self, t: str | Iterable[str]) -> None:
@@ -253,8 +254,12 @@ class Collection(Config):
             >>> collection.include_regex
             ['relu', 'conv']
         """
+        own: list[str] = self.include_regex
         for pattern in checked_patterns(t):
-            self.include_regex.append_if_new(pattern)
+            if isinstance(own, _PatternList):
+                own.append_if_new(pattern)
+            elif pattern not in own:
+                own.append(pattern)
 
     def add_tensor_name(self, tname: str) -> None:
         """Selects one tensor.

@@ -22,8 +22,8 @@ _OF_TRAINING_ONLY = (
     CollectionKeys.OPTIMIZER_STATE,
     CollectionKeys.UPDATES,
 )
-# A number in a pattern cannot be a tensor's index if a letter must follow it.
-_INDEX = re.compile(r"\d+(?![^|()\[]*(?<!\\)[A-Za-z](?![*?{]))")
+# A number in a pattern is no tensor's index if a letter must follow it. A # may begin a comment.
+_INDEX = re.compile(r"\d+(?![^|()\[#]*(?<!\\)[A-Za-z](?![*?{]))")
 
 
 @dataclass(frozen=True)

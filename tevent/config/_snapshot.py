@@ -191,11 +191,14 @@ class Snapshot:
 
     def __init__(self, root: object = None) -> None:
         self.was_edited = root is None
+        self._plain: list[Any] = []
+        """The containers that tell of no edit, which a subclass may hold in place of a setting."""
+        self._copies: list[Any] = []
         if root is not None:
             self._add(root)
 
     def has_changed(self) -> bool:
-        return self.was_edited
+        return self.was_edited or self._plain != self._copies
 
     def _add(self, instance: object) -> None:
         if _WATCHERS not in vars(instance):
@@ -210,7 +213,11 @@ class Snapshot:
                 if valid != value:  # such as "MAX" for "max"; the script may still hold `value`
                     value.clear()
                     (value.extend if isinstance(value, list) else value.update)(valid)
-                self._add(value)
+                if isinstance(value, _Reporting):
+                    self._add(value)
+                else:
+                    self._plain.append(value)
+                    self._copies.append(value.copy())
             for item in list(value.values()) if isinstance(value, dict) else [value]:
                 if _settings(item):
                     self._add(item)
