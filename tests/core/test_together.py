@@ -122,3 +122,23 @@ def test_nothing_is_copied_unless_all_pairs_are_alike():
     assert not recorder.copy_each([view_of(SQUARE)] * 2, views)
     assert not recorder.copy_each([view_of(SQUARE)], views)
     assert not targets[0].any()
+
+
+@pytest.mark.parametrize(("size", "calls"), [(32_768, 0), (32_769, 3)])
+def test_only_a_large_tensor_wakes_the_pool(size, calls):
+    """In a forked child the pool may hang, and PyTorch leaves it alone for smaller ones."""
+    work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    teams = []
+
+    @ctypes.CFUNCTYPE(None, work, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    def pool(function, argument, threads, flags):
+        teams.append(threads)
+        function(argument)
+
+    recorder, request = Rig().recorder, Request("t", "update")
+    recorder.use_threads(ctypes.cast(pool, ctypes.c_void_p).value, 2)
+    sources, targets = ([view_of(np.ones(size)) for _ in range(3)] for _ in "ab")
+    recorder.record_each([request] * 3, sources, fail)
+    recorder.copy_each(sources, targets)
+    recorder.record_differences(zip([request] * 3, sources, targets, strict=True), fail)
+    assert teams == [2] * calls

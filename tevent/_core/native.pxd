@@ -92,7 +92,7 @@ cdef extern from "copies.h" nogil:
     ctypedef struct te_copy:
         char *target
         const char *source
-        size_t size
+        size_t size, numel
 
     void te_copy_all(const te_copy *, size_t count, te_pool)
 

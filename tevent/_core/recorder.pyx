@@ -512,6 +512,7 @@ cdef class Recorder:
                 if not can_subtract(source, target):
                     return False
                 copies[index].target, copies[index].source = <char *>target.native.data, source.native.data
+                copies[index].numel = source.native.numel
                 copies[index].size = source.native.numel * source.native.dtype.size
             with nogil:
                 te_copy_all(copies, count, self.pool)

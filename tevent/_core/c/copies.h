@@ -10,7 +10,7 @@
 typedef struct {
     char *target;
     const char *source;
-    size_t size;
+    size_t size, numel;
 } te_copy;
 
 typedef struct {
@@ -33,7 +33,9 @@ static void te_copy_shares(void *argument) {
 }
 
 static inline void te_copy_all(const te_copy *copies, size_t count, te_pool pool) {
-    te_copying job = {copies, count, pool.run && pool.threads > 1 ? (size_t)pool.threads : 1, 0};
+    int has_large = 0;
+    for (size_t i = 0; i < count; i++) has_large |= copies[i].numel > TE_PIECE;
+    te_copying job = {copies, count, has_large && pool.run && pool.threads > 1 ? (size_t)pool.threads : 1, 0};
     if (job.shares > 1) pool.run(te_copy_shares, &job, (unsigned)pool.threads, 0);
     else te_copy_shares(&job);
 }

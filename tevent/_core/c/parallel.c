@@ -5,7 +5,6 @@
 
 #include "float_mode.h"
 
-#define PIECE (4 * TE_BLOCK) /* elements */
 #define PIECES_AT_ONCE 256
 
 /* Part of a task, or with `is_whole` all of it, which then needs no summary of its own. */
@@ -20,7 +19,6 @@ typedef struct {
 
 typedef struct {
     int count, threads;
-    int64_t work; /* in elements */
     atomic_int arrived;
     piece pieces[PIECES_AT_ONCE];
 } job;
@@ -105,7 +103,7 @@ static void reduce_pieces(void *argument) {
 }
 
 static void finish_job(job *shared, te_pool pool) {
-    int is_shared = pool.run && pool.threads > 1 && shared->count > 1 && shared->work > PIECE;
+    int is_shared = pool.run && pool.threads > 1 && shared->count > 1;
     shared->threads = is_shared ? pool.threads : 1;
     shared->arrived = 0;
     /* Always the framework's own team size, since another would make the pool rebuild itself. */
@@ -113,26 +111,28 @@ static void finish_job(job *shared, te_pool pool) {
     else reduce_pieces(shared);
     for (const piece *own = shared->pieces; own < shared->pieces + shared->count; own++)
         if (!own->is_whole) te_summary_merge(own->task->summary, &own->summary, 1);
-    shared->work = shared->count = 0;
+    shared->count = 0;
 }
 
 void te_run_tasks(const te_task *tasks, int count, te_pool pool) {
     job shared;
-    shared.work = shared.count = 0;
+    int has_large = 0;
+    for (int i = 0; i < count; i++) has_large |= tasks[i].cursor->remaining > TE_PIECE;
+    if (!has_large) pool.run = NULL;
+    shared.count = 0;
     for (const te_task *task = tasks; task < tasks + count; task++) {
         const char *start = task->cursor->next;
         int64_t left = task->cursor->remaining, done = 0;
-        int is_whole = left <= PIECE || !te_cursor_is_dense(task->cursor);
+        int is_whole = left <= TE_PIECE || !te_cursor_is_dense(task->cursor);
         while (left) {
             if (shared.count == PIECES_AT_ONCE) finish_job(&shared, pool);
             piece *next = shared.pieces + shared.count++;
             next->task = task;
             next->is_whole = is_whole;
-            next->count = is_whole || left < PIECE ? left : PIECE;
+            next->count = is_whole || left < TE_PIECE ? left : TE_PIECE;
             next->data = start + done * task->dtype->size;
             next->minus = task->minus ? task->minus + done * task->dtype->size : NULL;
             atomic_flag_clear_explicit(&next->is_taken, memory_order_relaxed);
-            shared.work += next->count;
             done += next->count;
             left -= next->count;
         }

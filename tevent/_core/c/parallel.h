@@ -10,6 +10,10 @@
 /* A runtime's GOMP_parallel, which GNU's, LLVM's and Intel's all have. */
 typedef void (*te_pool_run)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
 
+/* The elements in a piece. Only a larger tensor may wake the pool, as in PyTorch's own operators: GNU's
+   runtime hangs in a forked child, where a script with small tensors would never have called it. */
+#define TE_PIECE (4 * TE_BLOCK)
+
 typedef struct {
     te_pool_run run; /* NULL for the calling thread alone */
     int threads;
