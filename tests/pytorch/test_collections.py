@@ -1,5 +1,6 @@
 """The opt-in collections, and the layers that were selected and never heard from."""
 
+import gc
 import pickle
 import runpy
 import sys
@@ -286,3 +287,65 @@ def test_an_updates_statistics_are_those_of_the_optimizers_step_alone(out_dir, d
         finite = update[update.isfinite()]
         assert row["min"] == finite.min()
         assert row["l2"] == pytest.approx(finite.norm().item(), rel=1e-6)
+
+
+def test_an_update_outlives_another_model_that_dies_during_it(out_dir):
+    net, others = nn.Linear(1, 1, bias=False), [nn.Linear(1, 1)]
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.5)
+
+    def closure():
+        optimizer.zero_grad()
+        net(torch.ones(1)).sum().backward()
+        others.clear()
+
+    with hook_of(out_dir, "updates") as hook:
+        hook.register_module(net)
+        hook.register_module(others[0])
+        hook.register_optimizer(optimizer)
+        optimizer.step(closure)
+    assert tevent.create_trial(out_dir).tensor("update/Linear_weight").value(0) == pytest.approx(
+        -0.5
+    )
+
+
+@pytest.mark.parametrize("replaced", ["layer", "registry"])
+def test_buffers_are_those_that_the_model_has_now(out_dir, replaced):
+    net, other = nn.Sequential(nn.BatchNorm1d(1)), nn.BatchNorm1d(1)
+    net._parameters["dropped"] = torch.ones(1)  # as weight dropout does, which pauses the surveys
+    other.running_mean.fill_(7)
+    with hook_of(out_dir, "buffers") as hook:
+        hook.register_module(net)
+        net(torch.randn(4, 1))
+        if replaced == "layer":
+            net[0] = other
+        else:
+            net[0]._buffers = other._buffers
+        net(torch.randn(4, 1))
+    assert tevent.create_trial(out_dir).tensor("buffer/Sequential_0.running_mean").value(1) == 7
+
+
+def test_a_frozen_parameter_does_not_fill_a_collection_of_updates(out_dir):
+    net = nn.Linear(1, 1)
+    net.bias.requires_grad_(False)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    hook = hook_of(out_dir, "updates", "frozen")
+    hook.get_collection("frozen").include("^update/.*bias")
+    hook.register_module(net)
+    net(torch.ones(1)).sum().backward()
+    with pytest.warns(TeventWarning, match="collection 'frozen' was due, but no tensor"):
+        optimizer.step()
+        hook.close()
+
+
+def test_the_copies_for_a_replaced_optimizer_are_freed(out_dir):
+    net = nn.Linear(7, 13, bias=False)
+    with hook_of(out_dir, "updates") as hook:
+        hook.register_module(net)
+        for _ in range(5):
+            hook.register_optimizer(optimizer := torch.optim.SGD(net.parameters(), lr=0.1))
+            net(torch.ones(7)).sum().backward()
+            optimizer.step()
+        gc.collect()
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        shapes = [tensor.shape for tensor in tensors if not tensor.is_nested]
+        assert shapes.count((13, 7)) == 2  # the gradient and one copy

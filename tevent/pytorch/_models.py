@@ -23,7 +23,6 @@ class DueParameters:
     """What one plan wants of the registered models' parameters."""
 
     def __init__(self, plan: Plan, roots: list[Root]) -> None:
-        self._plan = plan
         self.requests: list[Request] = []
         self.parameters: list[torch.Tensor] = []
         self.gradients: dict[int, list[Request]] = {}
@@ -40,14 +39,11 @@ class DueParameters:
                 if request := plan.request(f"gradient/{name}", "gradient"):
                     self.gradients.setdefault(id(parameter), []).append(request)
                     self.differentiated.append(parameter)
-
-    @functools.cached_property
-    def updates(self) -> dict[int, Request]:
-        """By the id of the parameter. Asking marks the collection as filled, so this waits."""
-        requests = {
-            key: self._plan.request(f"update/{n}", "update") for key, n in self.names.items()
-        }
-        return {key: request for key, request in requests.items() if request}
+        names = self.names
+        self.update_of: Callable[[int], Request | None] = functools.cache(
+            lambda key: plan.request(f"update/{names[key]}", "update") if key in names else None
+        )
+        """By the id of the parameter. Asking marks the collection as filled."""
 
 
 class Models(Listener):

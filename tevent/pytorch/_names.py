@@ -58,6 +58,19 @@ def _layer_type(module: nn.Module) -> str:
     return name.removeprefix("Parametrized") if is_parametrized(module) else name
 
 
+def _find_buffers(
+    module: nn.Module, prefix: str, found: dict[int, tuple[str, torch.Tensor]], seen: set[int]
+) -> None:
+    """As `named_buffers`, which is too slow for every step, but with plain names and by id."""
+    for name, buffer in module._buffers.items():
+        if not (buffer is None or is_lazy(buffer)):
+            found.setdefault(id(buffer), (prefix + name, buffer))
+    seen.add(id(module))
+    for name, child in module._modules.items():
+        if not (child is None or id(child) in seen):
+            _find_buffers(child, prefix if name in _WRAPPED else f"{prefix}{name}.", found, seen)
+
+
 def in_functional_call() -> bool:
     """Whether `functional_call` has put other tensors in some model's places, for one call."""
     frame = sys._getframe().f_back
@@ -117,10 +130,6 @@ class Root:
             for registry in (module._parameters, module._modules)
             if isinstance(registry, dict)
         ]
-        self._buffer_registries: list[tuple[str, Any]] = [
-            (f"{self.label}_{_plain(f'{path}.').lstrip('.')}", module._buffers)
-            for path, module in modules.items()
-        ]
         self._members = self._current_members()  # held, so that their ids cannot be reused
         self._member_ids = list(map(id, self._members))
 
@@ -153,10 +162,7 @@ class Root:
     def buffers(self) -> dict[str, torch.Tensor]:
         """Not part of the survey, since a module may assign a new buffer at every call."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
-        for prefix, registry in self._buffer_registries:
-            for name, buffer in registry.items():
-                if not (buffer is None or is_lazy(buffer)):
-                    found.setdefault(id(buffer), (prefix + name, buffer))
+        _find_buffers(self.module, f"{self.label}_", found, set())
         return dict(found.values())
 
     def _current_members(self) -> list[object]:

@@ -16,6 +16,7 @@ from tevent.pytorch._shards import holders_of, is_distributed, local_part, place
 from tevent.pytorch._tensors import PLAIN_TYPES, is_capturing, lender, tensor_source
 
 Offer = tuple[Request, torch.Tensor]
+Difference = tuple[Request, torch.Tensor, torch.Tensor]
 Compute = Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
 
 # The most memory that the hook's own results, such as unscaled gradients, take at a time.
@@ -89,7 +90,7 @@ class TorchSink(Sink):
             return False
         return self.recorder.copy_each(lender.views(tensors) or [], views)
 
-    def record_differences(self, pairs: list[tuple[Request, torch.Tensor, torch.Tensor]]) -> None:
+    def record_differences(self, pairs: list[Difference]) -> None:
         """Records each tensor less an earlier copy of it, or of its local part."""
         if (recorder := self.recorder) and not self.attempt.shards_only:
             views = [(r, lender.view(now), lender.view(then)) for r, now, then in pairs]

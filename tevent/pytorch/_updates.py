@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tevent.config import CollectionKeys
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener, scale_of
 from tevent.pytorch._shards import local_part
-from tevent.pytorch._sink import Offer, TorchSink, copies
+from tevent.pytorch._sink import Difference, TorchSink, copies
 from tevent.pytorch._tensors import is_capturing
 
 
@@ -28,20 +29,20 @@ class Updates(Listener, UpdateListener):
     ) -> None:
         self._session, self._sink = session, sink
         self._models, self._optimizers = models, optimizers
-        self._before: dict[OptimizerWatch, list[Offer]] = {}
-        """Copies of each optimizer's parameters before its first update of the round."""
-        self._updated: dict[OptimizerWatch, dict[str, Offer]] = {}
-        """Those parameters themselves, by the name of their update."""
-        self._spare: dict[OptimizerWatch, list[torch.Tensor]] = {}
+        self._before: dict[OptimizerWatch, list[Difference]] = {}
+        """Each optimizer's parameters, with copies from before its first update of the round."""
+        self._spare: weakref.WeakKeyDictionary[OptimizerWatch, list[torch.Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
         """The last copies on the host, where fresh memory would cost several times the copying."""
         optimizers.listeners.append(self)
-        models.on_forget.append(self.detach)
+        models.on_forget.append(self._forget_parameters)
 
     def round_began(self) -> None:
-        self._before, self._updated = {}, {}
+        self._before = {}
 
     def replanned(self) -> None:
-        self._spare = {}
+        self._spare = weakref.WeakKeyDictionary()
 
     def step_began(self, plan: Plan) -> None:
         for watch in self._optimizers.watches:
@@ -49,7 +50,14 @@ class Updates(Listener, UpdateListener):
                 self._copy_parameters(watch)
 
     def detach(self) -> None:
-        self._before, self._updated, self._spare = {}, {}, {}
+        self._before, self._spare = {}, weakref.WeakKeyDictionary()
+
+    def _forget_parameters(self) -> None:
+        """The other models may be in the midst of an update."""
+        living, before = self._models.parameter_ids(), self._before
+        for watch, differences in before.copy().items():
+            before[watch] = [each for each in differences if id(each[1]) in living]
+        self.replanned()
 
     def _wants(self, collection: str) -> bool:
         return collection in self._session.planner.selection.opted_in
@@ -68,23 +76,24 @@ class Updates(Listener, UpdateListener):
     def _copy_parameters(self, watch: OptimizerWatch) -> None:
         """Not as the step begins, since a script may yet change them without a trace."""
         if (plan := self._optimizers.plan) and self._wants(CollectionKeys.UPDATES):
-            due = self._models.due(plan).updates
-            self._updated[watch] = parameters = {
+            update_of = self._models.due(plan).update_of
+            parameters = {
                 request.name: (request, parameter)
                 for parameter in watch.parameters()
-                if (request := due.get(id(parameter)))
-                and (parameter.requires_grad or parameter.grad is not None)
+                if (parameter.requires_grad or parameter.grad is not None)
                 and not is_lazy(parameter)
+                and (request := update_of(id(parameter)))
             }
             sink, spare = self._sink, self._spare.pop(watch, [])
             offers = sink.localised(parameters.values())
-            if sink.copy_into(spare, [tensor for _, tensor in offers]):
+            if is_on_host := sink.copy_into(spare, [tensor for _, tensor in offers]):
                 before = [(request, copy) for (request, _), copy in zip(offers, spare, strict=True)]
             else:
                 spare.clear()
                 before = sink.computed(offers, copies)
-            self._before[watch] = before
-            if before and before[0][1].is_cpu and self._session.next_step_is_due_too:
+                is_on_host = all(copy.is_cpu for _, copy in before)
+            self._before[watch] = [(r, parameters[r.name][1], copy) for r, copy in before]
+            if is_on_host and self._session.next_step_is_due_too:
                 self._spare[watch] = [copy for _, copy in before]
 
     def update_ended(self, watch: OptimizerWatch) -> None:
@@ -92,8 +101,7 @@ class Updates(Listener, UpdateListener):
             return
         sink = self._sink
         if before := self._before.get(watch):
-            updated = self._updated[watch]
-            sink.record_differences([(r, updated[r.name][1], copy) for r, copy in before])
+            sink.record_differences(before)
         if self._wants(CollectionKeys.OPTIMIZER_STATE):
             state = getattr(watch.optimizer(), "state", {})
             sink.record_all(
