@@ -69,6 +69,21 @@ def test_a_head_that_is_replaced_within_a_step(hook):
     assert same(trial.tensor("Sequential_2.0.weight").value(1), net[2][0].weight)
 
 
+def test_a_head_that_is_replaced_while_a_plain_tensor_stands_in_for_a_weight(hook):
+    hook.register_module(net := mlp())
+    weight = net[0].weight
+    for step in range(3):
+        net[0]._parameters["weight"] = nn.functional.dropout(weight)
+        if step == 1:
+            net[2] = nn.Linear(4, 7)
+        (output := net(torch.ones(3))).sum().backward()
+    trial = finished(hook)
+    assert same(trial.tensor("Sequential_2.weight").value(1), net[2].weight)
+    assert same(trial.tensor("2_output_0").value(2), output)
+    assert same(trial.tensor(WEIGHT).value(2), weight)
+    assert same(trial.tensor(GRADIENT).value(2), weight.grad)
+
+
 def test_a_functional_call_lends_the_model_nothing(out_dir):
     hook = every_step(out_dir, tevent.pytorch.Hook, include_collections=["weights", "buffers"])
     net, teacher = (nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)) for _ in range(2))

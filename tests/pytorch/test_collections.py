@@ -311,7 +311,7 @@ def test_an_update_outlives_another_model_that_dies_during_it(out_dir):
 @pytest.mark.parametrize("replaced", ["layer", "registry"])
 def test_buffers_are_those_that_the_model_has_now(out_dir, replaced):
     net, other = nn.Sequential(nn.BatchNorm1d(1)), nn.BatchNorm1d(1)
-    net._parameters["dropped"] = torch.ones(1)  # as weight dropout does, which pauses the surveys
+    net._parameters["dropped"] = torch.ones(1)  # as weight dropout does
     other.running_mean.fill_(7)
     with hook_of(out_dir, "buffers") as hook:
         hook.register_module(net)

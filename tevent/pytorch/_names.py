@@ -92,6 +92,7 @@ class Root:
         self.class_name = class_name(module)
         self.label = unused_label(self.class_name, labels)
         self._layer_prefix = ""
+        self.parameters: dict[str, torch.Tensor] = {}
         self.survey()
         if not layer_names.isdisjoint(self.layers):
             self._layer_prefix = f"{self.label}."
@@ -119,11 +120,10 @@ class Root:
         self._inner_layers = {self._layer_prefix + p: module for p, module in paths.items() if p}
         self._types = {path: _layer_type(module) for path, module in paths.items()}
         originals = sharded_originals(modules.values())
-        self.parameters = {
+        found = {
             f"{self.label}_{_plain(path)}": originals.get(id(parameter), parameter)
             for path, parameter in self.module.named_parameters()
         }
-        self.parameter_ids = set(map(id, self.parameters.values()))
         self._registries: list[Any] = [
             registry
             for module in modules.values()
@@ -132,6 +132,13 @@ class Root:
         ]
         self._members = self._current_members()  # held, so that their ids cannot be reused
         self._member_ids = list(map(id, self._members))
+        # Weight dropout puts a plain tensor in a parameter's place, anew for each call.
+        stand_ins = {id(member) for member in self._members if type(member) is torch.Tensor}
+        self.parameters = {
+            name: self.parameters.get(name, tensor) if id(tensor) in stand_ins else tensor
+            for name, tensor in found.items()
+        }
+        self.parameter_ids = set(map(id, self.parameters.values()))
 
     def drop(self) -> None:
         """Lets go of the model's parts."""
@@ -175,7 +182,13 @@ class Root:
         members = self._current_members()
         if list(map(id, members)) == self._member_ids:
             return False
-        return torch.Tensor not in map(type, members) and not in_functional_call()
+        if torch.Tensor in map(type, members):  # which only stands in for a parameter
+            now, known = set(map(id, members)), set(self._member_ids)
+            has_lost = any(isinstance(m, nn.Module) for m in self._members if id(m) not in now)
+            new = (member for member in members if id(member) not in known)
+            if not (has_lost or any(isinstance(m, nn.Module | nn.Parameter) for m in new)):
+                return False
+        return not in_functional_call()
 
 
 def is_callable(module: nn.Module) -> bool:
