@@ -147,6 +147,27 @@ def test_a_weight_is_read_right_while_inference_reorders_it(out_dir, convolution
         np.testing.assert_array_equal(value, expected)
 
 
+@pytest.mark.parametrize("groups", [2, 32])
+@pytest.mark.parametrize("keeps_values", [False, True])
+def test_a_grouped_weight_is_read_right_after_inference(out_dir, groups, keeps_values):
+    layer, images = nn.Conv2D(32, 3, groups=groups, in_channels=32), mx.nd.ones((2, 32, 7, 7))
+    layer.initialize()
+    weight = layer.weight.data()
+    expected = weight.asnumpy()
+    layer(images).wait_to_read()
+    config = tmx.ReductionConfig(["mean"], save_raw_tensor=keeps_values)
+    hook = hooked(out_dir, layer, include_collections=["weights"], reduction_config=config)
+    layer(images)
+    trial = finished(hook)
+    assert is_blocked(weight)
+    (row,) = trial.events().to_pylist()
+    assert (row["min"], row["max"], row["zero_count"]) == (expected.min(), expected.max(), 0)
+    assert row["std"] == pytest.approx(expected.std())
+    if keeps_values:
+        np.testing.assert_array_equal(trial.tensor(layer.weight.name).value(0), expected)
+    mx.nd.waitall()
+
+
 def test_another_mxnet_version_gets_copies(out_dir, convolution, images, monkeypatch):
     monkeypatch.setattr(mx, "__version__", "1.8.0")
     monkeypatch.setattr(_arrays, "_may_be_blocked", _arrays._layout_test())

@@ -85,7 +85,15 @@ def in_plain_layout(array: NDArray) -> NDArray:
 
 def _plain_copy(array: NDArray) -> NDArray:
     """copy() fails on a view of a blocked array, and asnumpy() is ten times slower."""
-    return reshape(array.as_nd_ndarray(), shape=array.shape)
+    array = array.as_nd_ndarray()
+    try:
+        copy = reshape(array, shape=array.shape)
+        copy.wait_to_read()
+    except MXNetError:
+        # A grouped convolution's weight has one more axis in MKLDNN's layout. A view of it is
+        # reordered before the operator reads it, which takes a second pass.
+        copy = reshape(array.reshape((array.size,)), shape=array.shape)
+    return copy
 
 
 def source_of_array(array: NDArray) -> object:
