@@ -1,12 +1,16 @@
 """Statistics that the engine takes in its own time are those of the values that a wait gives."""
 
+import ctypes
 import threading
 import time
+from collections import deque
+from unittest.mock import Mock
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import autograd, gluon
+from mxnet.base import _LIB
 from mxnet.gluon import nn
 from mxnet.gluon.utils import clip_global_norm
 
@@ -14,6 +18,7 @@ import tevent.mxnet as tmx
 from tests.mxnet.models import HYBRID_FLAGS, batches, finished, hooked, mlp, residual, rows, train
 from tests.mxnet.test_arrays import is_blocked
 from tests.mxnet.test_training import WEIGHT, gradients, sgd
+from tevent.adapter import Request
 from tevent.exceptions import StopTraining, TeventWarning
 from tevent.mxnet import _engine, _sink
 from tevent.rules import ExplodingTensor
@@ -148,6 +153,33 @@ def test_what_the_script_does_to_gradients(assert_same_rows, edit, passes, inter
             net.collect_params().zero_grad()
 
     assert WEIGHT in assert_same_rows(script, interval=interval)["name"].to_pylist()
+
+
+def test_a_second_look_may_run_before_the_engine_has_dropped_the_first():
+    """The engine lets later operators start before it calls an operator's deleter."""
+    addresses = {name: ctypes.cast(_LIB[name], ctypes.c_void_p).value for name in _engine.SYMBOLS}
+    signature, deleters = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 11), []
+
+    @signature
+    def push(work, job, deleter, *rest):
+        deleters.append((ctypes.CFUNCTYPE(None, ctypes.c_void_p)(deleter), job))
+        return signature(addresses["MXEnginePushSyncND"])(work, job, None, *rest)
+
+    array, requests, recorder = rows(), [Request("x", "gradient")], Mock()
+    _engine.bind(
+        {**addresses, "MXEnginePushSyncND": ctypes.cast(push, ctypes.c_void_p).value}.values()
+    )
+    try:
+        first = _engine.queue(requests, [array], lambda size: 1)
+        array += 1
+        second = _engine.queue(requests, [array], lambda size: 1, first, lambda *_: True)
+        mx.nd.waitall()
+    finally:
+        _engine.bind(addresses.values())
+    for deleter, job in deleters:
+        deleter(job)
+    assert not _engine.deliver(deque([first, second]), recorder, None, waits=True)
+    assert recorder.record_scans.call_count == 2
 
 
 @pytest.mark.parametrize("channels", [6, 16, 20])

@@ -101,8 +101,8 @@ cdef struct Job:
     Entry *entries
     NDArray **arrays  # handles of its own, since the script may free or change those that it holds
     Job *earlier
-    bint has_run, has_reduced
-    atomic_int is_over
+    bint has_reduced
+    atomic_int has_run  # set before any later write can begin, which may be before it is over
     PyThread_type_lock lock  # held until it is over
 
 
@@ -152,19 +152,17 @@ cdef void run(void *context, void *argument) noexcept nogil:
         if not read(job.arrays[i], &job.entries[i], job.entries[i].sample != NULL, is_first):
             return
     # Two readers may run in either order, but then nothing has written between them.
-    job.has_reduced = is_first or (atomic_load(&job.earlier.is_over) and has_changed(job))
+    job.has_reduced = is_first or (atomic_load(&job.earlier.has_run) and has_changed(job))
     for i in range(job.count if job.has_reduced and not is_first else 0):
         if not read(job.arrays[i], &job.entries[i], False, True):
             return
     free_arrays(job)
-    job.has_run = True
+    atomic_store(&job.has_run, 1)
 
 
 cdef void end(void *argument) noexcept nogil:
     """The engine always calls this, as it drops the operator."""
-    cdef Job *job = <Job *>argument
-    atomic_store(&job.is_over, 1)
-    PyThread_release_lock(job.lock)
+    PyThread_release_lock((<Job *>argument).lock)
 
 
 cdef void free_arrays(Job *job) noexcept nogil:
@@ -212,7 +210,7 @@ cdef class Reading:
             if self.is_queued:
                 self.is_queued = False
                 Py_DECREF(self)
-        return self.job.has_run
+        return atomic_load(&self.job.has_run)
 
     def take_handles(self):
         """For an operator that has not run: its arrays, for the caller to free."""
@@ -251,7 +249,7 @@ def deliver(readings, recorder, on_error, bint waits):
     failed = []
     while readings:
         reading = readings[0]
-        if not (waits or (atomic_load(&reading.job.is_over) and reading.job.has_run)):
+        if not (waits or atomic_load(&reading.job.has_run)):
             break
         has_run = reading.wait()
         readings.popleft()
