@@ -250,6 +250,42 @@ def test_an_error_in_a_backward_pass_reaches_the_script_once(out_dir, script_wai
     mx.nd.waitall()
 
 
+def test_saving_leaves_another_arrays_error_to_the_script(out_dir):
+    net = mlp()
+    hook, trainer = reducing(out_dir, net), sgd(net)
+    for fails in False, True:
+        with autograd.record():
+            y = net(rows())
+        y.backward(failing(mx.nd, mx.nd.ones(12)).reshape(4, 3) if fails else None)
+        trainer.step(4)
+    with pytest.warns(TeventWarning, match="at step 1, since an operator failed"):
+        hook.save_scalar("rate", 0.5)
+    hook.save_tensor("labels", rows())
+    with pytest.raises(mx.MXNetError, match="out of bound"):
+        gradients(net)[0].asnumpy()
+    assert {"scalar/rate", "labels"} <= set(finished(hook).tensor_names())
+    mx.nd.waitall()
+
+
+FAILURES = {
+    mx.MXNetError: lambda: failing(mx.nd, mx.nd.ones(1)),
+    IndexError: lambda: mx.np.ones(3)[mx.np.array([7], dtype="int32")],
+    ValueError: lambda: mx.np.random.normal(0, -mx.np.ones(1)),
+}
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+@pytest.mark.parametrize("way", ["save_scalar", "save_tensor", "queued", "waited"])
+def test_a_wait_never_swallows_an_operators_error(out_dir, kind, way):
+    net = nn.Lambda(lambda x: FAILURES[kind]())
+    hook = (reducing if way == "queued" else hooked)(out_dir, net)
+    hook.begin_step()
+    with mx.np_shape(), pytest.raises(kind, match=r"out of bound|scale < 0"):
+        getattr(hook, way)("x", FAILURES[kind]()) if "save" in way else net(rows())
+    hook.save_scalar("after", 1.0)
+    hook.close()
+
+
 def test_a_gradient_stops_the_job_at_the_next_call(out_dir):
     net = mlp()
     rule = ExplodingTensor(collection_names="gradients", action_str="stoptraining")

@@ -63,7 +63,7 @@ def wait_for(array: NDArray, readers: bool = False) -> None:
         if readers:
             check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
         array.wait_to_read()
-    except MXNetError as error:
+    except Exception as error:  # some operators raise IndexError or ValueError
         kind: Any = type(error)
         raise _for_the_script(kind)(*error.args) from None
 

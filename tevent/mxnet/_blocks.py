@@ -125,7 +125,7 @@ class Blocks(Listener):
     def _catch_up(self) -> None:
         """Not `guarded`, whose stopwatch would count the model's own operators as recording."""
         try:
-            self._sink.catch_up()
+            self._sink.catch_up(raises=True)
         except Exception as error:
             self._session.report_fault(error)
 

@@ -135,7 +135,7 @@ class Gradients(Listener):
         if reading := self._sink.queue([request for _, request in due], arrays, samples=True):
             self._queued = references, reading
             if id(parameters[0]._trainer) not in self._passes_at_update:  # no update may follow
-                self._sink.catch_up()
+                self._sink.catch_up(raises=True)
         return bool(reading)
 
     def _whole_gradients(self, parameters: list[Parameter]) -> list[NDArray]:

@@ -61,6 +61,11 @@ class MXNetSink(Sink, Listener):
         if not self.calls.may_queue:
             self.catch_up()
 
+    def number(self, name: str, value: Any) -> object | None:
+        if isinstance(value, NDArray) and not is_on_gpu(value):
+            wait_for(value)  # as in `record`
+        return super().number(name, value)
+
     def record_number(self, request: Request, number: object, microseconds: int | None) -> None:
         self.catch_up()
         super().record_number(request, number, microseconds)
@@ -99,10 +104,10 @@ class MXNetSink(Sink, Listener):
                 ).start()
         return reading
 
-    def catch_up(self, raises: bool = True) -> None:
-        """Waits for the queued readings, makes their rows, and raises a failed operator's error.
+    def catch_up(self, raises: bool = False) -> None:
+        """Waits for the queued readings, and makes their rows.
 
-        Without `raises`, that error is left for the script's own next wait."""
+        A failed operator's error is left for the script's own next wait, unless `raises`."""
         if not self.recorder:  # as in a fork, whose engine would never run them
             self._readings.clear()
             return
@@ -128,12 +133,12 @@ class MXNetSink(Sink, Listener):
     # As a listener, which comes after those that record
 
     def any_step_ending(self) -> None:
-        self.catch_up(raises=False)
+        self.catch_up()
 
     flushing = any_step_ending
 
     def attempt_ending(self, failed: bool) -> None:
-        self.catch_up(raises=False)
+        self.catch_up()
         self.detach()
 
     def detach(self) -> None:
