@@ -26,7 +26,7 @@ from tevent.adapter import (
 from tevent.mxnet._arrays import in_plain_layout
 from tevent.mxnet._hybridized import Entry, Twin, twin_of
 from tevent.mxnet._names import Models, checked_block, descendants
-from tevent.mxnet._sink import sink_of
+from tevent.mxnet._sink import sink_of, this_thread
 from tevent.mxnet._taps import Tap
 
 _Method = Callable[..., Any]
@@ -109,6 +109,14 @@ class Blocks(Listener):
             if block in self.models.roots or block in self.models.losses:
                 self._check_tracer(block)
             return forward(*args)
+        if this_thread.runs_operators:
+            if block in self._prefixes or block in self.models.roots:
+                self._session.report_gap(
+                    "custom operator",
+                    f"the calls of {block.name!r} are not seen inside a custom operator, which "
+                    "MXNet runs apart from the script's steps",
+                )
+            return forward(*args)
         sink = self._sink
         if not (is_nested := sink.calls.may_queue):
             self._catch_up()  # with the gradients, before their step ends
@@ -186,7 +194,11 @@ class Blocks(Listener):
     ) -> Any:
         session = self._session
         plan = session.plan or (block in self._holding_losses and session.step_plan)
-        if not (plan and session.clock.in_step) or session.clock.is_aside:
+        if (
+            not (plan and session.clock.in_step)
+            or session.clock.is_aside
+            or this_thread.runs_operators
+        ):
             return call(*args)
         awaited = None
         if twin := session.guarded(twin_of)(block, args):

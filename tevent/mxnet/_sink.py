@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,21 @@ MOST_READINGS = 1024
 
 if mxnet.__version__.startswith("1.9.") and all(hasattr(_LIB, name) for name in _engine.SYMBOLS):
     _engine.bind(ctypes.cast(_LIB[name], ctypes.c_void_p).value or 0 for name in _engine.SYMBOLS)
+
+
+class _Thread(threading.local):
+    runs_operators: bool
+    """Whether MXNet has started this thread to run custom operators. They run at times unrelated
+    to the script's, and a reading may be queued behind one."""
+
+    def __init__(self) -> None:
+        frame = sys._getframe()
+        while frame.f_back:
+            frame = frame.f_back
+        self.runs_operators = frame.f_globals.get("__name__") == "mxnet.operator"
+
+
+this_thread = _Thread()
 
 
 class _Calls(threading.local):
@@ -91,6 +107,8 @@ class MXNetSink(Sink, Listener):
         recorder: Any = self.recorder
         if not recorder or self.scheduler or recorder.on_nonfinite or self.attempt.shards_only:
             return None
+        if this_thread.runs_operators:
+            return None
         if len(self._readings) >= MOST_READINGS:
             self.catch_up()
         stride_of = GradientChange.stride if samples else None
@@ -110,6 +128,8 @@ class MXNetSink(Sink, Listener):
         A failed operator's error is left for the script's own next wait, unless `raises`."""
         if not self.recorder:  # as in a fork, whose engine would never run them
             self._readings.clear()
+            return
+        if this_thread.runs_operators:
             return
         with self._lock:
             failed = _engine.deliver(self._readings, self.recorder, self.skip, waits=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +11,13 @@ from mxnet.base import _LIB
 from mxnet.gluon import Trainer, utils
 
 from tevent.adapter import Patch
+from tevent.mxnet._sink import this_thread
 
 _Function = Callable[..., Any]
 
 
 def _tell(listeners: Sequence[Any], event: str, *arguments: Any) -> None:
-    for listener in listeners:
+    for listener in () if this_thread.runs_operators else listeners:
         try:
             getattr(listener, event)(*arguments)
         except Exception as error:
@@ -26,9 +26,7 @@ def _tell(listeners: Sequence[Any], event: str, *arguments: Any) -> None:
 
 def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
     """MXNet has no backward hook. This is the C function behind every way of starting a pass."""
-    # With variables it is autograd.grad(), which writes to no parameter. A custom operator runs on
-    # a thread of MXNet's, at a time unrelated to the script's.
-    if args[3] or isinstance(threading.current_thread(), threading._DummyThread):
+    if args[3]:  # with variables it is autograd.grad(), which writes to no parameter
         return backward(*args)
     watched: list[Any] = []
     _tell(listeners, "backward_begins", watched)
