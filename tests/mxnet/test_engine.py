@@ -1,12 +1,16 @@
 """Statistics that the engine takes in its own time are those of the values that a wait gives."""
 
+import ctypes
 import threading
 import time
+from collections import deque
+from unittest.mock import Mock
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import autograd, gluon
+from mxnet.base import _LIB
 from mxnet.gluon import nn
 from mxnet.gluon.utils import clip_global_norm
 
@@ -14,6 +18,7 @@ import tevent.mxnet as tmx
 from tests.mxnet.models import HYBRID_FLAGS, batches, finished, hooked, mlp, residual, rows, train
 from tests.mxnet.test_arrays import is_blocked
 from tests.mxnet.test_training import WEIGHT, gradients, sgd
+from tevent.adapter import Request
 from tevent.exceptions import StopTraining, TeventWarning
 from tevent.mxnet import _engine, _sink
 from tevent.rules import ExplodingTensor
@@ -150,6 +155,33 @@ def test_what_the_script_does_to_gradients(assert_same_rows, edit, passes, inter
     assert WEIGHT in assert_same_rows(script, interval=interval)["name"].to_pylist()
 
 
+def test_a_second_look_may_run_before_the_engine_has_dropped_the_first():
+    """The engine lets later operators start before it calls an operator's deleter."""
+    addresses = {name: ctypes.cast(_LIB[name], ctypes.c_void_p).value for name in _engine.SYMBOLS}
+    signature, deleters = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 11), []
+
+    @signature
+    def push(work, job, deleter, *rest):
+        deleters.append((ctypes.CFUNCTYPE(None, ctypes.c_void_p)(deleter), job))
+        return signature(addresses["MXEnginePushSyncND"])(work, job, None, *rest)
+
+    array, requests, recorder = rows(), [Request("x", "gradient")], Mock()
+    _engine.bind(
+        {**addresses, "MXEnginePushSyncND": ctypes.cast(push, ctypes.c_void_p).value}.values()
+    )
+    try:
+        first = _engine.queue(requests, [array], lambda size: 1)
+        array += 1
+        second = _engine.queue(requests, [array], lambda size: 1, first, lambda *_: True)
+        mx.nd.waitall()
+    finally:
+        _engine.bind(addresses.values())
+    for deleter, job in deleters:
+        deleter(job)
+    assert not _engine.deliver(deque([first, second]), recorder, None, waits=True)
+    assert recorder.record_scans.call_count == 2
+
+
 @pytest.mark.parametrize("channels", [6, 16, 20])
 def test_blocked_layouts_and_their_parts(assert_same_rows, channels):
     def script(hook):
@@ -216,6 +248,42 @@ def test_an_error_in_a_backward_pass_reaches_the_script_once(out_dir, script_wai
             hook.flush()
     assert finished(hook).tensor(WEIGHT).steps() == [0]
     mx.nd.waitall()
+
+
+def test_saving_leaves_another_arrays_error_to_the_script(out_dir):
+    net = mlp()
+    hook, trainer = reducing(out_dir, net), sgd(net)
+    for fails in False, True:
+        with autograd.record():
+            y = net(rows())
+        y.backward(failing(mx.nd, mx.nd.ones(12)).reshape(4, 3) if fails else None)
+        trainer.step(4)
+    with pytest.warns(TeventWarning, match="at step 1, since an operator failed"):
+        hook.save_scalar("rate", 0.5)
+    hook.save_tensor("labels", rows())
+    with pytest.raises(mx.MXNetError, match="out of bound"):
+        gradients(net)[0].asnumpy()
+    assert {"scalar/rate", "labels"} <= set(finished(hook).tensor_names())
+    mx.nd.waitall()
+
+
+FAILURES = {
+    mx.MXNetError: lambda: failing(mx.nd, mx.nd.ones(1)),
+    IndexError: lambda: mx.np.ones(3)[mx.np.array([7], dtype="int32")],
+    ValueError: lambda: mx.np.random.normal(0, -mx.np.ones(1)),
+}
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+@pytest.mark.parametrize("way", ["save_scalar", "save_tensor", "queued", "waited"])
+def test_a_wait_never_swallows_an_operators_error(out_dir, kind, way):
+    net = nn.Lambda(lambda x: FAILURES[kind]())
+    hook = (reducing if way == "queued" else hooked)(out_dir, net)
+    hook.begin_step()
+    with mx.np_shape(), pytest.raises(kind, match=r"out of bound|scale < 0"):
+        getattr(hook, way)("x", FAILURES[kind]()) if "save" in way else net(rows())
+    hook.save_scalar("after", 1.0)
+    hook.close()
 
 
 def test_a_gradient_stops_the_job_at_the_next_call(out_dir):

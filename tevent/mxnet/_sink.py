@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,21 @@ MOST_READINGS = 1024
 
 if mxnet.__version__.startswith("1.9.") and all(hasattr(_LIB, name) for name in _engine.SYMBOLS):
     _engine.bind(ctypes.cast(_LIB[name], ctypes.c_void_p).value or 0 for name in _engine.SYMBOLS)
+
+
+class _Thread(threading.local):
+    runs_operators: bool
+    """Whether MXNet has started this thread to run custom operators. They run at times unrelated
+    to the script's, and a reading may be queued behind one."""
+
+    def __init__(self) -> None:
+        frame = sys._getframe()
+        while frame.f_back:
+            frame = frame.f_back
+        self.runs_operators = frame.f_globals.get("__name__") == "mxnet.operator"
+
+
+this_thread = _Thread()
 
 
 class _Calls(threading.local):
@@ -61,6 +77,11 @@ class MXNetSink(Sink, Listener):
         if not self.calls.may_queue:
             self.catch_up()
 
+    def number(self, name: str, value: Any) -> object | None:
+        if isinstance(value, NDArray) and not is_on_gpu(value):
+            wait_for(value)  # as in `record`
+        return super().number(name, value)
+
     def record_number(self, request: Request, number: object, microseconds: int | None) -> None:
         self.catch_up()
         super().record_number(request, number, microseconds)
@@ -86,6 +107,8 @@ class MXNetSink(Sink, Listener):
         recorder: Any = self.recorder
         if not recorder or self.scheduler or recorder.on_nonfinite or self.attempt.shards_only:
             return None
+        if this_thread.runs_operators:
+            return None
         if len(self._readings) >= MOST_READINGS:
             self.catch_up()
         stride_of = GradientChange.stride if samples else None
@@ -99,12 +122,14 @@ class MXNetSink(Sink, Listener):
                 ).start()
         return reading
 
-    def catch_up(self, raises: bool = True) -> None:
-        """Waits for the queued readings, makes their rows, and raises a failed operator's error.
+    def catch_up(self, raises: bool = False) -> None:
+        """Waits for the queued readings, and makes their rows.
 
-        Without `raises`, that error is left for the script's own next wait."""
+        A failed operator's error is left for the script's own next wait, unless `raises`."""
         if not self.recorder:  # as in a fork, whose engine would never run them
             self._readings.clear()
+            return
+        if this_thread.runs_operators:
             return
         with self._lock:
             failed = _engine.deliver(self._readings, self.recorder, self.skip, waits=True)
@@ -128,12 +153,12 @@ class MXNetSink(Sink, Listener):
     # As a listener, which comes after those that record
 
     def any_step_ending(self) -> None:
-        self.catch_up(raises=False)
+        self.catch_up()
 
     flushing = any_step_ending
 
     def attempt_ending(self, failed: bool) -> None:
-        self.catch_up(raises=False)
+        self.catch_up()
         self.detach()
 
     def detach(self) -> None:
