@@ -53,7 +53,7 @@ def assert_same_rows(tmp_path, monkeypatch):
             return queued[-1]
 
         for name, stand_in in ("queued", counted), ("waited", lambda *args: None):
-            monkeypatch.setattr(_engine, "queue", stand_in)
+            monkeypatch.setattr(_sink, "queue", stand_in)
             mx.random.seed(3)
             hook = reducing(tmp_path / name, **arguments)
             with mx.name.NameManager():

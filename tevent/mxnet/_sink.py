@@ -14,13 +14,13 @@ from mxnet.base import _LIB, NDArrayHandle
 from mxnet.ndarray import NDArray
 
 from tevent.adapter import GradientChange, Listener, Request, Session, Sink
-from tevent.mxnet import _engine
 from tevent.mxnet._arrays import is_on_gpu, source_of_array, wait_for
+from tevent.mxnet._engine import SYMBOLS, Reading, bind, deliver, queue
 
 MOST_READINGS = 1024
 
-if mxnet.__version__.startswith("1.9.") and all(hasattr(_LIB, name) for name in _engine.SYMBOLS):
-    _engine.bind(ctypes.cast(_LIB[name], ctypes.c_void_p).value or 0 for name in _engine.SYMBOLS)
+if mxnet.__version__.startswith("1.9.") and all(hasattr(_LIB, name) for name in SYMBOLS):
+    bind(ctypes.cast(_LIB[name], ctypes.c_void_p).value or 0 for name in SYMBOLS)
 
 
 class _Thread(threading.local):
@@ -53,7 +53,7 @@ class MXNetSink(Sink, Listener):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.calls = _Calls()
-        self._readings: deque[_engine.Reading] = deque()
+        self._readings: deque[Reading] = deque()
         self._lock = threading.RLock()
         self._attempt_ended: threading.Event | None = None
 
@@ -99,9 +99,9 @@ class MXNetSink(Sink, Listener):
         requests: list[Request],
         arrays: list[NDArray],
         samples: bool = False,
-        earlier: _engine.Reading | None = None,
+        earlier: Reading | None = None,
         is_wanted: Callable[[list[Any], list[Any], bool], bool] | None = None,
-    ) -> _engine.Reading | None:
+    ) -> Reading | None:
         """As `_engine.queue`. A capture needs the first non-finite tensor's values, so none is
         queued while one is armed."""
         recorder: Any = self.recorder
@@ -112,7 +112,7 @@ class MXNetSink(Sink, Listener):
         if len(self._readings) >= MOST_READINGS:
             self.catch_up()
         stride_of = GradientChange.stride if samples else None
-        if reading := _engine.queue(requests, arrays, stride_of, earlier, is_wanted):
+        if reading := queue(requests, arrays, stride_of, earlier, is_wanted):
             self._readings.append(reading)
             if self._attempt_ended is None:
                 self._attempt_ended = threading.Event()
@@ -132,7 +132,7 @@ class MXNetSink(Sink, Listener):
         if this_thread.runs_operators:
             return
         with self._lock:
-            failed = _engine.deliver(self._readings, self.recorder, self.skip, waits=True)
+            failed = deliver(self._readings, self.recorder, self.skip, waits=True)
         for reading in failed if raises else ():
             for array in [NDArray(NDArrayHandle(each)) for each in reading.take_handles()]:
                 wait_for(array)
@@ -148,7 +148,7 @@ class MXNetSink(Sink, Listener):
         writer = self.attempt.writer
         while writer and not attempt_ended.wait(min(writer.flush_seconds / 4, 60)):
             with self._lock:
-                _engine.deliver(self._readings, self.recorder, self.skip, waits=False)
+                deliver(self._readings, self.recorder, self.skip, waits=False)
 
     # As a listener, which comes after those that record
 
