@@ -95,7 +95,7 @@ def test_names_and_values_never_steer_the_terminal(odd_run, odd_values, charset)
         text = invoke(name, odd_run, *rest, charset=charset).output
         assert text.replace("\n", "").isprintable(), text
     assert error_of("show", odd_run, "\x1b[31mred").isprintable()
-    assert len(lines_of("ls", odd_run, charset=charset)) == 8 + len(odd_values)
+    assert len(lines_of("ls", odd_run, charset=charset)) == 9 + len(odd_values)
     assert {tensor["name"] for tensor in json_of("ls", odd_run)["tensors"]} == set(odd_values)
 
 
@@ -183,7 +183,7 @@ def test_a_narrow_ascii_terminal_keeps_the_names_and_trends(run):
     text += b"" if text.endswith(b"\n") else _read_until(terminal, b"\n")
     assert process.communicate(timeout=60)[1] == b""
     os.close(terminal), os.close(device)
-    table = text.decode("ascii").splitlines()[7:]
+    table = text.decode("ascii").splitlines()[8:]
     assert max(map(len, table)) <= 80
     assert table[0].split() == ["name", "shape", "train_step", "mean", "std", "trend"]
     assert "#" in table[-1] and "!" in table[-1]

@@ -53,7 +53,7 @@ def test_ls_leads_with_train_steps_and_names_classes(by_update):
     lines, document = lines_of("ls", by_update, "-r", "Loss_output"), json_of("ls", by_update)
     steps = "train steps 0 to 4; global steps: 10 saved, from 0 to 9 (TRAIN 4, EVAL 6)"
     assert lines[3].endswith(steps)
-    assert lines[5].endswith("first at train step 2 (global step 5)")
+    assert lines[6].endswith("first at train step 2 (global step 5)")
     assert lines[-2].split()[:6] == ["name", "layer_type", "shape", "dtype", "train_step", "step"]
     assert lines[-1].split()[:6] == [LOSS, "L1Loss", "()", "float32", "4", "9"]
     assert (document["last_train_step"], document["last_step"]) == (4, 9)
