@@ -9,7 +9,7 @@ import torch
 
 from tests.gpu.waiting import STAND_IN
 from tevent._devices import dlpack, paths
-from tevent.pytorch import _devices
+from tevent.pytorch import _devices, _tensors
 
 
 @pytest.fixture
@@ -27,6 +27,9 @@ def device(monkeypatch):
     driver = installed()
     driver.reset()
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(
+        _tensors.lender, "types", ()
+    )  # DLPack would tell it that they are the host's
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=0)
     )

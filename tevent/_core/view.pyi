@@ -12,6 +12,7 @@ class View:
     def numel(self) -> int: ...
 
 class Lender:
+    types: tuple[type, ...]
     def __init__(
         self,
         types: tuple[type, ...],

@@ -276,7 +276,7 @@ cdef class Lender:
         is_negated: Whether a tensor's values are the negatives of what its memory holds.
     """
 
-    cdef tuple types
+    cdef public tuple types
     cdef object storage_of, is_negated
     cdef te_dl_exchange *api
 
