@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -12,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from tevent.pytorch._compiling import never_compiled
 
 _engine = torch.autograd.Variable._execution_engine
+_insides_of = operator.attrgetter("_cdata")
 
 
 def after_backward_pass(callback: Callable[[], None], turns: int) -> None:
@@ -26,15 +29,16 @@ class BackwardWatch:
 
     def __init__(self, report: Callable[[list[torch.Tensor]], None]) -> None:
         self._report = report
-        self._handles: dict[int, tuple[torch.Tensor, RemovableHandle, int]] = {}
+        self._handles: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
+        self._insides: dict[int, int] = {}
         self._written: dict[int, torch.Tensor] = {}
         self._passes: set[int] = set()
 
-    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
+    def watch(self, parameters: Collection[torch.Tensor]) -> None:
         """Passes over those that cannot have a gradient yet, so call it again when they might."""
-        for parameter in parameters:
-            if (watched := self._handles.get(id(parameter))) and watched[2] == parameter._cdata:
-                continue
+        watched = map(self._insides.get, map(id, parameters))
+        are_new = map(operator.ne, watched, map(_insides_of, parameters))
+        for parameter in itertools.compress(parameters, are_new):  # seldom any, at every step
             self.unwatch([parameter])
             if is_lazy(parameter):
                 continue
@@ -42,14 +46,17 @@ class BackwardWatch:
                 handle = parameter.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
                 # `swap_tensors` gives a parameter new insides, which only this tells of its hooks.
                 parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
-                self._handles[id(parameter)] = parameter, handle, parameter._cdata
+                self._handles[id(parameter)] = parameter, handle
+                self._insides[id(parameter)] = parameter._cdata
 
     def unwatch(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
             if watched := self._handles.pop(id(parameter), None):
                 watched[1].remove()
+                self._insides.pop(id(parameter), None)
 
     def unwatch_all(self) -> None:
+        self._insides.clear()
         while self._handles:
             self._handles.popitem()[1][1].remove()
         self.forget_unfinished()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Iterator
@@ -130,8 +131,7 @@ class Root:
             for registry in (module._parameters, module._modules)
             if isinstance(registry, dict)
         ]
-        self._members = self._current_members()  # held, so that their ids cannot be reused
-        self._member_ids = list(map(id, self._members))
+        self._members = self._current_members()
         # Weight dropout puts a plain tensor in a parameter's place, anew for each call.
         stand_ins = {id(member) for member in self._members if type(member) is torch.Tensor}
         self.parameters = {
@@ -180,10 +180,10 @@ class Root:
     def has_changed(self) -> bool:
         """Whether a parameter or layer was added, removed or replaced. Cheaper than a survey."""
         members = self._current_members()
-        if list(map(id, members)) == self._member_ids:
+        if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
             return False
         if torch.Tensor in map(type, members):  # which only stands in for a parameter
-            now, known = set(map(id, members)), set(self._member_ids)
+            now, known = set(map(id, members)), set(map(id, self._members))
             has_lost = any(isinstance(m, nn.Module) for m in self._members if id(m) not in now)
             new = (member for member in members if id(member) not in known)
             if not (has_lost or any(isinstance(m, nn.Module | nn.Parameter) for m in new)):
