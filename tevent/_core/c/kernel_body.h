@@ -4,7 +4,7 @@
    TARGET                  the attribute that enables the instructions
    VECTOR_BYTES            the register width
    MIN_, MAX_, FMA_ F32 and F64, WIDEN_LOW, WIDEN_HIGH
-   and, where an instruction beats the generic code, LOAD_F16, MIN_ABS_F32, LANE_BITS and ONE_HOT */
+   and, where an instruction beats the generic code, LOAD_F16, MIN_ABS_F32, LANE_BITS, ONE_HOT and BY_TABLE */
 #include "kernel.h"
 #include "widen.h"
 

@@ -34,9 +34,14 @@ INLINE u32s one_hot(u32s place) {
 
 /* Adds two words to the binary digit `digit` in each bit position, and returns the carries. */
 INLINE u32s add_pair(u32s *digit, u32s a, u32s b) {
+#ifdef BY_TABLE /* any function of three bits, given by its truth table, in one instruction */
+    *digit = (u32s)BY_TABLE(0x96, *digit, a, b);
+    return (u32s)BY_TABLE(0xd4, a, b, *digit);
+#else
     u32s odd = a ^ b, carries = (odd & *digit) | (a & b);
     *digit ^= odd;
     return carries;
+#endif
 }
 
 INLINE u32s add_four(u32s digits[2], const u32s words[4]) {
