@@ -22,7 +22,7 @@ from benchmarks.harness import Settings, scratch, seconds
 from benchmarks.models import BFLOAT16, Training, batch_shape, emulates_bfloat16
 from benchmarks.results import Report, estimate
 
-SECONDS = 525
+SECONDS = 580
 
 # The comparisons, and their shares of the time, which on two cores are about seconds. Most get
 # enough for three rounds. Those with targets come last, and take all that is left.
@@ -35,9 +35,9 @@ PLAN = [
     ("transformer", ["wandb"], 15),
     ("llama", ["wandb"], 15),
     ("mlp-bf16", ["statistics", "histograms"], 11),
-    ("cnn-bf16", ["statistics", "histograms"], 11),
-    ("transformer-bf16", ["statistics"], 8),
-    ("llama-bf16", ["statistics"], 8),
+    ("cnn-bf16", ["statistics", "histograms"], 25),
+    ("transformer-bf16", ["statistics"], 30),
+    ("llama-bf16", ["statistics"], 25),
     ("mlp", ["histograms", "foreach_norm", "tensorboard"], 13),
     ("cnn", ["histograms", "foreach_norm", "tensorboard"], 17),
     ("transformer", ["histograms", "foreach_norm", "tensorboard"], 25),
