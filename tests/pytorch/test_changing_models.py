@@ -84,6 +84,16 @@ def test_a_head_that_is_replaced_while_a_plain_tensor_stands_in_for_a_weight(hoo
     assert same(trial.tensor(GRADIENT).value(2), weight.grad)
 
 
+def test_a_plain_tensor_that_is_trained_in_a_weights_place(hook):
+    hook.register_module(net := mlp())
+    net(torch.ones(3)).sum().backward()
+    net[0]._parameters["weight"] = weight = torch.full((4, 3), 7.0, requires_grad=True)
+    net(torch.ones(3)).sum().backward()
+    trial = finished(hook)
+    assert same(trial.tensor(WEIGHT).value(1), weight)
+    assert same(trial.tensor(GRADIENT).value(1), weight.grad)
+
+
 def test_a_functional_call_lends_the_model_nothing(out_dir):
     hook = every_step(out_dir, tevent.pytorch.Hook, include_collections=["weights", "buffers"])
     net, teacher = (nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)) for _ in range(2))

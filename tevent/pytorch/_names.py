@@ -72,6 +72,14 @@ def _find_buffers(
             _find_buffers(child, prefix if name in _WRAPPED else f"{prefix}{name}.", found, seen)
 
 
+def _is_stand_in(member: object) -> bool:
+    """Weight dropout and FSDP put a plain tensor in a parameter's place, anew for each call. One
+    that can be trained is a parameter in all but its type."""
+    return type(member) is torch.Tensor and not (
+        member.requires_grad and member.is_leaf and not member._is_view()
+    )
+
+
 def in_functional_call() -> bool:
     """Whether `functional_call` has put other tensors in some model's places, for one call."""
     frame = sys._getframe().f_back
@@ -132,8 +140,7 @@ class Root:
             if isinstance(registry, dict)
         ]
         self._members = self._current_members()
-        # Weight dropout puts a plain tensor in a parameter's place, anew for each call.
-        stand_ins = {id(member) for member in self._members if type(member) is torch.Tensor}
+        stand_ins = set(map(id, filter(_is_stand_in, self._members)))
         self.parameters = {
             name: self.parameters.get(name, tensor) if id(tensor) in stand_ins else tensor
             for name, tensor in found.items()
@@ -182,11 +189,13 @@ class Root:
         members = self._current_members()
         if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
             return False
-        if torch.Tensor in map(type, members):  # which only stands in for a parameter
+        if any(map(_is_stand_in, members)):
             now, known = set(map(id, members)), set(map(id, self._members))
             has_lost = any(isinstance(m, nn.Module) for m in self._members if id(m) not in now)
-            new = (member for member in members if id(member) not in known)
-            if not (has_lost or any(isinstance(m, nn.Module | nn.Parameter) for m in new)):
+            new = (
+                member for member in members if not (id(member) in known or _is_stand_in(member))
+            )
+            if not (has_lost or any(isinstance(m, nn.Module | torch.Tensor) for m in new)):
                 return False
         return not in_functional_call()
 
