@@ -59,19 +59,6 @@ def _layer_type(module: nn.Module) -> str:
     return name.removeprefix("Parametrized") if is_parametrized(module) else name
 
 
-def _find_buffers(
-    module: nn.Module, prefix: str, found: dict[int, tuple[str, torch.Tensor]], seen: set[int]
-) -> None:
-    """As `named_buffers`, which is too slow for every step, but with plain names and by id."""
-    for name, buffer in module._buffers.items():
-        if not (buffer is None or is_lazy(buffer)):
-            found.setdefault(id(buffer), (prefix + name, buffer))
-    seen.add(id(module))
-    for name, child in module._modules.items():
-        if not (child is None or id(child) in seen):
-            _find_buffers(child, prefix if name in _WRAPPED else f"{prefix}{name}.", found, seen)
-
-
 def _is_stand_in(member: object) -> bool:
     """Weight dropout and FSDP put a plain tensor in a parameter's place, anew for each call. One
     that can be trained is a parameter in all but its type."""
@@ -139,6 +126,10 @@ class Root:
             for registry in (module._parameters, module._modules)
             if isinstance(registry, dict)
         ]
+        self._buffer_owners = [
+            (f"{self.label}_{_plain(f'{path}.').lstrip('.')}", weakref.ref(module))
+            for path, module in modules.items()
+        ]
         self._members = self._current_members()
         stand_ins = set(map(id, filter(_is_stand_in, self._members)))
         self.parameters = {
@@ -176,7 +167,10 @@ class Root:
     def buffers(self) -> dict[str, torch.Tensor]:
         """Not part of the survey, since a module may assign a new buffer at every call."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
-        _find_buffers(self.module, f"{self.label}_", found, set())
+        for prefix, owner in self._buffer_owners:
+            for name, buffer in getattr(owner(), "_buffers", {}).items():
+                if not (buffer is None or is_lazy(buffer)):
+                    found.setdefault(id(buffer), (prefix + name, buffer))
         return dict(found.values())
 
     def _current_members(self) -> list[object]:

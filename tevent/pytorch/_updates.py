@@ -42,7 +42,7 @@ class Updates(Listener, UpdateListener):
         self._before = {}
 
     def replanned(self) -> None:
-        self._spare = weakref.WeakKeyDictionary()
+        self._spare.clear()
 
     def step_began(self, plan: Plan) -> None:
         for watch in self._optimizers.watches:
@@ -50,14 +50,15 @@ class Updates(Listener, UpdateListener):
                 self._copy_parameters(watch)
 
     def detach(self) -> None:
-        self._before, self._spare = {}, weakref.WeakKeyDictionary()
+        self._before = {}
+        self._spare.clear()
 
     def _forget_parameters(self) -> None:
         """The other models may be in the midst of an update."""
         living, before = self._models.parameter_ids(), self._before
         for watch, differences in before.copy().items():
             before[watch] = [each for each in differences if id(each[1]) in living]
-        self.replanned()
+        self._spare.clear()
 
     def _wants(self, collection: str) -> bool:
         return collection in self._session.planner.selection.opted_in
