@@ -27,9 +27,8 @@ def device(monkeypatch):
     driver = installed()
     driver.reset()
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(
-        _tensors.lender, "types", ()
-    )  # DLPack would tell it that they are the host's
+    # DLPack would tell the lender that these tensors are the host's.
+    monkeypatch.setattr(_tensors.lender, "types", ())
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=0)
     )

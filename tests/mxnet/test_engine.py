@@ -232,15 +232,19 @@ def test_an_operators_error_is_raised_by_the_call(out_dir, hybridized):
     assert finished(hook).tensor_names() == ["net_input_0", "take_input_0"]
 
 
-@pytest.mark.parametrize("script_waits", [False, True])
-def test_an_error_in_a_backward_pass_reaches_the_script_once(out_dir, script_waits):
-    net = mlp()
-    hook, trainer = reducing(out_dir, net), sgd(net)
+def train_until_a_pass_fails(net, trainer):
     for fails in False, True:
         with autograd.record():
             y = net(rows())
         y.backward(failing(mx.nd, mx.nd.ones(12)).reshape(4, 3) if fails else None)
         trainer.step(4)
+
+
+@pytest.mark.parametrize("script_waits", [False, True])
+def test_an_error_in_a_backward_pass_reaches_the_script_once(out_dir, script_waits):
+    net = mlp()
+    hook, trainer = reducing(out_dir, net), sgd(net)
+    train_until_a_pass_fails(net, trainer)
     with pytest.raises((mx.MXNetError, IndexError), match="out of bound"):
         gradients(net)[0].asnumpy() if script_waits else net(rows())
     if script_waits:
@@ -253,11 +257,7 @@ def test_an_error_in_a_backward_pass_reaches_the_script_once(out_dir, script_wai
 def test_saving_leaves_another_arrays_error_to_the_script(out_dir):
     net = mlp()
     hook, trainer = reducing(out_dir, net), sgd(net)
-    for fails in False, True:
-        with autograd.record():
-            y = net(rows())
-        y.backward(failing(mx.nd, mx.nd.ones(12)).reshape(4, 3) if fails else None)
-        trainer.step(4)
+    train_until_a_pass_fails(net, trainer)
     with pytest.warns(TeventWarning, match="at step 1, since an operator failed"):
         hook.save_scalar("rate", 0.5)
     hook.save_tensor("labels", rows())
