@@ -20,6 +20,7 @@ SOURCES = {
         "kernel_avx512",
     ],
     "_core/staging": [],
+    "_core/oddities": [],
     "_core/recorder": ["columns", "rows"],
     "_session/exit_status": [],
     "_session/layers": [],

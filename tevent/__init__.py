@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tevent._store.maintenance.repair import repair
     from tevent._store.maintenance.verify import verify
     from tevent._store.write.ending import has_training_ended
+    from tevent._watch import watch
     from tevent.config import (
         Collection,
         CollectionKeys,
@@ -47,6 +48,7 @@ __all__ = [
     "repair",
     "seeded",
     "verify",
+    "watch",
 ]
 
 # Names are loaded on first use, so that `tevent --help` waits for neither NumPy nor pyarrow. Those
@@ -59,6 +61,7 @@ _HOMES = {
     "repair": "_store.maintenance.repair",
     "seeded": "_seeds",
     "verify": "_store.maintenance.verify",
+    "watch": "_watch",
 }
 _PACKAGES = ("analysis", "rules", "spark", "trials")
 

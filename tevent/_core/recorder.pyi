@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tevent._core.oddities import Oddities
 from tevent._core.sparse import Sparse
 from tevent._core.staging import Staging
 from tevent._core.view import View
@@ -66,6 +67,7 @@ class Batch:
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
 
 class Recorder:
+    oddities: Oddities | None
     staging: Staging
     full_bytes: int
     on_nonfinite: Callable[[Request, View | Sparse, int, int, int], object] | None

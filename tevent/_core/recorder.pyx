@@ -9,6 +9,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 from tevent._core.native cimport *
+from tevent._core.oddities cimport Oddities
 from tevent._core.scan cimport MOST_SCANS, Scan, can_subtract, hash_of, reduce_together, scan_of
 from tevent._core.staging cimport Blob, Staging
 from tevent._core.view cimport View, view_of, view_without_memory
@@ -318,7 +319,8 @@ cdef class Recorder:
 
     `on_full` is called once `full_bytes` are waiting to be taken, and at each further sixteenth.
     `on_nonfinite(request, source, nans, posinfs, neginfs)`, if set, is called for a tensor that holds
-    any, after its row if it gets one, and while its memory is still valid.
+    any, after its row if it gets one, and while its memory is still valid. `oddities`, if set, sees
+    each row.
     """
 
     cdef te_rows rows
@@ -339,6 +341,7 @@ cdef class Recorder:
     cdef Recorder mirror
     cdef Scan spare_scan  # clearing a new one takes a tenth of a small tensor's time
     cdef public object on_nonfinite
+    cdef public Oddities oddities
 
     def __cinit__(
         self, str worker not None, int attempt, str writer not None,
@@ -369,6 +372,8 @@ cdef class Recorder:
         self.position.step, self.position.mode_step = step, mode_step
         self.position.train_step = train_step
         self.replaceable.clear()
+        if self.oddities is not None:
+            self.oddities.end_step()
         if self.mirror is not None:
             self.mirror.move_to(step, mode, mode_step, train_step)
 
@@ -655,6 +660,8 @@ cdef class Recorder:
             if adds_nothing(request, row, &earlier):
                 return False
             self.revisions += 1
+        if self.oddities is not None and row.statistics:
+            self.oddities.see(request.name, request.kind, request.loss, self.mode, row.statistics)
         if request.replaces and row.statistics:
             self.replaceable_statistics[request.name] = (<const char *>row.statistics)[:sizeof(earlier)]
         if request.loss and is_nonfinite(row.statistics) and self.is_first_nonfinite_loss(request):

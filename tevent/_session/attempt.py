@@ -14,7 +14,7 @@ from tevent._session.environment import describe_environment
 from tevent._session.ranks import Rank, current_rank
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spooled_files
-from tevent._store.format import CAPTURE
+from tevent._store.format import CAPTURE, STATE
 from tevent._store.liveness import is_gone
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import status_of
@@ -168,7 +168,7 @@ class Attempt:
         """Whether this tensor is another rank's to record."""
         if not self.shards_only or request.shard:
             return False
-        return request.kind != CAPTURE and request.name not in _SCALER_NAMES
+        return request.kind not in (CAPTURE, STATE) and request.name not in _SCALER_NAMES
 
     def absent_holders(self) -> list[int]:
         """The ranks whose shards this attempt lacks, as far as the store tells."""

@@ -43,6 +43,17 @@ class Listener:
             plan: Says what is due.
         """
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        """The budget wants more of the open step after all, since its loss is not finite.
+
+        Args:
+            earlier: The plan that the step began with.
+            plan: The one that it has from now on.
+        """
+
+    def routine_began(self) -> None:
+        """No listener will hear of the coming steps, at which no tensor is due. See `Routine`."""
+
     def step_ending(self, plan: Plan) -> None:
         """That step is about to end.
 

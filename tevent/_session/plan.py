@@ -15,6 +15,9 @@ _T = TypeVar("_T")
 Layer = tuple[str | None, str]
 """A layer's path in its model, and the name of its class."""
 
+FROZEN = "frozen"
+"""Among the kinds that a budget thins, the parameters that are not trained."""
+
 _REPLACED = ("gradient", "update", "optimizer_state")  # by a later row of the same step
 _OWNER = re.compile(
     r"optimizer_state/(.*)/[^/]*"
@@ -34,6 +37,8 @@ class Plan:
         due: Those that are due, as bits of `selection`.
         matched: Collects the names of the collections that have held a tensor.
         layers: As `Planner.layers`.
+        thinned: The kinds of row that the budget leaves out of these steps. `"frozen"` among them
+            stands for the parameters that are not trained, which an adapter must leave out itself.
 
     Example:
         >>> import tevent
@@ -46,10 +51,16 @@ class Plan:
     """
 
     def __init__(
-        self, selection: Selection, due: int, matched: set[str], layers: Mapping[str, Layer]
+        self,
+        selection: Selection,
+        due: int,
+        matched: set[str],
+        layers: Mapping[str, Layer],
+        thinned: frozenset[str] = frozenset(),
     ) -> None:
         self.selection, self._matched, self._layers = selection, matched, layers
-        self.due = due
+        self.due, self.thinned = due, thinned
+        self.wants_tensors = self.wants("gradient")  # no kind is thinned less
         self._derived: tuple[object, Any] = (None, None)
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
         self.layer_requests: dict[tuple[str, str], list[Request | None]] = {}
@@ -98,6 +109,17 @@ class Plan:
         """Lets go of its answers, and of what `derived` keeps."""
         self._derived, self._requests, self.layer_requests = (None, None), {}, {}
 
+    def _due_of(self, kind: str) -> int:
+        return self.due & ~self.selection.every_step if kind in self.thinned else self.due
+
+    def wants(self, kind: str) -> bool:
+        """Whether any tensor of a kind may be due.
+
+        Args:
+            kind: As for `request`.
+        """
+        return bool(self._due_of(kind) & self.selection.active)
+
     def _layer_of(self, name: str, kind: str) -> dict[str, Any]:
         match = None if kind in HAND_SAVED_KINDS else _OWNER.fullmatch(name)
         layer = match and self._layers.get(match[match.lastindex or 0])
@@ -105,7 +127,9 @@ class Plan:
 
     def _decide(self, name: str, kind: str, collections: tuple[str, ...]) -> Request | None:
         selection = self.selection
-        holding = selection.holding(name)
+        holding, layer = selection.holding(name), self._layer_of(name, kind)
+        if kind == "input" and layer.get("layer") != "":  # it repeats some output
+            holding &= ~selection.watched
         if not (holding and collections == (CollectionKeys.DEFAULT,)):
             holding |= selection.bits_of(collections)
         holders = {collection.name for collection in selection.named_by(holding)}
@@ -113,9 +137,9 @@ class Plan:
         loss = CollectionKeys.LOSSES in holders or is_loss(name, kind)
         if loss and kind == "output":
             kind = "loss"
-        due = holding & self.due
+        due = holding & self._due_of(kind)
         # The pattern of `losses` may also take in a parameter, which is not worth a look each step.
         if not (due or (loss and kind in ("loss", *HAND_SAVED_KINDS))):
             return None
-        wanted = vars(selection.wanted(due or holding)) | self._layer_of(name, kind)
+        wanted = vars(selection.wanted(due or holding)) | layer
         return Request(name, kind, **wanted, replaces=kind in _REPLACED, loss=loss, due=bool(due))

@@ -71,7 +71,7 @@ class Planner:
         """What `save_scalar` has stored, which no plan has seen."""
         self._snapshot = Snapshot()
         self._has_own_patterns = False
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[tuple[int, frozenset[str]], Plan] = {}
         self._matched: set[str] = set()
         self._doubted: set[str] = set()
         self._unproven = 0
@@ -184,13 +184,15 @@ class Planner:
                 raise error
             self._doubt(name, str(error))
 
-    def plan(self, mode_name: str, mode_step: int) -> Plan:
-        return self.plan_of(self.selection.due(mode_name, mode_step))
+    def plan_of(self, due: int, thinned: frozenset[str] = frozenset()) -> Plan:
+        if (plan := self._plans.get((due, thinned))) is None:
+            plan = Plan(self.selection, due, self._matched, self.layers, thinned)
+            self._plans[due, thinned] = plan
+        return plan
 
-    def plan_of(self, due: int) -> Plan:
-        if due not in self._plans:
-            self._plans[due] = Plan(self.selection, due, self._matched, self.layers)
-        return self._plans[due]
+    def excuse(self, *collections: str) -> None:
+        """Spares collections the warning that they have matched nothing."""
+        self._matched.update(collections)
 
     def has_matched(self, collection: str) -> bool:
         return collection in self._matched

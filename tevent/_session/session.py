@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tevent._core.recorder import Request
 from tevent._session import lifetime
 from tevent._session.attempt import Attempt
+from tevent._session.budget import Budget
 from tevent._session.clock import Clock
 from tevent._session.counters import GLOBAL, TRAIN_STEP, advanced, counters_before
 from tevent._session.layers import record_layer
@@ -21,6 +22,7 @@ from tevent._session.planner import Planner, Settings
 from tevent._session.signals import Notice
 from tevent._session.sink import Sink
 from tevent._session.stopwatch import Stopwatch
+from tevent._store.format import STATE
 from tevent._warnings import warn_safely
 from tevent.config import CollectionKeys
 from tevent.config._hyperparameters import storable_config
@@ -51,6 +53,8 @@ class Session:
         models: The framework's objects that are registered as models. It keeps none alive.
         layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
         stopwatch: The time spent in the hook. Whatever is `guarded` runs it.
+        budget: What thins the steps of `tevent.watch`, or None.
+        needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.
@@ -77,6 +81,9 @@ class Session:
         self.step_plan: Plan | None = None
         self.layer_counts: dict[str, int] = {}
         self.last_saved_step, self.is_failing = -1, False
+        self.budget: Budget | None = None
+        self.needs_every_step = False
+        self._states: dict[tuple[str, str], float] = {}
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self._scalars: dict[str, Request] = {}
@@ -215,8 +222,21 @@ class Session:
 
     def _plan_at(self, counters: dict[str, int], mode: str) -> Plan:
         """Schedules count global steps, unless the script has named the mode."""
-        mode = GLOBAL if self.clock.named_mode is None else mode
-        return self.planner.plan(mode, counters[mode])
+        scheduled = GLOBAL if self.clock.named_mode is None else mode
+        due = self.planner.selection.due(scheduled, counters[scheduled])
+        if self.budget:
+            return self.planner.plan_of(due, self.budget.thinned(mode, counters[mode]))
+        return self.planner.plan_of(due)
+
+    def widen_step(self, kinds: frozenset[str]) -> None:
+        """Records, from now on, kinds that the budget has left out of the open step.
+
+        Args:
+            kinds: They include the parameters, which are therefore taken now.
+        """
+        if (plan := self.step_plan) and not plan.thinned.isdisjoint(kinds):
+            self.plan = self.step_plan = self.planner.plan_of(plan.due, plan.thinned - kinds)
+            self.tell("step_widened", plan, self.plan)
 
     @property
     def next_step_is_due_too(self) -> bool:
@@ -224,7 +244,8 @@ class Session:
         if not self.plan:
             return False
         mode = self.clock.step_mode
-        return not self.plan.due & ~self._plan_at(advanced(self.clock.counters, mode), mode).due
+        following = self._plan_at(advanced(self.clock.counters, mode), mode)
+        return not self.plan.due & ~following.due and following.thinned <= self.plan.thinned
 
     def save_tensor(self, name: str, value: Any, collections: tuple[str, ...]) -> None:
         """Records a script's tensor if it is due: in the open step, or with the model's next call.
@@ -314,6 +335,20 @@ class Session:
             microseconds = None if timestamp is None else round(timestamp * 1e6)
             self.sink.record_number(request, number, microseconds)
 
+    def record_state(self, name: str, value: float, owner: str = "") -> None:
+        """Records a number that holds for this mode's later steps, unless it holds already.
+
+        Args:
+            name: Such as `trainable/Net_fc.weight`.
+            value: The number.
+            owner: The layer or parameter that it describes, as a key of `Planner.layers`.
+        """
+        if self._states.get(key := (name, self.clock.step_mode)) != value:
+            self._states[key] = value
+            layer, layer_type = self.planner.layers.get(owner, (None, None))
+            request = Request(name, STATE, keep=True, layer=layer, layer_type=layer_type)
+            self.sink.record(request, float(value))
+
     @property
     def has_seen_loss(self) -> bool:
         """Whether a loss has been offered, which would show a NaN at any step."""
@@ -397,6 +432,7 @@ class Session:
     def _start_recording(self, counters: dict[str, int], was_told: bool) -> None:
         settings, collections = self.planner.settings, self.planner.documents()
         problems: dict[object, str] = {}
+        self._states.clear()
         config = storable_config(settings.config, problems.__setitem__)
         recorder = self.attempt.begin(counters, collections, config, was_told)
         self.sink.recorder = None if settings.dry_run else recorder
@@ -456,7 +492,7 @@ class Session:
             mode, self.sink.step = self.clock.step_mode, counters[GLOBAL]
             recorder.move_to(counters[GLOBAL], mode, counters[mode], train_step)
             plan = self.step_plan = self._plan_at(counters, mode)
-            if self.clock.in_step and plan.due & self.planner.selection.active:
+            if self.clock.in_step and plan.wants_tensors:
                 self.plan = plan
 
     def _step_ending(self) -> None:

@@ -41,10 +41,10 @@ class Notice:
                 # A native handler, such as JAX's, may end the job any number of steps later.
                 self._steps_to_outlive = float("inf")
 
-    def training_step_begins(self) -> None:
+    def training_steps_begin(self, count: int = 1) -> None:
         if self._arrivals != arrivals():
             self._look()
-        self._steps += 1
+        self._steps += count
 
     def trainer_began(self) -> None:
         """The trainer will say if it reaches its end, so its steps need not be counted."""

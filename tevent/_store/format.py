@@ -28,9 +28,9 @@ NO_EVENTS = f"{EVENTS}/empty.parquet"
 """A file without rows, which gives other engines the columns of an empty run."""
 
 CAPTURE = "capture"
+"""The kind of the rows that `capture_on_nonfinite` keeps, and the first part of their names."""
 STATE = "state"
 """The kind of a row whose number holds for its writer's later steps of the same mode."""
-"""The kind of the rows that `capture_on_nonfinite` keeps, and the first part of their names."""
 
 # The columns are defined once, in _core/c/rows.c. One that is added there must be nullable.
 EVENTS_SCHEMA = pa.record_batch(Recorder("", 0, "", None, 0, int).take()).schema

@@ -13,6 +13,7 @@ from tevent._session.listener import Listener
 from tevent._session.nested import leaves_of_type
 from tevent._session.plan import Plan
 from tevent._session.rounds import OptimizerTurn
+from tevent._session.routine import Routine
 from tevent._session.session import Session
 from tevent._session.sink import Sink
 from tevent._session.sources import asnumpy, bytes_reached, refuse_storage
@@ -31,6 +32,7 @@ from tevent.config._validators import text as checked_text
 from tevent.hook import Hook
 from tevent.hook._capture import NonfiniteCapture
 from tevent.hook._hook import current_hook, del_hook, set_hook
+from tevent.hook._watching import watching_hook
 
 __all__ = [
     "FINAL",
@@ -46,6 +48,7 @@ __all__ = [
     "Patch",
     "Plan",
     "Request",
+    "Routine",
     "Session",
     "Sink",
     "TrainerLink",
@@ -64,4 +67,5 @@ __all__ = [
     "set_hook",
     "unused_label",
     "warn_safely",
+    "watching_hook",
 ]

@@ -44,7 +44,7 @@ class Patch:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 return around(self._listeners, function, *args, **kwargs)
 
-            self._wrapper = wrapper
+            self._wrapper, self._was_inherited = wrapper, self._name not in vars(self._owner)
             setattr(self._owner, self._name, wrapper)
 
     def discard(self, listener: object) -> None:
@@ -55,5 +55,8 @@ class Patch:
         """
         self._listeners = tuple(each for each in self._listeners if each is not listener)
         if not self._listeners and getattr(self._owner, self._name) is self._wrapper:
-            setattr(self._owner, self._name, self._wrapper.__wrapped__)
+            if self._was_inherited:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._wrapper.__wrapped__)
             self._wrapper = None

@@ -66,6 +66,9 @@ CUSTOMARY_NAMES = frozenset(name for key, name in vars(CollectionKeys).items() i
 OF_SCALARS = frozenset({CollectionKeys.SCALARS, CollectionKeys.METRICS, CollectionKeys.SM_METRICS})
 """Scripts include these to have their scalars saved, which happens in any case."""
 
+WATCHED = "watched"
+"""The collection of `tevent.watch`. It holds no inputs of inner layers, whatever its pattern."""
+
 BUILT_IN_COLLECTIONS = {
     CollectionKeys.WEIGHTS: [r"^(?!gradient).*weight"],
     CollectionKeys.BIASES: [r"^(?!gradient).*bias"],

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection as Names
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tevent.config._collection import OPT_IN_PREFIXES, Collection, CollectionKeys
+from tevent.config._collection import OPT_IN_PREFIXES, WATCHED, Collection, CollectionKeys
 from tevent.config._membership import Membership
 from tevent.config._modes import ModeKeys
 from tevent.config._reductions import ReductionConfig
@@ -91,6 +92,23 @@ class Selection:
         self.opted_in = {name for name, prefix in OPT_IN_PREFIXES.items() if prefix in selectors}
         """The opt-in collections whose kind of tensor any active collection may select."""
         self._schedules = {mode.name: self._distinct_schedules(mode) for mode in ModeKeys}
+        usual = schedule_key(SaveConfigMode(save_interval=1))
+        self.every_step = sum(self._bits.values())
+        """The collections that have no other schedule, in any mode. A budget thins only those."""
+        for schedule, bits in itertools.chain(*self._schedules.values()):
+            if schedule_key(schedule) != usual:
+                self.every_step &= ~bits
+        self.watched = self._bits.get(WATCHED, 0)
+
+    @property
+    def is_thinned(self) -> bool:
+        """Whether a budget has a say in when the collection of `watch` is due."""
+        return bool(self.every_step & self.watched)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the same collections are due at every step."""
+        return self.every_step.bit_count() == len(self._bits)
 
     def _distinct_schedules(self, mode: ModeKeys) -> list[tuple[SaveConfigMode, int]]:
         """Each schedule once, with the collections that have it, so that `due` tests it once."""
@@ -134,6 +152,10 @@ class Selection:
         for index in self._indices.union(self._named_indices.get(prefix, ())):
             bits |= self.holding(f"{prefix}_{index}")
         return bits
+
+    def asks_for(self, prefix: str) -> bool:
+        """Whether a layer's tensors are selected by more than `watch`, which takes all."""
+        return bool(self.holding_any(prefix) & ~self.watched)
 
     def gives_loss(self, prefix: str) -> bool:
         return bool(self.holding_any(prefix) & self._bits[CollectionKeys.LOSSES])

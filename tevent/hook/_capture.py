@@ -35,7 +35,7 @@ class NonfiniteCapture(Listener):
         self._sink, self._clock = session.sink, session.clock
         self._sink.on_late_nonfinite = self._seen_late
         self.keep_step: Callable[[int], None] = lambda step: None
-        self.scales_loss = False
+        self.scales_loss, session.needs_every_step = False, True
         self.went_back()
 
     def went_back(self) -> None:

@@ -207,6 +207,24 @@ class Hook:
         """
 
     @classmethod
+    def check_models(cls, models: list[Any], optimizers: list[Any]) -> None:
+        """For adapters, which raise here for what `tevent.watch` cannot handle. No run exists yet.
+
+        Args:
+            models: The framework's models.
+            optimizers: Those that the script has given, if any.
+        """
+
+    def watch_models(self, models: list[Any], optimizers: list[Any]) -> None:
+        """For adapters, which register these here, and find the losses and any other optimizers.
+
+        Args:
+            models: As for `check_models`.
+            optimizers: Likewise.
+        """
+        raise NotImplementedError
+
+    @classmethod
     def create_from_json_file(cls: type[_H], json_file_path: Location | None = None) -> _H:
         """Builds a hook from SageMaker's JSON configuration.
 

@@ -96,7 +96,7 @@ class Checkpoints(Listener):
         return files
 
     def attach(self, session: Session) -> None:
-        self._session = session
+        self._session, session.needs_every_step = session, True
         session.listen(self)
         if self.counters:
             session.clock.counters_loaded(self.counters)

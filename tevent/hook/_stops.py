@@ -85,7 +85,7 @@ class Stop(Listener):
         clock = self._session.clock
         is_training = clock.mode in ("GLOBAL", "TRAIN")
         if is_training:
-            self._session.notice.training_step_begins()
+            self._session.notice.training_steps_begin()
         if self._agreed is None and (is_training or self._attempt.rank.world_size == 1):
             self._agree(may_leave=self.raises)
             if self._agreed is not None and self.raises:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.parallel import DistributedDataParallel
 
-from tevent.adapter import Listener, Session, leaves_of_type
+from tevent.adapter import Listener, Routine, Session, leaves_of_type
 from tevent.pytorch._compiling import FromGraph
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
@@ -35,7 +35,13 @@ class Calls(Listener):
         self._part_taps: dict[Root, list[Taps]] = {}
         """For the models that are not called themselves, or have not been trained so far."""
         self._keeps_parts = False
-        self._running: Hashable = None
+        self.routine: Routine | None = None
+        self.may_take_routine: Callable[[], bool] = bool
+        self.on_return: Callable[[Any], None] | None = None
+        """Gets the result of each call. Set it before a model is tapped."""
+        self.layer_taps: dict[int, Taps] = {}
+        """By the module's id. A call that begins a step may find these paused."""
+        self.running: Hashable = None
         """The key of the model, or the part, that has been called and has not returned."""
         self._announced: dict[Root, tuple[int, int]] = {}
         """The step and the pass in which each model's parts were last called."""
@@ -54,7 +60,7 @@ class Calls(Listener):
         self._clock.is_training, self._clock.sees_updates = self.validation.is_training, True
         before = functools.partial(self._called, root)
         taps = self.taps[root] = Taps(self._session, called, before, self._returned, first=True)
-        taps.compile_as("call", "nothing")
+        taps.compile_as("call", "loss" if self.on_return else "nothing")
         if taps.attached:
             self._tap_parts_of(root)
         else:
@@ -101,13 +107,25 @@ class Calls(Listener):
     def _called(self, root: Root, args: Any, kwargs: Any) -> None:
         if in_backward_pass():
             return
-        self._running = root
+        self.running, routine = root, self.routine
+        if routine and routine.is_on and torch.is_grad_enabled() and routine.called():
+            self.validation.losses_without_call = None
+            return
         # A compiled graph would be compiled again without those hooks.
         keeps_parts = self._keeps_parts or self._clock.calls_parts or type(args) is FromGraph
         if root in self._part_taps and torch.is_grad_enabled() and not keeps_parts:
             self._untap_parts(root)
+        paused, step = self._paused_taps(self.taps[root].module()), self._clock.step
         self._clock.model_called(torch.is_grad_enabled(), root, self.validation.called(root))
-        self._announce(root)
+        is_plain = self._clock.step != step and torch.is_grad_enabled() and not self.are_several
+        if not (routine and is_plain and self.may_take_routine() and routine.start()):
+            self._announce(root)
+        if paused and not paused.is_paused:
+            paused.catch_up(args, kwargs)
+
+    def _paused_taps(self, module: object) -> Taps | None:
+        taps = self.layer_taps.get(id(module))
+        return taps if taps and taps.is_paused else None
 
     def _announce(self, root: Root) -> None:
         session = self._session
@@ -116,30 +134,34 @@ class Calls(Listener):
         session.tell("model_called", root.module)
 
     def _returned(self, args: Any, output: Any) -> None:
-        self._running = None
+        self.running = None
+        if self.on_return:
+            self.on_return(output)
         if self._session.plan:
             self._session.tell("model_returned")
 
     def _part_called(self, root: Root, key: int, args: Any, kwargs: Any) -> None:
-        if self._running not in (None, key) or in_backward_pass() or is_fx_symbolic_tracing():
+        if self.running not in (None, key) or in_backward_pass() or is_fx_symbolic_tracing():
             return
-        self._running, clock = key, self._clock
+        self.running, clock = key, self._clock
         part = next(m for taps in self._part_taps[root] if id(m := taps.module()) == key)
-        clock.calls_parts = True
+        clock.calls_parts, paused = True, self._paused_taps(part)
         clock.model_called(torch.is_grad_enabled(), key, self.validation.called(root, part))
         if self._announced.get(root) != (now := (clock.step, clock.passes)):
             self._announced[root] = now
             self._announce(root)
+        if paused and not paused.is_paused:
+            paused.catch_up(args, kwargs)
 
     def _part_returned(self, key: int, args: Any, output: Any) -> None:
-        if self._running == key:
+        if self.running == key:
             self._returned(args, output)
 
     def layer_runs_in_training_step(self) -> None:
         """For a layer or a loss without gradients: sees to an evaluation that calls no model."""
         clock = self._clock
         is_inferred = clock.named_mode is None and not (clock.is_aside or clock.awaits_pass)
-        if is_inferred and self._running is None and not self.validation.is_training():
+        if is_inferred and self.running is None and not self.validation.is_training():
             self.tap_parts()
             clock.model_called(False, None, evaluates=True)
 

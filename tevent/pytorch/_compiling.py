@@ -16,6 +16,7 @@ from tevent.exceptions import TeventWarning
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
+is_exporting = getattr(torch.compiler, "is_exporting", bool)
 _HAS_EFFECTS = hasattr(torch.library.Library, "_register_effectful_op")
 
 
@@ -61,8 +62,18 @@ def way_out() -> Literal["operator", "break", "none"]:
     return "break" if splits and DistributedDataParallel._get_active_ddp_module() else "operator"  # type: ignore[no-untyped-call]
 
 
+class Traces:
+    count = 0
+    """How often the compiler has come across a tap, in any model."""
+
+
+def count_trace() -> None:
+    """The compiler runs this too, and leaves nothing of it in the graph."""
+    Traces.count += 1
+
+
 # As torch.compiler.assume_constant_result does, which would import the compiler.
-vars(way_out)["_dynamo_marked_constant"] = True
+vars(way_out)["_dynamo_marked_constant"] = vars(count_trace)["_dynamo_marked_constant"] = True
 
 
 _guarded_for: weakref.WeakSet[Any] = weakref.WeakSet()

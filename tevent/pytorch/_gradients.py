@@ -94,6 +94,12 @@ class Gradients(Listener, UpdateListener):
         if not self._models.replicated:  # else only the average over the ranks is of use
             self._raw.watch(self._models.due(plan).differentiated)
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        self.step_began(plan)
+
+    def routine_began(self) -> None:
+        self._raw.unwatch_all()
+
     def round_began(self) -> None:
         if self._seen or self._passed_over or self._applied:
             self._passed_over, self._seen = {}, {}

@@ -38,7 +38,7 @@ def _tell(observers: _Observers, event: str, *arguments: object) -> None:
 def _scale(observers: _Observers, scale: Any, scaler: GradScaler, outputs: Any) -> Any:
     scaled = scale(scaler, outputs)
     if not torch.compiler.is_compiling() and scaler.is_enabled():
-        _tell(observers, "scaled", scaler, scaled)
+        _tell(observers, "scaled", scaler, scaled, outputs)
     return scaled
 
 
@@ -96,6 +96,9 @@ class Interception:
         self._observer = observer
         self._handles: list[RemovableHandle] = []
         self._patches: list[Patch] = []
+        self.shortcut: Callable[[Any], bool] | None = None
+        """Sees each update without a closure. If it returns True, the observer is not told."""
+        self._was_taken = False
 
     def start(self) -> None:
         if not self._handles:
@@ -122,9 +125,13 @@ class Interception:
 
     @never_compiled
     def _update_begins(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if self.shortcut and len(args) == 1 and not kwargs and self.shortcut(optimizer):
+            self._was_taken = True
+            return
+        has_closure, self._was_taken = any(map(callable, (*args[1:], *kwargs.values()))), False
         self._observer("update_begins", optimizer, has_closure)
 
     @never_compiled
     def _update_ended(self, optimizer: Any, *_: object) -> None:
-        self._observer("update_ended", optimizer)
+        if not self._was_taken:
+            self._observer("update_ended", optimizer)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from tevent.adapter import LayerCallback, Listener, Plan, Session
 from tevent.pytorch._calls import UNSEEN_CALLS, Calls
+from tevent.pytorch._compiling import Traces
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
 from tevent.pytorch._output_gradients import GRADIENT_OF, OutputGradients
@@ -31,6 +34,12 @@ class Layers(Listener):
         """The ids of the models that this micro-batch has called."""
         self._checked: set[tuple[Root, int]] = set()
         """The models that have been checked for uncalled layers, each with the due collections."""
+        self._traces_before = Traces.count
+        self._pausable: list[Taps] = []
+        """Those that a budget takes off between the steps that want them."""
+        self._are_paused = False
+        self._fused: list[tuple[Taps, list[Taps]]] = []
+        """The taps of each layer that has a fused kernel, and all those within it."""
 
     def replanned(self) -> None:
         self._checked.clear()
@@ -59,7 +68,61 @@ class Layers(Listener):
             name, self._returned[key].has_more_to_do = key[0], self._gradients.are_wanted
             outputs = f"{name}_output", f"{GRADIENT_OF}{name}_output"
             sides = outputs[: 1 + self._gradients.are_wanted]
-            taps.compile_as(self._in_graph(f"{name}_input"), self._in_graph(*sides))
+            is_model = key[1] in map(id, self._session.models)
+            inputs = [f"{name}_input"]
+            taps.compile_as(self._in_graph(is_model, inputs), self._in_graph(is_model, sides))
+        if self._session.planner.selection.watched:
+            self._choose_pauses()
+
+    def _choose_pauses(self) -> None:
+        self._pause(False)
+        planner, taps = self._session.planner, self._taps
+        by_id = self._calls.layer_taps = {key[1]: each for key, each in taps.items()}
+        always = {key[1] for key in taps if planner.gives_loss(f"{key[0]}_output")}
+        self._pausable = [each for key, each in by_id.items() if key not in always]
+        asked = {key[1] for key in taps if planner.selection.asks_for(f"{key[0]}_output")}
+        self._fused = []
+        for each in by_id.values():
+            if isinstance(layer := each.module(), nn.TransformerEncoderLayer):
+                within = [key for key in map(id, layer.modules()) if key in by_id]
+                if asked.isdisjoint(within):
+                    self._fused.append((each, [by_id[key] for key in within]))
+
+    @property
+    def _is_compiled(self) -> bool:
+        return Traces.count != self._traces_before
+
+    def _pause(self, pauses: bool) -> None:
+        """Not once a graph holds taps, since it would be compiled again. And where the models'
+        calls are missed, the layers' calls move the clock."""
+        pauses &= not (self._is_compiled or self._clock.calls_missed)
+        if pauses != self._are_paused:
+            self._are_paused = pauses
+            for taps in self._pausable:
+                taps.pause() if pauses else taps.resume()
+
+    def step_began(self, plan: Plan) -> None:
+        if self._session.budget:
+            self._pause(not plan.wants("output"))
+
+    def any_step_ending(self) -> None:
+        session = self._session
+        if session.budget and not session.next_step_is_due_too:
+            self._pause(True)
+
+    def _spare_fused_kernels(self) -> None:
+        """In `eval()` such a layer without hooks runs one kernel, which rounds otherwise."""
+        for own, within in () if self._are_paused or self._is_compiled else self._fused:
+            is_fused = not getattr(own.module(), "training", True)
+            for taps in within if is_fused != own.is_paused else ():
+                taps.pause() if is_fused else taps.resume()
+            if is_fused and self._session.plan:
+                self._session.report_gap(
+                    "fused",
+                    "the outputs of a TransformerEncoderLayer and its parts are not recorded under "
+                    "eval(), where a hook would change its results; "
+                    "watch(include_regex='_output_') records them",
+                )
 
     def _callback(self, name: str, side: str, method: Any, *arguments: object) -> LayerCallback:
         prefix = f"{name}_{side}"
@@ -73,12 +136,16 @@ class Layers(Listener):
         planner, gradient = self._session.planner, f"{GRADIENT_OF}{name}_output_0"
         return planner.may_want_layer(name) or bool(planner.selection.holding(gradient))
 
-    def _in_graph(self, *prefixes: str) -> InGraph:
+    def _in_graph(self, is_model: bool, prefixes: Sequence[str]) -> InGraph:
         """A compiled graph hands over only selected tensors, since it cannot fuse those away."""
-        is_selected = any(map(self._session.planner.selection.holding_any, prefixes))
-        return "tensors" if is_selected else "nothing"
+        selection = self._session.planner.selection
+        is_selected = selection.holding_any if is_model else selection.asks_for
+        return "tensors" if any(map(is_selected, prefixes)) else "nothing"
 
     def model_called(self, model: Any) -> None:
+        if plan := self._session.plan:
+            self.step_began(plan)  # its mode, and so its plan, may have been settled since
+        self._spare_fused_kernels()
         if self._clock.counts_updates:
             if id(model) in self._called:  # each micro-batch repeats the names
                 self._called.clear()
@@ -119,7 +186,7 @@ class Layers(Listener):
             session.record_outputs(prefix, output)
 
     def step_ending(self, plan: Plan) -> None:
-        for root in self._models.roots:
+        for root in self._models.roots if plan.wants("output") else ():
             if (root, plan.due) not in self._checked:
                 self._warn_of_uncalled(root, plan)
 
@@ -133,6 +200,16 @@ class Layers(Listener):
         if not (ran or any(each.fired for each in taps.values())):
             return
         self._checked.add((root, plan.due))
+        if plan.selection.watched and self._is_compiled:
+            asked = (name for name in taps if plan.selection.asks_for(f"{name}_output"))
+            unasked, taps = taps, {name: taps[name] for name in (root.label, *asked)}
+            if not all(each.fired for name, each in unasked.items() if name not in taps):
+                self._session.report_gap(
+                    "compiled",
+                    "the outputs of compiled layers are not recorded, since that would slow the "
+                    "graph by more than can be timed; watch(include_regex='_output_') records them",
+                )
+        taps = {name: each for name, each in taps.items() if not each.is_paused}
         if names := uncalled_layers(root, taps, plan):
             listed = ", ".join(map(repr, names[:5])) + (" and more" if names[5:] else "")
             self._session.report_gap(
@@ -144,5 +221,6 @@ class Layers(Listener):
     def detach(self) -> None:
         self._checked.clear()
         self._returned.clear()
+        self._pausable, self._fused, self._calls.layer_taps = [], [], {}
         while self._taps:
             self._taps.popitem()[1].remove()

@@ -157,6 +157,9 @@ class Models(Listener):
         if recorder := self._session.sink.recorder:
             recorder.use_threads(gomp_parallel(), torch.get_num_threads())
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        self.step_began(plan)
+
     def detach(self) -> None:
         for root in self.roots:
             for layer in root.module.modules():

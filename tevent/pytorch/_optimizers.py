@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def scale_of(scaler: GradScaler | None) -> Scale:
     return scaler._scale if scaler is not None and scaler.is_enabled() else None
 
 
-def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     """There are none if it has died, and so is None."""
     return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
@@ -81,7 +82,7 @@ class OptimizerWatch:
         return getattr(self.optimizer(), "param_groups", [])
 
     def parameters(self) -> list[torch.Tensor]:
-        return _parameters_of(self.optimizer())
+        return parameters_of(self.optimizer())
 
     def learning_rate_name(self, group: int) -> str:
         """`learning_rate2.1` is that of the second optimizer's second group."""
@@ -128,16 +129,20 @@ class Optimizers(Listener):
         self._known: weakref.WeakKeyDictionary[Any, OptimizerWatch] = weakref.WeakKeyDictionary()
         self._foreign: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._have_updated: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._interception = Interception(session.guarded(self._heard))
+        self.interception = Interception(session.guarded(self._heard))
         models.on_forget.append(self._forget_parameters)
         self._owed: Plan | None = None
         """The plan of a due step that only accumulated gradients."""
-        self._has_updated = False
+        self._has_updated = self.registers_found = False
+        self.on_scaling: Callable[[Any], None] | None = None
+        """Gets each loss that a scaler is given."""
+        self.events: list[str] = []
+        """What the hook's optimizers have done in this step, if it is not much."""
 
     def register(self, optimizer: Any, scaler: GradScaler | None) -> None:
         """The new optimizer takes over from one with the same parameters, or from one that has
         already updated some of them. Those registered together may overlap, as an InfoGAN's do."""
-        own = set(map(id, _parameters_of(optimizer)))
+        own = set(map(id, parameters_of(optimizer)))
 
         def gives_way(watch: OptimizerWatch) -> bool:
             theirs = set(map(id, watch.parameters())) or watch.last_ids
@@ -158,7 +163,7 @@ class Optimizers(Listener):
         self._is_deepspeed |= any("DeepSpeed" in c.__name__ for c in type(optimizer).__mro__)
         self._note_scaler(scaler)
         if not (_is_relay(optimizer) or "_optimizer_step_pre_hooks" in vars(optimizer)):
-            self._interception.include(type(optimizer))
+            self.interception.include(type(optimizer))
             watch.has_wrapper = True
         self.replanned()
 
@@ -166,8 +171,8 @@ class Optimizers(Listener):
     def plan(self) -> Plan | None:
         """What is wanted of gradients and updates. They stay due until there is an update."""
         owed, plan = self._owed, self._session.plan
-        if owed and plan and owed.selection is self._session.planner.selection:
-            return self._session.planner.plan_of(owed.due | plan.due)
+        if owed and plan and owed.selection is (planner := self._session.planner).selection:
+            return planner.plan_of(owed.due | plan.due, owed.thinned & plan.thinned)
         return plan or owed
 
     @property
@@ -211,12 +216,12 @@ class Optimizers(Listener):
     def replanned(self) -> None:
         self._forget_parameters()
         if self._models.roots or self.watches:
-            self._interception.start()
+            self.interception.start()
         for watch in self.watches:
             watch.turn.models = self._models.keys_holding(watch.parameters())
 
     def detach(self) -> None:
-        self._interception.stop()
+        self.interception.stop()
         for watch in list(self.watches):
             self._drop(watch)
 
@@ -235,11 +240,12 @@ class Optimizers(Listener):
         elif event == "scaled":
             self._scaled(*arguments)
         elif watch := self._known.get(arguments[0]) or self._find(arguments[0]):
+            self.events = [*self.events[:2], event]
             getattr(self, f"_{event}")(watch, *arguments)
 
     def _find(self, optimizer: Any) -> OptimizerWatch | None:
         """None for one that trains none of the hook's models."""
-        own = set(map(id, _parameters_of(optimizer)))
+        own = set(map(id, parameters_of(optimizer)))
         if self._foreign.get(optimizer) == (self._models.version, len(own)):
             return None
         self._models.resurvey(self._models.roots)  # it may be for a new head
@@ -253,11 +259,11 @@ class Optimizers(Listener):
                 self._foreign[optimizer] = self._models.version, len(own)
                 return None
             turn = OptimizerTurn()
-            if self._clock.optimizers:  # steps are updates, so they must end with this one's too
+            if self._clock.optimizers or self.registers_found:  # it must end steps too
                 turn = self._clock.optimizer_added(type(optimizer).__name__)
                 turn.updates = 0
             self.watches.append(watch := OptimizerWatch(optimizer, turn, None))
-        watch.turn.models |= self._models.keys_holding(_parameters_of(optimizer))
+        watch.turn.models |= self._models.keys_holding(parameters_of(optimizer))
         guard_module_hooks(self._models)  # an optimizer has imported the compiler
         self._known[optimizer] = watch
         return watch
@@ -286,7 +292,7 @@ class Optimizers(Listener):
             self._have_updated.add(optimizer)
             wrapper = None if watch.is_in_wrapper else _calling_wrapper(optimizer)
             if wrapper is not None and "_optimizer_step_pre_hooks" not in vars(wrapper):
-                self._interception.include(type(wrapper))
+                self.interception.include(type(wrapper))
                 watch.has_wrapper = True
         watch.is_unfinished = watch.has_wrapper and not watch.is_in_wrapper
 
@@ -346,7 +352,9 @@ class Optimizers(Listener):
         if capture and scaler is not None and scaler.is_enabled():
             capture.scales_loss = True
 
-    def _scaled(self, scaler: GradScaler, outputs: Any) -> None:
+    def _scaled(self, scaler: GradScaler, outputs: Any, unscaled: Any) -> None:
+        if self.on_scaling:
+            self.on_scaling(unscaled)
         if scaler not in self._seen_scaling:
             self._seen_scaling.add(scaler)
             self._note_scaler(scaler)

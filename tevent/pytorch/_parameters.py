@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,13 +45,26 @@ class Parameters(Listener):
         self._has_just_begun = not self._session.clock.explicit
         self._record(plan, self._models.due(plan), self._models.roots)
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        due = self._models.due(plan)
+        self._record_unless_lazy(
+            (request, parameter)
+            for request, parameter in zip(due.requests, due.parameters, strict=True)
+            if ("parameter" if parameter.requires_grad else "frozen") in earlier.thinned
+        )
+
     def record_model(self, plan: Plan, root: Root) -> None:
         self._record(plan, DueParameters(plan, [root]), [root])
 
     def _record(self, plan: Plan, due: DueParameters, roots: list[Root]) -> None:
-        if not self._sink.record_directly(due.requests, due.parameters):
-            self._record_unless_lazy(zip(due.requests, due.parameters, strict=True))
-        if CollectionKeys.BUFFERS in self._session.planner.selection.opted_in:
+        requests, parameters = due.requests, due.parameters
+        if "frozen" in plan.thinned and plan.selection.is_thinned:
+            are_trained = [parameter.requires_grad for parameter in parameters]
+            requests = list(itertools.compress(requests, are_trained))
+            parameters = list(itertools.compress(parameters, are_trained))
+        if not self._sink.record_directly(requests, parameters):
+            self._record_unless_lazy(zip(requests, parameters, strict=True))
+        if CollectionKeys.BUFFERS in plan.selection.opted_in and plan.wants("buffer"):
             self._record_buffers(plan, roots)
 
     def _record_buffers(self, plan: Plan, roots: list[Root]) -> None:

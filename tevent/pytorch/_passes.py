@@ -70,6 +70,12 @@ class Passes(Listener, UpdateListener):
         self._backward.forget_unfinished()
         self.watch()
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        self.watch()
+
+    def routine_began(self) -> None:
+        self.detach()
+
     def model_called(self, model: Any) -> None:
         if self._watched_for is not self._models.version:
             self._watch_all()

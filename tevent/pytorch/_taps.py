@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -15,21 +16,30 @@ from tevent.adapter import Session, leaves_of_type
 from tevent.pytorch._compiling import (
     FromGraph,
     GraphCallback,
+    count_trace,
+    is_exporting,
     never_a_frame,
     never_compiled,
     way_out,
 )
 
 _is_compiling = torch.compiler.is_compiling
-_is_exporting = getattr(torch.compiler, "is_exporting", bool)
 _is_tracing = torch._C._is_tracing
 _current_graph_task = torch._C._current_graph_task_id
 _Callback = Callable[[Any, Any], None]
 _Registry = dict[int, Any]
 
-InGraph = Literal["nothing", "call", "tensors", "break"]
+InGraph = Literal["nothing", "call", "tensors", "loss", "break"]
 """What a tap becomes in a compiled graph: nothing, a call without arguments, a call with a flat
-tuple of the tensors, or a graph break, after which it gets the arguments as they are."""
+tuple of the tensors or of `named_loss`, or a graph break, after which it gets all as it is."""
+
+
+def named_loss(output: Any) -> list[torch.Tensor]:
+    """The tensor that a model's result holds under the name `loss`, if there is one."""
+    if isinstance(output, torch.Tensor):
+        return []
+    loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    return [loss] if isinstance(loss, torch.Tensor) else []
 
 
 def in_backward_pass() -> bool:
@@ -46,6 +56,8 @@ class _Tap:
         self.in_graph: InGraph = "break"
         self.fired = False
         self._from_graph = GraphCallback(self._graph_ran)
+        self._preceding: set[int] = set()
+        """While it is off the module: the numbers of the hooks that ran before it."""
 
     @never_a_frame
     def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any = None) -> None:
@@ -60,12 +72,15 @@ class _Tap:
                 except Exception as error:
                     self._report_fault(error)
                 self.fired = True
-        elif _is_exporting():
+        elif is_exporting():
             return
         elif not torch.compiler.is_dynamo_compiling():  # another thread is compiling
             self._call_eagerly(args, kwargs_or_output)
-        elif self.in_graph != "nothing" and (way := way_out()) != "none":
-            tensors = []
+        else:
+            count_trace()
+            if self.in_graph == "nothing" or (way := way_out()) == "none":
+                return
+            tensors = named_loss(kwargs_or_output) if self.in_graph == "loss" else []
             if self.in_graph == "tensors":
                 nested = (args, kwargs_or_output) if self._before else kwargs_or_output
                 tensors = leaves_of_type(nested, torch.Tensor)
@@ -83,6 +98,17 @@ class _Tap:
     def __reduce__(self) -> tuple[Any, ...]:
         """Only a stray is ever copied."""
         return functools.partial, (_do_nothing,)
+
+    def take_off(self, hooks: _Registry) -> None:
+        self._preceding = set(itertools.takewhile(self.key.__ne__, hooks))
+        hooks.pop(self.key, None)
+
+    def put_back(self, hooks: Any) -> None:
+        """In its old place, since a script's hook may change what the later ones get."""
+        later = list(itertools.takewhile(lambda key: key not in self._preceding, reversed(hooks)))
+        hooks[self.key] = self
+        for key in reversed(later):
+            hooks.move_to_end(key)
 
     def _graph_ran(self, tensors: FromGraph) -> None:
         self._call_eagerly(*((tensors, {}) if self._before else ((), tensors)))
@@ -142,6 +168,7 @@ class Taps:
     ) -> None:
         self.module = weakref.ref(module)
         self.attached = not isinstance(module, torch.jit.ScriptModule)
+        self.is_paused = False
         self._before, self._after = _Tap(session, called, True), _Tap(session, returned, False)
         if self.attached:
             self._handles = (
@@ -160,6 +187,25 @@ class Taps:
     def compile_as(self, called: InGraph, returned: InGraph) -> None:
         """A graph that holds the taps is compiled anew if this changes."""
         self._before.in_graph, self._after.in_graph = called, returned
+
+    def pause(self) -> None:
+        """Takes them off for some steps, since a module with any hook is slower to call."""
+        if self.attached and not self.is_paused and (module := self.module()) is not None:
+            self.is_paused = True
+            self._before.take_off(module._forward_pre_hooks)
+            self._after.take_off(module._forward_hooks)
+            module._forward_pre_hooks_with_kwargs.pop(self._before.key, None)
+
+    def resume(self) -> None:
+        if self.is_paused and (module := self.module()) is not None:
+            self.is_paused = False
+            self._before.put_back(module._forward_pre_hooks)
+            self._after.put_back(module._forward_hooks)
+            module._forward_pre_hooks_with_kwargs[self._before.key] = True
+
+    def catch_up(self, args: Any, kwargs: Any) -> None:
+        """For a call that had listed its hooks before `resume`."""
+        self._before._call_eagerly(args, kwargs)
 
     def remove(self) -> None:
         if self.attached and (module := self.module()) is not None:

@@ -63,10 +63,13 @@ class Updates(Listener, UpdateListener):
     def _wants(self, collection: str) -> bool:
         return collection in self._session.planner.selection.opted_in
 
-    def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
+    def record_rates(self, watch: OptimizerWatch) -> None:
         for index, group in enumerate(watch.groups if watch.turn.number else ()):
             if (rate := group.get("lr")) is not None:
                 self._record_number(watch.learning_rate_name(index), rate)
+
+    def update_began(self, watch: OptimizerWatch, scale: Scale) -> None:
+        self.record_rates(watch)
         if not ((watch.is_in_wrapper or watch.turn.updates) and watch in self._before):
             self._copy_parameters(watch)
 
@@ -76,7 +79,8 @@ class Updates(Listener, UpdateListener):
 
     def _copy_parameters(self, watch: OptimizerWatch) -> None:
         """Not as the step begins, since a script may yet change them without a trace."""
-        if (plan := self._optimizers.plan) and self._wants(CollectionKeys.UPDATES):
+        plan = self._optimizers.plan
+        if plan and self._wants(CollectionKeys.UPDATES) and plan.wants("update"):
             update_of = self._models.due(plan).update_of
             parameters = {
                 request.name: (request, parameter)
@@ -94,7 +98,7 @@ class Updates(Listener, UpdateListener):
                 before = sink.computed(offers, copies)
                 is_on_host = all(copy.is_cpu for _, copy in before)
             self._before[watch] = [(r, parameters[r.name][1], copy) for r, copy in before]
-            if is_on_host and self._session.next_step_is_due_too:
+            if is_on_host and (self._session.budget or self._session.next_step_is_due_too):
                 self._spare[watch] = [copy for _, copy in before]
 
     def update_ended(self, watch: OptimizerWatch) -> None:

@@ -20,12 +20,12 @@ class Validation:
         self._teachers: set[Root] = set()
         self._may_teach: set[Root] = set()
         """The untrained models that have run once since the last pass or validation loss."""
-        self._losses_without_call: set[str] | None = None
+        self.losses_without_call: set[str] | None = None
         """The losses that have run since training last did, until a model is called."""
 
     def trained(self, parameters: list[torch.Tensor]) -> None:
         """A backward pass has reached these, or an optimizer is about to update them."""
-        self._losses_without_call = set()
+        self.losses_without_call = set()
         while self._may_teach:
             self._teachers.add(self._may_teach.pop())
         for root in self._models.roots:
@@ -40,7 +40,7 @@ class Validation:
 
     def called(self, root: Root, part: nn.Module | None = None) -> bool:
         """A model, or one of its parts, is about to run. Returns whether that is a validation."""
-        self._losses_without_call = None
+        self.losses_without_call = None
         if torch.is_grad_enabled() or (root.module if part is None else part).training:
             return False
         if part is not None:  # a frozen part stays in eval() while the rest is trained
@@ -59,7 +59,7 @@ class Validation:
         """For a loss without gradients. If no registered model has computed its arguments, some
         other model is being validated, such as an average of the weights. Each batch is a step."""
         self._may_teach.clear()
-        clock, seen = self._clock, self._losses_without_call
+        clock, seen = self._clock, self.losses_without_call
         if seen is None or clock.named_mode is not None or clock.awaits_pass:
             return
         if any(tensor.requires_grad for tensor in leaves_of_type(arguments, torch.Tensor)):

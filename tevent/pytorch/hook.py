@@ -9,21 +9,25 @@ from torch import nn
 
 from tevent import adapter
 from tevent.config import CollectionKeys
-from tevent.exceptions import SMDebugTypeError
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.pytorch._after_close import AfterClose
 from tevent.pytorch._calls import Calls
 from tevent.pytorch._compiling import guard_module_hooks, never_compiled
 from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._layers import Layers
+from tevent.pytorch._losses import Losses
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import checked_module, class_name, unwrapped
-from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_scaler
+from tevent.pytorch._optimizer_search import OptimizerSearch
+from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_scaler, parameters_of
 from tevent.pytorch._output_gradients import OutputGradients
 from tevent.pytorch._parameters import Parameters
 from tevent.pytorch._passes import Passes
+from tevent.pytorch._routine import RoutineUpdates
 from tevent.pytorch._shards import Shards, refuse_flattened
 from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
+from tevent.pytorch._states import States
 from tevent.pytorch._updates import Updates
 
 __all__ = ["Hook"]
@@ -57,7 +61,7 @@ class Hook(adapter.Hook):
         self._parameters = listen(Parameters(session, sink, models))
         gradients = listen(Gradients(session, sink, models, optimizers))
         self._passes = listen(Passes(session, models, calls, optimizers, gradients))
-        listen(Updates(session, sink, models, optimizers))
+        self._updates = listen(Updates(session, sink, models, optimizers))
         output_gradients = listen(OutputGradients(session, sink, optimizers))
         listen(Layers(session, models, calls, output_gradients))
         capture = session.find(adapter.NonfiniteCapture)
@@ -65,6 +69,37 @@ class Hook(adapter.Hook):
         if self._snapshots:
             models.on_forget.append(self._snapshots.forget_calls)
         self._after_close = listen(AfterClose(session))
+
+    @classmethod
+    def check_models(cls, models: list[Any], optimizers: list[Any]) -> None:
+        for model in models:
+            refuse_flattened(model)
+        if all(isinstance(model, nn.modules.loss._Loss) for model in models):
+            raise SMDebugTypeError(f"watch takes the model, and finds the loss {models[0]} itself")
+        own = {id(parameter) for model in models for parameter in model.parameters()}
+        for optimizer in map(checked_optimizer, optimizers):
+            if own.isdisjoint(map(id, parameters_of(optimizer))):
+                raise SMDebugValueError(
+                    f"this {type(optimizer).__name__} trains no parameter of the watched model"
+                )
+
+    def watch_models(self, models: list[Any], optimizers: list[Any]) -> None:
+        session, listen = self.session, self.session.listen
+        if session.clock.is_stopped:
+            return
+        if not session.find(Losses):
+            listen(Losses(session, self._models, self._calls, self._optimizers))
+            listen(States(session, self._models))
+            listen(OptimizerSearch(self._models, self._optimizers, session.clock))
+            if routine := session.find(adapter.Routine):
+                listen(
+                    RoutineUpdates(session, routine, self._calls, self._optimizers, self._updates)
+                )
+        for model in models:
+            if not self._is_registered(unwrapped(model)):
+                self.register_module(model)
+        for optimizer in optimizers:
+            self.register_optimizer(optimizer)
 
     def close(self) -> None:
         if self._after_close.has_trained():

@@ -84,6 +84,7 @@ class RunWriter:
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._early_flush: _Request | None = None
         self._breakdown: str | None = None
+        self._flushing_since, self._last_flush_seconds = math.inf, 0.0
         self._thread = threading.Thread(target=self._work, name="tevent-flush", daemon=True)
         self._meter.own([self._thread])
         self._thread.start()
@@ -140,6 +141,18 @@ class RunWriter:
     @property
     def last_published_step(self) -> int:
         return self._publisher.head.last_ended_step
+
+    @property
+    def background_seconds(self) -> float:
+        """The CPU time of the writer's threads, as of its last head."""
+        cost = self._publisher.head.cost
+        return (cost and cost.background) or 0.0
+
+    @property
+    def is_falling_behind(self) -> bool:
+        """Whether a flush is overdue and takes longer than the last, as on a store too slow."""
+        usual = max(self.flush_seconds, self._last_flush_seconds)
+        return time.monotonic() - self._flushing_since > usual
 
     @property
     def staging(self) -> Staging:
@@ -316,7 +329,9 @@ class RunWriter:
                 return request
             due = time.monotonic() + interval
             early = self._early_flush
+            began = self._flushing_since = time.monotonic()
             self._publisher.flush(hold_seconds=0.0 if request.everything else interval)
+            self._flushing_since, self._last_flush_seconds = math.inf, time.monotonic() - began
             if request.everything:
                 self._publisher.delivery.await_spool()
             if request is self._early_flush:

@@ -1,0 +1,3 @@
+class Oddities:
+    is_odd: bool
+    has_nonfinite_loss: bool
