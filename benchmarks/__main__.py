@@ -15,6 +15,7 @@ from tevent.config._spelling import did_you_mean
 WORKLOADS = (
     "kernel",
     "training",
+    "budget",
     "watching",
     "gluon",
     "saving",
@@ -37,7 +38,7 @@ def main() -> None:
     parser.add_argument("--out", help="a folder or fsspec URL to write to, in a folder of its own")
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks"), help="a folder")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes that measure nothing")
-    paired = parser.add_argument_group("training and watching")
+    paired = parser.add_argument_group("training, budget and watching")
     paired.add_argument("--models", nargs="+", help="such as mlp, cnn, transformer or llama-bf16")
     paired.add_argument("--contenders", nargs="+", help="of training, such as statistics or wandb")
     paired.add_argument("--seconds", type=float, help="the time to spend on each workload")

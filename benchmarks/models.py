@@ -18,6 +18,12 @@ def mlp() -> nn.Module:
     )
 
 
+def small_mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+    )
+
+
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return [convolution, nn.BatchNorm2d(outputs)]
@@ -63,6 +69,7 @@ def llama() -> nn.Module:
 # Each model's batch has tokens, or else numbers in ten classes. The last shape is for a processor
 # that emulates bfloat16, on which a whole batch would take seconds.
 MODELS = {
+    "small": (small_mlp, (32, 64), (32, 64)),
     "mlp": (mlp, (128, 784), (128, 784)),
     "cnn": (cnn, (32, 3, 32, 32), (1, 3, 32, 32)),
     "transformer": (transformer, (8, 128), (1, 8)),

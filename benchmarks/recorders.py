@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.harness import scratch, seconds
 from benchmarks.paired import Job
+from benchmarks.results import verify
 
 
 def build_hook(
@@ -50,6 +51,28 @@ def hooked(
         arguments |= {"flush_seconds": 3600, "on_error": "raise"}
         hook = build_hook(library, framework, f"{folder}/run", **arguments)
         yield hook, Job(step, lambda: (hook.flush(), hook.close()), closing, flushing)
+
+
+@contextlib.contextmanager
+def watched(
+    model: Any, step: Callable[[], object], out: str | None, url: str = "", **arguments: Any
+) -> Iterator[Job]:
+    """The job of a whole run under `tevent.watch`. `url` is a protocol to reach the folder by."""
+    import tevent
+
+    hooks = []
+    with scratch(out) as folder:
+        arguments |= {"out_dir": f"{url}{folder}/run", "on_error": "raise"}
+        job = Job(step, lambda: hooks[0].close())
+        job.begin = lambda: hooks.append(tevent.watch(model, **arguments))
+        yield job
+        trial, steps = tevent.create_trial(f"{folder}/run"), list(range(hooks[0].step + 1))
+        [loss] = trial.tensor_names(collection="losses")
+        verify(trial.tensor(loss).steps() == steps, "every step has its loss")
+        verify(trial.tensor_names(collection="gradients"), "gradients are stored")
+        cost = trial.costs["worker_0"]
+        in_hook = cost["recording"] + cost["waiting"]
+        job.reported = 100 * (in_hook + (cost["background"] or 0)) / (cost["elapsed"] - in_hook)
 
 
 def open_trial(library: str, out_dir: str) -> Any:

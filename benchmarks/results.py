@@ -90,6 +90,8 @@ class Report:
         figure = self.figure(f"{title}: added to a step of {step:.3g} ms", "%", wall)
         for column, key in (("of that, finishing", "finishing"), ("CPU time, %", "cpu")):
             figure.beside[column] = {name: cost[key] for name, cost in costs.items()}
+        if any(any(cost["reported"]) for cost in costs.values()):
+            figure.beside["by its own account, %"] = {n: c["reported"] for n, c in costs.items()}
         return figure
 
     def target(self, title: str, value: float, **bound: float) -> None:

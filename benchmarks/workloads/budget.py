@@ -1,0 +1,95 @@
+"""What `tevent.watch` adds to a whole run of 10 s, from the call to the end of `close()`.
+
+The slow store is a folder that takes and gives 1 MB/s in all, and answers after 20 ms."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
+
+from benchmarks import paired
+from benchmarks.contenders import bare
+from benchmarks.harness import Settings, scratch
+from benchmarks.models import Training
+from benchmarks.recorders import watched
+from benchmarks.results import Report, estimate
+from benchmarks.workloads.training import preload, side
+
+RUN_SECONDS, SECONDS, MOST_PERCENT = 10, 720, 3
+MODELS = ["small", "mlp", "cnn", "transformer", "llama"]
+SIDES = {"default": {}, "behind a slow store": {"url": "slow://"}}
+USUAL = {"small": ["default", "behind a slow store"], "llama": ["default", "behind a slow store"]}
+
+
+class SlowStore(LocalFileSystem):
+    protocol, _line = "slow", threading.Lock()
+
+    @classmethod
+    def carry(cls, size: int) -> None:
+        with cls._line:
+            end = time.monotonic() + size / 1e6
+            while (left := end - time.monotonic()) > 0:  # that clock stands still between turns
+                time.sleep(left)
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> str:
+        return super()._strip_protocol(str(path).removeprefix("slow://"))
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
+        time.sleep(0.02)
+        return _SlowFile(self._strip_protocol(path), mode, fs=self)
+
+
+class _SlowFile(LocalFileOpener):
+    def write(self, data: Any) -> int:
+        SlowStore.carry(memoryview(data).nbytes)
+        return super().write(data)
+
+    def read(self, *size: int) -> bytes:
+        SlowStore.carry(len(data := super().read(*size)))
+        return data
+
+
+def recorded(training: Training, out: str, **arguments: Any) -> Iterator[paired.Job]:
+    with watched(training.model, training.step, out, **arguments) as job:
+        yield job
+
+
+def measure(
+    model: str, names: list[str], allowed: float, margin: float, out: str, smoke: bool
+) -> dict[str, Any]:
+    preload(model, "tevent._watch", "tevent.pytorch", "tevent.trials", "tevent.rules._run_check")
+    fsspec.register_implementation("slow", SlowStore)
+    sides = {n: side(functools.partial(recorded, **SIDES[n]), model, out, smoke) for n in names}
+    return paired.compare(side(bare, model, out, smoke), sides, allowed, margin, RUN_SECONDS)
+
+
+def run(settings: Settings) -> Report:
+    report, models = Report(), settings.models or MODELS[: settings.size(len(MODELS), 1)]
+    plan = {model: USUAL.get(model, ["default"]) for model in models}
+    share = (settings.seconds or SECONDS) / sum(1 + len(names) for names in plan.values())
+    with scratch(settings.local_out) as out:
+        for model, names in plan.items():
+            costs = settings.run_in(
+                None,
+                measure,
+                model=model,
+                names=names,
+                allowed=0 if settings.smoke else share * (1 + len(names)),
+                margin=settings.margin,
+                out=out,
+                smoke=settings.smoke,
+            )
+            report.costs(model, costs)
+            for name, cost in costs.items():
+                value, margin = estimate(cost["wall"])
+                report.target(
+                    f"{model}, {name}: % added", value, at_most=MOST_PERCENT, margin=margin
+                )
+    return report
