@@ -27,6 +27,11 @@ _OWNER = re.compile(
 )
 
 
+def _is_model(layer: str | None = None, layer_type: str | None = None) -> bool:
+    """A model's own path is empty, unless it is prefixed with a label such as `Net2`."""
+    return layer == "" or (layer is not None and layer.rstrip("0123456789") == layer_type)
+
+
 class Plan:
     """What is wanted at the steps at which one set of collections is due.
 
@@ -128,7 +133,7 @@ class Plan:
     def _decide(self, name: str, kind: str, collections: tuple[str, ...]) -> Request | None:
         selection = self.selection
         holding, layer = selection.holding(name), self._layer_of(name, kind)
-        if kind == "input" and layer.get("layer") != "":  # it repeats some output
+        if kind == "input" and not _is_model(**layer):  # it repeats some output
             holding &= ~selection.watched
         if not (holding and collections == (CollectionKeys.DEFAULT,)):
             holding |= selection.bits_of(collections)

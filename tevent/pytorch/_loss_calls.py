@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -149,8 +149,8 @@ _patches: dict[object, Patch | _CodePatch] = {}
 _in_graph: dict[str, GraphCallback] = {}
 
 
-def observe(observer: Observer) -> None:
-    """Call it again to take in the classes that have been defined since."""
+def observe(observer: Observer, models: Container[type]) -> None:
+    """Call it again to take in new classes. Those of `models` are no losses, by any name."""
     wanted: dict[object, Patch | _CodePatch] = {}
     if not _observers:
         wanted = {function: _CodePatch(function) for function in _loss_functions()}
@@ -160,7 +160,7 @@ def observe(observer: Observer) -> None:
     for kind, is_first in _loss_classes():
         if (name := kind.__name__) not in _in_graph:
             _in_graph[name] = GraphCallback(functools.partial(_from_graph, name))
-        if is_first and kind not in _patches:
+        if is_first and kind not in _patches and kind not in models:
             wanted[kind] = Patch(kind, "__call__", _call_module)
     for patch in wanted.values():
         patch.add(_observers)
@@ -168,6 +168,6 @@ def observe(observer: Observer) -> None:
 
 
 def stop_observing(observer: Observer) -> None:
-    _observers.remove(observer)
+    _observers[:] = [other for other in _observers if other is not observer]
     while _patches and not _observers:
         _patches.popitem()[1].discard(_observers)

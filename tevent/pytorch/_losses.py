@@ -51,16 +51,13 @@ class Losses(Listener):
         """Which of those `backward` was called on."""
         self._is_foreign = self._is_by_hand = False
         calls.on_return, optimizers.on_scaling = self._model_returned, self._differentiated
-        observe(self)
 
     def detach(self) -> None:
         stop_observing(self)
         self._inner, self._returned = [], []
 
-    def attempt_began(self) -> None:
-        observe(self)
-
     def replanned(self) -> None:
+        observe(self, set(map(type, self._session.models)))
         gives_loss, layers = self._session.planner.gives_loss, self._models.named_layers()
         self._tapped = {id(layer) for name, layer in layers if gives_loss(f"{name}_output")}
 

@@ -25,20 +25,20 @@ class OptimizerSearch(Listener):
 
     def __init__(self, models: Models, optimizers: Optimizers, clock: Clock) -> None:
         self._models, self._optimizers, self._clock = models, optimizers, clock
-        self._has_searched = False
+        self._has_searched, optimizers.registers_found = False, True
 
     def between_steps(self) -> None:
         if self._has_searched or self._clock.mode in ("EVAL", "PREDICT"):
             return
         self._has_searched = True
         found = [] if self._clock.optimizers else self._search()
-        if len(found) <= _MOST_OPTIMIZERS:
-            self._optimizers.registers_found = True
-            for optimizer in found:
-                self._optimizers.register(optimizer, None)
+        self._optimizers.registers_found = are_few = len(found) <= _MOST_OPTIMIZERS
+        for optimizer in found if are_few else ():
+            self._optimizers.register(optimizer, None)
 
     def _search(self) -> list[Any]:
         """In the order of the models' parameters, and without those that another holds."""
+        self._models.resurvey(self._models.roots)  # they may have been sharded since
         parameters = (p for root in self._models.roots for p in root.parameters.values())
         places = {id(parameter): place for place, parameter in enumerate(parameters)}
         kinds, found = _subclasses(torch.optim.Optimizer), {}
