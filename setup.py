@@ -24,11 +24,13 @@ SOURCES = {
     "_core/recorder": ["columns", "rows"],
     "_session/exit_status": [],
     "_session/layers": [],
+    "_session/routine": [],
     "_session/sigactions": [],
     "_session/stopwatch": [],
     "_store/files/pieces": [],
     "_store/parquet/plain_parquet": [],
     "mxnet/_engine": [],
+    "pytorch/_shortcuts": [],
 }
 
 compile_flags = ["-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"]

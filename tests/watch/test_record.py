@@ -17,15 +17,17 @@ from tests.watch.loops import (
     STEPS,
     Net,
     batch,
+    by_hand,
+    loss_in_a_dict,
     loss_module,
+    ragged_epochs,
     rows,
     run,
     sgd,
     states,
     train,
 )
-from tevent._session.budget import FULL_STEPS
-from tevent._session.routine import Routine
+from tevent._session.budget import FULL_STEPS, Budget
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
 pytestmark = pytest.mark.slow
@@ -51,11 +53,12 @@ def test_the_record_is_that_of_the_careful_calls(loop, tmp_path):
     assert len(thin) < len(full) * 0.8
 
 
-def test_the_simplest_loop_takes_the_routine(out_dir, monkeypatch):
-    taken, called = [], Routine.called
-    monkeypatch.setattr(Routine, "called", lambda self: taken.append(called(self)) or taken[-1])
-    run(loss_module, "watch", out_dir, budget=SPARSE)
-    assert sum(taken) >= 15
+@pytest.mark.parametrize("loop", [loss_module, by_hand, loss_in_a_dict, ragged_epochs])
+def test_most_thinned_steps_of_a_simple_loop_go_past_the_listeners(out_dir, monkeypatch, loop):
+    heard, hear = [], Budget.between_steps
+    monkeypatch.setattr(Budget, "between_steps", lambda self: heard.append(hear(self)))
+    run(loop, "watch", out_dir, budget=SPARSE)
+    assert len({row[0] for row in rows(out_dir)}) - len(heard) >= 15
 
 
 def test_the_strides_say_which_steps_have_rows(out_dir):

@@ -1,6 +1,6 @@
 """Turns what a training loop does into steps and modes. Nothing else decides where a step begins.
 
-docs/adapters.md has the table of transitions.
+docs/adapters.md has the table of transitions. routine.pyx repeats those of the simplest loop.
 """
 
 from __future__ import annotations
@@ -367,41 +367,6 @@ class Clock:
         if iterations and self.sees_updates:  # else the step was counted as it began
             self.counters = {**self.counters, TRAIN_STEP: self.counters[TRAIN_STEP] + iterations}
         self.sees_updates = True
-
-    # The simplest loop, whose transitions a `Routine` makes without telling the session
-
-    @property
-    def is_routine(self) -> bool:
-        """Whether a training step is open that one optimizer's update will end."""
-        return (
-            self.in_step
-            and self.mode == self.step_mode == TRAIN
-            and len(self._round.turns) == 1
-            and not (self.explicit or self.calls_missed or self.calls_parts)
-            and self._calls < MOST_CALLS_IN_A_STEP - 1
-        )
-
-    def routine_call(self) -> bool:
-        """As `model_called` with gradients, for the last model. Returns whether a step began."""
-        if not self._round.has_updated:
-            self._calls, self._calls_awaiting_pass = self._calls + 1, self._calls_awaiting_pass + 1
-            return False
-        self.counters = advanced(self.counters, TRAIN)
-        self.train_step = self.counters[TRAIN_STEP]
-        self._round.has_updated, self._round.turns[0].updates = False, 0
-        self.passes, self._passes_before = 0, self.passes or self._passes_before
-        self._calls_before, self._calls, self._calls_awaiting_pass = self._calls, 1, 1
-        return True
-
-    def routine_pass(self) -> None:
-        """As `backward_ended`."""
-        self.passes, self._calls_awaiting_pass = self.passes + 1, 0
-
-    def routine_update(self) -> None:
-        """As `update_began` and `update_ended`, for the round's only update."""
-        self._round.has_updated, self._round.turns[0].updates = True, 1
-        self._calls_awaiting_pass = 0
-        self.counters = {**self.counters, TRAIN_STEP: self.counters[TRAIN_STEP] + 1}
 
     # Transitions
 

@@ -19,6 +19,7 @@ from tevent._session.listener import Listener
 from tevent._session.models import WeakList
 from tevent._session.plan import Plan
 from tevent._session.planner import Planner, Settings
+from tevent._session.routine import Routine
 from tevent._session.signals import Notice
 from tevent._session.sink import Sink
 from tevent._session.stopwatch import Stopwatch
@@ -54,6 +55,7 @@ class Session:
         layer_counts: How many tensors this step has seen under each prefix, such as `fc1_output`.
         stopwatch: The time spent in the hook. Whatever is `guarded` runs it.
         budget: What thins the steps of `tevent.watch`, or None.
+        routine: With a budget, a shorter way to report the steps at which no tensor is due.
         needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
@@ -82,6 +84,7 @@ class Session:
         self.layer_counts: dict[str, int] = {}
         self.last_saved_step, self.is_failing = -1, False
         self.budget: Budget | None = None
+        self.routine: Routine | None = None
         self.needs_every_step = False
         self._states: dict[tuple[str, str], float] = {}
         self._listeners: list[Listener] = []
@@ -174,6 +177,7 @@ class Session:
     def replan(self) -> None:
         """Works out anew what is wanted. Call it when a model has gained or lost layers."""
         if not self.clock.is_stopped:
+            self._stop_routine()
             self.planner.update()
             if self.plan:
                 self.plan.forget()
@@ -235,6 +239,7 @@ class Session:
             kinds: They include the parameters, which are therefore taken now.
         """
         if (plan := self.step_plan) and not plan.thinned.isdisjoint(kinds):
+            self._stop_routine()
             self.plan = self.step_plan = self.planner.plan_of(plan.due, plan.thinned - kinds)
             self.tell("step_widened", plan, self.plan)
 
@@ -450,7 +455,12 @@ class Session:
         finally:
             self.sink.close_devices(failed)
 
+    def _stop_routine(self) -> None:
+        if self.routine:
+            self.routine.stop()
+
     def _stop_recording(self) -> None:
+        self._stop_routine()
         self.sink.recorder = self.sink.step = self.step_plan = self.plan = None
 
     # What the clock calls
@@ -497,6 +507,7 @@ class Session:
 
     def _step_ending(self) -> None:
         clock = self.clock
+        self._stop_routine()
         self.tell("counting")
         if plan := self.plan:
             self.tell("step_ending", plan)

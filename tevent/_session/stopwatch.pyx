@@ -28,13 +28,19 @@ cdef class Stopwatch:
         """Returns `function`, with the stopwatch running during each call of it."""
         return partial(self._call, function)
 
-    def _call(self, function, /, *args, **kwargs):
+    cpdef start(self):
         if not self.calls:
             self.since = now()
         self.calls += 1
+
+    cpdef stop(self):
+        self.calls -= 1
+        if not self.calls:
+            self.nanoseconds += now() - self.since
+
+    def _call(self, function, /, *args, **kwargs):
+        self.start()
         try:
             return function(*args, **kwargs)
         finally:
-            self.calls -= 1
-            if not self.calls:
-                self.nanoseconds += now() - self.since
+            self.stop()

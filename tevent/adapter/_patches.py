@@ -13,7 +13,8 @@ class Patch:
     Args:
         owner: The class, module or object that holds the function.
         name: The function's name there.
-        around: Called in its place, with the listeners, the function and the arguments.
+        around: Called in its place, with the listeners, the function and the arguments. A subclass
+            may override `wrapped` instead.
 
     Example:
         >>> import types
@@ -24,10 +25,24 @@ class Patch:
         2
     """
 
-    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, around: Callable[..., Any] | None = None) -> None:
         self._owner, self._name, self._around = owner, name, around
         self._wrapper: Any = None
         self._listeners: tuple[object, ...] = ()
+
+    def wrapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What takes the function's place.
+
+        Args:
+            function: The one that is there now.
+        """
+        around = self._around
+        assert around
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(self._listeners, function, *args, **kwargs)
+
+        return wrapper
 
     def add(self, listener: object) -> None:
         """Wraps the function, unless it is wrapped already.
@@ -38,12 +53,8 @@ class Patch:
         if listener not in self._listeners:
             self._listeners += (listener,)
         if self._wrapper is None:
-            function, around = getattr(self._owner, self._name), self._around
-
-            @functools.wraps(function)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                return around(self._listeners, function, *args, **kwargs)
-
+            function = getattr(self._owner, self._name)
+            wrapper = functools.update_wrapper(self.wrapped(function), function)
             self._wrapper, self._was_inherited = wrapper, self._name not in vars(self._owner)
             setattr(self._owner, self._name, wrapper)
 

@@ -59,5 +59,5 @@ def watching_hook(
     session.planner.excuse(*_COLLECTIONS, WATCHED)
     if share is not None:
         session.budget = session.listen(Budget(session, share))
-        session.listen(Routine(session, session.budget))
+        session.routine = Routine(session)
     return hook

@@ -11,8 +11,8 @@ from torch import nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.parallel import DistributedDataParallel
 
-from tevent.adapter import Listener, Routine, Session, leaves_of_type
-from tevent.pytorch._compiling import FromGraph
+from tevent.adapter import Listener, Session, leaves_of_type
+from tevent.pytorch._compiling import FromGraph, Traces
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
 from tevent.pytorch._taps import Taps, in_backward_pass
@@ -35,12 +35,12 @@ class Calls(Listener):
         self._part_taps: dict[Root, list[Taps]] = {}
         """For the models that are not called themselves, or have not been trained so far."""
         self._keeps_parts = False
-        self.routine: Routine | None = None
-        self.may_take_routine: Callable[[], bool] = bool
+        self.start_routine: Callable[[Taps], bool] | None = None
         self.on_return: Callable[[Any], None] | None = None
         """Gets the result of each call. Set it before a model is tapped."""
         self.layer_taps: dict[int, Taps] = {}
         """By the module's id. A call that begins a step may find these paused."""
+        self._traces_before = Traces.count
         self.running: Hashable = None
         """The key of the model, or the part, that has been called and has not returned."""
         self._announced: dict[Root, tuple[int, int]] = {}
@@ -50,6 +50,16 @@ class Calls(Listener):
     def are_several(self) -> bool:
         """Whether more than one module's calls may share a step."""
         return len(self._models.roots) > 1 or self._clock.calls_parts
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether a graph may hold taps, so that moving one would have it compiled again."""
+        return Traces.count != self._traces_before
+
+    @property
+    def needs_returns(self) -> bool:
+        """Whether the tap after a model's call must stay on."""
+        return self.is_compiled or bool(self._part_taps)
 
     def replanned(self) -> None:
         for root in list(self._part_taps):
@@ -107,18 +117,21 @@ class Calls(Listener):
     def _called(self, root: Root, args: Any, kwargs: Any) -> None:
         if in_backward_pass():
             return
-        self.running, routine = root, self.routine
-        if routine and routine.is_on and torch.is_grad_enabled() and routine.called():
-            self.validation.losses_without_call = None
-            return
+        self.running, routine, taps = root, self._session.routine, self.taps[root]
+        taps.hurry(None)
+        if routine and routine.is_on:
+            if torch.is_grad_enabled() and routine.called():
+                self.validation.losses_without_call = None
+                return
+            routine.stop()
         # A compiled graph would be compiled again without those hooks.
         keeps_parts = self._keeps_parts or self._clock.calls_parts or type(args) is FromGraph
         if root in self._part_taps and torch.is_grad_enabled() and not keeps_parts:
             self._untap_parts(root)
-        paused, step = self._paused_taps(self.taps[root].module()), self._clock.step
+        paused, step = self._paused_taps(taps.module()), self._clock.step
         self._clock.model_called(torch.is_grad_enabled(), root, self.validation.called(root))
         is_plain = self._clock.step != step and torch.is_grad_enabled() and not self.are_several
-        if not (routine and is_plain and self.may_take_routine() and routine.start()):
+        if not (is_plain and self.start_routine and self.start_routine(taps)):
             self._announce(root)
         if paused and not paused.is_paused:
             paused.catch_up(args, kwargs)

@@ -11,7 +11,6 @@ from torch import nn
 
 from tevent.adapter import LayerCallback, Listener, Plan, Session
 from tevent.pytorch._calls import UNSEEN_CALLS, Calls
-from tevent.pytorch._compiling import Traces
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
 from tevent.pytorch._output_gradients import GRADIENT_OF, OutputGradients
@@ -34,7 +33,6 @@ class Layers(Listener):
         """The ids of the models that this micro-batch has called."""
         self._checked: set[tuple[Root, int]] = set()
         """The models that have been checked for uncalled layers, each with the due collections."""
-        self._traces_before = Traces.count
         self._pausable: list[Taps] = []
         """Those that a budget takes off between the steps that want them."""
         self._are_paused = False
@@ -88,14 +86,9 @@ class Layers(Listener):
                 if asked.isdisjoint(within):
                     self._fused.append((each, [by_id[key] for key in within]))
 
-    @property
-    def _is_compiled(self) -> bool:
-        return Traces.count != self._traces_before
-
     def _pause(self, pauses: bool) -> None:
-        """Not once a graph holds taps, since it would be compiled again. And where the models'
-        calls are missed, the layers' calls move the clock."""
-        pauses &= not (self._is_compiled or self._clock.calls_missed)
+        """Where the models' calls are missed, the layers' calls must go on moving the clock."""
+        pauses &= not (self._calls.is_compiled or self._clock.calls_missed)
         if pauses != self._are_paused:
             self._are_paused = pauses
             for taps in self._pausable:
@@ -112,7 +105,7 @@ class Layers(Listener):
 
     def _spare_fused_kernels(self) -> None:
         """In `eval()` such a layer without hooks runs one kernel, which rounds otherwise."""
-        for own, within in () if self._are_paused or self._is_compiled else self._fused:
+        for own, within in () if self._are_paused or self._calls.is_compiled else self._fused:
             is_fused = not getattr(own.module(), "training", True)
             for taps in within if is_fused != own.is_paused else ():
                 taps.pause() if is_fused else taps.resume()
@@ -200,7 +193,7 @@ class Layers(Listener):
         if not (ran or any(each.fired for each in taps.values())):
             return
         self._checked.add((root, plan.due))
-        if plan.selection.watched and self._is_compiled:
+        if plan.selection.watched and self._calls.is_compiled:
             asked = (name for name in taps if plan.selection.asks_for(f"{name}_output"))
             unasked, taps = taps, {name: taps[name] for name in (root.label, *asked)}
             if not all(each.fired for name, each in unasked.items() if name not in taps):

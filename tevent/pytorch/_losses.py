@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from tevent.adapter import Listener, Routine, Session, leaves_of_type
+from tevent.adapter import Listener, Session, leaves_of_type
 from tevent.pytorch._calls import Calls
 from tevent.pytorch._compiling import FromGraph
-from tevent.pytorch._loss_calls import Found, is_number, observe, stop_observing
+from tevent.pytorch._loss_calls import Found, observe, stop_observing
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers
+from tevent.pytorch._shortcuts import Shortcuts, is_number
 from tevent.pytorch._taps import in_backward_pass, named_loss
 
 _OWN, _OF_BACKWARD = "loss_output", "backward_loss_output"
@@ -38,7 +39,8 @@ class Losses(Listener):
     ) -> None:
         self._session, self._clock, self._budget = session, session.clock, session.budget
         self._models, self._calls, self._optimizers = models, calls, optimizers
-        self._routine = session.find(Routine)
+        self.routine = session.routine
+        self.shortcuts: Shortcuts | None = None
         self.loss_computed = session.guarded(self._loss_computed)
         self.backward_begins = session.guarded(self._backward_begins)
         self._tapped: set[int] = set()
@@ -49,8 +51,13 @@ class Losses(Listener):
         """The numbers in the last model's result, until they are known to be no loss."""
         self._own_place: int | None = None
         """Which of those `backward` was called on."""
-        self._is_foreign = self._is_by_hand = False
+        self._is_foreign = self._is_by_hand = self._has_been_inside = False
         calls.on_return, optimizers.on_scaling = self._model_returned, self._differentiated
+
+    @property
+    def are_outside_models(self) -> bool:
+        """Whether no model has computed a loss or returned a number so far."""
+        return not (self._has_been_inside or self._tapped)
 
     def detach(self) -> None:
         stop_observing(self)
@@ -62,7 +69,7 @@ class Losses(Listener):
         self._tapped = {id(layer) for name, layer in layers if gives_loss(f"{name}_output")}
 
     def model_called(self, model: Any) -> None:
-        self._inner, self._is_foreign = [], False
+        self._inner, self._is_foreign, self.shortcuts = [], False, None
 
     def _record(self, prefix: str, loss: torch.Tensor) -> None:
         session = self._session
@@ -120,6 +127,7 @@ class Losses(Listener):
                 own = numbers[self._own_place :][:1]
             else:
                 self._returned = numbers
+        self._has_been_inside |= bool(own or inner or self._returned)
         if own and is_number(own[0]):
             self._record(_OWN, own[0])
             return
@@ -127,11 +135,7 @@ class Losses(Listener):
             self._record(prefix, loss)
 
     def _backward_begins(self, tensors: Any) -> None:
-        if in_backward_pass():
-            return
         self._differentiated(tensors, is_scaled=True)
-        if self._routine and self._routine.is_on and not self._clock.has_updated:
-            self._clock.routine_pass()
 
     def _has_loss(self) -> bool:
         session = self._session

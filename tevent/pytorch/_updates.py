@@ -19,7 +19,7 @@ from tevent.pytorch._tensors import is_capturing
 
 
 @functools.cache
-def _scalar_request(name: str) -> Request:
+def scalar_request(name: str) -> Request:
     return Request(f"scalar/{name}", "scalar", keep=True)
 
 
@@ -135,10 +135,10 @@ class Updates(Listener, UpdateListener):
 
     def _record_number(self, name: str, value: Any) -> None:
         if type(value) is float and not self._sink.attempt.shards_only:
-            self._sink.record_number(_scalar_request(name), value, None)
+            self._sink.record_number(scalar_request(name), value, None)
         elif self._sink.recorder:
             number = value.reshape(1) if isinstance(value, torch.Tensor) else value
-            self._sink.record(_scalar_request(name), number)
+            self._sink.record(scalar_request(name), number)
 
     def _named_parameters(self, plan: Plan, watch: OptimizerWatch) -> dict[str, torch.Tensor]:
         """The optimizer's parameters that belong to a registered model."""

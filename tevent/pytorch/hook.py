@@ -23,7 +23,7 @@ from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_sc
 from tevent.pytorch._output_gradients import OutputGradients
 from tevent.pytorch._parameters import Parameters
 from tevent.pytorch._passes import Passes
-from tevent.pytorch._routine import RoutineUpdates
+from tevent.pytorch._routine import Routines
 from tevent.pytorch._shards import Shards, refuse_flattened
 from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
@@ -88,13 +88,11 @@ class Hook(adapter.Hook):
         if session.clock.is_stopped:
             return
         if not session.find(Losses):
-            listen(Losses(session, self._models, self._calls, self._optimizers))
+            calls, optimizers_found = self._calls, self._optimizers
+            losses = listen(Losses(session, self._models, calls, optimizers_found))
             listen(States(session, self._models))
-            listen(OptimizerSearch(self._models, self._optimizers, session.clock))
-            if routine := session.find(adapter.Routine):
-                listen(
-                    RoutineUpdates(session, routine, self._calls, self._optimizers, self._updates)
-                )
+            listen(OptimizerSearch(self._models, optimizers_found, session.clock))
+            listen(Routines(session, calls, optimizers_found, self._updates, losses))
         for model in models:
             if not self._is_registered(unwrapped(model)):
                 self.register_module(model)

@@ -1,0 +1,146 @@
+"""Takes the steps of the simplest loop without the listeners, while the budget thins them all.
+
+Telling the listeners of a step takes over a hundred Python calls, which is too much for a step of a
+millisecond even if nothing is recorded but its loss. So this makes the clock's transitions itself.
+"""
+
+cimport cython
+
+from tevent._session.clock import MOST_CALLS_IN_A_STEP
+from tevent._session.layers import record_layer
+
+cdef int MOST_CALLS = MOST_CALLS_IN_A_STEP - 1
+
+
+@cython.final
+cdef class Routine:
+    """For a loop in which one model is called with gradients, once or more, and then one optimizer
+    updates. The clock stays right throughout, so any event may still go the usual way, as it must
+    whenever a method here returns False.
+
+    Args:
+        session: The hook's session, which has a budget.
+
+    Attributes:
+        is_on: Whether an adapter may report to this, in place of the clock.
+
+    Example:
+        >>> import tevent
+        >>> with tevent.Hook("runs/routine") as hook:
+        ...     hook.session.routine is None  # only `watch` makes one
+        True
+    """
+
+    cdef readonly bint is_on
+    cdef object session, clock, sink, planner, plan, oddities, round, turn
+    cdef dict counters, layer_counts
+    cdef Py_ssize_t steps_left, steps_taken, calls, passes, passes_owed
+    cdef bint has_updated, has_loss
+
+    def __init__(self, session):
+        self.session, self.clock, self.sink, self.planner = session, session.clock, session.sink, session.planner
+        self.layer_counts = session.layer_counts
+
+    def start(self):
+        """Returns whether it has started. Call it when a model's call has just begun a step."""
+        session, clock = self.session, self.clock
+        self.plan, self.round = session.step_plan, clock._round
+        if (
+            self.plan is None
+            or session.plan is not None
+            or session.needs_every_step
+            or session.attempt.rank.world_size > 1  # ranks look for each other between steps
+            or not self.plan.selection.is_steady
+            or clock.step_mode != "TRAIN"
+            or len(clock.optimizers) != 1
+            or clock.explicit
+            or clock.calls_missed
+            or clock.calls_parts
+            or (steps := session.budget.quiet_steps()) <= 0
+        ):
+            return False
+        self.steps_left, self.counters, self.turn = steps, clock.counters, clock.optimizers[0]
+        self.oddities, self.calls, self.passes_owed, self.passes = session.budget.oddities, 1, 1, 0
+        self.is_on, self.has_updated, self.has_loss = True, False, False
+        session.tell("routine_began")
+        return True
+
+    def stop(self):
+        """The session calls this when its plan changes or a step ends."""
+        self.is_on = False
+        if self.steps_taken:
+            self.session.notice.training_steps_begin(self.steps_taken)
+            self.steps_taken = 0
+
+    cdef bint goes_on(self) except -1:
+        """The counters are replaced whenever the clock hears of an update."""
+        self.is_on = self.is_on and self.clock.counters is self.counters
+        return self.is_on
+
+    def called(self):
+        """The model is about to run with gradients. As `Clock.model_called`."""
+        clock, sink = self.clock, self.sink
+        if (
+            not self.goes_on()
+            or (self.has_updated and not self.steps_left)
+            or self.calls == MOST_CALLS
+            or (recorder := sink.recorder) is None
+            or self.oddities.is_odd
+            or clock.mode != "TRAIN"
+            or self.planner.is_stale()
+        ):
+            self.is_on = False
+            return False
+        self.layer_counts.clear()
+        if self.has_updated:
+            step, train_step = self.counters["GLOBAL"] + 1, self.counters["train_step"]
+            sink.end_step(step - 1, self.counters)
+            clock.counters = self.counters = self.counters.copy()
+            sink.step = self.counters["GLOBAL"] = step
+            mode_step = self.counters["TRAIN"] = self.counters["TRAIN"] + 1
+            recorder.move_to(step, "TRAIN", mode_step, train_step)
+            clock.train_step, clock._calls_before = train_step, self.calls
+            if self.passes:
+                clock.passes, clock._passes_before = 0, self.passes
+            self.round.has_updated, self.turn.updates = False, 0
+            self.has_updated, self.calls, self.passes = False, 0, 0
+            self.steps_left, self.steps_taken = self.steps_left - 1, self.steps_taken + 1
+        self.calls, self.passes_owed, self.has_loss = self.calls + 1, self.passes_owed + 1, False
+        clock._calls, clock._calls_awaiting_pass = self.calls, self.passes_owed
+        return True
+
+    def loss_computed(self, str prefix, loss):
+        """Records a loss of the last call, as `Session.record_layer` does.
+
+        Args:
+            prefix: Such as `mse_loss_output`.
+            loss: The tensor.
+        """
+        if not (self.goes_on() and self.passes_owed) or prefix in self.layer_counts:
+            return False
+        record_layer(self.session, self.plan, prefix, "output", loss)
+        self.has_loss = True
+        if self.oddities.has_nonfinite_loss:
+            self.session.budget.react()
+        return True
+
+    def passed(self):
+        """As `Clock.backward_ended`. Returns False unless `loss_computed` has had a loss for it."""
+        if not self.goes_on() or self.has_updated:
+            return False
+        self.passes, self.passes_owed = self.passes + 1, 0
+        self.clock.passes, self.clock._calls_awaiting_pass = self.passes, 0
+        return self.has_loss
+
+    def updated(self):
+        """The optimizer is about to update. As `Clock.update_began` and `Clock.update_ended`."""
+        if not self.goes_on() or self.has_updated:
+            return False
+        clock = self.clock
+        clock.counters = self.counters = self.counters.copy()  # the writer may hold the old one
+        self.counters["train_step"] += 1
+        self.has_updated = self.round.has_updated = True
+        self.turn.updates = 1
+        if self.passes_owed:
+            clock._calls_awaiting_pass = self.passes_owed = 0
+        return True
