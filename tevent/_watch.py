@@ -54,6 +54,7 @@ def watch(
         model: One of PyTorch, MXNet Gluon or MindSpore, or a list of them.
         optimizer: One, or a list. By default those that train the model are found.
         out_dir: The run's folder. By default `TEVENT_DIR`, or a new one under `./tevent-runs`.
+            An unfinished run there is continued. A finished one gets a new folder beside it.
         budget: The share of the training time that recording may take. None records every step.
         **hook_arguments: Those of `tevent.Hook`. Collections and patterns add to what is recorded.
 
@@ -67,11 +68,15 @@ def watch(
         ['mse_loss_output_0']
     """
     models, optimizers = _listed(model), _listed(optimizer)
+    if isinstance(optimizer, str | os.PathLike):
+        raise SMDebugTypeError("watch takes the optimizer second, and a folder as out_dir=...")
+    if isinstance(model, list | tuple) and not models:
+        raise SMDebugValueError("watch needs a model, but the list is empty")
     packages = set(map(_package_of, models or [model]))
     if len(packages) > 1:
         raise SMDebugValueError(f"watch takes the models of one framework, not {sorted(packages)}")
     hook_class: type[Hook] = importlib.import_module(f"tevent.{packages.pop()}").Hook
     hook_class.check_models(models, optimizers)
-    hook = watching_hook(hook_class, out_dir, budget, hook_arguments)
+    hook = watching_hook(hook_class, out_dir, budget, hook_arguments, models)
     hook.watch_models(models, optimizers)
     return hook

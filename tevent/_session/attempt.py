@@ -56,6 +56,8 @@ class Attempt:
     """Whether another rank records all that is no shard."""
     seconds_in_hook: Callable[[], float] = float
     """The time that the script has spent in the hook so far."""
+    final_folder: Callable[[], RunFolder | None] | None = None
+    """Asked as the first step begins, when the process's job is certain. None means to stay."""
     _stands_in = _goes_back = _has_given_up = False
 
     def __init__(
@@ -108,6 +110,10 @@ class Attempt:
             return
         self.rank = current_rank()
         try:
+            if folder := self.final_folder and self.final_folder():
+                self.withdraw()
+                self.folder, self._reader = folder, RunReader(folder, warns=False)
+                self._roster = self._reader.roster
             if self._always_writes:
                 self._take_place()
             else:
@@ -122,10 +128,14 @@ class Attempt:
         self._has_given_up = True
         warn_safely(f"{self.rank.worker} records nothing: {cause}")
 
-    def _follow_or_stand_in(self) -> None:
-        if writer := self.writer:  # the hook was built before the process had its rank
+    def withdraw(self) -> None:
+        """Takes back a writer that has not begun."""
+        if writer := self.writer:
             self.writer = None
             writer.withdraw()
+
+    def _follow_or_stand_in(self) -> None:
+        self.withdraw()  # the hook may have been built before the process had its rank
         self.shards_only = self._finds_leader()
         self._stands_in = not self.shards_only
         if self._stands_in or self.shard_holders:

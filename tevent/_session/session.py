@@ -56,6 +56,7 @@ class Session:
         stopwatch: The time spent in the hook. Whatever is `guarded` runs it.
         budget: What thins the steps of `tevent.watch`, or None.
         routine: With a budget, a shorter way to report the steps at which no tensor is due.
+        after_end: Called once the run is closed, with what the job failed with, or None.
         needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
@@ -85,6 +86,7 @@ class Session:
         self.last_saved_step, self.is_failing = -1, False
         self.budget: Budget | None = None
         self.routine: Routine | None = None
+        self.after_end: Callable[[str | None], object] = bool
         self.needs_every_step = False
         self._states: dict[tuple[str, str], float] = {}
         self._listeners: list[Listener] = []
@@ -553,6 +555,8 @@ class Session:
             lifetime.release(self)
         if was_open and clock.has_stepped:
             self._warn_if_empty()
+        if was_open:
+            self.after_end(error)
 
     def _end_last_step(self, failed: bool) -> None:
         clock, attempt, self.is_failing = self.clock, self.attempt, failed

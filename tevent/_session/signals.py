@@ -30,6 +30,8 @@ class Notice:
         self._time = 0.0
         self._steps_to_outlive: float = 0
         self._end_is_announced = False
+        self.interruption: str | None = None
+        """The error that ended training in a process that outlived it, as a notebook does."""
 
     def _look(self) -> None:
         if self._arrivals != arrivals():
@@ -58,7 +60,7 @@ class Notice:
         self._look()
         trained_on = not self._end_is_announced and self._steps >= self._steps_to_outlive
         is_old = time.monotonic() - self._time > _LONGEST_NOTICE_SECONDS
-        return None if trained_on or is_old else self._name
+        return self.interruption or (None if trained_on or is_old else self._name)
 
 
 class _OnSigterm:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tevent._store.records import RUNNING, Head
 
 HEARTBEAT_SECONDS = 5.0
 STALL_SECONDS = 60.0
+_LOADED_AT = time.time()
 
 
 @functools.cache
@@ -27,7 +29,7 @@ def _process_table() -> str | None:
 os.register_at_fork(after_in_child=_process_table.cache_clear)
 
 
-def _start_ticks(pid: int) -> int | None:
+def start_ticks(pid: int) -> int | None:
     """When the process began, to tell it from a later one with its id. None if it has exited."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -36,10 +38,18 @@ def _start_ticks(pid: int) -> int | None:
     return None if fields[0] in (b"Z", b"X") else int(fields[19])
 
 
+def start_time(pid: int) -> float:
+    """When the process began, by the wall clock. Off Linux, when this one loaded tevent."""
+    if sys.platform != "linux" or (ticks := start_ticks(pid)) is None:
+        return _LOADED_AT
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
+
+
 def this_process() -> dict[str, Any]:
     """What a head records of its process, so that readers on this machine can look for it."""
     pid = os.getpid()
-    return {"table": _process_table(), "pid": pid, "start_ticks": _start_ticks(pid)}
+    return {"table": _process_table(), "pid": pid, "start_ticks": start_ticks(pid)}
 
 
 def process_runs(head: Head) -> bool | None:
@@ -47,7 +57,7 @@ def process_runs(head: Head) -> bool | None:
     table, pid = head.process.get("table"), head.process.get("pid")
     if table is None or table != _process_table() or not isinstance(pid, int):
         return None
-    ticks = _start_ticks(pid)
+    ticks = start_ticks(pid)
     if ticks is None:
         try:
             os.kill(pid, 0)  # /proc may hide other users' processes

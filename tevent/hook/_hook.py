@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from types import TracebackType
@@ -38,6 +39,7 @@ from tevent.config._options import HookSettings, checked_options
 from tevent.config._sagemaker import config_file_path, read_hook_settings
 from tevent.config._schedule import as_save_config
 from tevent.config._snapshot import Setting
+from tevent.config._spelling import did_you_mean
 from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
 from tevent.hook import _attributes
 from tevent.hook._capture import NonfiniteCapture
@@ -108,6 +110,7 @@ class Hook:
     tensorboard_dir = _attributes.Fixed[str | None]()
     dry_run = _attributes.Fixed[bool]()
     include_workers = _attributes.Fixed[str]()
+    _only_checks = False
 
     def __init__(
         self,
@@ -173,6 +176,8 @@ class Hook:
         exported_to = None if self.dry_run else self.tensorboard_dir
         checkpoints = find_checkpoints(folder.root, exported_to)
         all_workers, strict = self.include_workers == "all", options["on_error"] == "raise"
+        if self._only_checks:
+            return
 
         # Nothing touches the store before this, so a wrong argument leaves no run behind.
         attempt = Attempt(folder, StoreOptions(**store_options), all_workers, options["resume"])
@@ -541,6 +546,20 @@ def _inert_copy(
     copy.add_listeners(session)
     session.disown()
     return copy
+
+
+def checked_settings(
+    kind: type[Hook], out_dir: Location, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """Raises for wrong arguments as the constructor does, but touches neither store nor process."""
+    known = [*inspect.signature(Hook).parameters, *inspect.signature(kind).parameters]
+    for name in arguments.keys() - set(known):
+        hint = did_you_mean(name, [*known, "optimizer", "budget"])
+        raise SMDebugTypeError(f"there is no argument {name!r}{hint}")
+    hook = kind.__new__(kind)
+    hook._only_checks = True
+    kind.__init__(hook, out_dir, **arguments)
+    return {name: value for name, value in vars(hook).items() if name in _COPIED}
 
 
 def create_hook_from_json_config(

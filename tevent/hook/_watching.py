@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from tevent._session.budget import Budget
+from tevent._session.counters import counters_at
 from tevent._session.routine import Routine
-from tevent._store.files.folder import Location
+from tevent._store.files.folder import Location, RunFolder
 from tevent.config import Collection, CollectionKeys, ReductionConfig, SaveConfig, _validators
 from tevent.config._collection import WATCHED
 from tevent.exceptions import SMDebugValueError
-from tevent.hook._hook import Hook
+from tevent.hook import _folders
+from tevent.hook._hook import Hook, _inert_copy, checked_settings
+from tevent.hook._jobs import Job, current_job, is_first_rank
+from tevent.hook._lifecycle import Lifecycle, close_replaced
 
 _H = TypeVar("_H", bound=Hook)
 BUDGET = 0.02
@@ -32,19 +37,41 @@ def checked_budget(budget: object) -> float | None:
     return share
 
 
+def is_disabled() -> bool:
+    return _validators.flag(os.environ.get("TEVENT_DISABLE") or False, "TEVENT_DISABLE")
+
+
+def _follow_job(hook: Hook, job: Job, lifecycle: Lifecycle) -> RunFolder | None:
+    """Moves a hook to another default folder, if its job was not the one that it seemed."""
+    if (actual := current_job(has_begun=True)).key == job.key:
+        return None
+    hook.session.attempt.withdraw()
+    if job.is_alone:
+        _folders.remove_if_empty(hook.out_dir)
+    vars(hook)["out_dir"], lifecycle.is_announced = _folders.default_folder(actual), False
+    folder = RunFolder(hook.out_dir)
+    _folders.used.add(folder.identity)
+    return folder
+
+
 def watching_hook(
     hook_class: type[_H],
     out_dir: Location | None = None,
     budget: float | None = BUDGET,
     arguments: Mapping[str, Any] | None = None,
+    models: Sequence[object] = (),
+    *,
+    is_tentative: bool = False,
 ) -> _H:
-    """A hook with the collections, the schedule and the budget of `tevent.watch`, and no model yet.
+    """A hook with the folder, the collections and the budget of `tevent.watch`, and no model yet.
 
     Args:
         hook_class: The framework's `Hook`.
         out_dir: As for `tevent.watch`.
         budget: Likewise.
         arguments: The other arguments of `hook_class`.
+        models: Those that it is meant for, if they are known. Their earlier hooks are closed.
+        is_tentative: Whether it prints nothing until its first step.
 
     Example:
         >>> watching_hook(Hook, "runs/watching").close()
@@ -52,12 +79,30 @@ def watching_hook(
     share = checked_budget(budget)
     defaults = {"reduction_config": ReductionConfig(), "save_config": SaveConfig(save_interval=1)}
     arguments = {**defaults, **(arguments or {})}
-    asked = arguments.get("include_collections")
-    arguments["include_collections"] = [asked, *_COLLECTIONS, Collection(WATCHED, [".*"])]
-    hook = hook_class(out_dir or os.environ.get("TEVENT_DIR") or "tevent-runs/run", **arguments)
+    asked = list(_validators.flattened(arguments.get("include_collections")))
+    arguments["include_collections"] = [*asked, *_COLLECTIONS, Collection(WATCHED, [".*"])]
+    if out_dir is None:
+        out_dir = os.environ.get("TEVENT_DIR") or None
+    settings = checked_settings(
+        hook_class, _folders.RUNS if out_dir is None else out_dir, arguments
+    )
+    if is_disabled():
+        return _inert_copy(hook_class, settings, counters_at(-1, {}), None)
+
+    busy, job = close_replaced(models), current_job()
+    first = _folders.default_folder(job) if out_dir is None else os.fspath(out_dir)
+    resumes = _validators.flag(arguments.get("resume", False), "resume")
+    location = _folders.free_folder(first, arguments.get("storage_options"), resumes, busy)
+    hook = hook_class(location, **arguments)
     session = hook.session
+    _folders.used.add(session.attempt.folder.identity)
     session.planner.excuse(*_COLLECTIONS, WATCHED)
     if share is not None:
         session.budget = session.listen(Budget(session, share))
         session.routine = Routine(session)
+    lifecycle = session.listen(Lifecycle(session, share, models))
+    if out_dir is None:
+        session.attempt.final_folder = functools.partial(_follow_job, hook, job, lifecycle)
+    if is_first_rank() and not is_tentative:
+        lifecycle.announce()
     return hook

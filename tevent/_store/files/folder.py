@@ -105,6 +105,8 @@ class RunFolder:
         self._presence: Presence | None = None
         self.last_outage = -math.inf
         """When a read last had to wait for the store, by the monotonic clock."""
+        self.deadline = math.inf
+        """When, by that clock, reads begin to raise `StoreUnavailable`."""
 
     @property
     def fs(self) -> Any:
@@ -183,6 +185,8 @@ class RunFolder:
 
     def _retried(self, operation: Callable[[], _T]) -> _T:
         while True:
+            if time.monotonic() > self.deadline:
+                raise StoreUnavailable(f"cannot read {self.url} in the time that there is")
             try:
                 return retried(operation, READ_TRIES, final=(*_ABSENT, SMDebugError))
             except SMDebugError:
