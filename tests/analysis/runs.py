@@ -22,6 +22,18 @@ def write(out_dir, steps, close=True, digest=False, **arguments):
     return tevent.create_trial(out_dir)
 
 
+def thin(steps, **strides):
+    """`steps` as a budget leaves them, for `write`. A kind's stride holds from step 8 on, or is a
+    function of the step."""
+    thinned, written = [], {}
+    for step, rows in enumerate(steps):
+        now = {k: s(step) if callable(s) else s if step >= 8 else 1 for k, s in strides.items()}
+        news = [(f"stride/{k}", "state", s) for k, s in now.items() if written.get(k, 1) != s]
+        thinned.append([row for row in rows if step % now.get(row[1], 1) == 0] + news)
+        written = now
+    return thinned
+
+
 def write_workers(out_dir, monkeypatch, *workers, world_size=None, **arguments):
     monkeypatch.setenv("WORLD_SIZE", str(world_size or len(workers)))
     for rank, steps in enumerate(workers):

@@ -10,7 +10,7 @@ from selenium.webdriver import ActionChains, Keys
 
 import tevent
 from benchmarks import browser
-from tests.analysis.runs import write
+from tests.analysis.runs import thin, write
 from tests.cli.training import LOSS, train
 from tests.runs import eventually
 from tevent._core.recorder import Request
@@ -230,6 +230,24 @@ class TestMoreCellsThanPixels:
             assert found.mean(axis=0) / pixels.shape[:2] * (400, 700) == pytest.approx(
                 place, abs=12
             )
+
+
+class TestAThinnedRun:
+    @staticmethod
+    def record(folder):
+        steps = [[("loss", "loss", 1), ("a_output_0", "output", [1, 2])]] * 40
+        return write(folder / "run", thin(steps, output=16))
+
+    def test_what_the_budget_left_out_is_blank(self, page):
+        sizes, _ = page.traces("#heat-output")
+        assert sizes["x"] == [-0.5, *np.arange(0.5, 8), 15.5, 16.5, 31.5, 32.5]
+        assert [z is None for z in sizes["z"][0][7:]] == [False, True, False, True, False]
+        assert "strides were up to 16 for outputs" in page.texts("#findings")[0]
+
+    def test_no_line_joins_its_records(self, page):
+        page.run("chooseTensor('a_output_0')")
+        assert {trace["mode"] for trace in page.traces("#tensor-charts")} == {"markers"}
+        assert page.traces("#loss")[0]["mode"] == "lines"
 
 
 class TestASeam:

@@ -94,6 +94,7 @@ def record_zoo(out_dir):
                 layer_type="Linear",
             )
             hook.session.sink.record(request, np.full((rows, 400), offset, np.float32))
+        hook.session.sink.record(Request("stride/output", "state", keep=True), np.float64(2))
         for _ in range(2):
             hook.begin_step()
             hook.save_tensor("frozen", frozen)
@@ -132,6 +133,8 @@ def kept_values(runs, **selection):
     """Each event row that has numeric values, and what Trial makes of them."""
     trials, kept = {name: tevent.create_trial(run) for name, run in runs.items()}, {}
     for key, row in trial_rows(runs, **selection).items():
+        if row["kind"] == "state":
+            continue
         if row["name"] in ("sharded", "twice", "scalar/twice"):  # Trial answers for the whole step
             kept[key] = row, np.full(row["shape"], row["mean"] or 0, row["dtype"])
         elif (row["data"] is not None or row["blob"]) and row["dtype"] != "string":

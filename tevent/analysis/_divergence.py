@@ -13,6 +13,7 @@ import numpy as np
 from tevent._modes import step_words
 from tevent.analysis._order import ORDER_COLUMNS, by_worker, earliest
 from tevent.analysis._pairs import COMPARED_COLUMNS, differences, have_digests, paired
+from tevent.analysis._thinned import unseen
 from tevent.exceptions import DamagedRunError, SMDebugValueError, TeventWarning
 from tevent.trials import Trial
 from tevent.trials._rows import NONFINITE_COUNTS, Mask, Rows
@@ -76,6 +77,7 @@ class Comparison:
         names_only_in_a: The first run's tensors of which no row could be compared.
         names_only_in_b: The same for the second run.
         lost: A sentence for each thing that either run dropped, or that is missing or unreadable.
+        thinned: How many of the rows without a partner the other run's budget left out.
     """
 
     divergence: Divergence | None = None
@@ -86,6 +88,7 @@ class Comparison:
     names_only_in_a: list[str] = field(default_factory=list)
     names_only_in_b: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
+    thinned: int = 0
 
 
 def first_divergence(
@@ -189,8 +192,11 @@ def compare_runs(
         exact = 0 if tolerance else int((have_digests(left, right) & (left["step"] <= last)).sum())
         found.by_digest += exact
         found.by_statistics += len(compared) - exact
-        found.only_in_a += int((~np.isin(of_a["row"], left["row"])).sum())
-        found.only_in_b += int((~np.isin(of_b["row"], right["row"])).sum())
+        only_a = of_a.take(~np.isin(of_a["row"], left["row"]))
+        only_b = of_b.take(~np.isin(of_b["row"], right["row"]))
+        found.only_in_a += len(only_a)
+        found.only_in_b += len(only_b)
+        found.thinned += int(runs[1].thinned_out(only_a).sum() + runs[0].thinned_out(only_b).sum())
         for names, rows in zip(seen, (of_a, of_b, compared), strict=True):
             names.update(rows.distinct("name"))
         if differs.any():
@@ -235,17 +241,19 @@ def _first(
 ) -> Divergence:
     """The pair that differs first, in the order of execution."""
     at = np.flatnonzero(left["step"] == left["step"][differs].min())
-    row = earliest(by_worker(left.take(at), (), at=at, differs=differs[at]), "differs")[0]
+    workers = by_worker(left.take(at), (), bool(runs[0].strides()), at=at, differs=differs[at])
+    row = earliest(workers, "differs")[0]
     column = next(column for column, rows in differing.items() if rows[row["at"]])
     a, b = (rows.arrow(column)[column][row["at"]].as_py() for rows in (left, right))
-    hint = _HINTS.get(row["kind"])
+    hidden = unseen(runs, row["step"], row["worker"])
+    hint = None if hidden else _HINTS.get(row["kind"])
     if column == "mode":
         hint = "Steps are matched by their global number, and the runs change mode at other ones."
     elif column in NONFINITE_COUNTS:
         hint = "`tevent explain` on each run says where its NaN or Inf began."
     elif column in ("dtype", "shape"):
         hint = None
-    notes = [hint] if hint else []
+    notes = [hint, *hidden] if hint else hidden
     turn = 1 + max(left["turn"][row["at"]], right["turn"][row["at"]])
     if (turns := max(left["turns"][row["at"]], right["turns"][row["at"]])) > 1:
         notes.insert(0, f"That is in number {turn} of the step's {turns} micro-batches or calls.")

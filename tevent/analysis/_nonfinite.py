@@ -15,6 +15,7 @@ from tevent.analysis._names import LOSS_SCALE, STEP_SKIPPED
 from tevent.analysis._order import ORDER_COLUMNS, Row, by_worker, earliest
 from tevent.analysis._origins import Suspect
 from tevent.analysis._survey import SURVEYED_COLUMNS, Signs, Survey
+from tevent.analysis._thinned import reblame_parameters, unseen
 from tevent.exceptions import TeventWarning
 from tevent.trials import Trial, _descriptions
 from tevent.trials._rows import NONFINITE_COUNTS, Rows
@@ -23,6 +24,9 @@ from tevent.trials.trial import run_of
 
 _ROW_FIELDS = ("step", "name", "worker", "kind", "mode", "mode_step", "numel", *NONFINITE_COUNTS)
 _COLUMNS = (*_ROW_FIELDS, *ORDER_COLUMNS, *SURVEYED_COLUMNS)
+_TO_SEE_MORE = (
+    "watch(budget=None) records every step, and capture_on_nonfinite=True keeps one to replay."
+)
 
 
 @dataclass(frozen=True)
@@ -199,15 +203,20 @@ def _judge(found: Examination, survey: Survey, scaler_rows: Rows) -> None:
             for row in blamed:
                 row["blamed"] = not row["gradient"]
         culprits = earliest(workers, "blamed")
+        worker, reason = culprits[0]["worker"], None
+        if reblamed := reblame_parameters(survey, workers[worker], culprits[0]):
+            culprits, reason = [reblamed[0]], reblamed[1]
         suspect = Suspect(survey, workers, culprits)
-        origin, notes = suspect.origin()
+        origin, notes = ("unknown", [reason]) if reason else suspect.origin()
+        if hidden := unseen([survey.run], int(step), worker):
+            notes += [*hidden, _TO_SEE_MORE]
         if fault.remark and culprits[0]["gradient"]:
             notes.append(fault.remark)
         masked.update(row["name"] for row in suspect.before if row["maybe_mask"])
         found.first = NonFinite(
             **{field: culprits[0][field] for field in _ROW_FIELDS},
             origin=origin,
-            module=suspect.module,
+            module=None if culprits[0].get("of_no_layer") else suspect.module,
             inputs_finite=suspect.inputs_finite,
             history=suspect.history,
             notes=(*notes, *suspect.growth()),
@@ -221,7 +230,8 @@ def _judged_rows(survey: Survey, step: float, fault_step: float) -> dict[str, li
     unsaved = (row.arrow() for row in survey.unsaved if row["step"][0] == step)
     table = survey.run.read(_COLUMNS, steps=(step, step)).followed_by(*unsaved).without_captures()
     table = table.take(table.map("name", survey.is_chosen))
-    workers = by_worker(table, _ROW_FIELDS, gradient=table.where(is_gradient), **vars(Signs(table)))
+    signs = {"gradient": table.where(is_gradient), **vars(Signs(table))}
+    workers = by_worker(table, _ROW_FIELDS, bool(survey.run.strides()), **signs)
 
     doubtful = {
         row["name"]

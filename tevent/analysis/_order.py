@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tevent.analysis._names import LAYER_KINDS
-from tevent.config._naming import GRADIENT_KINDS, is_loss
+from tevent.config._naming import FINAL, GRADIENT_KINDS, is_loss
 from tevent.trials._rows import Column, Rows, rank_order
 
 Row = dict[str, Any]
@@ -26,7 +26,9 @@ _KINDS_BY_PHASE = (
 _PHASES = {kind: phase for phase, kinds in enumerate(_KINDS_BY_PHASE) for kind in kinds}
 
 
-def by_worker(rows: Rows, columns: Sequence[str], **more: Column) -> dict[str, list[Row]]:
+def by_worker(
+    rows: Rows, columns: Sequence[str], has_budget: bool, **more: Column
+) -> dict[str, list[Row]]:
     """Each worker's rows of one step as dicts, in the order of execution.
 
     A dict has those `columns`, the `ORDER_COLUMNS`, its share of `more`, and its `phase`.
@@ -38,6 +40,9 @@ def by_worker(rows: Rows, columns: Sequence[str], **more: Column) -> dict[str, l
     for at in np.lexsort((rows["seq"], rows["attempt"], rows.ranks("worker", rank_order))).tolist():
         row = stored[at] | {key: column[at] for key, column in added.items()}
         grouped[row["worker"]].append(row)
+    # A budget records a step's parameters late, though as they were, once its loss has gone wrong.
+    for own in grouped.values() if has_budget else ():
+        own.sort(key=lambda row: row["kind"] != "parameter" or row["name"].startswith(FINAL))
     return {worker: _executed(captured) for worker, captured in grouped.items()}
 
 

@@ -10,6 +10,7 @@ from tevent.analysis import _names
 from tevent.analysis._loss_scaler import BAD_GRADIENT, GRADIENT
 from tevent.analysis._order import Row
 from tevent.analysis._survey import Survey
+from tevent.analysis._thinned import sequel
 from tevent.config import _naming
 
 HISTORY_STEPS = 10
@@ -124,6 +125,13 @@ class Suspect:
         ]
 
     def _of_output(self) -> _Origin:
+        run, step, worker = self._survey.run, self._row["step"], self._row["worker"]
+        if not self._inputs and run.thinned(["output"], np.array([step]), worker)[0]:
+            notes = sequel(self._survey, step, worker)
+            if any(row["kind"] == "parameter" for row in self.before):
+                cause = "so it came with the data or a buffer, or arose in this forward pass"
+                notes.insert(0, f"The recorded parameters were finite, {cause}.")
+            return "unknown", notes
         if not self._inputs:
             return "unknown", [
                 f"The inputs of {self.module or 'its module'} were not recorded at this step, so "

@@ -84,6 +84,7 @@ function seriesLabel(series, all) {
 }
 
 // A band between each cell's lowest and highest value. Where the two are equal it is a line.
+// A sampled series is only dots.
 function bandTraces(series, index, all, statistic, logarithmic) {
   const cells = cellsInView(series), lows = series[statistic.low], highs = series[statistic.high];
   const variants = all.filter((other) => other.run === series.run), variant = variants.indexOf(series);
@@ -92,10 +93,10 @@ function bandTraces(series, index, all, statistic, logarithmic) {
   const edge = (values) => {
     const y = cells.map((at) => (logarithmic && values[at] <= 0 ? NaN : values[at]));
     // A dot shows a value that has no neighbour to draw a line to.
-    const size = y.map((value, at) => (!isNaN(value) && (y.length < 40 || (isNaN(y[at - 1]) && isNaN(y[at + 1]))) ? 5 : 0));
+    const size = y.map((value, at) => (!isNaN(value) && (y.length < 40 || (isNaN(y[at - 1]) && isNaN(y[at + 1]))) ? 5 : series.sampled ? 3 : 0));
     return {
       ...shared, x: cells.map((at) => series.step[at]), y, customdata: cells,
-      mode: size.some(Boolean) ? "lines+markers" : "lines", marker: { color, size, opacity: 1, line: { width: 0 } },
+      mode: series.sampled ? "markers" : size.some(Boolean) ? "lines+markers" : "lines", marker: { color, size, opacity: 1, line: { width: 0 } },
       line: { color, width: 1.4, simplify: false, dash: runs.length > 1 ? DASHES[variant % DASHES.length] : "solid" },
     };
   };
@@ -104,7 +105,7 @@ function bandTraces(series, index, all, statistic, logarithmic) {
     yaxis: "y2", mode: "markers", marker,
   });
   const traces = [{ ...edge(highs), name: label(seriesLabel(series, all), 60), showlegend: all.length > 1 || runs.length > 1 }];
-  if (cells.some((at) => lows[at] < highs[at])) traces.push({ ...edge(lows), fill: "tonexty", fillcolor: `${color}26` });
+  if (cells.some((at) => lows[at] < highs[at])) traces.push({ ...edge(lows), fill: series.sampled ? "none" : "tonexty", fillcolor: `${color}26` });
   const marked = cells.filter((at) => series.marks[at]), offScale = cells.filter((at) => logarithmic && lows[at] <= 0);
   const outline = { color, width: runs.length > 1 ? 1 : 0 };
   if (marked.length) traces.push(pinned(marked, 0.97, { symbol: "x", size: 8, color: themed("bad"), line: outline }));

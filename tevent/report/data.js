@@ -30,6 +30,8 @@ const runs = JSON.parse(byId("runs").textContent).map((run, index) => {
     ...series,
     ...Object.fromEntries(Object.entries(cells).map(([name, all]) => [name, all.subarray(series.from, series.to)])),
     run: decoded,
+    // A budget left out steps, of which nothing is known.
+    sampled: series.kind in run.strides,
     spans: run.spans[series.curve ? "curves" : "tensors"],
   }));
   return decoded;

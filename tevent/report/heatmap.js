@@ -16,15 +16,18 @@ function median(values) {
   return sorted[sorted.length >> 1] ?? 1;
 }
 
-// The steps at which columns begin, and the last one ends. A column lasts until the next record.
+// The steps at which columns begin, and the last one ends. A column lasts until the next record,
+// but what a budget left out gets an empty one, if there is room.
 function columnEdges(layers, spans, [first, last], pixels) {
   const least = ((last - first) * LEAST_PIXELS) / pixels, used = new Set();
   for (const series of layers.flat()) {
     for (const step of series.step) if (step >= first && step <= last) used.add(floorIndex(spans.first, step));
   }
   const ordered = [...used].sort((a, b) => a - b), edges = [];
-  for (const span of ordered) {
+  for (const [at, span] of ordered.entries()) {
     const start = Math.max(first, spans.first[span] - 0.5);
+    const blank = at ? Math.max(spans.last[ordered[at - 1]] + 0.5, edges.at(-1) + least) : start;
+    if (layers[0][0].sampled && start - blank >= least) edges.push(blank);
     if (!edges.length || start - edges.at(-1) >= least) edges.push(start);
   }
   if (!edges.length) return edges;

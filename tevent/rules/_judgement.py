@@ -38,6 +38,8 @@ class Judgement:
     checked_steps: int = 0
     telling_steps: int = 0
     """How many of the checked steps hold a loss or a tensor."""
+    thinned_steps: int = 0
+    """How many of them lack tensors that the budget left out."""
     unwatched_step: int | None = None
     """The job's last step, if that holds no loss or tensor."""
     found: list[Firing] = field(default_factory=list)
@@ -115,12 +117,17 @@ class Judgement:
         return gaps
 
     def limits(self, with_rules: bool = True) -> list[str]:
-        """The gaps, what was not recorded, the seams, and what the search for NaN and Inf could
-        not settle."""
+        """The gaps, what was not recorded or was thinned, the seams, and what the search for NaN
+        and Inf could not settle."""
         limits = self.gaps(with_rules)
         limits += [f"Gap in the record: {gap}" for gap in self.not_recorded[:_MOST_LISTED]]
         if rest := self.not_recorded[_MOST_LISTED:]:
             limits.append(f"Trial.gaps lists {len(rest):,} more.")
+        if self.thinned_steps:
+            limits.append(
+                f"The budget's strides were {_descriptions.strides(self.facts['strides'])}. A "
+                "fault that came and went between two records shows only in the loss."
+            )
         if self.run and (seams := self.facts.get("seams")):
             where = f"{self.run.steps_words(seams)}, where a restart was not told its step"
             limits.append(f"No rule judges across the seam at {where}.")
@@ -167,6 +174,8 @@ class Judgement:
         parts.append(f"{counted(self.checked_steps, 'saved step')} of {taken:,}")
         if self.telling_steps < self.checked_steps:
             parts.append(f"{self.telling_steps:,} with a loss or tensor")
+        if self.thinned_steps:
+            parts.append(f"{max(self.checked_steps - self.thinned_steps, 0):,} in full")
         if len(facts["workers"]) > 1:
             parts.append(counted(len(facts["workers"]), "worker"))
         judged = sum(verdict_of(rule) != UNCHECKED for rule in self.rules)

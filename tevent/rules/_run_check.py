@@ -23,7 +23,7 @@ from tevent.rules.rule import Rule
 from tevent.trials import Trial
 from tevent.trials._overview import run_facts
 from tevent.trials._rows import Mask, Rows
-from tevent.trials._run import RUNNING, Firing, Patterns, chooser
+from tevent.trials._run import FROZEN, RUNNING, Firing, Patterns, chooser
 from tevent.trials.trial import run_of
 
 _ANY_RELU = RELU_OUTPUTS.or_named(r"(?i)relu\d*_output")
@@ -97,7 +97,8 @@ class RunCheck(Driver):
         super().feed(steps)
         run = run_of(self.trial)
         rows = run.rows_at(steps)
-        if not self._lack_of_shards and len(partial := rows.without_captures().lacking_shards()):
+        tensors = run.without_thinned_shards(rows.without_captures())
+        if not self._lack_of_shards and len(partial := tensors.lacking_shards()):
             name, step = partial.text("name", 0), run.step_words(int(partial["step"][0]))
             self._lack_of_shards = [f"{name} lacks the shards of some ranks at {step}"]
         if len(telling := np.unique(rows["step"][_are_telling(rows)])):
@@ -127,6 +128,8 @@ class RunCheck(Driver):
             found.facts = run_facts(run, self.trial.name)
             del found.facts["firings"]
             found.not_recorded = run.gaps()
+            kinds = found.facts["strides"].keys() - {FROZEN}
+            found.thinned_steps = int(run.thinned(kinds, run.saved_steps()).sum())
             if found.is_general:
                 found.stored, found.examination = run.firings(), examine(self.trial, ignore)
             found.lost = run.lost_rows(thorough=True) + self._lack_of_shards
@@ -179,7 +182,8 @@ def _unwatched(trial: Trial, first: int, last: int) -> str | None:
         return None
     since, until, went = map(run.step_words, (first, last, end))
     saved = f"at {since}" if first == last else f"from {since} to {until.removeprefix('step ')}"
-    return f"it had tensors to judge only {saved}, and the job went on to {went}; save more steps"
+    advice = "raise the budget" if run.strides() else "save more steps"
+    return f"it had tensors to judge only {saved}, and the job went on to {went}; {advice}"
 
 
 class _Coverage:

@@ -17,7 +17,7 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import DataType, StructType
 
 from tevent._store.files.folder import Location, RunFolder
-from tevent._store.format import EVENTS_SCHEMA
+from tevent._store.format import EVENTS_SCHEMA, STATE
 from tevent._store.read.inventory import Inventory, take_inventory
 from tevent._store.read.reader import RunReader
 from tevent.config._patterns import checked_patterns
@@ -230,7 +230,8 @@ def _kept(
     if partitions is not None and not (isinstance(partitions, int) and partitions > 0):
         raise SMDebugValueError(f"partitions must be a whole number above 0, not {partitions!r}")
     has_value = F.col("data").isNotNull() | F.col("blob").isNotNull()
-    rows = _events(spark, runs).where(has_value & (F.col("dtype") != "string"))
+    is_numeric_tensor = (F.col("dtype") != "string") & (F.col("kind") != STATE)
+    rows = _events(spark, runs).where(has_value & is_numeric_tensor)
     if steps is not None:
         rows = rows.where(_is_among(steps))
     rows = rows.select(*_tasks.INPUT_COLUMNS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tevent._modes import step_words
@@ -156,6 +156,20 @@ def cost_lines(costs: Mapping[str, Row]) -> dict[str, str]:
     return {"cost": line}
 
 
+def kinds(names: Iterable[str]) -> str:
+    """`outputs, gradients and frozen parameters`."""
+    *most, last = (
+        f"{name.replace('_', ' ').replace('frozen', 'frozen parameter')}s" for name in names
+    )
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def strides(longest: Mapping[str, int]) -> str:
+    """`up to 64 for gradients; 256 for inputs and outputs`, from `Run.strides`."""
+    groups = {n: [kind for kind in longest if longest[kind] == n] for n in sorted(longest.values())}
+    return "up to " + "; ".join(f"{n:,} for {kinds(group)}" for n, group in groups.items())
+
+
 def run_lines(facts: Row) -> dict[str, str]:
     """The lines that head `tevent ls`, by their labels, from what `run_facts` gave."""
     status = facts["status"] + (f" ({facts['error']})" if facts["error"] else "")
@@ -177,6 +191,7 @@ def run_lines(facts: Row) -> dict[str, str]:
         "steps": steps,
         "size": size(facts["bytes"]),
         **cost_lines(facts.get("costs", {})),
+        **({"strides": strides(facts["strides"])} if facts["strides"] else {}),
         **setup_lines(facts),
     }
     if facts["seams"]:

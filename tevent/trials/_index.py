@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from tevent._store.read.reader import RunReader
 from tevent.config._modes import ModeKeys
-from tevent.trials._rows import MODES, Integers, Source
+from tevent.trials._rows import MODES, Column, Integers, Source
 
 _MODE_NAMES = [mode.name for mode in MODES]
 
@@ -76,15 +76,51 @@ class Index:
 
 
 class NameIndex(Index):
-    """The names that hold any row."""
+    """The names and the kinds that hold any row."""
 
     def __init__(self, reader: RunReader) -> None:
         super().__init__(reader)
         self.names: set[str] = set()
+        self.kinds: set[str] = set()
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
-        for table in self._reader.scan(["name"], after=after):
+        for table in self._reader.scan(["name", "kind"], after=after):
             self.names.update(table["name"].unique().to_pylist())
+            self.kinds.update(table["kind"].unique().to_pylist())
+
+
+class StateIndex(Index):
+    """The state rows of these names, or of all."""
+
+    def __init__(self, reader: RunReader, names: Sequence[str] | None) -> None:
+        super().__init__(reader)
+        self._names = names
+        self.histories: dict[str, dict[tuple[str, int], Column]] = {}
+        """By name, then by writer and mode: the global steps in order, above their values."""
+
+    def _add_rows(self, after: Mapping[str, int]) -> None:
+        columns = "name", "writer", "mode", "step", "max"
+        for table in self._reader.scan(columns, self._names, after=after, states=True):
+            rows = Source(self._reader).rows_of(table)
+            group, last = rows.groups("name", "writer", "mode")
+            order, ends = np.argsort(group), np.cumsum(np.bincount(group))
+            parts = np.hsplit(np.stack([rows["step"], rows["max"]])[:, order], ends)
+            for at, new in zip(last.tolist(), parts, strict=False):
+                own = self.histories.setdefault(rows.text("name", at), {})
+                key = rows.text("writer", at), int(rows["mode"][at])
+                both = np.hstack([own.get(key, new[:, :0]), new])
+                own[key] = both[:, np.argsort(both[0])]
+
+    def at(self, name: str, steps: Integers, modes: Integers, worker: str | None) -> Column:
+        """The value that holds at each global step, the greatest of any worker's; or NaN."""
+        found = np.full(len(steps), np.nan)
+        for (id, mode), (since, values) in self.histories.get(name, {}).items():
+            writer = self._reader.roster.writers[id]
+            if worker in (None, writer.start.worker):
+                at = np.searchsorted(since, steps, "right") - 1
+                holds = (at >= 0) & (modes == mode) & (steps < writer.hidden_from)
+                np.fmax(found, values[at], out=found, where=holds)
+        return found
 
 
 class LayerIndex(Index):
@@ -143,9 +179,14 @@ class StepIndex(Index):
 
     def train_steps(self, steps: Integers) -> Integers:
         """That of each global step, or -1 if it was not saved or has none."""
-        saved, *_, train_steps = np.pad(self._known.columns, [(0, 0), (0, 1)], constant_values=-1)
-        at = np.searchsorted(saved[:-1], steps)
-        return np.where(saved[at] == steps, train_steps[at], -1)
+        return np.asarray(self.places(steps)[2])
+
+    def places(self, steps: Integers) -> Integers:
+        """The modes, mode steps and train steps of global steps; -1 for those not saved."""
+        if not (known := self._known.columns).size:
+            return np.full((3, len(steps)), -1)
+        found = known[:, np.minimum(np.searchsorted(known[0], steps), known.shape[1] - 1)]
+        return np.where(found[0] == steps, found[1:], -1)
 
     def stretches(self) -> tuple[Integers, Integers]:
         """Cuts the saved steps wherever the mode or `train_step` changes.

@@ -73,6 +73,7 @@ def run_facts(run: Run, name: str) -> dict[str, Any]:
         "last_train_step": run.steps.train_step(steps[-1]) if len(steps) else None,
         "modes": {mode.name: len(run.saved_steps(mode)) for mode in run.steps.modes()},
         "bytes": sum(entry.size for entry in files),
+        "strides": run.strides(),
         "firings": [asdict(firing) for firing in run.firings()],
         **setup_facts(run),
     }

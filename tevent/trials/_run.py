@@ -29,7 +29,7 @@ from tevent.config._patterns import checked_patterns
 from tevent.exceptions import RunNotFound
 from tevent.trials import _descriptions
 from tevent.trials._data_sets import PointIndex
-from tevent.trials._index import Index, LayerIndex, NameIndex, Positions, StepIndex
+from tevent.trials._index import Index, LayerIndex, NameIndex, Positions, StateIndex, StepIndex
 from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
 
@@ -50,6 +50,15 @@ Steps = tuple[float, float]
 
 Patterns = str | Iterable[str] | None
 _I = TypeVar("_I", bound=Index)
+
+THINNED_KINDS = (
+    *("parameter", "buffer", "input", "output"),
+    *("activation_gradient", "gradient", "update", "optimizer_state"),
+)
+"""The kinds that a budget may record at only some steps, in the order of execution."""
+FROZEN = "frozen"
+"""Stands beside those for the parameters that are not trainable."""
+STRIDES = tuple(f"stride/{kind}" for kind in (*THINNED_KINDS, FROZEN))
 
 WINDOW_ROWS = 1 << 18
 _RULES_COLUMNS = (
@@ -231,12 +240,18 @@ class Run:
         steps, global_steps = self.steps.of_mode(mode)
         return steps[self.are_complete(global_steps)]
 
+    def global_steps(self, step: int, mode: ModeKeys) -> Integers:
+        """The saved steps that the mode gives this number, in order. A restart may repeat one."""
+        own, saved = self.steps.of_mode(mode)
+        if mode is ModeKeys.GLOBAL:  # a custom rule asks at every step
+            return saved[np.searchsorted(saved, step) : np.searchsorted(saved, step, "right")]
+        return np.asarray(saved[own == step])
+
     def state_of(self, step: int, mode: ModeKeys) -> StepState:
         """Whether a step, as the mode counts it, can be read now, never, or perhaps later."""
-        complete = self.complete_steps(mode)
-        if step in complete:
+        if self.are_complete(self.global_steps(step, mode)).any():
             return StepState.AVAILABLE
-        if self.status != RUNNING or (complete > step).any():
+        if self.status != RUNNING or (self.complete_steps(mode) > step).any():
             return StepState.UNAVAILABLE
         return StepState.NOT_YET_AVAILABLE
 
@@ -248,6 +263,62 @@ class Run:
         """The last step that the job is known to have ended, saved or not; or -1."""
         ended = max((writer.last_ended_step for writer in self.current_writers()), default=-1)
         return int(min(ended, self.reader.steps[1]))
+
+    # States, and what a budget left out
+
+    def states(self, names: tuple[str, ...] | None = None) -> StateIndex:
+        return self._index(StateIndex, names)
+
+    def was_frozen(self, name: str | None = None) -> bool:
+        """Whether this parameter, or any, was not trainable at some step."""
+        histories = self.states().histories
+        keys = (
+            [f"trainable/{name}"] if name else (k for k in histories if k.startswith("trainable/"))
+        )
+        return any(not own[1].all() for key in keys for own in histories.get(key, {}).values())
+
+    def strides(self) -> dict[str, int]:
+        """The longest stride of each kind that the run holds, and that was ever thinned."""
+        histories, found = self.states(STRIDES).histories, {}
+        for kind in (*THINNED_KINDS, FROZEN):
+            own = histories.get(f"stride/{kind}", {}).values()
+            if (longest := int(max((values.max() for _, values in own), default=1))) > 1 and (
+                self.was_frozen() if kind == FROZEN else kind in self._index(NameIndex).kinds
+            ):
+                found[kind] = longest
+        return found
+
+    def thinned(self, kinds: Iterable[str], steps: Integers, worker: str | None = None) -> Mask:
+        """Whether the budget left any of these kinds out of each saved step, on that worker or any.
+
+        Strides are powers of two, so the longest decides. A row that is there counts regardless.
+        """
+        found = np.zeros(len(steps), bool)
+        if (states := self.states(STRIDES)).histories:
+            modes, mode_steps, _ = self.steps.places(steps)
+            for kind in kinds:
+                strides = np.fmax(states.at(f"stride/{kind}", steps, modes, worker), 1)
+                found |= mode_steps % strides > 0
+        return found
+
+    def thinned_out(self, rows: Rows) -> Mask:
+        """For rows that this run lacks, wholly or in part: whether its budget explains that."""
+        found = np.zeros(len(rows), bool)
+        for kind in self.strides():
+            own = rows.of_kind("parameter" if kind == FROZEN else kind)
+            if kind == FROZEN:
+                own &= rows.map("name", self.was_frozen)
+            found[own] |= self.thinned([kind], rows["step"][own])
+        return found
+
+    def without_thinned_shards(self, rows: Rows) -> Rows:
+        """Leaves out the shards of a tensor whose other shards a longer stride passed over."""
+        if len(self.workers()) < 2 or not rows["part"].any() or not self.strides():
+            return rows
+        partial, count = rows.lacking_shards(), len(rows.source.names)
+        partial = partial.take(self.thinned_out(partial))
+        own, unknown = (some["step"] * count + some["name"] for some in (rows, partial))
+        return rows.take(~np.isin(own, unknown))
 
     # Rows
 

@@ -60,7 +60,7 @@ def answering_rows(
     """One row for each step and name, with what `Rows.reduction` needs. With `by_train_step` it is
     one for each point of `Run.points`, and the column "point" says which.
 
-    A tensor whose shards are still to come is left out. One whose shards never will come raises.
+    A tensor whose shards are still to come, or were thinned, is left out. Any other lack raises.
     """
     joins = subset.worker is None and run.may_be_sharded()
     columns = [*ANSWER_COLUMNS, *columns_for(reduction), *NONFINITE_COUNTS, *["shard"] * joins]
@@ -72,7 +72,8 @@ def answering_rows(
     rows = rows.answers("step" if by_train_step else subset.step_column, joins)
     if joins:
         partial = rows["part"] > 0
-        if lost := rows.take(partial & run.are_complete(rows["step"])):
+        lost = rows.take(partial & run.are_complete(rows["step"]))
+        if lost := lost.take(~run.thinned_out(lost)):
             raise ShardsMissing(lost.text("name", 0), int(lost[subset.step_column][0]), subset.mode)
         rows = rows.take(~partial)
     if not by_train_step:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -28,8 +29,8 @@ from tevent.trials import _reductions, _shards
 from tevent.trials._index import Position
 from tevent.trials._notebook import tensor_html
 from tevent.trials._reductions import COUNT_COLUMNS, Floats
-from tevent.trials._rows import Integers
-from tevent.trials._run import Run, StepState, Subset
+from tevent.trials._rows import Integers, Mask
+from tevent.trials._run import FROZEN, STRIDES, Run, StepState, Subset
 from tevent.trials._series import (
     ANSWER_COLUMNS,
     answering_rows,
@@ -101,10 +102,21 @@ class Tensor:
             >>> trial.tensor("scalar/loss").steps(tevent.modes.EVAL)
             [0]
         """
-        steps, global_steps = self._run.refresh().positions(self.name).steps(checked_mode(mode))
+        self._run.refresh()
+        steps, global_steps = self._recorded(checked_mode(mode), None)
         if not show_incomplete_steps:
             steps = steps[self._run.are_complete(global_steps)]
         return list(steps.tolist())
+
+    def _recorded(self, mode: ModeKeys, worker: str | None) -> tuple[Integers, Integers]:
+        """As `Positions.steps`, without the steps at which some shards were thinned."""
+        run = self._run
+        steps, saved = run.positions(self.name).steps(mode, worker)
+        if worker is None and len(run.workers()) > 1 and self._thinned(saved, None).any():
+            rows = run.read([*ANSWER_COLUMNS, *_shards.MERGED_COLUMNS, "shard"], [self.name])
+            whole = np.isin(saved, run.without_thinned_shards(rows)["step"])
+            return steps[whole], saved[whole]
+        return steps, saved
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
         """The saved steps up to and including `step`.
@@ -152,7 +164,8 @@ class Tensor:
 
         Raises:
             TensorUnavailableForStep: If the step was saved without the tensor, with its statistics
-                alone, or (`ShardsMissing`) with only some of its shards.
+                alone, or (`ShardsMissing`) with only some of its shards. It says so if a budget
+                left the tensor out.
             StepUnavailable: If the step was skipped, or the job ended before it.
             StepNotYetAvailable: If the step may still come.
             InvalidWorker: If that worker did not save the tensor at the step.
@@ -180,7 +193,7 @@ class Tensor:
 
     def _ended(self, mode: ModeKeys, worker: str | None) -> list[int]:
         check_worker(self._run.refresh(), worker)
-        steps, global_steps = self._run.positions(self.name).steps(checked_mode(mode), worker)
+        steps, global_steps = self._recorded(checked_mode(mode), worker)
         return list(steps[self._run.are_complete(global_steps)].tolist())
 
     def shape(
@@ -436,7 +449,7 @@ class Tensor:
             return parts
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
-        raise ShardsMissing(self.name, step, mode)
+        raise self._explained(ShardsMissing(self.name, step, mode), step, mode, None)
 
     def _find(
         self,
@@ -451,13 +464,44 @@ class Tensor:
         positions = self._run.positions(self.name)
         if position := positions.find(step, checked_mode(mode), worker):
             return position
-        if worker is not None and (position := positions.find(step, mode)):
+        position = None if worker is None else positions.find(step, mode)
+        if worker is not None and position and not self._thinned(np.array([position.step]), worker):
             raise InvalidWorker(worker, did_you_mean(worker, list(positions.peers(position))))
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
             raise StepNotYetAvailable(step, mode)
-        if step in self._run.steps.of_mode(mode)[0]:  # whether it ended, or a crash cut it short
-            raise absent(self.name, step, mode)
+        if len(self._run.global_steps(step, mode)):  # whether it ended, or a crash cut it short
+            raise self._explained(absent(self.name, step, mode), step, mode, worker)
         raise StepUnavailable(step, mode)
+
+    @functools.cached_property
+    def _kind(self) -> str:
+        return next(
+            (rows.text("kind", 0) for rows in self._run.scan(["kind"], [self.name]) if rows), ""
+        )
+
+    def _thinned(self, steps: Integers, worker: str | None) -> Mask:
+        if not self._run.states(STRIDES).histories:
+            return np.zeros(len(steps), bool)
+        kinds = [self._kind, *[FROZEN] * self._run.was_frozen(self.name)]
+        return self._run.thinned(kinds, steps, worker)
+
+    def _explained(
+        self, error: Exception, step: int, mode: ModeKeys, worker: str | None
+    ) -> Exception:
+        """The error for a saved step, reworded if it is the budget that left the tensor out."""
+        run, saved = self._run, self._run.global_steps(step, mode)[-1:]
+        if not self._thinned(saved, worker).any():
+            return error
+        positions, own_mode = run.positions(self.name), run.steps.mode_and_step(saved[0])[0]
+        if len(positions.steps(own_mode or mode, worker)[0]):  # unlike a gradient in evaluation
+            steps, saved = positions.steps(mode, worker)
+            if worker is None and len(run.workers()) > 1:
+                steps = steps[~self._thinned(saved, None)]
+            at = np.searchsorted(steps, step)
+            nearest = " and ".join(map(str, steps[max(at - 1, 0) : at + 1])) or "none"
+            absence = TensorUnavailableForStep(self.name, step, mode)
+            error.args = (f"{absence}: the budget left it out; nearest saved: {nearest}",)
+        return error
 
     def _read(self, position: Position, columns: Sequence[str]) -> dict[str, Any]:
         return self._run.reader.row(position.writer, position.seq, self.name, columns)

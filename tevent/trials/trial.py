@@ -38,7 +38,7 @@ from tevent.exceptions import (
 from tevent.trials._notebook import trial_html
 from tevent.trials._polling import Patience, wait_for_run
 from tevent.trials._reductions import stored_name
-from tevent.trials._run import Patterns, Run, StepState, Subset, chooser
+from tevent.trials._run import Patterns, Run, Steps, StepState, Subset, chooser
 from tevent.trials._series import Statistics, counts_train_steps, statistics
 from tevent.trials._smdebug_api import SmdebugMembers, also_by_bucket, s3_url
 from tevent.trials._tensor import GLOBAL, Tensor, check_worker
@@ -479,8 +479,8 @@ class Trial(SmdebugMembers):
     ) -> pa.Table:
         """Rows of the events table as they are stored, by step, worker and order of capture.
 
-        Every worker, shard and repeat has its own row, and the statistics cover the finite
-        elements only.
+        Every worker, shard, repeat and change of a state has its own row, and the statistics cover
+        the finite elements only.
 
         Args:
             regex: Only the tensors in whose name one of these patterns is found.
@@ -500,19 +500,50 @@ class Trial(SmdebugMembers):
                 raise SMDebugValueError(f"the events table has no column {column!r}{hint}")
         names = None
         if regex is not None or collection is not None:
-            names = self._matching(run.names(), regex, collection)
+            states = run.states().histories if collection is None else ()
+            names = self._matching({*run.names(), *states}, regex, collection)
 
-        bounds, listed = ALL_STEPS, None
+        bounds: Steps = ALL_STEPS
+        listed = None
         if isinstance(steps, range) and steps.step == 1:
             bounds = steps.start, steps.stop - 1
         elif steps is not None:
             listed = step_list(steps)
             bounds = min(listed, default=0), max(listed, default=-1)
-        rows = run.read([*wanted, "step", "worker", "attempt", "writer", "seq"], names, bounds)
+        needed = list(dict.fromkeys([*wanted, "step", "worker", "attempt", "writer", "seq"]))
+        bounds = max(bounds[0], run.reader.steps[0]), bounds[1]
+        rows = run.read(needed, names, bounds)
+        rows = rows.followed_by(*run.reader.scan(needed, names, bounds, states=True))
         if listed is not None:
             rows = rows.take(np.isin(rows["step"], listed))
         writer = rows.ranks("worker"), rows["attempt"], rows.ranks("writer")
         return rows.sorted(rows["step"], *writer, rows["seq"]).arrow(*wanted)
+
+    def states(
+        self, step: int, mode: ModeKeys = GLOBAL, worker: str | None = None
+    ) -> dict[str, float]:
+        """What `watch` had noted of the job at a step, such as `stride/output`, by name.
+
+        Args:
+            step: The step.
+            mode: The mode that counts it.
+            worker: The worker whose states are wanted. None takes the greatest of each.
+
+        Raises:
+            StepUnavailable: If the step was not saved.
+            InvalidWorker: If the run has no such worker.
+
+        Example:
+            >>> trial.states(2).get("stride/output", 1)  # this run had no budget
+            1
+        """
+        run = self._run.refresh()
+        check_worker(run, worker)
+        if not len(saved := run.global_steps(step_list([step])[0], checked_mode(mode))[-1:]):
+            raise StepUnavailable(step, mode)
+        states, modes = run.states(), run.steps.places(saved)[0]
+        found = {name: states.at(name, saved, modes, worker)[0] for name in states.histories}
+        return {name: float(found[name]) for name in sorted(found) if not np.isnan(found[name])}
 
     def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
         """The values saved at a step as `model_input`, or as `model_input_0` and so on.
@@ -634,8 +665,7 @@ class Trial(SmdebugMembers):
         """
         if checked_mode(mode) is GLOBAL:
             return mode_step
-        steps, global_steps = self._run.refresh().steps.of_mode(mode)
-        return max(global_steps[steps == mode_step].tolist(), default=None)
+        return max(self._run.refresh().global_steps(mode_step, mode).tolist(), default=None)
 
     def train_steps(
         self, steps: int | Iterable[int] | None = None, mode: ModeKeys = GLOBAL

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spool_folder, spooled_files
-from tevent._store.format import EVENTS_SCHEMA, HEADS, EventFile, collections_path
+from tevent._store.format import EVENTS_SCHEMA, HEADS, STATE, EventFile, collections_path
 from tevent._store.heads import head_numbers
 from tevent._store.liveness import STALL_SECONDS, is_gone
-from tevent._store.parquet.columns import from_integers, to_integers, within
+from tevent._store.parquet.columns import from_buffers, from_integers, to_integers, within
 from tevent._store.read.catalog import Catalog, gaps
 from tevent._store.read.firings import StoredFirings
 from tevent._store.read.roster import Roster, Writer, status_of
@@ -30,6 +30,7 @@ from tevent.exceptions import DamagedRunError, TeventWarning
 
 ALL_STEPS = (0, math.inf)
 _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
+_STATE = from_buffers(pa.string(), 1, np.array([0, len(STATE)], np.int32), STATE.encode())[0]
 
 
 class RunReader:
@@ -198,28 +199,32 @@ class RunReader:
         names: Collection[str] | None = None,
         steps: tuple[float, float] = ALL_STEPS,
         after: Mapping[str, int] | None = None,
+        states: bool = False,
     ) -> Iterator[pa.Table]:
         """Yields the matching rows, in pieces and in no set order.
 
         `after` is an earlier value of `visible`; only the rows that have come since are read.
+        State rows are no tensors, and come only with `states`. Those from before the reader's own
+        `steps` come too, since they may still hold.
         """
         wanted = None if names is None else sorted(names)
-        needed = list(dict.fromkeys([*columns, *(["name"] if names is not None else [])]))
+        needed = list(dict.fromkeys([*columns, "kind", *(["name"] if names is not None else [])]))
         piece: list[pa.Table] = []
         rows, after = 0, after or {}
         files = (file for files in self._catalog.files.values() for file in files)
         self._groups.prefetch([f for f in files if f.last_seq > after.get(f.writer, -1)])
         for id, last_seq in self.visible.items():
             first_seq = after.get(id, -1) + 1
-            shown = self._shown(id, steps)
+            first, last = self._shown(id, steps)
+            shown = steps[0] if states else first, last
             for table in self._tables(id, needed, wanted, shown, first_seq, last_seq):
                 piece.append(table)
                 rows += table.num_rows
                 if rows >= _PIECE_ROWS:
-                    yield _only(pa.concat_tables(piece), wanted, columns)
+                    yield _only(pa.concat_tables(piece), wanted, columns, states)
                     piece, rows = [], 0
         if rows:
-            yield _only(pa.concat_tables(piece), wanted, columns)
+            yield _only(pa.concat_tables(piece), wanted, columns, states)
 
     def table(
         self,
@@ -240,11 +245,12 @@ class RunReader:
         return []
 
     def holds(self, name: str) -> bool:
-        """Whether any visible row has this name. It stops at the first one."""
+        """Whether any visible row but a state's has this name. It stops at the first one."""
+        columns = ["name", "kind"]
         return any(
             _only(table, [name], ["name"]).num_rows
             for id, last_seq in self.visible.items()
-            for table in self._tables(id, ["name"], [name], self._shown(id, ALL_STEPS), 0, last_seq)
+            for table in self._tables(id, columns, [name], self._shown(id, ALL_STEPS), 0, last_seq)
         )
 
     def _shown(self, writer: str, steps: tuple[float, float]) -> tuple[float, float]:
@@ -358,7 +364,11 @@ def _at_revision(
     ]
 
 
-def _only(table: pa.Table, names: Sequence[str] | None, columns: Sequence[str]) -> pa.Table:
-    if names is None:
-        return table
-    return table.select(columns).filter(pc.is_in(table["name"], pa.array(names, pa.string())))
+def _only(
+    table: pa.Table, names: Sequence[str] | None, columns: Sequence[str], states: bool = False
+) -> pa.Table:
+    if names is not None:
+        table = table.filter(pc.is_in(table["name"], pa.array(names, pa.string())))
+    kept = (pc.equal if states else pc.not_equal)(table["kind"], _STATE)
+    table = table.select(columns)
+    return table if pc.all(kept).as_py() else table.filter(kept)

@@ -38,6 +38,8 @@ def command(
     difference was found, 1 if one was, and 2 if the runs could not be compared or have lost rows.
     """
     from tevent.analysis import compare_runs
+    from tevent.trials._descriptions import strides
+    from tevent.trials.trial import run_of
 
     trials = open_snapshot(a), open_snapshot(b)
     with progress("Comparing"):
@@ -48,6 +50,9 @@ def command(
     }
     exact = not (found.by_statistics or found.lost)
     lines = [*_lines(found, rtol is not None or atol is not None)]
+    for side, trial in zip("AB", trials, strict=True):
+        if longest := run_of(trial).strides():
+            lines.append(f"The strides of {side} were {strides(longest)}.")
     for prefix, changed in zip(("config ", ""), changes.values(), strict=True):
         lines += [f"{prefix}{key}: {one} against {other}" for key, (one, other) in changed.items()]
     print_result(as_json, {**asdict(found), "exact": exact, **changes}, lines)
@@ -95,3 +100,5 @@ def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
         if number:
             never = f", with all those of {counted(len(names), 'tensor')} such as " if names else ""
             yield f"Not compared: {counted(number, 'row')} of {side}{never}{''.join(names[:1])}."
+    if found.thinned:
+        yield f"Of those, the other run's budget left out {found.thinned:,}."

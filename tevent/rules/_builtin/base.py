@@ -166,6 +166,10 @@ class BuiltIn(Rule):
     ) -> Selection:
         return Selection(self.base_trial, role, collections or (), patterns or (), self._NEEDS)
 
+    def _whole(self, rows: Rows) -> Rows:
+        """The chosen tensors with their shards merged, but not those that were thinned in part."""
+        return run_of(self.base_trial).without_thinned_shards(self._chosen(rows)).whole()
+
     def _step_words(self, step: int) -> str:
         return run_of(self.base_trial).step_words(step)
 

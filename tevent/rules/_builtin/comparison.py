@@ -197,6 +197,8 @@ class SimilarAcrossRuns(BuiltIn):
         self._tolerance = Tolerance(self.rtol, self.atol, equal_nan=True)
         self._unmatched = 0
         """How many rows had no counterpart in another run."""
+        self._thinned = 0
+        """How many of those its budget left out."""
 
     def _judge(self, rows: Rows) -> None:
         rows = self._chosen(rows).unreplaced()
@@ -208,7 +210,8 @@ class SimilarAcrossRuns(BuiltIn):
         theirs = theirs.take(theirs["counted"]).unreplaced()
         places = {key: at for at, key in enumerate(_identities(theirs))}
         found = np.array([places.get(key, -1) for key in _identities(rows)], np.int64)
-        self._unmatched += int((found < 0).sum())
+        self._unmatched += len(unmatched := rows.take(found < 0))
+        self._thinned += int(run_of(other).thinned_out(unmatched).sum())
         ours, theirs = rows.take(found >= 0), theirs.take(found[found >= 0])
 
         same, apart, gaps = self._tolerance.settle(ours, theirs)
@@ -229,7 +232,7 @@ class SimilarAcrossRuns(BuiltIn):
         return "the runs share no tensor at any step; save the same collections at the same steps"
 
     def _doubt(self) -> str | None:
-        if self._unmatched > self._judged:
+        if self._unmatched - self._thinned > self._judged:
             return f"only {self._judged} of {self._judged + self._unmatched} rows could be compared"
         return super()._doubt()
 

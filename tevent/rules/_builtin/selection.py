@@ -207,7 +207,10 @@ class Selection:
     def more_steps(self) -> str:
         """How to get more steps of the selected tensors."""
         run = run_of(self.trial)
-        steps = np.unique(run.read(["step"], [self._first or ""])["step"])
+        rows = run.read(["step", "kind"], [self._first or ""])
+        if not rows.distinct("kind").isdisjoint(run.strides()):
+            return "the budget thinned them, so raise it"
+        steps = np.unique(rows["step"])
         is_dense = np.median(np.diff(steps, prepend=-1, append=run.last_step() + 1)) <= 1
         return "the run is too short" if is_dense else "lower save_interval"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from tevent.rules._builtin.loss_series import Loss, OnLosses
 from tevent.rules._builtin.selection import GRADIENTS
 from tevent.trials._descriptions import some
 from tevent.trials._rows import Rows
+from tevent.trials.trial import run_of
 
 _MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
 _ROUGHEST = 10.0
@@ -29,16 +31,31 @@ class _Baseline:
     def __init__(self, window: int) -> None:
         self.values: deque[float] = deque(maxlen=window)
         self._changes: deque[float] = deque(maxlen=window)
+        self.steps: deque[int] = deque(maxlen=window)
         self.median = self.peak = 0.0
         self.added = 0
 
-    def add(self, value: float, is_spike: bool) -> None:
+    def add(self, value: float, is_spike: bool, step: int) -> None:
+        self.steps.append(step)
         if self.values:
             self._changes.append(abs(value - self.values[-1]))
         self.values.append(value)
         self.added += 1
         self.median = sorted(self.values)[(len(self.values) - 1) // 2]
         self.peak = max(self.peak, abs(self.median if is_spike else value))
+
+    def space_out(self, gap: int) -> None:
+        """Forgets the values that lie much closer together than the next one's `gap`. A stretch
+        of steps in a row says little of how far a series moves over a long stride."""
+        kept: list[tuple[int, float]] = []
+        for step, value in zip(self.steps, self.values, strict=True):
+            if not kept or step - kept[-1][0] >= gap / 4:
+                kept.append((step, value))
+        if len(kept) < len(self.steps):
+            for past in (self.steps, self.values, self._changes):
+                past.clear()
+            for step, value in kept:
+                self.add(value, True, step)
 
     def deviation(self, least: float) -> float:
         """The size of the noise. It comes from changes between neighbours, so a trend is no noise.
@@ -71,7 +88,7 @@ class _Spike(Selective):
         super()._begin()
         self._baselines: dict[_Series, _Baseline] = defaultdict(lambda: _Baseline(self.window))
 
-    def _crossed(self, series: _Series, value: float) -> tuple[float, str] | None:
+    def _crossed(self, series: _Series, value: float, step: int) -> tuple[float, str] | None:
         """Adds the value to its series. If it is a spike, returns the limit and what to say."""
         baseline, crossed = self._baselines[series], None
         if value and not baseline.peak:  # a term that was switched off has set no scale
@@ -83,7 +100,7 @@ class _Spike(Selective):
                 limit = median + self.threshold * baseline.deviation(least)
                 if value > limit:
                     crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
-        baseline.add(value, crossed is not None)
+        baseline.add(value, crossed is not None, step)
         return crossed
 
     def _shortfall(self) -> str:
@@ -121,7 +138,7 @@ class LossSpike(_Spike, OnLosses):
         for loss in losses:
             if not math.isfinite(value := loss.value):
                 self._fire(loss.step, loss.name, loss.worker, (value, None, "is not finite"))
-            elif crossed := self._crossed(loss.series, value):
+            elif crossed := self._crossed(loss.series, value, loss.mode_step):
                 finding = value, crossed[0], f"jumped to {value:.4g}, {crossed[1]}"
                 self._fire(loss.step, loss.name, loss.worker, finding)
 
@@ -150,16 +167,20 @@ class GradientSpike(_Spike):
     _NEEDS = ("l2",)
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).whole()
+        rows = self._whole(rows)
         group, last = rows.groups("step", "worker")
         norms = np.sqrt(np.bincount(group, rows["l2"] ** 2))
         finite = np.bincount(group, rows.nonfinite()) == 0
         # Steps that save much more or less than others have a baseline of their own.
         sizes = np.rint(np.log2(np.bincount(group, rows["numel"]))).tolist()
-        modes, workers = (rows[column][last].tolist() for column in ("mode", "worker"))
+        modes, workers, steps = (rows[c][last].tolist() for c in ("mode", "worker", "mode_step"))
+        is_thinned = functools.cache(lambda: "gradient" in run_of(self.base_trial).strides())
         for index in np.flatnonzero(finite).tolist():
-            norm = float(norms[index])
-            if crossed := self._crossed((modes[index], workers[index], sizes[index]), norm):
+            norm, step = float(norms[index]), steps[index]
+            past = self._baselines[series := (modes[index], workers[index], sizes[index])]
+            if past.steps and step - past.steps[-1] > 4 and is_thinned():
+                past.space_out(step - past.steps[-1])
+            if crossed := self._crossed(series, norm, step):
                 first = int(np.searchsorted(rows["step"], rows["step"][last[index]]))
                 members = first + np.flatnonzero(group[first : last[index] + 1] == index)
                 words = f"leads a jump of the gradient norm to {norm:.4g}, {crossed[1]}"

@@ -60,7 +60,7 @@ class VanishingGradient(BuiltIn):
             self._chosen = self._selection(WEIGHT_GRADIENTS)
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).whole()
+        rows = self._whole(rows)
         rows = rows.take(rows.nonfinite() == 0)
         sizes = rows["abs_mean"]
         fires = sizes < self.threshold
@@ -99,7 +99,7 @@ class AllZero(Selective):
         self._require_selection()
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).whole()
+        rows = self._whole(rows)
         shares = 100 * rows["zero_count"] / rows["numel"]
         finding = crossing(shares, self.threshold, "is {:.4g}% zeros, which reaches {:g}%")
         self._fire_where(rows, shares >= self.threshold, finding)
@@ -137,7 +137,7 @@ class TensorVariance(Selective):
             raise SMDebugValueError("TensorVariance's min_threshold is above its max_threshold")
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).whole()
+        rows = self._whole(rows)
         variances = rows["std"] ** 2
 
         def finding(at: int) -> Finding:
@@ -237,7 +237,11 @@ class WeightUpdateRatio(BuiltIn):
             self._earlier[series] = step, value
             if earlier is not None and earlier.shape == value.shape:
                 before = earlier.astype(np.float64)
-                return float(np.linalg.norm(value - before)), float(np.linalg.norm(before))
+                change = float(np.linalg.norm(value - before))
+                # Nobody chose a budget's stride, so a change over it is no update to judge.
+                is_asked = self.num_steps not in (None, 1) or step - then == 1
+                if is_asked or not change or not run_of(self.base_trial).strides():
+                    return change, float(np.linalg.norm(before))
         return math.nan, math.nan
 
     def _without_values(self) -> str | None:
