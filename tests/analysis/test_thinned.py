@@ -103,6 +103,9 @@ def test_a_thinned_run_is_judged_and_says_how_much_was_seen(trial):
 
 def test_a_custom_rule_skips_thinned_steps(trial):
     class Large(Rule):
+        def set_required_tensors(self, step):
+            self.req_tensors.add("a_output_0", [step])
+
         def invoke_at_step(self, step):
             return self.base_trial.tensor("a_output_0").reduction_value(step, "max") > 9
 

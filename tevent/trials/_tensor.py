@@ -150,7 +150,8 @@ class Tensor:
         positions = self._run.refresh().positions(self.name)
         if position := positions.find(step_num, checked_mode(mode)):
             return list(positions.peers(position))
-        raise TensorUnavailableForStep(self.name, step_num, mode)
+        absence = TensorUnavailableForStep(self.name, step_num, mode)
+        raise self._explained(absence, step_num, mode, None)
 
     def value(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
