@@ -5,7 +5,7 @@ import pytest
 
 import tevent
 from tests.analysis.runs import FINE, NAN, thin, write, write_workers
-from tests.cli.running import invoke, json_of, lines_of
+from tests.cli.running import error_of, invoke, json_of, lines_of
 from tests.rules.verdicts import Collecting, steps_of
 from tests.runs import every_step
 from tevent._core.recorder import Request
@@ -77,6 +77,7 @@ def test_a_state_holds_in_its_own_mode_and_attempt_even_from_before_the_range(ou
 def test_a_lookup_says_that_the_budget_left_a_tensor_out(trial):
     with pytest.raises(TensorUnavailableForStep, match=r"budget left it out; .*: 16 and 32$"):
         trial.tensor("a_output_0").reduction_value(20, "max")
+    assert "which the budget thinned" in error_of("show", trial.path, "a_output_0", "--step", 20)
 
 
 def test_the_frozen_stride_explains_only_frozen_parameters(out_dir):

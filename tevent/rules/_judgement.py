@@ -123,7 +123,7 @@ class Judgement:
         limits += [f"Gap in the record: {gap}" for gap in self.not_recorded[:_MOST_LISTED]]
         if rest := self.not_recorded[_MOST_LISTED:]:
             limits.append(f"Trial.gaps lists {len(rest):,} more.")
-        if self.thinned_steps:
+        if self.facts.get("strides"):
             limits.append(
                 f"The budget's strides were {_descriptions.strides(self.facts['strides'])}. A "
                 "fault that came and went between two records shows only in the loss."

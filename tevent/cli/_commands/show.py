@@ -81,12 +81,13 @@ def command(
         trial = open_snapshot(run)
         tensor, stored = trial.tensor(name), run_of(trial)
         subset = dataclasses.replace(_choosing.chosen_subset(trial, mode, worker), names=[name])
+        what = repr(name) + ", which the budget thinned," * (tensor._kind in stored.strides())
         if train_step is not None:
-            chosen = _choosing.chosen_train_step(stored, subset, train_step, repr(name))
+            chosen = _choosing.chosen_train_step(stored, subset, train_step, what)
             _show_step(tensor, subset, chosen, full, as_json)
         elif step is not None:
             own, saved = (s.tolist() for s in stored.positions(name).steps(mode, worker))
-            at = saved[own.index(_choosing.chosen_step(step, own, repr(name), mode))]
+            at = saved[own.index(_choosing.chosen_step(step, own, what, mode))]
             _show_step(tensor, subset, [at], full, as_json)
         elif train_steps is not None:
             _choosing.require_train_steps(stored, "--steps")
