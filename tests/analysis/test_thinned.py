@@ -125,6 +125,12 @@ def test_a_slow_rise_over_a_long_stride_is_no_spike(tmp_path):
     assert spikes("spike", lambda at: 50 if at == 512 else 1) == [512]
 
 
+def test_gradients_that_were_judged_only_early_do_not_speak_for_the_run(out_dir):
+    write(out_dir, thin([step()[9:11]] * 130, gradient=lambda at: 64 if at >= 20 else 1))
+    said = invoke("check", out_dir, "--rule", "GradientSpike", code=2).stdout
+    assert "later half has too few gradients; the budget thinned them" in said
+
+
 def test_a_change_over_a_stride_is_no_update(out_dir):
     with every_step(out_dir) as hook:
         weights = [[("w", "parameter", 1.1**at), ("still", "parameter", 1)] for at in range(33)]

@@ -34,6 +34,8 @@ class _Baseline:
         self.steps: deque[int] = deque(maxlen=window)
         self.median = self.peak = 0.0
         self.added = 0
+        self.judged_at = -1
+        """The last step whose value had enough before it."""
 
     def add(self, value: float, is_spike: bool, step: int) -> None:
         self.steps.append(step)
@@ -95,6 +97,7 @@ class _Spike(Selective):
             baseline = self._baselines[series] = _Baseline(self.window)
         if len(baseline.values) >= self.warmup:
             self._judged += 1
+            baseline.judged_at = step
             median, least = baseline.median, self._LEAST_DEVIATION
             if value > median + self.threshold * least * abs(median):  # most values stop here
                 limit = median + self.threshold * baseline.deviation(least)
@@ -165,6 +168,13 @@ class GradientSpike(_Spike):
     _LEAST_DEVIATION = 0.5
     _ROLE = GRADIENTS
     _NEEDS = ("l2",)
+
+    def _doubt(self) -> str | None:
+        judged = max((past.judged_at for past in self._baselines.values()), default=-1)
+        seen = max((step for past in self._baselines.values() for step in past.steps), default=-1)
+        if 0 <= 2 * judged < seen and "gradient" in run_of(self.base_trial).strides():
+            return f"the run's later half has too few gradients; {self._chosen.more_steps()}"
+        return super()._doubt()
 
     def _judge(self, rows: Rows) -> None:
         rows = self._whole(rows)
