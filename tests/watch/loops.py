@@ -250,7 +250,19 @@ def run(loop, how, out_dir=None, **arguments):
     return [tensor.tolist() for tensor in (*tensors, torch.get_rng_state())]
 
 
-COLUMNS = "step", "mode", "mode_step", "train_step", "name", "kind", "layer", "mean", "l2"
+COLUMNS = (
+    "step",
+    "mode",
+    "mode_step",
+    "train_step",
+    "name",
+    "kind",
+    "layer",
+    "mean",
+    "l2",
+    "digest",
+    "dtype",
+)
 
 
 def rows(out_dir):

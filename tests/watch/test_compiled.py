@@ -35,7 +35,7 @@ def own_loss(watch, compiled):
 def with_loss_module(watch, compiled):
     watch(model := Net())
     criterion = nn.CrossEntropyLoss()
-    return model, compiled(lambda x, y: criterion(model(x), y)), "CrossEntropyLoss"
+    return model, compiled(lambda x, y: criterion(model(x), y)), "backward_loss"
 
 
 def with_loss_function(watch, compiled):

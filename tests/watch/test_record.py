@@ -15,6 +15,7 @@ from tests.watch.loops import (
     LOOPS,
     SPARSE,
     STEPS,
+    FocalLoss,
     Net,
     batch,
     by_hand,
@@ -145,7 +146,8 @@ def installed(model):
         [list(p._post_accumulate_grad_hooks or ()) for p in model.parameters()],
         [vars(m._forward_hooks).copy() for m in model.modules()],
         (F.mse_loss.__code__, F.mse_loss.__defaults__, dict(vars(F.mse_loss))),
-        ("__call__" in vars(nn.modules.loss._Loss), torch.autograd._engine_run_backward),
+        ("_compiled_call_impl" in vars(model), "__call__" in vars(FocalLoss)),
+        (torch.autograd._engine_run_backward),
         list(_global_optimizer_pre_hooks),
     )
 
@@ -255,7 +257,7 @@ def test_updates_by_hand_count_as_steps(out_dir):
     [
         (lambda: [Net], SMDebugTypeError, "not the class Net"),
         (lambda: [nn.MSELoss()], SMDebugTypeError, "finds the loss"),
-        (lambda: [Net(), "adam"], SMDebugTypeError, "Optimizer"),
+        (lambda: [Net(), object()], SMDebugTypeError, "Optimizer"),
         (lambda: [Net(), sgd(Net())], SMDebugValueError, "trains no parameter"),
     ],
 )

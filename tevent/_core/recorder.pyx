@@ -67,6 +67,9 @@ cdef class Request:
     cdef readonly bint needs_one_pass  # in any order, and no more
     cdef list extras
     cdef te_row row
+    cdef double last_number  # a learning rate seldom changes, so its digest is kept
+    cdef size_t last_size
+    cdef int64_t last_digest
     cdef str joined_reductions
     cdef int32_t reduction_ends[MOST_REDUCTIONS]
 
@@ -433,6 +436,8 @@ cdef class Recorder:
             raise TypeError("a request is needed")
         if type(source) is SPARSE:
             return self.record_sparse(request, source, microseconds)
+        if type(source) is float and microseconds is None and self.record_number(request, source, False):
+            return None
         cdef View view = view_of(source)
         cdef Scan scan = self.spare_scan
         cdef te_row row
@@ -448,6 +453,35 @@ cdef class Recorder:
         self.capture(request, scan, &row, None, view, None)
         if not request.histogram:
             scan.view, self.spare_scan = None, scan
+
+    def record_float32(self, Request request not None, double value):
+        """As `record` for a tensor without axes. Returns False if only that can record it."""
+        return self.record_number(request, value, True)
+
+    cdef bint record_number(self, Request request, double value, bint is_float32) except -1:
+        """Makes the row of an ordinary number without a pass, whose code would first be fetched."""
+        cdef te_statistics statistics
+        cdef te_row row = request.row
+        cdef float narrow = <float>value
+        cdef int64_t one = 1
+        if not (request.keep and request.due and 1e-30 < fabs(value) < 1e30):
+            return False
+        if request.histogram or request.extras or request.dense is not None:
+            return False
+        memset(&statistics, 0, sizeof(statistics))
+        statistics.has_finite = True
+        for place in range(L2 + 1):
+            statistics.statistics[place] = value if place < STD else 0 if place == STD else fabs(value)
+        row.dtype.data, row.dtype.size = <const char *>b"float32" if is_float32 else <const char *>b"float64", 7
+        row.ndim, row.shape, row.numel, row.statistics = not is_float32, &one, 1, &statistics
+        row.data.data = <const char *>&narrow if is_float32 else <const char *>&value
+        row.data.size = 4 if is_float32 else 8
+        if value != request.last_number or row.data.size != request.last_size:
+            request.last_digest = hash_of(row.data.data, row.data.size)
+            request.last_number, request.last_size = value, row.data.size
+        row.digest = &request.last_digest
+        self.deliver(request, None, &row, None, None)
+        return True
 
     cdef record_sparse(self, Request request, sparse, microseconds):
         """The dense elements are laid out only for their bytes, and then a piece at a time."""

@@ -310,6 +310,20 @@ cdef class Lender:
         except Exception:
             return None
 
+    def number(self, tensor):
+        """The value of a float32 without axes that an operator has just made, or None for any other
+        tensor. It is quicker than `view`, since it trusts the tensor's storage."""
+        cdef te_dl_tensor description
+        if type(tensor) not in self.types:
+            return None
+        try:
+            self.api.describe(<void *>tensor, &description)
+        except Exception:
+            return None
+        if description.ndim or description.device_type != CPU or description.code != FLOAT or description.bits != 32:
+            return None
+        return (<float *>(<char *>description.data + description.byte_offset))[0] if description.data else None
+
     def views(self, tensors):
         """One for each tensor, or None if any cannot be lent."""
         cdef list views = []

@@ -54,6 +54,9 @@ class Listener:
     def routine_began(self) -> None:
         """No listener will hear of the coming steps, at which no tensor is due. See `Routine`."""
 
+    def routine_ended(self) -> None:
+        """Listeners will hear of the rest of this step, and of those that follow."""
+
     def step_ending(self, plan: Plan) -> None:
         """That step is about to end.
 

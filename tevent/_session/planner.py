@@ -69,7 +69,7 @@ class Planner:
         `Net_fc1.weight`. They fill it before `Session.replan`."""
         self.scalar_names: set[str] = set()
         """What `save_scalar` has stored, which no plan has seen."""
-        self._snapshot = Snapshot()
+        self.snapshot = Snapshot()
         self._has_own_patterns = False
         self._plans: dict[tuple[int, frozenset[str]], Plan] = {}
         self._matched: set[str] = set()
@@ -82,7 +82,7 @@ class Planner:
 
     def is_stale(self) -> bool:
         """Whether the script has edited the settings since the last `update`."""
-        return self._snapshot.has_changed()
+        return self.snapshot.has_changed()
 
     def update(self) -> None:
         settings = self.settings
@@ -103,7 +103,7 @@ class Planner:
         self.selection = Selection(copies, {*included, *implied}, draws_histograms)
         self.gives_loss = functools.cache(self.selection.gives_loss)
         self._has_own_patterns = self._selects_single_tensors()
-        self._snapshot, self._listed = snapshot, None
+        self.snapshot, self._listed = snapshot, None
         self.forget_plans()
         named = set(included) | (collections.keys() - BUILT_IN_COLLECTIONS)
         named -= {CollectionKeys.LOSSES, CollectionKeys.ALL, *OF_SCALARS}

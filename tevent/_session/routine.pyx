@@ -7,7 +7,6 @@ millisecond even if nothing is recorded but its loss. So this makes the clock's 
 cimport cython
 
 from tevent._session.clock import MOST_CALLS_IN_A_STEP
-from tevent._session.layers import record_layer
 
 cdef int MOST_CALLS = MOST_CALLS_IN_A_STEP - 1
 
@@ -32,13 +31,13 @@ cdef class Routine:
     """
 
     cdef readonly bint is_on
-    cdef object session, clock, sink, planner, plan, oddities, round, turn
-    cdef dict counters, layer_counts
+    cdef object session, clock, sink, recorder, note_end, settings, plan, oddities, round, turn
+    cdef dict counters, layer_counts, requests
     cdef Py_ssize_t steps_left, steps_taken, calls, passes, passes_owed
     cdef bint has_updated, has_loss
 
     def __init__(self, session):
-        self.session, self.clock, self.sink, self.planner = session, session.clock, session.sink, session.planner
+        self.session, self.clock, self.sink = session, session.clock, session.sink
         self.layer_counts = session.layer_counts
 
     def start(self):
@@ -50,7 +49,7 @@ cdef class Routine:
             or session.plan is not None
             or session.needs_every_step
             or session.attempt.rank.world_size > 1  # ranks look for each other between steps
-            or not self.plan.selection.is_steady
+            or not (self.plan.selection.is_steady and session.planner.snapshot.tells_of_all)
             or clock.step_mode != "TRAIN"
             or len(clock.optimizers) != 1
             or clock.explicit
@@ -61,20 +60,23 @@ cdef class Routine:
             return False
         self.steps_left, self.counters, self.turn = steps, clock.counters, clock.optimizers[0]
         self.oddities, self.calls, self.passes_owed, self.passes = session.budget.oddities, 1, 1, 0
+        self.recorder, self.settings, self.requests = self.sink.recorder, session.planner.snapshot, {}
+        self.note_end = None if self.sink.scheduler else session.attempt.writer.note_end
         self.is_on, self.has_updated, self.has_loss = True, False, False
         session.tell("routine_began")
         return True
 
     def stop(self):
-        """The session calls this when its plan changes or a step ends."""
-        self.is_on = False
-        if self.steps_taken:
+        """It also stops by itself, and when the plan changes or the clock ends a step."""
+        if self.is_on:
             self.session.notice.training_steps_begin(self.steps_taken)
-            self.steps_taken = 0
+            self.is_on, self.steps_taken = False, 0
+            self.session.tell("routine_ended")
 
     cdef bint goes_on(self) except -1:
         """The counters are replaced whenever the clock hears of an update."""
-        self.is_on = self.is_on and self.clock.counters is self.counters
+        if self.is_on and (self.clock.counters is not self.counters or self.sink.recorder is not self.recorder):
+            self.stop()
         return self.is_on
 
     def called(self):
@@ -84,21 +86,23 @@ cdef class Routine:
             not self.goes_on()
             or (self.has_updated and not self.steps_left)
             or self.calls == MOST_CALLS
-            or (recorder := sink.recorder) is None
             or self.oddities.is_odd
             or clock.mode != "TRAIN"
-            or self.planner.is_stale()
+            or self.settings.was_edited
         ):
-            self.is_on = False
+            self.stop()
             return False
         self.layer_counts.clear()
         if self.has_updated:
             step, train_step = self.counters["GLOBAL"] + 1, self.counters["train_step"]
-            sink.end_step(step - 1, self.counters)
+            if self.note_end is None:
+                sink.end_step(step - 1, self.counters)
+            else:
+                self.note_end((step - 1, self.counters))
             clock.counters = self.counters = self.counters.copy()
             sink.step = self.counters["GLOBAL"] = step
             mode_step = self.counters["TRAIN"] = self.counters["TRAIN"] + 1
-            recorder.move_to(step, "TRAIN", mode_step, train_step)
+            self.recorder.move_to(step, "TRAIN", mode_step, train_step)
             clock.train_step, clock._calls_before = train_step, self.calls
             if self.passes:
                 clock.passes, clock._passes_before = 0, self.passes
@@ -109,19 +113,20 @@ cdef class Routine:
         clock._calls, clock._calls_awaiting_pass = self.calls, self.passes_owed
         return True
 
-    def loss_computed(self, str prefix, loss):
+    def loss_computed(self, str prefix, double loss):
         """Records a loss of the last call, as `Session.record_layer` does.
 
         Args:
             prefix: Such as `mse_loss_output`.
-            loss: The tensor.
+            loss: From `Lender.number`.
         """
         if not (self.goes_on() and self.passes_owed) or prefix in self.layer_counts:
             return False
-        record_layer(self.session, self.plan, prefix, "output", loss)
-        self.has_loss = True
-        if self.oddities.has_nonfinite_loss:
-            self.session.budget.react()
+        if (request := self.requests.get(prefix)) is None:
+            request = self.requests[prefix] = self.plan.request(f"{prefix}_0", "output")
+        if request is None or self.note_end is None or not self.recorder.record_float32(request, loss):
+            return False
+        self.layer_counts[prefix], self.has_loss = 1, True
         return True
 
     def passed(self):

@@ -197,6 +197,11 @@ class Snapshot:
         if root is not None:
             self._add(root)
 
+    @property
+    def tells_of_all(self) -> bool:
+        """Whether `was_edited` alone shows every change."""
+        return not self._plain
+
     def has_changed(self) -> bool:
         return self.was_edited or self._plain != self._copies
 

@@ -57,8 +57,8 @@ class Calls(Listener):
         return Traces.count != self._traces_before
 
     @property
-    def needs_returns(self) -> bool:
-        """Whether the tap after a model's call must stay on."""
+    def needs_taps(self) -> bool:
+        """Whether the models' taps must stay on, even at steps that record no tensor."""
         return self.is_compiled or bool(self._part_taps)
 
     def replanned(self) -> None:
@@ -118,7 +118,6 @@ class Calls(Listener):
         if in_backward_pass():
             return
         self.running, routine, taps = root, self._session.routine, self.taps[root]
-        taps.hurry(None)
         if routine and routine.is_on:
             if torch.is_grad_enabled() and routine.called():
                 self.validation.losses_without_call = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import sys
 import types
 from collections.abc import Container, Iterator
 from typing import Any
@@ -12,50 +12,56 @@ from torch import nn
 from torch.nn import functional
 
 from tevent.adapter import Patch
-from tevent.pytorch._compiling import GraphCallback, is_exporting, never_a_frame, way_out
-from tevent.pytorch._shortcuts import compute, observers, report, run_backward
+from tevent.pytorch._compiling import never_a_frame, never_compiled
+from tevent.pytorch._shortcuts import BackwardRunner, compute, observers
 
-_is_compiling = torch.compiler.is_compiling
+_is_traced = torch.compiler.is_dynamo_compiling
 
 Found = tuple[str, torch.Tensor, Any, Any]
 """A loss's prefix, its value, its module or None, and the arguments that it was computed from."""
 
 
-class _Prefixes(dict[str, str]):
-    def __missing__(self, name: str) -> str:
-        self[name] = f"{name}_output" if name.endswith(("loss", "Loss")) else f"{name}_loss_output"
-        return self[name]
+def _prefix(name: str) -> str:
+    return f"{name}_output" if name.endswith(("loss", "Loss")) else f"{name}_loss_output"
 
 
-_prefixes = _Prefixes()
+@never_compiled
+def _identify_module(prefix: str, args: Any) -> tuple[str, Any]:
+    return _prefix(type(args[0]).__name__), args[0]
+
+
+@never_compiled
+def _identify_caller(prefix: str, args: Any) -> tuple[str, Any]:
+    """PyTorch's own loss modules are not intercepted, since each only calls a function."""
+    caller = sys._getframe(1)
+    while caller.f_back and caller.f_code is not _stand_in.__code__:
+        caller = caller.f_back
+    caller = caller.f_back or caller
+    if caller.f_globals is vars(nn.modules.loss):
+        return _identify_module(prefix, [caller.f_locals["self"]])
+    return prefix, None
 
 
 class _ModulePatch(Patch):
     def wrapped(self, call: Any) -> Any:
         @never_a_frame
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            name = type(args[0]).__name__
-            if not _is_compiling():
-                return compute(_prefixes[name], args[0], call, args, kwargs)
-            result = call(*args, **kwargs)
-            is_number = type(result) is torch.Tensor and result.ndim == 0
-            is_wanted = is_number and torch.compiler.is_dynamo_compiling() and not is_exporting()
-            if is_wanted and name in _in_graph and way_out() == "operator":
-                _in_graph[name].emit([result])
-            return result
+            if _is_traced():
+                return call(*args, **kwargs)
+            return compute(type(args[0]).__name__, _identify_module, call, args, kwargs)
 
         return wrapper
 
 
 class _BackwardPatch(Patch):
     def wrapped(self, run: Any) -> Any:
-        return functools.partial(run_backward, run)
+        return BackwardRunner(run)
 
 
 @never_a_frame
 def _stand_in(*args: Any, _tevent: Any, **kwargs: Any) -> Any:
-    is_compiling, compute, prefix, own = _tevent  # it runs with the globals of another module
-    return own(*args, **kwargs) if is_compiling() else compute(prefix, None, own, args, kwargs)
+    is_traced, compute, prefix, identify, own = _tevent  # its globals will be another module's
+    return own(*args, **kwargs) if is_traced() else compute(prefix, identify, own, args, kwargs)
 
 
 class _CodePatch:
@@ -72,7 +78,7 @@ class _CodePatch:
         own.__defaults__, own.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         own.__annotations__, own.__qualname__ = function.__annotations__, function.__qualname__
         function.__code__, function.__wrapped__ = _stand_in.__code__, own
-        parts = _is_compiling, compute, _prefixes[own.__name__], own
+        parts = _is_traced, compute, _prefix(own.__name__), _identify_caller, own
         function.__defaults__, function.__kwdefaults__ = None, {"_tevent": parts}
 
     def discard(self, _: object) -> None:
@@ -90,22 +96,17 @@ def _loss_functions() -> Iterator[Any]:
                 yield function
 
 
-def _loss_classes(kind: Any = nn.Module, is_loss: bool = False) -> Iterator[tuple[type, bool]]:
-    """Each class that is named as a loss, or derives from one, and whether it is the first such."""
+def _loss_classes(kind: Any = nn.Module, is_loss: bool = False) -> Iterator[type]:
+    """Those that are named as a loss or derive from one of PyTorch's, without their subclasses."""
     for child in kind.__subclasses__():
-        if is_loss or child.__name__.endswith(("Loss", "Criterion")):
-            yield child, not is_loss
-            yield from _loss_classes(child, True)
+        is_named = child.__name__.endswith(("Loss", "Criterion"))
+        if child.__module__.startswith("torch.nn.") or not (is_loss or is_named):
+            yield from _loss_classes(child, is_loss or is_named)
         else:
-            yield from _loss_classes(child)
-
-
-def _from_graph(name: str, tensors: Any) -> None:
-    report([(_prefixes[name], tensors[0].clone(), None, tensors)])
+            yield child
 
 
 _patches: dict[object, Patch | _CodePatch] = {}
-_in_graph: dict[str, GraphCallback] = {}
 
 
 def observe(observer: object, models: Container[type]) -> None:
@@ -116,10 +117,8 @@ def observe(observer: object, models: Container[type]) -> None:
         wanted["backward"] = _BackwardPatch(torch.autograd, "_engine_run_backward")
     if observer not in observers:
         observers.append(observer)
-    for kind, is_first in _loss_classes():
-        if (name := kind.__name__) not in _in_graph:
-            _in_graph[name] = GraphCallback(functools.partial(_from_graph, name))
-        if is_first and kind not in _patches and kind not in models:
+    for kind in _loss_classes():
+        if kind not in _patches and kind not in models:
             wanted[kind] = _ModulePatch(kind, "__call__")
     for patch in wanted.values():
         patch.add(observers)

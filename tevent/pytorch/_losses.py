@@ -69,7 +69,7 @@ class Losses(Listener):
         self._tapped = {id(layer) for name, layer in layers if gives_loss(f"{name}_output")}
 
     def model_called(self, model: Any) -> None:
-        self._inner, self._is_foreign, self.shortcuts = [], False, None
+        self._inner, self._is_foreign = [], False
 
     def _record(self, prefix: str, loss: torch.Tensor) -> None:
         session = self._session
@@ -89,7 +89,7 @@ class Losses(Listener):
             return
         if self._calls.running is not None:
             self._inner.append(found)
-        elif loss.requires_grad or (type(arguments) is FromGraph and torch.is_grad_enabled()):
+        elif loss.requires_grad:
             if self._follows_call():
                 self._record(prefix, loss)
         elif not self._is_foreign and self._is_recording():

@@ -55,7 +55,6 @@ class _Tap:
         """Its number among the module's hooks."""
         self.in_graph: InGraph = "break"
         self.fired = False
-        self.shortcut: Callable[[], bool] | None = None
         self._from_graph = GraphCallback(self._graph_ran)
         self._preceding: set[int] = set()
         """While it is off the module: the numbers of the hooks that ran before it."""
@@ -63,8 +62,6 @@ class _Tap:
     @never_a_frame
     def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any = None) -> None:
         if not _is_compiling():
-            if self.shortcut and self.shortcut():
-                return
             if self.key not in (
                 module._forward_pre_hooks if self._before else module._forward_hooks
             ):
@@ -205,12 +202,6 @@ class Taps:
             self._before.put_back(module._forward_pre_hooks)
             self._after.put_back(module._forward_hooks)
             module._forward_pre_hooks_with_kwargs[self._before.key] = True
-
-    def hurry(self, shortcut: Callable[[], bool] | None) -> None:
-        """While `shortcut` returns True, it is all that is told of a call. None undoes this."""
-        if (shortcut or self._before.shortcut) and (module := self.module()) is not None:
-            self._before.shortcut = shortcut
-            (self._after.take_off if shortcut else self._after.put_back)(module._forward_hooks)
 
     def catch_up(self, args: Any, kwargs: Any) -> None:
         """For a call that had listed its hooks before `resume`."""

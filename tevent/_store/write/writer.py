@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import queue
@@ -78,6 +79,8 @@ class RunWriter:
         self._options = options
         self._publisher = Publisher(folder, self.id, options, first_id)
         self._meter = self._publisher.meter
+        self.note_end = functools.partial(setattr, self._publisher, "ended")
+        """As `end_step`, with its arguments in a tuple, at less cost and with no look at waits."""
         self._first_id = first_id or self.id
         self._earlier: list[RunWriter] = []
         """The hook's earlier writers that have files waiting, or have lost some."""
