@@ -1,12 +1,12 @@
 """Notices, as rows are made, what is worth a closer look: a jump, or a first NaN or Inf."""
 
 cimport cython
-from libc.math cimport fabs, sqrt
+from libc.math cimport INFINITY, fabs, nextafter, sqrt
 
 cdef enum:
     MEAN = 2  # places in te_statistics.statistics
     L2 = 7
-    FEWEST_VALUES = 4
+    FEWEST_VALUES = 8
 
 
 @cython.final
@@ -16,10 +16,13 @@ cdef class Trend:
     cdef double mean, distance
     cdef int count
 
+    cdef double highest_usual(self) noexcept:
+        """Above this, it has doubled, and risen by far more than it usually moves."""
+        return self.mean + max(8 * self.distance, fabs(self.mean)) if self.count >= FEWEST_VALUES else INFINITY
+
     cdef bint jumps_to(self, double value) noexcept:
-        """Whether it has risen by half, and by far more than it usually moves."""
         cdef double rise = value - self.mean
-        cdef bint jumps = self.count >= FEWEST_VALUES and rise > max(8 * self.distance, fabs(self.mean) / 2)
+        cdef bint jumps = value > self.highest_usual()
         if self.count:
             self.distance += (fabs(rise) - self.distance) / self.count
         self.count = min(self.count + 1, 32)
@@ -38,6 +41,11 @@ cdef class Oddities:
 
     def __init__(self):
         self.nonfinite, self.losses, self.norm = set(), {}, Trend()
+
+    def highest_usual(self, str name):
+        """A training loss below this is no jump."""
+        trend = self.losses.get((name, "TRAIN"))
+        return INFINITY if trend is None else nextafter((<Trend>trend).highest_usual(), INFINITY)
 
     cdef int see(self, str name, str kind, bint is_loss, str mode, const te_statistics *found) except -1:
         if found.counts[0] or found.counts[1] or (is_loss and found.counts[2]):

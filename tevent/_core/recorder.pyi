@@ -102,7 +102,6 @@ class Recorder:
         read_piece: Callable[[int], NDArray[np.uint8]],
         microseconds: int,
     ) -> None: ...
-    def record_float32(self, request: Request, value: float) -> bool: ...
     def record_each(
         self,
         requests: Sequence[Request],

@@ -30,7 +30,7 @@ cdef enum:
     MOST_REDUCTIONS = 32
     MOST_HELD_ROWS = 65536
 
-cdef object SPARSE = Sparse
+cdef object SPARSE = Sparse, FLOAT32 = numpy.float32
 
 
 cdef te_text text_of(str text) except *:
@@ -436,8 +436,9 @@ cdef class Recorder:
             raise TypeError("a request is needed")
         if type(source) is SPARSE:
             return self.record_sparse(request, source, microseconds)
-        if type(source) is float and microseconds is None and self.record_number(request, source, False):
-            return None
+        if type(source) is float or type(source) is FLOAT32:
+            if self.record_number(request, source, type(source) is FLOAT32, microseconds):
+                return None
         cdef View view = view_of(source)
         cdef Scan scan = self.spare_scan
         cdef te_row row
@@ -454,16 +455,12 @@ cdef class Recorder:
         if not request.histogram:
             scan.view, self.spare_scan = None, scan
 
-    def record_float32(self, Request request not None, double value):
-        """As `record` for a tensor without axes. Returns False if only that can record it."""
-        return self.record_number(request, value, True)
-
-    cdef bint record_number(self, Request request, double value, bint is_float32) except -1:
-        """Makes the row of an ordinary number without a pass, whose code would first be fetched."""
+    cdef bint record_number(self, Request request, double value, bint is_float32, microseconds) except -1:
+        """Makes the row of an ordinary number without a pass. A float32 has no axes, and a float one."""
         cdef te_statistics statistics
         cdef te_row row = request.row
         cdef float narrow = <float>value
-        cdef int64_t one = 1
+        cdef int64_t one = 1, time
         if not (request.keep and request.due and 1e-30 < fabs(value) < 1e30):
             return False
         if request.histogram or request.extras or request.dense is not None:
@@ -480,6 +477,8 @@ cdef class Recorder:
             request.last_digest = hash_of(row.data.data, row.data.size)
             request.last_number, request.last_size = value, row.data.size
         row.digest = &request.last_digest
+        if microseconds is not None:
+            time, row.time = microseconds, &time
         self.deliver(request, None, &row, None, None)
         return True
 

@@ -112,6 +112,8 @@ class Budget(Listener):
         self._mark = time.monotonic(), self._session.stopwatch.seconds, self._clock.step
         self._lead: int | None = None
         self._trained = self._spent = self._spent_on_tensors = self._next_stretch = 0.0
+        self._given_up = 0.0
+        """Savings beyond a few steps' worth, as from a pause, are not spent later."""
 
     def _pace(self, mode: str, mode_step: int) -> _Pace:
         if (pace := self._paces.get(mode)) is None:
@@ -184,10 +186,14 @@ class Budget(Listener):
         """Tensors get what the rest leaves of the budget, less a part of any overspending."""
         if not (writer := self._session.sink.attempt.writer) or min(pace.steps, pace.seconds) <= 0:
             return
-        share, spent = self.share, self._spent + writer.background_seconds
-        saved = min(share * self._trained - spent, share * _REPAYMENT_SECONDS / 4)
-        rest = (spent - self._spent_on_tensors) / max(self._trained, _SECONDS_BETWEEN_LOOKS)
-        room = max(share - rest + saved / _REPAYMENT_SECONDS, share * _LEAST_SHARE)
+        share, background = self.share, writer.background_seconds
+        factor = 1 + background / self._spent if self._spent else 1  # it follows the hook's work
+        seconds = max(_REPAYMENT_SECONDS, 4 * factor * pace.cost_of_step(0) / share)
+        balance = share * self._trained - self._spent - background
+        self._given_up = max(self._given_up, balance - share * seconds / 4)
+        rest = factor * (self._spent - self._spent_on_tensors) / self._trained
+        room = share - rest + (balance - self._given_up) / seconds
+        room = max(room, share * _LEAST_SHARE) / factor
         step_seconds = pace.seconds / pace.steps
         # One level down at a time, since a pause makes the steps seem long.
         level = max(0, pace.level + (1 if writer.is_falling_behind else -1))

@@ -34,6 +34,8 @@ cpdef record_layer(session, plan, str prefix, str kind, nested):
         request, index = requests[index], index + 1
         if request is None:
             continue
+        if kind == "output" and request.loss:
+            session.has_new_loss = True
         lender, recorder = sink.lender, sink.recorder
         if lender is None or recorder is None or (view := lender.view(tensor)) is None or sink.attempt.shards_only:
             sink.record(request, tensor)

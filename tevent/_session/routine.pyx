@@ -6,9 +6,11 @@ millisecond even if nothing is recorded but its loss. So this makes the clock's 
 
 cimport cython
 
+from numpy import float32
+
 from tevent._session.clock import MOST_CALLS_IN_A_STEP
 
-cdef int MOST_CALLS = MOST_CALLS_IN_A_STEP - 1
+cdef int MOST_CALLS = MOST_CALLS_IN_A_STEP // 2
 
 
 @cython.final
@@ -22,6 +24,7 @@ cdef class Routine:
 
     Attributes:
         is_on: Whether an adapter may report to this, in place of the clock.
+        steps_left: How many more steps it may begin.
 
     Example:
         >>> import tevent
@@ -33,8 +36,9 @@ cdef class Routine:
     cdef readonly bint is_on
     cdef object session, clock, sink, recorder, note_end, settings, plan, oddities, round, turn
     cdef dict counters, layer_counts, requests
-    cdef Py_ssize_t steps_left, steps_taken, calls, passes, passes_owed
-    cdef bint has_updated, has_loss
+    cdef readonly Py_ssize_t steps_left
+    cdef Py_ssize_t steps_taken, calls, passes, passes_owed
+    cdef bint has_updated
 
     def __init__(self, session):
         self.session, self.clock, self.sink = session, session.clock, session.sink
@@ -62,12 +66,14 @@ cdef class Routine:
         self.oddities, self.calls, self.passes_owed, self.passes = session.budget.oddities, 1, 1, 0
         self.recorder, self.settings, self.requests = self.sink.recorder, session.planner.snapshot, {}
         self.note_end = None if self.sink.scheduler else session.attempt.writer.note_end
-        self.is_on, self.has_updated, self.has_loss = True, False, False
+        self.is_on, self.has_updated = True, False
         session.tell("routine_began")
         return True
 
     def stop(self):
         """It also stops by itself, and when the plan changes or the clock ends a step."""
+        if self.is_on:
+            self.session.catch_up()
         if self.is_on:
             self.session.notice.training_steps_begin(self.steps_taken)
             self.is_on, self.steps_taken = False, 0
@@ -79,19 +85,23 @@ cdef class Routine:
             self.stop()
         return self.is_on
 
+    def may_go_on(self):
+        """Whether nothing has happened that the listeners should hear of before the next call."""
+        return self.goes_on() and not (
+            self.calls >= MOST_CALLS or self.oddities.is_odd or self.clock.mode != "TRAIN" or self.settings.was_edited
+        )
+
     def called(self):
         """The model is about to run with gradients. As `Clock.model_called`."""
-        clock, sink = self.clock, self.sink
-        if (
-            not self.goes_on()
-            or (self.has_updated and not self.steps_left)
-            or self.calls == MOST_CALLS
-            or self.oddities.is_odd
-            or clock.mode != "TRAIN"
-            or self.settings.was_edited
-        ):
+        if not self.may_go_on() or (self.has_updated and not self.steps_left):
             self.stop()
             return False
+        self.count_call()
+        return True
+
+    def count_call(self):
+        """As `called`, for an adapter that has made its checks."""
+        clock, sink = self.clock, self.sink
         self.layer_counts.clear()
         if self.has_updated:
             step, train_step = self.counters["GLOBAL"] + 1, self.counters["train_step"]
@@ -109,33 +119,29 @@ cdef class Routine:
             self.round.has_updated, self.turn.updates = False, 0
             self.has_updated, self.calls, self.passes = False, 0, 0
             self.steps_left, self.steps_taken = self.steps_left - 1, self.steps_taken + 1
-        self.calls, self.passes_owed, self.has_loss = self.calls + 1, self.passes_owed + 1, False
+        self.calls, self.passes_owed = self.calls + 1, self.passes_owed + 1
         clock._calls, clock._calls_awaiting_pass = self.calls, self.passes_owed
-        return True
 
-    def loss_computed(self, str prefix, double loss):
-        """Records a loss of the last call, as `Session.record_layer` does.
+    def loss_computed(self, str prefix, double loss, microseconds):
+        """Records the last call's first loss, as `Session.record_layer` does.
 
         Args:
             prefix: Such as `mse_loss_output`.
             loss: From `Lender.number`.
+            microseconds: Its time since 1970.
         """
-        if not (self.goes_on() and self.passes_owed) or prefix in self.layer_counts:
-            return False
         if (request := self.requests.get(prefix)) is None:
             request = self.requests[prefix] = self.plan.request(f"{prefix}_0", "output")
-        if request is None or self.note_end is None or not self.recorder.record_float32(request, loss):
-            return False
-        self.layer_counts[prefix], self.has_loss = 1, True
-        return True
+        self.layer_counts[prefix], self.session.has_new_loss = 1, True
+        self.recorder.record(request, float32(loss), microseconds)
 
     def passed(self):
-        """As `Clock.backward_ended`. Returns False unless `loss_computed` has had a loss for it."""
+        """As `Clock.backward_ended`."""
         if not self.goes_on() or self.has_updated:
             return False
         self.passes, self.passes_owed = self.passes + 1, 0
         self.clock.passes, self.clock._calls_awaiting_pass = self.passes, 0
-        return self.has_loss
+        return True
 
     def updated(self):
         """The optimizer is about to update. As `Clock.update_began` and `Clock.update_ended`."""

@@ -58,6 +58,7 @@ class Session:
         routine: With a budget, a shorter way to report the steps at which no tensor is due.
         after_end: Called once the run is closed, with what the job failed with, or None.
         needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
+        has_new_loss: Whether a loss has been recorded in this step, since an adapter cleared this.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.
@@ -87,7 +88,7 @@ class Session:
         self.budget: Budget | None = None
         self.routine: Routine | None = None
         self.after_end: Callable[[str | None], object] = bool
-        self.needs_every_step = False
+        self.needs_every_step = self.has_new_loss = False
         self._states: dict[tuple[str, str], float] = {}
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
@@ -445,6 +446,7 @@ class Session:
         self.sink.recorder = None if settings.dry_run else recorder
         if writer := self.attempt.writer:
             writer.set_gaps(self.sink.gaps)
+            writer.before_taking = self.catch_up
         self.tell("attempt_began")
         for key, message in problems.items():
             self.report_gap(key, message)
@@ -456,6 +458,11 @@ class Session:
             self.tell("attempt_ending", failed)
         finally:
             self.sink.close_devices(failed)
+
+    def catch_up(self) -> None:
+        """Has an adapter report the events that it has only noted. Any thread may call it."""
+        if catch_up := self.stopwatch.catch_up:
+            catch_up()
 
     def _stop_routine(self) -> None:
         if self.routine:
@@ -518,6 +525,7 @@ class Session:
         if plan and self.sink.recorder:
             self.sink.recorder.settle()
         self.layer_counts.clear()
+        self.has_new_loss = False
         # A warning below may raise, and the step must not then be ended a second time.
         clock.in_step, self.plan = False, None
         self.sink.end_step(clock.step, clock.counters)
@@ -610,6 +618,7 @@ class Session:
         """For a fork or a copy of the hook, which records nothing and says nothing about that."""
         self.clock.is_stopped, self.clock.in_step = True, False
         self.sink.warned.add("closed")
+        self.stopwatch.catch_up = None  # a thread that this process lacks may be in the midst of it
         self._stop_recording()
         self.sink.scheduler = None
         if writer := self.attempt.writer:

@@ -83,7 +83,6 @@ class Hook:
             into `hook.config`, which the run keeps as it is at the first step.
 
     Attributes:
-        session: For adapters; see `tevent.adapter`.
         sink_class: For adapters: the kind of `Sink` that reads the framework's tensors.
         loss_regex: For adapters: the pattern of the collection `losses`.
 
@@ -256,6 +255,21 @@ class Hook:
             >>> Hook.from_config({"save_all": True}, out_dir="runs/config").close()
         """
         return _built(cls, read_config(source, overrides))
+
+    @property
+    def session(self) -> Session:
+        """For adapters; see `tevent.adapter`."""
+        try:
+            session: Session = vars(self)["session"]
+        except KeyError:
+            raise AttributeError("this hook's constructor has not run") from None
+        if session.stopwatch.catch_up:
+            session.catch_up()
+        return session
+
+    @session.setter
+    def session(self, session: Session) -> None:
+        vars(self)["session"] = session
 
     @property
     def config(self) -> dict[str, Any]:

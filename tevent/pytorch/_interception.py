@@ -26,6 +26,7 @@ Observer = Callable[..., None]
 """Takes an event's name, and then its arguments."""
 
 _Observers = tuple[Observer, ...]
+_NOTHING = slice  # it takes a hook's three arguments, and runs no Python
 
 
 @never_compiled
@@ -103,11 +104,17 @@ class Interception:
     def start(self) -> None:
         if not self._handles:
             self._handles = [
-                register_optimizer_step_pre_hook(self._update_begins),
+                register_optimizer_step_pre_hook(self.update_begins),
                 register_optimizer_step_post_hook(self._update_ended),
             ]
             for patch in _PATCHES:
                 self._add(patch)
+
+    def divert(self, hook: Callable[..., None] | None) -> None:
+        """Has optimizers call this before an update, and nothing after it. None undoes that."""
+        hooks = (hook, _NOTHING) if hook else (self.update_begins, self._update_ended)
+        for handle, each in zip(self._handles, hooks, strict=False):
+            handle.hooks_dict_ref()[handle.id] = each  # type: ignore[index]
 
     def include(self, kind: type) -> None:
         """For a class of optimizers that runs no hooks, as most that wrap another do not."""
@@ -124,7 +131,7 @@ class Interception:
             self._handles.pop().remove()
 
     @never_compiled
-    def _update_begins(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def update_begins(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.shortcut and len(args) == 1 and not kwargs and self.shortcut(optimizer):
             self._was_taken = True
             return

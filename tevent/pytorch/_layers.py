@@ -183,6 +183,9 @@ class Layers(Listener):
             if (root, plan.due) not in self._checked:
                 self._warn_of_uncalled(root, plan)
 
+    def routine_began(self) -> None:
+        self._called.update(map(id, self._session.models))
+
     def between_steps(self) -> None:
         self._called.clear()
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+import threading
 import types
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,87 +15,139 @@ from torch.nn import functional
 
 from tevent.adapter import Patch
 from tevent.pytorch._compiling import never_a_frame, never_compiled
-from tevent.pytorch._shortcuts import BackwardRunner, compute, observers
+from tevent.pytorch._shortcuts import BackwardRunner, Shortcuts
+from tevent.pytorch._taps import in_backward_pass
 
-_is_traced = torch.compiler.is_dynamo_compiling
+_is_compiling = torch.compiler.is_compiling
+# It has the function's own signature, since packing the arguments would cost microseconds.
+_STAND_IN = """
+def {name}({arguments}, *, _tevent):
+    if (shortcuts := _tevent.shortcuts) is not None and shortcuts.awaits_loss:
+        return shortcuts.computed(_tevent.own({arguments}))
+    return _tevent.call({arguments})
+"""
 
-Found = tuple[str, torch.Tensor, Any, Any]
-"""A loss's prefix, its value, its module or None, and the arguments that it was computed from."""
+
+class Found(NamedTuple):
+    prefix: str
+    loss: torch.Tensor
+    module: nn.Module | None = None
+    arguments: Any = ()
+    function: _FunctionPatch | None = None
+    """The one that computed it, if that is all that was intercepted."""
 
 
-def _prefix(name: str) -> str:
-    return f"{name}_output" if name.endswith(("loss", "Loss")) else f"{name}_loss_output"
+class _Scope(threading.local):
+    inner: list[Found] | None = None
+    """While a loss is being computed: those that it has computed in turn."""
+
+
+_scope = _Scope()
+_observers: list[Any] = []
+_patches: dict[object, Any] = {}
+_shortened: list[Any] = []
+
+
+def is_number(value: object) -> bool:
+    """A loss for each example is seldom the one that is trained on, and may be large."""
+    return isinstance(value, torch.Tensor) and not value.ndim and value.is_floating_point()
 
 
 @never_compiled
-def _identify_module(prefix: str, args: Any) -> tuple[str, Any]:
-    return _prefix(type(args[0]).__name__), args[0]
+def _report(found: Found, name: str, inner: list[Found]) -> None:
+    """Of losses that call each other, the outermost one that gives a number counts."""
+    losses = inner
+    if is_number(found.loss):
+        prefix = f"{name}_output" if name.endswith(("loss", "Loss")) else f"{name}_loss_output"
+        losses = [found._replace(prefix=prefix, function=None if inner else found.function)]
+    if _scope.inner is not None:
+        _scope.inner += (each._replace(function=None) for each in losses)
+    elif not torch._C._is_tracing():
+        for each in losses:
+            for observer in _observers:
+                observer.loss_computed(each)
 
 
-@never_compiled
-def _identify_caller(prefix: str, args: Any) -> tuple[str, Any]:
-    """PyTorch's own loss modules are not intercepted, since each only calls a function."""
-    caller = sys._getframe(1)
-    while caller.f_back and caller.f_code is not _stand_in.__code__:
-        caller = caller.f_back
-    caller = caller.f_back or caller
-    if caller.f_globals is vars(nn.modules.loss):
-        return _identify_module(prefix, [caller.f_locals["self"]])
-    return prefix, None
+def _computed(call: Any, args: Any, kwargs: Any) -> tuple[Any, list[Found]]:
+    outer = _scope.inner
+    inner = _scope.inner = []
+    try:
+        return call(*args, **kwargs), inner
+    finally:
+        _scope.inner = outer
 
 
-class _ModulePatch(Patch):
-    def wrapped(self, call: Any) -> Any:
-        @never_a_frame
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if _is_traced():
-                return call(*args, **kwargs)
-            return compute(type(args[0]).__name__, _identify_module, call, args, kwargs)
-
-        return wrapper
-
-
-class _BackwardPatch(Patch):
-    def wrapped(self, run: Any) -> Any:
-        return BackwardRunner(run)
-
-
-@never_a_frame
-def _stand_in(*args: Any, _tevent: Any, **kwargs: Any) -> Any:
-    is_traced, compute, prefix, identify, own = _tevent  # its globals will be another module's
-    return own(*args, **kwargs) if is_traced() else compute(prefix, identify, own, args, kwargs)
-
-
-class _CodePatch:
+class _FunctionPatch:
     """Gives a function other code, and leaves it the same object. A wrapper would be missed by a
     script that has imported the name, and by the tables of TorchScript, of the compiler and of
     tensor subclasses."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
-
-    def add(self, _: object) -> None:
-        function = self._function
-        own = types.FunctionType(function.__code__, function.__globals__)
+        self.shortcuts: Shortcuts | None = None
+        own = self.own = types.FunctionType(function.__code__, function.__globals__)
         own.__defaults__, own.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         own.__annotations__, own.__qualname__ = function.__annotations__, function.__qualname__
-        function.__code__, function.__wrapped__ = _stand_in.__code__, own
-        parts = _is_traced, compute, _prefix(own.__name__), _identify_caller, own
-        function.__defaults__, function.__kwdefaults__ = None, {"_tevent": parts}
+
+    def add(self, _: object) -> None:
+        function, made = self._function, dict[str, Any]()
+        name, arguments = function.__name__, ", ".join(inspect.getargs(function.__code__).args)
+        exec(compile(_STAND_IN.format(name=name, arguments=arguments), __file__, "exec"), made)
+        function.__code__, function.__wrapped__ = never_a_frame(made[name]).__code__, self.own
+        function.__kwdefaults__ = {"_tevent": self}
 
     def discard(self, _: object) -> None:
-        function, own = self._function, vars(self._function).pop("__wrapped__")
-        function.__code__ = own.__code__
-        function.__defaults__, function.__kwdefaults__ = own.__defaults__, own.__kwdefaults__
+        function = self._function
+        function.__code__, function.__kwdefaults__ = self.own.__code__, self.own.__kwdefaults__
+        del function.__wrapped__
+
+    @never_a_frame
+    def call(self, *args: Any) -> Any:
+        if _is_compiling():
+            return self.own(*args)
+        result, inner = _computed(self.own, args, {})
+        # PyTorch's own loss modules are not intercepted, since each only calls a function.
+        caller = sys._getframe(2)
+        module = caller.f_locals["self"] if caller.f_globals is vars(nn.modules.loss) else None
+        name = self.own.__name__ if module is None else type(module).__name__
+        _report(Found("", result, module, args, self), name, inner)
+        return result
+
+
+class _ModulePatch(Patch):
+    def wrapped(self, call: Any) -> Any:
+        @never_a_frame
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if _is_compiling():
+                return call(*args, **kwargs)
+            shorten(None, None)
+            result, inner = _computed(call, args, kwargs)
+            _report(Found("", result, args[0], args), type(args[0]).__name__, inner)
+            return result
+
+        return wrapper
+
+
+@never_compiled
+def _backward_begins(tensors: Any) -> None:
+    for observer in () if in_backward_pass() or _is_compiling() else _observers:
+        observer.backward_begins(tensors)
+
+
+class _BackwardPatch(Patch):
+    def wrapped(self, run: Any) -> Any:
+        self.runner = BackwardRunner(run, _backward_begins)
+        return self.runner
 
 
 def _loss_functions() -> Iterator[Any]:
     for name, function in vars(functional).items():
         if name.endswith("_loss") or "cross_entropy" in name or name == "kl_div":
-            while hasattr(function, "__wrapped__"):  # by another library
-                function = function.__wrapped__
+            function = inspect.unwrap(function)  # another library may have wrapped it
             if isinstance(function, types.FunctionType) and not function.__closure__:
-                yield function
+                parameters = inspect.signature(function).parameters.values()
+                if all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters):
+                    yield function
 
 
 def _loss_classes(kind: Any = nn.Module, is_loss: bool = False) -> Iterator[type]:
@@ -106,26 +160,37 @@ def _loss_classes(kind: Any = nn.Module, is_loss: bool = False) -> Iterator[type
             yield child
 
 
-_patches: dict[object, Patch | _CodePatch] = {}
-
-
 def observe(observer: object, models: Container[type]) -> None:
     """Call it again to take in new classes. Those of `models` are no losses, by any name."""
-    wanted: dict[object, Patch | _CodePatch] = {}
-    if not observers:
-        wanted = {function: _CodePatch(function) for function in _loss_functions()}
+    wanted: dict[object, Any] = {}
+    if not _observers:
+        wanted = {function: _FunctionPatch(function) for function in _loss_functions()}
         wanted["backward"] = _BackwardPatch(torch.autograd, "_engine_run_backward")
-    if observer not in observers:
-        observers.append(observer)
+    if observer not in _observers:
+        shorten(None, None)
+        _observers.append(observer)
     for kind in _loss_classes():
         if kind not in _patches and kind not in models:
             wanted[kind] = _ModulePatch(kind, "__call__")
     for patch in wanted.values():
-        patch.add(observers)
+        patch.add(_observers)
     _patches.update(wanted)
 
 
 def stop_observing(observer: object) -> None:
-    observers[:] = [other for other in observers if other is not observer]
-    while _patches and not observers:
-        _patches.popitem()[1].discard(observers)
+    _observers[:] = [other for other in _observers if other is not observer]
+    while _patches and not _observers:
+        _patches.popitem()[1].discard(_observers)
+
+
+def has_one_observer() -> bool:
+    return len(_observers) == 1
+
+
+def shorten(function: _FunctionPatch | None, shortcuts: Shortcuts | None) -> None:
+    """Offers this function's results, and backward passes, to `shortcuts` first. None ends that."""
+    while _shortened:
+        _shortened.pop().shortcuts = None
+    for each in (function, _patches["backward"].runner) if function else ():
+        each.shortcuts = shortcuts
+        _shortened.append(each)

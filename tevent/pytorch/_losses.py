@@ -9,10 +9,9 @@ import torch
 from tevent.adapter import Listener, Session, leaves_of_type
 from tevent.pytorch._calls import Calls
 from tevent.pytorch._compiling import FromGraph
-from tevent.pytorch._loss_calls import Found, observe, stop_observing
+from tevent.pytorch._loss_calls import Found, is_number, observe, stop_observing
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers
-from tevent.pytorch._shortcuts import Shortcuts, is_number
 from tevent.pytorch._taps import in_backward_pass, named_loss
 
 _OWN, _OF_BACKWARD = "loss_output", "backward_loss_output"
@@ -39,8 +38,9 @@ class Losses(Listener):
     ) -> None:
         self._session, self._clock, self._budget = session, session.clock, session.budget
         self._models, self._calls, self._optimizers = models, calls, optimizers
-        self.routine = session.routine
-        self.shortcuts: Shortcuts | None = None
+        self.only_loss: Found | None = None
+        """Describes the loss, if one function has given all, and a model has returned no number."""
+        self._prefixes: set[str] = set()
         self.loss_computed = session.guarded(self._loss_computed)
         self.backward_begins = session.guarded(self._backward_begins)
         self._tapped: set[int] = set()
@@ -51,13 +51,8 @@ class Losses(Listener):
         """The numbers in the last model's result, until they are known to be no loss."""
         self._own_place: int | None = None
         """Which of those `backward` was called on."""
-        self._is_foreign = self._is_by_hand = self._has_been_inside = False
+        self._is_foreign = self._is_by_hand = False
         calls.on_return, optimizers.on_scaling = self._model_returned, self._differentiated
-
-    @property
-    def are_outside_models(self) -> bool:
-        """Whether no model has computed a loss or returned a number so far."""
-        return not (self._has_been_inside or self._tapped)
 
     def detach(self) -> None:
         stop_observing(self)
@@ -72,7 +67,9 @@ class Losses(Listener):
         self._inner, self._is_foreign = [], False
 
     def _record(self, prefix: str, loss: torch.Tensor) -> None:
-        session = self._session
+        session, self.only_loss = self._session, None
+        if loss.requires_grad:
+            self._prefixes.add(prefix)
         if (plan := session.step_plan) and session.layer_counts.get(prefix, 0) < _MOST_OF_A_NAME:
             session.record_layer(plan, prefix, "output", loss)
             if self._budget and self._budget.oddities.has_nonfinite_loss:
@@ -84,7 +81,7 @@ class Losses(Listener):
         return clock.in_step and not (is_between_steps or in_backward_pass())
 
     def _loss_computed(self, found: Found) -> None:
-        prefix, loss, module, arguments = found
+        prefix, loss, module, arguments, function = found
         if id(module) in self._tapped or self._clock.is_stopped:
             return
         if self._calls.running is not None:
@@ -92,6 +89,8 @@ class Losses(Listener):
         elif loss.requires_grad:
             if self._follows_call():
                 self._record(prefix, loss)
+                if function and len(self._prefixes) == 1 and not self._tapped:
+                    self.only_loss = Found(prefix, torch.empty(()), function=function)
         elif not self._is_foreign and self._is_recording():
             if self._clock.step_mode == "TRAIN":
                 self._calls.layer_runs_in_training_step()
@@ -127,26 +126,27 @@ class Losses(Listener):
                 own = numbers[self._own_place :][:1]
             else:
                 self._returned = numbers
-        self._has_been_inside |= bool(own or inner or self._returned)
+        if self._returned:
+            self._prefixes.add(_OWN)
         if own and is_number(own[0]):
             self._record(_OWN, own[0])
             return
-        for prefix, loss, _, _ in inner:
-            self._record(prefix, loss)
+        for found in inner:
+            self._prefixes.add(_OWN)
+            self._record(found.prefix, found.loss)
 
     def _backward_begins(self, tensors: Any) -> None:
         self._differentiated(tensors, is_scaled=True)
-
-    def _has_loss(self) -> bool:
-        session = self._session
-        return any(map(session.planner.gives_loss, session.layer_counts))
+        self._session.has_new_loss = False
+        if routine := self._session.routine:
+            routine.passed()
 
     def _differentiated(self, tensors: Any, is_scaled: bool = False) -> None:
         """For what is given to `backward`, or before that to a loss scaler."""
         returned, self._returned = self._returned, []
         if self._budget and self._budget.oddities.has_nonfinite_loss:
             self._budget.react()
-        if self._has_loss() or not self._follows_call():
+        if self._session.has_new_loss or not self._follows_call():
             return
         for loss in filter(is_number, leaves_of_type(tensors, torch.Tensor)):
             places = (place for place, own in enumerate(returned) if _is_multiple(loss, own))
@@ -161,7 +161,7 @@ class Losses(Listener):
 
     def any_step_ending(self) -> None:
         is_validation = self._clock.step_mode == "EVAL" and self._session.step_plan
-        if self._is_by_hand and is_validation and not self._has_loss():
+        if self._is_by_hand and is_validation and not self._session.has_new_loss:
             self._session.report_gap(
                 "validation loss",
                 "no validation loss is recorded, since the training loss is known only from "

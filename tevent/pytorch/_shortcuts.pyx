@@ -1,151 +1,199 @@
-"""What runs at every step of `tevent.watch`, however thinned. It is compiled, and touches little
-code, since PyTorch's operators push all else out of the caches between two of its calls."""
+"""Notes the events of a `Routine` in a list, and reports them to it some dozens at a time.
+
+PyTorch's operators push all other code out of the caches. Fetching that which moves the clock and
+makes a row takes 2% of a step of a millisecond, so it is done once for many steps.
+"""
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
 
+from tevent._session.stopwatch cimport Stopwatch, now
+
+import time
 import weakref
 
 import torch
 
-cdef object Tensor = torch.Tensor, is_grad_enabled = torch.is_grad_enabled
-cdef object backward_pass = torch._C._current_graph_task_id, is_tracing = torch._C._is_tracing
+cdef object is_grad_enabled = torch.is_grad_enabled, backward_pass = torch._C._current_graph_task_id
 cdef dict compiler = vars(torch.compiler)
 
-observers = []
-cdef list all_observers = observers
-cdef dict inner_losses = {}  # by the thread, while it computes a loss: those that that one computes
-cdef dict last_prefixes = {}  # by a function's own prefix: the one that its last result was given
+cdef enum Kind:
+    CALL, LOSS, PASS, RATE, UPDATE
 
+ctypedef struct Event:
+    Kind kind
+    int group
+    double number
+    int64_t time
 
-cdef inline bint is_converting() except -1:
-    """Whether tensors may be stand-ins, as under `torch.export`."""
-    return compiler.get("_is_compiling_flag") or is_tracing()
-
-
-cpdef bint is_number(value) except -1:
-    """A loss for each example is seldom the one that is trained on, and may be large."""
-    return isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
-
-
-def compute(str prefix, identify, function, tuple args, dict kwargs):
-    """Calls a loss. Of losses that call each other, the outermost one that gives a number counts.
-
-    `identify(prefix, args)` gives the prefix to report, and the loss's module or None.
-    """
-    thread = PyThread_get_thread_ident()
-    outer = inner_losses.get(thread)
-    losses = inner_losses[thread] = []
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        if outer is None:
-            del inner_losses[thread]
-        else:
-            inner_losses[thread] = outer
-    if outer is None and len(all_observers) == 1:
-        shortcuts = all_observers[0].shortcuts
-        if shortcuts is not None and (<Shortcuts>shortcuts).loss_computed(prefix, result):
-            return result
-    if is_converting():
-        return result
-    if is_number(result):
-        last_prefixes[prefix], module = identify(prefix, args)
-        losses = [(last_prefixes[prefix], result, module, args)]
-    if outer is not None:
-        outer += losses
-        return result
-    for found in losses:
-        for observer in all_observers:
-            observer.loss_computed(found)
-    return result
+cdef enum:
+    MOST_GROUPS = 32
+    MOST_EVENTS = 256  # before a step begins
+    ROOM = 2 * MOST_EVENTS
+    LONGEST_DELAY = 100_000_000  # nanoseconds
 
 
 @cython.final
 cdef class BackwardRunner:
     """Stands in for the function behind `backward` and `autograd.grad`."""
 
-    cdef object run
+    cdef object run, tell
+    cdef public Shortcuts shortcuts
     cdef dict __dict__
 
-    def __init__(self, run):
-        self.run = run
+    def __init__(self, run, tell):
+        self.run, self.tell = run, tell
 
     def __call__(self, *args, **kwargs):
-        if kwargs.get("accumulate_grad") and backward_pass() == -1:
-            for observer in all_observers:
-                if (routine := observer.routine) is None or not routine.passed():
-                    observer.backward_begins(args[0])
+        if kwargs.get("accumulate_grad") and not (self.shortcuts is not None and self.shortcuts.passed()):
+            self.tell(args[0])
         return self.run(*args, **kwargs)
 
 
 @cython.final
 cdef class Shortcuts:
-    """Reports a model's calls, its losses and its optimizer's updates to a `Routine`.
+    """Expects a call of the model, one loss and a backward pass, once or more, and then an update.
+    Anything else goes the usual way, which begins with `catch_up`, as each flush does too.
 
-    As a model's `_compiled_call_impl`, it hears of calls at a fraction of the cost of a hook. When
-    the routine refuses one it stops that, which puts the hooks back in time for the same call.
+    It is the model's `_compiled_call_impl`, which hears of calls at a fraction of the cost of a
+    hook. If it refuses one it stops the routine, which puts the hooks back in time for that call.
+
+    Args:
+        session: The hook's session, whose routine has just begun.
+        model: The model.
+        validation: The hook's `Validation`.
+        watch: The `OptimizerWatch` of the only optimizer.
+        rates: The request for the learning rate of each of its groups.
+        loss: The loss's prefix.
+        loss_computed: Takes a loss that must go the usual way.
+        update_begins: Likewise the arguments of an optimizer's hook.
     """
 
-    cdef object session, routine, stopwatch, recorder, lender, model, validation, watch, optimizer, record_rates
+    cdef object session, routine, settings, recorder, number_of, model, validation, watch, optimizer
+    cdef object loss_computed, update_begins
+    cdef Stopwatch stopwatch
     cdef list rates
-    cdef set no_losses
+    cdef str loss
+    cdef Kind last
+    cdef bint is_on
+    cdef bint must_check  # whether other code has had the session since the last look at it
+    cdef double highest_loss
+    cdef Py_ssize_t steps_left, count, reported
+    cdef long reporter  # the thread that is catching up, or 0
+    cdef Event events[ROOM]
 
-    def __init__(self, session, model, validation, watch, list rates, record_rates):
+    def __init__(self, session, model, validation, watch, list rates, str loss, loss_computed, update_begins):
         self.session, self.routine, self.stopwatch = session, session.routine, session.stopwatch
-        self.recorder, self.lender, self.model = session.sink.recorder, session.sink.lender, weakref.ref(model)
-        self.validation, self.watch, self.optimizer = validation, watch, watch.optimizer
-        self.rates, self.record_rates, self.no_losses = rates, record_rates, set()
+        self.settings, self.recorder = session.planner.snapshot, session.sink.recorder
+        self.number_of, self.model = session.sink.lender.number, weakref.ref(model)
+        self.validation, self.watch, self.optimizer, self.rates = validation, watch, watch.optimizer, rates
+        self.loss, self.loss_computed, self.update_begins = loss, loss_computed, update_begins
+        self.last, self.steps_left, self.is_on = CALL, self.routine.steps_left, len(rates) <= MOST_GROUPS
+        self.highest_loss = session.budget.oddities.highest_usual(f"{loss}_0")
+        self.stopwatch.catch_up = self.catch_up
 
     def __reduce__(self):
         return type(None), ()
 
+    @property
+    def awaits_loss(self):
+        return self.last == CALL and self.is_on
+
+    cdef inline void note(self, Kind kind, double number, int group, int64_t began) noexcept:
+        self.events[self.count] = Event(kind, group, number, began)
+        self.count, self.last = self.count + 1, kind
+
     def __call__(self, *args, **kwargs):
-        if backward_pass() == -1:
-            self.stopwatch.start()
-            try:
-                if is_grad_enabled() and not is_converting() and self.routine.called():
-                    self.validation.losses_without_call = None
-                else:
-                    self.routine.stop()
-            except Exception as error:
-                self.session.report_fault(error)
-            finally:
-                self.stopwatch.stop()
+        cdef int64_t began = now()
+        if self.must_check or self.count >= MOST_EVENTS or self.count and began - self.events[0].time > LONGEST_DELAY:
+            began = self.check()
+        if (
+            self.is_on
+            and (self.last == PASS or self.last == UPDATE and self.steps_left > 0)
+            and is_grad_enabled()
+            and not (self.settings.was_edited or compiler.get("_is_compiling_flag"))
+        ):
+            self.steps_left -= self.last == UPDATE
+            self.note(CALL, 0, 0, began)
+            self.stopwatch.nanoseconds += now() - began
+        else:
+            self.session.guarded(self.routine.stop)()
         return self.model()._call_impl(*args, **kwargs)
 
-    cdef bint loss_computed(self, str prefix, loss) except -1:
-        self.stopwatch.start()
-        try:
-            return (
-                (name := last_prefixes.get(prefix)) is not None
-                and (number := self.lender.number(loss)) is not None
-                and loss.requires_grad
-                and backward_pass() == -1
-                and self.routine.loss_computed(name, number)
-            )
-        except Exception as error:
-            return self.session.report_fault(error)
-        finally:
-            self.stopwatch.stop()
+    cdef int64_t check(self) except -1:
+        """Catches up, and returns the time."""
+        if not self.session.guarded(self.routine.may_go_on)() or self.watch.is_updating:
+            self.is_on = False
+        self.must_check = False
+        return now()
 
-    def updates(self, optimizer):
-        """Returns False if the update must go the usual way."""
-        if self.optimizer() is not optimizer or self.watch.is_updating or backward_pass() != -1:
+    def computed(self, loss):
+        """Call it only if `awaits_loss`. Returns the loss."""
+        cdef int64_t began = now()
+        number = self.number_of(loss)
+        if number is not None and -INFINITY < <double>number < self.highest_loss and loss.requires_grad:
+            self.note(LOSS, number, 0, began)
+            self.stopwatch.nanoseconds += now() - began
+        else:
+            self.loss_computed(loss)
+        return loss
+
+    cdef bint passed(self) except -1:
+        if self.last != LOSS or not self.is_on or backward_pass() != -1:
             return False
-        self.stopwatch.start()
-        try:
-            if not self.routine.updated():
-                return False
-            self.validation.losses_without_call = self.no_losses
+        self.note(PASS, 0, 0, self.events[self.count - 1].time if self.count else now())
+        return True
+
+    def updates(self, optimizer, tuple args, dict kwargs):
+        """The optimizer's hook."""
+        cdef int64_t began = self.check() if self.must_check else now()
+        cdef int index = 0
+        if self.last == PASS and self.is_on and self.optimizer() is optimizer and len(args) == 1 and not kwargs:
             rates = [group.get("lr") for group in optimizer.param_groups]
             if len(rates) == len(self.rates) and all([type(rate) is float for rate in rates]):
                 for index in range(len(rates)):
-                    self.recorder.record(self.rates[index], rates[index])
-            else:
-                self.record_rates(self.watch)
-        except Exception as error:
-            self.session.report_fault(error)
+                    self.note(RATE, rates[index], index, began)
+                self.note(UPDATE, 0, 0, began)
+                self.stopwatch.nanoseconds += now() - began
+                return
+        self.session.guarded(self.routine.stop)()
+        self.update_begins(optimizer, args, kwargs)
+
+    def give_way(self):
+        """From now on all goes the usual way."""
+        self.is_on, self.stopwatch.catch_up = False, None
+
+    def catch_up(self):
+        """Any thread may call it. Events that are noted meanwhile are reported too."""
+        cdef Event event
+        cdef long thread = PyThread_get_thread_ident()
+        self.must_check = True
+        if self.reporter == thread or not self.count:
+            return
+        while self.reporter:
+            time.sleep(0)
+        self.reporter = thread
+        cdef int64_t since_1970 = time.time_ns() - now()
+        try:
+            while self.reported < self.count:
+                event, self.reported = self.events[self.reported], self.reported + 1
+                microseconds = (since_1970 + event.time) // 1000
+                if event.kind == CALL:
+                    self.routine.count_call()
+                    self.validation.losses_without_call = None
+                elif event.kind == LOSS:
+                    self.routine.loss_computed(self.loss, event.number, microseconds)
+                elif event.kind == PASS:
+                    self.routine.passed()
+                    self.session.has_new_loss = False
+                    self.validation.losses_without_call = set()
+                elif event.kind == RATE:
+                    self.recorder.record(self.rates[event.group], event.number, microseconds)
+                else:
+                    self.routine.updated()
+            self.count = self.reported = 0
+            self.highest_loss = self.session.budget.oddities.highest_usual(f"{self.loss}_0")
         finally:
-            self.stopwatch.stop()
-        return True
+            self.reporter = 0

@@ -76,6 +76,8 @@ class RunWriter:
         self.flush_seconds = options.flush_seconds
         self.before_flush: Callable[[float], object] | None = None
         """If set, `flush` calls it with a time limit, to wait for the rows still on a device."""
+        self.before_taking: Callable[[], object] = int
+        """The flushing thread calls it before it takes the rows."""
         self._options = options
         self._publisher = Publisher(folder, self.id, options, first_id)
         self._meter = self._publisher.meter
@@ -279,7 +281,7 @@ class RunWriter:
 
     def _drain(self) -> None:
         """Starts a flush, and at the cap waits until the rows have been taken."""
-        while not self.stopped:
+        while not (self.stopped or threading.current_thread() is self._thread):
             if self._early_flush is None:
                 self._early_flush = _Request()
                 self._ask(self._early_flush)
@@ -288,7 +290,8 @@ class RunWriter:
                 return
             with self._meter.waiting(ROWS):
                 time.sleep(0.001)
-        self._recorder.take()  # nothing will store them
+        if self.stopped:
+            self._recorder.take()  # nothing will store them
 
     def _work(self) -> None:
         request = None
@@ -332,6 +335,7 @@ class RunWriter:
                 return request
             due = time.monotonic() + interval
             early = self._early_flush
+            self.before_taking()
             began = self._flushing_since = time.monotonic()
             self._publisher.flush(hold_seconds=0.0 if request.everything else interval)
             self._flushing_since, self._last_flush_seconds = math.inf, time.monotonic() - began
