@@ -103,6 +103,8 @@ cdef class Routine:
         """As `called`, for an adapter that has made its checks."""
         clock, sink = self.clock, self.sink
         self.layer_counts.clear()
+        if not self.passes_owed:
+            self.session.has_new_loss = False
         if self.has_updated:
             step, train_step = self.counters["GLOBAL"] + 1, self.counters["train_step"]
             if self.note_end is None:

@@ -58,7 +58,7 @@ class Session:
         routine: With a budget, a shorter way to report the steps at which no tensor is due.
         after_end: Called once the run is closed, with what the job failed with, or None.
         needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
-        has_new_loss: Whether a loss has been recorded in this step, since an adapter cleared this.
+        has_new_loss: Whether a loss has been recorded for this micro-batch. An adapter clears it.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.

@@ -128,12 +128,17 @@ class Calls(Listener):
         if root in self._part_taps and torch.is_grad_enabled() and not keeps_parts:
             self._untap_parts(root)
         paused, step = self._paused_taps(taps.module()), self._clock.step
-        self._clock.model_called(torch.is_grad_enabled(), root, self.validation.called(root))
+        self._count(root, self.validation.called(root))
         is_plain = self._clock.step != step and torch.is_grad_enabled() and not self.are_several
         if not (is_plain and self.start_routine and self.start_routine(taps)):
             self._announce(root)
         if paused and not paused.is_paused:
             paused.catch_up(args, kwargs)
+
+    def _count(self, key: Hashable, evaluates: bool) -> None:
+        if (with_gradients := torch.is_grad_enabled()) and not self._clock.awaits_pass:
+            self._session.has_new_loss = False  # a micro-batch begins
+        self._clock.model_called(with_gradients, key, evaluates)
 
     def _paused_taps(self, module: object) -> Taps | None:
         taps = self.layer_taps.get(id(module))
@@ -158,7 +163,7 @@ class Calls(Listener):
         self.running, clock = key, self._clock
         part = next(m for taps in self._part_taps[root] if id(m := taps.module()) == key)
         clock.calls_parts, paused = True, self._paused_taps(part)
-        clock.model_called(torch.is_grad_enabled(), key, self.validation.called(root, part))
+        self._count(key, self.validation.called(root, part))
         if self._announced.get(root) != (now := (clock.step, clock.passes)):
             self._announced[root] = now
             self._announce(root)

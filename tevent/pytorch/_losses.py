@@ -52,6 +52,7 @@ class Losses(Listener):
         self._own_place: int | None = None
         """Which of those `backward` was called on."""
         self._is_foreign = self._is_by_hand = False
+        self._last_prefix = ""
         calls.on_return, optimizers.on_scaling = self._model_returned, self._differentiated
 
     def detach(self) -> None:
@@ -67,7 +68,7 @@ class Losses(Listener):
         self._inner, self._is_foreign = [], False
 
     def _record(self, prefix: str, loss: torch.Tensor) -> None:
-        session, self.only_loss = self._session, None
+        session, self.only_loss, self._last_prefix = self._session, None, prefix
         if loss.requires_grad:
             self._prefixes.add(prefix)
         if (plan := session.step_plan) and session.layer_counts.get(prefix, 0) < _MOST_OF_A_NAME:
@@ -137,7 +138,8 @@ class Losses(Listener):
 
     def _backward_begins(self, tensors: Any) -> None:
         self._differentiated(tensors, is_scaled=True)
-        self._session.has_new_loss = False
+        if self._last_prefix == _OF_BACKWARD:  # another pass would have a loss of its own
+            self._session.has_new_loss, self._last_prefix = False, ""
         if routine := self._session.routine:
             routine.passed()
 

@@ -187,7 +187,6 @@ cdef class Shortcuts:
                     self.routine.loss_computed(self.loss, event.number, microseconds)
                 elif event.kind == PASS:
                     self.routine.passed()
-                    self.session.has_new_loss = False
                     self.validation.losses_without_call = set()
                 elif event.kind == RATE:
                     self.recorder.record(self.rates[event.group], event.number, microseconds)
