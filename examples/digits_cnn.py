@@ -5,14 +5,12 @@ python examples/digits_cnn.py [OUT_DIR]
 """
 
 import sys
-import time
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
 import tevent
-import tevent.pytorch
 from tevent.report import write_report
 
 EPOCHS, BATCH_SIZE, HELD_OUT = 8, 50, 297
@@ -31,7 +29,7 @@ class DigitsNet(nn.Module):
         return self.fc2(self.relu3(self.fc1(features.flatten(1))))
 
 
-def train(out_dir: str) -> None:
+def train(out_dir: str | None) -> str:
     torch.manual_seed(0)
     digits = load_digits()
     images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)
@@ -39,30 +37,22 @@ def train(out_dir: str) -> None:
     model, loss_function = DigitsNet(), nn.CrossEntropyLoss()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 
-    # Statistics of every tensor at every step, and the weights themselves at every 50th.
-    with tevent.pytorch.Hook(
-        out_dir,
-        save_all=True,
-        save_config=tevent.SaveConfig(save_interval=1),
-        reduction_config=tevent.ReductionConfig(),
-    ) as hook:
-        weights = hook.get_collection("weights")
-        weights.save_config = tevent.SaveConfig(save_interval=50)
-        weights.reduction_config = tevent.ReductionConfig(save_raw_tensor=True)
-        hook.register_module(model)
-        hook.register_loss(loss_function)
+    # The one line. Training takes only seconds, so every step is recorded, whatever that costs.
+    hook = tevent.watch(model, out_dir=out_dir, budget=None)
 
-        for _ in range(EPOCHS):
-            hook.set_mode(tevent.modes.TRAIN)
-            for batch in (HELD_OUT + torch.randperm(len(images) - HELD_OUT)).split(BATCH_SIZE):
-                optimizer.zero_grad()
-                loss_function(model(images[batch]), labels[batch]).backward()
-                optimizer.step()
+    for _ in range(EPOCHS):
+        model.train()
+        for batch in (HELD_OUT + torch.randperm(len(images) - HELD_OUT)).split(BATCH_SIZE):
+            optimizer.zero_grad()
+            loss_function(model(images[batch]), labels[batch]).backward()
+            optimizer.step()
 
-            hook.set_mode(tevent.modes.EVAL)
-            with torch.no_grad():
-                correct = model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]
-            hook.save_scalar("accuracy", correct.float().mean())
+        model.eval()
+        with torch.no_grad():
+            correct = model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]
+        hook.save_scalar("accuracy", correct.float().mean())
+    hook.close()
+    return hook.out_dir
 
 
 def summarise(out_dir: str) -> None:
@@ -85,15 +75,12 @@ def summarise(out_dir: str) -> None:
             f"{first_and_last(f'{layer}_output_0', 'abs_max')}"
         )
 
-    kept = trial.tensor("DigitsNet_fc1.weight").value(200, train_mode)
-    print(f"\nfc1.weight at training step 200, read back: {kept.dtype} {kept.shape}")
-    print(f"{trial.events(columns=['seq']).num_rows} rows, ", end="")
+    print(f"\n{trial.events(columns=['seq']).num_rows} rows, ", end="")
     print(f"reduced by the {tevent.instruction_set()} vector kernel")
-    print(f"Parquet: {out_dir}/events (statistics), {out_dir}/tensors (values)")
+    print(f"Parquet: {out_dir}/events")
 
 
 if __name__ == "__main__":
-    run = sys.argv[1] if len(sys.argv) > 1 else time.strftime("runs/digits-%Y%m%d-%H%M%S")
-    train(run)
+    run = train(sys.argv[1] if len(sys.argv) > 1 else None)
     summarise(run)
     print(f"Report: {write_report(tevent.create_trial(run), run.rstrip('/') + '.html')}")

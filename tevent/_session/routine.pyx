@@ -25,12 +25,6 @@ cdef class Routine:
     Attributes:
         is_on: Whether an adapter may report to this, in place of the clock.
         steps_left: How many more steps it may begin.
-
-    Example:
-        >>> import tevent
-        >>> with tevent.Hook("runs/routine") as hook:
-        ...     hook.session.routine is None  # only `watch` makes one
-        True
     """
 
     cdef readonly bint is_on

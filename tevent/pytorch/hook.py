@@ -72,6 +72,7 @@ class Hook(adapter.Hook):
 
     @classmethod
     def check_models(cls, models: list[Any], optimizers: list[Any]) -> None:
+        """Raises for `models` that cannot be recorded, and `optimizers` that train none of them."""
         for model in models:
             refuse_flattened(model)
         if all(isinstance(model, nn.modules.loss._Loss) for model in models):
