@@ -23,7 +23,7 @@ OTHER_TARGETS := --ignore tests/mxnet --ignore tests/mindspore --ignore tests/te
 # Two processes with two threads each would spend their time waiting for each other.
 PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(OTHER_TARGETS)
 # These hold no quick test, and merely importing them takes seconds.
-NOT_QUICK = $(addprefix tests/,gpu huggingface ignite importing jax s3 spark sql tensorboard_export torture) \
+NOT_QUICK = $(addprefix tests/,gpu huggingface ignite importing jax lightning s3 spark sql tensorboard_export torture trainers) \
   $(shell grep -rlE --include 'test_*.py' '^(pytestmark = |    )pytest.mark.slow,?$$' tests)
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
@@ -106,7 +106,7 @@ $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
 	$(MAIN)/bin/pip $(INSTALL) $(TORCH)
 	$(MAIN)/bin/pip $(INSTALL) -r tests/requirements.txt
-	$(MAIN)/bin/pip $(INSTALL) -e ".[cuda,huggingface,ignite,report,s3,sns,spark,tensorboard,torch]"
+	$(MAIN)/bin/pip $(INSTALL) -e ".[cuda,huggingface,ignite,lightning,report,s3,sns,spark,tensorboard,torch]"
 	mkdir -p build && touch build/.core $@
 
 # For the tests of the report and of Spark.

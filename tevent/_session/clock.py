@@ -61,6 +61,7 @@ class Clock:
         calls_parts: Whether the script calls a model's parts, which then count as several models.
         is_accumulating: From a trainer that knows whether more backward passes precede its update.
         is_between_steps: From a trainer that knows when calls of a model are no part of the step.
+        before_call: Runs once, before the next call of a model is counted.
         is_training: From an adapter whose models show, between calls, whether they are training.
 
     Example:
@@ -100,6 +101,7 @@ class Clock:
         self.is_accumulating: Callable[[], bool] | None = None
         self.is_between_steps: Callable[[], bool] | None = None
         self.is_training: Callable[[], bool] | None = None
+        self.before_call: Callable[[], None] | None = None
 
     @property
     def step(self) -> int:
@@ -235,6 +237,9 @@ class Clock:
             evaluates: Whether it runs as in validation: without gradients, not in training mode,
                 and not as a teacher of a model that is.
         """
+        if before_call := self.before_call:
+            self.before_call = None
+            before_call()
         if self.named_mode is None:
             self._infer_mode(evaluates)
         if self.counts_updates:

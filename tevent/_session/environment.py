@@ -17,7 +17,7 @@ from tevent.config._command_line import without_values
 
 _LIBRARIES = (
     *("tevent", "numpy", "pyarrow", "torch", "ignite", "transformers", "accelerate"),
-    *("mxnet", "mindspore", "jax", "jaxlib"),
+    *("lightning", "pytorch_lightning", "peft", "mxnet", "mindspore", "jax", "jaxlib"),
 )
 _GIT_SECONDS = 2
 

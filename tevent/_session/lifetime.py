@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from tevent._session import exit_status, signals
 from tevent._session.unwinding import exception_on_its_way
@@ -40,6 +40,10 @@ def watch(session: Closable) -> None:
         multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
     exit_status.watch()
     catch_sigterm()
+
+
+def open_sessions() -> list[Any]:
+    return list(_open_sessions)
 
 
 def release(session: Closable) -> None:

@@ -83,6 +83,13 @@ class Listener:
     def model_returned(self) -> None:
         """A registered model has run in a due step. Only an adapter sends this, too."""
 
+    def differentiating(self, loss: Any) -> None:
+        """A library is about to scale a loss and differentiate it. Only an adapter sends this.
+
+        Args:
+            loss: As the script handed it over.
+        """
+
     def counting(self) -> None:
         """The counters are about to be used, so report an update that only a look can show."""
 

@@ -33,3 +33,14 @@ def stored_counters(folder: RunFolder, step: int, now: dict[str, int]) -> dict[s
                     known[TRAIN_STEP] = row[TRAIN_STEP]
                 return counters_at(row["step"] - 1, known)
     return None
+
+
+def stored_step(folder: RunFolder, name: str, count: int) -> int | None:
+    """The last TRAIN step at which a scalar held this count, or else the step after its last."""
+    reader = RunReader(folder, warns=False)
+    reader.refresh()
+    found = last = -1
+    for rows in reader.scan(["name", "mode_step", "max"], names=[name]):
+        for step, value in zip(rows["mode_step"].to_pylist(), rows["max"].to_pylist(), strict=True):
+            found, last = max(found, step if value == count else -1), max(last, step)
+    return None if last < 0 else found if found >= 0 else last + 1

@@ -59,6 +59,7 @@ class Session:
         after_end: Called once the run is closed, with what the job failed with, or None.
         needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
         has_new_loss: Whether a loss has been recorded for this micro-batch. An adapter clears it.
+        loss_is_given: Whether a trainer's adapter records the loss, so that `watch` looks for none.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.
         report_gap: `Sink.report_gap`.
@@ -88,7 +89,7 @@ class Session:
         self.budget: Budget | None = None
         self.routine: Routine | None = None
         self.after_end: Callable[[str | None], object] = bool
-        self.needs_every_step = self.has_new_loss = False
+        self.needs_every_step = self.has_new_loss = self.loss_is_given = False
         self._states: dict[tuple[str, str], float] = {}
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)

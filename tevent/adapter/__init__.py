@@ -20,10 +20,11 @@ from tevent._session.sources import asnumpy, bytes_reached, refuse_storage
 from tevent._warnings import warn_safely
 from tevent.adapter._calls import ModelCalls
 from tevent.adapter._gradient_change import GradientChange
+from tevent.adapter._hook_source import HookSource
 from tevent.adapter._names import unused_label
 from tevent.adapter._parameter_collections import collect_parameters
 from tevent.adapter._patches import Patch
-from tevent.adapter._trainer import TrainerLink
+from tevent.adapter._trainer import TrainerLink, callers
 from tevent.config._modes import checked_mode
 from tevent.config._naming import FINAL
 from tevent.config._spelling import did_you_mean
@@ -32,13 +33,15 @@ from tevent.config._validators import text as checked_text
 from tevent.hook import Hook
 from tevent.hook._capture import NonfiniteCapture
 from tevent.hook._hook import current_hook, del_hook, set_hook
-from tevent.hook._watching import watching_hook
+from tevent.hook._watching import BUDGET, watching_hook
 
 __all__ = [
+    "BUDGET",
     "FINAL",
     "Clock",
     "GradientChange",
     "Hook",
+    "HookSource",
     "LayerCallback",
     "Lender",
     "Listener",
@@ -54,6 +57,7 @@ __all__ = [
     "TrainerLink",
     "asnumpy",
     "bytes_reached",
+    "callers",
     "checked_flag",
     "checked_mode",
     "checked_text",

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import enum
 import numbers
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from tevent._core.recorder import Request
 from tevent._session.counters import EVAL, GLOBAL, TRAIN, TRAIN_STEP, counters_of_state
 from tevent._session.nested import named_leaves
-from tevent._session.resuming import stored_counters
+from tevent._session.resuming import stored_counters, stored_step
 from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
 from tevent.exceptions import SMDebugError, SMDebugTypeError
 from tevent.hook import Hook
 
 _FLUSH_SECONDS = 10.0
+_LOSS = "loss_output"
 
 
 def _is_series(value: object) -> bool:
@@ -41,6 +44,14 @@ def _numeric_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
+
+
+def callers() -> Iterator[FrameType]:
+    """The running frames, from the innermost. They show what a trainer tells no callback."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 class TrainerLink:
@@ -71,6 +82,62 @@ class TrainerLink:
     @raises_stop.setter
     def raises_stop(self, raises: bool) -> None:
         self._hook._stop.raises = raises
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the hook is one of `tevent.watch`."""
+        return bool(self._hook.session.planner.selection.watched)
+
+    def watches(self, model: Any) -> bool:
+        """Whether it is such a hook, and records a trainer's model or a part of it.
+
+        Args:
+            model: A PyTorch module.
+        """
+        models = self._hook.session.models
+        if not (self.is_watching and hasattr(model, "modules")):
+            return False
+        parts = (id(part) for each in models if hasattr(each, "modules") for part in each.modules())
+        return model in models or not set(map(id, model.modules())).isdisjoint(parts)
+
+    def take_over(
+        self,
+        is_between_steps: Callable[[], bool] | None = None,
+        is_accumulating: Callable[[], bool] | None = None,
+        gives_loss: bool = True,
+    ) -> None:
+        """From now on the adapter names the steps, and ends the loop for a stop.
+
+        Args:
+            is_between_steps: As for `Clock`.
+            is_accumulating: Likewise.
+            gives_loss: Whether the adapter records the loss, in place of what `watch` would find.
+        """
+        session, clock = self._hook.session, self._hook.session.clock
+        clock.explicit, self.raises_stop = True, False
+        clock.is_between_steps, clock.is_accumulating = is_between_steps, is_accumulating
+        session.loss_is_given = gives_loss and self.is_watching
+
+    def hand_back(self) -> None:
+        """The trainer's loop has ended, so calls count steps again. For `watch` they give modes."""
+        session, clock = self._hook.session, self._hook.session.clock
+        clock.is_between_steps = clock.is_accumulating = None
+        clock.explicit = session.loss_is_given = False
+        if self.is_watching:
+            clock.named_mode = None
+
+    def record_loss(self, loss: Any, index: int = 0) -> None:
+        """Records a batch's loss as `loss_output_<index>`, which each micro-batch repeats.
+
+        Args:
+            loss: A tensor of one number.
+            index: Tells a batch's losses apart, such as a GAN's.
+        """
+        session = self._hook.session
+        count = session.layer_counts.get(_LOSS, 0)  # a registered module may have this name too
+        session.layer_counts[_LOSS] = count + index
+        session.record_result("loss", loss)
+        session.layer_counts[_LOSS] = count
 
     def all_ranks_stop(self) -> bool:
         """Whether to leave the loop now. Call it on every rank after each training iteration, with
@@ -126,6 +193,19 @@ class TrainerLink:
             if later and later[GLOBAL] > counters[GLOBAL]:
                 counters = {**later, TRAIN_STEP: counters[TRAIN_STEP]}
         self._load(counters)
+
+    def step_of(self, name: str, count: int) -> int:
+        """The TRAIN step at which the run shows a trainer's count, or else the one after its last.
+
+        Args:
+            name: The scalar that holds the count, without `scalar/`.
+            count: Its value.
+        """
+        session = self._hook.session
+        with contextlib.suppress(SMDebugError, OSError):  # the store may be away
+            if (step := stored_step(session.attempt.folder, f"scalar/{name}", count)) is not None:
+                return step
+        return session.clock.counters[TRAIN] + 1
 
     def _stored_counters(self, train_step: int) -> dict[str, int] | None:
         session = self._hook.session

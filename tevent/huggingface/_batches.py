@@ -4,39 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from numbers import Real
-from types import FrameType
 from typing import Any
 
 import torch
 from transformers import Trainer
 
-from tevent.adapter import Listener, Request, TrainerLink
+from tevent.adapter import Listener, Request, TrainerLink, callers
 from tevent.config import ModeKeys
 from tevent.huggingface._stand_in import StandIn
 from tevent.pytorch import Hook
 
-_LOSS = "loss_output"
 DATA_PARALLEL = (
     "the Trainer would call this model from one thread for each GPU, which hides its "
     "steps; start the job with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
 )
 
 
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+def _variable(name: str) -> Any:
+    """One of the Trainer's loop."""
+    variables = (frame.f_locals for frame in callers())
+    owned = (each for each in variables if isinstance(each.get("self"), Trainer))
+    return next((each[name] for each in owned if name in each), None)
 
 
-def _calling_trainer() -> Any:
+def calling_trainer() -> Any:
     """A callback is handed many of the Trainer's parts, but not the Trainer."""
-    owners = (frame.f_locals.get("self") for frame in _callers())
-    return next((owner for owner in owners if isinstance(owner, Trainer)), None)
+    return _variable("self")
 
 
 def _will_log(trainer: Any) -> bool:
@@ -54,12 +50,14 @@ class Batches(Listener):
     """
 
     def __init__(self, hook: Hook) -> None:
-        self._hook = hook
+        self._hook, self._link = hook, TrainerLink(hook)
         self.is_training = False
         """Whether `train()` is running."""
         self.in_update = False
         """Whether the Trainer is between `on_step_begin` and its update."""
-        self.step_is_due = self._in_batch = self._loss_is_due = False
+        self.step_is_due = self._in_batch = self._loss_is_due = self._was_explicit = False
+        self.has_missed_call = False
+        """Whether the running batch began before its method had a stand-in."""
         self.is_unlogged = False
         """Whether the Trainer has yet to log the loss of its last update."""
         self.postponed: list[tuple[Any, dict[str, float]]] = []
@@ -75,11 +73,11 @@ class Batches(Listener):
     def knows(self, state: Any) -> bool:
         return any(trainer.state is state for trainer in self._trainers)
 
-    def watch(self, callback: object) -> bool:
+    def watch(self, callback: object, trainer: Any = None) -> bool:
         """Returns whether the Trainer that is calling was not watched before."""
         if self._hook.session.clock.is_stopped:
             return False
-        if (trainer := _calling_trainer()) is None:
+        if (trainer := trainer or calling_trainer()) is None:
             message = "the loss is not recorded, since no transformers.Trainer runs the callback"
             self._hook.session.report_gap("no trainer", message)
         if trainer is None or trainer in self._trainers:
@@ -110,6 +108,8 @@ class Batches(Listener):
     def register(self, model: Any) -> None:
         """With `model_init`, each `train()` builds a model, which takes the last one's place."""
         self._hook.session.clock.end_step()  # which a new model had no part in
+        if self._link.watches(model):
+            return
         if any(each.model_init for each in self._trainers):
             self._hook.replace_module(model)
         else:
@@ -129,14 +129,14 @@ class Batches(Listener):
 
     def _begin_evaluation_step(self, trainer: Any) -> None:
         # Once the Trainer itself evaluates, no callback can restore a `should_log` that was reset.
-        callers = (frame.f_code.co_name for frame in _callers())
-        if self.postponed and not _will_log(trainer) and "_maybe_log_save_evaluate" in callers:
+        names = (frame.f_code.co_name for frame in callers())
+        if self.postponed and not _will_log(trainer) and "_maybe_log_save_evaluate" in names:
             self.catch_up()
         if self.precedes_log():
             self.postponed.append((None, {}))
             return
         if not self.is_training:
-            TrainerLink(self._hook).raises_stop = False
+            self._link.raises_stop = False
             if trainer.args.n_gpu > 1:
                 self._hook.session.report_gap("threads", f"only losses are saved: {DATA_PARALLEL}")
             else:
@@ -200,6 +200,27 @@ class Batches(Listener):
 
     # Batches
 
+    def enter_batch(self, trainer: Any, trains: bool) -> None:
+        """For a batch that is under way. `leave_batch` takes its loss from the Trainer's loop."""
+        self.has_missed_call = True
+        if trains:
+            self._begin_training_step()
+            self._loss_is_due = True
+        else:
+            self._enter_evaluation(trainer)
+
+    def leave_batch(self) -> None:
+        self.has_missed_call, trainer = False, calling_trainer()
+        if self._in_batch:  # it has been repeated for each example, and gathered
+            losses, arguments = _variable("losses"), trainer.args
+            if losses is not None:
+                self._record_loss(
+                    losses.reshape(arguments.world_size, -1)[arguments.process_index, 0]
+                )
+            self._leave_evaluation()
+        elif self._loss_is_due:
+            self._record_share(trainer, _variable("tr_loss_step"))
+
     def _training_step(self, trainer: Any, run: Any) -> Any:
         guarded = self._hook.session.guarded
         guarded(self._begin_training_step)()
@@ -220,7 +241,7 @@ class Batches(Listener):
         if type(trainer).training_step is Trainer.training_step:
             self._record_share(trainer, share)
         else:  # it may return another loss, so this one is stored only if it is not finite
-            request = Request(f"{_LOSS}_0", "loss", keep=True, loss=True, due=False)
+            request = Request("loss_output_0", "loss", keep=True, loss=True, due=False)
             self._hook.session.sink.record(request, share)
 
     def _record_share(self, trainer: Any, share: Any) -> None:
@@ -232,22 +253,29 @@ class Batches(Listener):
         if self._in_batch:
             return run()
         session = self._hook.session
-        was_explicit, self._in_batch = session.clock.explicit, True
         try:
-            session.guarded(self._begin_evaluation_step)(trainer)
+            session.guarded(self._enter_evaluation)(trainer)
             result = run()
             session.guarded(lambda: self._record_loss(result[0]))()
             return result
         finally:
-            session.clock.explicit, self._in_batch = was_explicit, False
+            self._leave_evaluation()
+
+    def _enter_evaluation(self, trainer: Any) -> None:
+        session = self._hook.session
+        self._was_explicit, self._in_batch = session.clock.explicit, True
+        session.loss_is_given = self._link.is_watching
+        self._begin_evaluation_step(trainer)
+
+    def _leave_evaluation(self) -> None:
+        if not self.is_training:
+            self._link.hand_back()
+        self._hook.session.clock.explicit, self._in_batch = self._was_explicit, False
 
     def _record_loss(self, loss: Any) -> None:
-        session = self._hook.session
         if not isinstance(loss, torch.Tensor):
             return
         if self.postponed:
             self.postponed[-1] = loss.detach(), {}
         else:
-            count = session.layer_counts.get(_LOSS, 0)
-            session.record_result("loss", loss)
-            session.layer_counts[_LOSS] = count  # the next micro-batch has the same name
+            self._link.record_loss(loss)

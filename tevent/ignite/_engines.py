@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 from ignite.engine import Engine, Events
 
-from tevent.adapter import Hook, Listener, TrainerLink, unused_label
+from tevent.adapter import (
+    Hook,
+    Listener,
+    TrainerLink,
+    checked_flag,
+    checked_mode,
+    checked_text,
+    unused_label,
+)
 from tevent.config import CollectionKeys, ModeKeys
+from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.ignite._handlers import Handler, Handlers
 from tevent.ignite._roles import (
     Observation,
     calls_backward,
     have_optimizer,
     runs_long,
+    stock_mode,
 )
 
 _CHECKPOINT_FLUSH_SECONDS = 10.0  # a store that is away must not hold up the checkpoint
@@ -44,10 +55,43 @@ class Engines(Listener):
         self._attached = [each for each in self._attached if each.engine]
         return self._attached
 
-    def add(self, handlers: Handlers) -> None:
-        self._attached.append(handlers)
-        self._clock.explicit, self.link.raises_stop = True, False
-        self._clock.is_between_steps = self._is_between_iterations
+    def has(self, engine: Engine) -> bool:
+        return any(other.engine is engine for other in self.attached)
+
+    def attach(
+        self, engine: Engine, mode: ModeKeys | None, tag: str | None, close: bool | None
+    ) -> Handlers:
+        if not isinstance(engine, Engine):
+            raise SMDebugTypeError(f"expected an ignite.engine.Engine, not {engine!r}")
+        if self.has(engine):
+            raise SMDebugValueError("the hook is already attached to this engine")
+        chosen = stock_mode(engine) if mode is None else checked_mode(mode)
+        tags = [other.tag for other in self.attached]
+        if tag is not None:
+            tag = checked_text(tag, "tag")
+        elif chosen:
+            taken = set(filter(None, tags)) if self.link.is_watching else set()
+            tag = unused_label(chosen.name.lower(), taken)
+        # Engines of unknown mode will be named by theirs, and there are two such names.
+        is_crowded = sum(map([tag, *tags].count, (None, "train", "eval"))) > 2
+        if (tag and tag in tags) or (is_crowded and not self.link.is_watching):
+            raise SMDebugValueError(
+                f"another engine's results are already named {tag or 'eval'!r}; "
+                "give this one its own tag"
+            )
+        closes = None if close is None else checked_flag(close, "close")
+        self._attached.append(handlers := Handlers(self, engine, chosen, tag, closes))
+        self.take_over()
+        return handlers
+
+    def take_over(self) -> None:
+        self.link.take_over(self._is_between_iterations, gives_loss=False)
+
+    def engine_completed(self) -> None:
+        """What a script that `watch` records does outside its engines has steps of its own."""
+        if self.link.is_watching and not any(each.is_running() for each in self.attached):
+            self._clock.end_step()
+            self.link.hand_back()
 
     def forget(self, handlers: Handlers) -> None:
         self._attached = [each for each in self._attached if each is not handlers]
@@ -144,18 +188,30 @@ class Engines(Listener):
         if handlers.mode is None:
             self._find_mode(handlers)
         self.offer_config()
+        if self._accumulates(handlers):
+            return
         if self._step_owner is not handlers:
             self._record_pending_results()
         self._clock.end_step()
         if self._step_is_checkpointed:  # a restart goes on after it, so nobody else will end it
             self._step_is_checkpointed = False
             self.session.flush(_CHECKPOINT_FLUSH_SECONDS)
-        if handlers.mode is TRAIN:
+        if handlers.mode is TRAIN and self.link.is_watching:
+            self._resume(handlers)
+        elif handlers.mode is TRAIN:
             self._follow(handlers.engine.state.iteration, handlers.period)
         self.hook.set_mode(handlers.mode or TRAIN)
 
+    def _accumulates(self, handlers: Handlers) -> bool:
+        """Whether the open step goes on, since a step of `watch` lasts until its update."""
+        is_own = self._step_owner is handlers and handlers.mode is TRAIN
+        awaits_update = self._clock.optimizers and self.link.updates == self._updates_before
+        return bool(is_own and awaits_update and self.link.is_watching)
+
     def begin_iteration(self, handlers: Handlers) -> None:
         self.prepare_step(handlers)  # again, since a handler may have run another engine
+        if self._accumulates(handlers):
+            return
         if handlers.mode in (TRAIN, None) and not (self._has_trained or self._clock.optimizers):
             self._clock.expects_updates = have_optimizer(self.session.models)
         self._clock.mode_is_open = handlers.mode is None
@@ -171,6 +227,13 @@ class Engines(Listener):
     def any_step_ending(self) -> None:
         self._stop_observing()
         self._step_owner = None
+
+    def _resume(self, handlers: Handlers) -> None:
+        """The run shows which step of `watch` an iteration lay in."""
+        iteration, period = handlers.engine.state.iteration, handlers.period
+        if iteration > 1 and not (self._has_trained or self._clock.was_loaded):
+            step = self.link.step_of(f"{handlers.tag}/iteration", iteration)
+            self.link.resume_at(max(step, (iteration - 1) // period) if period else step)
 
     def _follow(self, iteration: int, period: int | None) -> None:
         """Makes `iteration - 1` the coming TRAIN step, unless that would hide what must stay."""
@@ -231,3 +294,13 @@ class Engines(Listener):
             handlers.remove()
         while self._idle:
             self._idle.pop().remove_event_handler(self._too_late, Events.STARTED)
+
+
+def engines_of(hook: Hook) -> Engines:
+    return hook.session.find(Engines) or hook.session.listen(Engines(hook))
+
+
+def join(hook: Hook, engine: Engine, method: str, args: Any, kwargs: Any) -> None:
+    """See `tevent.pytorch._trainer_search`. Only a call of the model shows an engine to run it."""
+    if not method and not (engines := engines_of(hook)).has(engine):
+        engines.attach(engine, None, None, close=False).catch_up()

@@ -9,6 +9,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from tevent.adapter import callers
 from tevent.config import ModeKeys
 from tevent.ignite._roles import returns_loss, stock_period
 
@@ -47,7 +48,7 @@ class Handlers:
         self.mode_is_found, self.period = mode is None, stock_period(engine)
         self._returns_loss = returns_loss(engine)
         self._last_step = -1
-        self._in_iteration = self._output_is_due = False
+        self._in_iteration = self._output_is_due = self._count_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}
         """The value last recorded, and the step. A stale metric is still the same object."""
         for event, method, is_first in (
@@ -107,7 +108,16 @@ class Handlers:
         is_over = self.mode in (ModeKeys.TRAIN, None) and event == Events.ITERATION_COMPLETED
         return self._in_iteration and event is not None and not is_over
 
+    def catch_up(self) -> None:
+        """For an engine that is running: one of its handlers, or else its function."""
+        self._starting()
+        self._started()
+        firing = (f.f_locals.get("self") for f in callers() if f.f_code.co_name == "_fire_event")
+        if self.engine.last_event_name == Events.ITERATION_STARTED and self.engine not in firing:
+            self._iteration_started()
+
     def _starting(self) -> None:
+        self._engines.take_over()
         self._engines.offer_config()
 
     def _started(self) -> None:
@@ -122,7 +132,7 @@ class Handlers:
     def _iteration_started(self) -> None:
         self._engines.begin_iteration(self)
         self._last_step = self._engines.hook.step
-        self._in_iteration = self._output_is_due = True
+        self._in_iteration = self._output_is_due = self._count_is_due = True
 
     def _iteration_completed(self) -> None:
         self._in_iteration = False
@@ -145,6 +155,7 @@ class Handlers:
             self._engines.link.training_completed()
         if self.mode is ModeKeys.TRAIN if self._closes is None else self._closes:
             self._engines.close_after_training()
+        self._engines.engine_completed()
 
     def record_results(self, stale_too: bool = False) -> None:
         """`stale_too` is for an epoch's end, where a count may be the same int as the last time."""
@@ -152,6 +163,9 @@ class Handlers:
         if self not in self._engines.attached or self.tag is None:
             return
         link, state = self._engines.link, self.engine.state
+        if self._count_is_due and self.mode is ModeKeys.TRAIN and link.is_watching:
+            self._count_is_due = False
+            link.record_output(f"{self.tag}/iteration", float(state.iteration))
         if self._output_is_due and state.output is not None:
             self._output_is_due = False
             link.record_output(f"{self.tag}/output", state.output)

@@ -12,10 +12,8 @@ from ignite.engine import Engine
 
 from tevent import adapter, pytorch
 from tevent.config import ModeKeys
-from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.ignite._engines import Engines
 from tevent.ignite._handlers import Handlers
-from tevent.ignite._roles import stock_mode
 
 __all__ = ["Hook"]
 
@@ -77,24 +75,7 @@ class Hook(pytorch.Hook):
             >>> with Hook("runs/engines") as hook:
             ...     _ = hook.attach(trainer), hook.attach(evaluator, tag="validation")
         """
-        engines = self._engines
-        if not isinstance(engine, Engine):
-            raise SMDebugTypeError(f"expected an ignite.engine.Engine, not {engine!r}")
-        if any(other.engine is engine for other in engines.attached):
-            raise SMDebugValueError("the hook is already attached to this engine")
-        chosen = stock_mode(engine) if mode is None else adapter.checked_mode(mode)
-        tag = chosen and chosen.name.lower() if tag is None else adapter.checked_text(tag, "tag")
-        tags = [tag, *(other.tag for other in engines.attached)]
-        # Engines of unknown mode will be named by theirs, and there are two such names.
-        if (tag and tags.count(tag) > 1) or sum(map(tags.count, (None, "train", "eval"))) > 2:
-            raise SMDebugValueError(
-                f"another engine's results are already named {tag or 'eval'!r}; "
-                "give this one its own tag"
-            )
-        closes = None if close is None else adapter.checked_flag(close, "close")
-        handlers = Handlers(engines, engine, chosen, tag, closes)
-        engines.add(handlers)
-        return handlers
+        return self._engines.attach(engine, mode, tag, close)
 
     def state_dict(self) -> dict[str, Any]:
         """The step counters. It also stores all rows, so that a restart from here has no gap."""

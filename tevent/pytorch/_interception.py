@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ Observer = Callable[..., None]
 
 _Observers = tuple[Observer, ...]
 _NOTHING = slice  # it takes a hook's three arguments, and runs no Python
+_OPTIMIZER_GLOBALS = register_optimizer_step_pre_hook.__globals__
 
 
 @never_compiled
@@ -115,6 +117,13 @@ class Interception:
         hooks = (hook, _NOTHING) if hook else (self.update_begins, self._update_ended)
         for handle, each in zip(self._handles, hooks, strict=False):
             handle.hooks_dict_ref()[handle.id] = each  # type: ignore[index]
+
+    def catch_up(self, frames: Iterable[FrameType]) -> None:
+        """Tells of an update among these callers, which may have begun before `start`."""
+        for frame in frames:
+            if frame.f_code.co_name == "wrapper" and frame.f_globals is _OPTIMIZER_GLOBALS:
+                variables = frame.f_locals
+                self.update_begins(variables["self"], variables["args"], variables["kwargs"])
 
     def include(self, kind: type) -> None:
         """For a class of optimizers that runs no hooks, as most that wrap another do not."""

@@ -54,7 +54,7 @@ class Layers(Listener):
                 is_loss = id(module) in self._models.losses
                 called = self._callback(name, "input", self._layer_called, is_loss)
                 returned = self._returned[key] = self._callback(
-                    name, "output", self._layer_returned
+                    name, "output", self._layer_returned, is_loss
                 )
                 self._taps[key] = Taps(self._session, module, called, returned)
                 if not self._taps[key].attached and self._may_want(name):
@@ -63,7 +63,9 @@ class Layers(Listener):
                         f"{name!r} is TorchScript, so its inputs and outputs are not recorded",
                     )
         for key, taps in self._taps.items():
-            name, self._returned[key].has_more_to_do = key[0], self._gradients.are_wanted
+            name, planner = key[0], self._session.planner
+            may_yield = planner.selection.watched and planner.gives_loss(f"{name}_output")
+            self._returned[key].has_more_to_do = bool(self._gradients.are_wanted or may_yield)
             outputs = f"{name}_output", f"{GRADIENT_OF}{name}_output"
             sides = outputs[: 1 + self._gradients.are_wanted]
             is_model = key[1] in map(id, self._session.models)
@@ -169,9 +171,11 @@ class Layers(Listener):
         if plan := session.plan:
             session.record_layer(plan, prefix, "input", (args, kwargs) if kwargs else args)
 
-    def _layer_returned(self, prefix: str, args: Any, output: Any) -> None:
+    def _layer_returned(self, prefix: str, is_loss: bool, args: Any, output: Any) -> None:
         session, clock = self._session, self._clock
         if (clock.calls_missed or clock.is_between_steps) and not self._is_part_of_step():
+            return
+        if session.loss_is_given and not is_loss and session.planner.gives_loss(prefix):
             return
         if (plan := session.plan) and self._gradients.are_wanted:
             self._gradients.watch(plan, prefix, output)
@@ -206,6 +210,8 @@ class Layers(Listener):
                     "graph by more than can be timed; watch(include_regex='_output_') records them",
                 )
         taps = {name: each for name, each in taps.items() if not each.is_paused}
+        if plan.selection.watched and self._clock.explicit:  # a trainer may call only its parts
+            taps.pop(root.label, None)
         if names := uncalled_layers(root, taps, plan):
             listed = ", ".join(map(repr, names[:5])) + (" and more" if names[5:] else "")
             self._session.report_gap(

@@ -79,7 +79,8 @@ class Losses(Listener):
     def _is_recording(self) -> bool:
         clock = self._clock
         is_between_steps = clock.is_between_steps and clock.is_between_steps()
-        return clock.in_step and not (is_between_steps or in_backward_pass())
+        is_left_out = is_between_steps or self._session.loss_is_given
+        return clock.in_step and not (is_left_out or in_backward_pass())
 
     def _loss_computed(self, found: Found) -> None:
         prefix, loss, module, arguments, function = found
@@ -142,6 +143,9 @@ class Losses(Listener):
             self._session.has_new_loss, self._last_prefix = False, ""
         if routine := self._session.routine:
             routine.passed()
+
+    def differentiating(self, loss: Any) -> None:
+        self._differentiated(loss)
 
     def _differentiated(self, tensors: Any, is_scaled: bool = False) -> None:
         """For what is given to `backward`, or before that to a loss scaler."""

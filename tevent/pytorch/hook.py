@@ -17,7 +17,7 @@ from tevent.pytorch._gradients import Gradients
 from tevent.pytorch._layers import Layers
 from tevent.pytorch._losses import Losses
 from tevent.pytorch._models import Models
-from tevent.pytorch._names import checked_module, class_name, unwrapped
+from tevent.pytorch._names import Root, checked_module, class_name, unwrapped
 from tevent.pytorch._optimizer_search import OptimizerSearch
 from tevent.pytorch._optimizers import Optimizers, checked_optimizer, checked_scaler, parameters_of
 from tevent.pytorch._output_gradients import OutputGradients
@@ -28,6 +28,7 @@ from tevent.pytorch._shards import Shards, refuse_flattened
 from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
 from tevent.pytorch._states import States
+from tevent.pytorch._trainer_search import TrainerSearch
 from tevent.pytorch._updates import Updates
 
 __all__ = ["Hook"]
@@ -93,6 +94,7 @@ class Hook(adapter.Hook):
             losses = listen(Losses(session, self._models, calls, optimizers_found))
             listen(States(session, self._models))
             listen(OptimizerSearch(self._models, optimizers_found, session.clock))
+            listen(TrainerSearch(self, self._models, optimizers_found, self._unregister))
             listen(Routines(session, calls, optimizers_found, self._updates, losses))
         for model in models:
             if not self._is_registered(unwrapped(model)):
@@ -157,9 +159,12 @@ class Hook(adapter.Hook):
         inner = unwrapped(checked_module(module))
         if not self._is_registered(inner):
             if earlier := self._calls.last_of_class(class_name(inner)):
-                self._calls.untap(earlier)
-                self._models.remove(earlier)
+                self._unregister(earlier)
             self.register_module(module)
+
+    def _unregister(self, root: Root) -> None:
+        self._calls.untap(root)
+        self._models.remove(root)
 
     def _is_registered(self, module: nn.Module) -> bool:
         return module in self.session.models
