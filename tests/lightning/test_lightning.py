@@ -6,10 +6,11 @@ import sys
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 import tevent
+from tests.in_process import run_page
 from tests.lightning.modules import QUIET, Gan, Net, Parts, batches, fit
 from tests.trainers.ways import WAYS, Way, gradient_norms, loss_names, record, steps, values
 from tests.watch.loops import SPARSE
@@ -151,6 +152,42 @@ def test_other_models_and_calls_between_batches_are_left_out(out_dir):
     fit(Way("before", out_dir), callbacks=[Sampler()], then=others, **options)
     assert steps(out_dir) == "T0 T1 T2 T3 T4"
     assert len(values(out_dir, "head_output_0")) == 7
+
+
+@pytest.mark.parametrize("name", ["before", "first call", "callback"])
+def test_the_tuners_trials_are_left_out(tmp_path, out_dir, name):
+    class Finder(LearningRateFinder):
+        def on_train_epoch_start(self, trainer, model):
+            if trainer.current_epoch:
+                self.lr_find(trainer, model)
+
+    options = {"enable_checkpointing": False, "default_root_dir": tmp_path, "limit_val_batches": 0}
+    finder = Finder(max_lr=0.1, num_training_steps=4, update_attr=False)
+    trainer = fit(Way(name, out_dir), callbacks=[finder], **options)[0]
+    assert values(out_dir, "scalar/learning_rate", column=3) == list(range(trainer.global_step))
+
+
+def test_a_thinned_step_whose_loss_is_not_finite_gets_its_gradients_and_updates(out_dir):
+    class Spoilt(Net):
+        def training_step(self, *batch):
+            return super().training_step(*batch) * (torch.nan if self.global_step == 13 else 1)
+
+    fit(Way("before", out_dir, budget=SPARSE), Spoilt, max_epochs=5, limit_val_batches=0)
+    for kind in "gradient", "update":
+        assert values(out_dir, f"{kind}/Spoilt_head.bias", column=0)[-3:] == [7, 13, 14]
+
+
+def test_a_strategy_that_spawns_is_reported(out_dir):
+    trainer = lightning.Trainer(strategy="ddp_spawn", devices=2, accelerator="cpu", **QUIET)
+    trainer.strategy.launcher.launch = lambda *_, **__: None  # which takes half a minute
+    warns = pytest.warns(TeventWarning, match="trains in other processes")
+    with tevent.watch(model := Net(), out_dir=out_dir), warns:
+        trainer.fit(model, batches(2))
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("lightning.md")
 
 
 def test_a_part_of_the_module_may_be_watched(out_dir):

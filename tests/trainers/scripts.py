@@ -28,10 +28,18 @@ def hugging_face(way, folder, resume=None, wrap=None, kind=None, evaluates=False
     from tevent.huggingface import TeventCallback
 
     defaults = {
-        "max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2,
-        "learning_rate": 0.01, "max_grad_norm": 0.01, "logging_steps": 1, "use_cpu": True,
-        "eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2,
-        "save_strategy": "no", "disable_tqdm": True,
+        "max_steps": 4,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+        "max_grad_norm": 0.01,
+        "logging_steps": 1,
+        "use_cpu": True,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "per_device_eval_batch_size": 2,
+        "save_strategy": "no",
+        "disable_tqdm": True,
     }
     with way or Way() as way:
         way.before(model := gpt2())

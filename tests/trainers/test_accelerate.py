@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tevent
+from tests.in_process import run_page
 from tests.trainers.scripts import accelerate, by_hand
 from tests.trainers.ways import WAYS, Way, gradient_norms, loss_names, record, steps, values
 
@@ -45,3 +46,8 @@ def test_resuming_continues_the_run_and_loading_the_best_model_hides_nothing(tmp
     found = tevent.create_trial(out_dir).events(regex="^scalar/learning_rate$")
     assert found["attempt"].to_pylist() == [0, 0, 0, 1, 1, 1]
     accelerate(None, resume=tmp_path / "0")  # it needs no tevent
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("accelerate.md")

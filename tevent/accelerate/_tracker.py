@@ -16,7 +16,7 @@ from tevent.pytorch import Hook
 def _prepare(_: object, prepare: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = prepare(accelerator, *args, **kwargs)
     for tracker in accelerator.log_with:
-        if isinstance(tracker, TeventTracker):
+        if isinstance(tracker, TeventTracker) and any(True for _ in model.parameters()):
             tracker._watch(model)
     return model
 
@@ -57,6 +57,7 @@ class TeventTracker(GeneralTracker):  # type: ignore[misc]
 
     @property
     def tracker(self) -> Any:
+        """The hook, for `get_tracker("tevent", unwrap=True)`."""
         return self.hook
 
     def _watch(self, model: Any) -> None:

@@ -44,6 +44,12 @@ def _spawns(trainer: Any) -> bool:
     return hasattr(trainer.strategy.launcher, "_start_method")
 
 
+def _is_tuning() -> bool:
+    """The tuner saves a checkpoint, trains with callbacks of its own, and goes back."""
+    names = (frame.f_code.co_name for frame in callers())
+    return not {"_lr_find", "_scale_batch_size"}.isdisjoint(names)
+
+
 def _guarded(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def guarded(self: TeventCallback, *args: Any, **kwargs: Any) -> None:
@@ -115,6 +121,8 @@ class TeventCallback(_Callback):  # type: ignore[misc]
     @_guarded
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         self._record_logs(trainer)
+        if _is_tuning():
+            self.hook.session.clock.end_step()
         checkpoint[_STATE_KEY] = self.hook.state_dict()
         self.hook.session.flush(_FLUSH_SECONDS)  # a restart will not record these steps again
 
@@ -222,7 +230,7 @@ class TeventCallback(_Callback):  # type: ignore[misc]
                 ):
                     self._logs[name] = value
                     if name != "learning_rate":  # the hook has its own
-                        self._link.record_metric(name, value)
+                        self.hook.save_scalar(name, value)
 
     @_guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -262,6 +270,10 @@ def join(hook: Hook, trainer: Any, method: str, args: Any, kwargs: Any) -> Any:
             guest.leave(trainer)
     elif method and _spawns(trainer):
         hook.session.report_gap("spawned", _SPAWNED)
+    elif _is_tuning():
+        if not hook.session.clock.explicit:
+            TrainerLink(hook).take_over(lambda: True)
+        return NotImplemented
     elif not ours:
         trainer.callbacks = [guest := _Guest(hook), *trainer.callbacks]
         if not method:

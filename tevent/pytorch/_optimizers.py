@@ -234,6 +234,8 @@ class Optimizers(Listener):
     def _heard(self, event: str, *arguments: Any) -> None:
         if self._clock.is_stopped:  # as in a forked child
             return
+        if self._session.loss_is_given and not self._clock.in_step:  # as in a trainer's trial runs
+            return
         if event == "clipping":
             if self.plan:
                 self._tell(event)

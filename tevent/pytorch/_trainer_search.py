@@ -2,7 +2,7 @@
 
 Each adapter has `join(hook, trainer, method, args, kwargs)`. It is called as a trainer's method is
 entered, and without a method's name just before that trainer first calls the model. It may return
-a function that takes the trainer, and undoes its work.
+a function that takes the trainer, and undoes its work, or NotImplemented to be asked again.
 """
 
 from __future__ import annotations
@@ -102,7 +102,9 @@ class TrainerSearch(Listener):
             self._await_call()
         if adapter := (_TRAINERS.get(module) or _HELPERS[module])[2]:
             join = importlib.import_module(f"tevent.{adapter}").join
-            if undo := join(self._hook, trainer, method, args, kwargs):
+            if (undo := join(self._hook, trainer, method, args, kwargs)) is NotImplemented:
+                self._await_call()
+            elif undo:
                 self._undoings[trainer] = undo
 
     def left(self, module: str, owner: Any) -> None:

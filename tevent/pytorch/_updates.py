@@ -49,6 +49,9 @@ class Updates(Listener, UpdateListener):
             if watch.is_updating and watch.has_closure:  # whose call has begun this step
                 self._copy_parameters(watch)
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        self.step_began(plan)
+
     def detach(self) -> None:
         self._before = {}
         self._spare.clear()
