@@ -48,6 +48,15 @@ def test_resuming_continues_the_run_and_loading_the_best_model_hides_nothing(tmp
     accelerate(None, resume=tmp_path / "0")  # it needs no tevent
 
 
+def test_another_models_accelerator_is_left_out(tmp_path, out_dir):
+    with tevent.watch(model := torch.nn.Linear(1, 1), out_dir=out_dir):
+        model(torch.ones(1)).backward()
+        accelerate(None, by_hand, folder=tmp_path)
+    assert not tevent.create_trial(out_dir).tensor_names(regex="epoch")
+    assert len(values(out_dir, "backward_loss_output_0")) == 1
+    assert not (tmp_path / "0" / "tevent.json").exists()
+
+
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page("accelerate.md")

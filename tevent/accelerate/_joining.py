@@ -24,8 +24,6 @@ class Checkpoints(Listener):
         """For one call. Accelerate tells only its hooks which folder it has chosen."""
         self.detach()
         guarded = self._hook.session.guarded
-        if not any(map(self._link.watches, accelerator._models)):
-            return
         if not saves:
             self._handles = [accelerator.register_load_state_pre_hook(guarded(self._loading))]
         elif accelerator.is_main_process:
@@ -58,6 +56,8 @@ def join(hook: Hook, accelerator: Any, method: str, args: Any, kwargs: Any) -> N
     session = hook.session
     if method == "backward":
         session.tell("differentiating", args[0] if args else kwargs["loss"])
+    elif accelerator._models and not any(map(TrainerLink(hook).watches, accelerator._models)):
+        return
     elif method == "log":
         record_logs(hook, args[0] if args else kwargs["values"])
     elif method == "init_trackers":

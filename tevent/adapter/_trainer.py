@@ -89,7 +89,7 @@ class TrainerLink:
         return bool(self._hook.session.planner.selection.watched)
 
     def watches(self, model: Any) -> bool:
-        """Whether it is such a hook, and records a trainer's model or a part of it.
+        """Whether it is such a hook, and records a trainer's model, a part of it, or its holder.
 
         Args:
             model: A PyTorch module.
@@ -97,8 +97,8 @@ class TrainerLink:
         models = self._hook.session.models
         if not (self.is_watching and hasattr(model, "modules")):
             return False
-        parts = (id(part) for each in models if hasattr(each, "modules") for part in each.modules())
-        return model in models or not set(map(id, model.modules())).isdisjoint(parts)
+        parts = (part for each in models if hasattr(each, "modules") for part in each.modules())
+        return any(part in models for part in model.modules()) or any(p is model for p in parts)
 
     def take_over(
         self,
