@@ -4,10 +4,20 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import tevent
-from tests.trainers.scripts import hugging_face
-from tests.trainers.ways import WAYS, Way, gradient_norms, loss_names, record, steps, values
+from tests.trainers.scripts import gpt2, hugging_face, tokens
+from tests.trainers.ways import (
+    WAYS,
+    Way,
+    gradient_norms,
+    loss_names,
+    norm_of_gradients,
+    record,
+    steps,
+    values,
+)
 from tests.watch.loops import SPARSE
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
@@ -106,3 +116,21 @@ def test_peft(tmp_path, out_dir, monkeypatch, kind, name):
     (frozen,) = trial.tensor_names(regex=r"^(GPT2|Peft).*ln_f.weight$")
     assert values(out_dir, trained, column=3)[:8] == list(range(8))
     assert values(out_dir, frozen, column=3) == [0]
+
+
+@pytest.mark.parametrize("name", ["before", "after"])
+@pytest.mark.parametrize("wrap", [lora, prompt])
+def test_peft_in_a_plain_loop(out_dir, wrap, name):
+    losses, norms = [], []
+    with Way(name, out_dir) as way:
+        way.before(model := gpt2())
+        way.after(model := wrap(model))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for row in tokens()[:3]:
+            optimizer.zero_grad()
+            (loss := model(**{key: value[None] for key, value in row.items()}).loss).backward()
+            losses.append(loss.item()), norms.append(norm_of_gradients(model))
+            optimizer.step()
+    assert (steps(out_dir), loss_names(out_dir)) == ("T0 T1 T2", {"loss_output_0"})
+    assert values(out_dir, "loss_output_0") == losses
+    assert gradient_norms(out_dir) == pytest.approx(norms, rel=1e-5)
