@@ -56,6 +56,8 @@ class Attempt:
     """Whether another rank records all that is no shard."""
     seconds_in_hook: Callable[[], float] = float
     """The time that the script has spent in the hook so far."""
+    is_tentative = False
+    """Whether it leaves no run unless it has begun."""
     final_folder: Callable[[], RunFolder | None] | None = None
     """Asked as the first step begins, when the process's job is certain. None means to stay."""
     _stands_in = _goes_back = _has_given_up = False
@@ -265,6 +267,7 @@ class Attempt:
         was_told: bool,
     ) -> Recorder | None:
         """`was_told` says that `mode_steps` come from the script or from a checkpoint."""
+        self.is_tentative = False
         self.begun, first_step = True, mode_steps[GLOBAL] + 1
         if self.writer is None:
             return None
@@ -292,5 +295,7 @@ class Attempt:
         return 0 if self._stands_in else 1
 
     def close(self, error: str | None) -> None:
+        if self.is_tentative:
+            self.withdraw()
         if self.writer:
             self.writer.close(FINISHED if error is None else FAILED, error)

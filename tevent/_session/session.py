@@ -579,7 +579,9 @@ class Session:
             except SMDebugError as error:  # a bad edit in place must not cost the last step
                 warn_safely(f"while closing the hook: {error}")
         # A restart that did nothing leaves the earlier attempt as it is.
-        if attempt.writer and not attempt.begun and not attempt.continuation.attempt:
+        if attempt.writer and not (
+            attempt.begun or attempt.is_tentative or attempt.continuation.attempt
+        ):
             self._begin_attempt(None)
         was_in_step = clock.in_step
         clock.end_step()

@@ -18,6 +18,7 @@ from tevent.exceptions import SMDebugError
 __all__ = ["main"]
 
 _COMMANDS = {
+    "run": "Run a training script, and record it.",
     "ls": "List a run's tensors, with their latest statistics.",
     "show": "Show one tensor's statistics by step, or one value.",
     "tail": "Follow a job as it runs.",
@@ -99,6 +100,6 @@ class _Commands(click.Group):
 @click.version_option(tevent.__version__, prog_name="tevent")
 @click.pass_context
 def main(ctx: click.Context) -> None:
-    """Read and look after recorded runs. RUN is a path or a URL such as s3://bucket/prefix."""
+    """Record, read and look after runs. RUN is a path or a URL such as s3://bucket/prefix."""
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())

@@ -13,7 +13,9 @@ from typing import Any
 from tevent._session.listener import Listener
 from tevent._session.models import WeakList
 from tevent._session.session import Session
-from tevent.hook._summary import command, say, summarise
+from tevent._warnings import say
+from tevent.hook import _folders
+from tevent.hook._summary import command, summarise
 
 _LIBRARIES = ("tevent", "torch", "mxnet", "mindspore")
 _open: list[Lifecycle] = []
@@ -25,7 +27,7 @@ def _notebook() -> Any:
     return ipython and ipython.get_ipython()
 
 
-def _calling_line() -> tuple[object, object]:
+def calling_line() -> tuple[object, object]:
     """What stands for the script's line that is running, and for this run of a notebook's cell."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
@@ -40,7 +42,7 @@ def _calling_line() -> tuple[object, object]:
 def close_replaced(models: Sequence[object]) -> list[object]:
     """Closes the hooks that a new one for these models takes the place of, and returns the
     identities of the others' folders."""
-    line, cell = _calling_line()
+    line, cell = calling_line()
     for earlier in list(_open):
         if earlier.is_replaced(models, line, cell):
             earlier.is_replacing = True
@@ -54,7 +56,7 @@ class Lifecycle(Listener):
         for model in models:
             self._models.append(model)
         self._had_models = bool(models)
-        self._line, self._cell = _calling_line()
+        self._line, self._cell = calling_line()
         self._step_after_cell = -1
         self.is_announced = self.is_replacing = False
         session.after_end = self._ended
@@ -109,6 +111,8 @@ class Lifecycle(Listener):
 
     def _ended(self, error: str | None) -> None:
         session, folder = self.session, self.session.attempt.folder
+        if session.attempt.is_tentative:
+            _folders.used.discard(folder.identity)
         if not (self._leads and self.is_announced):
             return
         if self.is_replacing:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tevent._store.files.folder import RunFolder
+from tevent._warnings import say
 
 if TYPE_CHECKING:
     from tevent.trials import Trial
@@ -22,18 +22,6 @@ _MOST_FINDINGS = 5
 # The rules may take this share of the run's time, within these bounds. The rest estimates theirs.
 _RULES_SHARE, _RULES_SECONDS = 0.0025, (0.2, 3.0)
 _SECONDS_PER_STEP, _SECONDS_PER_ROW = 30e-6, 1e-6
-
-
-def say(line: str) -> None:
-    """Prints to stderr, and never raises."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"tevent: {line}") + "\n"
-    with contextlib.suppress(Exception):
-        # What its buffer could not write would change the exit status.
-        if (stream := sys.__stderr__) and stream is sys.stderr:
-            stream.flush()
-            os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
-        else:
-            sys.stderr.write(text)
 
 
 def command(name: str, folder: RunFolder) -> str:

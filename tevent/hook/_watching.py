@@ -71,7 +71,7 @@ def watching_hook(
         budget: Likewise.
         arguments: The other arguments of `hook_class`.
         models: Those that it is meant for, if they are known. Their earlier hooks are closed.
-        is_tentative: Whether it prints nothing until its first step.
+        is_tentative: Whether it prints nothing, and leaves no run, until its first step.
 
     Example:
         >>> watching_hook(Hook, "runs/watching").close()
@@ -95,6 +95,7 @@ def watching_hook(
     location = _folders.free_folder(first, arguments.get("storage_options"), resumes, busy)
     hook = hook_class(location, **arguments)
     session = hook.session
+    session.attempt.is_tentative = is_tentative
     _folders.used.add(session.attempt.folder.identity)
     session.planner.excuse(*_COLLECTIONS, WATCHED)
     if share is not None:
