@@ -118,8 +118,9 @@ def compiled():
     train(torch.compile(model, backend="eager", fullgraph=True), optimizer)
 
 def own_hook():
-    import tevent
+    import tevent.pytorch
     optimizer = sgd(model := Net())
+    assert tevent.pytorch.get_hook() is None
     tevent.watch(model)
     train(model, optimizer)
 

@@ -16,7 +16,7 @@ from tevent.config._document import read_config
 from tevent.config._options import HookSettings
 from tevent.exceptions import SMDebugError
 from tevent.hook import Hook, _folders
-from tevent.hook._hook import checked_settings
+from tevent.hook._hook import checked_settings, del_hook
 from tevent.hook._jobs import is_first_rank
 from tevent.hook._lifecycle import Lifecycle, calling_line
 from tevent.hook._watching import checked_budget, watching_hook
@@ -171,6 +171,7 @@ class Search:
         found.arguments.pop("out_dir", None)  # the command has made it TEVENT_DIR
         budget = self._options["budget"]
         hook = watching_hook(kind, None, budget, found.arguments, models, is_tentative=True)
+        del_hook()  # a script that asked for one would register its models again
         found.apply_to(hook.collection_manager)
         hook.session.listen(_FirstStep(self._recording_began))
         self._hooks.append(hook)
