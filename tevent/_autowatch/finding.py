@@ -116,10 +116,13 @@ class _FirstStep(Listener):
 
 
 class Search:
-    """Models whose optimizers are built before any of them trains share a run."""
+    """Models whose optimizers are built before any of them trains share a run.
 
-    def __init__(self, options: dict[str, Any], on_recording: Callable[[], object]) -> None:
-        self._options, self._on_recording = options, on_recording
+    It calls `on_answer` once something is recorded, or the user has been told why not.
+    """
+
+    def __init__(self, options: dict[str, Any], on_answer: Callable[[], object]) -> None:
+        self._options, self._on_answer = options, on_answer
         self._hooks: list[Hook] = []
         self._folders: list[str] = []
         self._fruitless: set[object] = set()
@@ -134,6 +137,7 @@ class Search:
         try:
             self._watch(_FRAMEWORKS[name], optimizer)
         except Exception as error:
+            self._on_answer()
             if isinstance(error, SMDebugError) and not self._has_recorded:
                 raise  # a refusal, before training starts
             warn_safely(f"what this {type(optimizer).__name__} trains is not recorded: {error!r}")
@@ -180,12 +184,12 @@ class Search:
 
     def _recording_began(self) -> None:
         self._has_recorded = True
-        self._on_recording()
+        self._on_answer()
 
     def hook_is_built(self) -> None:
         if not (self._is_building or self._stands_aside):
             self._stands_aside = True
-            self._on_recording()
+            self._on_answer()
             for hook in self._hooks:
                 hook.session.end(None)
             if is_first_rank():
