@@ -32,12 +32,11 @@ _OPTIMIZERS = {
 }
 
 
-def _around_constructor(kind: Any, before: Callable[[], Any], after: Callable[[Any], Any]) -> None:
+def _after_constructor(kind: Any, after: Callable[[Any], Any]) -> None:
     construct = kind.__init__
 
     @functools.wraps(construct)
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
-        before()
         try:
             construct(self, *args, **kwargs)
         except BaseException as error:  # the script's traceback goes without this frame
@@ -75,12 +74,12 @@ class _Process:
 
     def optimizers_loaded(self, module: Any) -> None:
         kind, framework = getattr(module, _OPTIMIZERS[module.__name__]), module.__name__.split(".")
-        _around_constructor(
-            kind, bool, lambda built: self._started_search().optimizer_built(framework[0], built)
+        _after_constructor(
+            kind, lambda built: self._started_search().optimizer_built(framework[0], built)
         )
 
     def hook_loaded(self, module: Any) -> None:
-        _around_constructor(module.Hook, lambda: self._started_search().hook_is_built(), id)
+        module.before_building = lambda: self._started_search().hook_is_built()
 
     def exit(self) -> None:
         if self._search:

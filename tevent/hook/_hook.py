@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, ClassVar, TypeVar
 
@@ -50,6 +50,8 @@ from tevent.hook._stops import Stop
 
 _H = TypeVar("_H", bound="Hook")
 _ON_SAGEMAKER = "TRAINING_JOB_NAME"  # without this variable, smdebug sends no metrics either
+before_building: Callable[[], object] = bool
+"""Called once a new hook's arguments are known to be right, so that `tevent run` can give way."""
 
 
 class Hook:
@@ -177,6 +179,7 @@ class Hook:
         all_workers, strict = self.include_workers == "all", options["on_error"] == "raise"
         if self._only_checks:
             return
+        before_building()
 
         # Nothing touches the store before this, so a wrong argument leaves no run behind.
         attempt = Attempt(folder, StoreOptions(**store_options), all_workers, options["resume"])

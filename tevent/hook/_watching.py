@@ -14,7 +14,7 @@ from tevent._store.files.folder import Location, RunFolder
 from tevent.config import Collection, CollectionKeys, ReductionConfig, SaveConfig, _validators
 from tevent.config._collection import WATCHED
 from tevent.exceptions import SMDebugValueError
-from tevent.hook import _folders
+from tevent.hook import _folders, _hook
 from tevent.hook._hook import Hook, _inert_copy, checked_settings
 from tevent.hook._jobs import Job, current_job, is_first_rank
 from tevent.hook._lifecycle import Lifecycle, close_replaced
@@ -89,6 +89,7 @@ def watching_hook(
     if is_disabled():
         return _inert_copy(hook_class, settings, counters_at(-1, {}), None)
 
+    _hook.before_building()  # which may free a folder
     busy, job = close_replaced(models), current_job()
     first = _folders.default_folder(job) if out_dir is None else os.fspath(out_dir)
     resumes = _validators.flag(arguments.get("resume", False), "resume")
