@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -17,33 +18,45 @@ if TYPE_CHECKING:
     from tevent.trials import Trial
 
 _LONGEST_SECONDS = 10.0
-_SHORT_RUN_SECONDS = 30.0
+_SHORT_STEPS, _SHORT_SECONDS = 1000, 30.0
 _MOST_FINDINGS = 5
 # The rules may take this share of the run's time, within these bounds. The rest estimates theirs.
 _RULES_SHARE, _RULES_SECONDS = 0.0025, (0.2, 3.0)
 _SECONDS_PER_STEP, _SECONDS_PER_ROW = 30e-6, 1e-6
 
 
+class _NoPandas:
+    """pyarrow imports pandas if it can, which takes longer than all else here."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> None:
+        if name == "pandas" and threading.current_thread().name == "summary":
+            raise ImportError(name)
+
+
 def command(name: str, folder: RunFolder) -> str:
     return f"tevent {name} {shlex.quote(os.path.expanduser(folder.url))}"
 
 
+def _share(cost: dict[str, float | None]) -> float:
+    spent = sum(cost[name] or 0 for name in ("recording", "waiting", "background"))
+    return spent / (cost["elapsed"] or 1)
+
+
 def _cost(trial: Trial, budget: float | None) -> Iterator[str]:
     from tevent.trials._descriptions import cost_lines
+    from tevent.trials.trial import run_of
 
     if not (costs := trial.costs):
         return
     yield f"recording cost {cost_lines(costs)['cost']}"
-    share, elapsed = max(
-        ((sum(filter(None, cost.values())) - elapsed) / elapsed, elapsed)
-        for cost in costs.values()
-        for elapsed in [cost["elapsed"] or 1e-6]
-    )
-    if budget is not None and round(share, 3) > budget:
-        why = ": the run was short, and its first steps are recorded in full"
-        yield f"in all, that is over the budget of {budget * 100:g}%" + why * (
-            elapsed < _SHORT_RUN_SECONDS
+    worst = max(costs.values(), key=_share)
+    if budget is not None and round(_share(worst), 3) > budget:
+        line = f"in all, that is over the budget of {budget * 100:g}%"
+        is_short = (
+            run_of(trial).last_step() < _SHORT_STEPS and (worst["elapsed"] or 0) < _SHORT_SECONDS
         )
+        yield line + ": the run was short, and its first steps are recorded in full" * is_short
 
 
 def _findings(trial: Trial, look: str) -> Iterator[str]:
@@ -91,6 +104,8 @@ def summarise(folder: RunFolder, budget: float | None) -> None:
             lines.extend(_findings(trial, look))
             is_done = time.monotonic() < deadline
 
+    if not threading.main_thread().is_alive():  # only at exit, since pyarrow remembers a refusal
+        sys.meta_path.insert(0, _NoPandas)
     thread = threading.Thread(target=read, name="summary", daemon=True)
     try:
         thread.start()
@@ -98,5 +113,7 @@ def summarise(folder: RunFolder, budget: float | None) -> None:
         read()
     else:
         thread.join(1.2 * _LONGEST_SECONDS)
+    if _NoPandas in sys.meta_path:
+        sys.meta_path.remove(_NoPandas)
     for line in [*lines, *[f"the run could not be checked here: {look}"] * (not is_done)]:
         say(line)
