@@ -164,7 +164,7 @@ def test_the_trained_models_are_found(tmp_path):
         "untrained": [],
         "terminated": [("failed", 3, net)],
     }
-    assert errors.count("recording to") == 8 and NOTHING not in errors
+    assert errors.count(": recording to") == 8 and NOTHING not in errors
 
 
 def test_a_launcher_passes_it_on_to_its_ranks(tmp_path):
@@ -181,6 +181,6 @@ torch.distributed.barrier()
     torchrun = os.path.join(os.path.dirname(sys.executable), "torchrun")
     launcher = torchrun, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     code, _, errors = finish(tmp_path, "run", "--out-dir", "run", *launcher, "train.py")
-    assert (code, errors.count("recording to"), NOTHING in errors) == (0, 1, False), errors
+    assert (code, errors.count(": recording to"), NOTHING in errors) == (0, 1, False), errors
     trial = tevent.create_trial(tmp_path / "run")
     assert trial.tensor("gradient/Linear_weight").steps() == [0, 1, 2]
