@@ -117,6 +117,18 @@ def compiled():
     optimizer = sgd(model := Net())
     train(torch.compile(model, backend="eager", fullgraph=True), optimizer)
 
+def lightning():
+    import lightning
+
+    class Net(globals()["Net"], lightning.LightningModule):
+        configure_optimizers = sgd
+        def training_step(self, batch):
+            return self(batch).sum()
+
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_epochs=1, enable_model_summary=False, **options)
+    trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(3, 2)))
+
 def own_hook():
     import tevent.pytorch
     optimizer = sgd(model := Net())
@@ -133,7 +145,8 @@ def terminated():
     signal.raise_signal(signal.SIGTERM)
 
 torch.optim.SGD([torch.ones(1, requires_grad=True)])  # loads what each case needs
-for case in head_only, gan, wrapped_later, sweep, compiled, own_hook, untrained, terminated:
+cases = head_only, gan, wrapped_later, sweep, compiled, lightning, own_hook, untrained, terminated
+for case in cases:
     if not os.fork():
         os.mkdir(case.__name__), os.chdir(case.__name__)
         sys.exit(case())
@@ -153,7 +166,7 @@ def test_the_trained_models_are_found(tmp_path):
         for trial in map(tevent.create_trial, sorted((tmp_path / case).glob("tevent-runs/*"))):
             weights = trial.tensor_names(regex=r"^[^/]+weight$")
             assert trial.tensor(weights[0]).steps() == trial.steps()
-            assert trial.config == ({} if case == "own_hook" else {"trial": 7})
+            assert trial.config.get("trial") == (None if case == "own_hook" else 7)
             yield trial.status, len(trial.steps()), weights
 
     net = ["Net_body.weight", "Net_head.weight"]
@@ -164,7 +177,7 @@ def test_the_trained_models_are_found(tmp_path):
         "untrained": [],
         "terminated": [("failed", 3, net)],
     }
-    assert errors.count(": recording to") == 8 and NOTHING not in errors
+    assert errors.count(": recording to") == 9 and NOTHING not in errors
 
 
 def test_a_launcher_passes_it_on_to_its_ranks(tmp_path):

@@ -107,6 +107,14 @@ class TrainerSearch(Listener):
             elif undo:
                 self._undoings[trainer] = undo
 
+    def replanned(self) -> None:
+        """For a model that is watched from Lightning's `configure_optimizers`. Its first update
+        would begin a step before its first call."""
+        is_waiting = self.session.clock.before_call and self._models.roots
+        if is_waiting and any(f.f_code.co_name == "setup_optimizers" for f in callers()):
+            self.session.clock.before_call = None
+            self._look()
+
     def left(self, module: str, owner: Any) -> None:
         if module in _TRAINERS:
             self._await_call()  # another may have run this one
