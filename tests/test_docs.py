@@ -21,14 +21,15 @@ def examples(*pages):
     "pages",
     [
         ["README.md", "docs/stopping.md", "docs/diagnosis.md", "docs/report.md"],
-        ["docs/api.md", "docs/format.md", "docs/rules.md"],
+        ["docs/watch.md", "docs/api.md", "docs/format.md", "docs/rules.md"],
         ["docs/reading.md", "docs/configuration.md"],
         ["docs/tensorboard.md", "docs/durability.md"],
     ],
     ids=str,
 )
 def test_examples_run_without_a_warning(run_python, pages):
-    assert run_python(examples(*pages)).stderr == ""
+    lines = run_python(examples(*pages)).stderr.splitlines()
+    assert [line for line in lines if not line.startswith("tevent: ")] == []  # which watch prints
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

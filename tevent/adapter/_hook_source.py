@@ -61,8 +61,7 @@ class HookSource(Generic[_H]):
             return self._hook
         for session in lifetime.open_sessions():
             hook = session.planner.settings
-            is_of_command = getattr(session.attempt, "is_tentative", False)
-            if is_of_command or (self._has_arguments and hook in _built):
+            if session.attempt.is_tentative or (self._has_arguments and hook in _built):
                 continue  # that of `tevent run`, or of an earlier callback, gives way to a new one
             if isinstance(hook, self._class) and any(map(TrainerLink(hook).watches, models)):
                 if self._has_arguments:

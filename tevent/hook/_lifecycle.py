@@ -98,6 +98,7 @@ class Lifecycle(Listener):
 
     def _cell_ended(self, result: Any) -> None:
         """The last cell that took a step decides whether the run has failed."""
+        self.session.catch_up()
         clock = self.session.clock
         if clock.has_stepped and clock.step != self._step_after_cell:
             self._step_after_cell, error = clock.step, result and result.error_in_exec
