@@ -15,6 +15,7 @@ _PACKAGES = {
     ("torch", "Module"): "pytorch",
     ("mxnet", "Block"): "mxnet",
     ("mindspore", "Cell"): "mindspore",
+    ("mindspore", "Model"): "mindspore",
 }
 
 

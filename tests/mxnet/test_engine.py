@@ -178,7 +178,7 @@ def test_a_second_look_may_run_before_the_engine_has_dropped_the_first():
         _engine.bind(addresses.values())
     for deleter, job in deleters:
         deleter(job)
-    assert not _engine.deliver(deque([first, second]), recorder, None, waits=True)
+    assert not _engine.deliver(deque([first, second]), recorder, None, True, float)
     assert recorder.record_scans.call_count == 2
 
 

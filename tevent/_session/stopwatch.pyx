@@ -18,6 +18,10 @@ cdef class Stopwatch:
         """The total so far, with the calls that are under way."""
         return (self.nanoseconds + (now() - self.since if self.calls else 0)) / 1e9
 
+    def add(self, double seconds):
+        """For work that is done on a framework's own thread or, if negative, that is the script's."""
+        self.nanoseconds += <int64_t>(seconds * 1e9)
+
     def timed(self, function):
         """Returns `function`, with the stopwatch running during each call of it."""
         return partial(self._call, function)

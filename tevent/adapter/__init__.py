@@ -21,10 +21,13 @@ from tevent._warnings import warn_safely
 from tevent.adapter._calls import ModelCalls
 from tevent.adapter._gradient_change import GradientChange
 from tevent.adapter._hook_source import HookSource
+from tevent.adapter._losses import FoundLosses
 from tevent.adapter._names import unused_label
-from tevent.adapter._parameter_collections import collect_parameters
+from tevent.adapter._parameter_collections import collect_parameters, parameter_request
 from tevent.adapter._patches import Patch
+from tevent.adapter._states import ModelStates
 from tevent.adapter._trainer import TrainerLink, callers
+from tevent.adapter._updates import FoundOptimizers
 from tevent.config._modes import checked_mode
 from tevent.config._naming import FINAL
 from tevent.config._spelling import did_you_mean
@@ -39,6 +42,8 @@ __all__ = [
     "BUDGET",
     "FINAL",
     "Clock",
+    "FoundLosses",
+    "FoundOptimizers",
     "GradientChange",
     "Hook",
     "HookSource",
@@ -46,6 +51,7 @@ __all__ = [
     "Lender",
     "Listener",
     "ModelCalls",
+    "ModelStates",
     "NonfiniteCapture",
     "OptimizerTurn",
     "Patch",
@@ -66,6 +72,7 @@ __all__ = [
     "del_hook",
     "did_you_mean",
     "leaves_of_type",
+    "parameter_request",
     "refuse_storage",
     "require",
     "set_hook",

@@ -7,6 +7,7 @@ from typing import Any
 
 from tevent._session.counters import EVAL, TRAIN
 from tevent._session.listener import Listener
+from tevent._session.routine import Routine
 from tevent._session.session import Session
 
 
@@ -21,6 +22,7 @@ class ModelCalls(Listener):
 
     Attributes:
         optimized: The models that an optimizer is known to train. The adapter adds to it.
+        routine: The session's, if it has one, from the first step on.
 
     Example:
         >>> import tevent
@@ -44,6 +46,12 @@ class ModelCalls(Listener):
         """The first call of the last step that had a backward pass."""
         self._results: dict[int, Any] = {}
         self._leaves_mode_open = False
+        self.routine: Routine | None = None
+        self._numbered: set[tuple[str, str]] = set()
+        """Those that have been called since the layers' tensors were last numbered from 0."""
+
+    def attempt_began(self) -> None:
+        self.routine = self._session.find(Routine)
 
     def called(
         self,
@@ -62,7 +70,12 @@ class ModelCalls(Listener):
             is_training: Whether it runs in training mode.
             inputs: The tensors that it is given.
         """
-        clock, evaluates = self._session.clock, not (with_gradients or is_training)
+        session, clock, routine = self._session, self._session.clock, self.routine
+        if (turns := clock.optimizers) and (len(turns) > 1 or not clock.has_updated):
+            session.tell("counting")  # an update that only a look can show ends the step too
+        if routine and routine.is_on and with_gradients and not part and routine.called():
+            return
+        step, evaluates = clock.step, not (with_gradients or is_training)
         is_teacher = evaluates and self._is_teacher(model, part)
         waits = False
         if clock.named_mode is not None:
@@ -77,7 +90,8 @@ class ModelCalls(Listener):
         elif clock.awaits_pass:
             evaluates = not (is_teacher or part)
         elif part or len(self._session.models) > 1:
-            if clock.presumed_mode == EVAL and (model, part) == self._leader:
+            comes_round = bool(turns) and (model, part) in self._called
+            if clock.presumed_mode == EVAL and (comes_round or (model, part) == self._leader):
                 clock.end_step()
             waits, evaluates = True, False
 
@@ -94,6 +108,20 @@ class ModelCalls(Listener):
         self._called.setdefault((model, part))
         if with_gradients:
             self._trained.setdefault(model, set()).add(part)
+        if clock.counts_updates and (model, part) in self._numbered:
+            self._numbered.clear()
+            session.layer_counts.clear()  # each micro-batch repeats the names
+        self._numbered.add((model, part))
+        if routine and with_gradients and clock.step != step and len(session.models) == 1:
+            routine.start()
+
+    def backward_ended(self) -> None:
+        """As `Clock.backward_ended`."""
+        clock = self._session.clock
+        if self.routine and self.routine.is_on and not clock.has_updated:
+            clock.routine_pass()
+        else:
+            clock.backward_ended()
 
     def returned(self, outputs: Sequence[Any]) -> None:
         """That call has ended. If training takes its result, it was no validation.
@@ -126,4 +154,5 @@ class ModelCalls(Listener):
         if self._session.clock.passes:
             self._leader = next(iter(self._called), None)
         self._called.clear()
+        self._numbered.clear()
         self._results.clear()

@@ -16,18 +16,13 @@ class Batches(Tapped):
     """It hears of a call before `Cells` does, so that the clock knows the call's mode."""
 
     def __init__(self, session: Session, networks: Networks) -> None:
-        super().__init__(session)
-        self._networks = networks
+        super().__init__(session, networks)
         self._runs = 0
         """How many calls of a `Model` with the callback are under way."""
         self._cell: Any = None
         """What the `Model` calls for this batch, until that has returned."""
         self._loss: Any = None
         self._mode, self._is_inside = "TRAIN", False
-
-    def replanned(self) -> None:
-        if self._networks.layers:
-            self.listen()
 
     def run_began(self) -> None:
         self._runs += 1

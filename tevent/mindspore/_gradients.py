@@ -12,14 +12,14 @@ from mindspore.ops.function.clip_func import _ClipByGlobalNorm
 from tevent.adapter import ModelCalls, Plan, Session, leaves_of_type
 from tevent.exceptions import SMDebugValueError
 from tevent.mindspore._backward_pass import BackwardPass
-from tevent.mindspore._cells import Cells, is_graph_mode
+from tevent.mindspore._cells import Cells
 from tevent.mindspore._names import OPTIMIZERS
 from tevent.mindspore._networks import Networks
 from tevent.mindspore._optimizers import Optimizers
 from tevent.mindspore._scaling import Scaling
 from tevent.mindspore._sink import array_of
 from tevent.mindspore._sums import Arrays, Sum, applied, change_between, divided
-from tevent.mindspore._taps import Tapped, is_differentiating
+from tevent.mindspore._taps import Tapped, is_differentiating, is_graph_mode
 
 _PASSES_BEFORE_AN_UPDATE = 256  # after so many, the script is taken to update by itself
 
@@ -35,8 +35,8 @@ class Gradients(Tapped):
         cells: Cells,
         optimizers: Optimizers,
     ) -> None:
-        super().__init__(session)
-        self._networks, self._calls, self._cells = networks, calls, cells
+        super().__init__(session, networks)
+        self._calls, self._cells = calls, cells
         self._optimizers, self.scaling = optimizers, Scaling(session)
         self.have_been_seen = False
         self._sums: dict[str, Sum] = {}
@@ -60,8 +60,7 @@ class Gradients(Tapped):
         return self._optimizers.will_be_called
 
     def replanned(self) -> None:
-        if self._networks.layers:
-            self.listen()
+        super().replanned()
         holding = self.session.planner.selection.holding
         self._are_wanted = any(holding(f"gradient/{name}") for name in self._networks.parameters)
 
@@ -93,6 +92,7 @@ class Gradients(Tapped):
         cells = self._cells
         if cells.running is None and not cells.awaits_backward:
             # A compiled graph hid the call, and the weights are still those that it used.
+            self._optimizers.register_found()
             for label in self._networks.models_of(weights):
                 self._calls.called(label, "", with_gradients=True, is_training=True)
         elif (layer := cells.running is not None and self._networks.layer_of(cells.running)) and (
@@ -100,7 +100,7 @@ class Gradients(Tapped):
         ):
             layer.root.trains_itself = True
         cells.awaits_backward, self.have_been_seen = False, True
-        self.session.clock.backward_ended()
+        self._calls.backward_ended()
         self._optimizers.expect_updates(sees_calls=True)
 
     def _add(self, names: list[str], backward: BackwardPass) -> None:
@@ -149,21 +149,34 @@ class Gradients(Tapped):
     def cell_called(self, cell: Any, args: Any, kwargs: Any) -> None:
         if isinstance(cell, _ClipByGlobalNorm | nn.ClipByNorm):
             self.clipping(args[:1])
+        elif self._is_scaling_graph(cell):
+            self.session.save_scalar("loss_scale", float(cell.scale_sense))
         elif isinstance(cell, OPTIMIZERS) and self._updating is None:
             self._updating = cell  # those that it calls are parts of it
             if names := self._optimizers.names_in(cell):
-                self._optimizers.called(names)
+                self._optimizers.called(cell, names)
                 if sums := self._take(names, is_skipped=False):
                     self._record_update(cell, sums, leaves_of_type((args, kwargs), Tensor))
 
     def cell_returned(self, cell: Any, output: Any) -> None:
-        if isinstance(cell, nn.TrainOneStepWithLossScaleCell):
+        if cell is self._updating:
+            self._optimizers.returned()
+        elif isinstance(cell, nn.TrainOneStepWithLossScaleCell):
             flags = leaves_of_type(output, Tensor)[1:2]  # it gives the loss, then the overflow
-            if flags and flags[0].dtype == bool_ and flags[0].any():
+            has_overflowed = flags and flags[0].dtype == bool_ and flags[0].any()
+            if self._is_scaling_graph(cell):
+                self.session.save_scalar("step_skipped", float(bool(has_overflowed)))
+            if has_overflowed:
                 if self._last_pass:
                     self.scaling.has_overflowed = True
                 elif is_graph_mode() and (names := self._optimizers.names_in(cell.optimizer)):
-                    self._optimizers.updated(names)
+                    self._optimizers.updated(names, cell.optimizer)
+
+    def _is_scaling_graph(self, cell: Any) -> bool:
+        """Under `watch`, whether the cell scales its loss where no backward pass shows that."""
+        is_watched = cell is self._cells.running and self._optimizers.updates
+        scales = is_watched and isinstance(cell, nn.TrainOneStepWithLossScaleCell)
+        return bool(scales) and is_graph_mode()
 
     def cell_left(self, cell: Any) -> None:
         if cell is self._updating:
@@ -225,7 +238,9 @@ class Gradients(Tapped):
         session = self.session
         clock = session.clock
         waits = self.have_optimizer and not session.is_failing
-        waits = waits and (clock.explicit or not session.next_step_is_due_too)
+        waits = waits and (
+            clock.explicit or bool(clock.optimizers) or not session.next_step_is_due_too
+        )
         if waits and clock.awaits_pass and not clock.passes and clock.step_mode != "EVAL":
             is_due = [name for name in self._networks.parameters if self._if_due(plan, name)]
             self._owed = plan if is_due else self._owed
@@ -246,7 +261,9 @@ class Gradients(Tapped):
         return plan if plan and plan.request(f"gradient/{name}", "gradient") else None
 
     def attempt_ending(self, failed: bool) -> None:
-        if not failed and any(each.plan for each in self._sums.values()):
+        # Under `watch` they are the micro-batches that were left over, as their step shows.
+        are_left_over = any(turn.has_ever_updated for turn in self.session.clock.optimizers)
+        if not (failed or are_left_over) and any(each.plan for each in self._sums.values()):
             self.session.report_gap(
                 "no update",
                 "the last gradients that were due are not recorded, since no optimizer was seen "

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from tevent.adapter import Plan, Session
 from tevent.config import CollectionKeys
-from tevent.mindspore._cells import Cells, is_graph_mode
+from tevent.mindspore._cells import Cells
 from tevent.mindspore._gradients import Gradients
 from tevent.mindspore._networks import Networks
-from tevent.mindspore._taps import Tapped, is_differentiating
+from tevent.mindspore._taps import Tapped, is_differentiating, is_graph_mode
 
 
 class HiddenTensors(Tapped):
     def __init__(
         self, session: Session, networks: Networks, cells: Cells, gradients: Gradients
     ) -> None:
-        super().__init__(session)
-        self._networks, self._cells, self._gradients = networks, cells, gradients
+        super().__init__(session, networks)
+        self._cells, self._gradients = cells, gradients
         self._has_run_graph = self._began_in_gradient = False
-
-    def replanned(self) -> None:
-        if self._networks.layers:
-            self.listen()
 
     def graph_ran(self) -> None:
         self._has_run_graph = True
@@ -67,8 +63,9 @@ class HiddenTensors(Tapped):
             missing.append("gradients")
         losses = session.planner.selection.collections[CollectionKeys.LOSSES]
         names = (layer.name for layer in layers if layer.root is None)
-        if not any(losses.matches(f"{prefix}_0") for prefix in session.layer_counts) and [
-            name for name in names if plan.request(f"{name}_output_0", "output")
-        ]:
+        is_wanted = [name for name in names if plan.request(f"{name}_output_0", "output")]
+        if not any(losses.matches(f"{prefix}_0") for prefix in session.layer_counts) and (
+            is_wanted or (plan.selection.watched and not is_evaluating)
+        ):
             missing.append("losses")
         return missing

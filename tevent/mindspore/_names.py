@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import re
 import weakref
@@ -31,6 +32,13 @@ def checked_cell(cell: object) -> Any:
             "record_tensor_value() records a functional loss"
         )
     return cell
+
+
+@functools.cache
+def is_loss_class(kind: type) -> bool:
+    """Those of `mint.nn` have no base of their own."""
+    of_mint = (base for base in kind.__mro__ if base.__module__.startswith("mindspore.mint."))
+    return issubclass(kind, nn.LossBase) or any(base.__name__.endswith("Loss") for base in of_mint)
 
 
 def key_of(cell: Any) -> int:

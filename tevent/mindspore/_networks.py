@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tevent.adapter import Listener, Plan, Session, collect_parameters
+from tevent.adapter import Listener, Plan, Session, collect_parameters, parameter_request
 from tevent.mindspore._names import Root, checked_cell, class_name, key_of, own_parameters
 
 
@@ -30,6 +30,8 @@ class Networks(Listener):
         self.parameters: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._names: dict[int, str] = {}
         self._members: list[int] = []
+        self.passed_over: Container[int] = ()
+        """The keys of the cells whose calls are of no interest until their network returns."""
 
     def add(self, cell: Any) -> None:
         if not any(root.cell() is cell for root in self.roots):
@@ -54,6 +56,21 @@ class Networks(Listener):
         for root in self.roots:
             if any(id(p) in ids for _, cell in root.cells() for _, p in own_parameters(cell)):
                 yield root.label
+
+    def places_of(self, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """The network and the path of each cell that has one of these parameters."""
+        own = set(names)
+        for root in self.roots:
+            for path, cell in root.cells():
+                if any(self.name_of(parameter) in own for _, parameter in own_parameters(cell)):
+                    yield root.label, path
+
+    def flags_of(self, root: Root) -> tuple[dict[str, bool], dict[str, bool]]:
+        """Which of its cells are in training mode, and which of its parameters are trained."""
+        cells = dict(root.cells())
+        own = (parameter for cell in cells.values() for _, parameter in own_parameters(cell))
+        trained = {name: p.requires_grad for p in own if (name := self.name_of(p))}
+        return {root.name_of(path): cell.training for path, cell in cells.items()}, trained
 
     def survey(self) -> None:
         """What two networks share keeps the name that the first gave it."""
@@ -105,10 +122,17 @@ class Networks(Listener):
             self.survey()
         self._record(plan, list(self.parameters))
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        named = self.parameters.items()
+        self._record(
+            plan, [n for n, p in named if not parameter_request(earlier, n, p.requires_grad)]
+        )
+
     def _record(self, plan: Plan, names: list[str]) -> None:
         for name in names:
-            if request := plan.request(name, "parameter"):
-                self._session.sink.record(request, self.parameters[name])
+            parameter = self.parameters[name]
+            if request := parameter_request(plan, name, parameter.requires_grad):
+                self._session.sink.record(request, parameter)
 
     def layer_names(self, layer: Any) -> list[str]:
         found = self.layer_of(checked_cell(layer))

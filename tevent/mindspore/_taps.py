@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mindspore import amp, nn, ops
+from mindspore import amp, context, nn, ops
 from mindspore.graph.api import _JitExecutor, _pynative_executor, _PyNativeExecutor
 from mindspore.ops.function import clip_func
 
 from tevent.adapter import Listener, Patch, Session
 from tevent.mindspore._backward_pass import BackwardPass
+from tevent.mindspore._networks import Networks
 
 _Method = Callable[..., Any]
 _SCALING = {amp._grad_scale_map.__wrapped__, amp._grad_unscale_map.__wrapped__}
@@ -24,20 +25,26 @@ _SCALING = {amp._grad_scale_map.__wrapped__, amp._grad_unscale_map.__wrapped__}
 _in_backward = False
 
 
+def is_graph_mode() -> bool:
+    return bool(context._get_mode() == context.GRAPH_MODE)
+
+
 def is_differentiating() -> bool:
     """Whether a forward pass is under way that a backward pass will follow."""
     return bool(_pynative_executor.grad_flag())
 
 
 class Tapped(Listener):
-    """Hears the events below from `listen` on, if it has a method of that name."""
+    """Hears each event below that it has a method for, once the hook has cells."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, networks: Networks) -> None:
+        self.session, self._networks = session, networks
+        events = (event for events in _PATCHES.values() for event in events)
+        self.handlers = {e: session.guarded(getattr(self, e)) for e in events if hasattr(self, e)}
 
-    def listen(self) -> None:
-        for patch, events in _PATCHES.items():
-            if any(hasattr(self, event) for event in events):
+    def replanned(self) -> None:
+        for patch, events in _PATCHES.items() if self._networks.layers else ():
+            if not self.handlers.keys().isdisjoint(events):
                 patch.add(self)
 
     def detach(self) -> None:
@@ -47,15 +54,16 @@ class Tapped(Listener):
 
 def _tell(listeners: Sequence[Tapped], event: str, *arguments: Any) -> None:
     for listener in listeners:
-        if handler := getattr(listener, event, None):
-            try:
-                handler(*arguments)
-            except Exception as error:
-                listener.session.report_fault(error)
+        if handler := listener.handlers.get(event):
+            handler(*arguments)
 
 
 def _call_cell(listeners: Any, call: _Method, cell: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _in_backward:
+    key = id(cell._cells)
+    for listener in () if _in_backward else listeners:
+        if key not in listener._networks.passed_over:
+            break
+    else:
         return call(cell, *args, **kwargs)
     try:
         _tell(listeners, "cell_called", cell, args, kwargs)
@@ -64,6 +72,12 @@ def _call_cell(listeners: Any, call: _Method, cell: Any, /, *args: Any, **kwargs
         return output
     finally:
         _tell(listeners, "cell_left", cell)
+
+
+def _end_forward(listeners: Any, end: _Method, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _in_backward:
+        _tell(listeners, "forward_ended", args[1])
+    return end(executor, *args, **kwargs)
 
 
 def _run_backward(listeners: Any, run: _Method, executor: Any, /, *args: Any) -> Any:
@@ -105,6 +119,7 @@ def _maximum(listeners: Any, apply: _Method, operator: Any, /, *args: Any, **kwa
 
 _PATCHES = {
     Patch(nn.Cell, "__call__", _call_cell): ("cell_called", "cell_returned", "cell_left"),
+    Patch(_PyNativeExecutor, "end_graph", _end_forward): ("forward_ended",),
     Patch(_PyNativeExecutor, "grad", _run_backward): ("backward_ended",),
     Patch(_JitExecutor, "__call__", _run_jit): ("scale_used", "finiteness_checked", "graph_ran"),
     Patch(ops.HyperMap, "__call__", _map): ("clipping",),

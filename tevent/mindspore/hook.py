@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspore import Tensor, amp, nn
+from mindspore import Tensor, amp, nn, train
 
 from tevent import adapter
 from tevent.config import CollectionKeys
@@ -14,12 +14,18 @@ from tevent.mindspore._batches import Batches
 from tevent.mindspore._cells import Cells
 from tevent.mindspore._gradients import Gradients
 from tevent.mindspore._hidden import HiddenTensors
-from tevent.mindspore._names import checked_cell, class_name, unwrapping
+from tevent.mindspore._losses import Losses
+from tevent.mindspore._names import OPTIMIZERS, checked_cell, class_name, is_loss_class, unwrapping
 from tevent.mindspore._networks import Networks
 from tevent.mindspore._optimizers import Optimizers
 from tevent.mindspore._sink import MindSporeSink
+from tevent.mindspore._updates import Updates
 
 __all__ = ["Hook"]
+
+
+def _cell_of(model: Any) -> Any:
+    return model.predict_network if isinstance(model, train.Model) else model
 
 
 class Hook(adapter.Hook):
@@ -45,10 +51,39 @@ class Hook(adapter.Hook):
         calls = session.listen(adapter.ModelCalls(session))
         optimizers = self._optimizers = Optimizers(session, networks, calls)
         self._batches = session.listen(Batches(session, networks))
-        cells = session.listen(Cells(session, networks, calls, optimizers))
+        cells = self._cells = session.listen(Cells(session, networks, calls, optimizers))
         self._gradients = session.listen(Gradients(session, networks, calls, cells, optimizers))
         session.listen(optimizers)
         session.listen(HiddenTensors(session, networks, cells, self._gradients))
+
+    @classmethod
+    def check_models(cls, models: list[Any], optimizers: list[Any]) -> None:
+        cells = list(map(_cell_of, models))
+        if any(isinstance(cell, OPTIMIZERS) for cell in cells):
+            raise SMDebugTypeError("watch takes the network first, and then any optimizer")
+        if all(is_loss_class(type(cell)) for cell in cells):
+            raise SMDebugTypeError(f"watch takes the network, and finds the loss {cells[0]} itself")
+        own = {id(parameter) for cell in cells for parameter in cell.get_parameters()}
+        for optimizer in optimizers:
+            if not isinstance(optimizer, OPTIMIZERS):
+                raise SMDebugTypeError(f"expected one of MindSpore's optimizers, not {optimizer!r}")
+            if own.isdisjoint(map(id, optimizer.parameters)):
+                raise SMDebugValueError(
+                    f"this {type(optimizer).__name__} trains no parameter of the watched network"
+                )
+
+    def watch_models(self, models: list[Any], optimizers: list[Any]) -> None:
+        session, networks = self.session, self._networks
+        if session.clock.is_stopped:
+            return
+        if not self._optimizers.updates:
+            self._optimizers.updates = session.listen(Updates(session, networks))
+            self._cells.states = session.listen(adapter.ModelStates(session))
+            session.listen(Losses(session, networks, self._cells, self._gradients.scaling))
+        for cell in map(_cell_of, models):
+            (self.register_loss if is_loss_class(type(cell)) else self.register_cell)(cell)
+        for optimizer in optimizers:
+            self._optimizers.register(optimizer)
 
     def register_cell(self, cell: Any) -> None:
         """Records a network's parameters and gradients, and its cells' inputs and outputs.

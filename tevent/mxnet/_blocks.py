@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 from mxnet import Context, autograd
 from mxnet.gluon import Block, HybridBlock
@@ -17,6 +17,7 @@ from mxnet.symbol import Symbol
 from tevent.adapter import (
     Listener,
     ModelCalls,
+    ModelStates,
     Plan,
     Request,
     Session,
@@ -25,9 +26,11 @@ from tevent.adapter import (
 )
 from tevent.mxnet._arrays import in_plain_layout
 from tevent.mxnet._hybridized import Entry, Twin, twin_of
+from tevent.mxnet._losses import Losses
 from tevent.mxnet._names import Models, checked_block, descendants
 from tevent.mxnet._sink import sink_of, this_thread
 from tevent.mxnet._taps import Tap
+from tevent.mxnet._trainers import Trainers
 
 _Method = Callable[..., Any]
 
@@ -50,8 +53,12 @@ class Blocks(Listener):
     """The taps live on the blocks, and nothing here keeps a block alive."""
 
     def __init__(self, session: Session, model_calls: ModelCalls) -> None:
-        self._session, self._sink, self._model_calls = session, sink_of(session), model_calls
+        self._session, self._sink, self.model_calls = session, sink_of(session), model_calls
         self.models, self.calls = Models(session.planner.layers), _Calls()
+        self.losses: Losses | None = None
+        self.trainers: Trainers | None = None
+        self.states: ModelStates | None = None
+        """Only `tevent.watch` has these three."""
         self.awaits_backward = False
         self.contexts: set[Context] = set()
         """Where models have been called with gradients since the last update."""
@@ -61,6 +68,9 @@ class Blocks(Listener):
         self._losses: WeakSet[Block] = WeakSet()
         """The layers whose outputs are examined at every step."""
         self._holding_losses: WeakSet[Block] = WeakSet()
+        self._idle_taps: dict[int, list[ref[Tap]]] = {}
+        """By a model's id, those of its layers that a thinned step has no use for."""
+        self._report_result = session.guarded(self._model_returned)
         self._report_call = session.guarded(self._model_called)
         self._record_inputs = session.guarded(session.record_layer)
         self._record_outputs = session.guarded(session.record_outputs)
@@ -92,6 +102,10 @@ class Blocks(Listener):
             self._tap(block, "forward", self._block_called)
             if isinstance(block, HybridBlock) and not wanted.keys().isdisjoint(descendants(block)):
                 self._tap(block, "_call_cached_op", self._hybridized_block_called, [])
+        self._idle_taps = {}
+        for root in self.models.roots if self._session.budget else ():
+            idle = set(descendants(root)).intersection(names) - losses
+            self._idle_taps[id(root)] = [ref(self._taps[id(block), "forward"]) for block in idle]
 
     def _tap(self, block: Block, method: str, around: _Method, *held: Any) -> None:
         if (id(block), method) not in self._taps:
@@ -138,20 +152,65 @@ class Blocks(Listener):
             self._session.report_fault(error)
 
     def _call_model(self, block: Block, forward: _Method, args: tuple[Any, ...]) -> Any:
-        self.calls.is_inside = True
+        self.calls.is_inside, lifted = True, None
         try:
-            self._report_call(block, args)
+            lifted = self._report_call(block, args)
             result = self._record_call(block, forward, args)
         finally:
             self.calls.is_inside = False
-        if self._session.clock.mode_is_open:
-            self._model_calls.returned(leaves_of_type(result, NDArray))
+            for tap in lifted or ():
+                tap.restore()
+        if self._session.clock.mode_is_open or (self.losses and not self.losses.has_layer):
+            self._report_result(block, args, result)
         return result
 
-    def _model_called(self, block: Block, args: tuple[Any, ...]) -> None:
-        models, calls, arrays = self.models, self._model_calls, leaves_of_type(args, NDArray)
-        if with_gradients := autograd.is_recording():
-            self.awaits_backward = True
+    def _model_returned(self, block: Block, args: tuple[Any, ...], result: Any) -> None:
+        self.model_calls.returned(outputs := leaves_of_type(result, NDArray))
+        if self.losses:
+            call = self.models.places[block], len(leaves_of_type(args, NDArray))
+            self.losses.returned(call, outputs, autograd.is_recording())
+
+    @property
+    def _plan(self) -> Plan | None:
+        """The step's, if it wants the tensors of layers."""
+        plan = self._session.plan
+        return plan if plan and plan.wants("output") else None
+
+    def _model_called(self, block: Block, args: tuple[Any, ...]) -> list[Tap]:
+        """Returns the taps that it has lifted for this call."""
+        routine, with_gradients = self.model_calls.routine, autograd.is_recording()
+        self.awaits_backward |= with_gradients
+        if routine and routine.is_on and with_gradients and id(block) in self._idle_taps:
+            if self._session.clock.has_updated:
+                self._sink.catch_up()  # since no listener will hear that the step ends
+            self.model_calls.called(*self.models.places[block], True, True)
+        else:
+            self._tell_clock(block, leaves_of_type(args, NDArray), with_gradients)
+        if (plan := self._session.plan) and self.states and plan.wants("parameter"):
+            self._note_states(self.states, block, with_gradients)
+        if self._plan or vars(block).get("_active"):
+            return []
+        return [
+            tap for each in self._idle_taps.get(id(block), ()) if (tap := each()) and tap.lift()
+        ]
+
+    def _note_states(self, states: ModelStates, block: Block, with_gradients: bool) -> None:
+        """Gluon has one mode for all layers, which a BatchNorm may be built to ignore."""
+        is_training, models = autograd.is_training(), self.models
+        blocks = [each for each in (block, *descendants(block)) if each in models.names]
+        layers = {
+            models.names[b]: is_training and not vars(b).get("_kwargs", {}).get("use_global_stats")
+            for b in blocks
+        }
+        own = (p for b in blocks for p in b.params.values() if p in models.parameters)
+        trained = {models.parameters[p]: p.grad_req != "null" for p in own}
+        states.called(layers, trained, with_gradients)
+
+    def _tell_clock(self, block: Block, arrays: list[NDArray], with_gradients: bool) -> None:
+        models, calls = self.models, self.model_calls
+        if self.trainers:
+            self.trainers.search()
+        if with_gradients:
             self.look_for_trainer()  # further calls, each a step, may precede the backward pass
             self.contexts.update(array.ctx for array in arrays[:1])
         elif len(models.roots) > 1:  # one may be a teacher
@@ -193,7 +252,7 @@ class Blocks(Listener):
         self, block: HybridBlock, held: list[Twin], call: _Method, *args: Any
     ) -> Any:
         session = self._session
-        plan = session.plan or (block in self._holding_losses and session.step_plan)
+        plan = self._plan or (block in self._holding_losses and session.step_plan)
         if (
             not (plan and session.clock.in_step)
             or session.clock.is_aside
@@ -203,7 +262,7 @@ class Blocks(Listener):
         awaited = None
         if twin := session.guarded(twin_of)(block, args):
             held[:] = [twin]
-            awaited = session.guarded(self._requests_within)(twin, plan)
+            awaited = session.guarded(self._requests_within)(block, twin, plan)
         if not awaited:
             return call(*args)
 
@@ -219,18 +278,42 @@ class Blocks(Listener):
         elif block._callback:
             result, obstacle = call(*args), "it has an op hook of its own"
         else:
-            result, obstacle = twin.run(block, call, args, report), twin.obstacle
+            result, obstacle = (
+                session.stopwatch.timed(twin.run)(block, call, args, report),
+                twin.obstacle,
+            )
         if awaited:
             names = [request.name for requests in awaited.values() for request in requests]
             self._warn_unseen(block, names, obstacle or "MXNet's graph has dropped or merged them")
         return result
 
-    def _requests_within(self, twin: Twin, plan: Plan) -> dict[Entry | None, list[Request]]:
+    def _requests_within(
+        self, block: HybridBlock, twin: Twin, plan: Plan
+    ) -> dict[Entry | None, list[Request]]:
         requests: dict[Entry | None, list[Request]] = {}
+        wants_layers = self._plan
+        if self._session.budget and wants_layers and dict(block._flags).get("static_alloc"):
+            names = filter(None, map(self.models.names.get, set(descendants(block))))
+            others = (
+                name for name in names if not self._session.planner.gives_loss(f"{name}_output")
+            )
+            asked = (
+                plan.selection.asks_for(f"{n}_{side}")
+                for n in others
+                for side in ("input", "output")
+            )
+            if not any(asked):
+                wants_layers = None
+                self._session.report_gap(
+                    "static_alloc",
+                    f"the layers inside {block.name!r} are not recorded, since under static_alloc "
+                    "that doubles the memory for activations; include_regex='_output' adds them",
+                )
         for layer, side, entry in twin.tensors:
-            if (self._session.plan or layer in self._losses) and (
-                name := self.models.names.get(layer)
-            ):
+            is_loss = layer in self._losses and side == "output"
+            if is_loss and self._session.budget and entry not in twin.outputs:
+                continue  # it would need the twin at every step; the pass shows a loss too
+            if (wants_layers or is_loss) and (name := self.models.names.get(layer)):
                 prefix = f"{name}_{side}"
                 index = self._session.layer_counts.get(prefix, 0)
                 self._session.layer_counts[prefix] = index + 1

@@ -17,6 +17,7 @@ def deliver(
     recorder: object,
     on_error: Callable[[str, Exception], object],
     waits: bool,
+    add_seconds: Callable[[float], object],
 ) -> list[Reading]: ...
 def bind(addresses: Iterable[int]) -> None: ...
 def queue(
@@ -25,4 +26,5 @@ def queue(
     stride_of: Callable[[int], int] | None = None,
     earlier: Reading | None = None,
     is_wanted: Callable[[list[Any], list[Any], bool], bool] | None = None,
+    copies: bool = False,
 ) -> Reading | None: ...

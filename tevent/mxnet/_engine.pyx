@@ -14,10 +14,11 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, add_dense, scan_of
-from tevent._core.view cimport View, view_without_memory
+from tevent._core.view cimport View, view_of, view_without_memory
 
 from time import time_ns
 
@@ -101,9 +102,16 @@ cdef struct Job:
     Entry *entries
     NDArray **arrays  # handles of its own, since the script may free or change those that it holds
     Job *earlier
-    bint has_reduced
+    bint has_reduced, copies  # with the second, the samples are whole, and there is no pass
+    double seconds  # that it has taken of the engine's thread
     atomic_int has_run  # set before any later write can begin, which may be before it is over
     PyThread_type_lock lock  # held until it is over
+
+
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + time.tv_nsec / 1e9
 
 
 cdef bint read(NDArray *array, Entry *entry, bint samples, bint reduces) noexcept nogil:
@@ -124,7 +132,9 @@ cdef bint read(NDArray *array, Entry *entry, bint samples, bint reduces) noexcep
     if data and reduces:
         pool.run, pool.threads = mx.run_in_parallel, mx.thread_count()
         add_dense(entry.summary, entry.dtype, <const char *>data, entry.count, pool)
-    if data and samples:
+    if data and samples and entry.stride == 1:
+        memcpy(entry.sample, data, entry.sample_bytes)
+    elif data and samples:
         for index in range(entry.sample_bytes // size):
             if size == 4:  # a constant size makes it one move, and lets the cache misses overlap
                 memcpy(entry.sample + index * 4, <char *>data + index * entry.stride * 4, 4)
@@ -147,9 +157,10 @@ cdef void run(void *context, void *argument) noexcept nogil:
     """The engine leaves this out if an operator that led to one of the arrays has failed."""
     cdef Job *job = <Job *>argument
     cdef bint is_first = job.earlier == NULL
+    cdef double began = now()
     cdef int i
     for i in range(job.count):
-        if not read(job.arrays[i], &job.entries[i], job.entries[i].sample != NULL, is_first):
+        if not read(job.arrays[i], &job.entries[i], job.entries[i].sample != NULL, is_first and not job.copies):
             return
     # Two readers may run in either order, but then nothing has written between them.
     job.has_reduced = is_first or (atomic_load(&job.earlier.has_run) and has_changed(job))
@@ -157,6 +168,7 @@ cdef void run(void *context, void *argument) noexcept nogil:
         if not read(job.arrays[i], &job.entries[i], False, True):
             return
     free_arrays(job)
+    job.seconds = now() - began
     atomic_store(&job.has_run, 1)
 
 
@@ -181,7 +193,7 @@ cdef class Reading:
 
     cdef Job job
     cdef readonly list requests
-    cdef list scans
+    cdef list scans, copies
     cdef Reading earlier
     cdef object microseconds
     cdef bint is_queued
@@ -193,7 +205,7 @@ cdef class Reading:
     def __dealloc__(self):
         cdef int i
         free_arrays(&self.job)
-        for i in range(self.job.count):
+        for i in range(0 if self.job.copies else self.job.count):
             free(self.job.entries[i].sample)
         free(self.job.entries)
         free(self.job.arrays)
@@ -238,24 +250,41 @@ cdef class Reading:
         is_coarse = any([(<Scan>scan).view.native.dtype.size < 4 for scan in self.scans])
         return self.is_wanted(self.earlier.samples(), self.samples(), is_coarse)
 
+    cdef int record_copies(self, recorder) except -1:
+        if self.earlier is not None:
+            if not self.earlier.wait():  # then its own failure has been reported
+                return 0
+            with numpy.errstate(all="ignore"):
+                for copy, before in zip(self.copies, self.earlier.copies):
+                    copy -= before
+        for request, copy in zip(self.requests, self.copies):
+            recorder.record(request, copy, self.microseconds)
+        return 0
 
-def deliver(readings, recorder, on_error, bint waits):
+
+def deliver(readings, recorder, on_error, bint waits, add_seconds):
     """Empties a deque of readings into rows, and returns those whose operators have not run.
 
     Without `waits` it stops at the first that has not run. `on_error(name, exception)` is called for
-    each row that cannot be made.
+    each row that cannot be made. `add_seconds` gets the time that the engine gave to the readings,
+    less the waits, which are for the script's own operators.
     """
     cdef Reading reading
+    cdef double began
     failed = []
     while readings:
         reading = readings[0]
         if not (waits or atomic_load(&reading.job.has_run)):
             break
+        began = now()
         has_run = reading.wait()
+        add_seconds(reading.job.seconds - (now() - began))
         readings.popleft()
         try:
             if not has_run:
                 failed.append(reading)
+            elif reading.job.copies:
+                reading.record_copies(recorder)
             elif reading.gives_rows():
                 recorder.record_scans(reading.requests, reading.scans, reading.microseconds)
         except Exception as error:
@@ -282,40 +311,49 @@ cdef View description_of(NDArray *array, Context *context):
     return view_without_memory(dtype, tuple([shape[axis] for axis in range(ndim)]))
 
 
-def queue(list requests not None, list arrays not None, stride_of=None, Reading earlier=None, is_wanted=None):
+def queue(list requests not None, list arrays not None, stride_of=None, Reading earlier=None, is_wanted=None, bint copies=False):
     """Queues one pass over each NDArray. Returns None, and queues nothing, if that will not do for
     all of them.
 
     With `stride_of(size)`, each is sampled too. With `earlier`, which has sampled the same arrays,
     this is a second look: it makes no passes unless some sample has changed.
+
+    With `copies`, the arrays are copied instead, so any request will do, or none. The rows are then
+    those of the copies, less those of `earlier`.
     """
     cdef int i, status, count = len(arrays)
     cdef Context context
     cdef View view
     cdef Scan scan
     cdef Entry *entry
-    if not (is_bound and 0 < count == len(requests)):
+    if not (is_bound and count and (copies or count == len(requests))):
         return None
-    if earlier is not None and (stride_of is None or earlier.job.count != count):
+    if earlier is not None and ((stride_of is None and not copies) or earlier.job.count != count):
         return None
     cdef Reading reading = Reading.__new__(Reading)
     cdef Job *job = &reading.job
-    reading.requests, reading.scans, reading.earlier = requests, [], earlier
+    reading.requests, reading.scans, reading.copies, reading.earlier = requests, [], [], earlier
     job.entries = <Entry *>calloc(count, sizeof(Entry))
     job.arrays = <NDArray **>calloc(count, sizeof(NDArray *))
     job.lock = PyThread_allocate_lock()
     if not (job.entries and job.arrays and job.lock):
         raise MemoryError()
-    job.count = count
+    job.count, job.copies = count, copies
     for i in range(count):
-        request, entry = requests[i], &job.entries[i]
-        if not request.needs_one_pass:
+        entry = &job.entries[i]
+        if not (copies or requests[i].needs_one_pass):
             return None
         if mx.detach(<NDArray *><size_t>arrays[i].handle.value, &job.arrays[i]):
             return None
         if (view := description_of(job.arrays[i], &context)) is None:
             return None
-        scan = scan_of(view, request.histogram)
+        if copies:
+            reading.copies.append(copy := numpy.empty(view.shape(), view.dtype.name))
+            reading.scans.append(view := view_of(copy))
+            entry.dtype, entry.count = &view.native.dtype, view.native.numel
+            entry.sample, entry.stride, entry.sample_bytes = <char *>view.native.data, 1, entry.count * entry.dtype.size
+            continue
+        scan = scan_of(view, requests[i].histogram)
         scan.rewind(True)
         reading.scans.append(scan)
         entry.summary, entry.dtype, entry.count = &scan.summary, &view.native.dtype, view.native.numel

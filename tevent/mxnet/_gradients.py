@@ -18,7 +18,7 @@ from tevent.mxnet._blocks import Blocks
 from tevent.mxnet._engine import Reading
 from tevent.mxnet._replicas import gradient_of, is_summed_across_machines, loss_scale_of, sample_of
 from tevent.mxnet._sink import sink_of
-from tevent.mxnet._training import PATCHES
+from tevent.mxnet._training import EVENTS, PATCHES
 
 
 class Gradients(Listener):
@@ -46,7 +46,16 @@ class Gradients(Listener):
         self._weights: WeakKeyDictionary[Parameter, bytes] = WeakKeyDictionary()
         """Samples of some at the last pass, for as long as no Trainer has updated."""
         self._pass_count, self._updated_at, self._owed_at = 0, -1, -1
-        self._began_under_autograd = False
+        self._began_under_autograd = self._is_scaled = False
+        self.handlers = {event: session.guarded(getattr(self, event)) for event in EVENTS}
+        self._all_handlers = self.handlers
+
+    def routine_began(self) -> None:
+        if not (self._owed or self._held or self._is_scaled):
+            self.handlers = {e: self._all_handlers[e] for e in ("backward_begins", "updated")}
+
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        self.handlers = self._all_handlers
 
     def replanned(self) -> None:
         for patch in PATCHES if self._models.roots else ():
@@ -67,6 +76,8 @@ class Gradients(Listener):
             request = plan and plan.request(f"gradient/{name}", "gradient")
             if (request := request or owed.get(parameter)) and parameter._grad is not None:
                 due.append((parameter, request))
+        if due and (trainers := self._blocks.trainers) and len(self.session.clock.optimizers) > 1:
+            due = [each for each in due if not trainers.has_updated(each[0]._trainer)]
         return due[::-1]
 
     def _record(self, parameter: Parameter, replicas: set[int]) -> None:
@@ -83,7 +94,9 @@ class Gradients(Listener):
 
     @property
     def _may_wait(self) -> bool:
-        return not (self.session.next_step_is_due_too or self.session.is_failing)
+        session, clock = self.session, self.session.clock
+        holds_update = clock.optimizers and not clock.explicit
+        return not (holds_update or session.next_step_is_due_too or session.is_failing)
 
     def _release(self, parameters: list[Parameter]) -> None:
         for parameter in parameters:
@@ -91,17 +104,24 @@ class Gradients(Listener):
                 self.session.sink.record(request, self._held.pop(parameter))
             self._owed.pop(parameter, None)
 
-    def backward_begins(self, watched: list[Any]) -> None:
-        clock = self.session.clock
-        if self._blocks.awaits_backward or clock.passes:
-            self._blocks.awaits_backward = False
+    def backward_begins(self, watched: list[Any], heads: Any, head_gradients: Any) -> None:
+        clock, blocks = self.session.clock, self._blocks
+        if blocks.awaits_backward or (
+            clock.passes and not (clock.optimizers and clock.awaits_call)
+        ):
+            blocks.awaits_backward = False
             self._pass_count += 1
-            clock.backward_ended()  # early, since it may begin the step that takes the gradients
-            self._blocks.look_for_trainer()
+            blocks.model_calls.backward_ended()  # early, since it may begin the gradients' step
+            blocks.look_for_trainer()
+            if blocks.losses:
+                blocks.losses.backward_begins(heads, head_gradients)
             if clock.sees_updates and not self._passes_at_update:
                 dense = [p for p in self._models.parameters if p._grad and p._stype == "default"]
                 self._weights.update({p: _sample(p) for p in dense[:: -(len(dense) // 8 + 1)]})
-        watched.extend(array for parameter, _ in self._due() for array in parameter._data)
+        elif clock.optimizers:  # another model's pass, after the update
+            return
+        if self.handlers is self._all_handlers:
+            watched.extend(array for parameter, _ in self._due() for array in parameter._data)
 
     def backward_ended(self, written: set[int]) -> None:
         due = self._due() if written else []
@@ -111,6 +131,8 @@ class Gradients(Listener):
         for parameter, _ in due:
             arrays, trainer = parameter._data, parameter._trainer
             if indices := {index for index, array in enumerate(arrays) if id(array) in written}:
+                for index in indices:
+                    self._sink.wait_for(parameter._grad[index])
                 replicas = self._written.setdefault(parameter, set())
                 replicas.update(indices)
                 if len(arrays) > 1 and trainer:  # each context's call may have been a step
@@ -168,6 +190,7 @@ class Gradients(Listener):
     def _unpack(self) -> None:
         queued, self._queued = self._queued, None
         if queued and self._sink.recorder:  # a fork has no engine that would finish the reading
+            self._sink.catch_up()
             for reference, sample in zip(queued[0], queued[1].samples(), strict=True):
                 if parameter := reference():
                     self._written[parameter], self._samples[parameter] = {0}, sample
@@ -183,6 +206,8 @@ class Gradients(Listener):
         self._queue_review(trainer)
         if self._samples:
             self._review([each for each in self._samples if each._trainer is trainer])
+        if self._blocks.trainers and self._first_name(trainer):
+            self._blocks.trainers.update_begins(trainer)
 
     def _review(self, parameters: list[Parameter]) -> None:
         """Follows what the script has done to these gradients, unless that may be clipping."""
@@ -234,6 +259,7 @@ class Gradients(Listener):
         if self._held or self._owed:
             self._release([p for p in (*self._held, *self._owed) if p._trainer is trainer])
         if (scaler := getattr(trainer, "_amp_loss_scaler", None)) and self._first_name(trainer):
+            self._is_scaled = True
             self.session.save_scalar("loss_scale", scaler.loss_scale)
 
     def _first_name(self, trainer: Trainer) -> str | None:
@@ -245,7 +271,7 @@ class Gradients(Listener):
         """AMP's overflow check, which may skip the update, has run too."""
         if name := self._first_name(trainer):
             self._passes_at_update[id(trainer)] = self._pass_count
-            self._count_update(name)
+            self._count_update(name, trainer)
             if scaler := getattr(trainer, "_amp_loss_scaler", None):
                 has_skipped = scaler._next_loss_scale < scaler._loss_scale
                 self.session.save_scalar("step_skipped", float(has_skipped))
@@ -256,11 +282,17 @@ class Gradients(Listener):
             self._release([*self._held, *self._owed])
             self._count_update("")
 
-    def _count_update(self, name: str) -> None:
-        self._updated_at = self.session.clock.step
-        self._weights.clear()
+    def _count_update(self, name: str, trainer: Trainer | None = None) -> None:
+        self._updated_at, trainers = self.session.clock.step, self._blocks.trainers
+        if self._weights:
+            self._weights.clear()
         self._blocks.contexts.clear()
-        self.session.clock.update_ended(self._turns[name])
+        if trainers and trainer:
+            trainers.update_ended(trainer)
+        elif trainers and self.session.clock.optimizers:
+            trainers.ended_by_hand()
+        else:
+            self.session.clock.update_ended(self._turns[name])
 
     def step_began(self, plan: Plan) -> None:
         self._began_under_autograd = autograd.is_recording()
@@ -291,6 +323,7 @@ class Gradients(Listener):
 
     def any_step_ending(self) -> None:
         is_failing, self._queued = self.session.is_failing, None
+        self.handlers = self._all_handlers
         if self._held:
             self._release([p for p in self._held if is_failing or p not in self._owed])
         for held in self._written, self._samples, self._awaiting_sum:

@@ -9,10 +9,14 @@ from weakref import WeakSet
 
 from mxnet.gluon import Parameter
 
-from tevent.adapter import Listener, Plan, Request, Session
+from tevent.adapter import Listener, Plan, Request, Session, parameter_request
 from tevent.mxnet._names import Models
 from tevent.mxnet._replicas import is_initialized, value_of
 from tevent.mxnet._taps import Tap
+
+
+def _trains(parameter: Parameter) -> bool:
+    return bool(parameter.grad_req != "null")
 
 
 class Parameters(Listener):
@@ -23,10 +27,15 @@ class Parameters(Listener):
     def step_began(self, plan: Plan) -> None:
         self.record(plan)
 
+    def step_widened(self, earlier: Plan, plan: Plan) -> None:
+        parameters = self._models.parameters.items()
+        self.record(plan, {p for p, n in parameters if parameter_request(earlier, n, _trains(p))})
+
     def record(self, plan: Plan, already_recorded: Container[Parameter] = ()) -> None:
         requests, values = [], []
         for parameter, name in self._models.parameters.items():
-            if (request := plan.request(name, "parameter")) and parameter not in already_recorded:
+            request = parameter_request(plan, name, _trains(parameter))
+            if request and parameter not in already_recorded:
                 if is_initialized(parameter):
                     requests.append(request)
                     values.append(value_of(parameter))

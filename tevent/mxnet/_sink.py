@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,10 +44,15 @@ class _Calls(threading.local):
     """Whether this thread is in a block's call, at whose end it will catch up."""
 
 
+class _LazyCalls(_Calls):
+    may_queue = True
+
+
 class MXNetSink(Sink, Listener):
     """Queued readings become rows in order: before any other row, and within their step.
 
-    Only gradients are left in the queue while the script's own code runs outside a block."""
+    Only gradients are left in the queue while the script's own code runs outside a block, unless
+    the sink is lazy. Then all readings wait there until their step ends."""
 
     tensor_types = NDArray
 
@@ -56,17 +62,34 @@ class MXNetSink(Sink, Listener):
         self._readings: deque[Reading] = deque()
         self._lock = threading.RLock()
         self._attempt_ended: threading.Event | None = None
+        self.is_lazy = False
+
+    def time_with(self, session: Session) -> None:
+        """The engine's passes are recording. A wait for the script's own operators is not."""
+        self._add_seconds, self._deliver = session.stopwatch.add, session.stopwatch.timed(deliver)
+
+    def make_lazy(self) -> None:
+        self.is_lazy, self.calls = True, _LazyCalls()
+
+    def wait_for(self, array: NDArray, readers: bool = False) -> None:
+        """Call it only while the stopwatch runs."""
+        if not is_on_gpu(array):
+            began = time.monotonic()
+            wait_for(array, readers)
+            self._add_seconds(began - time.monotonic())
 
     def record(self, request: Request, value: Any) -> None:
         may_queue = (
             self.calls.may_queue and request.kind != "custom"
         )  # whose row may have to be held
-        if may_queue and isinstance(value, NDArray) and self.queue([request], [value]):
-            return
+        if may_queue and isinstance(value, NDArray):
+            copies = self.is_lazy and request.loss  # whose values are kept
+            if self.queue([request], [value], copies=copies):
+                return
         self.catch_up()
         # Before Sink.record, for which an operator's error is a tensor that cannot be read.
-        if self.recorder and isinstance(value, NDArray) and not is_on_gpu(value):
-            wait_for(value, readers=request.kind in ("parameter", "custom"))
+        if self.recorder and isinstance(value, NDArray):
+            self.wait_for(value, readers=request.kind in ("parameter", "buffer", "custom"))
         super().record(request, value)
 
     def record_many(self, requests: Sequence[Request], values: Sequence[Any]) -> None:
@@ -78,12 +101,12 @@ class MXNetSink(Sink, Listener):
             self.catch_up()
 
     def number(self, name: str, value: Any) -> object | None:
-        if isinstance(value, NDArray) and not is_on_gpu(value):
-            wait_for(value)  # as in `record`
+        if isinstance(value, NDArray):
+            self.wait_for(value)  # as in `record`
         return super().number(name, value)
 
     def record_number(self, request: Request, number: object, microseconds: int | None) -> None:
-        self.catch_up()
+        self.catch_up(waits=not self.is_lazy)
         super().record_number(request, number, microseconds)
 
     def holders(self, value: Any) -> set[int]:
@@ -101,6 +124,7 @@ class MXNetSink(Sink, Listener):
         samples: bool = False,
         earlier: Reading | None = None,
         is_wanted: Callable[[list[Any], list[Any], bool], bool] | None = None,
+        copies: bool = False,
     ) -> Reading | None:
         """As `_engine.queue`. A capture needs the first non-finite tensor's values, so none is
         queued while one is armed."""
@@ -112,7 +136,7 @@ class MXNetSink(Sink, Listener):
         if len(self._readings) >= MOST_READINGS:
             self.catch_up()
         stride_of = GradientChange.stride if samples else None
-        if reading := queue(requests, arrays, stride_of, earlier, is_wanted):
+        if reading := queue(requests, arrays, stride_of, earlier, is_wanted, copies):
             self._readings.append(reading)
             if self._attempt_ended is None:
                 self._attempt_ended = threading.Event()
@@ -122,7 +146,7 @@ class MXNetSink(Sink, Listener):
                 ).start()
         return reading
 
-    def catch_up(self, raises: bool = False) -> None:
+    def catch_up(self, raises: bool = False, waits: bool = True) -> None:
         """Waits for the queued readings, and makes their rows.
 
         A failed operator's error is left for the script's own next wait, unless `raises`."""
@@ -132,14 +156,16 @@ class MXNetSink(Sink, Listener):
         if this_thread.runs_operators:
             return
         with self._lock:
-            failed = deliver(self._readings, self.recorder, self.skip, waits=True)
+            failed = self._deliver(
+                self._readings, self.recorder, self.skip, waits, self._add_seconds
+            )
         for reading in failed if raises else ():
             for array in [NDArray(NDArrayHandle(each)) for each in reading.take_handles()]:
                 wait_for(array)
-        if failed:
+        if names := [request.name for reading in failed for request in reading.requests]:
             self.report_gap(
                 "failed operator",
-                f"{failed[0].requests[0].name!r} and the tensors read with it or computed "
+                f"{names[0]!r} and the tensors read with it or computed "
                 f"from it are not recorded at step {self.step}, since an operator failed",
             )
 
@@ -148,7 +174,7 @@ class MXNetSink(Sink, Listener):
         writer = self.attempt.writer
         while writer and not attempt_ended.wait(min(writer.flush_seconds / 4, 60)):
             with self._lock:
-                deliver(self._readings, self.recorder, self.skip, waits=False)
+                deliver(self._readings, self.recorder, self.skip, False, self._add_seconds)
 
     # As a listener, which comes after those that record
 

@@ -15,7 +15,7 @@ class Tap:
     """
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name = owner, name
+        self._owner, self._name, self._attributes = owner, name, vars(owner)
         self._around: Callable[..., Any] | None = around
         self._method = getattr(owner, name)
         self._hidden = vars(owner).get(name)
@@ -27,9 +27,19 @@ class Tap:
         method = functools.partial(self._method, **kwargs) if kwargs else self._method
         return self._around(method, *args)
 
+    def lift(self) -> bool:
+        """Takes it off until `restore`, unless it is one of a stack. Returns whether it has."""
+        if is_alone := self._hidden is None and self._attributes.get(self._name) is self:
+            del self._attributes[self._name]
+        return is_alone
+
+    def restore(self) -> None:
+        if self._around is not None:
+            self._attributes.setdefault(self._name, self)
+
     def remove(self) -> None:
         self._around = None
-        attributes = vars(self._owner)
+        attributes = self._attributes
         while isinstance(top := attributes.get(self._name), Tap) and top._around is None:
             if top._hidden is None:
                 del attributes[self._name]

@@ -18,10 +18,8 @@ _Function = Callable[..., Any]
 
 def _tell(listeners: Sequence[Any], event: str, *arguments: Any) -> None:
     for listener in () if this_thread.runs_operators else listeners:
-        try:
-            getattr(listener, event)(*arguments)
-        except Exception as error:
-            listener.session.report_fault(error)
+        if handler := listener.handlers.get(event):
+            handler(*arguments)
 
 
 def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
@@ -29,7 +27,9 @@ def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
     if args[3]:  # with variables it is autograd.grad(), which writes to no parameter
         return backward(*args)
     watched: list[Any] = []
-    _tell(listeners, "backward_begins", watched)
+    _tell(listeners, "backward_begins", watched, args[1], args[2])
+    if not watched:
+        return backward(*args)
     # A pass flags what it writes. The Trainer relies on the flags that earlier passes left.
     flagged = [array for array in watched if array._fresh_grad]
     try:
@@ -58,12 +58,17 @@ def _around(before: str, after: str = "") -> _Function:
     ) -> Any:
         _tell(listeners, before, trainer)
         result = method(trainer, *args, **kwargs)
-        _tell(listeners if after else (), after, trainer)
+        if after:
+            _tell(listeners, after, trainer)
         return result
 
     return around
 
 
+EVENTS = (
+    *("backward_begins", "backward_ended", "clipping"),
+    *("reducing", "reduced", "updating", "updated"),
+)
 PATCHES = (
     Patch(_LIB, "MXAutogradBackwardEx", _backward),
     Patch(ndarray, "add_n", _add_n),

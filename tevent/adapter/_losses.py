@@ -1,0 +1,141 @@
+"""Chooses the loss for `tevent.watch`, from what an adapter sees of losses, models and passes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tevent._session.counters import EVAL, TRAIN
+from tevent._session.listener import Listener
+from tevent._session.session import Session
+from tevent.config import CollectionKeys
+
+_OWN, _OF_BACKWARD = "loss", "backward_loss"
+# More of one name, without a call of the model between them, are some other model's.
+_MOST_OF_A_NAME = 64
+
+
+class FoundLosses(Listener):
+    """Records what loss layers give. Failing those it records what is differentiated, which is the
+    model's own loss if the model returned it, and is then known in validation too.
+
+    Args:
+        session: The hook's session.
+        identity: Gives a number that stands for a tensor while that is alive.
+
+    Attributes:
+        has_layer: Whether a loss layer gave the last pass's loss, so that `returned` is not needed.
+
+    Example:
+        >>> import tevent
+        >>> with tevent.Hook("runs/losses") as hook:
+        ...     losses = hook.session.listen(FoundLosses(hook.session))
+    """
+
+    def __init__(self, session: Session, identity: Callable[[Any], int] = id) -> None:
+        self._session, self._clock, self._identity = session, session.clock, identity
+        self._results: dict[int, tuple[Hashable, int, Any]] = {}
+        """What models have returned for the coming pass, while no loss layer is known."""
+        self._own_places: dict[Hashable, int] = {}
+        self.has_layer = self._is_by_hand = self._has_passed = False
+        self._prefixes: set[str] = set()
+        self._collection = session.planner.settings.collection_manager.get(CollectionKeys.LOSSES)
+        if not self._collection.matches(f"{_OWN}_output_0"):  # as with Gluon's pattern
+            self._collection.include(r"loss_output_\d+$")
+
+    @property
+    def has_any(self) -> bool:
+        """Whether the model's latest call has had a loss."""
+        return any(map(self._session.planner.gives_loss, self._session.layer_counts))
+
+    def record(self, name: str, loss: Any) -> None:
+        """Records a loss that is known to be the model's, as `<name>_output_<k>`.
+
+        Args:
+            name: Such as its layer's.
+            loss: A tensor, or several.
+        """
+        session, prefix = self._session, f"{name}_output"
+        if prefix not in self._prefixes:
+            self._prefixes.add(prefix)
+            if not self._collection.matches(f"{prefix}_0"):
+                self._collection.include(rf"^{re.escape(prefix)}_\d+$")
+                session.plan_for_saving()  # which plans anew
+        if (plan := session.step_plan) and session.layer_counts.get(prefix, 0) < _MOST_OF_A_NAME:
+            session.record_layer(plan, prefix, "output", loss)
+            self._react()
+
+    def _react(self) -> None:
+        if (budget := self._session.budget) and budget.oddities.has_nonfinite_loss:
+            budget.react()
+
+    def computed(self, name: str, loss: Any, with_gradients: bool) -> None:
+        """A loss layer that is not registered has run. A metric of a training step is left out.
+
+        Args:
+            name: The layer's.
+            loss: What it returned.
+            with_gradients: Whether a backward pass can follow.
+        """
+        clock = self._clock
+        if with_gradients:
+            is_ours = clock.awaits_pass or not (clock.has_updated or clock.step_mode == EVAL)
+        else:
+            is_ours = clock.step_mode != TRAIN or clock.mode_is_open
+        if is_ours and clock.in_step:
+            self.record(name, loss)
+
+    def returned(self, call: Hashable, outputs: Sequence[Any], with_gradients: bool) -> None:
+        """A model has run.
+
+        Args:
+            call: Stands for the model and its number of inputs, since labels may be optional.
+            outputs: The tensors that it gave.
+            with_gradients: Whether a backward pass can follow.
+        """
+        if self.has_layer:
+            return
+        if self._has_passed:
+            self._forget()
+        call = call, *(output.ndim for output in outputs)
+        if (place := self._own_places.get(call)) is not None:
+            if with_gradients or self._clock.step_mode != TRAIN or self._clock.mode_is_open:
+                self.record(_OWN, outputs[place])
+        elif with_gradients:
+            for place, output in enumerate(outputs):
+                self._results[self._identity(output)] = call, place, output
+
+    def differentiated(self, heads: Sequence[int], unscaled: Callable[[int], Any]) -> None:
+        """A backward pass is for the models.
+
+        Args:
+            heads: The identity of each tensor that it starts from.
+            unscaled: Takes one of those, and gives its tensor without the loss scale.
+        """
+        session, self._has_passed = self._session, True
+        prefixes = filter(session.planner.gives_loss, session.layer_counts)
+        known = {prefix.removesuffix("_output") for prefix in prefixes}
+        self.has_layer = bool(known - {_OWN, _OF_BACKWARD})
+        for head in () if self.has_layer else heads:
+            if result := self._results.pop(head, None):
+                self._own_places[result[0]] = result[1]
+                self.record(_OWN, unscaled(head))
+            elif _OWN not in known:
+                self._is_by_hand = True
+                self.record(_OF_BACKWARD, unscaled(head))
+        self._react()
+
+    def any_step_ending(self) -> None:
+        session = self._session
+        self._forget()
+        is_validation = self._clock.step_mode == EVAL and session.step_plan
+        if self._is_by_hand and is_validation and not (self.has_layer or self.has_any):
+            session.report_gap(
+                "validation loss",
+                "no validation loss is recorded, since the training loss is known only from the "
+                "backward pass; hook.record_tensor_value('loss', loss) records both",
+            )
+
+    def _forget(self) -> None:
+        self._results, self._has_passed = {}, False

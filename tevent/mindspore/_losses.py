@@ -1,0 +1,105 @@
+"""Shows `tevent.watch` what loss cells, training cells and differentiated functions return.
+
+Loss functions are not wrapped, since the compiler would take a wrapper into its graphs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mindspore import Tensor, nn
+
+from tevent.adapter import FoundLosses, Session, leaves_of_type
+from tevent.mindspore._backward_pass import BackwardPass
+from tevent.mindspore._cells import Cells
+from tevent.mindspore._names import OPTIMIZERS, class_name, is_loss_class, key_of, unwrapping
+from tevent.mindspore._networks import Networks
+from tevent.mindspore._scaling import Scaling
+from tevent.mindspore._sink import array_of
+from tevent.mindspore._sums import divided
+from tevent.mindspore._taps import Tapped, is_differentiating, is_graph_mode
+
+_STEP_CELLS = (
+    nn.TrainOneStepCell,
+    nn.WithEvalCell,
+    nn.WithLossCell,
+)  # their first output is the loss
+
+
+class Losses(Tapped):
+    def __init__(
+        self, session: Session, networks: Networks, cells: Cells, scaling: Scaling
+    ) -> None:
+        super().__init__(session, networks)
+        self._cells, self._scaling = cells, scaling
+        self._found = session.listen(FoundLosses(session))
+        self._computing: Any = None
+        """The outermost loss cell that is running."""
+        self._input_count = 0
+        self._outputs: list[Any] = []
+        """Those of the function that is about to be differentiated."""
+        self._heads: dict[int, Any] | None = None
+        """Copies of the last pass's, until it is known whether they carry a loss scale."""
+        self._is_scaled = False
+
+    def cell_called(self, cell: Any, args: Any, kwargs: Any) -> None:
+        if is_loss_class(type(cell)):
+            self._computing = cell if self._computing is None else self._computing
+        elif isinstance(cell, OPTIMIZERS):
+            self.counting()
+        elif self._is_network(cell):
+            self._input_count = len(args) + len(kwargs)
+
+    def _is_network(self, cell: Any) -> bool:
+        layer = self._networks.layer_of(cell)
+        return bool(layer and layer.root and not layer.path)
+
+    def cell_returned(self, cell: Any, output: Any) -> None:
+        found = self._found
+        if cell is self._computing:
+            layer = self._networks.layer_of(cell)
+            if not (layer and self.session.planner.gives_loss(f"{layer.name}_output")):
+                found.computed(self._name_of(cell), output, is_differentiating())
+        elif cell is self._cells.running and isinstance(cell, _STEP_CELLS):
+            if is_graph_mode() and not found.has_any:
+                losses = (getattr(wrapper, "_loss_fn", None) for wrapper in unwrapping(cell))
+                loss = next((each for each in losses if each is not None), None)
+                found.record(self._name_of(loss), leaves_of_type(output, Tensor)[:1])
+        elif not found.has_layer and self._is_network(cell):
+            call = key_of(cell), self._input_count
+            found.returned(call, leaves_of_type(output, Tensor), is_differentiating())
+
+    def _name_of(self, loss: Any) -> str:
+        if not isinstance(loss, nn.Cell):
+            return "loss"
+        self.session.planner.layers.setdefault(name := class_name(loss), (None, name))
+        return name
+
+    def cell_left(self, cell: Any) -> None:
+        if cell is self._computing:
+            self._computing = None
+
+    def forward_ended(self, output: Any) -> None:
+        self.counting()
+        self._outputs = leaves_of_type(output, Tensor)
+
+    def backward_ended(self, backward: BackwardPass) -> None:
+        outputs, self._outputs = self._outputs, []
+        weights = leaves_of_type(backward.weights, Tensor)
+        if is_differentiating() or not any(map(self._networks.name_of, weights)):
+            return
+        has_sens = backward.operation.sens_param  # which holds the loss scale, if there is one
+        if getattr(backward.operation, "has_aux", False):
+            outputs = outputs[:1]
+        elif has_sens and self._cells.training_cell is None:
+            outputs = [output for output in outputs if output.size == 1]
+        self._heads = {id(output): array_of(output).copy() for output in outputs}
+        self._is_scaled = not has_sens
+
+    def counting(self) -> None:
+        heads, self._heads = self._heads, None
+        if heads is not None:
+            scale = self._scaling.scale if self._is_scaled else 1
+            self._found.differentiated(
+                list(heads), lambda head: Tensor(divided(heads[head], scale))
+            )

@@ -1,0 +1,94 @@
+"""Shows `tevent.watch` the calls of Gluon's losses, and what a backward pass starts from."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mxnet import autograd, ndarray
+from mxnet.base import _LIB, NDArrayHandle, check_call
+from mxnet.gluon.loss import Loss
+from mxnet.ndarray import NDArray
+
+from tevent.adapter import FoundLosses, Patch, Session
+from tevent.mxnet._names import Models
+from tevent.mxnet._replicas import loss_scale_of
+from tevent.mxnet._sink import sink_of, this_thread
+
+
+class _Scope(threading.local):
+    is_in_loss = False
+
+
+_scope = _Scope()
+
+
+def _compute(
+    listeners: Sequence[Losses], function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Of losses that call each other, the outermost counts."""
+    if _scope.is_in_loss or this_thread.runs_operators:
+        return function(*args, **kwargs)
+    _scope.is_in_loss = True
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        _scope.is_in_loss = False
+    for listener in listeners:
+        listener.loss_returned(args[0] if args and isinstance(args[0], Loss) else None, result)
+    return result
+
+
+_PATCHES = Patch(Loss, "__call__", _compute), Patch(ndarray, "softmax_cross_entropy", _compute)
+
+
+class Losses(FoundLosses):
+    def __init__(self, session: Session, models: Models) -> None:
+        super().__init__(session, lambda array: array.handle.value)
+        self._models, self._sink = models, sink_of(session)
+        self.loss_returned = session.guarded(self._loss_returned)
+        self._named: defaultdict[type, dict[str, weakref.ref[Loss]]] = defaultdict(dict)
+        for patch in _PATCHES:
+            patch.add(self)
+
+    def _loss_returned(self, block: Loss | None, result: Any) -> None:
+        if block is None:
+            self.computed("softmax_cross_entropy_loss", result, autograd.is_recording())
+        elif block not in self._models.names:
+            self.computed(self._name_of(block), result, autograd.is_recording())
+
+    def _name_of(self, block: Loss) -> str:
+        """A script may build its loss anew for each batch, and Gluon numbers every one."""
+        named = self._named[type(block)]
+        for name, reference in named.items():
+            if reference() is block:
+                return name
+        free = (name for name, reference in named.items() if reference() is None)
+        name = next(free, block.name or "loss0")
+        named[name] = weakref.ref(block)
+        self._session.planner.layers[name] = None, type(block).__name__
+        return name
+
+    def backward_begins(self, heads: Any, head_gradients: Any) -> None:
+        """Takes arrays of handles. A head that is given a gradient is no loss."""
+        if self._sink.is_lazy:  # if the engine has read the loss by now, a NaN widens the step
+            self._sink.catch_up(waits=False)
+        are_given = isinstance(head_gradients, ctypes.Array) and any(head_gradients)
+        self.differentiated([] if are_given else heads, self._unscaled)
+
+    def _unscaled(self, head: int) -> NDArray:
+        handle = NDArrayHandle()
+        check_call(_LIB.MXNDArrayDetach(NDArrayHandle(head), ctypes.byref(handle)))
+        loss, scales = NDArray(handle), map(loss_scale_of, self._models.parameters)
+        if (scale := next((each for each in scales if each != 1), 1)) == 1:
+            return loss
+        with autograd.pause():
+            return loss.astype("float32") / scale
+
+    def detach(self) -> None:
+        for patch in _PATCHES:
+            patch.discard(self)
