@@ -1,4 +1,4 @@
-"""Gluon's LeNet and ResNet-18, with everything reduced at every step."""
+"""Gluon's LeNet and ResNet-18, with everything reduced at every step, and under `tevent.watch`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any
 
 from benchmarks import paired
 from benchmarks.harness import Settings, scratch, seconds
-from benchmarks.recorders import build_hook, hooked, open_trial
+from benchmarks.recorders import build_hook, hooked, open_trial, watched
 from benchmarks.results import Report, estimate, verify
 
 # The batch's shape, the percent that recording may add, and the seconds to measure for.
 MODELS = {"LeNet": ((4, 1, 28, 28), 40, 15), "ResNet-18": ((8, 3, 64, 64), 8, 50)}
 CONTROL = "bare again"
+RUN_SECONDS, WATCH_SECONDS, MOST_PERCENT = 10, 130, 3  # as in the workload `budget`
 
 
 def build(model: str) -> Any:
@@ -87,6 +88,29 @@ def recorded(model: str, library: str, out: str | None) -> Iterator[paired.Job]:
                 verify(abs(norm - actual) <= bound * actual, f"the gradient of {name} is right")
 
 
+@contextlib.contextmanager
+def budgeted(model: str, out: str | None) -> Iterator[paired.Job]:
+    from mxnet import nd
+
+    training = Training(model)
+    with watched(training.net, training.step, out) as job:
+        close = job.finish
+
+        def finish() -> None:
+            job.once += seconds(nd.waitall)
+            close()
+
+        job.finish = finish
+        yield job
+
+
+def measure_watch(model: str, out: str | None, allowed: float) -> dict[str, Any]:
+    for module in "mxnet", "tevent._watch", "tevent.mxnet", "tevent.trials":
+        importlib.import_module(module)
+    sides = {"watch": functools.partial(budgeted, model, out)}
+    return paired.compare(functools.partial(bare, model), sides, allowed, 0.5, RUN_SECONDS)
+
+
 def read_once(model: str, out: str | None) -> list[float]:
     """The limit: the seconds that one thread takes to read as many bytes as a step records."""
     training = Training(model)
@@ -125,4 +149,8 @@ def run(settings: Settings) -> Report:
         if peer:
             share = added / figure["smdebug"]
             report.target(f"{model}: share of smdebug's added time", share, at_most=0.05)
+        costs = settings.run_in("mxnet", measure_watch, **arguments | {"allowed": WATCH_SECONDS})
+        report.costs(f"{model} under watch", costs)
+        added, margin = estimate(costs["watch"]["wall"])
+        report.target(f"{model} under watch: % added", added, at_most=MOST_PERCENT, margin=margin)
     return report

@@ -7,7 +7,6 @@ from typing import Any
 
 from tevent._session.counters import EVAL, TRAIN
 from tevent._session.listener import Listener
-from tevent._session.routine import Routine
 from tevent._session.session import Session
 
 
@@ -22,7 +21,6 @@ class ModelCalls(Listener):
 
     Attributes:
         optimized: The models that an optimizer is known to train. The adapter adds to it.
-        routine: The session's, if it has one, from the first step on.
 
     Example:
         >>> import tevent
@@ -46,12 +44,8 @@ class ModelCalls(Listener):
         """The first call of the last step that had a backward pass."""
         self._results: dict[int, Any] = {}
         self._leaves_mode_open = False
-        self.routine: Routine | None = None
         self._numbered: set[tuple[str, str]] = set()
         """Those that have been called since the layers' tensors were last numbered from 0."""
-
-    def attempt_began(self) -> None:
-        self.routine = self._session.find(Routine)
 
     def called(
         self,
@@ -70,7 +64,7 @@ class ModelCalls(Listener):
             is_training: Whether it runs in training mode.
             inputs: The tensors that it is given.
         """
-        session, clock, routine = self._session, self._session.clock, self.routine
+        session, clock, routine = self._session, self._session.clock, self._session.routine
         if (turns := clock.optimizers) and (len(turns) > 1 or not clock.has_updated):
             session.tell("counting")  # an update that only a look can show ends the step too
         if routine and routine.is_on and with_gradients and not part and routine.called():
@@ -117,10 +111,10 @@ class ModelCalls(Listener):
 
     def backward_ended(self) -> None:
         """As `Clock.backward_ended`."""
-        clock = self._session.clock
-        if self.routine and self.routine.is_on and not clock.has_updated:
-            clock.routine_pass()
-        else:
+        clock, routine = self._session.clock, self._session.routine
+        if routine:
+            routine.passed()
+        if not (routine and routine.is_on and not clock.has_updated):
             clock.backward_ended()
 
     def returned(self, outputs: Sequence[Any]) -> None:

@@ -44,10 +44,10 @@ class FoundLosses(Listener):
         if not self._collection.matches(f"{_OWN}_output_0"):  # as with Gluon's pattern
             self._collection.include(r"loss_output_\d+$")
 
-    @property
-    def has_any(self) -> bool:
-        """Whether the model's latest call has had a loss."""
-        return any(map(self._session.planner.gives_loss, self._session.layer_counts))
+    def seen(self) -> set[str]:
+        """The names of the losses that the model's latest call has had."""
+        counts, gives_loss = self._session.layer_counts, self._session.planner.gives_loss
+        return {key.removesuffix("_output") for key in counts if counts[key] and gives_loss(key)}
 
     def record(self, name: str, loss: Any) -> None:
         """Records a loss that is known to be the model's, as `<name>_output_<k>`.
@@ -113,9 +113,7 @@ class FoundLosses(Listener):
             heads: The identity of each tensor that it starts from.
             unscaled: Takes one of those, and gives its tensor without the loss scale.
         """
-        session, self._has_passed = self._session, True
-        prefixes = filter(session.planner.gives_loss, session.layer_counts)
-        known = {prefix.removesuffix("_output") for prefix in prefixes}
+        known, self._has_passed = self.seen(), True
         self.has_layer = bool(known - {_OWN, _OF_BACKWARD})
         for head in () if self.has_layer else heads:
             if result := self._results.pop(head, None):
@@ -130,7 +128,7 @@ class FoundLosses(Listener):
         session = self._session
         self._forget()
         is_validation = self._clock.step_mode == EVAL and session.step_plan
-        if self._is_by_hand and is_validation and not (self.has_layer or self.has_any):
+        if self._is_by_hand and is_validation and not (self.has_layer or self.seen()):
             session.report_gap(
                 "validation loss",
                 "no validation loss is recorded, since the training loss is known only from the "

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from tevent._core.recorder import Request
 from tevent._session.listener import Listener
 from tevent._session.rounds import OptimizerTurn
-from tevent._session.routine import Routine
 from tevent._session.session import Session
 
 
@@ -27,7 +26,7 @@ class FoundOptimizers(Listener):
     """
 
     def __init__(self, session: Session) -> None:
-        self._session, self._clock, self._routine = session, session.clock, session.find(Routine)
+        self._session, self._clock = session, session.clock
         self._turns: dict[frozenset[str], OptimizerTurn] = {}
         self._has_rates = False
 
@@ -80,7 +79,7 @@ class FoundOptimizers(Listener):
             turn: Stands for it.
             rates: The learning rate of each of its groups of parameters.
         """
-        if not (self._routine and self._routine.is_on and self._routine.updated()):
+        if not ((routine := self._session.routine) and routine.updated()):
             self._clock.update_began(turn)
             self._clock.update_ended(turn)
         name = f"learning_rate{turn.number if turn.number > 1 else ''}"

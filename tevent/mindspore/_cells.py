@@ -9,7 +9,7 @@ from typing import Any
 from mindspore import Tensor, nn
 
 from tevent.adapter import ModelCalls, ModelStates, Plan, Session, leaves_of_type, warn_safely
-from tevent.mindspore._names import CASTS, OPTIMIZERS, Root, is_loss_class, key_of, unwrapping
+from tevent.mindspore._names import CASTS, LOSSES, OPTIMIZERS, Root, key_of, unwrapping
 from tevent.mindspore._networks import Layer, Networks
 from tevent.mindspore._optimizers import Optimizers
 from tevent.mindspore._taps import Tapped, is_differentiating, is_graph_mode
@@ -47,7 +47,7 @@ class Cells(Tapped):
                 key_of(cell)
                 for name, cell in inner
                 if not (
-                    gives_loss(f"{name}_output") or is_loss_class(type(cell)) or root.trains_itself
+                    gives_loss(f"{name}_output") or isinstance(cell, LOSSES) or root.trains_itself
                 )
             }
 

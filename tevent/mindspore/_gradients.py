@@ -149,8 +149,8 @@ class Gradients(Tapped):
     def cell_called(self, cell: Any, args: Any, kwargs: Any) -> None:
         if isinstance(cell, _ClipByGlobalNorm | nn.ClipByNorm):
             self.clipping(args[:1])
-        elif self._is_scaling_graph(cell):
-            self.session.save_scalar("loss_scale", float(cell.scale_sense))
+        elif cell is self._cells.training_cell and self._optimizers.updates and is_graph_mode():
+            self.scaling.pass_ended(cell if cell is self._cells.running else None)  # it is hidden
         elif isinstance(cell, OPTIMIZERS) and self._updating is None:
             self._updating = cell  # those that it calls are parts of it
             if names := self._optimizers.names_in(cell):
@@ -163,20 +163,11 @@ class Gradients(Tapped):
             self._optimizers.returned()
         elif isinstance(cell, nn.TrainOneStepWithLossScaleCell):
             flags = leaves_of_type(output, Tensor)[1:2]  # it gives the loss, then the overflow
-            has_overflowed = flags and flags[0].dtype == bool_ and flags[0].any()
-            if self._is_scaling_graph(cell):
-                self.session.save_scalar("step_skipped", float(bool(has_overflowed)))
-            if has_overflowed:
+            if flags and flags[0].dtype == bool_ and flags[0].any():
                 if self._last_pass:
                     self.scaling.has_overflowed = True
                 elif is_graph_mode() and (names := self._optimizers.names_in(cell.optimizer)):
                     self._optimizers.updated(names, cell.optimizer)
-
-    def _is_scaling_graph(self, cell: Any) -> bool:
-        """Under `watch`, whether the cell scales its loss where no backward pass shows that."""
-        is_watched = cell is self._cells.running and self._optimizers.updates
-        scales = is_watched and isinstance(cell, nn.TrainOneStepWithLossScaleCell)
-        return bool(scales) and is_graph_mode()
 
     def cell_left(self, cell: Any) -> None:
         if cell is self._updating:

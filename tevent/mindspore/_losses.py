@@ -12,7 +12,7 @@ from mindspore import Tensor, nn
 from tevent.adapter import FoundLosses, Session, leaves_of_type
 from tevent.mindspore._backward_pass import BackwardPass
 from tevent.mindspore._cells import Cells
-from tevent.mindspore._names import OPTIMIZERS, class_name, is_loss_class, key_of, unwrapping
+from tevent.mindspore._names import LOSSES, OPTIMIZERS, class_name, key_of, unwrapping
 from tevent.mindspore._networks import Networks
 from tevent.mindspore._scaling import Scaling
 from tevent.mindspore._sink import array_of
@@ -43,7 +43,7 @@ class Losses(Tapped):
         self._is_scaled = False
 
     def cell_called(self, cell: Any, args: Any, kwargs: Any) -> None:
-        if is_loss_class(type(cell)):
+        if isinstance(cell, LOSSES):
             self._computing = cell if self._computing is None else self._computing
         elif isinstance(cell, OPTIMIZERS):
             self.counting()
@@ -59,15 +59,16 @@ class Losses(Tapped):
         if cell is self._computing:
             layer = self._networks.layer_of(cell)
             if not (layer and self.session.planner.gives_loss(f"{layer.name}_output")):
-                found.computed(self._name_of(cell), output, is_differentiating())
+                with_gradients = is_differentiating() or cell.requires_grad
+                found.computed(self._name_of(cell), output, with_gradients)
         elif cell is self._cells.running and isinstance(cell, _STEP_CELLS):
-            if is_graph_mode() and not found.has_any:
+            if is_graph_mode() and not found.seen():
                 losses = (getattr(wrapper, "_loss_fn", None) for wrapper in unwrapping(cell))
                 loss = next((each for each in losses if each is not None), None)
                 found.record(self._name_of(loss), leaves_of_type(output, Tensor)[:1])
         elif not found.has_layer and self._is_network(cell):
             call = key_of(cell), self._input_count
-            found.returned(call, leaves_of_type(output, Tensor), is_differentiating())
+            found.returned(call, leaves_of_type(output, Tensor), self.session.clock.awaits_pass)
 
     def _name_of(self, loss: Any) -> str:
         if not isinstance(loss, nn.Cell):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mindspore import nn, ops
+from mindspore import mint, nn, ops
 from mindspore.experimental import optim
 from mindspore.train.amp import _OutputTo16, _OutputTo32
 
@@ -17,6 +16,8 @@ from tevent.adapter import unused_label
 from tevent.exceptions import SMDebugTypeError
 
 OPTIMIZERS = nn.Optimizer, optim.Optimizer
+_OF_MINT = (kind for name, kind in vars(mint.nn).items() if name.endswith("Loss"))
+LOSSES = nn.LossBase, *_OF_MINT  # which have no base of their own
 CASTS = _OutputTo16, _OutputTo32
 _HOLDING_NETWORK = (
     *(nn.TrainOneStepCell, nn.ForwardValueAndGrad),
@@ -32,13 +33,6 @@ def checked_cell(cell: object) -> Any:
             "record_tensor_value() records a functional loss"
         )
     return cell
-
-
-@functools.cache
-def is_loss_class(kind: type) -> bool:
-    """Those of `mint.nn` have no base of their own."""
-    of_mint = (base for base in kind.__mro__ if base.__module__.startswith("mindspore.mint."))
-    return issubclass(kind, nn.LossBase) or any(base.__name__.endswith("Loss") for base in of_mint)
 
 
 def key_of(cell: Any) -> int:

@@ -15,7 +15,7 @@ from tevent.mindspore._cells import Cells
 from tevent.mindspore._gradients import Gradients
 from tevent.mindspore._hidden import HiddenTensors
 from tevent.mindspore._losses import Losses
-from tevent.mindspore._names import OPTIMIZERS, checked_cell, class_name, is_loss_class, unwrapping
+from tevent.mindspore._names import LOSSES, OPTIMIZERS, checked_cell, class_name, unwrapping
 from tevent.mindspore._networks import Networks
 from tevent.mindspore._optimizers import Optimizers
 from tevent.mindspore._sink import MindSporeSink
@@ -61,7 +61,7 @@ class Hook(adapter.Hook):
         cells = list(map(_cell_of, models))
         if any(isinstance(cell, OPTIMIZERS) for cell in cells):
             raise SMDebugTypeError("watch takes the network first, and then any optimizer")
-        if all(is_loss_class(type(cell)) for cell in cells):
+        if all(isinstance(cell, LOSSES) for cell in cells):
             raise SMDebugTypeError(f"watch takes the network, and finds the loss {cells[0]} itself")
         own = {id(parameter) for cell in cells for parameter in cell.get_parameters()}
         for optimizer in optimizers:
@@ -81,7 +81,7 @@ class Hook(adapter.Hook):
             self._cells.states = session.listen(adapter.ModelStates(session))
             session.listen(Losses(session, networks, self._cells, self._gradients.scaling))
         for cell in map(_cell_of, models):
-            (self.register_loss if is_loss_class(type(cell)) else self.register_cell)(cell)
+            (self.register_loss if isinstance(cell, LOSSES) else self.register_cell)(cell)
         for optimizer in optimizers:
             self._optimizers.register(optimizer)
 

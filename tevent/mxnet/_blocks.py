@@ -178,7 +178,7 @@ class Blocks(Listener):
 
     def _model_called(self, block: Block, args: tuple[Any, ...]) -> list[Tap]:
         """Returns the taps that it has lifted for this call."""
-        routine, with_gradients = self.model_calls.routine, autograd.is_recording()
+        routine, with_gradients = self._session.routine, autograd.is_recording()
         self.awaits_backward |= with_gradients
         if routine and routine.is_on and with_gradients and id(block) in self._idle_taps:
             if self._session.clock.has_updated:

@@ -14,7 +14,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 
 from tevent._core.native cimport *
 from tevent._core.scan cimport Scan, add_dense, scan_of
@@ -108,9 +108,9 @@ cdef struct Job:
     PyThread_type_lock lock  # held until it is over
 
 
-cdef double now() noexcept nogil:
+cdef double now(int clock=CLOCK_MONOTONIC) noexcept nogil:
     cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
+    clock_gettime(clock, &time)
     return time.tv_sec + time.tv_nsec / 1e9
 
 
@@ -157,7 +157,7 @@ cdef void run(void *context, void *argument) noexcept nogil:
     """The engine leaves this out if an operator that led to one of the arrays has failed."""
     cdef Job *job = <Job *>argument
     cdef bint is_first = job.earlier == NULL
-    cdef double began = now()
+    cdef double began = now(CLOCK_THREAD_CPUTIME_ID)
     cdef int i
     for i in range(job.count):
         if not read(job.arrays[i], &job.entries[i], job.entries[i].sample != NULL, is_first and not job.copies):
@@ -168,7 +168,7 @@ cdef void run(void *context, void *argument) noexcept nogil:
         if not read(job.arrays[i], &job.entries[i], False, True):
             return
     free_arrays(job)
-    job.seconds = now() - began
+    job.seconds = now(CLOCK_THREAD_CPUTIME_ID) - began
     atomic_store(&job.has_run, 1)
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import threading
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mxnet import autograd, ndarray
 from mxnet.base import _LIB, NDArrayHandle, check_call
@@ -51,7 +50,9 @@ class Losses(FoundLosses):
         super().__init__(session, lambda array: array.handle.value)
         self._models, self._sink = models, sink_of(session)
         self.loss_returned = session.guarded(self._loss_returned)
-        self._named: defaultdict[type, dict[str, weakref.ref[Loss]]] = defaultdict(dict)
+        self._names: WeakKeyDictionary[Loss, str] = WeakKeyDictionary()
+        self._used_once: dict[str, tuple[type, int]] = {}
+        """By name, the class and the step of each loss that has not been called again."""
         for patch in _PATCHES:
             patch.add(self)
 
@@ -59,18 +60,17 @@ class Losses(FoundLosses):
         if block is None:
             self.computed("softmax_cross_entropy_loss", result, autograd.is_recording())
         elif block not in self._models.names:
-            self.computed(self._name_of(block), result, autograd.is_recording())
+            if name := self._names.get(block):
+                self._used_once.pop(name, None)
+            self.computed(name or self._name(block), result, autograd.is_recording())
 
-    def _name_of(self, block: Loss) -> str:
+    def _name(self, block: Loss) -> str:
         """A script may build its loss anew for each batch, and Gluon numbers every one."""
-        named = self._named[type(block)]
-        for name, reference in named.items():
-            if reference() is block:
-                return name
-        free = (name for name, reference in named.items() if reference() is None)
-        name = next(free, block.name or "loss0")
-        named[name] = weakref.ref(block)
-        self._session.planner.layers[name] = None, type(block).__name__
+        kind, step = type(block), self._clock.step
+        free = (n for n, (its, then) in self._used_once.items() if its is kind and then < step)
+        name = self._names[block] = next(free, block.name or "loss0")
+        self._used_once[name] = kind, step
+        self._session.planner.layers[name] = None, kind.__name__
         return name
 
     def backward_begins(self, heads: Any, head_gradients: Any) -> None:
