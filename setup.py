@@ -30,6 +30,7 @@ SOURCES = {
     "_store/files/pieces": [],
     "_store/parquet/plain_parquet": [],
     "mxnet/_engine": [],
+    "mxnet/_shortcuts": [],
     "pytorch/_shortcuts": [],
 }
 

@@ -21,6 +21,7 @@ from tests.watched import (
     states,
 )
 from tevent.exceptions import TeventWarning
+from tevent.mxnet._taps import Tap
 
 LOSS, WEIGHT = "l2loss0_output_0", "net_dense0_weight"
 BUDGETS = pytest.mark.parametrize("budget", [None, TINY])
@@ -256,7 +257,7 @@ def test_static_alloc_gets_no_second_set_of_buffers_unless_asked(out_dir, asks, 
 def test_a_thinned_step_taps_no_inner_block_and_waits_for_nothing(out_dir):
     class Spy(nn.Block):
         def forward(self, x):
-            tapped.append("forward" in vars(self))
+            tapped.append(isinstance(self.forward, Tap))
             return x
 
     class Gate(mx.operator.CustomOp):

@@ -28,6 +28,7 @@ from tevent.mxnet._arrays import in_plain_layout
 from tevent.mxnet._hybridized import Entry, Twin, twin_of
 from tevent.mxnet._losses import Losses
 from tevent.mxnet._names import Models, checked_block, descendants
+from tevent.mxnet._shortcuts import call_block
 from tevent.mxnet._sink import sink_of, this_thread
 from tevent.mxnet._taps import Tap
 from tevent.mxnet._trainers import Trainers
@@ -70,7 +71,7 @@ class Blocks(Listener):
         self._holding_losses: WeakSet[Block] = WeakSet()
         self._idle_taps: dict[int, list[ref[Tap]]] = {}
         """By a model's id, those of its layers that a thinned step has no use for."""
-        self._report_result = session.guarded(self._model_returned)
+        self.report_result = session.guarded(self._model_returned)
         self._report_call = session.guarded(self._model_called)
         self._record_inputs = session.guarded(session.record_layer)
         self._record_outputs = session.guarded(session.record_outputs)
@@ -99,13 +100,25 @@ class Blocks(Listener):
         self._losses = WeakSet(losses)
         self._holding_losses = WeakSet(b for b in names if not losses.isdisjoint(descendants(b)))
         for block in names:  # the script may call any of them in its model's place
-            self._tap(block, "forward", self._block_called)
+            self._tap(block, "forward", call_block, self._block_called)
             if isinstance(block, HybridBlock) and not wanted.keys().isdisjoint(descendants(block)):
                 self._tap(block, "_call_cached_op", self._hybridized_block_called, [])
         self._idle_taps = {}
         for root in self.models.roots if self._session.budget else ():
             idle = set(descendants(root)).intersection(names) - losses
             self._idle_taps[id(root)] = [ref(self._taps[id(block), "forward"]) for block in idle]
+
+    def taps_within(self, model: Block) -> list[Tap] | None:
+        """Those that a routine's call of the model has no use for; None if it holds a loss."""
+        if model in self._losses or model in self._holding_losses:
+            return None
+        taps = [tap for each in self._idle_taps[id(model)] if (tap := each())]
+        own = {id(model), *(id(block) for block in descendants(model))}
+        cached = [t for (key, name), t in self._taps.items() if key in own and name != "forward"]
+        return cached if vars(model).get("_active") else taps + cached
+
+    def keep_with(self, model: Block, value: object) -> None:
+        self._taps[id(model), "forward"].kept = value
 
     def _tap(self, block: Block, method: str, around: _Method, *held: Any) -> None:
         if (id(block), method) not in self._taps:
@@ -161,7 +174,7 @@ class Blocks(Listener):
             for tap in lifted or ():
                 tap.restore()
         if self._session.clock.mode_is_open or (self.losses and not self.losses.has_layer):
-            self._report_result(block, args, result)
+            self.report_result(block, args, result)
         return result
 
     def _model_returned(self, block: Block, args: tuple[Any, ...], result: Any) -> None:
@@ -180,15 +193,12 @@ class Blocks(Listener):
         """Returns the taps that it has lifted for this call."""
         routine, with_gradients = self._session.routine, autograd.is_recording()
         self.awaits_backward |= with_gradients
-        if routine and routine.is_on and with_gradients and id(block) in self._idle_taps:
-            if self._session.clock.has_updated:
-                self._sink.catch_up()  # since no listener will hear that the step ends
-            self.model_calls.called(*self.models.places[block], True, True)
-        else:
-            self._tell_clock(block, leaves_of_type(args, NDArray), with_gradients)
+        if routine and routine.is_on and self._session.clock.has_updated:
+            self._sink.catch_up()  # since no listener may hear that the step ends
+        self._tell_clock(block, leaves_of_type(args, NDArray), with_gradients)
         if (plan := self._session.plan) and self.states and plan.wants("parameter"):
             self._note_states(self.states, block, with_gradients)
-        if self._plan or vars(block).get("_active"):
+        if self._plan:
             return []
         return [
             tap for each in self._idle_taps.get(id(block), ()) if (tap := each()) and tap.lift()

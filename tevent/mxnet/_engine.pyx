@@ -257,8 +257,8 @@ cdef class Reading:
             with numpy.errstate(all="ignore"):
                 for copy, before in zip(self.copies, self.earlier.copies):
                     copy -= before
-        for request, copy in zip(self.requests, self.copies):
-            recorder.record(request, copy, self.microseconds)
+        for request, view in zip(self.requests, self.scans):
+            recorder.record(request, view, self.microseconds)
         return 0
 
 

@@ -31,8 +31,8 @@ class Gradients(Listener):
         self.session, self._blocks, self._models = session, blocks, blocks.models
         self._sink = sink_of(session)
         self._turns: dict[str, OptimizerTurn] = defaultdict(OptimizerTurn)
-        self._passes_at_update: dict[int, int] = {}
-        """`_pass_count` at each Trainer's last update, by its id."""
+        self.passes_at_update: dict[int, int] = {}
+        """`pass_count` at each Trainer's last update, by its id."""
         self._written: WeakKeyDictionary[Parameter, set[int]] = WeakKeyDictionary()
         """The replicas that make up each due gradient."""
         self._samples: WeakKeyDictionary[Parameter, Any] = WeakKeyDictionary()
@@ -45,17 +45,14 @@ class Gradients(Listener):
         """From due steps that ended before the update."""
         self._weights: WeakKeyDictionary[Parameter, bytes] = WeakKeyDictionary()
         """Samples of some at the last pass, for as long as no Trainer has updated."""
-        self._pass_count, self._updated_at, self._owed_at = 0, -1, -1
-        self._began_under_autograd = self._is_scaled = False
+        self.pass_count, self._updated_at, self._owed_at = 0, -1, -1
+        self._began_under_autograd = False
         self.handlers = {event: session.guarded(getattr(self, event)) for event in EVENTS}
-        self._all_handlers = self.handlers
 
-    def routine_began(self) -> None:
-        if not (self._owed or self._held or self._is_scaled):
-            self.handlers = {e: self._all_handlers[e] for e in ("backward_begins", "updated")}
-
-    def step_widened(self, earlier: Plan, plan: Plan) -> None:
-        self.handlers = self._all_handlers
+    @property
+    def is_idle(self) -> bool:
+        """Whether a step at which nothing is due needs no more than its passes counted."""
+        return not (self._owed or self._held or self._weights)
 
     def replanned(self) -> None:
         for patch in PATCHES if self._models.roots else ():
@@ -110,18 +107,17 @@ class Gradients(Listener):
             clock.passes and not (clock.optimizers and clock.awaits_call)
         ):
             blocks.awaits_backward = False
-            self._pass_count += 1
+            self.pass_count += 1
             blocks.model_calls.backward_ended()  # early, since it may begin the gradients' step
             blocks.look_for_trainer()
             if blocks.losses:
                 blocks.losses.backward_begins(heads, head_gradients)
-            if clock.sees_updates and not self._passes_at_update:
+            if clock.sees_updates and not self.passes_at_update:
                 dense = [p for p in self._models.parameters if p._grad and p._stype == "default"]
                 self._weights.update({p: _sample(p) for p in dense[:: -(len(dense) // 8 + 1)]})
         elif clock.optimizers:  # another model's pass, after the update
             return
-        if self.handlers is self._all_handlers:
-            watched.extend(array for parameter, _ in self._due() for array in parameter._data)
+        watched.extend(array for parameter, _ in self._due() for array in parameter._data)
 
     def backward_ended(self, written: set[int]) -> None:
         due = self._due() if written else []
@@ -156,7 +152,7 @@ class Gradients(Listener):
             return False
         if reading := self._sink.queue([request for _, request in due], arrays, samples=True):
             self._queued = references, reading
-            if id(parameters[0]._trainer) not in self._passes_at_update:  # no update may follow
+            if id(parameters[0]._trainer) not in self.passes_at_update:  # no update may follow
                 self._sink.catch_up(raises=True)
         return bool(reading)
 
@@ -227,7 +223,7 @@ class Gradients(Listener):
 
     def _counts(self, parameter: Parameter) -> tuple[int, int]:
         """The numbers of passes over which the script may have taken the mean."""
-        passes = self._pass_count - self._passes_at_update.get(id(parameter._trainer), 0)
+        passes = self.pass_count - self.passes_at_update.get(id(parameter._trainer), 0)
         return passes, passes // len(parameter._data) or 1
 
     def reduced(self, trainer: Trainer) -> None:
@@ -259,7 +255,6 @@ class Gradients(Listener):
         if self._held or self._owed:
             self._release([p for p in (*self._held, *self._owed) if p._trainer is trainer])
         if (scaler := getattr(trainer, "_amp_loss_scaler", None)) and self._first_name(trainer):
-            self._is_scaled = True
             self.session.save_scalar("loss_scale", scaler.loss_scale)
 
     def _first_name(self, trainer: Trainer) -> str | None:
@@ -270,7 +265,7 @@ class Gradients(Listener):
     def updated(self, trainer: Trainer) -> None:
         """AMP's overflow check, which may skip the update, has run too."""
         if name := self._first_name(trainer):
-            self._passes_at_update[id(trainer)] = self._pass_count
+            self.passes_at_update[id(trainer)] = self.pass_count
             self._count_update(name, trainer)
             if scaler := getattr(trainer, "_amp_loss_scaler", None):
                 has_skipped = scaler._next_loss_scale < scaler._loss_scale
@@ -323,7 +318,6 @@ class Gradients(Listener):
 
     def any_step_ending(self) -> None:
         is_failing, self._queued = self.session.is_failing, None
-        self.handlers = self._all_handlers
         if self._held:
             self._release([p for p in self._held if is_failing or p not in self._owed])
         for held in self._written, self._samples, self._awaiting_sum:

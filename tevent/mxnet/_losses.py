@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,12 @@ from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.gluon.loss import Loss
 from mxnet.ndarray import NDArray
 
-from tevent.adapter import FoundLosses, Patch, Session
+from tevent.adapter import FoundLosses, Patch, Plan, Request, Session
 from tevent.mxnet._names import Models
 from tevent.mxnet._replicas import loss_scale_of
+from tevent.mxnet._shortcuts import before_loss
 from tevent.mxnet._sink import sink_of, this_thread
+from tevent.mxnet._taps import QuickPatch
 
 
 class _Scope(threading.local):
@@ -42,7 +45,10 @@ def _compute(
     return result
 
 
-_PATCHES = Patch(Loss, "__call__", _compute), Patch(ndarray, "softmax_cross_entropy", _compute)
+_PATCHES = (
+    QuickPatch(Loss, "__call__", _compute, functools.partial(before_loss, _scope)),
+    Patch(ndarray, "softmax_cross_entropy", _compute),
+)
 
 
 class Losses(FoundLosses):
@@ -72,6 +78,15 @@ class Losses(FoundLosses):
         self._used_once[name] = kind, step
         self._session.planner.layers[name] = None, kind.__name__
         return name
+
+    def requests(self, plan: Plan) -> dict[int, tuple[Loss, tuple[str, Request]]]:
+        """For the first output of each block that has been recorded, and is no passing one."""
+        prefixes = {b: f"{n}_output" for b, n in self._names.items() if n not in self._used_once}
+        return {
+            id(block): (block, (prefix, request))
+            for block, prefix in prefixes.items()
+            if prefix in self._prefixes and (request := plan.request(f"{prefix}_0", "output"))
+        }
 
     def backward_begins(self, heads: Any, head_gradients: Any) -> None:
         """Takes arrays of handles. A head that is given a gradient is no loss."""

@@ -59,8 +59,8 @@ class MXNetSink(Sink, Listener):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.calls = _Calls()
-        self._readings: deque[Reading] = deque()
-        self._lock = threading.RLock()
+        self.readings: deque[Reading] = deque()
+        self.lock = threading.RLock()
         self._attempt_ended: threading.Event | None = None
         self.is_lazy = False
 
@@ -117,6 +117,14 @@ class MXNetSink(Sink, Listener):
     def source(self, value: Any) -> object:
         return source_of_array(value) if isinstance(value, NDArray) else super().source(value)
 
+    @property
+    def can_queue(self) -> bool:
+        """A capture needs the first non-finite tensor's values, so none is queued for one."""
+        recorder: Any = self.recorder
+        return not (
+            not recorder or self.scheduler or recorder.on_nonfinite or self.attempt.shards_only
+        )
+
     def queue(
         self,
         requests: list[Request],
@@ -126,18 +134,14 @@ class MXNetSink(Sink, Listener):
         is_wanted: Callable[[list[Any], list[Any], bool], bool] | None = None,
         copies: bool = False,
     ) -> Reading | None:
-        """As `_engine.queue`. A capture needs the first non-finite tensor's values, so none is
-        queued while one is armed."""
-        recorder: Any = self.recorder
-        if not recorder or self.scheduler or recorder.on_nonfinite or self.attempt.shards_only:
+        """As `_engine.queue`."""
+        if not self.can_queue or this_thread.runs_operators:
             return None
-        if this_thread.runs_operators:
-            return None
-        if len(self._readings) >= MOST_READINGS:
+        if len(self.readings) >= MOST_READINGS:
             self.catch_up()
         stride_of = GradientChange.stride if samples else None
         if reading := queue(requests, arrays, stride_of, earlier, is_wanted, copies):
-            self._readings.append(reading)
+            self.readings.append(reading)
             if self._attempt_ended is None:
                 self._attempt_ended = threading.Event()
                 arguments = (self._attempt_ended,)
@@ -151,17 +155,21 @@ class MXNetSink(Sink, Listener):
 
         A failed operator's error is left for the script's own next wait, unless `raises`."""
         if not self.recorder:  # as in a fork, whose engine would never run them
-            self._readings.clear()
+            self.readings.clear()
             return
         if this_thread.runs_operators:
             return
-        with self._lock:
+        with self.lock:
             failed = self._deliver(
-                self._readings, self.recorder, self.skip, waits, self._add_seconds
+                self.readings, self.recorder, self.skip, waits, self._add_seconds
             )
         for reading in failed if raises else ():
             for array in [NDArray(NDArrayHandle(each)) for each in reading.take_handles()]:
                 wait_for(array)
+        if failed:
+            self.report_failed(failed)
+
+    def report_failed(self, failed: list[Reading]) -> None:
         if names := [request.name for reading in failed for request in reading.requests]:
             self.report_gap(
                 "failed operator",
@@ -173,8 +181,8 @@ class MXNetSink(Sink, Listener):
         """Keeps rows from staying in the queue while the script hangs."""
         writer = self.attempt.writer
         while writer and not attempt_ended.wait(min(writer.flush_seconds / 4, 60)):
-            with self._lock:
-                deliver(self._readings, self.recorder, self.skip, False, self._add_seconds)
+            with self.lock:
+                deliver(self.readings, self.recorder, self.skip, False, self._add_seconds)
 
     # As a listener, which comes after those that record
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from mxnet import autograd
 from mxnet.gluon import Trainer
@@ -21,11 +22,17 @@ def _copy(array: NDArray) -> NDArray:
         return array.as_nd_ndarray().tostype("default")
 
 
+def _is_remote(trainer: Trainer) -> bool:
+    """Whether servers run its optimizer, and so its schedule."""
+    return bool(trainer._distributed and trainer._update_on_kvstore)
+
+
 class Trainers(FoundOptimizers):
     def __init__(self, session: Session, models: Models) -> None:
         super().__init__(session)
         self._models, self._sink = models, sink_of(session)
         self._known: WeakKeyDictionary[Trainer, OptimizerTurn] = WeakKeyDictionary()
+        self._last: Callable[[], Trainer | None] = lambda: None
         self._before: dict[OptimizerTurn, tuple[list[Request], list[Any], Reading | list[Any]]] = {}
         """The due updates and their parameters, with copies from before the round's first."""
 
@@ -42,6 +49,12 @@ class Trainers(FoundOptimizers):
             places = (p for b, p in models.places.items() if not own.isdisjoint(b.params.values()))
             turn = self._known[trainer] = self.add(names, type(trainer.optimizer).__name__, places)
         return turn
+
+    def plain(self) -> Trainer | None:
+        """The last that has updated, if it scales no loss and its learning rate is known here."""
+        trainer = self._last()
+        is_plain = trainer and not (hasattr(trainer, "_amp_loss_scaler") or _is_remote(trainer))
+        return trainer if is_plain else None
 
     def has_updated(self, trainer: Trainer | None) -> bool:
         """In this round. A generator's pass then writes gradients that it will never apply."""
@@ -60,7 +73,7 @@ class Trainers(FoundOptimizers):
             self._before[turn] = requests, parameters, before
 
     def update_ended(self, trainer: Trainer) -> None:
-        is_remote = trainer._distributed and trainer._update_on_kvstore  # and so is its schedule
+        self._last, is_remote = ref(trainer), _is_remote(trainer)
         self.ended(turn := self.register(trainer), [] if is_remote else [trainer.learning_rate])
         if turn in self._before:
             requests, parameters, before = self._before[turn]

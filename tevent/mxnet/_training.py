@@ -11,15 +11,16 @@ from mxnet.base import _LIB
 from mxnet.gluon import Trainer, utils
 
 from tevent.adapter import Patch
+from tevent.mxnet._shortcuts import before_backward, before_step, before_update
 from tevent.mxnet._sink import this_thread
+from tevent.mxnet._taps import QuickPatch
 
 _Function = Callable[..., Any]
 
 
 def _tell(listeners: Sequence[Any], event: str, *arguments: Any) -> None:
     for listener in () if this_thread.runs_operators else listeners:
-        if handler := listener.handlers.get(event):
-            handler(*arguments)
+        listener.handlers[event](*arguments)
 
 
 def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
@@ -70,9 +71,9 @@ EVENTS = (
     *("reducing", "reduced", "updating", "updated"),
 )
 PATCHES = (
-    Patch(_LIB, "MXAutogradBackwardEx", _backward),
+    QuickPatch(_LIB, "MXAutogradBackwardEx", _backward, before_backward),
     Patch(ndarray, "add_n", _add_n),
-    Patch(Trainer, "step", _around("reducing")),
+    QuickPatch(Trainer, "step", _around("reducing"), before_step),
     Patch(Trainer, "allreduce_grads", _around("reducing", "reduced")),
-    Patch(Trainer, "_update", _around("updating", "updated")),
+    QuickPatch(Trainer, "_update", _around("updating", "updated"), before_update),
 )

@@ -17,6 +17,7 @@ from tevent.mxnet._gradients import Gradients
 from tevent.mxnet._losses import Losses
 from tevent.mxnet._names import checked_block, descendants
 from tevent.mxnet._parameters import Parameters
+from tevent.mxnet._routine import Routines
 from tevent.mxnet._sink import MXNetSink, sink_of
 from tevent.mxnet._trainers import Trainers
 
@@ -44,7 +45,8 @@ class Hook(adapter.Hook):
     def add_listeners(self, session: adapter.Session) -> None:
         self._blocks = session.listen(Blocks(session, session.listen(adapter.ModelCalls(session))))
         self._parameters = session.listen(Parameters(session, self._blocks.models))
-        session.listen(Gradients(session, self._blocks))
+        gradients = session.listen(Gradients(session, self._blocks))
+        session.listen(Routines(session, self._blocks, gradients))
         session.listen(sink_of(session)).time_with(session)
 
     @classmethod
