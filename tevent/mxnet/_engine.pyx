@@ -196,7 +196,8 @@ cdef class Reading:
     cdef list scans, copies
     cdef Reading earlier
     cdef object microseconds
-    cdef bint is_queued
+    cdef bint is_queued, is_delivered
+    cdef int dtype_code
     cdef object is_wanted
 
     def __init__(self):
@@ -211,6 +212,41 @@ cdef class Reading:
         free(self.job.arrays)
         if self.job.lock:
             PyThread_free_lock(self.job.lock)
+
+    cdef int push(self, Context context) except -1:
+        cdef int status
+        cdef Job *job = &self.job
+        self.microseconds, context.device_type = time_ns() // 1000, CPU
+        PyThread_acquire_lock(job.lock, WAIT_LOCK)
+        self.is_queued = True
+        Py_INCREF(self)
+        # With a priority it cannot be left waiting in a bulk of operators that is still being gathered.
+        with nogil:
+            status = mx.push(run, job, end, &context, job.arrays, job.count, NULL, 0, NULL, 1, "tevent")
+        if status:
+            raise RuntimeError("MXNet's engine has refused an operator")
+        return 0
+
+    def copy_again(self, array):
+        """For the copy of one array. Queues that of a like one, unless its row is yet to be made,
+        and returns whether it has. This takes half the time of a new reading."""
+        cdef NDArray *source = <NDArray *><size_t>array.handle.value
+        cdef View view = self.scans[0]
+        cdef Context context
+        cdef const int64_t *shape = NULL
+        cdef int ndim = 0
+        if not (self.is_delivered and self.job.copies and self.job.count == 1):
+            return False
+        if code_of(source, &context) != self.dtype_code or mx.get_shape(source, &ndim, &shape):
+            return False
+        if ndim != view.native.ndim or memcmp(shape, view.native.shape, ndim * sizeof(int64_t)):
+            return False
+        if mx.detach(source, &self.job.arrays[0]):
+            return False
+        self.is_delivered = False
+        atomic_store(&self.job.has_run, 0)
+        self.push(context)
+        return True
 
     cdef bint wait(self) noexcept:
         """Returns whether the operator has run. Several threads may call this."""
@@ -259,6 +295,7 @@ cdef class Reading:
                     copy -= before
         for request, view in zip(self.requests, self.scans):
             recorder.record(request, view, self.microseconds)
+        self.is_delivered = True
         return 0
 
 
@@ -293,15 +330,21 @@ def deliver(readings, recorder, on_error, bint waits, add_seconds):
     return failed
 
 
+cdef int code_of(NDArray *array, Context *context) noexcept:
+    """That of its dtype, or -1 unless the array is dense and on the host."""
+    cdef int code = -1
+    if mx.get_storage_type(array, &code) or code != DENSE or not array.chunk:
+        return -1
+    if mx.get_context(array, &context.device_type, &context.device_id) or context.device_type == GPU:
+        return -1
+    return -1 if mx.get_dtype(array, &code) else code
+
+
 cdef View description_of(NDArray *array, Context *context):
     """None unless the array is dense, on the host, and has elements and axes."""
-    cdef int code = -1, ndim = 0, axis
+    cdef int ndim = 0, axis
     cdef const int64_t *shape = NULL
-    if mx.get_storage_type(array, &code) or code != DENSE or not array.chunk:
-        return None
-    if mx.get_context(array, &context.device_type, &context.device_id) or context.device_type == GPU:
-        return None
-    if mx.get_dtype(array, &code) or (dtype := DTYPES.get(code)) is None:
+    if (dtype := DTYPES.get(code_of(array, context))) is None:
         return None
     if mx.get_shape(array, &ndim, &shape) or not 0 < ndim <= TE_MAX_DIMS:
         return None
@@ -321,7 +364,7 @@ def queue(list requests not None, list arrays not None, stride_of=None, Reading 
     With `copies`, the arrays are copied instead, so any request will do, or none. The rows are then
     those of the copies, less those of `earlier`.
     """
-    cdef int i, status, count = len(arrays)
+    cdef int i, count = len(arrays)
     cdef Context context
     cdef View view
     cdef Scan scan
@@ -348,6 +391,7 @@ def queue(list requests not None, list arrays not None, stride_of=None, Reading 
         if (view := description_of(job.arrays[i], &context)) is None:
             return None
         if copies:
+            reading.dtype_code = code_of(job.arrays[i], &context)
             reading.copies.append(copy := numpy.empty(view.shape(), view.dtype.name))
             reading.scans.append(view := view_of(copy))
             entry.dtype, entry.count = &view.native.dtype, view.native.numel
@@ -367,15 +411,6 @@ def queue(list requests not None, list arrays not None, stride_of=None, Reading 
             if earlier.job.entries[i].sample_bytes != entry.sample_bytes:
                 return None
             entry.earlier_sample, job.earlier = earlier.job.entries[i].sample, &earlier.job
-    reading.microseconds, reading.is_wanted = time_ns() // 1000, is_wanted
-
-    context.device_type = CPU
-    PyThread_acquire_lock(job.lock, WAIT_LOCK)
-    reading.is_queued = True
-    Py_INCREF(reading)
-    # With a priority it cannot be left waiting in a bulk of operators that is still being gathered.
-    with nogil:
-        status = mx.push(run, job, end, &context, job.arrays, count, NULL, 0, NULL, 1, "tevent")
-    if status:
-        raise RuntimeError("MXNet's engine has refused an operator")
+    reading.is_wanted = is_wanted
+    reading.push(context)
     return reading

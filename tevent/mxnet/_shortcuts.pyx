@@ -39,8 +39,8 @@ cdef class Shortcuts:
 
     cdef object __weakref__
     cdef object session, routine, stopwatch, oddities, sink, recorder, readings, lock, add_seconds
-    cdef object blocks, calls, gradients, model, trainer, rate, report_result
-    cdef dict losses, layer_counts
+    cdef object blocks, calls, gradients, model, trainer, rate, report_result, turn
+    cdef dict losses, layer_counts, spares
     cdef list taps
     cdef unsigned long thread
     cdef bint is_in_model, has_loss, awaits_pass
@@ -56,6 +56,7 @@ cdef class Shortcuts:
         self.report_result = None if blocks.losses.has_layer else blocks.report_result
         self.taps = [(tap.attributes, tap.name, tap, tap.method) for tap in taps]
         self.add_seconds, self.thread = session.stopwatch.add, PyThread_get_thread_ident()
+        self.spares, self.turn = {}, session.clock.optimizers[0]
         active = weakref.ref(self)
 
     cdef int catch_up(self, bint waits) except -1:
@@ -65,7 +66,7 @@ cdef class Shortcuts:
         return 0
 
     cdef bint call_begins(self) except -1:
-        if self.readings and self.session.clock.has_updated:  # the step is about to end
+        if self.readings and self.turn.updates:  # the step is about to end
             self.catch_up(True)
         if not self.routine.called():
             return False
@@ -77,8 +78,12 @@ cdef class Shortcuts:
         prefix, request = known
         if not (self.awaits_pass and self.routine.is_on and isinstance(result, Array) and is_recording()):
             return False
-        if prefix in self.layer_counts or (reading := queue([request], [result], None, None, None, True)) is None:
+        if prefix in self.layer_counts:
             return False
+        if (reading := self.spares.get(prefix)) is None or not reading.copy_again(result):
+            if (reading := queue([request], [result], copies=True)) is None:
+                return False
+            self.spares[prefix] = reading
         self.readings.append(reading)
         self.layer_counts[prefix], self.has_loss = 1, True
         return True

@@ -121,9 +121,8 @@ class MXNetSink(Sink, Listener):
     def can_queue(self) -> bool:
         """A capture needs the first non-finite tensor's values, so none is queued for one."""
         recorder: Any = self.recorder
-        return not (
-            not recorder or self.scheduler or recorder.on_nonfinite or self.attempt.shards_only
-        )
+        is_on_host = bool(recorder) and not self.scheduler
+        return is_on_host and not (recorder.on_nonfinite or self.attempt.shards_only)
 
     def queue(
         self,
