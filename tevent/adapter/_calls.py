@@ -111,11 +111,8 @@ class ModelCalls(Listener):
 
     def backward_ended(self) -> None:
         """As `Clock.backward_ended`."""
-        clock, routine = self._session.clock, self._session.routine
-        if routine:
-            routine.passed()
-        if not (routine and routine.is_on and not clock.has_updated):
-            clock.backward_ended()
+        if not ((routine := self._session.routine) and routine.passed()):
+            self._session.clock.backward_ended()
 
     def returned(self, outputs: Sequence[Any]) -> None:
         """That call has ended. If training takes its result, it was no validation.

@@ -49,6 +49,11 @@ class FoundLosses(Listener):
         counts, gives_loss = self._session.layer_counts, self._session.planner.gives_loss
         return {key.removesuffix("_output") for key in counts if counts[key] and gives_loss(key)}
 
+    @property
+    def has_seen_layer(self) -> bool:
+        """Whether any of those is a loss layer's, or has been named by the script."""
+        return bool(self.seen() - {_OWN, _OF_BACKWARD})
+
     def record(self, name: str, loss: Any) -> None:
         """Records a loss that is known to be the model's, as `<name>_output_<k>`.
 
@@ -113,13 +118,13 @@ class FoundLosses(Listener):
             heads: The identity of each tensor that it starts from.
             unscaled: Takes one of those, and gives its tensor without the loss scale.
         """
-        known, self._has_passed = self.seen(), True
-        self.has_layer = bool(known - {_OWN, _OF_BACKWARD})
+        self.has_layer, self._has_passed = self.has_seen_layer, True
+        has_own = not self.has_layer and _OWN in self.seen()
         for head in () if self.has_layer else heads:
             if result := self._results.pop(head, None):
                 self._own_places[result[0]] = result[1]
                 self.record(_OWN, unscaled(head))
-            elif _OWN not in known:
+            elif not has_own:
                 self._is_by_hand = True
                 self.record(_OF_BACKWARD, unscaled(head))
         self._react()

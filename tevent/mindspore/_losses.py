@@ -90,7 +90,9 @@ class Losses(Tapped):
         if is_differentiating() or not any(map(self._networks.name_of, weights)):
             return
         has_sens = backward.operation.sens_param  # which holds the loss scale, if there is one
-        if getattr(backward.operation, "has_aux", False):
+        if self._found.has_seen_layer:
+            outputs = []  # which spares a wait for the pass
+        elif getattr(backward.operation, "has_aux", False):
             outputs = outputs[:1]
         elif has_sens and self._cells.training_cell is None:
             outputs = [output for output in outputs if output.size == 1]

@@ -17,6 +17,7 @@ from mindspore.ops.function import clip_func
 from tevent.adapter import Listener, Patch, Session
 from tevent.mindspore._backward_pass import BackwardPass
 from tevent.mindspore._networks import Networks
+from tevent.mindspore._sink import waited
 
 _Method = Callable[..., Any]
 _SCALING = {amp._grad_scale_map.__wrapped__, amp._grad_unscale_map.__wrapped__}
@@ -38,7 +39,7 @@ class Tapped(Listener):
     """Hears each event below that it has a method for, once the hook has cells."""
 
     def __init__(self, session: Session, networks: Networks) -> None:
-        self.session, self._networks = session, networks
+        self.session, self._networks, waited[0] = session, networks, 0
         events = (event for events in _PATCHES.values() for event in events)
         self.handlers = {e: session.guarded(getattr(self, e)) for e in events if hasattr(self, e)}
 
@@ -56,6 +57,9 @@ def _tell(listeners: Sequence[Tapped], event: str, *arguments: Any) -> None:
     for listener in listeners:
         if handler := listener.handlers.get(event):
             handler(*arguments)
+            if waited[0]:
+                listener.session.stopwatch.add(-waited[0])
+                waited[0] = 0
 
 
 def _call_cell(listeners: Any, call: _Method, cell: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,9 @@ Each function here stands before the usual one, `otherwise`, and leaves all that
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport int64_t
+
+from tevent._session.stopwatch cimport now
 
 import ctypes
 import weakref
@@ -38,7 +41,7 @@ cdef class Shortcuts:
     """
 
     cdef object __weakref__
-    cdef object session, routine, stopwatch, oddities, sink, recorder, readings, lock, add_seconds
+    cdef object session, routine, oddities, sink, recorder, readings, lock, add_seconds
     cdef object blocks, calls, gradients, model, trainer, rate, report_result, turn
     cdef dict losses, layer_counts, spares
     cdef list taps
@@ -47,7 +50,7 @@ cdef class Shortcuts:
 
     def __init__(self, session, blocks, gradients, model, taps, dict losses, trainer, rate):
         global active
-        self.session, self.routine, self.stopwatch = session, session.routine, session.stopwatch
+        self.session, self.routine = session, session.routine
         self.oddities, self.layer_counts = session.budget.oddities, session.layer_counts
         sink = self.sink = session.sink
         self.recorder, self.readings, self.lock = sink.recorder, sink.readings, sink.lock
@@ -90,10 +93,7 @@ cdef class Shortcuts:
 
     cdef bint passes(self) except -1:
         self.catch_up(False)
-        if self.oddities.has_nonfinite_loss:
-            return False
-        self.routine.passed()
-        if not self.routine.is_on:
+        if self.oddities.has_nonfinite_loss or not self.routine.passed():
             return False
         self.blocks.awaits_backward = self.awaits_pass = False
         self.gradients.pass_count += 1
@@ -109,7 +109,7 @@ cdef class Shortcuts:
 
     cdef bint take(self, int event, known=None, result=None) except -1:
         """As `Session.guarded`. Returns whether the event needs nothing more."""
-        self.stopwatch.start()
+        cdef int64_t began = now()
         try:
             if event == CALL:
                 return self.call_begins()
@@ -120,7 +120,7 @@ cdef class Shortcuts:
             self.session.report_fault(error)
             return True
         finally:
-            self.stopwatch.stop()
+            self.add_seconds((now() - began) / 1e9)
 
 
 cdef enum:
