@@ -122,6 +122,23 @@ def test_a_gan_has_one_step_for_both_updates(out_dir, budget):
     assert states(trial)["training/g"] == 1
 
 
+def test_validation_beside_a_teacher_has_its_own_full_steps(out_dir):
+    student, teacher, loss = mlp(), mlp("teacher_"), l2()
+    hook = tevent.watch([student, teacher], out_dir=out_dir, budget=TINY)
+    trainer = trainer_of(student)
+    for _ in range(11):
+        target = teacher(rows())
+        with autograd.record():
+            value = loss(student(rows()), target)
+        value.backward()
+        trainer.step(4)
+    for _ in range(2):
+        loss(student(rows()), target)
+    trial = finished(hook)
+    assert column(trial, LOSS, "mode") == ["TRAIN"] * 11 + ["EVAL"] * 2
+    assert column(trial, "net_dense1_output_0", "step") == [*FULL, 11, 12]
+
+
 class WithLoss(nn.HybridBlock):
     def __init__(self, loss=None):
         super().__init__(prefix="whole_")
@@ -218,7 +235,7 @@ def test_updates_by_hand_are_steps_and_their_lack_is_named(out_dir, has_trainer)
         backward(net, loss)
         for parameter in net.collect_params().values():
             parameter.data()[:] -= 0.01 * parameter.grad()
-    with pytest.warns(TeventWarning, match="no updates and no learning rate"):
+    with pytest.warns(TeventWarning, match="no learning rate.*nor any update"):
         trial = finished(hook)
     assert column(trial, LOSS, "train_step") == list(range(11))
 

@@ -51,6 +51,7 @@ class Clock:
         was_loaded: Whether the counters come from a checkpoint.
         is_stopped: Whether the hook has closed, after which no step begins.
         mode_is_open: Whether the step, which the script named, waits for a call to show its mode.
+        may_validate: From an adapter that finds EVAL likely for such a step. A budget serves both.
         presumed_mode: The mode that such a step gets unless a call shows another.
         is_aside: Whether an evaluation runs within such a training step, and so is left out.
         sees_updates: Whether the adapter reports all updates. Else a training step counts as one.
@@ -85,7 +86,7 @@ class Clock:
         self.named_mode: str | None = None
         self.modes_named: set[str] = set()
         self.in_step = self.has_stepped = self.explicit = False
-        self.was_loaded = self.is_stopped = False
+        self.was_loaded = self.is_stopped = self.may_validate = False
         self.mode_is_open = self.is_aside = self.sees_updates = self.expects_updates = False
         self._round, self._found = Round(), FoundUpdates()
         self.passes = self._passes_before = 0

@@ -233,7 +233,10 @@ class Session:
         scheduled = GLOBAL if self.clock.named_mode is None else mode
         due = self.planner.selection.due(scheduled, counters[scheduled])
         if self.budget:
-            return self.planner.plan_of(due, self.budget.thinned(mode, counters[mode]))
+            thinned = self.budget.thinned(mode, counters[mode])
+            if self.clock.mode_is_open and self.clock.may_validate:
+                thinned &= self.budget.thinned("EVAL", counters["EVAL"] + 1)
+            return self.planner.plan_of(due, thinned)
         return self.planner.plan_of(due)
 
     def widen_step(self, kinds: frozenset[str]) -> None:

@@ -93,6 +93,7 @@ class ModelCalls(Listener):
             return
         clock.calls_parts |= bool(part)
         self._leaves_mode_open = waits
+        clock.may_validate = waits and (clock.mode == EVAL or (model, part) != self._leader)
         try:
             clock.model_called(with_gradients, (model, part), evaluates)
         finally:

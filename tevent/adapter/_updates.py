@@ -96,6 +96,6 @@ class FoundOptimizers(Listener):
         if self._clock.train_step and self._clock.calls_seen and not (failed or self._has_rates):
             self._session.report_gap(
                 "no optimizer",
-                "no updates and no learning rate are recorded, since no optimizer was seen to "
-                "update the model here; hook.save_scalar('learning_rate', rate) records the rate",
+                "no learning rate is recorded, nor any update by hand, since no optimizer was seen "
+                "to run in this process; hook.save_scalar('learning_rate', rate) adds the rate",
             )
