@@ -241,7 +241,7 @@ def test_what_cannot_be_watched_is_refused_before_a_run_exists(tmp_path):
     for arguments, cause in [
         ((nn.MSELoss(),), "finds the loss"),
         ((optimizer, Net()), "network first"),
-        ((Net(), "sgd"), "one of MindSpore's optimizers"),
+        ((Net(), nn.SGD), "one of MindSpore's optimizers"),
         ((Net(), optimizer), "trains no parameter"),
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):

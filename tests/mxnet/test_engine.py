@@ -212,7 +212,7 @@ def test_the_queue_is_bounded(out_dir, monkeypatch):
     monkeypatch.setattr(_sink, "MOST_READINGS", 3)
     net, lengths = mlp(), []
     hook = reducing(out_dir, net)
-    net[1].register_forward_hook(lambda *_: lengths.append(len(hook.session.sink._readings)))
+    net[1].register_forward_hook(lambda *_: lengths.append(len(hook.session.sink.readings)))
     net(rows())
     assert lengths[0] <= 3 and len(finished(hook).tensor_names()) == 12
 

@@ -58,6 +58,7 @@ class Hook(adapter.Hook):
 
     @classmethod
     def check_models(cls, models: list[Any], optimizers: list[Any]) -> None:
+        """Raises for `models` that cannot be recorded, and `optimizers` that train none of them."""
         cells = list(map(_cell_of, models))
         if any(isinstance(cell, OPTIMIZERS) for cell in cells):
             raise SMDebugTypeError("watch takes the network first, and then any optimizer")

@@ -51,6 +51,7 @@ class Hook(adapter.Hook):
 
     @classmethod
     def check_models(cls, models: list[Any], optimizers: list[Any]) -> None:
+        """Raises for `models` that cannot be recorded, and `optimizers` that train none of them."""
         if all(isinstance(model, Loss) for model in models):
             raise SMDebugTypeError(f"watch takes the model, and finds the loss {models[0]} itself")
         blocks = (block for model in models for block in (model, *descendants(model)))
