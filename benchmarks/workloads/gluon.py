@@ -105,7 +105,13 @@ def budgeted(model: str, out: str | None) -> Iterator[paired.Job]:
 
 
 def measure_watch(model: str, out: str | None, allowed: float) -> dict[str, Any]:
-    for module in "mxnet", "tevent._watch", "tevent.mxnet", "tevent.trials":
+    for module in (
+        "mxnet",
+        "tevent._watch",
+        "tevent.mxnet",
+        "tevent.trials",
+        "tevent.rules._run_check",
+    ):
         importlib.import_module(module)
     sides = {"watch": functools.partial(budgeted, model, out)}
     return paired.compare(functools.partial(bare, model), sides, allowed, 0.5, RUN_SECONDS)

@@ -1,6 +1,7 @@
 """`tevent.watch` as the only line in a Gluon script."""
 
 import threading
+import time
 
 import mxnet as mx
 import numpy as np
@@ -33,6 +34,22 @@ def trainer_of(net, **options):
 
 def l2():
     return gluon.loss.L2Loss(prefix="l2loss0_")
+
+
+def held_back(array, wait=lambda: time.sleep(0.02)):
+    """The same values, which the engine gets only after `wait`."""
+
+    class Gate(mx.operator.CustomOp):
+        def forward(self, is_train, req, in_data, out_data, aux):
+            wait()
+            self.assign(out_data[0], req[0], in_data[0])
+
+    @mx.operator.register("watch_gate")
+    class GateProperties(mx.operator.CustomOpProp):
+        def create_operator(self, *_):
+            return Gate()
+
+    return mx.nd.Custom(array, op_type="watch_gate")
 
 
 def backward(net, loss, seed=0):
@@ -277,22 +294,12 @@ def test_a_thinned_step_taps_no_inner_block_and_waits_for_nothing(out_dir):
             tapped.append(isinstance(self.forward, Tap))
             return x
 
-    class Gate(mx.operator.CustomOp):
-        def forward(self, is_train, req, in_data, out_data, aux):
-            opened.append(gate.wait(20))
-            self.assign(out_data[0], req[0], in_data[0])
-
-    @mx.operator.register("watch_gate")
-    class GateProperties(mx.operator.CustomOpProp):
-        def create_operator(self, *_):
-            return Gate()
-
     tapped, opened, gate = [], [], threading.Event()
     net, loss = nn.Sequential(), l2()
     net.add(mlp(), Spy())
     hook, trainer = tevent.watch(net, out_dir=out_dir, budget=TINY), trainer_of(net)
     for step in range(11):
-        x = mx.nd.Custom(rows(), op_type="watch_gate") if step == 10 else rows()
+        x = held_back(rows(), lambda: opened.append(gate.wait(20))) if step == 10 else rows()
         with autograd.record():
             value = loss(net(x), mx.nd.zeros((4, 3)))
         value.backward()
@@ -317,6 +324,48 @@ def test_a_nan_that_the_script_has_read_fills_in_its_step(out_dir):
     for name in WEIGHT, f"gradient/{WEIGHT}", f"update/{WEIGHT}":
         assert column(trial, name, "step") == [*FULL, 11, 12]
     assert column(trial, WEIGHT, "nan_count")[-2:] == [0, 30]
+
+
+def test_a_long_routine_keeps_every_loss_in_its_step_and_notices_a_jump(out_dir):
+    net, loss, losses = mlp(), l2(), []
+    hook = tevent.watch(net, out_dir=out_dir, budget=TINY, flush_seconds=0.01)
+    trainer = trainer_of(net, learning_rate=1e-4)
+    for step in range(90):
+        size, label = 3 if step == 50 else 4, 100 if step == 70 else 0
+        with autograd.record():
+            value = loss(net(rows()[:size]), mx.nd.full((size, 3), label))
+        value.backward()
+        losses.append(value.copy())
+        value[:] = 0
+        trainer.set_learning_rate(1e-4 / (step + 1))
+        trainer.step(4)
+        if step == 40:
+            hook.save_scalar("accuracy", 0.5)
+    trial = finished(hook)
+    stored = [trial.tensor(LOSS).value(step) for step in range(90)]
+    np.testing.assert_equal(stored, [each.asnumpy() for each in losses])
+    assert column(trial, "scalar/learning_rate", "mean") == [1e-4 / k for k in range(1, 91)]
+    assert column(trial, "scalar/learning_rate", "train_step") == list(range(90))
+    assert column(trial, "scalar/accuracy", "step") == [40]
+    assert column(trial, WEIGHT, "step") == [*FULL, *range(71, 79)]
+
+
+@pytest.mark.parametrize("loss", [l2(), lambda scores, labels: scores - labels])
+def test_a_loss_stays_in_its_step_when_the_engine_lags(out_dir, loss):
+    net = mlp()
+    hook, trainer = (
+        tevent.watch(net, out_dir=out_dir, budget=TINY),
+        trainer_of(net, learning_rate=0),
+    )
+    for step in range(14):
+        x = held_back(rows()) if step > 8 else rows()
+        with autograd.record():
+            value = loss(net(x), mx.nd.zeros((4, 3)))
+        value.backward()
+        trainer.step(4)
+    trial = finished(hook)
+    [name] = trial.tensor_names(collection="losses")
+    assert column(trial, name, "step") == list(range(14))
 
 
 def test_nothing_is_left_after_closing(out_dir):

@@ -108,17 +108,19 @@ class Blocks(Listener):
             idle = set(descendants(root)).intersection(names) - losses
             self._idle_taps[id(root)] = [ref(self._taps[id(block), "forward"]) for block in idle]
 
-    def taps_within(self, model: Block) -> list[Tap] | None:
-        """Those that a routine's call of the model has no use for; None if it holds a loss."""
+    def tap_for_routine(self, model: Block) -> Tap | None:
+        """The model's, which now keeps those that its call can do without. None with a loss."""
         if model in self._losses or model in self._holding_losses:
             return None
-        taps = [tap for each in self._idle_taps[id(model)] if (tap := each())]
-        own = {id(model), *(id(block) for block in descendants(model))}
-        cached = [t for (key, name), t in self._taps.items() if key in own and name != "forward"]
-        return cached if vars(model).get("_active") else taps + cached
-
-    def keep_with(self, model: Block, value: object) -> None:
-        self._taps[id(model), "forward"].kept = value
+        own, tap = {id(model), *map(id, descendants(model))}, self._taps[id(model), "forward"]
+        idle = (each for (key, _), each in self._taps.items() if key in own and each is not tap)
+        is_active = vars(model).get("_active")  # then no inner block is called
+        tap.kept = [
+            (t.attributes, t.name, t, t.method)
+            for t in idle
+            if not is_active or t.name != "forward"
+        ]
+        return tap
 
     def _tap(self, block: Block, method: str, around: _Method, *held: Any) -> None:
         if (id(block), method) not in self._taps:
@@ -193,8 +195,9 @@ class Blocks(Listener):
         """Returns the taps that it has lifted for this call."""
         routine, with_gradients = self._session.routine, autograd.is_recording()
         self.awaits_backward |= with_gradients
-        if routine and routine.is_on and self._session.clock.has_updated:
-            self._sink.catch_up()  # since no listener may hear that the step ends
+        clock = self._session.clock
+        if routine and routine.is_on and (clock.passes or clock.has_updated):
+            self._sink.catch_up()  # the step may be about to end, and no listener would hear of it
         self._tell_clock(block, leaves_of_type(args, NDArray), with_gradients)
         if (plan := self._session.plan) and self.states and plan.wants("parameter"):
             self._note_states(self.states, block, with_gradients)

@@ -35,6 +35,7 @@ cdef extern from "<stdbool.h>":
 cdef enum:
     CPU = 1, GPU = 2  # MXNet's device types
     DENSE = 0  # its storage type
+    FLOAT32 = 0  # its dtype
 
 # By MXNet's codes. Other arrays are left to the caller.
 cdef dict DTYPES = dict(enumerate("float32 float64 float16 uint8 int32 int8 int64 bool".split()))
@@ -226,6 +227,22 @@ cdef class Reading:
         if status:
             raise RuntimeError("MXNet's engine has refused an operator")
         return 0
+
+    def mean(self, bint waits):
+        """That of a copy of one array: NaN if the operator has failed, None if it has yet to run."""
+        cdef Entry *entry = self.job.entries
+        cdef double total = 0
+        cdef int64_t index
+        if not (waits or atomic_load(&self.job.has_run)):
+            return None
+        if not self.wait():
+            return float("nan")
+        if self.dtype_code != FLOAT32:
+            with numpy.errstate(all="ignore"):
+                return float(self.copies[0].mean(dtype=float))
+        for index in range(entry.count):
+            total += (<float *>entry.sample)[index]
+        return total / entry.count
 
     def copy_again(self, array):
         """For the copy of one array. Queues that of a like one, unless its row is yet to be made,

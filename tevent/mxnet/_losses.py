@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -57,6 +58,7 @@ class Losses(FoundLosses):
         self._models, self._sink = models, sink_of(session)
         self.loss_returned = session.guarded(self._loss_returned)
         self._names: WeakKeyDictionary[Loss, str] = WeakKeyDictionary()
+        self._spares: dict[str, deque[Any]] = {}
         self._used_once: dict[str, tuple[type, int]] = {}
         """By name, the class and the step of each loss that has not been called again."""
         for patch in _PATCHES:
@@ -79,11 +81,14 @@ class Losses(FoundLosses):
         self._session.planner.layers[name] = None, kind.__name__
         return name
 
-    def requests(self, plan: Plan) -> dict[int, tuple[Loss, tuple[str, Request]]]:
-        """For the first output of each block that has been recorded, and is no passing one."""
+    def replanned(self) -> None:
+        self._spares.clear()
+
+    def known(self, plan: Plan) -> dict[int, tuple[Loss, str, Request, deque[Any]]]:
+        """For `Shortcuts`: the blocks that have been recorded, and that the script keeps using."""
         prefixes = {b: f"{n}_output" for b, n in self._names.items() if n not in self._used_once}
         return {
-            id(block): (block, (prefix, request))
+            id(block): (block, prefix, request, self._spares.setdefault(prefix, deque(maxlen=32)))
             for block, prefix in prefixes.items()
             if prefix in self._prefixes and (request := plan.request(f"{prefix}_0", "output"))
         }

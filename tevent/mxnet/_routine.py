@@ -25,19 +25,19 @@ class Routines(Listener):
         deactivate()
 
     def routine_began(self) -> None:
-        deactivate()
         session, blocks, plan = self._session, self._blocks, self._session.step_plan
         trainer = blocks.trainers and blocks.trainers.plain()
         is_plain = len(_open) == 1 and self._gradients.is_idle and sink_of(session).can_queue
         if not (is_plain and trainer and plan and blocks.losses):
             return
         [model] = blocks.models.roots
-        if (taps := blocks.taps_within(model)) is not None:
-            losses = blocks.losses.requests(plan)
-            shortcuts = Shortcuts(
-                session, blocks, self._gradients, model, taps, losses, trainer, _RATE
-            )
-            blocks.keep_with(model, shortcuts)
+        if tap := blocks.tap_for_routine(model):
+            losses = blocks.losses.known(plan)
+            Shortcuts(session, blocks, self._gradients, model, tap, losses, trainer, _RATE)
+
+    def routine_ended(self) -> None:
+        self._session.stopwatch.catch_up = None
+        deactivate()
 
     def detach(self) -> None:
         _open.discard(self)

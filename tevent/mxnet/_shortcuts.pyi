@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from tevent.adapter import Request, Session
@@ -12,8 +12,8 @@ class Shortcuts:
         blocks: Any,
         gradients: Any,
         model: Any,
-        taps: Iterable[Any],
-        losses: dict[int, tuple[Any, tuple[str, Request]]],
+        tap: Any,
+        losses: dict[int, Any],
         trainer: Any,
         rate: Request,
     ) -> None: ...

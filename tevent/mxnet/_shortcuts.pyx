@@ -6,12 +6,15 @@ Each function here stands before the usual one, `otherwise`, and leaves all that
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from tevent._session.stopwatch cimport now
+from tevent._session.stopwatch cimport Stopwatch, now
 
 import ctypes
 import weakref
+from collections import deque
+from time import time_ns
 
 from mxnet.base import _LIB
 from mxnet.ndarray import NDArray
@@ -32,133 +35,182 @@ cdef bint is_recording() noexcept:
     return answer
 
 
+cdef enum Kind:
+    CALL, LOSS, PASS, UPDATE
+
+cdef int MOST_EVENTS = 64
+cdef int64_t LONGEST_DELAY = 100_000_000
+
+
 @cython.final
 cdef class Shortcuts:
-    """They apply until the routine stops, or until others are made or `deactivate` is called.
+    """Expects a call of the model, one loss and a backward pass, once or more, and then an update.
+    It only notes those. Every guarded callback and each flush begins with `catch_up`.
 
-    `taps` are those that the model's call can do without. `losses` gives, by its id, each known loss
-    block with its prefix and request, and `rate` is the request for the Trainer's learning rate.
+    `tap` is the model's own, and keeps what its call can do without. `losses` gives, by its id, each
+    known loss block with its prefix, its request and some spare readings. `rate` is the request for
+    the Trainer's learning rate.
     """
 
-    cdef object __weakref__
-    cdef object session, routine, oddities, sink, recorder, readings, lock, add_seconds
-    cdef object blocks, calls, gradients, model, trainer, rate, report_result, turn
-    cdef dict losses, layer_counts, spares
-    cdef list taps
+    cdef object session, routine, settings, sink, recorder, blocks, calls, gradients
+    cdef object tap, trainer, rate, turn, events, pending, report_result
+    cdef Stopwatch stopwatch
+    cdef dict losses, highest_losses
     cdef unsigned long thread
-    cdef bint is_in_model, has_loss, awaits_pass
+    cdef size_t model_id, trainer_id
+    cdef int64_t first_time
+    cdef Py_ssize_t steps_left, count
+    cdef double highest_loss
+    cdef Kind last
+    cdef bint is_on, has_updated, has_readings, is_in_model, is_reporting
+    cdef bint must_check  # whether other code has had the session since the last look at it
 
-    def __init__(self, session, blocks, gradients, model, taps, dict losses, trainer, rate):
+    def __init__(self, session, blocks, gradients, model, tap, dict losses, trainer, rate):
         global active
-        self.session, self.routine = session, session.routine
-        self.oddities, self.layer_counts = session.budget.oddities, session.layer_counts
-        sink = self.sink = session.sink
-        self.recorder, self.readings, self.lock = sink.recorder, sink.readings, sink.lock
+        self.session, self.routine, self.stopwatch = session, session.routine, session.stopwatch
+        self.settings, self.sink, self.recorder = session.planner.snapshot, session.sink, session.sink.recorder
         self.blocks, self.calls, self.gradients = blocks, blocks.calls, gradients
-        self.model, self.losses, self.trainer, self.rate = model, losses, trainer, rate
-        self.report_result = None if blocks.losses.has_layer else blocks.report_result
-        self.taps = [(tap.attributes, tap.name, tap, tap.method) for tap in taps]
-        self.add_seconds, self.thread = session.stopwatch.add, PyThread_get_thread_ident()
-        self.spares, self.turn = {}, session.clock.optimizers[0]
-        active = weakref.ref(self)
+        self.model_id, self.tap, self.trainer_id, self.trainer = id(model), weakref.ref(tap), id(trainer), weakref.ref(trainer)
+        self.losses, self.rate, self.turn, self.events = losses, rate, session.clock.optimizers[0], deque()
+        self.thread, self.must_check = PyThread_get_thread_ident(), True
+        self.stopwatch.catch_up, active = self.catch_up, self
 
-    cdef int catch_up(self, bint waits) except -1:
-        with self.lock:
-            if self.readings and (failed := deliver(self.readings, self.recorder, self.sink.skip, waits, self.add_seconds)):
-                self.sink.report_failed(failed)
+    cdef int note(self, Kind kind, int64_t began, subject) except -1:
+        if not self.count:
+            self.first_time = began
+        self.last, self.count = kind, self.count + 1
+        self.events.append((kind, began, subject))
+        self.stopwatch.nanoseconds += now() - began
         return 0
 
+    def check(self):
+        self.is_on = False
+        if self.turn.updates:  # the step is about to end, and no listener will hear of that
+            self.sink.catch_up()
+        self.has_readings = bool(self.sink.readings)
+        oddities, losses = self.session.budget.oddities, self.losses.values()
+        self.highest_losses = {prefix: oddities.highest_usual(f"{prefix}_0") for _, prefix, _, _ in losses}
+        self.report_result = None if self.blocks.losses.has_layer else self.blocks.report_result
+        self.has_updated, self.steps_left = self.turn.updates, self.routine.steps_left
+        self.is_on, self.must_check = self.routine.may_go_on() and self.trainer() is not None, False
+
+    cdef bint is_loss_usual(self, bint waits) except -1:
+        """Whether the last loss gives the budget no cause to act, as far as is known."""
+        if self.pending is not None and (mean := self.pending.mean(waits)) is not None:
+            self.pending = None
+            return -INFINITY < <double>mean < self.highest_loss
+        return True
+
     cdef bint call_begins(self) except -1:
-        if self.readings and self.turn.updates:  # the step is about to end
-            self.catch_up(True)
-        if not self.routine.called():
+        if not self.is_loss_usual(True):
             return False
-        self.blocks.awaits_backward = self.awaits_pass = True
-        self.has_loss = False
+        is_full = self.count >= MOST_EVENTS or (self.count and now() - self.first_time > LONGEST_DELAY)
+        if self.must_check or self.has_readings or is_full:
+            self.session.guarded(self.check)()
+        cdef int64_t began = now()
+        if not self.is_on or (self.has_updated and self.steps_left <= 0) or self.settings.was_edited or not is_recording():
+            return False
+        self.steps_left, self.has_updated = self.steps_left - self.has_updated, False
+        self.note(CALL, began, None)
         return True
 
     cdef bint loss_computed(self, tuple known, result) except -1:
-        prefix, request = known
-        if not (self.awaits_pass and self.routine.is_on and isinstance(result, Array) and is_recording()):
+        cdef int64_t began = now()
+        if self.must_check or self.last != CALL or not (isinstance(result, Array) and is_recording()):
             return False
-        if prefix in self.layer_counts:
+        _, prefix, request, spares = known
+        if spares and spares[0].copy_again(result):
+            reading = spares.popleft()
+        elif (reading := queue([request], [result], copies=True)) is None:
             return False
-        if (reading := self.spares.get(prefix)) is None or not reading.copy_again(result):
-            if (reading := queue([request], [result], copies=True)) is None:
-                return False
-            self.spares[prefix] = reading
-        self.readings.append(reading)
-        self.layer_counts[prefix], self.has_loss = 1, True
+        spares.append(reading)
+        self.pending, self.highest_loss = reading, self.highest_losses[prefix]
+        self.note(LOSS, began, (prefix, reading))
         return True
 
     cdef bint passes(self) except -1:
-        self.catch_up(False)
-        if self.oddities.has_nonfinite_loss or not self.routine.passed():
-            return False
-        self.blocks.awaits_backward = self.awaits_pass = False
-        self.gradients.pass_count += 1
-        return True
-
-    cdef bint updated(self) except -1:
-        self.awaits_pass = False
-        if not self.routine.updated():
-            return False
-        self.gradients.passes_at_update[id(self.trainer)] = self.gradients.pass_count
-        self.recorder.record(self.rate, float(self.trainer._optimizer.learning_rate))
-        return True
-
-    cdef bint take(self, int event, known=None, result=None) except -1:
-        """As `Session.guarded`. Returns whether the event needs nothing more."""
         cdef int64_t began = now()
-        try:
-            if event == CALL:
-                return self.call_begins()
-            if event == LOSS:
-                return self.loss_computed(known, result)
-            return self.passes() if event == PASS else self.updated()
-        except Exception as error:
-            self.session.report_fault(error)
-            return True
-        finally:
-            self.add_seconds((now() - began) / 1e9)
+        if self.must_check or self.last != LOSS or not self.is_loss_usual(False):
+            return False
+        self.note(PASS, began, None)
+        return True
 
+    cdef bint updated(self, trainer) except -1:
+        if self.must_check:
+            self.session.guarded(self.check)()
+        cdef int64_t began = now()
+        if self.has_updated or not self.is_on:
+            return False
+        self.has_updated = True
+        self.note(UPDATE, began, float(trainer._optimizer.learning_rate))
+        return True
 
-cdef enum:
-    CALL, LOSS, PASS, UPDATE
+    def catch_up(self):
+        """Any thread may call it, since it waits for no operator: each call has done that."""
+        self.must_check = True
+        if not self.count:
+            return
+        with self.sink.lock:
+            if self.is_reporting:
+                return
+            self.is_reporting, since_1970 = True, time_ns() - now()
+            try:
+                while self.events:
+                    kind, time, subject = self.events.popleft()
+                    self.report(kind, (since_1970 + time) // 1000, subject)
+                self.count = 0
+            finally:
+                self.is_reporting = False
+
+    cdef int report(self, Kind kind, microseconds, subject) except -1:
+        if kind == CALL:
+            deliver(self.sink.readings, self.recorder, self.sink.skip, False, self.stopwatch.add)
+            self.routine.count_call()
+            self.blocks.awaits_backward = True
+        elif kind == LOSS:
+            self.session.layer_counts[subject[0]] = 1
+            self.sink.readings.append(subject[1])
+        elif kind == PASS:
+            self.routine.passed()
+            self.blocks.awaits_backward = False
+            self.gradients.pass_count += 1
+        else:
+            self.routine.updated()
+            self.gradients.passes_at_update[self.trainer_id] = self.gradients.pass_count
+            self.recorder.record(self.rate, subject, microseconds)
+        return 0
 
 
 def deactivate():
+    """Nothing more is noted."""
     global active
     active = None
 
 
-cdef Shortcuts current():
-    cdef Shortcuts own = None if active is None else active()
-    if own is None or own.thread != PyThread_get_thread_ident():
-        return None
-    return own if own.routine.is_on and own.sink.recorder is own.recorder else None
+cdef inline Shortcuts current():
+    return active if active is not None and (<Shortcuts>active).thread == PyThread_get_thread_ident() else None
 
 
 def call_block(block, otherwise, forward, *args):
     cdef Shortcuts own = current()
     cdef dict attributes
-    is_usual = own is not None and block is own.model and not own.is_in_model and args and isinstance(args[0], Array)
-    if not (is_usual and is_recording() and own.take(CALL)):
+    is_usual = own is not None and <size_t><void *>block == own.model_id and not own.is_in_model
+    if not (is_usual and args and isinstance(args[0], Array) and (own_tap := own.tap()) and own.call_begins()):
         return otherwise(block, forward, *args)
+    cdef list taps = own_tap.kept
     own.calls.is_inside = own.is_in_model = True
-    for attributes, name, tap, method in own.taps:
+    for attributes, name, tap, method in taps:
         if attributes.get(name) is tap:
             attributes[name] = method
     try:
         result = forward(*args)
     finally:
         own.calls.is_inside = own.is_in_model = False
-        is_closed = not own.routine.is_on and own.session.clock.is_stopped
-        for attributes, name, tap, method in own.taps:
+        for attributes, name, tap, method in taps:
             if attributes.get(name) is method:
                 attributes[name] = tap
-                if is_closed:
-                    tap.remove()
+                if active is not own:  # the hook may have closed
+                    tap.restore()
     if own.report_result is not None:
         own.report_result(block, args, result)
     return result
@@ -174,7 +226,7 @@ def before_loss(scope, function, otherwise):
             result = function(*args, **kwargs)
         finally:
             scope.is_in_loss = False
-        if not own.take(LOSS, known[1], result):
+        if not (active is own and own.loss_computed(known, result)):
             own.blocks.losses.loss_returned(args[0], result)
         return result
 
@@ -184,8 +236,7 @@ def before_loss(scope, function, otherwise):
 def before_backward(function, otherwise):
     def call(*args):
         cdef Shortcuts own = current()
-        is_taken = own is not None and own.has_loss and own.awaits_pass and not args[3] and own.take(PASS)
-        return (function if is_taken else otherwise)(*args)
+        return (function if own is not None and not args[3] and own.passes() else otherwise)(*args)
 
     return call
 
@@ -193,7 +244,7 @@ def before_backward(function, otherwise):
 def before_step(function, otherwise):
     def call(trainer, *args, **kwargs):
         cdef Shortcuts own = current()
-        return (function if own is not None and trainer is own.trainer else otherwise)(trainer, *args, **kwargs)
+        return (function if own is not None and trainer is own.trainer() else otherwise)(trainer, *args, **kwargs)
 
     return call
 
@@ -201,10 +252,10 @@ def before_step(function, otherwise):
 def before_update(function, otherwise):
     def call(trainer, *args, **kwargs):
         cdef Shortcuts own = current()
-        if own is None or trainer is not own.trainer:
+        if own is None or trainer is not own.trainer():
             return otherwise(trainer, *args, **kwargs)
         result = function(trainer, *args, **kwargs)
-        if not own.take(UPDATE):
+        if not (active is own and own.updated(trainer)):
             own.gradients.handlers["updated"](trainer)
         return result
 
