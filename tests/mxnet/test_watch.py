@@ -257,6 +257,32 @@ def test_updates_by_hand_are_steps_and_their_lack_is_named(out_dir, has_trainer)
     assert column(trial, LOSS, "train_step") == list(range(11))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_update_spans_blocks_and_layouts_and_may_be_nothing(out_dir, dtype):
+    net, loss, updates = nn.Conv2D(64, 3, prefix="conv_"), l2(), []
+    net.initialize()
+    net.cast(dtype)
+    hook, x = (
+        tevent.watch(net, out_dir=out_dir),
+        mx.nd.random.normal(shape=(2, 16, 5, 5), dtype=dtype),
+    )
+    trainer = trainer_of(net)
+    for step in range(3):
+        net(x)  # inference gives the weight a blocked layout
+        before = net.weight.data().asnumpy()
+        with autograd.record():
+            value = loss(net(x), mx.nd.zeros((2, 64, 3, 3), dtype=dtype))
+        if step < 2:
+            value.backward()
+        trainer.step(2, ignore_stale_grad=True)
+        updates.append(net.weight.data().asnumpy() - before)
+    assert updates[1].any() and not updates[2].any()
+    trial = finished(hook)
+    for field in "min", "max", "std":
+        expected = [getattr(update.astype(float), field)() for update in updates]
+        np.testing.assert_allclose(column(trial, "update/conv_weight", field), expected, rtol=1e-5)
+
+
 def test_updates_are_right_where_the_store_makes_them_on_several_contexts(out_dir):
     contexts, loss = [mx.cpu(0), mx.cpu(1)], l2()
     net = mlp(ctx=contexts)

@@ -36,6 +36,7 @@ cdef enum:
     CPU = 1, GPU = 2  # MXNet's device types
     DENSE = 0  # its storage type
     FLOAT32 = 0  # its dtype
+    BLOCK = 8192
 
 # By MXNet's codes. Other arrays are left to the caller.
 cdef dict DTYPES = dict(enumerate("float32 float64 float16 uint8 int32 int8 int64 bool".split()))
@@ -93,6 +94,7 @@ def bind(addresses):
 cdef struct Entry:
     te_summary *summary
     const te_dtype *dtype
+    int dtype_code  # of a copy
     int64_t count
     char *sample  # for every `stride`th element, or NULL
     const char *earlier_sample
@@ -104,6 +106,7 @@ cdef struct Job:
     NDArray **arrays  # handles of its own, since the script may free or change those that it holds
     Job *earlier
     bint has_reduced, copies  # with the second, the samples are whole, and there is no pass
+    bint subtracts  # the copies of `earlier`, which are float32
     double seconds  # that it has taken of the engine's thread
     atomic_int has_run  # set before any later write can begin, which may be before it is over
     PyThread_type_lock lock  # held until it is over
@@ -115,7 +118,20 @@ cdef double now(int clock=CLOCK_MONOTONIC) noexcept nogil:
     return time.tv_sec + time.tv_nsec / 1e9
 
 
-cdef bint read(NDArray *array, Entry *entry, bint samples, bint reduces) noexcept nogil:
+cdef void add_difference(Entry *entry, const float *after, const float *before) noexcept nogil:
+    cdef float block[BLOCK]
+    cdef te_pool pool
+    cdef int64_t start = 0, index, count
+    pool.run, pool.threads = mx.run_in_parallel, 1
+    while start < entry.count:
+        count = min(BLOCK, entry.count - start)
+        for index in range(count):
+            block[index] = after[start + index] - before[start + index]
+        add_dense(entry.summary, entry.dtype, <const char *>block, count, pool)
+        start += count
+
+
+cdef bint read(NDArray *array, Entry *entry, bint samples, bint reduces, Job *minus=NULL) noexcept nogil:
     """The array keeps its layout, since another would change how later operators round."""
     cdef NDArray plain
     cdef void *data = NULL
@@ -124,13 +140,15 @@ cdef bint read(NDArray *array, Entry *entry, bint samples, bint reduces) noexcep
     cdef bint is_copied = False
     if not mx.is_blocked(array.chunk):
         mx.get_data(array, &data)
-    elif not samples and array.chunk.size == <size_t>(entry.count * size):
+    elif not (samples or minus) and array.chunk.size == <size_t>(entry.count * size):
         # It fills its storage, which leaves no room for padding, or for the rest of a larger array.
         data = array.chunk.memory
     else:
         plain, is_copied = mx.in_plain_layout(array), True
         mx.get_data(&plain, &data)
-    if data and reduces:
+    if data and minus:  # if that has yet to run, nothing has written since it was queued
+        add_difference(entry, <float *>data, <float *>entry.earlier_sample if atomic_load(&minus.has_run) else <float *>data)
+    elif data and reduces:
         pool.run, pool.threads = mx.run_in_parallel, mx.thread_count()
         add_dense(entry.summary, entry.dtype, <const char *>data, entry.count, pool)
     if data and samples and entry.stride == 1:
@@ -157,11 +175,11 @@ cdef bint has_changed(Job *job) noexcept nogil:
 cdef void run(void *context, void *argument) noexcept nogil:
     """The engine leaves this out if an operator that led to one of the arrays has failed."""
     cdef Job *job = <Job *>argument
-    cdef bint is_first = job.earlier == NULL
+    cdef bint is_first = job.earlier == NULL or job.subtracts
     cdef double began = now(CLOCK_THREAD_CPUTIME_ID)
     cdef int i
     for i in range(job.count):
-        if not read(job.arrays[i], &job.entries[i], job.entries[i].sample != NULL, is_first and not job.copies):
+        if not read(job.arrays[i], &job.entries[i], job.entries[i].sample != NULL, is_first and not job.copies, job.earlier if job.subtracts else NULL):
             return
     # Two readers may run in either order, but then nothing has written between them.
     job.has_reduced = is_first or (atomic_load(&job.earlier.has_run) and has_changed(job))
@@ -198,7 +216,6 @@ cdef class Reading:
     cdef Reading earlier
     cdef object microseconds
     cdef bint is_queued, is_delivered
-    cdef int dtype_code
     cdef object is_wanted
 
     def __init__(self):
@@ -237,29 +254,34 @@ cdef class Reading:
             return None
         if not self.wait():
             return float("nan")
-        if self.dtype_code != FLOAT32:
+        if entry.dtype_code != FLOAT32:
             with numpy.errstate(all="ignore"):
                 return float(self.copies[0].mean(dtype=float))
         for index in range(entry.count):
             total += (<float *>entry.sample)[index]
         return total / entry.count
 
-    def copy_again(self, array):
-        """For the copy of one array. Queues that of a like one, unless its row is yet to be made,
-        and returns whether it has. This takes half the time of a new reading."""
-        cdef NDArray *source = <NDArray *><size_t>array.handle.value
-        cdef View view = self.scans[0]
+    def copy_again(self, list arrays not None):
+        """Queues the copies of like arrays, into the same memory, unless its rows are yet to be
+        made. Returns whether it has. This is far quicker than a new reading."""
+        cdef NDArray *source
+        cdef View view
         cdef Context context
         cdef const int64_t *shape = NULL
-        cdef int ndim = 0
-        if not (self.is_delivered and self.job.copies and self.job.count == 1):
+        cdef int i, ndim = 0
+        if not (self.is_delivered and self.job.count == len(arrays)):
             return False
-        if code_of(source, &context) != self.dtype_code or mx.get_shape(source, &ndim, &shape):
-            return False
-        if ndim != view.native.ndim or memcmp(shape, view.native.shape, ndim * sizeof(int64_t)):
-            return False
-        if mx.detach(source, &self.job.arrays[0]):
-            return False
+        for i in range(self.job.count):
+            source, view = <NDArray *><size_t>arrays[i].handle.value, self.scans[i]
+            if (
+                code_of(source, &context) != self.job.entries[i].dtype_code
+                or mx.get_shape(source, &ndim, &shape)
+                or ndim != view.native.ndim
+                or memcmp(shape, view.native.shape, ndim * sizeof(int64_t))
+                or mx.detach(source, &self.job.arrays[i])
+            ):
+                free_arrays(&self.job)
+                return False
         self.is_delivered = False
         atomic_store(&self.job.has_run, 0)
         self.push(context)
@@ -298,6 +320,8 @@ cdef class Reading:
 
     cdef bint gives_rows(self) except -1:
         """A second look asks `is_wanted(earlier samples, samples, whether any has 16 bits)`."""
+        if self.job.subtracts:
+            return self.earlier.wait()
         if not self.job.has_reduced or self.earlier is None:
             return self.job.has_reduced
         is_coarse = any([(<Scan>scan).view.native.dtype.size < 4 for scan in self.scans])
@@ -398,6 +422,9 @@ def queue(list requests not None, list arrays not None, stride_of=None, Reading 
     job.lock = PyThread_allocate_lock()
     if not (job.entries and job.arrays and job.lock):
         raise MemoryError()
+    if copies and earlier is not None and all([r.needs_one_pass for r in requests]):
+        job.subtracts = all([(<View>each).dtype.name == "float32" for each in earlier.scans])
+        copies = not job.subtracts
     job.count, job.copies = count, copies
     for i in range(count):
         entry = &job.entries[i]
@@ -408,7 +435,7 @@ def queue(list requests not None, list arrays not None, stride_of=None, Reading 
         if (view := description_of(job.arrays[i], &context)) is None:
             return None
         if copies:
-            reading.dtype_code = code_of(job.arrays[i], &context)
+            entry.dtype_code = code_of(job.arrays[i], &context)
             reading.copies.append(copy := numpy.empty(view.shape(), view.dtype.name))
             reading.scans.append(view := view_of(copy))
             entry.dtype, entry.count = &view.native.dtype, view.native.numel
@@ -425,7 +452,7 @@ def queue(list requests not None, list arrays not None, stride_of=None, Reading 
             if not entry.sample:
                 raise MemoryError()
         if earlier is not None:
-            if earlier.job.entries[i].sample_bytes != entry.sample_bytes:
+            if earlier.job.entries[i].sample_bytes != (entry.count * entry.dtype.size if job.subtracts else entry.sample_bytes):
                 return None
             entry.earlier_sample, job.earlier = earlier.job.entries[i].sample, &earlier.job
     reading.is_wanted = is_wanted

@@ -119,7 +119,7 @@ cdef class Shortcuts:
         if self.must_check or self.last != CALL or not (isinstance(result, Array) and is_recording()):
             return False
         _, prefix, request, spares = known
-        if spares and spares[0].copy_again(result):
+        if spares and spares[0].copy_again([result]):
             reading = spares.popleft()
         elif (reading := queue([request], [result], copies=True)) is None:
             return False

@@ -33,6 +33,8 @@ class Trainers(FoundOptimizers):
         self._models, self._sink = models, sink_of(session)
         self._known: WeakKeyDictionary[Trainer, OptimizerTurn] = WeakKeyDictionary()
         self._last: Callable[[], Trainer | None] = lambda: None
+        self._spares: dict[OptimizerTurn, Reading] = {}
+        """The last copies, since fresh memory would cost several times the copying."""
         self._before: dict[OptimizerTurn, tuple[list[Request], list[Any], Reading | list[Any]]] = {}
         """The due updates and their parameters, with copies from before the round's first."""
 
@@ -69,8 +71,14 @@ class Trainers(FoundOptimizers):
         if due := self.due(named):
             requests, parameters = list(due.values()), [named[name] for name in due]
             arrays = list(map(value_of, parameters))
-            before = self._sink.queue([], arrays, copies=True) or list(map(_copy, arrays))
-            self._before[turn] = requests, parameters, before
+            copies = self._spares.pop(turn, None)
+            if copies and self._sink.can_queue and copies.copy_again(arrays):
+                self._sink.readings.append(copies)
+            else:
+                copies = self._sink.queue([], arrays, copies=True)
+            if copies:
+                self._spares[turn] = copies
+            self._before[turn] = requests, parameters, copies or list(map(_copy, arrays))
 
     def update_ended(self, trainer: Trainer) -> None:
         self._last, is_remote = ref(trainer), _is_remote(trainer)
@@ -87,6 +95,9 @@ class Trainers(FoundOptimizers):
                     self._sink.record(request, _copy(array) - earlier)
 
     def round_began(self) -> None:
+        if self._before:  # a named step may have another round, which must not overwrite them
+            self._sink.catch_up()
         self._before = {}
 
-    detach = round_began
+    def detach(self) -> None:
+        self._before, self._spares = {}, {}
