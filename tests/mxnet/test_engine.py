@@ -178,7 +178,7 @@ def test_a_second_look_may_run_before_the_engine_has_dropped_the_first():
         _engine.bind(addresses.values())
     for deleter, job in deleters:
         deleter(job)
-    assert not _engine.deliver(deque([first, second]), recorder, None, waits=True)
+    assert not _engine.deliver(deque([first, second]), recorder, None, True, float)
     assert recorder.record_scans.call_count == 2
 
 
@@ -212,7 +212,7 @@ def test_the_queue_is_bounded(out_dir, monkeypatch):
     monkeypatch.setattr(_sink, "MOST_READINGS", 3)
     net, lengths = mlp(), []
     hook = reducing(out_dir, net)
-    net[1].register_forward_hook(lambda *_: lengths.append(len(hook.session.sink._readings)))
+    net[1].register_forward_hook(lambda *_: lengths.append(len(hook.session.sink.readings)))
     net(rows())
     assert lengths[0] <= 3 and len(finished(hook).tensor_names()) == 12
 

@@ -44,6 +44,8 @@ class ModelCalls(Listener):
         """The first call of the last step that had a backward pass."""
         self._results: dict[int, Any] = {}
         self._leaves_mode_open = False
+        self._numbered: set[tuple[str, str]] = set()
+        """Those that have been called since the layers' tensors were last numbered from 0."""
 
     def called(
         self,
@@ -62,7 +64,12 @@ class ModelCalls(Listener):
             is_training: Whether it runs in training mode.
             inputs: The tensors that it is given.
         """
-        clock, evaluates = self._session.clock, not (with_gradients or is_training)
+        session, clock, routine = self._session, self._session.clock, self._session.routine
+        if (turns := clock.optimizers) and (len(turns) > 1 or not clock.has_updated):
+            session.tell("counting")  # an update that only a look can show ends the step too
+        if routine and routine.is_on and with_gradients and not part and routine.called():
+            return
+        step, evaluates = clock.step, not (with_gradients or is_training)
         is_teacher = evaluates and self._is_teacher(model, part)
         waits = False
         if clock.named_mode is not None:
@@ -77,7 +84,8 @@ class ModelCalls(Listener):
         elif clock.awaits_pass:
             evaluates = not (is_teacher or part)
         elif part or len(self._session.models) > 1:
-            if clock.presumed_mode == EVAL and (model, part) == self._leader:
+            comes_round = bool(turns) and (model, part) in self._called
+            if clock.presumed_mode == EVAL and (comes_round or (model, part) == self._leader):
                 clock.end_step()
             waits, evaluates = True, False
 
@@ -85,6 +93,7 @@ class ModelCalls(Listener):
             return
         clock.calls_parts |= bool(part)
         self._leaves_mode_open = waits
+        clock.may_validate = waits and (clock.mode == EVAL or (model, part) != self._leader)
         try:
             clock.model_called(with_gradients, (model, part), evaluates)
         finally:
@@ -94,6 +103,17 @@ class ModelCalls(Listener):
         self._called.setdefault((model, part))
         if with_gradients:
             self._trained.setdefault(model, set()).add(part)
+        if clock.counts_updates and (model, part) in self._numbered:
+            self._numbered.clear()
+            session.layer_counts.clear()  # each micro-batch repeats the names
+        self._numbered.add((model, part))
+        if routine and with_gradients and clock.step != step and len(session.models) == 1:
+            routine.start()
+
+    def backward_ended(self) -> None:
+        """As `Clock.backward_ended`."""
+        if not ((routine := self._session.routine) and routine.passed()):
+            self._session.clock.backward_ended()
 
     def returned(self, outputs: Sequence[Any]) -> None:
         """That call has ended. If training takes its result, it was no validation.
@@ -126,4 +146,5 @@ class ModelCalls(Listener):
         if self._session.clock.passes:
             self._leader = next(iter(self._called), None)
         self._called.clear()
+        self._numbered.clear()
         self._results.clear()

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mindspore import nn, ops
+from mindspore import mint, nn, ops
 from mindspore.experimental import optim
 from mindspore.train.amp import _OutputTo16, _OutputTo32
 
@@ -16,6 +16,8 @@ from tevent.adapter import unused_label
 from tevent.exceptions import SMDebugTypeError
 
 OPTIMIZERS = nn.Optimizer, optim.Optimizer
+_OF_MINT = (kind for name, kind in vars(mint.nn).items() if name.endswith("Loss"))
+LOSSES = nn.LossBase, *_OF_MINT  # which have no base of their own
 CASTS = _OutputTo16, _OutputTo32
 _HOLDING_NETWORK = (
     *(nn.TrainOneStepCell, nn.ForwardValueAndGrad),

@@ -11,17 +11,16 @@ from mxnet.base import _LIB
 from mxnet.gluon import Trainer, utils
 
 from tevent.adapter import Patch
+from tevent.mxnet._shortcuts import before_backward, before_step, before_update
 from tevent.mxnet._sink import this_thread
+from tevent.mxnet._taps import QuickPatch
 
 _Function = Callable[..., Any]
 
 
 def _tell(listeners: Sequence[Any], event: str, *arguments: Any) -> None:
     for listener in () if this_thread.runs_operators else listeners:
-        try:
-            getattr(listener, event)(*arguments)
-        except Exception as error:
-            listener.session.report_fault(error)
+        listener.handlers[event](*arguments)
 
 
 def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
@@ -29,7 +28,9 @@ def _backward(listeners: Sequence[Any], backward: _Function, *args: Any) -> Any:
     if args[3]:  # with variables it is autograd.grad(), which writes to no parameter
         return backward(*args)
     watched: list[Any] = []
-    _tell(listeners, "backward_begins", watched)
+    _tell(listeners, "backward_begins", watched, args[1], args[2])
+    if not watched:
+        return backward(*args)
     # A pass flags what it writes. The Trainer relies on the flags that earlier passes left.
     flagged = [array for array in watched if array._fresh_grad]
     try:
@@ -58,16 +59,21 @@ def _around(before: str, after: str = "") -> _Function:
     ) -> Any:
         _tell(listeners, before, trainer)
         result = method(trainer, *args, **kwargs)
-        _tell(listeners if after else (), after, trainer)
+        if after:
+            _tell(listeners, after, trainer)
         return result
 
     return around
 
 
+EVENTS = (
+    *("backward_begins", "backward_ended", "clipping"),
+    *("reducing", "reduced", "updating", "updated"),
+)
 PATCHES = (
-    Patch(_LIB, "MXAutogradBackwardEx", _backward),
+    QuickPatch(_LIB, "MXAutogradBackwardEx", _backward, before_backward),
     Patch(ndarray, "add_n", _add_n),
-    Patch(Trainer, "step", _around("reducing")),
+    QuickPatch(Trainer, "step", _around("reducing"), before_step),
     Patch(Trainer, "allreduce_grads", _around("reducing", "reduced")),
-    Patch(Trainer, "_update", _around("updating", "updated")),
+    QuickPatch(Trainer, "_update", _around("updating", "updated"), before_update),
 )
