@@ -45,6 +45,9 @@ def main() -> None:
     paired.add_argument(
         "--margin", type=float, default=Settings.margin, help="stop at ± so many points"
     )
+    paired.add_argument(
+        "--run-seconds", type=float, default=Settings.run_seconds, help="of each run of budget"
+    )
     arguments = parser.parse_args()
     settings = Settings(
         **{field.name: getattr(arguments, field.name) for field in fields(Settings)}
@@ -54,8 +57,10 @@ def main() -> None:
     if settings.models or settings.contenders:
         from benchmarks.contenders import CONTENDERS
         from benchmarks.models import BFLOAT16, MODELS
+        from benchmarks.workloads import gluon
 
         models = [model + precision for precision in ("", BFLOAT16) for model in MODELS]
+        models += gluon.MODELS if arguments.workloads == ["budget"] else ()
         for chosen, known in ((settings.models, models), (settings.contenders, CONTENDERS)):
             if unknown := set(chosen or ()).difference(known):
                 parser.error(f"{min(unknown)!r} is none of {', '.join(known)}")

@@ -85,6 +85,8 @@ class Settings:
     seconds: float | None = None
     margin: float = 0.5
     """A paired workload ends at that time, or once each figure is known to so many points."""
+    run_seconds: float = 10.0
+    """The length of each run of `budget`."""
 
     def size(self, full: int, smoke: int) -> int:
         return smoke if self.smoke else full

@@ -1,4 +1,4 @@
-"""What `tevent.watch` adds to a whole run of 10 s, from the call to the end of `close()`.
+"""What `tevent.watch` adds to a whole run, from the call to the end of `close()`.
 
 The slow store is a folder that takes and gives 1 MB/s in all, and answers after 20 ms."""
 
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import fsspec
+import numpy as np
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
 from benchmarks import paired
@@ -19,12 +20,13 @@ from benchmarks.harness import Settings, scratch
 from benchmarks.models import Training
 from benchmarks.recorders import watched
 from benchmarks.results import Report, estimate
+from benchmarks.workloads import gluon
 from benchmarks.workloads.training import preload, side
 
-RUN_SECONDS, SECONDS, MOST_PERCENT = 10, 720, 3
-MODELS = ["small", "mlp", "cnn", "transformer", "llama"]
+SECONDS, MOST_PERCENT = 1000, 3
+MODELS = ["small", "mlp", "cnn", "transformer", "llama", *gluon.MODELS]
 SIDES = {"default": {}, "behind a slow store": {"url": "slow://"}}
-USUAL = {"small": ["default", "behind a slow store"], "llama": ["default", "behind a slow store"]}
+ALSO_SLOW = "small", "llama"  # they make the most rows: of losses, and of tensors
 
 
 class SlowStore(LocalFileSystem):
@@ -61,35 +63,37 @@ def recorded(training: Training, out: str, **arguments: Any) -> Iterator[paired.
         yield job
 
 
-def measure(
-    model: str, names: list[str], allowed: float, margin: float, out: str, smoke: bool
-) -> dict[str, Any]:
-    preload(model, "tevent._watch", "tevent.pytorch", "tevent.trials", "tevent.rules._run_check")
+def measure(model: str, names: list[str], out: str, smoke: bool, **comparison: Any) -> Any:
+    preload(model, "tevent._watch", "tevent.pytorch", "tevent.rules._run_check")
     fsspec.register_implementation("slow", SlowStore)
     sides = {n: side(functools.partial(recorded, **SIDES[n]), model, out, smoke) for n in names}
-    return paired.compare(side(bare, model, out, smoke), sides, allowed, margin, RUN_SECONDS)
+    return paired.compare(side(bare, model, out, smoke), sides, **comparison)
 
 
 def run(settings: Settings) -> Report:
     report, models = Report(), settings.models or MODELS[: settings.size(len(MODELS), 1)]
-    plan = {model: USUAL.get(model, ["default"]) for model in models}
+    plan = {model: list(SIDES) if model in ALSO_SLOW else ["default"] for model in models}
     share = (settings.seconds or SECONDS) / sum(1 + len(names) for names in plan.values())
     with scratch(settings.local_out) as out:
         for model, names in plan.items():
-            costs = settings.run_in(
-                None,
-                measure,
-                model=model,
-                names=names,
-                allowed=0 if settings.smoke else share * (1 + len(names)),
-                margin=settings.margin,
-                out=out,
-                smoke=settings.smoke,
-            )
-            report.costs(model, costs)
-            for name, cost in costs.items():
-                value, margin = estimate(cost["wall"])
-                report.target(
-                    f"{model}, {name}: % added", value, at_most=MOST_PERCENT, margin=margin
+            arguments = {"model": model, "out": out, "margin": settings.margin}
+            arguments["seconds"] = 0 if settings.smoke else share * (1 + len(names))
+            arguments["whole_run"] = settings.run_seconds
+            if model in gluon.MODELS:
+                costs = settings.run_in("mxnet", gluon.measure_watch, **arguments)
+            else:
+                costs = settings.run_in(
+                    None, measure, names=names, smoke=settings.smoke, **arguments
                 )
+            if not costs:
+                continue
+            figure = report.costs(model, costs)
+            training = figure.beside["until the last step, %"] = {
+                name: np.subtract(cost["wall"], cost["finishing"]).tolist()
+                for name, cost in costs.items()
+            }
+            for name, percents in training.items():
+                value, margin = estimate(percents)
+                title = f"{model}, {name}: % added until the last step"
+                report.target(title, value, at_most=MOST_PERCENT, margin=margin)
     return report

@@ -1,4 +1,4 @@
-"""Gluon's LeNet and ResNet-18, with everything reduced at every step, and under `tevent.watch`."""
+"""Gluon's LeNet and ResNet-18, with everything reduced at every step."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from benchmarks.results import Report, estimate, verify
 # The batch's shape, the percent that recording may add, and the seconds to measure for.
 MODELS = {"LeNet": ((4, 1, 28, 28), 40, 15), "ResNet-18": ((8, 3, 64, 64), 8, 50)}
 CONTROL = "bare again"
-RUN_SECONDS, WATCH_SECONDS, MOST_PERCENT = 10, 130, 3  # as in the workload `budget`
 
 
 def build(model: str) -> Any:
@@ -104,17 +103,12 @@ def budgeted(model: str, out: str | None) -> Iterator[paired.Job]:
         yield job
 
 
-def measure_watch(model: str, out: str | None, allowed: float) -> dict[str, Any]:
-    for module in (
-        "mxnet",
-        "tevent._watch",
-        "tevent.mxnet",
-        "tevent.trials",
-        "tevent.rules._run_check",
-    ):
+def measure_watch(model: str, out: str | None, **comparison: Any) -> dict[str, Any]:
+    """For the workload `budget`."""
+    for module in "mxnet", "tevent._watch", "tevent.mxnet", "tevent.rules._run_check":
         importlib.import_module(module)
-    sides = {"watch": functools.partial(budgeted, model, out)}
-    return paired.compare(functools.partial(bare, model), sides, allowed, 0.5, RUN_SECONDS)
+    sides = {"default": functools.partial(budgeted, model, out)}
+    return paired.compare(functools.partial(bare, model), sides, **comparison)
 
 
 def read_once(model: str, out: str | None) -> list[float]:
@@ -155,8 +149,4 @@ def run(settings: Settings) -> Report:
         if peer:
             share = added / figure["smdebug"]
             report.target(f"{model}: share of smdebug's added time", share, at_most=0.05)
-        costs = settings.run_in("mxnet", measure_watch, **arguments | {"allowed": WATCH_SECONDS})
-        report.costs(f"{model} under watch", costs)
-        added, margin = estimate(costs["watch"]["wall"])
-        report.target(f"{model} under watch: % added", added, at_most=MOST_PERCENT, margin=margin)
     return report

@@ -153,7 +153,7 @@ def test_a_long_run_is_only_searched_for_nan(capsys, monkeypatch):
     monkeypatch.setattr(_summary, "_SECONDS_PER_STEP", 10)
     watched_run(out_dir="long", nan_at=2)
     *_, finding, more = capsys.readouterr().err.splitlines()
-    assert "step 2" in finding and "too long" in more
+    assert "step 2" in finding and "only NaN and Inf" in more
 
 
 def test_a_store_that_hangs_does_not_hold_up_the_end(capsys, monkeypatch):

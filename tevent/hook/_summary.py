@@ -80,7 +80,7 @@ def _findings(trial: Trial, look: str) -> Iterator[str]:
     found += [*examination.unrecorded, *(firing(vars(each)) for each in firings)]
     yield from found[:_MOST_FINDINGS]
     if not is_small:
-        yield f"the run is too long to check here for more than NaN and Inf: {look}"
+        yield f"to save time, only NaN and Inf were looked for; for all rules: {look}"
     elif found:
         yield f"for more: {look}"
 

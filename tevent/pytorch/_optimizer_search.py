@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from typing import Any
 
 import torch
@@ -42,8 +43,9 @@ class OptimizerSearch(Listener):
         parameters = (p for root in self._models.roots for p in root.parameters.values())
         places = {id(parameter): place for place, parameter in enumerate(parameters)}
         kinds, found = _subclasses(torch.optim.Optimizer), {}
-        for each in gc.get_objects():
-            if type(each) in kinds and "_optimizer_step_pre_hooks" in vars(each):
+        objects = gc.get_objects()
+        for each in itertools.compress(objects, map(kinds.__contains__, map(type, objects))):
+            if "_optimizer_step_pre_hooks" in vars(each):
                 own = [places[key] for key in map(id, parameters_of(each)) if key in places]
                 if own:
                     found[each] = min(own)
