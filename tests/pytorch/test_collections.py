@@ -211,10 +211,12 @@ def test_with_explicit_steps_a_direct_forward_call_loses_only_the_models_own_ten
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
-def test_scripting_a_hooked_model_says_what_to_do(hook):
+def test_a_hooked_model_can_be_scripted_and_stays_hooked(hook):
     hook.register_module(net := mlp())
-    with pytest.raises(AttributeError, match="script a deepcopy of the model, or remove the hook"):
-        torch.jit.script(net)
+    inputs = torch.ones(1, net[0].in_features)
+    assert torch.equal(torch.jit.script(net)(inputs), net(inputs))
+    hook.close()
+    assert tevent.create_trial(hook.out_dir).tensor("0_output_0").steps() == [0]
 
 
 @pytest.mark.slow

@@ -116,10 +116,10 @@ def by_hand_and_scaled(attach):
     return by_hand(attach, scaler=torch.amp.GradScaler("cpu"))
 
 
-def own_loss(attach, wrap, take, kind=Scoring, **options):
+def own_loss(attach, wrap, take, kind=Scoring, name="loss", **options):
     model = kind(wrap)
     note = attach([model], [optimizer := sgd(model)])
-    return train(model, optimizer, lambda x, y: note("loss", take(model(x, y))), **options)
+    return train(model, optimizer, lambda x, y: note(name, take(model(x, y))), **options)
 
 
 def loss_in_a_dict(attach):
@@ -128,7 +128,8 @@ def loss_in_a_dict(attach):
 
 
 def loss_in_a_tuple(attach):
-    return own_loss(attach, lambda out, y: (out, F.cross_entropy(out, y)), lambda result: result[1])
+    wrap = lambda out, y: (out, F.cross_entropy(out, y))  # noqa: E731
+    return own_loss(attach, wrap, lambda result: result[1], name="cross_entropy_loss")
 
 
 def own_loss_by_hand(attach):

@@ -128,7 +128,7 @@ cdef class Routine:
         """
         if (request := self.requests.get(prefix)) is None:
             request = self.requests[prefix] = self.plan.request(f"{prefix}_0", "output")
-        self.layer_counts[prefix], self.session.has_new_loss = 1, True
+        self.layer_counts[prefix] = 1
         self.recorder.record(request, float32(loss), microseconds)
 
     def passed(self):

@@ -58,7 +58,7 @@ class Session:
         routine: With a budget, a shorter way to report the steps at which no tensor is due.
         after_end: Called once the run is closed, with what the job failed with, or None.
         needs_every_step: Set by a listener that must hear of each step, even one that is thinned.
-        has_new_loss: Whether a loss has been recorded for this micro-batch. An adapter clears it.
+        has_new_loss: Whether a loss has been recorded for this micro-batch. Adapters clear it.
         loss_is_given: Whether a trainer's adapter records the loss, so that `watch` looks for none.
         is_failing: Whether the hook is closing because the job has failed.
         warn_once: `Sink.warn_once`.

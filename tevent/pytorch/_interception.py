@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tevent.adapter import Patch
 from tevent.pytorch._compiling import never_a_frame, never_compiled
+from tevent.pytorch._taps import without_taps
 
 Observer = Callable[..., None]
 """Takes an event's name, and then its arguments."""
@@ -78,6 +79,11 @@ def _wrapper_step(observers: _Observers, step: Any, wrapper: Any, *args: Any, **
         _tell(observers, "wrapper_ended", wrapper)
 
 
+def _script(_: _Observers, script: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    with without_taps(model):
+        return script(model, *args, **kwargs)
+
+
 @functools.cache
 def _wrapper_patch(kind: type) -> Patch:
     return Patch(kind, "step", _wrapper_step)
@@ -89,6 +95,7 @@ _PATCHES = (
     Patch(GradScaler, "step", _step),
     # Scripts import the clipping functions by name, but each of those looks this one up.
     Patch(clip_grad, "_group_tensors_by_device_and_dtype", _group),
+    Patch(torch.jit._recursive, "create_script_module", _script),
 )
 
 

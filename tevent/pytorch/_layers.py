@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tevent.adapter import LayerCallback, Listener, Plan, Session
+from tevent.adapter import LayerCallback, Listener, Patch, Plan, Session
 from tevent.pytorch._calls import UNSEEN_CALLS, Calls
+from tevent.pytorch._compiling import never_a_frame
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
 from tevent.pytorch._output_gradients import GRADIENT_OF, OutputGradients
@@ -18,6 +19,16 @@ from tevent.pytorch._taps import InGraph, Taps, in_backward_pass
 from tevent.pytorch._uncalled_layers import uncalled_layers
 
 _is_grad_enabled = torch.is_grad_enabled
+
+
+@never_a_frame
+def _evaluate(listeners: Any, evaluate: Any, module: nn.Module) -> Any:
+    for listener in () if torch.compiler.is_compiling() else listeners:
+        listener()
+    return evaluate(module)
+
+
+_EVAL = Patch(nn.Module, "eval", _evaluate)
 
 
 class Layers(Listener):
@@ -31,11 +42,15 @@ class Layers(Listener):
         self._returned: dict[tuple[str, int], LayerCallback] = {}
         self._called: set[int] = set()
         """The ids of the models that this micro-batch has called."""
+        self._updates = 0
+        self._applied_losses: dict[str, int] = {}
+        """The losses' counts as of those updates. A later loss, as of a generator, is another."""
         self._checked: set[tuple[Root, int]] = set()
         """The models that have been checked for uncalled layers, each with the due collections."""
         self._pausable: list[Taps] = []
         """Those that a budget takes off between the steps that want them."""
         self._are_paused = False
+        self._hears_eval = session.guarded(self._eval_called)
         self._fused: list[tuple[Taps, list[Taps]]] = []
         """The taps of each layer that has a fused kernel, and all those within it."""
 
@@ -93,6 +108,7 @@ class Layers(Listener):
         pauses &= not (self._calls.is_compiled or self._clock.calls_missed)
         if pauses != self._are_paused:
             self._are_paused = pauses
+            _EVAL.add(self._hears_eval)
             for taps in self._pausable:
                 taps.pause() if pauses else taps.resume()
 
@@ -142,9 +158,14 @@ class Layers(Listener):
             self.step_began(plan)  # its mode, and so its plan, may have been settled since
         self._spare_fused_kernels()
         if self._clock.counts_updates:
+            counts, gives_loss = self._session.layer_counts, self._session.planner.gives_loss
+            if (updates := sum(turn.updates for turn in self._clock.optimizers)) != self._updates:
+                applied = {name: n for name, n in counts.items() if updates and gives_loss(name)}
+                self._updates, self._applied_losses = updates, applied
             if id(model) in self._called:  # each micro-batch repeats the names
                 self._called.clear()
-                self._session.layer_counts.clear()
+                counts.clear()
+                counts.update(self._applied_losses)
             self._called.add(id(model))
 
     def _is_part_of_step(self) -> bool:
@@ -192,6 +213,13 @@ class Layers(Listener):
 
     def between_steps(self) -> None:
         self._called.clear()
+        self._updates, self._applied_losses = 0, {}
+
+    def _eval_called(self) -> None:
+        """The script may go on to call only a model's parts, which only their taps would show."""
+        if self._session.routine:
+            self._session.routine.stop()
+        self._pause(False)
 
     def _warn_of_uncalled(self, root: Root, plan: Plan) -> None:
         keys = ((name, id(module)) for name, module in root.layers.items())
@@ -223,6 +251,7 @@ class Layers(Listener):
     def detach(self) -> None:
         self._checked.clear()
         self._returned.clear()
+        _EVAL.discard(self._hears_eval)
         self._pausable, self._fused, self._calls.layer_taps = [], [], {}
         while self._taps:
             self._taps.popitem()[1].remove()

@@ -57,7 +57,8 @@ def is_number(value: object) -> bool:
 def _report(found: Found, name: str, inner: list[Found]) -> None:
     """Of losses that call each other, the outermost one that gives a number counts."""
     losses = inner
-    if is_number(found.loss):
+    is_tensor = isinstance(found.loss, torch.Tensor)
+    if is_number(found.loss) or (is_tensor and not found.function and found.loss.shape == (1,)):
         prefix = f"{name}_output" if name.endswith(("loss", "Loss")) else f"{name}_loss_output"
         losses = [found._replace(prefix=prefix, function=None if inner else found.function)]
     if _scope.inner is not None:
@@ -92,7 +93,7 @@ class _FunctionPatch:
     def add(self, _: object) -> None:
         function, made = self._function, dict[str, Any]()
         name, arguments = function.__name__, ", ".join(inspect.getargs(function.__code__).args)
-        exec(compile(_STAND_IN.format(name=name, arguments=arguments), __file__, "exec"), made)
+        exec(compile(_STAND_IN.format(name=name, arguments=arguments), "<tevent>", "exec"), made)
         function.__code__, function.__wrapped__ = never_a_frame(made[name]).__code__, self.own
         function.__kwdefaults__ = {"_tevent": self}
 

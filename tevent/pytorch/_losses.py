@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 
 from tevent.adapter import Listener, Session, leaves_of_type
 from tevent.pytorch._calls import Calls
@@ -13,25 +15,17 @@ from tevent.pytorch._loss_calls import Found, is_number, observe, stop_observing
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers
 from tevent.pytorch._taps import in_backward_pass, named_loss
+from tevent.pytorch._terms import is_multiple, is_recorded, mark
 
 _OWN, _OF_BACKWARD = "loss_output", "backward_loss_output"
-# More of one name, without a call of the model between them, are some other model's.
-_MOST_OF_A_NAME = 64
-
-
-def _is_multiple(tensor: torch.Tensor, of: torch.Tensor) -> bool:
-    """Whether it is that tensor, perhaps divided by the number of micro-batches."""
-    node = tensor.grad_fn
-    while node is not None and node is not of.grad_fn:
-        sources = [source for source, _ in node.next_functions if source is not None]
-        is_scaling = len(sources) == 1 and node.name().startswith(("Div", "Mul"))
-        node = sources[0] if is_scaling else None
-    return node is not None
+_MOST_OF_A_NAME = 64  # for one call of a model
+_MOST_METRICS = 3  # of one name, for one backward pass; more look like a validation's
+_BY_NAME = "hook.record_tensor_value('loss', loss) records it"
 
 
 class Losses(Listener):
     """Records what loss modules and functions give, or the loss that a model returns in their
-    place. Failing those, it records the tensor that `backward` is called on."""
+    place. If the tensor that `backward` is called on holds more than those, it records that too."""
 
     def __init__(
         self, session: Session, models: Models, calls: Calls, optimizers: Optimizers
@@ -51,8 +45,10 @@ class Losses(Listener):
         """The numbers in the last model's result, until they are known to be no loss."""
         self._own_place: int | None = None
         """Which of those `backward` was called on."""
-        self._is_foreign = self._is_by_hand = False
-        self._last_prefix = ""
+        self._is_foreign = self._is_by_hand = self._lacks_validation = False
+        self._left_out: Counter[str] = Counter()
+        """The losses that were taken for metrics, in one step and between two backward passes."""
+        self._moment = -1, -1
         calls.on_return, optimizers.on_scaling = self._model_returned, self._differentiated
 
     def detach(self) -> None:
@@ -68,13 +64,34 @@ class Losses(Listener):
         self._inner, self._is_foreign = [], False
 
     def _record(self, prefix: str, loss: torch.Tensor) -> None:
-        session, self.only_loss, self._last_prefix = self._session, None, prefix
+        session, self.only_loss = self._session, None
         if loss.requires_grad:
             self._prefixes.add(prefix)
-        if (plan := session.step_plan) and session.layer_counts.get(prefix, 0) < _MOST_OF_A_NAME:
+        if session.layer_counts.get(prefix, 0) >= _MOST_OF_A_NAME:
+            message = f"only the first {_MOST_OF_A_NAME} of a call's {prefix!r} are recorded"
+            session.report_gap("many losses", message)
+        elif plan := session.step_plan:
+            had_loss = session.has_new_loss
             session.record_layer(plan, prefix, "output", loss)
+            if mark(loss):  # the graph will tell whether it is all that is trained on
+                session.has_new_loss = had_loss
             if self._budget and self._budget.oddities.has_nonfinite_loss:
                 self._budget.react()
+
+    def _leave_out(self, prefix: str) -> None:
+        if (moment := (self._clock.step, self._clock.passes)) != self._moment:
+            self._left_out, self._moment = Counter(), moment
+        self._left_out[prefix] += 1
+        if self._left_out[prefix] == _MOST_METRICS + 1:
+            self._session.report_gap(
+                "unmarked validation",
+                f"{prefix!r} is not recorded where it is neither trained on nor a validation's. "
+                "For that, call a watched model under both eval() and torch.no_grad()",
+            )
+
+    def _is_idle(self) -> bool:
+        """Whether a model that trains in training mode is out of it, as if to be validated."""
+        return self._clock.named_mode is None and self._calls.validation.has_left_training()
 
     def _is_recording(self) -> bool:
         clock = self._clock
@@ -84,21 +101,27 @@ class Losses(Listener):
 
     def _loss_computed(self, found: Found) -> None:
         prefix, loss, module, arguments, function = found
-        if id(module) in self._tapped or self._clock.is_stopped:
+        if id(module) in self._tapped or self._clock.is_stopped or TracingContext.try_get():
             return
         if self._calls.running is not None:
             self._inner.append(found)
         elif loss.requires_grad:
-            if self._follows_call():
-                self._record(prefix, loss)
-                if function and len(self._prefixes) == 1 and not self._tapped:
-                    self.only_loss = Found(prefix, torch.empty(()), function=function)
+            if not self._follows_call():
+                return
+            if self._is_idle():
+                self._leave_out(prefix)
+                return
+            self._record(prefix, loss)
+            if function and len(self._prefixes) == 1 and not self._tapped:
+                self.only_loss = Found(prefix, torch.empty(()), function=function)
         elif not self._is_foreign and self._is_recording():
             if self._clock.step_mode == "TRAIN":
                 self._calls.layer_runs_in_training_step()
             if module is not None and not torch.is_grad_enabled():
                 self._calls.validation.loss_called(prefix, arguments)
-            if self._clock.step_mode != "TRAIN":  # else it is a metric, on which nothing is trained
+            if self._clock.step_mode == "TRAIN":
+                self._leave_out(prefix)
+            else:
                 self._record(prefix, loss)
 
     def _follows_call(self) -> bool:
@@ -120,27 +143,27 @@ class Losses(Listener):
         self._inner, self._returned = [], []
         if not self._is_recording():
             return
-        if not (own := list(output) if type(output) is FromGraph else named_loss(output)):
+        if own := list(output) if type(output) is FromGraph else named_loss(output):
+            inner = []
+        else:
             numbers = list(filter(is_number, leaves_of_type(output, torch.Tensor)))
-            if inner and len(numbers) == 1:
-                own = numbers
-            elif self._own_place is not None:
-                own = numbers[self._own_place :][:1]
-            else:
+            if self._own_place is None:
                 self._returned = numbers
-        if self._returned:
+            else:
+                own = numbers[self._own_place :][:1]
+        if inner or self._returned:
             self._prefixes.add(_OWN)
-        if own and is_number(own[0]):
-            self._record(_OWN, own[0])
-            return
-        for found in inner:
-            self._prefixes.add(_OWN)
-            self._record(found.prefix, found.loss)
+        losses = [(found.prefix, found.loss) for found in inner]
+        losses += [(_OWN, loss) for loss in own if loss.numel() == 1]
+        is_validation = self._clock.step_mode != "TRAIN"
+        for prefix, loss in losses:
+            if is_validation or (torch.is_grad_enabled() and not self._is_idle()):
+                self._record(prefix, loss)
+            else:
+                self._leave_out(prefix)
 
     def _backward_begins(self, tensors: Any) -> None:
         self._differentiated(tensors, is_scaled=True)
-        if self._last_prefix == _OF_BACKWARD:  # another pass would have a loss of its own
-            self._session.has_new_loss, self._last_prefix = False, ""
         if routine := self._session.routine:
             routine.passed()
 
@@ -152,24 +175,38 @@ class Losses(Listener):
         returned, self._returned = self._returned, []
         if self._budget and self._budget.oddities.has_nonfinite_loss:
             self._budget.react()
-        if self._session.has_new_loss or not self._follows_call():
+        if self._session.has_new_loss or not self._follows_call() or not self._session.step_plan:
             return
-        for loss in filter(is_number, leaves_of_type(tensors, torch.Tensor)):
-            places = (place for place, own in enumerate(returned) if _is_multiple(loss, own))
-            if (place := next(places, None)) is not None:
+        for root in leaves_of_type(tensors, torch.Tensor):
+            if root.numel() != 1:
+                message = "the loss is not known, since backward() is called on more than a number"
+                self._session.report_gap("no loss", f"{message}; {_BY_NAME}")
+            elif not is_recorded(root):
+                self._record_root(root, returned, is_scaled)
+
+    def _record_root(
+        self, root: torch.Tensor, returned: list[torch.Tensor], is_scaled: bool
+    ) -> None:
+        for place, own in enumerate(returned):
+            if is_multiple(root, own):
                 self._own_place = place
-                self._record(_OWN, returned[place])
-                continue
-            if is_scaled and (scale := self._optimizers.scale_of_pass()) is not None:
-                loss = loss.detach() / scale.to(loss.device).reshape(())
-            self._is_by_hand = True
-            self._record(_OF_BACKWARD, loss)
+                self._record(_OWN, own)
+                if self._lacks_validation:
+                    message = "the validation before the first backward pass has no loss"
+                    self._session.report_gap("validation loss", f"{message}; {_BY_NAME}")
+                return
+        if is_scaled and (scale := self._optimizers.scale_of_pass()) is not None:
+            root = root / scale.to(root.device).reshape(())
+        self._is_by_hand = True
+        self._record(_OF_BACKWARD, root)
 
     def any_step_ending(self) -> None:
-        is_validation = self._clock.step_mode == "EVAL" and self._session.step_plan
-        if self._is_by_hand and is_validation and not self._session.has_new_loss:
-            self._session.report_gap(
-                "validation loss",
-                "no validation loss is recorded, since the training loss is known only from "
-                "backward(); hook.record_tensor_value('loss', loss) records both",
-            )
+        session = self._session
+        if self._clock.step_mode == "EVAL" and session.step_plan and not session.has_new_loss:
+            self._lacks_validation = True
+            if self._is_by_hand:
+                session.report_gap(
+                    "validation loss",
+                    "no validation loss is recorded, since the training loss is known only from "
+                    "backward(); hook.record_tensor_value('loss', loss) records both",
+                )

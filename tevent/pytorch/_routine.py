@@ -38,6 +38,7 @@ class Routines(Listener):
         if (
             not (self._is_plain and session.routine)
             or optimizers.plan
+            or self._calls.validation.has_left_training()
             or not session.routine.start()
         ):
             return False

@@ -16,6 +16,8 @@ import weakref
 
 import torch
 
+from tevent.pytorch._terms import is_multiple, mark
+
 cdef object is_grad_enabled = torch.is_grad_enabled, backward_pass = torch._C._current_graph_task_id
 cdef dict compiler = vars(torch.compiler)
 
@@ -47,7 +49,7 @@ cdef class BackwardRunner:
         self.run, self.tell = run, tell
 
     def __call__(self, *args, **kwargs):
-        if kwargs.get("accumulate_grad") and not (self.shortcuts is not None and self.shortcuts.passed()):
+        if kwargs.get("accumulate_grad") and not (self.shortcuts is not None and self.shortcuts.passed(args[0])):
             self.tell(args[0])
         return self.run(*args, **kwargs)
 
@@ -73,6 +75,8 @@ cdef class Shortcuts:
 
     cdef object session, routine, settings, recorder, number_of, model, validation, watch, optimizer
     cdef object loss_computed, update_begins
+    cdef object tensor  # the last loss, until its backward pass
+    cdef bint is_training
     cdef Stopwatch stopwatch
     cdef list rates
     cdef str loss
@@ -92,7 +96,7 @@ cdef class Shortcuts:
         self.loss, self.loss_computed, self.update_begins = loss, loss_computed, update_begins
         self.last, self.steps_left, self.is_on = CALL, self.routine.steps_left, len(rates) <= MOST_GROUPS
         self.highest_loss = session.budget.oddities.highest_usual(f"{loss}_0")
-        self.stopwatch.catch_up = self.catch_up
+        self.is_training, self.stopwatch.catch_up = model.training, self.catch_up
 
     def __reduce__(self):
         return type(None), ()
@@ -107,12 +111,14 @@ cdef class Shortcuts:
 
     def __call__(self, *args, **kwargs):
         cdef int64_t began = now()
+        model = self.model()
         if self.must_check or self.count >= MOST_EVENTS or self.count and began - self.events[0].time > LONGEST_DELAY:
             began = self.check()
         if (
             self.is_on
             and (self.last == PASS or self.last == UPDATE and self.steps_left > 0)
             and is_grad_enabled()
+            and model.training == self.is_training
             and not (self.settings.was_edited or compiler.get("_is_compiling_flag"))
         ):
             self.steps_left -= self.last == UPDATE
@@ -120,7 +126,7 @@ cdef class Shortcuts:
             self.stopwatch.nanoseconds += now() - began
         else:
             self.session.guarded(self.routine.stop)()
-        return self.model()._call_impl(*args, **kwargs)
+        return model._call_impl(*args, **kwargs)
 
     cdef int64_t check(self) except -1:
         """Catches up, and returns the time."""
@@ -135,14 +141,18 @@ cdef class Shortcuts:
         number = self.number_of(loss)
         if number is not None and -INFINITY < <double>number < self.highest_loss and loss.requires_grad:
             self.note(LOSS, number, 0, began)
+            self.tensor = loss
             self.stopwatch.nanoseconds += now() - began
         else:
             self.loss_computed(loss)
         return loss
 
-    cdef bint passed(self) except -1:
-        if self.last != LOSS or not self.is_on or backward_pass() != -1:
+    cdef bint passed(self, tensors) except -1:
+        if self.last != LOSS or not self.is_on or len(tensors) != 1 or backward_pass() != -1:
             return False
+        if not (tensors[0] is self.tensor or self.tensor is not None and is_multiple(tensors[0], self.tensor)):
+            return False
+        self.tensor = None
         self.note(PASS, 0, 0, self.events[self.count - 1].time if self.count else now())
         return True
 
@@ -163,7 +173,7 @@ cdef class Shortcuts:
 
     def give_way(self):
         """From now on all goes the usual way."""
-        self.is_on, self.stopwatch.catch_up = False, None
+        self.is_on, self.stopwatch.catch_up, self.tensor = False, None, None
 
     def catch_up(self):
         """Any thread may call it. Events that are noted meanwhile are reported too."""
@@ -193,6 +203,8 @@ cdef class Shortcuts:
                 else:
                     self.routine.updated()
             self.count = self.reported = 0
+            if (tensor := self.tensor) is not None:
+                mark(tensor)
             self.highest_loss = self.session.budget.oddities.highest_usual(f"{self.loss}_0")
         finally:
             self.reporter = 0

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -89,12 +90,6 @@ class _Tap:
             else:
                 self._call_eagerly(args, kwargs_or_output)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        """`torch.jit.script` asks each hook for its `__name__`."""
-        raise AttributeError(
-            f"tevent's hook has no {name!r}; script a deepcopy of the model, or remove the hook"
-        )
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Only a stray is ever copied."""
         return functools.partial, (_do_nothing,)
@@ -132,6 +127,20 @@ def remove_strays(module: nn.Module) -> None:
         for key, hook in list(hooks.items()):
             if isinstance(hook, _Tap) and hook.key != key:
                 del hooks[key]
+
+
+@contextlib.contextmanager
+def without_taps(model: nn.Module) -> Iterator[None]:
+    """For `torch.jit.script`, which would try to compile them."""
+    registries = (h for m in model.modules() for h in (m._forward_pre_hooks, m._forward_hooks))
+    taps = [(tap, h) for h in registries for tap in h.values() if isinstance(tap, _Tap)]
+    for tap, hooks in taps:
+        tap.take_off(hooks)
+    try:
+        yield
+    finally:
+        for tap, hooks in reversed(taps):
+            tap.put_back(hooks)
 
 
 def _all_ordinary(tensors: list[torch.Tensor]) -> bool:

@@ -38,6 +38,10 @@ class Validation:
             return all(root.module.training or self._trained[root] for root in trained)
         return any(root.module.training for root in self._models.roots)
 
+    def has_left_training(self) -> bool:
+        """Whether a model is in `eval()` that was last trained outside of it."""
+        return bool(self._trained) and not self.is_training()
+
     def called(self, root: Root, part: nn.Module | None = None) -> bool:
         """A model, or one of its parts, is about to run. Returns whether that is a validation."""
         self.losses_without_call = None
