@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.fx import _symbolic_trace
 from torch.nn.parallel import DistributedDataParallel
 
 from tevent.adapter import Listener, Session, leaves_of_type
@@ -21,6 +21,10 @@ from tevent.pytorch._validation import Validation
 UNSEEN_CALLS = (
     "Hooks miss a direct call of forward(), and a graph that was compiled before the model was "
     "registered: call torch.compiler.reset() after registering"
+)
+# An older PyTorch has only the second, and a newer one logs a warning when it is called.
+is_fx_symbolic_tracing = (
+    getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
 )
 
 
