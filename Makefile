@@ -7,6 +7,7 @@ MINDSPORE := .venvs/mindspore
 DEMO := .venvs/demo
 SMDEBUG := .venvs/smdebug
 WANDB := .venvs/wandb
+BUILDER := .venvs/builder
 # Without micromamba, the tests' S3 server is moto's.
 MINIO := $(if $(shell command -v micromamba),.venvs/minio/bin/minio)
 CORE_SOURCES := setup.py $(wildcard tevent/*/*.pyx tevent/*/*/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
@@ -15,6 +16,12 @@ HAS_MXNET := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c parallel.c kernel.c kernel_baseline.c)
 NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
+CONDA := micromamba create -q -y --override-channels -c conda-forge
+PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
+FLOORS := $(sort $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/'))
+EXTRAS := cuda,huggingface,ignite,report,s3,sns,tensorboard,torch
+GLIBC := 2.17
+MACHINE := $(shell uname -m)
 
 # Only the modules that are used get compiled, and only once.
 INSTALL := install -q --no-compile
@@ -25,9 +32,10 @@ PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(O
 # These hold no quick test, and merely importing them takes seconds.
 NOT_QUICK = $(addprefix tests/,gpu huggingface ignite importing jax lightning s3 spark sql tensorboard_export torture trainers) \
   $(shell grep -rlE --include 'test_*.py' '^(pytestmark = |    )pytest.mark.slow,?$$' tests)
+NOT_BY_VERSION := $(addprefix tests/,gpu huggingface ignite jax report/test_browser.py s3 spark)
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
-.PHONY: test-packaging test-gpu test-neon torture programs clean
+.PHONY: test-packaging test-gpu test-neon test-versions test-oldest test-newest torture wheels programs clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/digits_cnn.py
@@ -56,6 +64,32 @@ test-main: $(MAIN)/.ready build/.core $(MINIO) programs
 
 test-packaging: $(MAIN)/.ready
 	$(MAIN)/bin/pytest -q tests/test_packaging.py
+
+test-versions: test-oldest test-newest
+
+# make test-oldest ARGS="--last-failed"
+test-oldest test-newest: test-%: .venvs/%/.ready $(MINIO)
+	.venvs/$*/bin/python setup.py -q build_ext --inplace -j2
+	OMP_WAIT_POLICY=passive .venvs/$*/bin/pytest -q -o cache_dir=.pytest_cache/$* \
+	  $(OTHER_TARGETS) $(addprefix --ignore ,$(NOT_BY_VERSION)) $(ARGS)
+
+wheels: $(BUILDER)/.ready
+	rm -rf dist
+	$(BUILDER)/bin/python -m build -q --sdist
+	$(MAKE) $(addprefix wheel-,$(PYTHONS))
+
+# LDSHARED leaves out the search paths of that Python's own. The wheel is tried with nothing on PATH.
+wheel-%:
+	rm -rf build/$@
+	$(CONDA) -p $(CURDIR)/build/$@ python=$* pip
+	PATH="$(CURDIR)/$(BUILDER)/bin:$$PATH" CC=gcc LDSHARED="gcc -shared" \
+	build/$@/bin/pip wheel -q --no-cache-dir --no-deps -w build/$@/built dist/*.tar.gz
+	PATH="$(CURDIR)/$(BUILDER)/bin" auditwheel repair --only-plat \
+	  --plat manylinux_$(subst .,_,$(GLIBC))_$(MACHINE) -w build/$@/tagged build/$@/built/*.whl
+	PATH= build/$@/bin/pip $(INSTALL) --only-binary :all: build/$@/tagged/*.whl
+	PATH= build/$@/bin/python -I examples/numpy_regression.py build/$@/run
+	mv build/$@/tagged/*.whl dist
+	rm -rf build/$@
 
 # make torture ARGS="--kills 1000 --store disk --seed 7 --faults power_cut"
 torture: $(MAIN)/.ready build/.core $(MINIO)
@@ -106,7 +140,7 @@ $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
 	$(MAIN)/bin/pip $(INSTALL) $(TORCH)
 	$(MAIN)/bin/pip $(INSTALL) -r tests/requirements.txt
-	$(MAIN)/bin/pip $(INSTALL) -e ".[cuda,huggingface,ignite,lightning,report,s3,sns,spark,tensorboard,torch]"
+	$(MAIN)/bin/pip $(INSTALL) -e ".[$(EXTRAS),spark]"
 	mkdir -p build && touch build/.core $@
 
 # For the tests of the report and of Spark.
@@ -120,7 +154,30 @@ programs:
 	else echo "The tests need these programs, as Debian names them:" $$missing; exit 1; fi
 
 .venvs/minio/bin/minio:
-	micromamba create -q -y -p $(CURDIR)/.venvs/minio --override-channels -c conda-forge minio-server
+	$(CONDA) -p $(CURDIR)/.venvs/minio minio-server
+
+# A compiler that links against an old C library, whatever the system's is.
+$(BUILDER)/.ready:
+	$(CONDA) -p $(CURDIR)/$(@D) python pip gcc=14 sysroot_linux-$(MACHINE:x86_%=%)=$(GLIBC)
+	$(@D)/bin/pip $(INSTALL) auditwheel build patchelf
+	touch $@
+
+# conda-forge's PyTorch is a tenth of the size of PyPI's, but is later to each release.
+# Its optional optree needs a newer C++ library than the system's, which pyarrow loads first.
+.venvs/oldest/.ready: pyproject.toml tests/requirements.txt
+	rm -rf $(@D)
+	$(CONDA) -p $(CURDIR)/$(@D) python=$(firstword $(PYTHONS)) pip \
+	  $(patsubst torch%,pytorch-cpu%,$(filter torch==% numpy==%,$(FLOORS)))
+	$(@D)/bin/pip uninstall -q -y optree
+	printf '%s\n' $(FLOORS) > $(@D)/floors.txt
+	$(@D)/bin/pip $(INSTALL) -c $(@D)/floors.txt -r tests/requirements.txt -e ".[$(EXTRAS)]"
+	touch $@
+
+.venvs/newest/.ready: pyproject.toml tests/requirements.txt
+	rm -rf $(@D)
+	$(CONDA) -p $(CURDIR)/$(@D) python=$(lastword $(PYTHONS)) pip
+	$(@D)/bin/pip $(INSTALL) -r tests/requirements.txt -e ".[$(EXTRAS)]"
+	touch $@
 
 # Each is named after its extra, and runs the checkout as the main environment built it.
 $(MXNET)/.ready $(MINDSPORE)/.ready: $(MAIN)/.ready

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import secrets
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner, Result
 
 import tevent
 from tevent._seeds import seeded
@@ -23,6 +25,10 @@ pytest.register_assert_rewrite("tests.api.suite", "tests.conformance.suite")
 os.environ.update(
     AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="testtest123", AWS_EC2_METADATA_DISABLED="true"
 )
+
+if hasattr(CliRunner(), "mix_stderr"):  # click 8.1's runner gives the streams apart or together
+    CliRunner.__init__ = functools.partialmethod(CliRunner.__init__, mix_stderr=False)
+    Result.output = property(lambda result: result.stdout + result.stderr)
 
 
 def pytest_configure(config):
