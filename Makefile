@@ -18,7 +18,7 @@ NEON_CC ?= aarch64-linux-gnu-gcc
 NEON_RUN ?= qemu-aarch64
 CONDA := micromamba create -q -y --override-channels -c conda-forge
 PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
-FLOORS := $(sort $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/'))
+FLOORS := $(sort $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9a-z.]+' pyproject.toml | sed 's/"//; s/>=/==/'))
 EXTRAS := cuda,huggingface,ignite,report,s3,sns,tensorboard,torch
 GLIBC := 2.17
 MACHINE := $(shell uname -m)
