@@ -19,7 +19,7 @@ NEON_RUN ?= qemu-aarch64
 CONDA := micromamba create -q -y --override-channels -c conda-forge
 PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 FLOORS := $(sort $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9a-z.]+' pyproject.toml | sed 's/"//; s/>=/==/'))
-EXTRAS := cuda,huggingface,ignite,report,s3,sns,tensorboard,torch
+EXTRAS := cuda,huggingface,ignite,report,s3,sns,spark,tensorboard,torch
 GLIBC := 2.17
 MACHINE := $(shell uname -m)
 
@@ -140,7 +140,7 @@ $(MAIN)/.ready: pyproject.toml tests/requirements.txt
 	$(PYTHON) -m venv $(MAIN)
 	$(MAIN)/bin/pip $(INSTALL) $(TORCH)
 	$(MAIN)/bin/pip $(INSTALL) -r tests/requirements.txt
-	$(MAIN)/bin/pip $(INSTALL) -e ".[$(EXTRAS),spark]"
+	$(MAIN)/bin/pip $(INSTALL) -e ".[$(EXTRAS)]"
 	mkdir -p build && touch build/.core $@
 
 # For the tests of the report and of Spark.
