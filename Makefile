@@ -78,11 +78,11 @@ wheels: $(BUILDER)/.ready
 	$(BUILDER)/bin/python -m build -q --sdist
 	$(MAKE) $(addprefix wheel-,$(PYTHONS))
 
-# LDSHARED leaves out the search paths of that Python's own. The wheel is tried with nothing on PATH.
+# LDSHARED keeps conda's folders out of the binaries. The wheel is tried with nothing on PATH.
 wheel-%:
 	rm -rf build/$@
 	$(CONDA) -p $(CURDIR)/build/$@ python=$* pip
-	PATH="$(CURDIR)/$(BUILDER)/bin:$$PATH" CC=gcc LDSHARED="gcc -shared" \
+	PATH="$(CURDIR)/$(BUILDER)/bin:$$PATH" CC=gcc LDSHARED="gcc -shared -specs=$(CURDIR)/$(BUILDER)/specs" \
 	build/$@/bin/pip wheel -q --no-cache-dir --no-deps -w build/$@/built dist/*.tar.gz
 	PATH="$(CURDIR)/$(BUILDER)/bin" auditwheel repair --only-plat \
 	  --plat manylinux_$(subst .,_,$(GLIBC))_$(MACHINE) -w build/$@/tagged build/$@/built/*.whl
@@ -160,9 +160,10 @@ programs:
 $(BUILDER)/.ready:
 	$(CONDA) -p $(CURDIR)/$(@D) python pip gcc=14 sysroot_linux-$(MACHINE:x86_%=%)=$(GLIBC)
 	$(@D)/bin/pip $(INSTALL) auditwheel build patchelf
+	$(@D)/bin/gcc -dumpspecs > $(@D)/specs
 	touch $@
 
-# conda-forge's PyTorch is a tenth of the size of PyPI's, but is later to each release.
+# conda-forge's PyTorch is far smaller than PyPI's, but lags behind, so only the oldest is from there.
 # Its optional optree needs a newer C++ library than the system's, which pyarrow loads first.
 .venvs/oldest/.ready: pyproject.toml tests/requirements.txt
 	rm -rf $(@D)
