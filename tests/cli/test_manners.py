@@ -159,12 +159,12 @@ def test_progress_shows_on_a_terminal_and_nowhere_else():
         with _output.progress("Reading", 4) as advance:
             advance(1)
             sys.stdin.readline()
-            _output.print_notice("[/x] :smile: " + "long " * 40)
+            _output.print_notice("[/x] :smile:" + " long" * 40)
             sys.stdin.read()
         _output.print_notice("done")
     """
     terminal, device = pty.openpty()
-    notice, options = b"[/x] :smile: " + b"long " * 40, {"env": {"TERM": "xterm"}, "stderr": device}
+    notice, options = b"[/x] :smile:" + b" long" * 40, {"env": {"TERM": "xterm"}, "stderr": device}
     with start(python=("-c", script), stdin=subprocess.PIPE, **options) as process:
         _read_until(terminal, b"25%")
         assert process.communicate(timeout=60)[0] == b""
