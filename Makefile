@@ -70,7 +70,8 @@ test-versions: test-oldest test-newest
 # make test-oldest ARGS="--last-failed"
 test-oldest test-newest: test-%: .venvs/%/.ready $(MINIO)
 	.venvs/$*/bin/python setup.py -q build_ext --inplace -j2
-	OMP_WAIT_POLICY=passive .venvs/$*/bin/pytest -q -o cache_dir=.pytest_cache/$* \
+	CONDA_PREFIX=$(CURDIR)/.venvs/$* OMP_WAIT_POLICY=passive \
+	.venvs/$*/bin/pytest -q -o cache_dir=.pytest_cache/$* \
 	  $(OTHER_TARGETS) $(addprefix --ignore ,$(NOT_BY_VERSION)) $(ARGS)
 
 wheels: $(BUILDER)/.ready
