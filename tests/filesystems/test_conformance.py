@@ -46,7 +46,8 @@ def test_round_trip(run, rng, compression):
     trial = run.trial()
     assert (trial.status, trial.tensor_names()) == ("finished", sorted(values))
     for name, value in values.items():
-        np.testing.assert_array_equal(trial.tensor(name).value(0), value, strict=True)
+        read = trial.tensor(name).value(0)
+        assert read.dtype == value.dtype and np.array_equal(read, value)
     assert (run.verify().problems, run.files("meta/staging")) == ([], [])
 
 

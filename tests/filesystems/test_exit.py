@@ -1,5 +1,6 @@
 """Asynchronous stores, written to by a hook that only the exit of its process closes."""
 
+import fsspec
 import pytest
 
 import tevent
@@ -23,6 +24,8 @@ assert users_own.loop is fsspec.asyn.get_loop() and users_own.loop._default_exec
     "url", ["standin://{0}/{1}", "dir://{1}::standin://{0}", "asyncwrapper::file://{0}/{1}"]
 )
 def test_a_store_that_takes_no_loop_gets_every_row(url, out_dir, run_python):
+    if url.startswith("asyncwrapper") and "asyncwrapper" not in fsspec.available_protocols():
+        pytest.skip("this fsspec has no asyncwrapper")
     assert run_python(JOB, url.format(out_dir.parent, out_dir.name)).stderr == ""
     trial = tevent.create_trial(out_dir)
     assert trial.status == "finished"

@@ -156,4 +156,5 @@ open("found", "wb").write(pickle.dumps(found))
     assert len(found) == 2 * len(values)
     for name, value in found:
         expected = values[name].astype(np.float32) if name == "half" else values[name]
-        np.testing.assert_array_equal(value, expected, strict=True)
+        assert (value.dtype, value.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_array_equal(value, expected)
