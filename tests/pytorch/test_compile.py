@@ -141,7 +141,8 @@ def test_a_real_backend_records_what_eager_does_and_trains_the_same(tmp_path, se
         net.body[1] = nn.ReLU(inplace=True)
         hook = every_step(tmp_path / name, tevent.pytorch.Hook, save_all=True)
         hook.register_module(net)
-        step = lambda x: net(x=x)["y"]  # noqa: E731
+        # With or without a hook, PyTorch 2.14's inductor fails on this block for a batch of one.
+        step = lambda x: net(x=torch.stack([x, -x]))["y"].sum()  # noqa: E731
         train(net, torch.compile(step, backend=backend, fullgraph=True) if compiles else step, 2)
         hook.close()
         return tevent.create_trial(hook.out_dir)
@@ -202,6 +203,7 @@ def test_a_compiled_training_step_with_a_scaler_compiles_only_at_first(out_dir, 
     assert [list(part) for part in losses[0]] == [list(part) for part in losses[1]]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its graphs depend on the numbers of hooks")
 def test_identical_blocks_share_one_graph_and_keep_their_names(hook, graphs):
     class Block(nn.Module):
         def __init__(self):
@@ -250,7 +252,7 @@ def test_a_layer_that_a_graph_cannot_hand_over_warns_and_trains_on(hook, constru
     class Enclosing(Net):
         def forward(self, x):
             if construct == "vmap":
-                return torch.func.vmap(self.body)(x[None])[0]
+                return torch.func.vmap(lambda x: self.body(x))(x[None])[0]
             return torch.cond(x.sum() > 0, lambda x: self.body(x), lambda x: self.body(-x), (x,))
 
     net = Enclosing()
@@ -272,7 +274,8 @@ def test_a_rule_stops_training_from_inside_a_graph(out_dir):
 def test_a_closed_hook_and_an_export_leave_nothing_in_a_graph(hook, graphs):
     net = mlp()
     hook.register_module(net)
-    assert "tevent." not in torch.export.export(net, (torch.ones(3),)).graph_module.code
+    exported = torch.export.export(net, (torch.ones(3),), strict=False)
+    assert "tevent." not in exported.graph_module.code
     compiled = torch.compile(net, backend=graphs, fullgraph=True)
     compiled(torch.ones(3))
     hook.close()

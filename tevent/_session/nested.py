@@ -10,9 +10,12 @@ from typing import Any
 
 
 def _children(value: Any) -> Iterable[tuple[object, Any]] | None:
+    # PyTorch 2.6 can compile neither a union of types nor `is_dataclass` of a constant.
+    if value is None or isinstance(value, (int, float, str)):
+        return None
     if isinstance(value, Mapping):
         return value.items()
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return (
@@ -74,14 +77,15 @@ def named_leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, 
 
 
 def leaves_of_type(
-    value: Any, kind: type | tuple[type, ...], holders: tuple[int, ...] = ()
+    value: Any, kind: type | tuple[type, ...], holders: tuple[int, ...] | None = ()
 ) -> list[Any]:
     """The tensors in nested dicts, lists, tuples and dataclasses, in order.
 
     Args:
         value: Such as a layer's arguments or its result.
         kind: The tensor type, or several.
-        holders: The ids of the enclosing containers. Leave it out.
+        holders: The ids of the enclosing containers. Leave it out, or give None for a compiler
+            that cannot trace `id`.
 
     Example:
         >>> leaves_of_type({"a": [1.5, "text"], "b": 2.5}, float)
@@ -92,7 +96,7 @@ def leaves_of_type(
     if type(value) is tuple and len(value) == 1 and isinstance(value[0], kind):
         return [value[0]]
     children = _children(value)
-    if children is None or id(value) in holders:  # a container may hold itself
+    if children is None or (holders and id(value) in holders):  # a container may hold itself
         return []
-    holders = (*holders, id(value))
+    holders = None if holders is None else (*holders, id(value))
     return [leaf for _, child in children for leaf in leaves_of_type(child, kind, holders)]

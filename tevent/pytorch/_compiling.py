@@ -16,22 +16,30 @@ from tevent.exceptions import TeventWarning
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
-is_exporting = getattr(torch.compiler, "is_exporting", bool)
-_HAS_EFFECTS = hasattr(torch.library.Library, "_register_effectful_op")
+# In PyTorch 2.6 only an export sets the flag.
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: torch.compiler._is_compiling_flag)
+IS_2_6 = not hasattr(_frames, "set_code_exec_strategy")
 
 
 def never_a_frame(function: _F) -> _F:
     """The compiler may inline the function, but leaves a call from eager code alone, with all
     that it calls. Unlike `torch.compiler.disable`, this costs nothing per call."""
-    if hasattr(_frames, "set_code_exec_strategy"):
+    if IS_2_6:
+        _frames.skip_code(function.__code__)
+    else:
         skip = _frames._FrameAction.SKIP
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
 
 
+def as_callee(function: _F) -> _F:
+    """For what a `never_a_frame` function calls, since PyTorch 2.6 would compile that."""
+    return never_compiled(function) if IS_2_6 else function
+
+
 def never_compiled(function: _F) -> _F:
     """A call from compiled code breaks the graph. Tracing it would recompile at every step."""
-    if not hasattr(_frames, "set_code_exec_strategy"):
+    if IS_2_6:
         return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
     vars(function)["_torchdynamo_disable"] = True
     return never_a_frame(function)
@@ -39,14 +47,12 @@ def never_compiled(function: _F) -> _F:
 
 def way_out() -> Literal["operator", "break", "none"]:
     """How the graph that is being traced can reach Python from here. The compiler runs this."""
-    if not _HAS_EFFECTS:
-        return "break"
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     enclosing: list[Any] = []
     tracer = InstructionTranslator.current_tx().output.current_tracer
     while tracer.parent is not None:
-        enclosing.append(tracer.source_target)
+        enclosing.append(getattr(tracer, "source_target", tracer.source_fn_stack[-1:]))
         tracer = tracer.parent
     transformed = torch._C._functorch.peek_interpreter_stack() is not None
     if transformed or any("checkpoint" not in str(target) for target in enclosing):
@@ -126,7 +132,7 @@ def _call_back(number: torch.Tensor, tensors: list[torch.Tensor], grad_enabled: 
 
 
 def _define_operator() -> Any:
-    from torch._library.effects import EffectType
+    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
     library: Any = torch.library.Library("tevent", "DEF")  # type: ignore[no-untyped-call]
     library.define("call_back(Tensor number, Tensor[] tensors, bool grad_enabled) -> ()")
@@ -134,9 +140,9 @@ def _define_operator() -> Any:
     library.impl("call_back", lambda *_: None, "Meta")
     library.impl("call_back", torch.library.fallthrough_kernel, "Autograd")
     # It has no result, so without these the compiler would drop it, or reorder it.
-    library._register_effectful_op("tevent::call_back", EffectType.ORDERED)
+    _register_effectful_op(torch.ops.tevent.call_back.default, _EffectType.ORDERED)
     torch.fx.node.has_side_effect(torch.ops.tevent.call_back.default)
     return library
 
 
-_library = _define_operator() if _HAS_EFFECTS else None  # freeing it would remove the operator
+_library = _define_operator()  # freeing it would remove the operator

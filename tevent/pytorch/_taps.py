@@ -15,8 +15,10 @@ from torch import nn
 
 from tevent.adapter import Session, leaves_of_type
 from tevent.pytorch._compiling import (
+    IS_2_6,
     FromGraph,
     GraphCallback,
+    as_callee,
     count_trace,
     is_exporting,
     never_a_frame,
@@ -50,7 +52,7 @@ def in_backward_pass() -> bool:
 
 class _Tap:
     def __init__(self, session: Session, callback: _Callback, before: bool) -> None:
-        self._callback, self._before = session.stopwatch.timed(callback), before
+        self._callback, self._before = as_callee(session.stopwatch.timed(callback)), before
         self._report_fault = session.report_fault
         self.key = -1
         """Its number among the module's hooks."""
@@ -84,7 +86,7 @@ class _Tap:
             tensors = named_loss(kwargs_or_output) if self.in_graph == "loss" else []
             if self.in_graph == "tensors":
                 nested = (args, kwargs_or_output) if self._before else kwargs_or_output
-                tensors = leaves_of_type(nested, torch.Tensor)
+                tensors = leaves_of_type(nested, torch.Tensor, None if IS_2_6 else ())
             if self.in_graph != "break" and way == "operator" and _all_ordinary(tensors):
                 self._from_graph.emit(tensors)
             else:
