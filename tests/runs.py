@@ -1,6 +1,8 @@
 """Small runs for tests to record and read."""
 
+import functools
 import multiprocessing
+import sys
 import time
 
 import numpy as np
@@ -37,8 +39,27 @@ def stored(out_dir, value, **arguments):
     return tevent.create_trial(out_dir).tensor("x")
 
 
+def allow_fsdp_on_the_cpu(torch):
+    """PyTorch 2.6 shards only on GPUs: the CPU's streams have no events, and gloo no average."""
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
+    dist = torch.distributed
+
+    def averaging(collective, tensor, *args, op=dist.ReduceOp.SUM, group=None, **kwargs):
+        if op != dist.ReduceOp.AVG:
+            return collective(tensor, *args, op=op, group=group, **kwargs)
+        collective(tensor, *args, group=group, **kwargs)
+        tensor /= dist.get_world_size(group)
+
+    scatter = functools.partial(averaging, dist.reduce_scatter_tensor)
+    dist.reduce_scatter_tensor = lambda output, input, **kwargs: scatter(output, input, **kwargs)
+    dist.all_reduce = functools.partial(averaging, dist.all_reduce)
+
+
 def on_two_ranks(main):
     """Calls `main(rank)` in two forked processes."""
+    if (torch := sys.modules.get("torch")) and not hasattr(torch.cpu.Stream, "record_event"):
+        allow_fsdp_on_the_cpu(torch)
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=main, args=[rank], daemon=True) for rank in (0, 1)]
     for process in ranks:

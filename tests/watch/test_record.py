@@ -99,7 +99,9 @@ def test_a_jump_in_the_loss_gets_a_stretch_of_full_steps(out_dir):
     with tevent.watch(model, out_dir=out_dir, budget=SPARSE):
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         for step in range(60):
-            F.mse_loss(model(torch.ones(4)), torch.full([1], 50.0 if step == 30 else 5)).backward()
+            F.mse_loss(
+                model(torch.ones(4)), torch.full([1], 50.0 if step == 30 else 5.0)
+            ).backward()
             optimizer.step()
             optimizer.zero_grad()
     assert steps_of(out_dir, "Linear_output_0") == [*range(8), *range(31, 39)]
