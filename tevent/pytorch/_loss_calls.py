@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 
 from tevent.adapter import Patch
@@ -63,7 +64,10 @@ def _report(found: Found, name: str, inner: list[Found]) -> None:
         losses = [found._replace(prefix=prefix, function=None if inner else found.function)]
     if _scope.inner is not None:
         _scope.inner += (each._replace(function=None) for each in losses)
-    elif not torch._C._is_tracing():
+    # PyTorch 2.6 denies that it is compiling while it tries a function on fake tensors.
+    elif not (
+        torch._C._is_tracing() or (type(found.loss) is not torch.Tensor and is_fake(found.loss))
+    ):
         for each in losses:
             for observer in _observers:
                 observer.loss_computed(each)
