@@ -166,6 +166,7 @@ class Losses(Listener):
         self._differentiated(tensors, is_scaled=True)
         if routine := self._session.routine:
             routine.passed()
+            self._calls.validation.losses_without_call = set()
 
     def differentiating(self, loss: Any) -> None:
         self._differentiated(loss)
