@@ -19,7 +19,7 @@ NEON_RUN ?= qemu-aarch64
 CONDA := micromamba create -q -y --override-channels -c conda-forge
 PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 FLOORS := $(sort $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9a-z.]+' pyproject.toml | sed 's/"//; s/>=/==/'))
-EXTRAS := cuda,huggingface,ignite,report,s3,sns,spark,tensorboard,torch
+EXTRAS := cuda,huggingface,ignite,lightning,report,s3,sns,spark,tensorboard,torch
 GLIBC := 2.17
 MACHINE := $(shell uname -m)
 
@@ -32,7 +32,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(MAIN)/bin/pytest -q -n 2 --dist loadfile $(O
 # These hold no quick test, and merely importing them takes seconds.
 NOT_QUICK = $(addprefix tests/,gpu huggingface ignite importing jax lightning s3 spark sql tensorboard_export torture trainers) \
   $(shell grep -rlE --include 'test_*.py' '^(pytestmark = |    )pytest.mark.slow,?$$' tests)
-NOT_BY_VERSION := $(addprefix tests/,gpu huggingface ignite jax report/test_browser.py s3 spark)
+NOT_BY_VERSION := $(addprefix tests/,gpu huggingface ignite jax lightning report/test_browser.py s3 spark trainers)
 
 .PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
 .PHONY: test-packaging test-gpu test-neon test-versions test-oldest test-newest torture wheels programs clean
