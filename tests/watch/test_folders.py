@@ -80,7 +80,8 @@ def child(rank, job):
 
 for job in "early", "late", "unrelated":
     mp.start_processes(child, (job,), nprocs=2, start_method="fork")
-children = [multiprocessing.Process(target=child, args=(rank, "by_hand")) for rank in range(2)]
+fork = multiprocessing.get_context("fork")
+children = [fork.Process(target=child, args=(rank, "by_hand")) for rank in range(2)]
 [each.start() for each in children], [each.join() for each in children]
 """
     result = run_python(TRAIN + script)
