@@ -50,6 +50,7 @@ def allow_fsdp_on_the_cpu(torch):
             return collective(tensor, *args, op=op, group=group, **kwargs)
         collective(tensor, *args, group=group, **kwargs)
         tensor /= dist.get_world_size(group)
+        return None
 
     scatter = functools.partial(averaging, dist.reduce_scatter_tensor)
     dist.reduce_scatter_tensor = lambda output, input, **kwargs: scatter(output, input, **kwargs)
