@@ -127,6 +127,8 @@ def test_values_are_found(out_dir, case, hook_class):
 @HOOKS
 @pytest.mark.parametrize("case", HOLLOW)
 def test_a_tensor_without_memory_is_skipped_with_one_warning(out_dir, case, hook_class):
+    if case == "a wrapper's capsule" and torch.__version__ < "2.7":
+        pytest.skip("PyTorch refuses to make it")
     hook = hook_class(out_dir)
     with pytest.warns(TeventWarning, match="'hollow' is not recorded") as caught:
         for _ in range(2):

@@ -54,7 +54,8 @@ def tensor_source(tensor: torch.Tensor) -> object:
             tensor = _as_dense(tensor)
         if (device := choice_for(tensor.device).device) and _is_dense(tensor):
             return described(device, tensor)
-    return to_dlpack(on_host(tensor))
+    with torch._C._DisableFuncTorch():  # PyTorch 2.6 exports a view, which would be wrapped
+        return to_dlpack(on_host(tensor))
 
 
 def _untracked(tensor: torch.Tensor) -> torch.Tensor:
