@@ -44,7 +44,7 @@ def undocumented(environment):
 def _examples(environment):
     """The docstrings that have examples, by module and in the order of its source."""
     homes = {module: [module] for module in public_modules(environment)}
-    for thing in _distinct(environment):
+    for thing in dict.fromkeys(map(inspect.unwrap, _distinct(environment))):
         home = sys.modules[thing.__module__]
         if environment_of(home.__name__) == environment:
             homes.setdefault(home, [home]).append(thing)
