@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
@@ -41,7 +42,7 @@ def tensor_source(tensor: torch.Tensor) -> object:
     if tensor.is_cpu and (view := lender.view(tensor)):
         return view
     if is_plain(tensor):
-        return to_dlpack(tensor)
+        return _exported(tensor)
     is_on_device = not (tensor.is_cpu or tensor.is_meta)
     if is_on_device and is_capturing():
         raise GraphCapture
@@ -55,7 +56,16 @@ def tensor_source(tensor: torch.Tensor) -> object:
         if (device := choice_for(tensor.device).device) and _is_dense(tensor):
             return described(device, tensor)
     with torch._C._DisableFuncTorch():  # PyTorch 2.6 exports a view, which would be wrapped
-        return to_dlpack(on_host(tensor))
+        return _exported(on_host(tensor))
+
+
+def _exported(tensor: torch.Tensor) -> object:
+    try:
+        return to_dlpack(tensor)
+    except RuntimeError:  # an older PyTorch's DLPack has no float8
+        if not (name := str(tensor.dtype).removeprefix("torch.")).startswith("float8"):
+            raise
+        return tensor.detach().view(torch.uint8).numpy().view(getattr(ml_dtypes, name))
 
 
 def _untracked(tensor: torch.Tensor) -> torch.Tensor:
