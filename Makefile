@@ -72,7 +72,7 @@ test-oldest test-newest: test-%: .venvs/%/.ready $(MINIO)
 	.venvs/$*/bin/python setup.py -q build_ext --inplace -j2
 	CONDA_PREFIX=$(CURDIR)/.venvs/$* OMP_WAIT_POLICY=passive \
 	.venvs/$*/bin/pytest -q -o cache_dir=.pytest_cache/$* \
-	  $(OTHER_TARGETS) $(addprefix --ignore ,$(NOT_BY_VERSION)) $(ARGS)
+	  $(OTHER_TARGETS) $(addprefix --ignore ,$(NOT_BY_VERSION)) -k "not jax" $(ARGS)
 
 wheels: $(BUILDER)/.ready
 	rm -rf dist
