@@ -30,6 +30,7 @@ import numpy as np
 from benchmarks.results import estimate
 
 TURN_SECONDS = 0.02
+WHOLE_TURN_SECONDS = 0.1  # stopping and waking a side's idle threads is no cost of a real run
 FLUSH_SECONDS = 2.0
 """How long a hook waits between two flushes, and the longest that a side trains in one round."""
 WARM_UP_STEPS = 2
@@ -85,7 +86,7 @@ class _OwnClock:
         return _monotonic() - self.paused
 
     def pass_turn_if_over(self) -> None:
-        if (now := _monotonic()) - self.turn_began >= TURN_SECONDS:
+        if (now := _monotonic()) - self.turn_began >= WHOLE_TURN_SECONDS:
             signal.raise_signal(signal.SIGSTOP)
             self.turn_began = _monotonic()
             self.paused += self.turn_began - now

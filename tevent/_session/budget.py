@@ -33,6 +33,7 @@ _LEADS = {
     "gradient": 2,
 }
 _HIGHEST_LEVEL = 20
+_AIM = 3 / 4  # of the budget; no timer sees the calls of hooks, or the caches that they empty
 _LEAST_SHARE = 1 / 8  # of the budget, for tensors, even if the losses alone cost all of it
 _STRETCH_SHARE = 1 / 4  # of the budget, for the steps after something odd
 _REPAYMENT_SECONDS = 10.0
@@ -186,7 +187,7 @@ class Budget(Listener):
         """Tensors get what the rest leaves of the budget, less a part of any overspending."""
         if not (writer := self._session.sink.attempt.writer) or min(pace.steps, pace.seconds) <= 0:
             return
-        share, background = self.share, writer.background_seconds
+        share, background = self.share * _AIM, writer.background_seconds
         factor = 1 + background / self._spent if self._spent else 1  # it follows the hook's work
         seconds = max(_REPAYMENT_SECONDS, 4 * factor * pace.cost_of_step(0) / share)
         balance = share * self._trained - self._spent - background
@@ -203,7 +204,7 @@ class Budget(Listener):
                 break
             level += 1
         pace.level, pace.seconds, pace.steps = min(level, _HIGHEST_LEVEL), 0.0, 0
-        pace.steps_between_looks = int(2 * _SECONDS_BETWEEN_LOOKS / step_seconds)
+        pace.steps_between_looks = int(4 * _SECONDS_BETWEEN_LOOKS / step_seconds)
 
     def _begin_stretch(self, pace: _Pace) -> None:
         """Stretches are spaced to fit the budget, except that a non-finite loss always gets one."""

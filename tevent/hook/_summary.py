@@ -52,7 +52,7 @@ def _cost(trial: Trial, budget: float | None) -> Iterator[str]:
     yield f"recording cost {cost_lines(costs)['cost']}"
     worst = max(costs.values(), key=_share)
     if budget is not None and round(_share(worst), 3) > budget:
-        line = f"in all, that is over the budget of {budget * 100:g}%"
+        line = f"that is {_share(worst):.1%} in all, over the budget of {budget * 100:g}%"
         is_short = (
             run_of(trial).last_step() < _SHORT_STEPS and (worst["elapsed"] or 0) < _SHORT_SECONDS
         )

@@ -5,6 +5,7 @@ makes a row takes 2% of a step of a millisecond, so it is done once for many ste
 """
 
 cimport cython
+from cpython.object cimport PyObject_Call
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
@@ -32,7 +33,7 @@ ctypedef struct Event:
 
 cdef enum:
     MOST_GROUPS = 32
-    MOST_EVENTS = 256  # before a step begins
+    MOST_EVENTS = 512  # before a step begins
     ROOM = 2 * MOST_EVENTS
     LONGEST_DELAY = 100_000_000  # nanoseconds
 
@@ -51,7 +52,7 @@ cdef class BackwardRunner:
     def __call__(self, *args, **kwargs):
         if kwargs.get("accumulate_grad") and not (self.shortcuts is not None and self.shortcuts.passed(args[0])):
             self.tell(args[0])
-        return self.run(*args, **kwargs)
+        return PyObject_Call(self.run, args, kwargs)  # which copies neither
 
 
 @cython.final
@@ -126,7 +127,7 @@ cdef class Shortcuts:
             self.stopwatch.nanoseconds += now() - began
         else:
             self.session.guarded(self.routine.stop)()
-        return model._call_impl(*args, **kwargs)
+        return PyObject_Call(model._call_impl, args, kwargs)
 
     cdef int64_t check(self) except -1:
         """Catches up, and returns the time."""
@@ -156,14 +157,24 @@ cdef class Shortcuts:
         self.note(PASS, 0, 0, self.events[self.count - 1].time if self.count else now())
         return True
 
+    cdef bint read_rates(self, groups, double *rates) except -1:
+        cdef int index
+        if len(groups) != len(self.rates):
+            return False
+        for index in range(len(groups)):
+            if type(rate := groups[index].get("lr")) is not float:
+                return False
+            rates[index] = rate
+        return True
+
     def updates(self, optimizer, tuple args, dict kwargs):
         """The optimizer's hook."""
         cdef int64_t began = self.check() if self.must_check else now()
-        cdef int index = 0
+        cdef double rates[MOST_GROUPS]
+        cdef int index
         if self.last == PASS and self.is_on and self.optimizer() is optimizer and len(args) == 1 and not kwargs:
-            rates = [group.get("lr") for group in optimizer.param_groups]
-            if len(rates) == len(self.rates) and all([type(rate) is float for rate in rates]):
-                for index in range(len(rates)):
+            if self.read_rates(optimizer.param_groups, rates):
+                for index in range(len(self.rates)):
                     self.note(RATE, rates[index], index, began)
                 self.note(UPDATE, 0, 0, began)
                 self.stopwatch.nanoseconds += now() - began
