@@ -85,7 +85,7 @@ class Settings:
     seconds: float | None = None
     margin: float = 0.5
     """A paired workload ends at that time, or once each figure is known to so many points."""
-    run_seconds: float = 10.0
+    run_seconds: float = 20.0
     """The length of each run of `budget`."""
 
     def size(self, full: int, smoke: int) -> int:

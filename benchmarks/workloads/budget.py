@@ -23,7 +23,7 @@ from benchmarks.results import Report, estimate
 from benchmarks.workloads import gluon
 from benchmarks.workloads.training import preload, side
 
-SECONDS, MOST_PERCENT = 1000, 3
+SECONDS, MOST_PERCENT = 1500, 3
 MODELS = ["small", "mlp", "cnn", "transformer", "llama", *gluon.MODELS]
 SIDES = {"default": {}, "behind a slow store": {"url": "slow://"}}
 ALSO_SLOW = "small", "llama"  # they make the most rows: of losses, and of tensors

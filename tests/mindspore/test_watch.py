@@ -123,7 +123,7 @@ def test_a_gan_has_one_step_for_both_updates(out_dir, rng):
         for each in optimizers:
             each(ms.grad(lambda: loss(critic(generator(x)), y), None, each.parameters)())
     trial = finished(hook)
-    assert column(trial, LOSS, "step") == [0, 0, 1, 1, 2, 2]
+    assert column(trial, LOSS, "step") == column(trial, "MSELoss_output_1", "step") == [0, 1, 2]
     for name in "update/Dense_weight", f"gradient/{WEIGHT}", "scalar/learning_rate2":
         assert column(trial, name, "train_step") == [0, 1, 2]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from tevent._core.recorder import Request
@@ -85,6 +85,9 @@ class Session:
         self.plan: Plan | None = None
         self.step_plan: Plan | None = None
         self.layer_counts: dict[str, int] = {}
+        self._numbered: set[Hashable] = set()
+        self._applied: tuple[int, dict[str, int]] = 0, {}
+        """The step's updates so far, and the counts of the losses that they have applied."""
         self.last_saved_step, self.is_failing = -1, False
         self.budget: Budget | None = None
         self.routine: Routine | None = None
@@ -293,6 +296,23 @@ class Session:
         self._waiting.clear()
         if recorder := self.sink.recorder:
             recorder.release()
+
+    def number_call(self, model: Hashable) -> None:
+        """For each call within an update. When a model comes round again, as in a micro-batch, the
+        numbers in the layers' names start anew. A loss after an update is another, and goes on.
+
+        Args:
+            model: Tells the models apart.
+        """
+        counts = self.layer_counts
+        if (updates := sum(turn.updates for turn in self.clock.optimizers)) != self._applied[0]:
+            losses = filter(self.planner.gives_loss, counts if updates else ())
+            self._applied = updates, {prefix: counts[prefix] for prefix in losses}
+        if model in self._numbered:
+            self._numbered.clear()
+            counts.clear()
+            counts.update(self._applied[1])
+        self._numbered.add(model)
 
     def record_layer(self, plan: Plan, prefix: str, kind: str, nested: Any) -> None:
         """Offers each tensor as `<prefix>_<k>`, where k counts on through the step.
@@ -529,7 +549,8 @@ class Session:
         if plan and self.sink.recorder:
             self.sink.recorder.settle()
         self.layer_counts.clear()
-        self.has_new_loss = False
+        self._numbered.clear()
+        self.has_new_loss, self._applied = False, (0, {})
         # A warning below may raise, and the step must not then be ended a second time.
         clock.in_step, self.plan = False, None
         self.sink.end_step(clock.step, clock.counters)

@@ -44,8 +44,6 @@ class ModelCalls(Listener):
         """The first call of the last step that had a backward pass."""
         self._results: dict[int, Any] = {}
         self._leaves_mode_open = False
-        self._numbered: set[tuple[str, str]] = set()
-        """Those that have been called since the layers' tensors were last numbered from 0."""
 
     def called(
         self,
@@ -103,10 +101,8 @@ class ModelCalls(Listener):
         self._called.setdefault((model, part))
         if with_gradients:
             self._trained.setdefault(model, set()).add(part)
-        if clock.counts_updates and (model, part) in self._numbered:
-            self._numbered.clear()
-            session.layer_counts.clear()  # each micro-batch repeats the names
-        self._numbered.add((model, part))
+        if clock.counts_updates:
+            session.number_call((model, part))
         if routine and with_gradients and clock.step != step and len(session.models) == 1:
             routine.start()
 
@@ -146,5 +142,4 @@ class ModelCalls(Listener):
         if self._session.clock.passes:
             self._leader = next(iter(self._called), None)
         self._called.clear()
-        self._numbered.clear()
         self._results.clear()

@@ -12,8 +12,7 @@ from tevent._session.session import Session
 from tevent.config import CollectionKeys
 
 _OWN, _OF_BACKWARD = "loss", "backward_loss"
-# More of one name, without a call of the model between them, are some other model's.
-_MOST_OF_A_NAME = 64
+_MOST_OF_A_NAME = 64  # for one call of a model
 
 
 class FoundLosses(Listener):
@@ -67,7 +66,10 @@ class FoundLosses(Listener):
             if not self._collection.matches(f"{prefix}_0"):
                 self._collection.include(rf"^{re.escape(prefix)}_\d+$")
                 session.plan_for_saving()  # which plans anew
-        if (plan := session.step_plan) and session.layer_counts.get(prefix, 0) < _MOST_OF_A_NAME:
+        if session.layer_counts.get(prefix, 0) >= _MOST_OF_A_NAME:
+            message = f"only the first {_MOST_OF_A_NAME} of a call's {prefix!r} are recorded"
+            session.report_gap("many losses", message)
+        elif plan := session.step_plan:
             session.record_layer(plan, prefix, "output", loss)
             self._react()
 

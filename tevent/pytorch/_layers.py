@@ -40,11 +40,6 @@ class Layers(Listener):
         self._taps: dict[tuple[str, int], Taps] = {}
         """By the layer's name and id."""
         self._returned: dict[tuple[str, int], LayerCallback] = {}
-        self._called: set[int] = set()
-        """The ids of the models that this micro-batch has called."""
-        self._updates = 0
-        self._applied_losses: dict[str, int] = {}
-        """The losses' counts as of those updates. A later loss, as of a generator, is another."""
         self._checked: set[tuple[Root, int]] = set()
         """The models that have been checked for uncalled layers, each with the due collections."""
         self._pausable: list[Taps] = []
@@ -158,15 +153,7 @@ class Layers(Listener):
             self.step_began(plan)  # its mode, and so its plan, may have been settled since
         self._spare_fused_kernels()
         if self._clock.counts_updates:
-            counts, gives_loss = self._session.layer_counts, self._session.planner.gives_loss
-            if (updates := sum(turn.updates for turn in self._clock.optimizers)) != self._updates:
-                applied = {name: n for name, n in counts.items() if updates and gives_loss(name)}
-                self._updates, self._applied_losses = updates, applied
-            if id(model) in self._called:  # each micro-batch repeats the names
-                self._called.clear()
-                counts.clear()
-                counts.update(self._applied_losses)
-            self._called.add(id(model))
+            self._session.number_call(id(model))
 
     def _is_part_of_step(self) -> bool:
         """For a layer that runs now. If its model's call was missed, this tells the clock."""
@@ -209,11 +196,8 @@ class Layers(Listener):
                 self._warn_of_uncalled(root, plan)
 
     def routine_began(self) -> None:
-        self._called.update(map(id, self._session.models))
-
-    def between_steps(self) -> None:
-        self._called.clear()
-        self._updates, self._applied_losses = 0, {}
+        for model in self._session.models:
+            self._session.number_call(id(model))
 
     def _eval_called(self) -> None:
         """The script may go on to call only a model's parts, which only their taps would show."""
