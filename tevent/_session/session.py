@@ -510,6 +510,7 @@ class Session:
         self.attempt.look_for_leader()
         if (writer := self.attempt.writer) and writer.stopped:
             self.sink.recorder = None
+        self._numbered, self._applied = set(), (0, {})  # a model may have been called between steps
         self.tell("between_steps")
 
     def _step_began(self) -> None:
@@ -549,8 +550,7 @@ class Session:
         if plan and self.sink.recorder:
             self.sink.recorder.settle()
         self.layer_counts.clear()
-        self._numbered.clear()
-        self.has_new_loss, self._applied = False, (0, {})
+        self.has_new_loss = False
         # A warning below may raise, and the step must not then be ended a second time.
         clock.in_step, self.plan = False, None
         self.sink.end_step(clock.step, clock.counters)
