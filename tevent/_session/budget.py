@@ -18,10 +18,11 @@ from tevent._core.oddities import Oddities
 from tevent._core.recorder import Recorder
 from tevent._session.clock import Clock
 from tevent._session.listener import Listener
-from tevent._session.plan import FROZEN, Plan
+from tevent._session.plan import Plan
 from tevent._session.planner import Planner
 from tevent._session.sink import Sink
 from tevent._session.stopwatch import Stopwatch
+from tevent._store.format import FROZEN
 
 FULL_STEPS = 8
 """How many steps are recorded in full: a mode's first, and those after anything odd."""

@@ -15,9 +15,6 @@ _T = TypeVar("_T")
 Layer = tuple[str | None, str]
 """A layer's path in its model, and the name of its class."""
 
-FROZEN = "frozen"
-"""Among the kinds that a budget thins, the parameters that are not trained."""
-
 _REPLACED = ("gradient", "update", "optimizer_state")  # by a later row of the same step
 _OWNER = re.compile(
     r"optimizer_state/(.*)/[^/]*"

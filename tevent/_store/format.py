@@ -29,6 +29,8 @@ NO_EVENTS = f"{EVENTS}/empty.parquet"
 
 CAPTURE = "capture"
 """The kind of the rows that `capture_on_nonfinite` keeps, and the first part of their names."""
+FROZEN = "frozen"
+"""Beside the kinds that have a stride, it stands for the parameters that are not trainable."""
 STATE = "state"
 """The kind of a row whose number holds for its writer's later steps of the same mode."""
 

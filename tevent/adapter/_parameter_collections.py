@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tevent._core.recorder import Request
-from tevent._session.plan import FROZEN, Plan
+from tevent._session.plan import Plan
 from tevent._session.session import Session
+from tevent._store.format import FROZEN
 from tevent.config._collection import BUILT_IN_COLLECTIONS, WATCHED, CollectionKeys
 
 _BUFFERS = (

@@ -72,13 +72,14 @@ class Layers(Listener):
                         "scripted layer",
                         f"{name!r} is TorchScript, so its inputs and outputs are not recorded",
                     )
+        roots = set(map(id, self._session.models))
         for key, taps in self._taps.items():
             name, planner = key[0], self._session.planner
             may_yield = planner.selection.watched and planner.gives_loss(f"{name}_output")
             self._returned[key].has_more_to_do = bool(self._gradients.are_wanted or may_yield)
             outputs = f"{name}_output", f"{GRADIENT_OF}{name}_output"
             sides = outputs[: 1 + self._gradients.are_wanted]
-            is_model = key[1] in map(id, self._session.models)
+            is_model = key[1] in roots
             inputs = [f"{name}_input"]
             taps.compile_as(self._in_graph(is_model, inputs), self._in_graph(is_model, sides))
         if self._session.planner.selection.watched:

@@ -17,7 +17,7 @@ import numpy as np
 
 from tevent._modes import step_words
 from tevent._store.firings import Firing, firings_file, stop_file
-from tevent._store.format import CAPTURE, EVENTS_SCHEMA, HEADS
+from tevent._store.format import CAPTURE, EVENTS_SCHEMA, FROZEN, HEADS
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.read.roster import Writer, status_of
 from tevent._store.read.values import has_value
@@ -38,6 +38,7 @@ __all__ = [
     "CAPTURE",
     "FAILED",
     "FINISHED",
+    "FROZEN",
     "RUNNING",
     "STALLED",
     "Firing",
@@ -56,8 +57,6 @@ THINNED_KINDS = (
     *("activation_gradient", "gradient", "update", "optimizer_state"),
 )
 """The kinds that a budget may record at only some steps, in the order of execution."""
-FROZEN = "frozen"
-"""Stands beside those for the parameters that are not trainable."""
 STRIDES = tuple(f"stride/{kind}" for kind in (*THINNED_KINDS, FROZEN))
 
 WINDOW_ROWS = 1 << 18
