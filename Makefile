@@ -10,7 +10,7 @@ WANDB := .venvs/wandb
 BUILDER := .venvs/builder
 # Without micromamba, the tests' S3 server is moto's.
 MINIO := $(if $(shell command -v micromamba),.venvs/minio/bin/minio)
-CORE_SOURCES := setup.py $(wildcard tevent/*/*.pyx tevent/*/*/*.pyx tevent/_core/*.pxd tevent/_core/c/*)
+CORE_SOURCES := setup.py $(wildcard tevent/*/*.pyx tevent/*/*/*.pyx tevent/_core/*.pxd tevent/_core/c*/*)
 SANITIZED := build/sanitized
 HAS_MXNET := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 KERNEL_SOURCES := $(addprefix tevent/_core/c/,view.c widen.c summary.c parallel.c kernel.c kernel_baseline.c)
@@ -20,6 +20,7 @@ CONDA := micromamba create -q -y --override-channels -c conda-forge
 PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 FLOORS := $(sort $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9a-z.]+' pyproject.toml | sed 's/"//; s/>=/==/'))
 EXTRAS := cuda,huggingface,ignite,lightning,report,s3,sns,spark,tensorboard,torch
+RESULTS := build/gpu.txt
 GLIBC := 2.17
 MACHINE := $(shell uname -m)
 
@@ -34,8 +35,8 @@ NOT_QUICK = $(addprefix tests/,gpu huggingface ignite importing jax lightning s3
   $(shell grep -rlE --include 'test_*.py' '^(pytestmark = |    )pytest.mark.slow,?$$' tests)
 NOT_BY_VERSION := $(addprefix tests/,gpu huggingface ignite jax lightning report/test_browser.py s3 spark trainers)
 
-.PHONY: demo bench bench-gpu test quick lint test-main test-mxnet test-mindspore test-sanitized
-.PHONY: test-packaging test-gpu test-neon test-versions test-oldest test-newest torture wheels programs clean
+.PHONY: demo bench test quick lint test-main test-mxnet test-mindspore test-sanitized
+.PHONY: test-packaging check-gpu test-neon test-versions test-oldest test-newest torture wheels programs clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/digits_cnn.py
@@ -108,12 +109,18 @@ endif
 test-mindspore: $(MINDSPORE)/.ready build/.core
 	$(MINDSPORE)/bin/pytest -q tests/mindspore
 
-# These two use your own environment, with its CUDA build of PyTorch, and need no network.
-test-gpu:
-	TEVENT_TEST_NEEDS_GPU=1 $(PYTHON) -m pytest -q tests/gpu
-
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+# It uses your own environment, with its CUDA build of PyTorch, and needs no network.
+# make check-gpu RESULTS=h100.txt ARGS="-n 8"
+check-gpu: SHELL := bash
+check-gpu:
+	mkdir -p $(dir $(RESULTS))
+	set -o pipefail; export TEVENT_TEST_NEEDS_GPU=1 PYTHONUNBUFFERED=1; { \
+	  step() { echo "== $$*"; $(PYTHON) "$$@" || failed="$$failed, $$*"; echo "== $$SECONDS s"; }; \
+	  step setup.py -q egg_info build_ext --inplace -j8; \
+	  step -m tevent doctor; \
+	  step -m pytest -q -ra tests/gpu $(ARGS); \
+	  step -m benchmarks.gpu; \
+	  [ -z "$$failed" ] || { echo "== failed: $${failed:2}"; false; }; } 2>&1 | tee $(RESULTS)
 
 # Python frees little at exit, so the tests count references in place of the leak checker.
 test-sanitized: $(MAIN)/.ready

@@ -6,7 +6,7 @@ from glob import glob
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-NATIVE = "tevent/_core/c"
+NATIVE, CUDA = "tevent/_core/c", "tevent/_core/cuda"
 SOURCES = {
     "_core/view": [],
     "_core/scan": [
@@ -22,6 +22,7 @@ SOURCES = {
     "_core/staging": [],
     "_core/oddities": [],
     "_core/recorder": ["columns", "rows"],
+    "_devices/launches": ["view"],
     "_session/exit_status": [],
     "_session/layers": [],
     "_session/routine": [],
@@ -47,8 +48,8 @@ setup(
             Extension(
                 f"tevent.{module.replace('/', '.')}",
                 [f"tevent/{module}.pyx", *(f"{NATIVE}/{name}.c" for name in sources)],
-                depends=sorted(glob(f"{NATIVE}/*.h")),
-                include_dirs=[NATIVE],
+                depends=sorted(glob("tevent/_core/*/*.h")),
+                include_dirs=[NATIVE, CUDA],
                 extra_compile_args=compile_flags,
                 extra_link_args=link_flags,
                 libraries=["m"],

@@ -12,7 +12,7 @@ from tests.core.reference import assert_within_bound
 from tests.devices.stand_in import LEGACY, Array, CupyLike, JaxLike, installed
 from tests.runs import every_step
 from tevent._core.recorder import Request
-from tevent._devices import dlpack, fused, paths
+from tevent._devices import dlpack, paths
 from tevent._devices.jobs import Mark
 from tevent.cli import main
 from tevent.exceptions import DataLossError, TeventWarning
@@ -33,7 +33,6 @@ def driver():
 def hook(out_dir, driver):
     """Its devices are past their first use."""
     assert [dlpack.choice_for(index).check for index in (0, 1)] == ["passed"] * 2
-    paths.launcher_of(0)._open.clear()  # whatever the tests before have left of a sheet
     driver.reset()
     hook = every_step(out_dir, flush_seconds=1e6, on_error="raise")
     hook.get_collection("reduced").reduction_config = tevent.ReductionConfig()
@@ -61,14 +60,14 @@ def test_a_later_update_in_place_changes_nothing(hook, driver, library, collecti
             own.run_to(own.queued)
     rows = closed(hook)
     assert [(r["shape"], r["min"], r["max"]) for r in rows] == [([40, 50], s, s) for s in range(4)]
-    assert driver.waiters == {"tevent-devices"}
+    assert driver.waiters <= {"tevent-devices"}
     if collection == "reduced":
         assert ({launch[1] for launch in driver.launched_on} == {stream}) == (
             library is not JaxLike
         )
 
 
-def test_streams_and_devices_keep_their_order_with_one_copy_a_step_for_each_device(hook, driver):
+def test_streams_and_devices_keep_their_order(hook, driver):
     places = [(device, driver.new_stream(device)) for device in (0, 1, 0, 1)]
     arrays = [CupyLike(np.zeros(70_000), *place) for place in places]
     for step in range(3):
@@ -78,7 +77,7 @@ def test_streams_and_devices_keep_their_order_with_one_copy_a_step_for_each_devi
     assert [row["mean"] for row in closed(hook)] == [10 * s + i for s in range(3) for i in range(4)]
     assert [launch[:2] for launch in driver.launched_on] == places * 3
     assert len({launch[2] for launch in driver.launched_on}) == 4, "streams share a workspace"
-    assert driver.calls["cuMemcpyDtoHAsync"] == 2 * 3
+    assert not {"cuMemcpyDtoHAsync", "cuEventRecord"} & driver.calls.keys()
 
 
 def test_a_steady_step_allocates_nothing_nor_does_the_next_hook(hook, driver, tmp_path):
@@ -110,27 +109,48 @@ def test_steps_that_wait_for_a_slow_store_take_no_device_memory(hook, driver):
     assert not {"cuMemAlloc", "cuMemHostAlloc"} & driver.calls.keys()
 
 
-def test_each_step_is_one_copy_as_sheets_fill_up(hook, driver, monkeypatch):
-    monkeypatch.setattr(fused, "SHEET_PARTS", 8)
-    array, expected = CupyLike(np.ones(3)), []
-    for count in [1, 4, 3, 1, 4, 2, 3, 4]:
-        hook.begin_step()
-        for index in range(count):
-            expected.append(len(expected))
-            hook.save_tensor(f"x{index}", array.fill(expected[-1]), "reduced")
-    assert [row["max"] for row in closed(hook)] == expected
-    assert driver.calls["cuMemcpyDtoHAsync"] == 8
-
-
-def test_more_tensors_than_a_launch_or_a_sheet_holds(hook, driver, monkeypatch, rng):
-    monkeypatch.setattr(fused, "SHEET_PARTS", 200)
-    values = [rng.standard_normal(size) for size in rng.integers(1, 50, 450)]
+def test_more_tensors_than_a_launch_holds(hook, driver, rng):
+    values = [rng.standard_normal(size) for size in rng.integers(1, 50, 300)]
     hook.begin_step()
-    requests = [Request(f"p{index}", "parameter") for index in range(450)]
+    requests = [Request(f"p{index}", "parameter") for index in range(300)]
     hook.session.sink.record_many(requests, [CupyLike(array) for array in values])
     for row, array in zip(closed(hook), values, strict=True):
         assert_within_bound(row, array)
-    assert (driver.calls["cuLaunchKernel"], driver.calls["cuMemcpyDtoHAsync"]) == (5, 3)
+    assert driver.calls["cuLaunchKernel"] == 3
+
+
+def test_histograms_and_small_values_fill_sheets_that_are_reused(hook, driver, rng):
+    values = [rng.standard_normal(size, np.float32) for size in rng.integers(1, 1025, 150)]
+    arrays = list(map(CupyLike, values))
+    requests = [Request(f"p{k}", "custom", histogram=True, keep=k % 2) for k in range(150)]
+    for _ in range(12):
+        hook.begin_step()
+        hook.session.sink.record_many(requests, arrays)
+        hook.flush()
+    for index, (row, array) in enumerate(zip(closed(hook), values * 12, strict=True)):
+        assert_within_bound(row | {"histogram": dict(row["histogram"])}, array)
+        assert row["data"] == (array.tobytes() if index % 2 else None)
+    assert not {"cuMemcpyDtoHAsync", "cuMemHostAlloc"} & driver.calls.keys()
+
+
+def test_at_the_cap_a_step_that_never_ends_waits_for_its_rows(out_dir, driver):
+    array = CupyLike(np.ones(3))
+    with every_step(out_dir, flush_seconds=1e6, max_buffer_bytes=256 << 10) as hook:
+        hook.begin_step()
+        for index in range(600):
+            hook.session.sink.record(Request("x", "custom"), array.fill(index))
+        assert driver.stream(LEGACY, 0).queued - driver.stream(LEGACY, 0).done <= 2 * 257
+    rows = tevent.create_trial(out_dir).events().to_pylist()
+    assert [row["max"] for row in rows] == list(range(600))
+
+
+def test_the_time_of_the_device_counts_as_a_cost(hook, driver):
+    """Under the shim a launch for one tensor takes 4 microseconds."""
+    writer, array = hook.session.attempt.writer, CupyLike(np.ones(3))
+    for _ in range(10):
+        hook.save_tensor("x", array, "reduced")
+    hook.flush()
+    assert writer._meter.device_seconds == pytest.approx(10 * 4e-6, rel=0.01)
 
 
 def test_a_tensor_larger_than_the_cap_goes_through_pinned_pieces(out_dir, rng):
@@ -170,14 +190,15 @@ def test_work_from_before_a_graph_capture_comes_back_without_voiding_it(hook, dr
 
 def test_a_fault_on_the_device_is_reported_by_name(hook, driver):
     hook.save_tensor("x", CupyLike(np.ones(5)), "reduced")
-    driver.failing["cuEventSynchronize"] = driver.failing["cuLaunchKernel"] = 700
+    driver.failing["cuStreamQuery"] = driver.failing["cuLaunchKernel"] = 700
     with pytest.raises(RuntimeError, match="'y': cuLaunchKernel failed with CUDA_ERROR_ILLEGAL"):
         hook.save_tensor("y", CupyLike(np.ones(5)), "reduced")
     with pytest.warns(TeventWarning), pytest.raises(DataLossError, match="ILLEGAL_ADDRESS"):
         hook.close()
 
 
-def test_without_a_framework_the_fallback_is_the_host(out_dir, driver):
+def test_without_a_framework_the_fallback_is_the_host(out_dir, driver, monkeypatch):
+    monkeypatch.setattr(paths, "kernel_on", paths.kernel_on.__wrapped__)
     driver.failing["cuLaunchKernel"] = 209
     with every_step(out_dir) as hook, pytest.warns(TeventWarning, match="NO_BINARY") as warned:
         hook.save_tensor("x", JaxLike(np.ones(3)))
@@ -187,14 +208,15 @@ def test_without_a_framework_the_fallback_is_the_host(out_dir, driver):
 
 
 def test_a_driver_that_is_older_than_nvrtc_is_named(driver, monkeypatch):
-    monkeypatch.setattr(paths, "launcher_of", paths.launcher_of.__wrapped__)
+    monkeypatch.setattr(paths, "kernel_on", paths.kernel_on.__wrapped__)
     driver.version = 11_080
-    with pytest.warns(TeventWarning, match="too new for a driver of CUDA 11.*nvrtc-cu11"):
+    with pytest.warns(TeventWarning, match="too new for a driver of CUDA 11.*cuda12"):
         assert dlpack.choice_for(0).path == paths.HOST
 
 
 @pytest.mark.parametrize("launches", [True, False])
 def test_doctor_checks_each_device(driver, monkeypatch, launches):
+    monkeypatch.setattr(paths, "kernel_on", paths.kernel_on.__wrapped__)
     monkeypatch.setattr("tevent.cli._commands.doctor.FRAMEWORKS", {})
     driver.failing["cuLaunchKernel"] = 0 if launches else 209
     result = CliRunner().invoke(main, ["doctor", "--json"])

@@ -5,7 +5,13 @@ import pytest
 
 from tests.core.inputs import DISTRIBUTIONS, draw
 from tests.core.reference import assert_within_bound, random_bits
-from tevent._devices import paths
+from tevent._core.scan import summarize_parts
+
+
+def summaries(device, tensors):
+    work = device.reduce(tensors)
+    (results,) = device.fetch([work])()
+    return [summarize_parts(p, tensor.numel) for p, tensor in zip(results, tensors, strict=True)]
 
 
 class PortableProperties:
@@ -14,7 +20,7 @@ class PortableProperties:
     @pytest.fixture
     def check(self, portable, describe):
         def check(arrays):
-            found = paths.summaries(portable, [describe(values) for values in arrays.values()])
+            found = summaries(portable, [describe(values) for values in arrays.values()])
             for (label, values), summary in zip(arrays.items(), found, strict=True):
                 assert_within_bound(summary, values, label)
 

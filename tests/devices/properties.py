@@ -4,9 +4,17 @@ import numpy as np
 import pytest
 
 from tests.core import test_kernels as cpu
-from tests.core.inputs import draw
-from tests.core.reference import INTEGER_DTYPES, VECTOR_DTYPES, assert_within_bound, dtype_of
+from tests.core.inputs import DISTRIBUTIONS, draw
+from tests.core.reference import (
+    INTEGER_DTYPES,
+    VECTOR_DTYPES,
+    assert_within_bound,
+    dtype_of,
+    random_bits,
+)
+from tevent._core.scan import summarize as cpu_summarize
 from tevent._devices import kernel
+from tevent._devices.launches import BLOCK_BYTES
 
 slow = pytest.mark.slow
 ROUND_BYTES = 2048  # what a warp reads at a time
@@ -22,7 +30,13 @@ def amid_poison(values, misalignment=0):
 
 
 class KernelProperties:
-    """A subclass has a `summarize` fixture, which keeps an array's place within 16 bytes."""
+    """A subclass has a `launch` fixture, which takes the arguments of `HostKernel.launch`. It keeps
+    each array's place within 16 bytes, and gives the summaries, or for a copy the targets."""
+
+    @pytest.fixture
+    def summarize(self, launch):
+        # An empty tensor is never launched.
+        return lambda values: launch([values])[0] if values.size else cpu_summarize(values)
 
     @slow
     @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
@@ -37,16 +51,47 @@ class KernelProperties:
     @slow
     @pytest.mark.parametrize("dtype", [*VECTOR_DTYPES, "int64"])
     def test_bound_over_several_blocks(self, summarize, rng, dtype):
-        size = rng.uniform(2, 3) * kernel.BLOCK_BYTES / dtype_of(dtype).itemsize
+        size = rng.uniform(2, 3) * BLOCK_BYTES / dtype_of(dtype).itemsize
         cpu.check_distributions(summarize, rng, dtype, [int(size)])
 
     @pytest.mark.parametrize("dtype", kernel.DTYPES)
     def test_random_bits(self, summarize, rng, dtype):
         cpu.test_random_bits_keep_the_bound(summarize, rng, dtype)
 
-    @pytest.mark.parametrize("dtype", kernel.DTYPES)
-    def test_empty_tensor(self, summarize, dtype):
-        cpu.test_empty_tensor_has_counts_and_no_statistics(summarize, dtype)
+    @pytest.mark.parametrize("dtype", sorted({*kernel.DTYPES} - {"float64"}))
+    def test_histogram(self, launch, rng, dtype):
+        arrays = [random_bits(rng, dtype, size) for size in (1, 77, 9001, BLOCK_BYTES + 77)]
+        arrays += [
+            draw(rng, shape, dtype, 9001) for shape in DISTRIBUTIONS if dtype in VECTOR_DTYPES
+        ]
+        for _ in range(2):  # the second finds the bins as the first has left them
+            for found, values in zip(launch(arrays, kernel.HISTOGRAM), arrays, strict=True):
+                assert_within_bound(found, values)
+                assert "histogram" in found
+
+    @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
+    def test_a_difference_is_rounded_to_the_dtype(self, launch, rng, dtype):
+        for size in (1, 77, 9001, BLOCK_BYTES + 77):
+            normal = rng.standard_normal((2, size)).astype(dtype_of(dtype))
+            for pair in normal, random_bits(rng, dtype, (2, size)):
+                now, then = (amid_poison(values, 8) for values in pair)
+                with np.errstate(all="ignore"):
+                    assert_within_bound(launch([now], others=[then])[0], now - then)
+
+    @pytest.mark.parametrize("scale", [1, 3, 65536, 0.1])
+    def test_a_loss_scale_is_taken_out(self, launch, rng, scale):
+        scale = np.array([scale], np.float32)
+        for values in draw(rng, "mean_100", "float32", 9001), random_bits(rng, "float32", 9001):
+            with np.errstate(all="ignore"):
+                expected = values * np.float32(1 / float(scale[0]))
+            assert_within_bound(launch([values], scale=scale)[0], expected)
+
+    def test_a_copy_has_every_byte(self, launch, rng):
+        sizes = [1, 15, 16, 17, 2047, 2049, 2 * BLOCK_BYTES + 5]
+        arrays = [amid_poison(random_bits(rng, "uint8", n), k) for k in (0, 1, 15) for n in sizes]
+        targets = [amid_poison(np.zeros_like(a), a.ctypes.data % 16) for a in arrays]
+        for found, values in zip(launch(arrays, None, targets), arrays, strict=True):
+            assert found.tobytes() == values.tobytes()
 
     @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
     @pytest.mark.slow

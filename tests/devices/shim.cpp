@@ -14,6 +14,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 using std::fabs, std::fmax, std::fmin;
@@ -24,7 +25,7 @@ using std::fabs, std::fmax, std::fmin;
 #define __launch_bounds__(...)
 #define __forceinline__ inline
 #define __noinline__
-#define __shared__ static
+#define __shared__
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx;
@@ -45,11 +46,32 @@ static To from_bits(From bits) {
     return value;
 }
 static float __uint_as_float(unsigned bits) { return from_bits<float>(bits); }
+static unsigned __float_as_uint(float value) { return from_bits<unsigned>(value); }
 static double __longlong_as_double(long long bits) { return from_bits<double>(bits); }
+static long long __double_as_longlong(double value) { return from_bits<long long>(value); }
+
+static float __fmul_rn(float a, float b) {
+    volatile float product = a * b;  // so that it is fused with no addition
+    return product;
+}
+
+// Each reading takes a microsecond.
+static unsigned long long nanoseconds() {
+    static unsigned long long time;
+    return time += 1000;
+}
 
 static float float_of_half(unsigned short half) {
     unsigned bits = (half & 0x8000u) << 16 | (half & 0x7fffu) << 13;
     return __uint_as_float((half & 0x7c00) == 0x7c00 ? bits | 0x7f800000 : bits) * 0x1p112f;
+}
+
+static unsigned short half_of_float(float value) {
+    float size = fabs(value);
+    unsigned short sign = __float_as_uint(value) >> 16 & 0x8000;
+    if (!(size < 65520)) return sign | (size == size ? 0x7c00 : 0x7fff);
+    int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
+    return sign | (((exponent + 14) << 10) + (int)std::nearbyint(std::ldexp(size, 10 - exponent)));
 }
 
 static uint4 __ldg(const uint4 *address) {
@@ -59,6 +81,13 @@ static uint4 __ldg(const uint4 *address) {
 }
 
 static void __threadfence() {}
+static void __threadfence_system() {}
+
+template <class T, class U>
+static void atomicAdd(T *sum, U term) { *sum += term; }
+
+template <class T, class U>
+static T atomicExch(T *place, U value) { return std::exchange(*place, value); }
 
 static unsigned atomicInc(unsigned *counter, unsigned limit) {
     unsigned old = *counter;
@@ -81,7 +110,7 @@ static double __shfl_down_sync(unsigned mask, double value, unsigned distance) {
 
 #include "summary.cu"
 
-static Launch parameter;
+static te_launch parameter;
 
 static void fiber_main() {
     for (;;) {
@@ -125,7 +154,7 @@ static void run_block() {
     }
 }
 
-extern "C" size_t launch_bytes() { return sizeof(Launch); }
+extern "C" size_t launch_bytes() { return sizeof(te_launch); }
 
 // Returns what went wrong, or NULL. One call at a time.
 extern "C" const char *launch(unsigned blocks, unsigned threads, const void *bytes, unsigned seed) {

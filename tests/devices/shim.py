@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.conftest import ROOT
-from tevent._core.scan import summarize_parts, supported_instruction_sets
+from tevent._core.scan import supported_instruction_sets
 from tevent._devices import kernel
-from tevent._devices.device import PART_FIELDS
+from tevent._devices.launches import dense_view
 
 HERE = Path(__file__).parent
 SOURCE = ROOT / "tevent/_core/cuda/summary.cu"
@@ -33,7 +33,6 @@ def built(source, *options, depends=b""):
 
 @functools.cache
 def library():
-    assert SOURCE.read_bytes() == kernel.source()
     # NVRTC fuses multiplications with additions, which rounds differently.
     fused = ["-ffp-contract=fast", *(["-mfma"] if "avx2" in supported_instruction_sets() else [])]
     path = built(HERE / "shim.cpp", "-O2", *fused, f"-I{SOURCE.parent}", depends=kernel.source())
@@ -48,24 +47,66 @@ def launch(blocks, threads, parameter, seed=0):
     assert fault is None, fault
 
 
+class HostGpu:
+    """A `driver.Gpu` whose launches run at once. Each has its blocks in another order."""
+
+    index, context, stream = 0, 1, 1
+
+    def __init__(self):
+        self.blocks, self.allocations, self.faults, size = [], [], [], ctypes.c_size_t
+        arguments = [size, *[ctypes.c_uint] * 7, size, ctypes.POINTER(size)]
+        self._launch = ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(self._launched)
+        self._nothing = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+
+    def _launched(self, function, blocks, y, z, threads, tall, deep, shared, stream, pointers):
+        self.blocks.append(blocks)
+        parameter = ctypes.c_void_p(pointers[0])
+        self.faults.append(library().launch(blocks, threads, parameter, len(self.blocks)))
+        return self.faults[-1] is not None
+
+    def address_of(self, name):
+        function = self._launch if name == "cuLaunchKernel" else self._nothing
+        return ctypes.cast(function, ctypes.c_void_p).value
+
+    def fail(self, name, status):
+        raise AssertionError(self.faults[-1])
+
+    def require_working(self):
+        raise AssertionError("a result is missing")
+
+    def pin(self, size):
+        return np.full(size, 0xFF, np.uint8)
+
+    def allocate(self, size):
+        self.allocations.append(self.pin(size))
+        return self.allocations[-1].ctypes.data
+
+    def zero(self, address, size, stream):
+        ctypes.memset(address, 0, size)
+
+    def upload(self, address, source, stream):
+        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+
+
+def view_of(values):
+    return dense_view(values.ctypes.data, values.dtype.name, values.shape)
+
+
 class HostKernel:
     """Like a stream, it has one workspace for all its launches."""
 
     def __init__(self):
-        self.workspace = np.full(kernel.WORKSPACE_BYTES, 0xFF, np.uint8)
-        self.workspace[: kernel.COUNTER_BYTES] = 0
-        self.launches = 0
+        self.gpu = HostGpu()
+        self.kernel = kernel.loaded(self.gpu, 0)
 
-    def parts(self, arrays, seed=0):
-        return self.run([kernel.Operand(a.ctypes.data, a.size, a.dtype.name) for a in arrays], seed)
+    def launch(self, arrays, request=kernel.STATISTICS, others=None, scale=None):
+        return self.kernel.launch(
+            *(request and [request] * len(arrays), list(map(view_of, arrays)), self.gpu.stream),
+            *(others and list(map(view_of, others)), 0 if scale is None else scale.ctypes.data),
+        )
 
-    def run(self, operands, seed=0):
-        results = np.full((len(operands), 1, PART_FIELDS), np.nan)
-        addresses = results.ctypes.data, self.workspace.ctypes.data
-        for blocks, parameter in kernel.launches(operands, *addresses):
-            launch(blocks, kernel.THREADS, parameter, seed)
-            self.launches += 1
-        return results
+    def parts(self, arrays):
+        return [parts for launch in self.launch(arrays) for parts in launch.parts()]
 
     def summarize(self, values):
-        return summarize_parts(self.parts([values], self.launches)[0], values.size)
+        return self.launch([values])[0].summaries()[0]

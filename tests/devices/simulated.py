@@ -8,11 +8,11 @@ import numpy as np
 import tevent
 from tests.devices.shim import HostKernel
 from tevent._devices import kernel
-from tevent._devices.device import DeviceTensor, GraphCapture
+from tevent._devices.device import DeviceTensor, GraphCapture, Reducer
 from tevent.adapter import Sink
 
 
-class SimulatedDevice:
+class SimulatedDevice(Reducer):
     """It has one queue. While `running` is clear, it hangs."""
 
     def __init__(self):

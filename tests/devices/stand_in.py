@@ -1,14 +1,13 @@
 """A CUDA driver with two devices, under NVIDIA's real bindings. Its kernel runs under the shim.
 
-An operation runs only once someone waits for an event that depends on it. What a real driver would
-refuse, or let race, is listed in `violations`. Installing it is for good, so it needs a process
-of its own.
+An operation runs only once someone waits for an event that depends on it, or asks how the device
+is. What a real driver would refuse, or let race, is listed in `violations`. Installing it is for
+good, so it needs a process of its own.
 """
 
 import ctypes as c
 import functools
 import itertools
-import struct
 import threading
 from collections import Counter, deque
 
@@ -16,13 +15,32 @@ import numpy as np
 
 from tests.core.dlpack import HandBuilt
 from tests.devices import shim
-from tevent._core.view import itemsize_of
 from tevent._devices import kernel
 
 INT, UINT, SIZE, HANDLE = c.c_int, c.c_uint, c.c_size_t, c.c_uint64
 OUT, OUT_INT = c.POINTER(HANDLE), c.POINTER(INT)
 DEVICES, LEGACY, RELAXED = 2, 1, 2
+EXCHANGE = b"dlpack_exchange_api"
 _signatures = {}
+
+# As in launch.h and te_encoding.
+COPY, RESULT_BYTES, ENDED = 2, 128, 112
+ITEMSIZES = (4, 8, 2, 2, 1, 2, 4, 8, 1, 2, 4, 8)
+
+
+class Operand(c.Structure):
+    _fields_ = (
+        *((name, HANDLE) for name in ("data", "count", "other")),
+        *(("end_block", UINT), ("result", c.c_ushort)),
+        *((name, c.c_ubyte) for name in ("encoding", "operation")),
+    )
+
+
+class Launch(c.Structure):
+    _fields_ = (
+        *((name, HANDLE) for name in ("results", "workspace", "scale", "count")),
+        ("operands", Operand * 126),
+    )
 
 
 def exported(*types):
@@ -31,10 +49,6 @@ def exported(*types):
         return function
 
     return register
-
-
-def memory_at(address, size):
-    return np.frombuffer((c.c_uint8 * size).from_address(address), np.uint8)
 
 
 class Stream:
@@ -67,6 +81,7 @@ class Driver:
         )
         self._streams = {(device, LEGACY): Stream(device) for device in range(DEVICES)}
         self._events, self._allocations, self.pinned = {}, {}, {}
+        self._spare_workspace = np.zeros(4 << 20, np.uint8)
         self.reset()
 
     def reset(self):
@@ -74,7 +89,9 @@ class Driver:
         self.launched_on, self.version = [], 99_000
 
     def install(self):
-        library = c.CDLL(shim.built(shim.HERE / "libcuda.cpp", "-Wl,-soname,libcuda.so.1"))
+        library = self.library = c.CDLL(
+            shim.built(shim.HERE / "libcuda.cpp", "-Wl,-soname,libcuda.so.1")
+        )
         self._callbacks = {
             name: signature(functools.partial(self._call, name))
             for name, signature in _signatures.items()
@@ -110,6 +127,15 @@ class Driver:
         self._allocations[memory.ctypes.data] = memory, device
         return memory
 
+    def on_a_gpu(self, capsule):
+        """See libcuda.cpp."""
+        unpack = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)
+        pack = c.PYFUNCTYPE(c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)
+        self.library.on_a_gpu.restype = c.c_void_p
+        real = unpack(("PyCapsule_GetPointer", c.pythonapi))(capsule, EXCHANGE)
+        api = self.library.on_a_gpu(c.c_void_p(real))
+        return pack(("PyCapsule_New", c.pythonapi))(api, EXCHANGE, None)
+
     # Rules
 
     def _device(self):
@@ -128,6 +154,12 @@ class Driver:
                 assert device == self._device(), "this is another device's memory"
                 return True
         return False
+
+    def _is_pinned(self, address, size):
+        return any(at <= address <= at + m.size - size for at, m in self.pinned.items())
+
+    def _is_own(self, address, size):
+        return self._is_pinned(address, size) or self._is_allocated(address, size)
 
     # The driver's interface
 
@@ -154,11 +186,15 @@ class Driver:
 
     @exported(OUT_INT, INT, INT)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = {75: 9, 76: 0}[attribute]
+        value[0] = {75: 9, 76: 0, 41: 1}[attribute]
 
     @exported(OUT, INT)
     def cuDevicePrimaryCtxRetain(self, context, device):
         context[0] = device + 1
+
+    @exported(OUT)
+    def cuCtxGetCurrent(self, context):
+        context[0] = self._thread.contexts[-1] if self._thread.contexts else 0
 
     @exported(HANDLE)
     def cuCtxPushCurrent(self, context):
@@ -216,8 +252,7 @@ class Driver:
 
     @exported(HANDLE, HANDLE, SIZE, HANDLE)
     def cuMemcpyDtoHAsync(self, target, address, size, stream):
-        is_pinned = any(at <= target <= at + m.size - size for at, m in self.pinned.items())
-        assert is_pinned, "a copy to pageable memory would hold up its caller"
+        assert self._is_pinned(target, size), "a copy to pageable memory would hold up its caller"
         source = address if self._is_allocated(address, size) else c.string_at(address, size)
         self.stream(stream).enqueue(lambda: c.memmove(target, source, size))
 
@@ -234,23 +269,31 @@ class Driver:
             0,
             0,
         )
-        parameter = bytearray(c.string_at(pointers[0], shim.library().launch_bytes()))
-        results, scratch, counters, count = struct.unpack_from("4Q", parameter)
-        assert self._is_allocated(results, count * kernel.PART_BYTES)
-        assert self._is_allocated(scratch, x * kernel.PART_BYTES)
-        assert self._is_allocated(counters, 4 * count)
-        snapshots = []
-        for offset in range(32, 32 + 24 * count, 24):
-            address, numel, _, encoding = struct.unpack_from("2Q2I", parameter, offset)
-            size = numel * itemsize_of(kernel.DTYPES[encoding])
-            if not self._is_allocated(address, size):
-                snapshots.append(memory_at(address - address % 16, address % 16 + size).copy())
-                struct.pack_into("Q", parameter, offset, snapshots[-1].ctypes.data + address % 16)
-        self.launched_on.append((self._device(), stream, counters))
-        # The closure keeps the snapshots alive.
-        self.stream(stream).enqueue(
-            lambda: shim.launch(x, threads, bytes(parameter), len(snapshots))
-        )
+        launch = Launch.from_buffer_copy(c.string_at(pointers[0], shim.library().launch_bytes()))
+        operands = launch.operands[: launch.count]
+        assert self._is_allocated(launch.workspace, 1) and operands[-1].end_block == x
+        ends = [launch.results + each.result * RESULT_BYTES + ENDED for each in operands]
+        assert all(self._is_pinned(end, 8) for end in ends), "the host cannot see the results"
+        self.launched_on.append((self._device(), stream, launch.workspace))
+        sizes = [o.count * (1 if o.operation == COPY else ITEMSIZES[o.encoding]) for o in operands]
+        if all(self._is_own(each.data, size) for each, size in zip(operands, sizes, strict=True)):
+            self.stream(stream).enqueue(lambda: shim.launch(x, threads, bytes(launch), len(ends)))
+            return
+        # A CPU tensor is read at once. Only the news of it comes late.
+        launch.workspace = self._spare_workspace.ctypes.data
+        shim.launch(x, threads, bytes(launch), len(ends))
+        for end in map(HANDLE.from_address, ends):
+            self.stream(stream).enqueue(functools.partial(setattr, end, "value", end.value))
+            end.value = 0
+
+    @exported(HANDLE)
+    def cuStreamQuery(self, stream):
+        self._unsafe_during_capture()
+        assert not self.stream(stream).capturing
+        self.waiters.add(threading.current_thread().name)
+        for each in self._streams.values():
+            if each.device == self._device():
+                each.run_to(each.queued)
 
     @exported(OUT, UINT)
     def cuEventCreate(self, event, flags):
@@ -263,10 +306,6 @@ class Driver:
         device, stream = self._events[event][0], self.stream(stream)
         assert device == stream.device and not stream.capturing
         self._events[event] = device, functools.partial(stream.run_to, stream.queued)
-
-    @exported(HANDLE, HANDLE, UINT)
-    def cuStreamWaitEvent(self, stream, event, flags):
-        self.stream(stream).enqueue(self._events[event][1])
 
     @exported(HANDLE)
     def cuEventSynchronize(self, event):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.core.reference import assert_within_bound
-from tests.devices.portable_properties import PortableProperties
+from tests.devices.portable_properties import PortableProperties, summaries
 from tests.devices.tensors import as_array, as_tensor
-from tevent._devices import kernel, paths
+from tevent._devices import kernel
 from tevent.pytorch._device_portable import TorchPortable, in_memory_order
 from tevent.pytorch._devices import described
 
@@ -30,7 +30,7 @@ def describe(portable):
 
 
 class TestInFloat64(PortableProperties):
-    @pytest.fixture(params=[*kernel.DTYPES, "float8_e4m3fn", "float8_e5m2"])
+    @pytest.fixture(params=[name for name in kernel.DTYPES if hasattr(torch, name)])
     def dtype(self, request):
         return request.param
 
@@ -57,7 +57,7 @@ def test_any_layout_is_read_and_left_as_it_was(portable, dtype):
     dense = [base, base.permute(2, 0, 3, 1), base[1, 2, 3, 4], base[1, 2, 3, ::6]]
     tensors = [*dense, base[..., ::2], base[:, :1].expand(2, 5, 4, 6)]
     for tensor in tensors:
-        (summary,) = paths.summaries(portable, [described(portable, tensor)])
+        (summary,) = summaries(portable, [described(portable, tensor)])
         assert_within_bound(summary, as_array(tensor))
         target = np.empty(tensor.numel() * tensor.itemsize, np.uint8)
         portable.reader(described(portable, tensor))(0, target)()
@@ -82,7 +82,7 @@ def test_fetches_and_waits_select_their_own_device(portable, describe, monkeypat
     monkeypatch.setattr(torch.cpu, "stream", noted("stream"))
     monkeypatch.setattr(torch.cpu.Event, "synchronize", noted("wait"))
     tensor = describe(np.ones(3))
-    paths.summaries(portable, [tensor])
+    summaries(portable, [tensor])
     portable.reader(tensor)(0, np.empty(24, np.uint8))()
     assert calls == [("stream", CPU), ("wait", CPU), ("wait", CPU)]
 
@@ -91,7 +91,7 @@ def test_autocast_and_the_default_device_change_nothing(portable, describe, rng)
     values = rng.standard_normal(1000).astype(np.float32)
     tensor = describe(values)
     with torch.autocast("cpu", torch.bfloat16), torch.device("meta"), torch.inference_mode():
-        (summary,) = paths.summaries(portable, [tensor])
+        (summary,) = summaries(portable, [tensor])
     assert_within_bound(summary, values)
 
 
@@ -115,6 +115,6 @@ def test_float32_sums_keep_the_mean_beside_an_outlier():
     tensors = [torch.ones(size) for size in range(3000, 4000)]
     for tensor in tensors:
         tensor[0] = 1.2852989e18
-    found = paths.summaries(portable, [described(portable, tensor) for tensor in tensors])
+    found = summaries(portable, [described(portable, tensor) for tensor in tensors])
     expected = [tensor.double().mean().item() for tensor in tensors]
     assert [summary["mean"] for summary in found] == pytest.approx(expected, rel=5e-7)

@@ -10,7 +10,7 @@ import pytest
 from tests.conftest import ROOT
 
 # The property tests have run under the shim already. A few show that they also run this way.
-SELECTION = "not (TestFused or TestPortable) or misalignment and float16 or several_works"
+SELECTION = "not (TestFused or TestPortable) or misalignment and float16 or several_works or loss_scale"
 
 
 @pytest.mark.slow
@@ -29,4 +29,4 @@ def test_the_launch_path_and_the_gpu_tests_pass(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"\d\d+ passed, 8 skipped", result.stdout), result.stdout
+    assert re.search(r"\d\d+ passed, 45 skipped", result.stdout), result.stdout

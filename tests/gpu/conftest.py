@@ -27,14 +27,17 @@ def device(monkeypatch):
     driver = installed()
     driver.reset()
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    # DLPack would tell the lender that these tensors are the host's.
-    monkeypatch.setattr(_tensors.lender, "types", ())
+    exchange = driver.on_a_gpu(torch.Tensor.__dlpack_c_exchange_api__)
+    on_a_gpu = type("Tensor", (), {"__dlpack_c_exchange_api__": exchange})
+    lender, methods = _tensors.lender, (torch.Tensor.untyped_storage, torch.Tensor.is_neg)
+    lender.__init__((on_a_gpu, *_tensors.PLAIN_TYPES), *methods)
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=0)
     )
     monkeypatch.setattr(_devices, "_is_nvidia", lambda device: True)
     monkeypatch.setattr("tevent.pytorch._snapshots.reports_late", lambda device: True)
     yield torch.device("cpu")
+    lender.__init__(_tensors.PLAIN_TYPES, *methods)
     assert driver.violations == []
 
 

@@ -2,6 +2,7 @@ import copy
 import json
 import sys
 import types
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import tevent
 import tevent.pytorch
 from tests.core.reference import assert_within_bound
 from tests.devices.tensors import as_array
+from tests.gpu.jobs import Job, needs_hardware, rows_of
 from tests.gpu.waiting import STAND_IN, no_synchronisation
 from tests.runs import every_step
 from tevent._devices import kernel, paths
@@ -22,16 +24,11 @@ from tevent.exceptions import TeventWarning
 from tevent.pytorch import _devices
 
 pytestmark = pytest.mark.gpu
-needs_hardware = pytest.mark.skipif(STAND_IN, reason="CPU tensors have no streams or graphs")
 REDUCED = tevent.ReductionConfig()
 
 
 def hook_for(out_dir, **arguments):
     return every_step(out_dir, tevent.pytorch.Hook, on_error="raise", save_all=True, **arguments)
-
-
-def rows_of(out_dir, **filters):
-    return tevent.create_trial(out_dir).events(**filters).to_pylist()
 
 
 def fall_behind():
@@ -126,27 +123,16 @@ def small_model(device):
     return nn.Sequential(nn.Linear(8, 30), nn.ReLU(inplace=True), nn.Linear(30, 2)).to(device)
 
 
-def test_all_parameters_are_one_launch_and_all_gradients_another(
-    out_dir, device, path, monkeypatch
-):
-    model, batch, calls = small_model(device), torch.randn(4, 8, device=device), []
-    for method in ("reduce", "fetch"):
-        real = getattr(path, method)
-        monkeypatch.setattr(
-            path, method, lambda x, m=method, f=real: calls.append((m, len(x))) or f(x)
-        )
-    with every_step(
-        out_dir,
-        tevent.pytorch.Hook,
-        include_collections=["weights", "biases", "gradients"],
-        reduction_config=REDUCED,
-        flush_seconds=1e6,
-    ) as hook:
-        hook.register_module(model)
-        with no_synchronisation():
-            for _ in range(3):
-                model(batch).sum().backward()
-    assert calls == [("reduce", 4), ("reduce", 4), ("fetch", 2)] * 3
+def test_a_step_is_a_few_launches_with_no_python_for_each_tensor(out_dir, device, monkeypatch):
+    job, located = Job(device, steps=2), []
+    with tevent.watch(job.model, out_dir=out_dir, budget=None, on_error="raise") as hook:
+        job.run()
+        monkeypatch.setattr(hook.session.sink, "source", located.append)
+        job.run()
+    rows = [row for row in rows_of(out_dir) if row["step"] == 3 and row["kind"] != "scalar"]
+    times = Counter((row["kind"], row["time"]) for row in rows)
+    together = {kind: count for (kind, _), count in times.items() if count > 1}
+    assert (located, together) == ([], {"parameter": 6, "gradient": 6, "update": 6})
 
 
 def test_scaled_gradients_are_recorded_without_waiting(out_dir, device, path):
@@ -255,11 +241,11 @@ def test_graph_capture_is_noticed_before_a_devices_first_use(out_dir, device, mo
 def test_a_kernel_that_fails_its_check_gives_way_to_the_portable_path(
     out_dir, device, monkeypatch, fault, tmp_path
 ):
+    monkeypatch.setattr(paths, "kernel_on", paths.kernel_on.__wrapped__)
     if fault == "cannot compile":
-        monkeypatch.setattr(paths, "launcher_of", paths.launcher_of.__wrapped__)
         monkeypatch.setattr(kernel, "source", lambda: b"not C++")
     else:
-        monkeypatch.setitem(kernel._FORMATS, "bfloat16", kernel._FORMATS["float16"])
+        monkeypatch.setattr(kernel, "widen", lambda codes: np.ones(256))
     tensor = torch.arange(5, device=device).bfloat16()
     with (
         hook_for(out_dir, reduction_config=REDUCED) as hook,
@@ -294,4 +280,4 @@ def test_doctor_finds_the_device(device, monkeypatch):
 
 def test_the_benchmark_runs(device, path):
     report = benchmarks.gpu.run(device, smoke=True)
-    assert len(report.targets) == 2
+    assert len(report.targets) >= 4

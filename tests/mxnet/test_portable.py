@@ -51,16 +51,6 @@ def train(out_dir, **arguments):
     return tevent.create_trial(out_dir)
 
 
-class ShimLauncher:
-    own_stream = None
-
-    def launch(self, operands, stream, owners):
-        return HostKernel().run(operands)
-
-    def fetch(self, works):
-        return lambda: works
-
-
 @pytest.fixture(params=[paths.FUSED, paths.PORTABLE])
 def pretend(request, monkeypatch):
     """Makes every array count as a GPU's, and gives the path that it takes."""
@@ -70,7 +60,7 @@ def pretend(request, monkeypatch):
         for module in (_arrays, _sink):
             monkeypatch.setattr(module, "is_on_gpu", lambda array: True)
         monkeypatch.setattr(paths, "has_cuda_extra", lambda: True)
-        monkeypatch.setattr(paths, "launcher_of", lambda index: ShimLauncher())
+        monkeypatch.setattr(paths, "kernel_on", lambda index: HostKernel().kernel)
         monkeypatch.setenv("TEVENT_DEVICE_PATH", request.param)
         choice = _devices.choice_for("cpu", 0)
         assert choice.path == request.param

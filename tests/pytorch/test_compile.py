@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 
 import tevent
@@ -294,3 +295,39 @@ def test_a_loss_in_the_graph_is_examined_at_every_step_by_one_graph(out_dir, gra
     hook.close()
     assert tevent.create_trial(out_dir).tensor("MSELoss_output_0").steps() == [0, 4]
     assert (len(graphs), graphs.callbacks()) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "regex", "callbacks"),
+    [
+        ({}, None, 4),
+        ({"triton.cudagraphs": True, "graph_partition": True}, None, 2),
+        ({"triton.cudagraphs": True, "graph_partition": True}, "^Net_output", 3),
+        ({"triton.cudagraphs": True, "graph_partition": False}, None, 0),
+    ],
+)
+def test_watch_hands_no_tensor_out_of_a_cuda_graph_unasked(
+    out_dir, graphs, monkeypatch, options, regex, callbacks
+):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    net = Net()
+    optimizer, losses = torch.optim.SGD(net.parameters(), lr=0.1), []
+    loss_of = torch.compile(lambda x: net(x).square().mean(), backend=graphs, fullgraph=True)
+    with (
+        pytest.warns(TeventWarning),
+        inductor_config.patch(options),
+        tevent.watch(net, out_dir=out_dir, budget=None, include_regex=regex),
+    ):
+        for batch in torch.randn(4, 5, next(net.parameters()).shape[1]):
+            (loss := loss_of(batch)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    trial = tevent.create_trial(out_dir)
+    assert (len(graphs), graphs.callbacks()) == (1, callbacks)
+    first = 0 if callbacks else 1  # only the first backward pass shows that calls go unseen
+    loss = trial.tensor("backward_loss_output_0")
+    assert list(map(loss.value, range(first, 4))) == losses[first:]
+    assert trial.tensor(f"gradient/{first_weight(net)[0]}").steps() == [0, 1, 2, 3]
+    assert ("Net_output_0" in trial.tensor_names()) == (callbacks > 2)
+    assert "compiled layers are not recorded" in trial.gaps[0]

@@ -157,6 +157,7 @@ cdef extern from "dlpack.h" nogil:
     ctypedef struct te_dl_exchange:
         uint32_t major
         int (*describe)(void *object, te_dl_tensor *) except -1
+        int (*current_stream)(int32_t device_type, int32_t device_id, void **out) except -1
 
 
 cdef extern from "readable.h" nogil:

@@ -70,7 +70,7 @@ class Recorder:
     oddities: Oddities | None
     staging: Staging
     full_bytes: int
-    on_nonfinite: Callable[[Request, View | Sparse, int, int, int], object] | None
+    on_nonfinite: Callable[[Request, View | Sparse | None, int, int, int], object] | None
     def __init__(
         self,
         worker: str,

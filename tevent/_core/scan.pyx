@@ -159,14 +159,17 @@ cdef class Scan:
 
     cdef int add_parts(self, const double[:, ::1] parts) except -1:
         """Takes a device's results in place of a pass. Each row is a te_part."""
+        if parts.shape[1] * sizeof(double) != sizeof(te_part):
+            raise ValueError(f"a part has {sizeof(te_part) // sizeof(double)} fields")
+        return self.take_parts(<const te_part *>&parts[0, 0], parts.shape[0])
+
+    cdef int take_parts(self, const te_part *parts, Py_ssize_t count) except -1:
         cdef const te_part *part
         cdef double counted = 0
         cdef Py_ssize_t index
-        if parts.shape[1] * sizeof(double) != sizeof(te_part):
-            raise ValueError(f"a part has {sizeof(te_part) // sizeof(double)} fields")
         te_summary_open(&self.summary, kernels, NULL)
-        for index in range(parts.shape[0]):
-            part = <const te_part *>&parts[index, 0]
+        for index in range(count):
+            part = parts + index
             counted += part.count + part.nan_count + part.posinf_count + part.neginf_count
             if not 0 <= counted <= self.view.native.numel:
                 break
@@ -220,7 +223,7 @@ cdef Scan scan_of(View view, bint histogram):
     return scan
 
 
-cdef bint can_subtract(View left, View right) noexcept:
+cdef bint are_alike(View left, View right) noexcept:
     """Whether the two are dense, and laid out alike."""
     cdef te_cursor cursor
     cdef int axis
@@ -232,7 +235,11 @@ cdef bint can_subtract(View left, View right) noexcept:
         if left.native.strides[axis] != right.native.strides[axis] or left.native.strides[axis] < 0:
             return False
     te_cursor_open(&cursor, &left.native, True)
-    return te_can_subtract(&left.native.dtype) and te_cursor_is_dense(&cursor) and not right.native.big_endian
+    return te_cursor_is_dense(&cursor) and not right.native.big_endian
+
+
+cdef bint can_subtract(View left, View right) noexcept:
+    return are_alike(left, right) and te_can_subtract(&left.native.dtype)
 
 
 cdef int reduce_together(list scans, te_pool pool) except -1:

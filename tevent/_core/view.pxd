@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from tevent._core.native cimport te_dl_tensor, te_dtype, te_view
+from tevent._core.native cimport te_dl_exchange, te_dl_tensor, te_dtype, te_view
 
 ctypedef union Number:
     double real
@@ -31,6 +31,17 @@ cdef class View:
     cdef int from_host_description(self, const te_dl_tensor *tensor) except -1
     cdef int from_description(self, const te_dl_tensor *tensor) except -1
     cdef int set_element_strides(self, const int64_t *strides) except -1
+
+
+cdef class Lender:
+    cdef public tuple types
+    cdef object storage_of, is_negated
+    cdef te_dl_exchange *api
+
+    cpdef View view(self, tensor)
+    cdef View view_on(self, tensor, int device_type, int *index)
+    cdef View cuda_view(self, tensor, int *index)
+    cdef size_t cuda_stream(self, int index) except? 0
 
 
 cdef View view_without_memory(str dtype, tuple shape)

@@ -1,6 +1,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+FLOAT8_FORMATS: tuple[str, ...]
+
 class DType:
     @property
     def name(self) -> str: ...

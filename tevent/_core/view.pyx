@@ -268,17 +268,13 @@ cdef class View:
 
 @cython.final
 cdef class Lender:
-    """Views a framework's ordinary tensors on the host, through DLPack's C exchange API.
+    """Views a framework's ordinary tensors, through DLPack's C exchange API.
 
     Args:
         types: The exact types of such tensors. Where the first lacks that API, nothing is lent.
         storage_of: Gives the owner of a tensor's memory, which has `data_ptr()` and `nbytes()`.
         is_negated: Whether a tensor's values are the negatives of what its memory holds.
     """
-
-    cdef public tuple types
-    cdef object storage_of, is_negated
-    cdef te_dl_exchange *api
 
     def __init__(self, tuple types not None, storage_of, is_negated):
         self.types, self.storage_of, self.is_negated = (), storage_of, is_negated
@@ -289,7 +285,22 @@ cdef class Lender:
                     self.types = types
 
     cpdef View view(self, tensor):
-        """None for any other value, and for a tensor that reaches outside its storage."""
+        """None for any other value, and for a tensor that is not on the host or reaches outside its
+        storage."""
+        cdef int index
+        return self.view_on(tensor, CPU, &index)
+
+    cdef View cuda_view(self, tensor, int *index):
+        """As `view`, but the memory is that of the GPU `index`, so the CPU kernel must not get it."""
+        return self.view_on(tensor, CUDA, index)
+
+    cdef size_t cuda_stream(self, int index) except? 0:
+        """The stream on which this thread's work for a GPU is being queued."""
+        cdef void *stream
+        self.api.current_stream(CUDA, index, &stream)
+        return <size_t>stream
+
+    cdef View view_on(self, tensor, int device_type, int *index):
         cdef te_dl_tensor description
         cdef size_t start, end, storage_start
         cdef View view
@@ -298,9 +309,9 @@ cdef class Lender:
         try:
             self.api.describe(<void *>tensor, &description)
             # DLPack does not tell whether a complex tensor has yet to be conjugated.
-            if description.device_type != CPU or description.code == COMPLEX:
+            if description.device_type != device_type or description.code == COMPLEX:
                 return None
-            view = View.__new__(View)
+            view, index[0] = View.__new__(View), description.device_id
             view.from_description(&description)
             view.owner = self.storage_of(tensor)  # another thread may give the tensor a new one
             storage_start = view.owner.data_ptr()

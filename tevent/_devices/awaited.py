@@ -3,14 +3,13 @@ the collector's thread waits for that in place of training."""
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tevent._devices.device import (
     MOST_ELEMENTS_COPIED_FREELY,
     Bytes,
-    Device,
     DeviceTensor,
     Reader,
     Wait,
@@ -18,11 +17,6 @@ from tevent._devices.device import (
 
 
 class _Awaited:
-    """The part of a `Device` that copies. It reduces no dtype, so the rest is never called."""
-
-    def reduces(self, dtype: str) -> bool:
-        return False
-
     def pin(self, size: int) -> Bytes:
         return np.empty(size, np.uint8)
 
@@ -40,7 +34,7 @@ class _Awaited:
         return read
 
 
-_DEVICE = cast(Device, _Awaited())
+_DEVICE = _Awaited()
 
 
 def awaited_tensor(value: Any) -> DeviceTensor | None:

@@ -11,49 +11,55 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeGuard
 
-from tevent._core.recorder import Row
-from tevent._devices.device import Device
+from tevent._core.recorder import Recorder, Row
+from tevent._devices.device import Reducer
 from tevent._devices.jobs import Job, Mark, Reduction, rows_of
+from tevent._devices.launches import Launches
 from tevent.exceptions import DataLossError, SMDebugRuntimeError
 
 POLL_SECONDS = 0.0005
+LINGER_SECONDS = 0.01
+"""How long the thread leaves the GIL to a step that has just begun, whose device may be waiting for
+work. Shorter steps share a wake-up."""
 
 _abandoned: list[Job] = []
 """Jobs that were given up. They are never freed, since a device may yet write to them."""
 
 
-def _is_unfetched(job: Job) -> TypeGuard[Reduction]:
-    return type(job) is Reduction and job.fetch is None
+def _is_unfetched(job: Job) -> TypeGuard[Reduction | Launches]:
+    return job.is_open if type(job) is Launches else type(job) is Reduction and job.fetch is None
 
 
 class Collector:
     """Finishes jobs in order, on a thread of its own.
 
-    `add` gets each row, and `lose` the number and cause of those that never came. Work that is
-    `overdue_seconds` old is fetched without waiting for its step to end.
+    `add` gets each row, except that the fused kernel's go straight to the `recorder`. `lose` gets
+    the number and cause of those that never came, and `spend` the seconds that devices took. Work
+    that is `overdue_seconds` old is fetched without waiting for its step to end.
 
     Callers wait by polling and hold none of the thread's locks, so a signal handler may drain.
     """
 
     def __init__(
         self,
+        recorder: Recorder,
         add: Callable[[Row], object],
         lose: Callable[[int, BaseException], object],
+        spend: Callable[[float], object],
         overdue_seconds: float,
     ) -> None:
-        self._add, self._lose, self._overdue_seconds = add, lose, overdue_seconds
-        self._jobs: deque[Job] = deque()
+        self._recorder, self._add, self._lose, self._spend = recorder, add, lose, spend
+        self._overdue_seconds = overdue_seconds
+        self.jobs: deque[Job] = deque()
         """A job stays here until it is done, so the thread is idle while this is empty."""
         self._done = 0
         self._given_up: Exception | None = None
         self._delivering = threading.Lock()
-        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wakes: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
+        """Whether each is urgent. None ends the thread."""
+        self._is_called = False
         self._thread = threading.Thread(target=self._work, name="tevent-devices", daemon=True)
         self._thread.start()
-
-    @property
-    def backlog(self) -> int:
-        return len(self._jobs)
 
     def require_working(self) -> None:
         """Raises if the collector has given up. Call it before queueing work on a device."""
@@ -64,23 +70,27 @@ class Collector:
         """Queues a job. A host row or a mark that has nothing to wait for is handled at once."""
         if self._given_up:
             self._salvage(job, self._given_up)
-        elif self._jobs or not isinstance(job, Mark | Row):
-            self._jobs.append(job)
+        elif self.jobs or not isinstance(job, Mark | Row):
+            self.jobs.append(job)
         elif isinstance(job, Row):
             self._add(job)
         else:
             job.call()
 
-    def fetch(self) -> None:
+    def fetch(self, is_urgent: bool = True) -> None:
         """Starts one copy of the waiting results from each device, and wakes the thread."""
-        if self._jobs:
+        if self.jobs:
             self._fetch(beside_training=False)
-            self._wakes.put(True)
+            if is_urgent or not self._is_called:
+                self._is_called = True
+                self._wakes.put(is_urgent)
 
     def _fetch(self, beside_training: bool) -> None:
-        by_device: dict[Device, list[Reduction]] = {}
-        for job in self._jobs.copy():
-            if _is_unfetched(job):
+        by_device: dict[Reducer, list[Reduction]] = {}
+        for job in self.jobs.copy():
+            if type(job) is Launches:
+                job.is_open = False
+            elif type(job) is Reduction and job.fetch is None:
                 by_device.setdefault(job.device, []).append(job)
         for device, reductions in by_device.items():
             if device.may_fetch(beside_training):
@@ -96,10 +106,10 @@ class Collector:
         began = progressed = time.monotonic()
         done = self._done
         self.fetch()
-        while self._jobs and not condition():
+        while self.jobs and not condition():
             time.sleep(POLL_SECONDS)
             with contextlib.suppress(IndexError):
-                if _is_unfetched(self._jobs[0]):  # another thread has queued it since
+                if _is_unfetched(self.jobs[0]):  # another thread has queued it since
                     self.fetch()
             now = time.monotonic()
             if done != self._done:
@@ -110,7 +120,7 @@ class Collector:
 
     def drain(self, seconds: float = math.inf, patience: float = math.inf) -> bool:
         """Waits for the jobs so far, whatever other threads add meanwhile."""
-        if not self._jobs:
+        if not self.jobs:
             return True
         reached: list[bool] = []
         self.put(Mark(lambda: reached.append(True)))
@@ -130,7 +140,7 @@ class Collector:
         self._abandon(cause, can_record)
 
     def _abandon(self, cause: Exception, can_record: bool) -> None:
-        jobs, self._jobs = self._jobs.copy(), deque()
+        jobs, self.jobs = self.jobs.copy(), deque()
         _abandoned.extend(jobs)
         if can_record:
             for job in jobs:
@@ -148,16 +158,19 @@ class Collector:
             self._lose(job.rows, cause)
 
     def stop(self) -> None:
-        self._wakes.put(False)
-        if not (self._given_up or self._jobs):
+        self._wakes.put(None)
+        if not (self._given_up or self.jobs):
             self._thread.join()
 
     def _work(self) -> None:
         interval = min(max(self._overdue_seconds / 2, 0.005), 1.0)
         while True:
             with contextlib.suppress(queue.Empty):
-                if not self._wakes.get(timeout=interval):
+                if (wake := self._wakes.get(timeout=interval)) is False:
+                    wake = self._wakes.get(timeout=LINGER_SECONDS)
+                if wake is None:
                     return
+            self._is_called = False
             try:
                 while self._advance():
                     self._done += 1
@@ -167,20 +180,22 @@ class Collector:
 
     def _advance(self) -> bool:
         """Finishes the oldest job, if its results have been fetched. Returns whether it did."""
-        jobs = self._jobs
+        jobs = self.jobs
         if self._given_up or not jobs:
             return False
         job = jobs[0]
         if _is_unfetched(job):
             if time.monotonic() - job.queued > self._overdue_seconds:
                 self._fetch(beside_training=True)
-            if job.fetch is None:
+            if _is_unfetched(job):
                 return False
 
         rows: list[Row] = []
         failure = None
         try:
-            if not isinstance(job, Mark):
+            if isinstance(job, Launches):
+                job.wait()
+            elif not isinstance(job, Mark):
                 rows = [job] if isinstance(job, Row) else job.finished_rows()
         except DataLossError:
             pass  # the writer has stopped, and has said so
@@ -193,6 +208,10 @@ class Collector:
                 self._lose(rows_of(job), failure)
             if isinstance(job, Mark):
                 job.call()
+            elif isinstance(job, Launches | Reduction):
+                self._spend(job.seconds)
+            if isinstance(job, Launches) and not failure:
+                job.record(self._recorder)
             for row in rows:
                 self._add(row)
             del job  # frees its buffer before anyone can see that it is done

@@ -26,8 +26,7 @@ def require_driver(cuda_version: int) -> None:
     if call(nvrtc.nvrtcVersion)[0] > cuda_version:
         raise SMDebugRuntimeError(
             f"NVRTC {nvrtc_version()} is too new for a driver of CUDA {cuda_version}; update the "
-            f"driver, or replace the 'cuda' extra's packages with cuda-bindings {cuda_version} and "
-            f"nvidia-cuda-nvrtc-cu{cuda_version}"
+            "driver or, for CUDA 12, install tevent's extra 'cuda12'"
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 
 from tevent.exceptions import SMDebugRuntimeError
 
-PART_FIELDS = 13
 MOST_ELEMENTS_COPIED_FREELY = 1 << 16
 """A tensor of up to this size is cheap enough to copy to the host at every step."""
 
@@ -42,26 +42,38 @@ class Device(Protocol):
     may call those.
     """
 
+    def pin(self, size: int) -> Bytes:
+        """Allocates `size` bytes of host memory that any device can write to asynchronously."""
+
+    def reader(self, tensor: DeviceTensor) -> Reader:
+        """Returns a function that queues copies of the elements of `tensor` to the host."""
+
+
+class Reducer(abc.ABC):
+    """A `Device` whose statistics stay on it until they are fetched."""
+
+    @abc.abstractmethod
     def reduces(self, dtype: str) -> bool:
         """Whether it can reduce this `dtype`. If not, the values travel to the host."""
 
+    @abc.abstractmethod
     def reduce(self, tensors: Sequence[DeviceTensor]) -> Any:
         """Queues the reduction of `tensors`, none of them empty. Returns a work for `fetch`."""
 
+    @abc.abstractmethod
     def may_fetch(self, beside_training: bool) -> bool:
         """Whether this thread may call `fetch` now.
 
         `beside_training` is True on the collector's thread, which runs while training goes on.
         """
 
+    @abc.abstractmethod
     def fetch(self, works: Sequence[Any]) -> Transfer:
         """Queues one copy of the results of all `works`. A work may be fetched more than once."""
 
-    def pin(self, size: int) -> Bytes:
-        """Allocates `size` bytes of host memory that any device can write to asynchronously."""
-
-    def reader(self, tensor: DeviceTensor) -> Reader:
-        """Returns a function that queues copies of the elements of `tensor` to the host."""
+    def seconds_of(self, work: Any) -> float:
+        """The device's time for a `work` whose results have come, or 0 if that is not known."""
+        return 0.0
 
 
 class DeviceTensor(NamedTuple):

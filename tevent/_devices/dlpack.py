@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from tevent._core.scan import summarize
 from tevent._core.view import itemsize_of, locate
 from tevent._devices import paths
-from tevent._devices.device import Device, DeviceTensor, GraphCapture
+from tevent._devices.device import DeviceTensor, GraphCapture
+from tevent._devices.fused import LEGACY_STREAM, FusedDevice, Memory
 from tevent.exceptions import SMDebugTypeError
-
-if TYPE_CHECKING:
-    from tevent._devices.fused import Launcher, Memory
 
 _CUDA, _CUDA_MANAGED = 2, 13
 
@@ -31,31 +25,9 @@ def cuda_index(value: Any) -> int | None:
     return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
 
 
-def _located(tensors: Sequence[DeviceTensor], in_order: bool) -> list[Memory]:
-    return [tensor.handle for tensor in tensors]
-
-
-def _checked_fused(index: int) -> Device:
-    """The fused kernel on this GPU, after a check of its results against the CPU kernel's."""
-    from tevent._devices.fused import FusedDevice, Memory
-
-    launcher = paths.launcher_of(index)
-    device, gpu, stream = FusedDevice(launcher, _located, False), launcher.gpu, launcher.own_stream
-    samples, tensors = paths.samples(), []
-    with gpu.current():
-        for values in samples:
-            memory = Memory(gpu.allocate(values.nbytes), stream, None)
-            gpu.upload(memory.address, values.view(np.uint8), stream)
-            tensors.append(
-                DeviceTensor(device, values.dtype.name, values.shape, values.size, memory)
-            )
-    paths.require_agreement(paths.summaries(device, tensors), list(map(summarize, samples)))
-    return device
-
-
 @functools.cache
 def choice_for(index: int) -> paths.Choice:
-    return paths.choose(f"cuda:{index}", functools.partial(_checked_fused, index), None)
+    return paths.choose(index, lambda k: FusedDevice(k, lambda t, _: t.handle, False), None)
 
 
 def _current_stream(value: Any) -> int | None:
@@ -75,25 +47,22 @@ def _exported(value: Any, stream: int) -> object:
 
 def device_tensor(value: Any, index: int) -> DeviceTensor | None:
     """Wraps a CUDA array of the GPU `index`. None if the fused kernel is not available."""
-    if (device := choice_for(index).device) is None:
+    if not isinstance(device := choice_for(index).device, FusedDevice):
         return None
     # CuPy names the stream of its current device, and copies to that device.
     scope = getattr(value, "device", None)
     with scope if isinstance(scope, AbstractContextManager) else nullcontext():
-        return _described(device, paths.launcher_of(index), value)
+        return _described(device, value)
 
 
-def _described(device: Device, launcher: Launcher, value: Any) -> DeviceTensor:
-    from tevent._devices.driver import LEGACY_STREAM
-    from tevent._devices.fused import Memory
-
+def _described(device: FusedDevice, value: Any) -> DeviceTensor:
     stream, can_copy = _current_stream(value), hasattr(value, "copy")
-    if launcher.gpu.is_capturing(stream or LEGACY_STREAM):
+    if device.kernel.is_capturing(stream or LEGACY_STREAM):
         raise GraphCapture
     if stream is None and can_copy:
         # Nothing would order the read before the library's next write, or JAX's donation of the
         # buffer. No one else can reach a copy.
-        value, stream = value.copy(), launcher.own_stream
+        value, stream = value.copy(), device.kernel.gpu.stream
     stream = stream or LEGACY_STREAM  # which is what DLPack assumes of a producer
     for copies in range(1 + can_copy):
         capsule = _exported(value.copy() if copies else value, stream)

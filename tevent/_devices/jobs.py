@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tevent._core.recorder import Recorder, Request, Row, row_of_parts
-from tevent._devices.device import Bytes, DeviceTensor, Transfer, Wait
+from tevent._devices.device import Bytes, DeviceTensor, Reducer, Transfer, Wait
+from tevent._devices.launches import Launches
 
 
 def now_microseconds() -> int:
@@ -31,9 +32,9 @@ class Reduction:
     """Tensors of one device whose statistics are computed there. It keeps none of them alive."""
 
     def __init__(
-        self, requests: Sequence[Request], tensors: Sequence[DeviceTensor], at: int
+        self, device: Reducer, requests: Sequence[Request], tensors: Sequence[DeviceTensor], at: int
     ) -> None:
-        self.device, self.queued = tensors[0].device, time.monotonic()
+        self.device, self.queued, self.seconds = device, time.monotonic(), 0.0
         self.rows = sum(map(_may_be_stored, requests))
         self._work = self.device.reduce(tensors)
         self._labels = [(r, t.dtype, t.shape) for r, t in zip(requests, tensors, strict=True)]
@@ -46,9 +47,10 @@ class Reduction:
         transfer, place = self.fetch
         if isinstance(transfer, Exception):
             raise transfer
+        results, self.seconds = transfer()[place], self.device.seconds_of(self._work)
         return [
             row_of_parts(request, dtype, shape, parts, self._microseconds)
-            for (request, dtype, shape), parts in zip(self._labels, transfer()[place], strict=True)
+            for (request, dtype, shape), parts in zip(self._labels, results, strict=True)
         ]
 
     @staticmethod
@@ -81,7 +83,7 @@ class Copy:
         return rows
 
 
-Job = Mark | Row | Reduction | Copy
+Job = Mark | Row | Reduction | Copy | Launches
 
 
 def rows_of(job: Job) -> int:

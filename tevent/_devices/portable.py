@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tevent._devices.device import DeviceTensor, Parts, Transfer
+from tevent._devices.device import DeviceTensor, Parts, Reducer, Transfer
 
 PIECE_ELEMENTS = 1 << 22
 """Bounds the temporaries, and keeps counts exact in float32."""
@@ -31,10 +31,11 @@ class _Work(NamedTuple):
     """The number of elements that each row of the sums covers."""
     rows: list[slice]
     """The rows of the sums that belong to each tensor."""
+    began: Any
     mark: Any
 
 
-class PortableDevice(abc.ABC):
+class PortableDevice(Reducer):
     """Reduces tensors with a framework's own operations.
 
     Pieces of one size and dtype are stacked, since each operation costs the host a launch.
@@ -64,7 +65,7 @@ class PortableDevice(abc.ABC):
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> _Work:
         """Queues the reduction of `tensors`, and returns a work for `fetch`."""
-        sums, rows = [], [slice(0)] * len(tensors)
+        sums, rows, began = [], [slice(0)] * len(tensors), self._mark()
         sizes: list[int] = []
         alike: dict[tuple[int, str], list[int]] = {}
         for index, tensor in enumerate(tensors):
@@ -83,7 +84,7 @@ class PortableDevice(abc.ABC):
                 each = (len(sizes) - top) // len(stacked)
                 for place, index in enumerate(stacked):
                     rows[index] = slice(top + place * each, top + (place + 1) * each)
-        return _Work(sums, sizes, rows, self._mark())
+        return _Work(sums, sizes, rows, began, self._mark())
 
     def fetch(self, works: Sequence[_Work]) -> Transfer:
         """Queues one copy of the results of all `works`, and returns the wait for it."""

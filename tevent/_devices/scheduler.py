@@ -9,10 +9,12 @@ from typing import Protocol
 import numpy as np
 
 from tevent._core.recorder import Recorder, Request, Row
-from tevent._core.view import itemsize_of
+from tevent._core.view import Lender, itemsize_of
 from tevent._devices.collector import Collector
-from tevent._devices.device import MOST_ELEMENTS_COPIED_FREELY, Bytes, Device, DeviceTensor
+from tevent._devices.device import MOST_ELEMENTS_COPIED_FREELY, Bytes, Device, DeviceTensor, Reducer
+from tevent._devices.fused import FusedDevice
 from tevent._devices.jobs import Copy, Mark, Reduction, now_microseconds
+from tevent._devices.launches import Launcher, serves
 from tevent._devices.pinned import PinnedBuffers
 from tevent._environment import number_from_environment
 
@@ -36,22 +38,40 @@ class Writer(Protocol):
     def ended(self) -> tuple[int, dict[str, int]]: ...
     def end_step(self, step: int, mode_steps: dict[str, int]) -> None: ...
     def count_lost(self, rows: int, cause: BaseException) -> None: ...
+    def count_device_time(self, seconds: float) -> None: ...
 
 
 class Scheduler:
     """A recorder that also takes device tensors, and keeps all rows in the order of their capture.
 
     A tensor on the host is still read at once, but its row waits behind those of devices.
+
+    Attributes:
+        launcher: Takes a framework's tensors themselves, where the fused kernel reads them.
     """
 
     def __init__(
-        self, recorder: Recorder, writer: Writer, step: int, on_nonfinite: OnNonfinite | None
+        self,
+        recorder: Recorder,
+        writer: Writer,
+        step: int,
+        on_nonfinite: OnNonfinite | None,
+        lender: Lender | None,
+        add_seconds: Callable[[float], object],
     ) -> None:
         self._recorder, self._writer = recorder, writer
         self._step, self._on_nonfinite = step, on_nonfinite
         self._most_jobs = max(recorder.full_bytes // JOB_BYTES, FEWEST_JOBS)
         self._pinned: PinnedBuffers | None = PinnedBuffers(recorder.staging)
-        self._collector = Collector(self._add, writer.count_lost, writer.flush_seconds / 2)
+        self._collector = Collector(
+            recorder,
+            self._add,
+            writer.count_lost,
+            writer.count_device_time,
+            writer.flush_seconds / 2,
+        )
+        self.launcher = Launcher(self._collector, lender, self._most_jobs, add_seconds)
+        recorder.on_nonfinite = self._seen if on_nonfinite else None
         self._host = recorder.diverted(self._put)
         self.use_threads = self._host.use_threads
         self.record_each = self._host.record_each
@@ -70,23 +90,30 @@ class Scheduler:
             # Too large to copy at every step, so only its statistics are taken.
             request = request.changed(keep=False, reductions=(), digest=False, histogram=False)
         if reducing_device(request, source):
-            self._put(Reduction([request], [source], at))
+            self.reduce([request], [source], at)
         elif source.numel:
             self._record_values(request, source, at)
         else:
             nothing = np.empty(0, np.uint8)
             self._host.record_pieces(request, source.dtype, source.shape, lambda _: nothing, at)
 
-    def reduce(self, requests: Sequence[Request], tensors: Sequence[DeviceTensor]) -> None:
+    def reduce(
+        self, requests: Sequence[Request], tensors: Sequence[DeviceTensor], at: int | None = None
+    ) -> None:
         """Records tensors that have the same `reducing_device`, in one launch."""
         self._collector.require_working()
-        self._put(Reduction(requests, tensors, now_microseconds()))
+        device, at = tensors[0].device, now_microseconds() if at is None else at
+        if isinstance(device, FusedDevice):
+            device.launch(self.launcher, requests, tensors, at)
+        else:
+            assert isinstance(device, Reducer)
+            self._put(Reduction(device, requests, tensors, at))
 
     def _put(self, job: Row | Reduction | Copy) -> None:
         collector = self._collector
         collector.put(job)
-        if collector.backlog > self._most_jobs:
-            collector.wait_for(lambda: collector.backlog <= self._most_jobs // 2)
+        if len(collector.jobs) > self._most_jobs:
+            collector.wait_for(lambda: len(collector.jobs) <= self._most_jobs // 2)
 
     def _record_values(self, request: Request, tensor: DeviceTensor, at: int) -> None:
         size = tensor.numel * itemsize_of(tensor.dtype)
@@ -129,7 +156,11 @@ class Scheduler:
     def _add(self, row: Row) -> None:
         self._recorder.add(row)
         if self._on_nonfinite and any(counts := row.nonfinite_counts):
-            self._on_nonfinite(row.request, self._step, counts[0], counts[1])
+            self._seen(row.request, None, *counts)
+
+    def _seen(self, request: Request, _: object, nans: int, posinfs: int, neginfs: int) -> None:
+        if self._on_nonfinite:
+            self._on_nonfinite(request, self._step, nans, posinfs)
 
     def move_to(self, step: int, mode: str, mode_step: int, train_step: int = -1) -> None:
         def move() -> None:
@@ -155,7 +186,7 @@ class Scheduler:
     def end_step(self, step: int, mode_steps: dict[str, int]) -> None:
         end = functools.partial(self._writer.end_step, step, mode_steps)
         self._collector.put(Mark(end, ends_step=True))
-        self._collector.fetch()
+        self._collector.fetch(is_urgent=self._on_nonfinite is not None)
 
     def await_step(self, step: int) -> None:
         """Holds training back until that step has ended, unless the device seems to hang."""
@@ -177,7 +208,11 @@ class Scheduler:
 
 
 def reducing_device(request: Request, tensor: DeviceTensor) -> Device | None:
-    """The device that can give the whole row, if the values need not travel to the host."""
-    if request.needs_values or not tensor.numel or not tensor.device.reduces(tensor.dtype):
+    """The device that can give the row with no copy of its own to the host, if that is so."""
+    device, dtype = tensor.device, tensor.dtype
+    if not tensor.numel:
         return None
-    return tensor.device
+    if isinstance(device, FusedDevice):
+        return device if serves(request, dtype, tensor.shape) else None
+    is_reduced = isinstance(device, Reducer) and device.reduces(dtype) and not request.needs_values
+    return device if is_reduced else None

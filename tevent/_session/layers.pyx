@@ -37,13 +37,17 @@ cpdef record_layer(session, plan, str prefix, str kind, nested):
         if kind == "output" and request.loss:
             session.has_new_loss = True
         lender, recorder = sink.lender, sink.recorder
-        if lender is None or recorder is None or (view := lender.view(tensor)) is None or sink.attempt.shards_only:
-            sink.record(request, tensor)
-            continue
-        try:
-            recorder.record(request, view)
-        except Exception as error:
-            sink.skip(request.name, error)
+        if lender is not None and recorder is not None and not sink.attempt.shards_only:
+            try:
+                if (scheduler := sink.scheduler) is not None and scheduler.launcher.record(request, tensor):
+                    continue
+                if (view := lender.view(tensor)) is not None:
+                    recorder.record(request, view)
+                    continue
+            except Exception as error:
+                sink.skip(request.name, error)
+                continue
+        sink.record(request, tensor)
 
 
 @cython.final

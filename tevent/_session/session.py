@@ -79,7 +79,7 @@ class Session:
         self.models, self.stopwatch = WeakList(), Stopwatch()
         self.clock = Clock(self)
         self.clock.counters = attempt.earlier_counters()
-        self.sink = sink_class(attempt, self.clock, strict)
+        self.sink = sink_class(attempt, self.clock, strict, self.stopwatch)
         self.warn_once, self.report_gap = self.sink.warn_once, self.sink.report_gap
         self.planner = Planner(settings, self._layer_names)
         self.plan: Plan | None = None

@@ -21,6 +21,7 @@ from tevent._session.sources import (
     source_of,
     sparse_on_device,
 )
+from tevent._session.stopwatch import Stopwatch
 from tevent.exceptions import DataLossError, TeventWarning
 
 MOST_GAPS, _GAP_LENGTH = 32, 400  # each head repeats them
@@ -37,10 +38,11 @@ class Sink:
         attempt: The hook's part in the run.
         clock: The session's clock.
         strict: Whether a tensor that cannot be read raises, instead of warning.
+        stopwatch: The session's stopwatch.
 
     Attributes:
         tensor_types: What counts as a tensor among a layer's inputs and outputs.
-        lender: Views the framework's ordinary host tensors without calling `source`, if it can.
+        lender: Views the framework's ordinary tensors without calling `source`, if it can.
         recorder: None while nothing is recorded, as on a rank that does not write.
         step: The global step that rows are filed under now; None between steps.
 
@@ -53,10 +55,11 @@ class Sink:
     tensor_types: ClassVar[type | tuple[type, ...]] = ()
     lender: ClassVar[Lender | None] = None
 
-    def __init__(self, attempt: Attempt, clock: Clock, strict: bool) -> None:
+    def __init__(self, attempt: Attempt, clock: Clock, strict: bool, stopwatch: Stopwatch) -> None:
         self.attempt, self._clock, self.strict = attempt, clock, strict
         self.recorder: Recorder | Scheduler | None = None
         self.scheduler: Scheduler | None = None
+        self._stopwatch = stopwatch
         self.step: int | None = None
         self.on_late_nonfinite: OnNonfinite | None = None
         self.warned: set[object] = set()
@@ -89,6 +92,8 @@ class Sink:
             return
         if recorder := self.recorder:
             try:
+                if (scheduler := self.scheduler) and scheduler.launcher.record(request, value):
+                    return
                 source = self.source(value)
                 if type(source) is Sparse:
                     request, source = sparse_on_device(request, source)
@@ -195,7 +200,8 @@ class Sink:
                 assert self.attempt.writer is not None
                 step = self._clock.step + (not self._clock.in_step)
                 self.recorder = self.scheduler = Scheduler(
-                    recorder, self.attempt.writer, step, self.on_late_nonfinite
+                    *(recorder, self.attempt.writer, step, self.on_late_nonfinite),
+                    *(self.lender, self._stopwatch.add),
                 )
             return self.scheduler
 

@@ -2,7 +2,7 @@
 
 from tevent._core.sparse import Sparse
 from tevent._core.view import itemsize_of, locate
-from tevent._devices import kernel, paths
+from tevent._devices import paths
 from tevent._devices.device import (
     Bytes,
     Device,
@@ -10,25 +10,34 @@ from tevent._devices.device import (
     GraphCapture,
     Parts,
     Reader,
+    Reducer,
     Transfer,
     Wait,
 )
+from tevent._devices.fused import LEGACY_STREAM, FusedDevice, Memory
+from tevent._devices.launches import Kernel, dense_view, place_of_copy
 from tevent._devices.portable import SCALES, PortableDevice
 
 __all__ = [
+    "LEGACY_STREAM",
     "SCALES",
     "Bytes",
     "Device",
     "DeviceTensor",
+    "FusedDevice",
     "GraphCapture",
+    "Kernel",
+    "Memory",
     "Parts",
     "PortableDevice",
     "Reader",
+    "Reducer",
     "Sparse",
     "Transfer",
     "Wait",
+    "dense_view",
     "itemsize_of",
-    "kernel",
     "locate",
     "paths",
+    "place_of_copy",
 ]

@@ -4,34 +4,45 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mxnet
 import numpy as np
-from mxnet import autograd, nd
+from mxnet import autograd
 from mxnet.ndarray import NDArray
 
-from tevent.adapter.gpu import Device, DeviceTensor, Parts, Transfer, kernel, locate, paths
+from tevent.adapter import Request
+from tevent.adapter.gpu import (
+    Device,
+    DeviceTensor,
+    Kernel,
+    Parts,
+    Reducer,
+    Transfer,
+    dense_view,
+    locate,
+    paths,
+)
 from tevent.mxnet._device_portable import MXNetPortable, flattened
 
-if TYPE_CHECKING:
-    from tevent.adapter.cuda import Launcher
+_STATISTICS = Request("", "custom")
 
 
 def described(device: Device, array: NDArray) -> DeviceTensor:
     return DeviceTensor(device, np.dtype(array.dtype).name, array.shape, int(array.size), array)
 
 
-class _Fused:
+class _Fused(Reducer):
     """MXNet's engine has no current stream to launch on. So it makes a copy, in its own order, and
     the kernel is launched on that by the thread that waits."""
 
-    def __init__(self, launcher: Launcher, portable: MXNetPortable) -> None:
-        self._launcher = launcher
-        self.may_fetch, self.pin, self.reader = portable.may_fetch, portable.pin, portable.reader
+    def __init__(self, kernel: Kernel, portable: MXNetPortable) -> None:
+        self._kernel, self.pin, self.reader = kernel, portable.pin, portable.reader
 
     def reduces(self, dtype: str) -> bool:
-        return dtype in kernel.DTYPES
+        return True
+
+    def may_fetch(self, beside_training: bool) -> bool:
+        return True
 
     def reduce(self, tensors: Sequence[DeviceTensor]) -> list[NDArray]:
         with autograd.pause():
@@ -40,27 +51,15 @@ class _Fused:
     def fetch(self, works: Sequence[list[NDArray]]) -> Transfer:
         def transfer() -> list[list[Parts]]:
             capsules = [copy.to_dlpack_for_read() for work in works for copy in work]  # these wait
-            operands = [
-                kernel.Operand(address, shape[0], dtype)
-                for address, dtype, shape, _ in map(locate, capsules)
-            ]
-            spans = self._launcher.launch(operands, self._launcher.own_stream, capsules)
-            results = iter(self._launcher.fetch([spans])()[0])
-            return [[next(results).copy() for _ in work] for work in works]
+            views, kernel = [dense_view(*locate(each)[:3]) for each in capsules], self._kernel
+            launches = kernel.launch([_STATISTICS] * len(views), views, kernel.gpu.stream)
+            results = iter([parts for launch in launches for parts in launch.parts()])
+            return [[next(results) for _ in work] for work in works]
 
         return transfer
-
-
-def _checked_fused(portable: MXNetPortable) -> Device:
-    fused = _Fused(paths.launcher_of(portable.context.device_id), portable)
-    samples = [nd.array(values, portable.context, values.dtype) for values in paths.samples()]
-    paths.require_same_results(fused, portable, described, samples)
-    return fused
 
 
 @functools.cache
 def choice_for(device_type: str, index: int) -> paths.Choice:
     portable = MXNetPortable(mxnet.Context(device_type, index))
-    return paths.choose(
-        str(portable.context), functools.partial(_checked_fused, portable), portable
-    )
+    return paths.choose(index, lambda kernel: _Fused(kernel, portable), portable)

@@ -19,8 +19,8 @@ from tevent.pytorch._taps import Taps, in_backward_pass
 from tevent.pytorch._validation import Validation
 
 UNSEEN_CALLS = (
-    "Hooks miss a direct call of forward(), and a graph that was compiled before the model was "
-    "registered: call torch.compiler.reset() after registering"
+    "Hooks miss a direct call of forward(), the replay of a CUDA graph, and a graph that was "
+    "compiled before the model was registered: call torch.compiler.reset() after registering"
 )
 # An older PyTorch has only the second, and a newer one logs a warning when it is called.
 is_fx_symbolic_tracing = (

@@ -68,6 +68,23 @@ def way_out() -> Literal["operator", "break", "none"]:
     return "break" if splits and DistributedDataParallel._get_active_ddp_module() else "operator"  # type: ignore[no-untyped-call]
 
 
+def cuda_graphs() -> Literal["none", "split", "given up"]:
+    """What an operator of ours would do to the CUDA graphs of the code that is being traced. The
+    compiler runs this."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor import config
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    options = getattr(backend, "config", None)
+    options = options if isinstance(options, dict) else {}
+    if not (
+        torch.cuda.is_initialized() and options.get("triton.cudagraphs", config.triton.cudagraphs)
+    ):
+        return "none"
+    splits = options.get("graph_partition", getattr(config, "graph_partition", False))
+    return "split" if splits else "given up"
+
+
 class Traces:
     count = 0
     """How often the compiler has come across a tap, in any model."""
@@ -79,7 +96,8 @@ def count_trace() -> None:
 
 
 # As torch.compiler.assume_constant_result does, which would import the compiler.
-vars(way_out)["_dynamo_marked_constant"] = vars(count_trace)["_dynamo_marked_constant"] = True
+for _function in way_out, cuda_graphs, count_trace:
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 _guarded_for: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -91,13 +92,19 @@ class TorchPortable(PortableDevice):
 
     def _mark(self) -> Any:
         # A thread that waits for a blocking event sleeps instead of spinning.
-        options = {"blocking": True} if self._device.type == "cuda" else {}
+        options = {"blocking": True, "enable_timing": True} if self._device.type == "cuda" else {}
         event = self._runtime.Event(**options)
         if self._stream is None:
             event.record()
         else:
             event.record(self._runtime.current_stream(self._device))
         return event
+
+    def seconds_of(self, work: Any) -> float:
+        if self._device.type != "cuda":
+            return 0.0
+        with self._selected():
+            return float(work.began.elapsed_time(work.mark)) / 1e3
 
     @contextlib.contextmanager
     def _selected(self) -> Iterator[None]:
@@ -114,6 +121,8 @@ class TorchPortable(PortableDevice):
 
     def _wait(self, event: Any) -> None:
         with self._selected():
+            while self._device.type == "mps" and not event.query():  # its wait holds the GIL
+                time.sleep(0.001)
             event.synchronize()
 
     def _transfer(self, sums: list[torch.Tensor], marks: list[Any]) -> Callable[[], NDArray[Any]]:

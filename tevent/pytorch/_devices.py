@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-from tevent.adapter.gpu import Device, DeviceTensor, itemsize_of, paths
+from tevent.adapter.gpu import (
+    LEGACY_STREAM,
+    Device,
+    DeviceTensor,
+    FusedDevice,
+    Memory,
+    itemsize_of,
+    paths,
+)
 from tevent.pytorch._device_portable import TorchPortable, in_memory_order
-
-if TYPE_CHECKING:
-    from tevent.adapter.cuda import Memory
 
 
 def _is_nvidia(device: torch.device) -> bool:
@@ -34,26 +37,21 @@ def described(device: Device, tensor: torch.Tensor) -> DeviceTensor:
     return DeviceTensor(device, _name_of(tensor.dtype), tuple(tensor.shape), tensor.numel(), tensor)
 
 
-def _locate(device: torch.device, tensors: Sequence[DeviceTensor], in_order: bool) -> list[Memory]:
-    from tevent.adapter.cuda import LEGACY_STREAM, Memory
-
-    # The bindings can be told to take 0 for the per-thread stream, which PyTorch never means.
-    stream = torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
-    dense = (
-        t.handle.detach().contiguous() if in_order else in_memory_order(t.handle) for t in tensors
+def free_bytes(device: torch.device) -> int:
+    """How much more PyTorch could allocate on a CUDA device."""
+    (free, total), cuda = torch.cuda.mem_get_info(device), torch.cuda
+    share = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    return int(min(free + cuda.memory_reserved(device), share * total)) - cuda.memory_allocated(
+        device
     )
-    return [Memory(tensor.data_ptr(), stream, tensor) for tensor in dense]
 
 
-def _checked_fused(device: torch.device, portable: Device) -> Device:
-    from tevent.adapter.cuda import FusedDevice
-
-    launcher = paths.launcher_of(device.index or 0)
-    fused = FusedDevice(launcher, functools.partial(_locate, device), stream_ordered=True)
-    samples = [torch.from_numpy(values).to(device, non_blocking=True) for values in paths.samples()]
-    samples += [samples[0][1:], samples[1].bfloat16()]
-    paths.require_same_results(fused, portable, described, samples)
-    return fused
+def _locate(described: DeviceTensor, in_order: bool) -> Memory:
+    tensor = described.handle
+    dense = tensor.detach().contiguous() if in_order else in_memory_order(tensor)
+    # The driver can be told to take 0 for the per-thread stream, which PyTorch never means.
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream or LEGACY_STREAM
+    return Memory(dense.data_ptr(), stream, dense)
 
 
 @functools.cache
@@ -63,4 +61,4 @@ def choice_for(device: torch.device) -> paths.Choice:
     portable = TorchPortable(device)
     if not _is_nvidia(device):
         return paths.Choice(portable, paths.PORTABLE, "not run: this is not an NVIDIA device")
-    return paths.choose(str(device), functools.partial(_checked_fused, device, portable), portable)
+    return paths.choose(device.index or 0, lambda k: FusedDevice(k, _locate, True), portable)

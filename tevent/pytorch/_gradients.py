@@ -26,7 +26,6 @@ from tevent.pytorch._sink import (
     Offer,
     TorchSink,
     copies,
-    in_batches,
     size_in_bytes,
     unscaled,
 )
@@ -306,8 +305,7 @@ class Gradients(Listener, UpdateListener):
         if scale is None:
             sink.record_all(offers)
         else:
-            for batch in in_batches(offers):
-                sink.record_all(sink.computed(batch, compute))
+            sink.record_unscaled(offers, scale)
 
     def _hold(self, offers: list[Offer], compute: Compute) -> list[Offer]:
         """Copies the gradients whose values are kept, and returns the others to be recorded now.

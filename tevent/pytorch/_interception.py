@@ -84,6 +84,12 @@ def _script(_: _Observers, script: Any, model: Any, *args: Any, **kwargs: Any) -
         return script(model, *args, **kwargs)
 
 
+def _graph(_: _Observers, graph: Any, callables: Any, *args: Any, **kwargs: Any) -> Any:
+    each = callables if isinstance(callables, tuple) else [callables]
+    with without_taps(*(model for model in each if isinstance(model, torch.nn.Module))):
+        return graph(callables, *args, **kwargs)
+
+
 @functools.cache
 def _wrapper_patch(kind: type) -> Patch:
     return Patch(kind, "step", _wrapper_step)
@@ -96,6 +102,7 @@ _PATCHES = (
     # Scripts import the clipping functions by name, but each of those looks this one up.
     Patch(clip_grad, "_group_tensors_by_device_and_dtype", _group),
     Patch(torch.jit._recursive, "create_script_module", _script),
+    Patch(torch.cuda, "make_graphed_callables", _graph),
 )
 
 

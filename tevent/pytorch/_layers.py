@@ -146,8 +146,11 @@ class Layers(Listener):
     def _in_graph(self, is_model: bool, prefixes: Sequence[str]) -> InGraph:
         """A compiled graph hands over only selected tensors, since it cannot fuse those away."""
         selection = self._session.planner.selection
-        is_selected = selection.holding_any if is_model else selection.asks_for
-        return "tensors" if any(map(is_selected, prefixes)) else "nothing"
+        if any(map(selection.asks_for, prefixes)):
+            return "tensors"
+        return (
+            "spare tensors" if is_model and any(map(selection.holding_any, prefixes)) else "nothing"
+        )
 
     def model_called(self, model: Any) -> None:
         if plan := self._session.plan:
@@ -214,8 +217,9 @@ class Layers(Listener):
             return
         self._checked.add((root, plan.due))
         if plan.selection.watched and self._calls.is_compiled:
-            asked = (name for name in taps if plan.selection.asks_for(f"{name}_output"))
-            unasked, taps = taps, {name: taps[name] for name in (root.label, *asked)}
+            asked = [name for name in taps if plan.selection.asks_for(f"{name}_output")]
+            own = [root.label] if self._clock.calls_missed else []
+            unasked, taps = taps, {name: taps[name] for name in (*own, *asked)}
             if not all(each.fired for name, each in unasked.items() if name not in taps):
                 self._session.report_gap(
                     "compiled",

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from tevent.adapter import Request, Sink
-from tevent.adapter.gpu import GraphCapture
+from tevent.adapter.gpu import GraphCapture, place_of_copy
 from tevent.exceptions import SMDebugTypeError
 from tevent.pytorch._memory import require_memory
-from tevent.pytorch._shards import holders_of, is_distributed, local_part, place_of
+from tevent.pytorch._shards import Place, holders_of, is_distributed, local_part, place_of
 from tevent.pytorch._tensors import PLAIN_TYPES, is_capturing, lender, tensor_source
 
 Offer = tuple[Request, torch.Tensor]
-Difference = tuple[Request, torch.Tensor, torch.Tensor]
+Difference = tuple[Request, torch.Tensor, Any]
+"""With a tensor and its earlier copy: a tensor too, or the view that `copy_on_device` gave."""
 Compute = Callable[[list[torch.Tensor]], Iterable[torch.Tensor]]
 
 # The most memory that the hook's own results, such as unscaled gradients, take at a time.
@@ -51,6 +52,19 @@ def unscaled(scale: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Ten
     return [t * inverse.to(t.device, non_blocking=not t.is_cpu) for t in tensors]
 
 
+def _as_tensor(copy: Any) -> torch.Tensor:
+    if isinstance(copy, torch.Tensor):
+        return copy
+    memory, dtype, *layout = place_of_copy(copy)
+    tensor: torch.Tensor = memory.view(getattr(torch, dtype)).as_strided(*layout)
+    return tensor
+
+
+@functools.lru_cache(1 << 14)
+def _of_shard(request: Request, place: Place | None) -> Request:
+    return request.changed(shard=place)
+
+
 class TorchSink(Sink):
     tensor_types, lender = torch.Tensor, lender
 
@@ -75,14 +89,52 @@ class TorchSink(Sink):
         """Records all in one call of the core, or none and returns False."""
         recorder = None if self.attempt.shards_only else self.recorder
         if not (recorder and (views := lender.views(tensors))):
-            return False
+            return self.launch(requests, tensors)
         recorder.record_each(requests, views, self.skip)
         return True
 
     def record_all(self, offers: Iterable[Offer]) -> None:
         if (offers := list(offers)) and not self.record_directly(*zip(*offers, strict=True)):
             local = self.localised(offers)
-            self.record_many([request for request, _ in local], [tensor for _, tensor in local])
+            requests, tensors = [request for request, _ in local], [tensor for _, tensor in local]
+            if not self.launch(requests, tensors):
+                self.record_many(requests, tensors)
+
+    def launch(
+        self,
+        requests: Sequence[Request],
+        tensors: Sequence[Any],
+        minus: list[Any] | None = None,
+        scale: torch.Tensor | None = None,
+    ) -> bool:
+        """As `Launcher.record_each`, if the fused kernel is in use."""
+        if not (self.recorder and (scheduler := self.scheduler)):
+            return False
+        if self.attempt.shards_only and any(map(self.attempt.leaves_out, requests)):
+            return False
+        try:
+            return scheduler.launcher.record_each(list(requests), tensors, minus, scale)
+        except Exception as error:
+            for request in requests:
+                self.skip(request.name, error)
+            return True
+
+    def record_unscaled(self, offers: list[Offer], scale: torch.Tensor) -> None:
+        if not self.launch([r for r, _ in offers], [tensor for _, tensor in offers], None, scale):
+            for batch in in_batches(offers):
+                self.record_all(self.computed(batch, functools.partial(unscaled, scale)))
+
+    def copy_on_device(self, offers: list[Offer]) -> list[tuple[Request, Any]] | None:
+        """Copies all with the fused kernel, for `record_differences`, or none and returns None."""
+        if not (offers and (scheduler := self.scheduler)):
+            return None
+        requests, tensors = [r for r, _ in offers], [tensor for _, tensor in offers]
+        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=tensors[0].device)
+        try:
+            views = scheduler.launcher.copy_each(requests, tensors, allocate)
+        except Exception:  # the other way to copy will name the cause
+            return None
+        return None if views is None else list(zip(requests, views, strict=True))
 
     def copy_into(self, targets: list[torch.Tensor], tensors: list[torch.Tensor]) -> bool:
         """Copies all in one call of the core, or none and returns False."""
@@ -92,6 +144,13 @@ class TorchSink(Sink):
 
     def record_differences(self, pairs: list[Difference]) -> None:
         """Records each tensor less an earlier copy of it, or of its local part."""
+        if not isinstance(pairs[0][2], torch.Tensor):
+            requests, tensors, minus = map(list, zip(*pairs, strict=True))
+            if self.launch(requests, tensors, minus) or self.launch(
+                requests, list(map(local_part, tensors)), minus
+            ):
+                return
+            pairs = [(request, now, _as_tensor(then)) for request, now, then in pairs]
         if (recorder := self.recorder) and not self.attempt.shards_only:
             views = [(r, lender.view(now), lender.view(then)) for r, now, then in pairs]
             if not (left_over := set(recorder.record_differences(views, self.skip))):
@@ -140,5 +199,5 @@ class TorchSink(Sink):
             except SMDebugTypeError as error:
                 self.skip(request.name, error)
                 continue
-            local.append((request.changed(shard=place), local_part(tensor)))
+            local.append((_of_shard(request, place), local_part(tensor)))
         return local

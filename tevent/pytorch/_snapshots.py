@@ -19,7 +19,7 @@ from tevent.pytorch._memory import copy_of
 from tevent.pytorch._names import Root
 from tevent.pytorch._passes import fingerprint
 from tevent.pytorch._taps import Taps, in_backward_pass
-from tevent.pytorch._tensors import is_plain
+from tevent.pytorch._tensors import is_capturing, is_plain
 
 # A device's rows come late. Each step that waits for them holds a copy of the parameters.
 MOST_STEPS_HELD = 3
@@ -189,7 +189,7 @@ class Snapshots(Listener):
         """None where there is nothing to do, as in a checkpoint's recomputation."""
         capture = self._capture
         if capture.captured_step in (None, capture.step):
-            return None if in_backward_pass() else capture.step
+            return None if in_backward_pass() or is_capturing() else capture.step
         return None
 
     def _called(self, label: str, remember: Any, args: Any, kwargs: Any) -> None:

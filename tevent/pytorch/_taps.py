@@ -20,6 +20,7 @@ from tevent.pytorch._compiling import (
     GraphCallback,
     as_callee,
     count_trace,
+    cuda_graphs,
     is_exporting,
     never_a_frame,
     never_compiled,
@@ -32,9 +33,11 @@ _current_graph_task = torch._C._current_graph_task_id
 _Callback = Callable[[Any, Any], None]
 _Registry = dict[int, Any]
 
-InGraph = Literal["nothing", "call", "tensors", "loss", "break"]
+InGraph = Literal["nothing", "call", "tensors", "spare tensors", "loss", "break"]
 """What a tap becomes in a compiled graph: nothing, a call without arguments, a call with a flat
 tuple of the tensors or of `named_loss`, or a graph break, after which it gets all as it is."""
+_LEFT_OUT = {"none": (), "split": ("spare tensors",), "given up": ("spare tensors", "call", "loss")}
+"""What is not worth its effect on CUDA graphs. Tensors are spare if only `watch` selects them."""
 
 
 def named_loss(output: Any) -> list[torch.Tensor]:
@@ -83,8 +86,10 @@ class _Tap:
             count_trace()
             if self.in_graph == "nothing" or (way := way_out()) == "none":
                 return
+            if self.in_graph in _LEFT_OUT[cuda_graphs()]:
+                return
             tensors = named_loss(kwargs_or_output) if self.in_graph == "loss" else []
-            if self.in_graph == "tensors":
+            if self.in_graph in ("tensors", "spare tensors"):
                 nested = (args, kwargs_or_output) if self._before else kwargs_or_output
                 tensors = leaves_of_type(nested, torch.Tensor, None if IS_2_6 else ())
             if self.in_graph != "break" and way == "operator" and _all_ordinary(tensors):
@@ -132,9 +137,10 @@ def remove_strays(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def without_taps(model: nn.Module) -> Iterator[None]:
-    """For `torch.jit.script`, which would try to compile them."""
-    registries = (h for m in model.modules() for h in (m._forward_pre_hooks, m._forward_hooks))
+def without_taps(*models: nn.Module) -> Iterator[None]:
+    """`torch.jit.script` would try to compile them, and `make_graphed_callables` refuses hooks."""
+    modules = {id(module): module for model in models for module in model.modules()}.values()
+    registries = (h for m in modules for h in (m._forward_pre_hooks, m._forward_hooks))
     taps = [(tap, h) for h in registries for tap in h.values() if isinstance(tap, _Tap)]
     for tap, hooks in taps:
         tap.take_off(hooks)

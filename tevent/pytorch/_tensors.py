@@ -39,6 +39,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def tensor_source(tensor: torch.Tensor) -> object:
     """A `Sparse`, a `DeviceTensor` or what the core reads. A dense tensor is not copied."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.wait()  # type: ignore[attr-defined]  # on a GPU, only the stream waits
     if tensor.is_cpu and (view := lender.view(tensor)):
         return view
     if is_plain(tensor):

@@ -42,10 +42,14 @@ def uncalled_layers(root: Root, taps: dict[str, Taps], plan: Plan) -> list[str]:
     return [name for name in due if name in uncalled]
 
 
+def _is_graphed(module: nn.Module) -> bool:
+    return "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", "")
+
+
 def _wholes(model: nn.Module) -> Iterator[nn.Module]:
     yield model
     for module in model.modules():
         if "_orig_mod" in module._modules:
             yield module._orig_mod  # type: ignore[misc]
-        elif getattr(module, "_compiled_call_impl", None):
+        elif getattr(module, "_compiled_call_impl", None) or _is_graphed(module):
             yield module

@@ -11,10 +11,11 @@ from torch.nn.parameter import is_lazy
 
 from tevent.adapter import Listener, Plan, Request, Session
 from tevent.config import CollectionKeys
+from tevent.pytorch._devices import free_bytes
 from tevent.pytorch._models import Models
 from tevent.pytorch._optimizers import Optimizers, OptimizerWatch, Scale, UpdateListener, scale_of
 from tevent.pytorch._shards import local_part
-from tevent.pytorch._sink import Difference, TorchSink, copies
+from tevent.pytorch._sink import Difference, Offer, TorchSink, copies, size_in_bytes
 from tevent.pytorch._tensors import is_capturing
 
 
@@ -35,6 +36,8 @@ class Updates(Listener, UpdateListener):
             weakref.WeakKeyDictionary()
         )
         """The last copies on the host, where fresh memory would cost several times the copying."""
+        self._fitted: weakref.WeakKeyDictionary[OptimizerWatch, int] = weakref.WeakKeyDictionary()
+        """How many parameters' copies a GPU has been found to have room for."""
         optimizers.listeners.append(self)
         models.on_forget.append(self._forget_parameters)
 
@@ -94,8 +97,13 @@ class Updates(Listener, UpdateListener):
             }
             sink, spare = self._sink, self._spare.pop(watch, [])
             offers = sink.localised(parameters.values())
+            if not self._has_room(watch, offers):
+                self._before[watch] = []
+                return
             if is_on_host := sink.copy_into(spare, [tensor for _, tensor in offers]):
                 before = [(request, copy) for (request, _), copy in zip(offers, spare, strict=True)]
+            elif on_device := sink.copy_on_device(offers):
+                before = on_device
             else:
                 spare.clear()
                 before = sink.computed(offers, copies)
@@ -103,6 +111,25 @@ class Updates(Listener, UpdateListener):
             self._before[watch] = [(r, parameters[r.name][1], copy) for r, copy in before]
             if is_on_host and (self._session.budget or self._session.next_step_is_due_too):
                 self._spare[watch] = [copy for _, copy in before]
+
+    def _has_room(self, watch: OptimizerWatch, offers: list[Offer]) -> bool:
+        """Whether a GPU would have room for the optimizer's own needs beside the copies. If it has,
+        it is not asked again, since asking takes longer than copying."""
+        if not (offers and offers[0][1].is_cuda) or self._fitted.get(watch) == len(offers):
+            return True
+        device, size = offers[0][1].device, sum(size_in_bytes(tensor) for _, tensor in offers)
+        # The copies, twice as much for temporaries, and Adam's state if that is yet to be made.
+        needed = size * (3 if getattr(watch.optimizer(), "state", None) else 5)
+        if is_capturing() or needed <= free_bytes(device):
+            self._fitted[watch] = 0 if is_capturing() else len(offers)
+            return True
+        self._session.report_gap(
+            "no room",
+            f"the updates of parameters on {device} are not recorded while it has under "
+            f"{needed / 2**30:.2g} GiB of memory free, since the optimizer may need the room that "
+            "their copies would take",
+        )
+        return False
 
     def update_ended(self, watch: OptimizerWatch) -> None:
         if not (plan := self._optimizers.plan):

@@ -26,6 +26,7 @@ typedef struct {
     uint32_t major, minor;
     void *earlier_version, *allocate, *export_owned, *import_owned;
     int (*describe)(void *object, te_dl_tensor *out); /* borrows; may be NULL */
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **out);
 } te_dl_exchange;
 
 #endif

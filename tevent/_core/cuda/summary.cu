@@ -2,22 +2,20 @@
 //
 // Each block reduces one stretch of one tensor. Whichever of a tensor's blocks finishes last merges
 // their results by index, so the schedule changes no bit of the answer.
-//
-// NVRTC compiles this without headers. _devices/kernel.py lays out `Launch`, and `Part` is
-// te_part of c/summary.h.
+
+#include "launch.h"
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-constexpr int THREADS = 256, WARP = 32, WARPS = THREADS / WARP;
-constexpr int MOST_TENSORS = 160;  // a launch's parameters may take 4 KiB
+constexpr int THREADS = TE_THREADS, WARP = 32, WARPS = THREADS / WARP;
 constexpr int VECTOR_BYTES = 16;
 constexpr int LOADS = 4;             // vectors that a thread has in flight
 constexpr int ROUND = LOADS * WARP;  // consecutive vectors that a warp reads at a time
 constexpr int GROUP = 16;            // elements summed in float32 before float64 takes over
 
-// As te_encoding.
-enum Encoding { F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, BOOL };
+// As te_encoding. All elements of one byte count as BYTE, and are looked up in a table.
+enum Encoding { F32, F64, F16, BF16, BYTE, I16, I32, I64, U16 = 9, U32, U64 };
 
 // From MIN on, these cover the finite elements. The last four are in units of 2^EXPONENT, so that
 // the squares of any float64 fit, and the mean is ORIGIN + OFFSET.
@@ -31,20 +29,8 @@ struct Part {
     __device__ double &operator[](int field) { return fields[field]; }
 };
 
-struct Tensor {
-    const char *data;  // dense, and aligned to its elements
-    u64 count;
-    u32 end_block;  // its blocks begin where those of the tensor before it end
-    u32 encoding;
-};
-
-struct Launch {
-    Part *results;  // one for each tensor
-    Part *scratch;  // one for each block
-    u32 *finished;  // a count of blocks for each tensor: zero before the launch, and after it
-    u64 tensor_count;
-    Tensor tensors[MOST_TENSORS];
-};
+static __shared__ float byte_values[THREADS];
+static __shared__ u32 block_bins[TE_BINS];
 
 #define INLINE static __device__ __forceinline__
 
@@ -58,6 +44,18 @@ INLINE float float_of_half(unsigned short bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
+
+INLINE unsigned short half_of_float(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+INLINE u64 nanoseconds() {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
 #endif
 
 template <Encoding E>
@@ -66,8 +64,10 @@ constexpr int SIZE = E == F64 || E == I64 || E == U64                ? 8
                      : E == F16 || E == BF16 || E == I16 || E == U16 ? 2
                                                                      : 1;
 
+// The wider integers are read one by one. They are seldom large, and each quick loop adds to the
+// time that a job waits for NVRTC.
 template <Encoding E>
-constexpr bool FITS_FLOAT = E == F32 || SIZE<E> <= 2;
+constexpr bool IS_QUICK = E <= BYTE;
 
 // Ignores the bits above the element's own.
 template <Encoding E>
@@ -75,9 +75,7 @@ INLINE auto decode(u64 bits) {
     if constexpr (E == F32) return __uint_as_float((u32)bits);
     else if constexpr (E == F16) return float_of_half((unsigned short)bits);
     else if constexpr (E == BF16) return __uint_as_float((u32)bits << 16);
-    else if constexpr (E == I8) return (float)(signed char)bits;
-    else if constexpr (E == U8) return (float)(unsigned char)bits;
-    else if constexpr (E == BOOL) return (unsigned char)bits ? 1.0f : 0.0f;
+    else if constexpr (E == BYTE) return byte_values[(unsigned char)bits];
     else if constexpr (E == I16) return (float)(short)bits;
     else if constexpr (E == U16) return (float)(unsigned short)bits;
     else if constexpr (E == I32) return (double)(int)bits;
@@ -95,11 +93,87 @@ INLINE auto in_registers(const u32 *words, int index) {
 }
 
 template <Encoding E>
-INLINE double in_memory(const char *data, u64 index) {
-    if constexpr (SIZE<E> == 8) return decode<E>(((const u64 *)data)[index]);
-    else if constexpr (SIZE<E> == 4) return decode<E>(((const u32 *)data)[index]);
-    else if constexpr (SIZE<E> == 2) return decode<E>(((const unsigned short *)data)[index]);
-    else return decode<E>(((const unsigned char *)data)[index]);
+INLINE u64 bits_at(const char *address) {
+    if constexpr (SIZE<E> == 8) return *(const u64 *)address;
+    else if constexpr (SIZE<E> == 4) return *(const u32 *)address;
+    else if constexpr (SIZE<E> == 2) return *(const unsigned short *)address;
+    else return *(const unsigned char *)address;
+}
+
+template <Encoding E>
+constexpr bool SUBTRACTS = E <= BF16;
+
+// The bits of a - b, rounded to the encoding as the frameworks round it.
+template <Encoding E>
+INLINE u64 difference(u64 a, u64 b) {
+    if constexpr (E == F64) return __double_as_longlong(decode<E>(a) - decode<E>(b));
+    if constexpr (E == F16) return half_of_float(decode<E>(a) - decode<E>(b));
+    u32 bits = __float_as_uint(decode<E>(a) - decode<E>(b));
+    if constexpr (E == F32) return bits;
+    // A GPU's NaN has all its low bits set, so rounding would carry into the sign.
+    return (bits << 1 > 0xff000000 ? bits : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// A tensor's elements, less those of an earlier copy or times a factor.
+template <Encoding E>
+struct Source {
+    const char *data, *minus;
+    float factor;
+
+    __device__ __forceinline__ auto at(u64 byte) const {
+        u64 bits = bits_at<E>(data + byte);
+        if constexpr (SUBTRACTS<E>)
+            if (minus) bits = difference<E>(bits, bits_at<E>(minus + byte));
+        if constexpr (E == F32) return __fmul_rn(decode<E>(bits), factor);
+        else return decode<E>(bits);
+    }
+
+    // The vector at `byte`, and those that follow at a warp's distance.
+    __device__ __forceinline__ void read(u64 byte, u32 (&words)[4 * LOADS]) const {
+        load(data + byte, words);
+        if constexpr (SUBTRACTS<E>) {
+            if (minus) {
+                u32 earlier[4 * LOADS];
+                load(minus + byte, earlier);
+#pragma unroll
+                for (int i = 0; i < 4 * LOADS; i += 2) {
+                    u64 a = (u64)words[i + 1] << 32 | words[i], b = (u64)earlier[i + 1] << 32 | earlier[i];
+                    u64 pair = 0;
+#pragma unroll
+                    for (int shift = 0; shift < 64; shift += 8 * SIZE<E>)
+                        pair |= difference<E>(a >> shift, b >> shift) << shift;
+                    words[i] = (u32)pair, words[i + 1] = pair >> 32;
+                }
+            }
+        }
+        if (E == F32 && factor != 1) {
+#pragma unroll
+            for (u32 &word : words) word = __float_as_uint(__fmul_rn(__uint_as_float(word), factor));
+        }
+    }
+
+    INLINE void load(const char *address, u32 (&words)[4 * LOADS]) {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            uint4 vector = __ldg((const uint4 *)address + i * WARP);
+            words[4 * i] = vector.x, words[4 * i + 1] = vector.y;
+            words[4 * i + 2] = vector.z, words[4 * i + 3] = vector.w;
+        }
+    }
+};
+
+// Histograms
+
+INLINE void count_in_bin(double x) {
+    u32 top = (u64)__double_as_longlong(x) >> 52;
+    int key = x == 0 ? 0 : (int)(top & 0x7ff) - 1023 + TE_KEY_OF_ONE;
+    atomicAdd(block_bins + 2 * key + (top >> 11), 1);
+}
+
+// Not for a subnormal, whose exponent does not give its key.
+INLINE void count_in_bin(float x) {
+    u32 bits = __float_as_uint(x), bin = (bits << 1 >> 24) * 2 + (bits >> 31);
+    atomicAdd(block_bins + (x == 0 ? 0 : bin + 2 * (TE_KEY_OF_ONE - 127)), 1);
 }
 
 // One thread's sums
@@ -113,6 +187,7 @@ constexpr double STEP_DOWN = 0x1p-600, TINY_BELOW = 0x1p-400, HUGE_FROM = 0x1p40
 // number of its elements, for which float64 has bits to spare.
 template <Encoding E>
 struct Sums {
+    bool has_histogram;  // never for float64, whose keys do not fit the bins
     u32 nans = 0, posinfs = 0, neginfs = 0, zeros = 0, count = 0;
     decltype(decode<E>(0)) min = infinity(), max = -infinity(), abs_min = infinity();
     double origin = 0, sum = 0, squares = 0, sum_abs = 0;
@@ -127,6 +202,7 @@ struct Sums {
         }
         min = fmin(min, value), max = fmax(max, value), abs_min = fmin(abs_min, fabs(value));
         zeros += value == 0;
+        if (E != F64 && has_histogram) count_in_bin(x);
         if constexpr (E == F64) {
             while (fabs(x) >= limit) {
                 origin *= STEP_DOWN, sum *= STEP_DOWN, sum_abs *= STEP_DOWN, scale *= STEP_DOWN;
@@ -142,7 +218,7 @@ struct Sums {
     }
 
     // Two passes over registers, in float32. Returns false, having added nothing, if a value is not
-    // finite or the squares would overflow or underflow.
+    // finite, the squares would overflow or underflow, or a histogram would get a subnormal.
     __device__ __forceinline__ bool add_group(const float (&x)[GROUP]) {
         float low = x[0], high = x[0], nearest = fabsf(x[0]);
         float sums[4] = {}, magnitudes[4] = {}, deviations[4] = {}, squared[4] = {};
@@ -160,6 +236,16 @@ struct Sums {
         }
         float magnitude = total(magnitudes), square = total(squared);
         if (!(magnitude + square < 0x1p127f) || (square < 0x1p-100f && low != high)) return false;
+        if (has_histogram) {
+            if (nearest < 0x1p-126f) {
+                bool has_subnormal = false;
+#pragma unroll
+                for (int i = 0; i < GROUP; i++) has_subnormal |= x[i] != 0 && fabsf(x[i]) < 0x1p-126f;
+                if (has_subnormal) return false;
+            }
+#pragma unroll
+            for (int i = 0; i < GROUP; i++) count_in_bin(x[i]);
+        }
 
         min = fminf(min, low), max = fmaxf(max, high), abs_min = fminf(abs_min, nearest);
         if (nearest == 0) {
@@ -185,18 +271,13 @@ struct Sums {
 
 // Adds those of the vectors first, first + WARP, ... that lie before `end`.
 template <Encoding E>
-INLINE void add_round(Sums<E> &sums, const uint4 *vectors, u64 first, u64 end) {
+INLINE void add_round(Sums<E> &sums, const Source<E> &source, u64 first, u64 end) {
     constexpr int PER_VECTOR = VECTOR_BYTES / SIZE<E>;
     u32 left = (1 << LOADS) - 1;  // a bit for each vector that is still to be added
-    if (first + (LOADS - 1) * WARP < end) {
+    if (IS_QUICK<E> && first + (LOADS - 1) * WARP < end) {
         u32 words[4 * LOADS];
-#pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            uint4 vector = __ldg(vectors + first + i * WARP);
-            words[4 * i] = vector.x, words[4 * i + 1] = vector.y;
-            words[4 * i + 2] = vector.z, words[4 * i + 3] = vector.w;
-        }
-        if constexpr (FITS_FLOAT<E>) {
+        source.read(first * VECTOR_BYTES, words);
+        if constexpr (IS_QUICK<E> && E != F64) {
             constexpr int SPAN = GROUP / PER_VECTOR;
 #pragma unroll
             for (int group = 0; group < LOADS / SPAN; group++) {
@@ -215,32 +296,64 @@ INLINE void add_round(Sums<E> &sums, const uint4 *vectors, u64 first, u64 end) {
     for (u64 vector = first; left && vector < end; vector += WARP, left >>= 1) {
 #pragma unroll 1
         for (int i = 0; left & 1 && i < PER_VECTOR; i++)
-            sums.add(in_memory<E>((const char *)(vectors + vector), i));
+            sums.add(source.at(vector * VECTOR_BYTES + i * SIZE<E>));
     }
 }
 
-// This thread's share of stretch `block` of `blocks`. Only the first `busy_warps` warps have one.
-// Inlined, the thirteen versions would spill registers.
+// A tensor as a head, whole vectors and a tail, with the rounds of one of its blocks.
+struct Stretch {
+    u64 head, vectors, first, end;
+
+    __device__ __forceinline__ Stretch(const char *data, u64 bytes, u32 block, u32 blocks) {
+        head = (0 - (u64)data) % VECTOR_BYTES;
+        if (head > bytes) head = bytes;
+        vectors = (bytes - head) / VECTOR_BYTES;
+        u64 rounds = (vectors + ROUND - 1) / ROUND, each = (rounds + blocks - 1) / blocks;
+        first = each * block, end = first + each < rounds ? first + each : rounds;
+    }
+
+    // Where this thread's element of the head or the tail lies. Together they are fewer than a warp.
+    __device__ __forceinline__ u64 loose(int size) const {
+        u64 byte = threadIdx.x * size;
+        return byte < head ? byte : byte + vectors * VECTOR_BYTES;
+    }
+};
+
+// This thread's share of a stretch. Inlined, the eleven versions would spill registers.
 template <Encoding E>
 static __device__ __noinline__ Part
-read_stretch(const char *data, u64 count, u32 block, u32 blocks, int &busy_warps) {
-    constexpr int PER_VECTOR = VECTOR_BYTES / SIZE<E>;
-    u64 head = (0 - (u64)data) % VECTOR_BYTES / SIZE<E>;
-    if (head > count) head = count;
-    u64 vector_count = (count - head) / PER_VECTOR, tail = head + vector_count * PER_VECTOR;
-    u64 rounds = (vector_count + ROUND - 1) / ROUND;
-    u64 first = rounds * block / blocks, end = rounds * (block + 1) / blocks;
-    busy_warps = end - first >= WARPS ? WARPS : end > first ? (int)(end - first) : 1;
-
-    Sums<E> sums;
-    const uint4 *vectors = (const uint4 *)(data + head * SIZE<E>);
+read_stretch(const te_operand &tensor, const float *scale, u32 block, u32 blocks) {
+    const Stretch stretch(tensor.data, tensor.count * SIZE<E>, block, blocks);
+    // As GradScaler takes the reciprocal.
+    Source<E> source = {tensor.data, tensor.other, E == F32 && scale ? (float)(1.0 / *scale) : 1};
+    Sums<E> sums = {tensor.operation == TE_SUMMARIZE_WITH_HISTOGRAM};
+    if (u64 byte = stretch.loose(SIZE<E>); block == 0 && byte < tensor.count * SIZE<E>)
+        sums.add(source.at(byte));
+    source.data += stretch.head;
+    if (source.minus) source.minus += stretch.head;
 #pragma unroll 1
-    for (u64 round = first + threadIdx.x / WARP; round < end; round += WARPS)
-        add_round(sums, vectors, round * ROUND + threadIdx.x % WARP, vector_count);
-    // The head and the tail together are fewer than a warp.
-    u64 loose = threadIdx.x < head ? threadIdx.x : tail + (threadIdx.x - head);
-    if (block == 0 && loose < count) sums.add(in_memory<E>(data, loose));
+    for (u64 round = stretch.first + threadIdx.x / WARP; round < stretch.end; round += WARPS)
+        add_round(sums, source, round * ROUND + threadIdx.x % WARP, stretch.vectors);
     return sums.part();
+}
+
+INLINE void copy_stretch(const te_operand &tensor, u32 block, u32 blocks) {
+    const Stretch stretch(tensor.data, tensor.count, block, blocks);
+    if (u64 byte = stretch.loose(1); block == 0 && byte < tensor.count)
+        tensor.other[byte] = tensor.data[byte];
+    const uint4 *source = (const uint4 *)(tensor.data + stretch.head);
+    uint4 *target = (uint4 *)(tensor.other + stretch.head);
+#pragma unroll 1
+    for (u64 round = stretch.first + threadIdx.x / WARP; round < stretch.end; round += WARPS) {
+        u64 first = round * ROUND + threadIdx.x % WARP;
+        uint4 vectors[LOADS];
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            if (first + i * WARP < stretch.vectors) vectors[i] = __ldg(source + first + i * WARP);
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            if (first + i * WARP < stretch.vectors) target[first + i * WARP] = vectors[i];
+    }
 }
 
 // Merging
@@ -272,70 +385,101 @@ INLINE void merge(Part &total, Part part) {
     total[OFFSET] += gap * share, total[COUNT] += part[COUNT], total[SUM_ABS] += part[SUM_ABS];
 }
 
-// Leaves in thread 0 the merged parts of the first `warps` warps. All threads must call it, and meet
-// at a barrier before they call it again.
-INLINE void merge_block(Part &part, int warps) {
-    __shared__ Part of_warp[WARPS];
-    int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    if (warp < warps) {
+// Leaves in lane 0 the merged parts of a warp's first `lanes` lanes.
+INLINE void merge_lanes(Part &part, int lanes) {
 #pragma unroll 1
-        for (int distance = WARP / 2; distance; distance /= 2) {
-            Part other;
+    for (int distance = lanes / 2; distance; distance /= 2) {
+        Part other;
 #pragma unroll
-            for (int field = 0; field < FIELDS; field++)
-                other[field] = __shfl_down_sync(0xffffffff, part[field], distance);
-            if (lane < distance) merge(part, other);
-        }
-        if (lane == 0) of_warp[warp] = part;
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-#pragma unroll 1
-        for (int other = 1; other < warps; other++) merge(part, of_warp[other]);
+        for (int field = 0; field < FIELDS; field++)
+            other[field] = __shfl_down_sync(0xffffffff, part[field], distance);
+        if (threadIdx.x % WARP < distance) merge(part, other);
     }
 }
 
+// Leaves in thread 0 the merged parts of the first `threads` threads; the others' must be empty.
+// All threads must call it, and meet at a barrier before they call it again.
+INLINE void merge_block(Part &part, u64 threads) {
+    static __shared__ Part of_warp[WARPS];
+    if (threads > WARP || threadIdx.x < WARP) merge_lanes(part, WARP);
+    if (threads <= WARP) return;
+    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = part;
+    __syncthreads();
+    if (threadIdx.x < WARP) merge_lanes(part = of_warp[threadIdx.x % WARPS], WARPS);
+}
+
+// Whether all the tensor's other blocks have finished. What they wrote before is then visible.
+INLINE bool is_last_block(u32 *finished, u32 blocks) {
+    static __shared__ bool is_last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicInc(finished, blocks - 1) == blocks - 1;  // wraps to zero
+        __threadfence();
+    }
+    __syncthreads();
+    return is_last;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-summarize(const __grid_constant__ Launch launch) {
+summarize(const __grid_constant__ te_launch launch) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) launch.results->began = nanoseconds();
     int index = 0;
-    for (int last = (int)launch.tensor_count - 1; index < last;) {
+    for (int last = (int)launch.count - 1; index < last;) {
         int middle = (index + last) / 2;
-        if (blockIdx.x < launch.tensors[middle].end_block) last = middle;
+        if (blockIdx.x < launch.operands[middle].end_block) last = middle;
         else index = middle + 1;
     }
-    const Tensor tensor = launch.tensors[index];
-    u32 first_block = index ? launch.tensors[index - 1].end_block : 0;
+    const te_operand &tensor = launch.operands[index];
+    u32 first_block = index ? launch.operands[index - 1].end_block : 0;
     u32 block = blockIdx.x - first_block, blocks = tensor.end_block - first_block;
+    te_workspace &workspace = *launch.workspace;
+    te_result &result = launch.results[tensor.result];
+    bool has_histogram = tensor.operation == TE_SUMMARIZE_WITH_HISTOGRAM;
 
-    Part part = {};
-    int warps = 1;
-    switch (tensor.encoding) {
-#define READ(E) case E: part = read_stretch<E>(tensor.data, tensor.count, block, blocks, warps); break
-        READ(F32); READ(F64); READ(F16); READ(BF16); READ(I8); READ(I16); READ(I32); READ(I64);
-        READ(U8); READ(U16); READ(U32); READ(U64); READ(BOOL);
-    }
-    merge_block(part, warps);
-
-    if (blocks > 1) {
-        __shared__ bool is_last;
-        if (threadIdx.x == 0) {
-            launch.scratch[blockIdx.x] = part;
-            __threadfence();  // the part is visible before the count says so
-            is_last = atomicInc(launch.finished + index, blocks - 1) == blocks - 1;  // wraps to zero
-            __threadfence();
-        }
+    if (tensor.operation == TE_COPY) {
+        copy_stretch(tensor, block, blocks);
+        if (blocks > 1 && !is_last_block(workspace.finished + index, blocks)) return;
+    } else {
+        if (tensor.encoding == BYTE) byte_values[threadIdx.x] = ((const double *)tensor.other)[threadIdx.x];
+        for (int bin = threadIdx.x; has_histogram && bin < TE_BINS; bin += THREADS) block_bins[bin] = 0;
         __syncthreads();
-        if (!is_last) return;
 
-        part = {};
-        for (u32 other = threadIdx.x; other < blocks; other += THREADS) {
-            const volatile double *written = launch.scratch[first_block + other].fields;  // not from L1
-            Part next;
-#pragma unroll
-            for (int field = 0; field < FIELDS; field++) next[field] = written[field];
-            merge(part, next);
+        Part part = {};
+        switch (tensor.encoding) {
+#define READ(E) case E: part = read_stretch<E>(tensor, launch.scale, block, blocks); break
+            READ(F32); READ(F64); READ(F16); READ(BF16); READ(BYTE);
+            READ(I16); READ(I32); READ(I64); READ(U16); READ(U32); READ(U64);
         }
-        merge_block(part, blocks >= THREADS ? WARPS : (int)(blocks + WARP - 1) / WARP);
+        // So few elements all go to the first warp.
+        merge_block(part, tensor.count <= ROUND * VECTOR_BYTES / 8 ? WARP : THREADS);
+        u64 *bins = workspace.bins[index];
+        if (has_histogram) {
+            __syncthreads();
+            for (int bin = threadIdx.x; bin < TE_BINS; bin += THREADS)
+                if (block_bins[bin]) atomicAdd(bins + bin, (u64)block_bins[bin]);
+        }
+        if (blocks > 1) {
+            Part *parts = (Part *)workspace.parts + first_block;
+            if (threadIdx.x == 0) parts[block] = part;
+            if (!is_last_block(workspace.finished + index, blocks)) return;
+            part = {};
+            for (u32 other = threadIdx.x; other < blocks; other += THREADS) {
+                const volatile double *written = parts[other].fields;  // not from L1
+                Part next;
+#pragma unroll
+                for (int field = 0; field < FIELDS; field++) next[field] = written[field];
+                merge(part, next);
+            }
+            merge_block(part, blocks);
+        }
+        for (int bin = threadIdx.x; has_histogram && bin < TE_BINS; bin += THREADS)
+            ((u64 *)(&result + 1))[bin] = atomicExch(bins + bin, 0);
+        if (threadIdx.x == 0) *(Part *)result.part = part;
     }
-    if (threadIdx.x == 0) launch.results[index] = part;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence_system();
+        *(volatile u64 *)&result.ended = nanoseconds() | 1;
+    }
 }

@@ -38,6 +38,7 @@ class Meter:
     def __init__(self, url: str, staging: Staging) -> None:
         self._url, self._staging = url, staging
         self.has_warned = False
+        self.device_seconds = 0.0
         self._in_hook: Callable[[], float] | None = None
         self._final: Cost | None = None
         self._began = self._in_hook_before = self._background = self._waited_before = 0.0
@@ -89,8 +90,13 @@ class Meter:
             elapsed=round(now - self._began, 6),
             recording=round(in_hook - waited, 6),
             waiting=round(waited, 6),
-            background=round(self._background, 6) if sys.platform == "linux" else None,
+            background=round(self.background_seconds, 6) if sys.platform == "linux" else None,
         )
+
+    @property
+    def background_seconds(self) -> float:
+        """The devices' time so far, and the threads' CPU time as of the last `cost`."""
+        return self._background + self.device_seconds
 
     def _new_cpu_seconds(self) -> float:
         """What tevent's threads have used since they were last read."""

@@ -149,9 +149,11 @@ class RunWriter:
 
     @property
     def background_seconds(self) -> float:
-        """The CPU time of the writer's threads, as of its last head."""
-        cost = self._publisher.head.cost
-        return (cost and cost.background) or 0.0
+        """See `Meter.background_seconds`."""
+        return self._meter.background_seconds
+
+    def count_device_time(self, seconds: float) -> None:
+        self._meter.device_seconds += seconds
 
     @property
     def is_falling_behind(self) -> bool:
