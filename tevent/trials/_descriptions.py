@@ -152,7 +152,7 @@ def cost_lines(costs: Mapping[str, Row]) -> dict[str, str]:
         + f": {seconds['recording']} recording, {seconds['waiting']} waiting for the store"
     )
     if "background" in seconds:
-        line += f"; also {seconds['background']} of CPU in the background"
+        line += f"; also {seconds['background']} in the background"
     return {"cost": line}
 
 
