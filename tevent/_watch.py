@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import time
 from typing import Any
 
 from tevent.adapter import Hook, watching_hook
@@ -77,7 +78,10 @@ def watch(
     if len(packages) > 1:
         raise SMDebugValueError(f"watch takes the models of one framework, not {sorted(packages)}")
     hook_class: type[Hook] = importlib.import_module(f"tevent.{packages.pop()}").Hook
+    began = time.monotonic()
     hook_class.check_models(models, optimizers)
     hook = watching_hook(hook_class, out_dir, budget, hook_arguments, models)
     hook.watch_models(models, optimizers)
+    stopwatch = hook.session.stopwatch
+    stopwatch.add(time.monotonic() - began - stopwatch.seconds)
     return hook

@@ -23,9 +23,10 @@ from benchmarks.results import Report, estimate
 from benchmarks.workloads import gluon
 from benchmarks.workloads.training import preload, side
 
-SECONDS, MOST_PERCENT = 1500, 3
+SECONDS, MOST_PERCENT = 2100, 3
 MODELS = ["small", "mlp", "cnn", "transformer", "llama", *gluon.MODELS]
 SIDES = {"default": {}, "behind a slow store": {"url": "slow://"}}
+CONTROL = "bare again (the control)"
 ALSO_SLOW = "small", "llama"  # they make the most rows: of losses, and of tensors
 
 
@@ -67,17 +68,18 @@ def measure(model: str, names: list[str], out: str, smoke: bool, **comparison: A
     preload(model, "tevent._watch", "tevent.pytorch", "tevent.rules._run_check")
     fsspec.register_implementation("slow", SlowStore)
     sides = {n: side(functools.partial(recorded, **SIDES[n]), model, out, smoke) for n in names}
+    sides[CONTROL] = side(bare, model, out, smoke)
     return paired.compare(side(bare, model, out, smoke), sides, **comparison)
 
 
 def run(settings: Settings) -> Report:
     report, models = Report(), settings.models or MODELS[: settings.size(len(MODELS), 1)]
     plan = {model: list(SIDES) if model in ALSO_SLOW else ["default"] for model in models}
-    share = (settings.seconds or SECONDS) / sum(1 + len(names) for names in plan.values())
+    share = (settings.seconds or SECONDS) / sum(2 + len(names) for names in plan.values())
     with scratch(settings.local_out) as out:
         for model, names in plan.items():
             arguments = {"model": model, "out": out, "margin": settings.margin}
-            arguments["seconds"] = 0 if settings.smoke else share * (1 + len(names))
+            arguments["seconds"] = 0 if settings.smoke else share * (2 + len(names))
             arguments["whole_run"] = settings.run_seconds
             if model in gluon.MODELS:
                 costs = settings.run_in("mxnet", gluon.measure_watch, **arguments)
@@ -93,6 +95,8 @@ def run(settings: Settings) -> Report:
                 for name, cost in costs.items()
             }
             for name, percents in training.items():
+                if name == CONTROL:
+                    continue
                 value, margin = estimate(percents)
                 title = f"{model}, {name}: % added until the last step"
                 report.target(title, value, at_most=MOST_PERCENT, margin=margin)

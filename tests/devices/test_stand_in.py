@@ -10,7 +10,9 @@ import pytest
 from tests.conftest import ROOT
 
 # The property tests have run under the shim already. A few show that they also run this way.
-SELECTION = "not (TestFused or TestPortable) or misalignment and float16 or several_works or loss_scale"
+SELECTION = (
+    "not (TestFused or TestPortable) or misalignment and float16 or several_works or loss_scale"
+)
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def snapshot(out_dir):
 def kill(out_dir, hook, heartbeat=0.0):
     """Leaves the hook's files as a kill on another machine would, just after a flush."""
     hook.flush()
-    eventually(lambda: not hook.session.attempt.writer._publisher._merger._has_predecessors)
+    eventually(lambda: not hook.session.attempt.writer._publisher.merger._has_predecessors)
     id, before = hook.session.attempt.writer.id, snapshot(out_dir)
     hook.session.end("killed")
     for path in snapshot(out_dir):

@@ -429,7 +429,7 @@ def test_a_column_that_files_lack_is_null_and_an_unknown_one_is_passed_over(spar
     record_steps(every_step(out_dir), 2).session.end("failure")
     hook = record_steps(every_step(out_dir, flush_seconds=3600), 2)
     hook.flush()
-    eventually(lambda: not hook.session.attempt.writer._publisher._merger.is_busy)
+    eventually(lambda: not hook.session.attempt.writer._publisher.merger.is_busy)
     expected = trial_rows({"run": out_dir})
     files = [*out_dir.glob("events/*"), *out_dir.glob("live/*")]
     drop_columns(files)

@@ -1,11 +1,13 @@
 """The budget's choices, in a job whose clock is made up, so that nothing here is timed."""
 
+import os
 import types
 
 import pytest
 
 import tevent
 from tevent._session import budget
+from tevent._store.write.merger import Merger
 from tevent._store.write.writer import RunWriter
 from tevent.adapter import watching_hook
 
@@ -91,3 +93,33 @@ def test_a_store_that_falls_behind_lengthens_the_strides(job, monkeypatch):
     monkeypatch.setattr(RunWriter, "is_falling_behind", True)
     job.run(200)
     assert not [step for step in job.recorded if step > 130]
+
+
+def test_setting_up_is_paid_back(job):
+    job = job(0.1, 0.004)
+    job.stopwatch.seconds = 3.0
+    job.run(3000)
+    assert job.stopwatch.seconds / job.trained <= 0.02
+
+
+def test_the_reported_cost_includes_setting_up(out_dir):
+    with watching_hook(tevent.Hook, out_dir) as hook:
+        hook.session.stopwatch.add(100)
+        hook.begin_step()
+    cost = tevent.create_trial(out_dir).costs["worker_0"]
+    assert cost["elapsed"] >= cost["recording"] > 99
+
+
+@pytest.mark.parametrize(("share", "is_merged_early"), [(0.02, True), (None, False)])
+def test_a_slow_store_leaves_little_to_merge_at_the_end(
+    out_dir, monkeypatch, share, is_merged_early
+):
+    add = Merger.add
+    monkeypatch.setattr(Merger, "add", lambda *arguments: add(*arguments[:-1], took=1000.0))
+    with watching_hook(tevent.Hook, out_dir, share) as hook:
+        for step in range(3):
+            hook.begin_step()
+            hook.save_scalar("number", step)
+            hook.flush()
+    assert (len(os.listdir(f"{out_dir}/events")) > 1) == is_merged_early
+    assert tevent.create_trial(out_dir).tensor("scalar/number").steps() == [0, 1, 2]

@@ -91,24 +91,38 @@ def test_a_generators_loss_has_another_name_than_the_discriminators(out_dir):
 
 
 @pytest.mark.parametrize(
-    ("prepare", "context"),
+    ("prepare", "context", "function", "batches"),
     [
-        (nn.Module.eval, contextlib.nullcontext),
-        (nn.Module.train, torch.no_grad),
-        (lambda model: copy.deepcopy(model).eval(), torch.no_grad),
+        (nn.Module.eval, contextlib.nullcontext, F.cross_entropy, 1),
+        (nn.Module.train, torch.no_grad, F.cross_entropy, 1),
+        (nn.Module.train, torch.no_grad, F.nll_loss, 4),
+        (lambda model: copy.deepcopy(model).eval(), torch.no_grad, F.cross_entropy, 4),
     ],
-    ids=["with gradients", "without eval", "of a copy"],
+    ids=["with gradients", "without eval", "by another function", "of a copy"],
 )
-def test_a_doubtful_validation_is_a_gap_and_no_training_loss(out_dir, prepare, context):
+def test_a_doubtful_validation_is_a_gap_and_no_training_loss(
+    out_dir, prepare, context, function, batches
+):
     def validate(model):
         model = prepare(model)
         with context():
-            for _ in range(5):
-                F.cross_entropy(model(batch()[0]), batch()[1])
+            for _ in range(batches):
+                function(model(batch()[0]), batch()[1])
 
     with pytest.warns(TeventWarning, match="under both eval"):
         trained = train(out_dir, after=validate)
     assert losses(out_dir) == {CROSS_ENTROPY: trained}
+
+
+@pytest.mark.parametrize("function", [F.cross_entropy, lambda out, y: out.square().mean()])
+def test_the_end_tells_of_a_validation_without_a_loss(out_dir, capsys, function):
+    @torch.no_grad()
+    def validate(model):
+        function(model.eval()(batch()[0]), batch()[1])
+
+    train(out_dir, after=validate)
+    is_told = "no loss was found in the validation" in capsys.readouterr().err
+    assert is_told == (function is not F.cross_entropy) == (not losses(out_dir, "EVAL"))
 
 
 @pytest.mark.parametrize("has_loss", [True, False])

@@ -100,9 +100,18 @@ class Budget(Listener):
 
     def __init__(self, session: _Session, share: float) -> None:
         self._session, self._clock, self.share = session, session.clock, share
-        self.attempt_began()
+        self._has_begun = False
+        self._reset()
 
     def attempt_began(self) -> None:
+        self._reset()
+        if not self._has_begun:  # setting up is paid back, like tensors and unlike a steady cost
+            self._has_begun = True
+            self._spent = self._spent_on_tensors = self._session.stopwatch.seconds
+        if writer := self._session.sink.attempt.writer:
+            writer.keep_closing_short(self.share * (1 - _AIM))
+
+    def _reset(self) -> None:
         self.oddities = Oddities()
         if isinstance(recorder := self._session.sink.recorder, Recorder):
             recorder.oddities = self.oddities

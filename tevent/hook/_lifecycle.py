@@ -59,6 +59,8 @@ class Lifecycle(Listener):
         self._line, self._cell = calling_line()
         self._step_after_cell = -1
         self.is_announced = self.is_replacing = False
+        self._validations: set[bool] = set()
+        """Whether steps of validation have had a loss."""
         session.after_end = self._ended
         _open.append(self)
         if shell := _notebook():
@@ -96,6 +98,10 @@ class Lifecycle(Listener):
                 "its own, give it its own out_dir"
             )
 
+    def any_step_ending(self) -> None:
+        if self.session.clock.step_mode == "EVAL":
+            self._validations.add(self.session.has_new_loss)
+
     def _cell_ended(self, result: Any) -> None:
         """The last cell that took a step decides whether the run has failed."""
         self.session.catch_up()
@@ -125,3 +131,9 @@ class Lifecycle(Listener):
         else:
             with contextlib.suppress(Exception):
                 summarise(folder, self._budget)
+            # That is no gap in the run, since a script may only predict, or take an accuracy.
+            if self._validations == {False} and "validation" not in "".join(session.sink.gaps):
+                say(
+                    "no loss was found in the validation; if the script computes one by hand, "
+                    "hook.record_tensor_value('loss', loss) records it"
+                )

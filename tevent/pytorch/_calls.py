@@ -140,9 +140,10 @@ class Calls(Listener):
             paused.catch_up(args, kwargs)
 
     def _count(self, key: Hashable, evaluates: bool) -> None:
-        if (with_gradients := torch.is_grad_enabled()) and not self._clock.awaits_pass:
-            self._session.has_new_loss = False  # a micro-batch begins
+        begins_batch = (with_gradients := torch.is_grad_enabled()) and not self._clock.awaits_pass
         self._clock.model_called(with_gradients, key, evaluates)
+        if begins_batch:  # only now, since the step that has just ended had its own loss
+            self._session.has_new_loss = False
 
     def _paused_taps(self, module: object) -> Taps | None:
         taps = self.layer_taps.get(id(module))

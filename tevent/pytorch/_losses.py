@@ -82,7 +82,11 @@ class Losses(Listener):
         if (moment := (self._clock.step, self._clock.passes)) != self._moment:
             self._left_out, self._moment = Counter(), moment
         self._left_out[prefix] += 1
-        if self._left_out[prefix] == _MOST_METRICS + 1:
+        # A metric is taken of the call that is trained on, and seldom by the same function.
+        was_called = self._calls.validation.losses_without_call is None
+        has_own_call = was_called and (self._is_idle() or not self._clock.awaits_pass)
+        is_like_training = has_own_call and prefix in self._prefixes
+        if is_like_training or self._left_out[prefix] > _MOST_METRICS:
             self._session.report_gap(
                 "unmarked validation",
                 f"{prefix!r} is not recorded where it is neither trained on nor a validation's. "

@@ -33,6 +33,7 @@ MERGE_ROWS = 1_000_000
 MERGE_BYTES = 512 << 20  # in Arrow's form; only rows that hold their values come near it
 MERGE_FILES = 1000
 RETRY_SECONDS = 60.0
+SHORT_CLOSING_SECONDS = 0.25
 _TABLE_BYTES = 64 << 10  # about what a table takes besides its buffers
 
 
@@ -50,10 +51,13 @@ class _Group:
     memory, or those have their final form and are copied."""
     size: int = 0
     opened: float = field(default_factory=time.monotonic)
+    seconds: float = 0.0
+    """How long the store took for the files. Merging them takes it about twice that."""
 
-    def is_due(self) -> bool:
+    def is_due(self, most_seconds: float) -> bool:
         return (
-            time.monotonic() - self.opened >= MERGE_SECONDS
+            self.seconds >= most_seconds
+            or time.monotonic() - self.opened >= MERGE_SECONDS
             or self.files[-1].last_seq - self.files[0].first_seq + 1 >= MERGE_ROWS
             or self.size >= MERGE_BYTES
             or len(self.files) >= MERGE_FILES
@@ -81,6 +85,10 @@ class Merger:
     ) -> None:
         self._folder, self._delivery, self._compression = folder, delivery, options.compression
         self._writer, self._most_kept = writer, options.row_bytes // 2
+        self._began = time.monotonic()
+        self.closing_share = math.inf
+        """Of the writer's lifetime, about the most that closing should wait for the last merge.
+        Behind a slow store that takes more files, whose lengths grow with the run's."""
         self._has_predecessors = False
         """Whether earlier attempts are yet to be settled."""
         self._open: _Group | None = None
@@ -95,19 +103,22 @@ class Merger:
         self.thread = threading.Thread(target=self._work, name="tevent-merge", daemon=True)
         self.thread.start()
 
-    def add(self, file: EventFile, content: bytearray, rows: pa.Table, record: FileRecord) -> None:
-        """Takes note of a file that was stored."""
+    def add(
+        self, file: EventFile, content: bytearray, rows: pa.Table, record: FileRecord, took: float
+    ) -> None:
+        """Takes note of a file that was stored, in `took` seconds."""
         group = self._open = self._open or _Group(record)
         group.files.append(file)
         group.size += rows.get_total_buffer_size()
-        group.record = record
+        group.record, group.seconds = record, group.seconds + took
         if fills_window(rows):
             group.known[file] = xxhash.xxh3_64_intdigest(content), None
         elif group.size + _TABLE_BYTES * len(group.files) <= self._most_kept and not self._unmerged:
             group.known[file] = xxhash.xxh3_64_intdigest(content), rows
 
     def merge_if_due(self) -> None:
-        if self._open and self._open.is_due():
+        allowed = self.closing_share * (time.monotonic() - self._began) / 2
+        if self._open and self._open.is_due(max(allowed, SHORT_CLOSING_SECONDS)):
             self._due.put([self._open])
             self._open = None
 

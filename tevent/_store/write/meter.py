@@ -51,10 +51,12 @@ class Meter:
     def own(self, threads: Iterable[threading.Thread]) -> None:
         _owners.update(dict.fromkeys(threads, self))
 
-    def begin(self, seconds_in_hook: Callable[[], float]) -> None:
-        """Starts measuring. The function gives the script's time in the hook, waits included."""
+    def begin(self, seconds_in_hook: Callable[[], float], is_first: bool) -> None:
+        """Starts measuring. The function gives the script's time in the hook, waits included. The
+        hook's first writer also bears what setting up has taken."""
         self._new_cpu_seconds()
-        self._began, self._in_hook_before = time.monotonic(), seconds_in_hook()
+        self._in_hook_before = 0.0 if is_first else seconds_in_hook()
+        self._began = time.monotonic() - (seconds_in_hook() - self._in_hook_before)
         self._waited_before, self._in_hook = self._waited(), seconds_in_hook
 
     def stop(self) -> None:

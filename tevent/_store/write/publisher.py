@@ -97,9 +97,9 @@ class Publisher:
         # Anywhere but on a local disk, an upload holds a second copy of its segment.
         max_bytes = options.staging_bytes // (1 if folder.is_local else 2)
         self.uploads = Uploads(self.delivery, writer, max_bytes, options.compression, threads)
-        self._merger = Merger(folder, writer, self.delivery, options)
+        self.merger = Merger(folder, writer, self.delivery, options)
         self.meter = Meter(folder.url, self.uploads.staging)
-        self.meter.own([*self.delivery.threads, *self.uploads.threads, self._merger.thread])
+        self.meter.own([*self.delivery.threads, *self.uploads.threads, self.merger.thread])
         self._outbox = Outbox()
         self._revisions = Revisions()
         self._stored_head = b"" if first_id else records.encode(self.head)
@@ -112,33 +112,33 @@ class Publisher:
         last, record = self._collect(hold_seconds)
         if last:
             self._store_live(*last, record)
-        self._merger.merge_if_due()
+        self.merger.merge_if_due()
         self._store_head(record)
 
     def finish(self, status: str, error: str | None) -> None:
         """Stores all that is left, merges it into events/, and records how the writer ended."""
         began, url = time.monotonic(), self._folder.url
         self.meter.cost()  # reads the merging thread's clock, which ends with it
-        if self._merger.is_busy:  # a pre-empted job may be killed before that ends
+        if self.merger.is_busy:  # a pre-empted job may be killed before that ends
             self.flush()
         last, record = self._collect(0.0)
-        if self.delivery.backlog or not self._merger.finish(record, last):
+        if self.delivery.backlog or not self.merger.finish(record, last):
             # Everything is made safe first, in case the process is killed while it waits.
             if last:
                 self._store_live(*last, record)
             self._store_head(record)
             self.delivery.await_spool(self.patience, began)
-            self._merger.finish(record)
+            self.merger.finish(record)
         if self.start and self.head.started and not self.delivery.holds_rows:
             has_peers = self.start.world_size > 1
-            self._merger.settle_at_end(peers_may_have_died=has_peers and status == FAILED)
+            self.merger.settle_at_end(peers_may_have_died=has_peers and status == FAILED)
             while (
-                self._merger.error
+                self.merger.error
                 and self.delivery.is_failing
                 and time.monotonic() - began < self.patience
             ):
                 time.sleep(0.5)
-                self._merger.settle_at_end(peers_may_have_died=False)
+                self.merger.settle_at_end(peers_may_have_died=False)
             if self.head.last_seq < 0 and not (self.start.rank and self.start.writing_workers):
                 self._store_no_events(record)
         self.head.status, self.head.error = status, error
@@ -149,10 +149,10 @@ class Publisher:
             warn_safely(f"could not record that {url} has ended")
         if self.delivery.backlog:
             warn_safely(f"{self.delivery.backlog}; `tevent repair` sends them")
-        elif self._merger.error:
+        elif self.merger.error:
             warn_safely(
                 f"{url}/events, which other engines than tevent read, is not the whole run until "
-                f"`tevent repair` has mended it: {self._folder.describe(self._merger.error)}"
+                f"`tevent repair` has mended it: {self._folder.describe(self.merger.error)}"
             )
 
     def _store_no_events(self, record: FileRecord) -> None:
@@ -183,12 +183,12 @@ class Publisher:
 
     def record_breakdown(self, cause: str) -> None:
         self.head.status, self.head.error, self.head.drop_cause = FAILED, cause, cause
-        self._merger.finish(FileRecord(self.head.last_ended_step, self.head.mode_steps))
+        self.merger.finish(FileRecord(self.head.last_ended_step, self.head.mode_steps))
         self.beat()
 
     def stop(self) -> None:
         self.uploads.stop()
-        self._merger.stop()
+        self.merger.stop()
         self.delivery.stop()
 
     def _collect(self, hold_seconds: float) -> tuple[tuple[EventFile, pa.Table] | None, FileRecord]:
@@ -250,7 +250,7 @@ class Publisher:
                 # A reader must know the writer before it can meet the writer's rows.
                 self._try_to_send(head_path(head.writer), records.encode(head))
                 if start.attempt:
-                    self._merger.settle_predecessors()
+                    self.merger.settle_predecessors()
             if start and (collections := self.collections or start.collections):
                 revision = head.collections_revision + 1
                 head.collections_revision += self._revisions.store(collections, revision, send)
@@ -276,13 +276,14 @@ class Publisher:
     def _store_live(self, file: EventFile, rows: pa.Table, record: FileRecord) -> None:
         try:
             content = live_content(rows, record, self._options.compression)
+            began = time.monotonic()
             self.delivery.send(file.path, [memoryview(content)])
         except RunDeleted:
             raise
         except Exception as error:
             self._drop(file, error)
         else:
-            self._merger.add(file, content, rows, record)
+            self.merger.add(file, content, rows, record, time.monotonic() - began)
 
     def _drop(self, file: EventFile, cause: Exception) -> None:
         ranges = self.head.dropped_ranges

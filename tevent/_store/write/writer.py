@@ -97,7 +97,7 @@ class RunWriter:
 
     def begin(self, start: StartRecord, seconds_in_hook: Callable[[], float]) -> Recorder:
         """Stores the start record, and returns the recorder that takes this writer's rows."""
-        self._meter.begin(seconds_in_hook)
+        self._meter.begin(seconds_in_hook, is_first=self._first_id == self.id)
         self.start = start
         full_bytes = min(self._options.row_bytes, EARLY_FLUSH_BYTES)
         recorder = self._recorder = Recorder(
@@ -151,6 +151,10 @@ class RunWriter:
     def background_seconds(self) -> float:
         """See `Meter.background_seconds`."""
         return self._meter.background_seconds
+
+    def keep_closing_short(self, share: float) -> None:
+        """See `Merger.closing_share`."""
+        self._publisher.merger.closing_share = share
 
     def count_device_time(self, seconds: float) -> None:
         self._meter.device_seconds += seconds
