@@ -10,6 +10,7 @@ from mindspore.graph.api import _PyNativeExecutor
 
 import tevent
 import tevent.mindspore
+from tests.cli.running import invoke
 from tests.mindspore.models import Net, batch, copied, dataset, weights_of
 from tests.runs import every_step
 from tests.watched import (
@@ -147,6 +148,33 @@ def test_the_networks_own_loss_is_found_in_validation_too(out_dir, rng):
     assert trial.tensor_names(collection="losses") == ["loss_output_0"]
     assert_norms(trial, "loss_output_0", losses)
     assert column(trial, "loss_output_0", "mode") == ["TRAIN"] * 11 + ["EVAL"]
+
+
+@pytest.mark.parametrize("source", ["cell", "network", "scaled cell"])
+def test_a_term_added_by_hand_gives_a_total_at_the_steps_that_have_it(out_dir, rng, source):
+    net, loss, (x, y), totals = Net(), nn.MSELoss(), batch(rng), []
+    whole, scaler = Whole(net), amp.StaticLossScaler(1024)
+    hook = tevent.watch(whole if source == "network" else net, out_dir=out_dir, budget=TINY)
+    optimizer = nn.SGD(net.trainable_params(), 0.01)
+
+    def forward(step):
+        value = whole(x, y) if source == "network" else loss(net(x), y)
+        if step in (1, 11, 13):
+            value += ms.Tensor(np.nan if step == 13 else 1, ms.float32)
+            totals.append(copied(value))
+        elif step % 2:
+            value = (value.mean() + value * 0.1) / 2
+        return scaler.scale(value) if source == "scaled cell" else value
+
+    for step in range(14):
+        gradients = ms.grad(forward, None, optimizer.parameters)(step)
+        optimizer(scaler.unscale(gradients) if source == "scaled cell" else gradients)
+    trial = finished(hook)
+    assert len(column(trial, "loss_output_0" if source == "network" else LOSS, "step")) == 14
+    total = trial.tensor("backward_loss_output_0")
+    assert total.steps() == [1, 11, 13] and not trial.gaps
+    np.testing.assert_equal([total.value(step) for step in total.steps()], totals)
+    invoke("check", out_dir, code=1)
 
 
 @pytest.mark.parametrize("is_graph", [False, True])

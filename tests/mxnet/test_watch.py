@@ -10,6 +10,7 @@ from mxnet import autograd, gluon
 from mxnet.gluon import nn
 
 import tevent
+from tests.cli.running import invoke
 from tests.mxnet import models
 from tests.mxnet.models import gradients_of, mlp, rows, values_of
 from tests.watched import (
@@ -25,6 +26,7 @@ from tevent.exceptions import TeventWarning
 from tevent.mxnet._taps import Tap
 
 LOSS, WEIGHT = "l2loss0_output_0", "net_dense0_weight"
+TOTAL = "backward_loss_output_0"
 BUDGETS = pytest.mark.parametrize("budget", [None, TINY])
 
 
@@ -156,6 +158,30 @@ def test_validation_beside_a_teacher_has_its_own_full_steps(out_dir):
     assert column(trial, "net_dense1_output_0", "step") == [*FULL, 11, 12]
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_first_validation_step_of_two_models_is_full_or_its_lack_is_named(
+    out_dir, is_frozen, recwarn
+):
+    body, head, loss = nn.Dense(6, prefix="body_"), mlp(), l2()
+    body.initialize()
+    hook = tevent.watch([body, head], out_dir=out_dir, budget=TINY)
+    trainer, labels = trainer_of(head), mx.nd.zeros((4, 3))
+    for _ in range(11):
+        with autograd.pause() if is_frozen else autograd.record():
+            features = body(rows())
+        with autograd.record():
+            value = loss(head(features), labels)
+        value.backward()
+        trainer.step(4)
+    for _ in range(2):
+        loss(head(body(rows())), labels)
+    trial = finished(hook)
+    assert column(trial, LOSS, "mode") == ["TRAIN"] * 11 + ["EVAL"] * 2
+    for name in "body_output_0", WEIGHT:
+        assert column(trial, name, "step") == [*FULL, *([12] if is_frozen else [11, 12])]
+    assert ["step 11 lacks" in gap for gap in trial.gaps] == [True] * is_frozen
+
+
 class WithLoss(nn.HybridBlock):
     def __init__(self, loss=None):
         super().__init__(prefix="whole_")
@@ -184,6 +210,54 @@ def test_the_models_own_loss_is_found_in_validation_too(out_dir, inner):
     trial = finished(hook)
     assert trial.tensor_names(collection="losses") == ["loss_output_0"]
     assert_norms(trial, "loss_output_0", [each.asnumpy() for each in losses])
+
+
+@BUDGETS
+@pytest.mark.parametrize("source", ["block", "model", "hybridized block"])
+def test_a_term_added_by_hand_gives_a_total_at_the_steps_that_have_it(out_dir, budget, source):
+    net, loss, totals = WithLoss(), l2(), []
+    loss.hybridize(source == "hybridized block")
+    hook, trainer = tevent.watch(net, out_dir=out_dir, budget=budget), trainer_of(net)
+    for step in range(14):
+        x, y = rows(), mx.nd.zeros((4, 3))
+        with autograd.record():
+            value = net(x, y)[1] if source == "model" else loss(net(x), y)
+            if step in (1, 11, 13):
+                penalty = net.body[0].weight.data().square().sum()
+                totals.append(value := value + penalty + mx.nd.full(1, np.nan if step == 13 else 1))
+            elif step % 2:
+                value = (value.mean() + value.sum() * 0.1) / 2
+        value.backward()
+        trainer.step(40)
+    trial = finished(hook)
+    assert len(column(trial, "loss_output_0" if source == "model" else LOSS, "step")) == 14
+    assert column(trial, TOTAL, "step") == [1, 11, 13] and not trial.gaps
+    np.testing.assert_equal(
+        [trial.tensor(TOTAL).value(step) for step in (1, 11, 13)], [t.asnumpy() for t in totals]
+    )
+    invoke("check", out_dir, code=1)
+
+
+@pytest.mark.parametrize("is_hybridized", [False, True])
+@pytest.mark.parametrize("extra", [None, "unnamed", "named"])
+def test_a_loss_block_within_the_model_gets_a_total_only_for_more(out_dir, is_hybridized, extra):
+    class Whole(WithLoss):
+        def hybrid_forward(self, F, x, y):
+            return self.loss(self.body(x), y)
+
+    net = Whole(l2())
+    net.hybridize(is_hybridized)
+    hook, trainer = tevent.watch(net, out_dir=out_dir), trainer_of(net)
+    for _ in range(2):
+        with autograd.record():
+            value = net(rows(), mx.nd.zeros((4, 3)))
+            value = value.exp() if extra else value
+        if extra == "named":
+            hook.record_tensor_value("total_loss", value.mean())
+        value.backward()
+        trainer.step(40)
+    more = {None: [], "unnamed": [TOTAL], "named": ["total_loss_output_0"]}[extra]
+    assert set(finished(hook).tensor_names(collection="losses")) == {LOSS, *more}
 
 
 def test_a_loss_by_hand_is_what_backward_starts_from_without_its_scale(out_dir):

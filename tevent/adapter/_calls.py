@@ -38,10 +38,13 @@ class ModelCalls(Listener):
         self.optimized: set[str] = set()
         self._trained: dict[str, set[str]] = {}
         """The parts of each model that have been called with gradients."""
-        self._called: dict[tuple[str, str], None] = {}
-        """The models and parts that this step has called, in order."""
+        self._called: dict[tuple[str, str], bool] = {}
+        """The models and parts that this step has called, in order. True if with gradients."""
         self._leader: tuple[str, str] | None = None
         """The first call of the last step that had a backward pass."""
+        self._leader_has_gradients = False
+        self._thinned_for_training: frozenset[str] = frozenset()
+        """What the step's first call went without, since training steps begin with the same."""
         self._results: dict[int, Any] = {}
         self._leaves_mode_open = False
 
@@ -91,14 +94,17 @@ class ModelCalls(Listener):
             return
         clock.calls_parts |= bool(part)
         self._leaves_mode_open = waits
-        clock.may_validate = waits and (clock.mode == EVAL or (model, part) != self._leader)
+        leads_training = (model, part) == self._leader and not self._leader_has_gradients
+        clock.may_validate = waits and (clock.mode == EVAL or not leads_training)
         try:
             clock.model_called(with_gradients, (model, part), evaluates)
         finally:
             self._leaves_mode_open = False
         if waits and clock.mode_is_open and not is_teacher:
             clock.presumed_mode = EVAL
-        self._called.setdefault((model, part))
+        if waits and clock.step != step and not clock.may_validate and session.step_plan:
+            self._thinned_for_training = session.step_plan.thinned
+        self._called.setdefault((model, part), with_gradients)
         if with_gradients:
             self._trained.setdefault(model, set()).add(part)
         if clock.counts_updates:
@@ -139,7 +145,19 @@ class ModelCalls(Listener):
         self._session.clock.mode_is_open |= self._leaves_mode_open
 
     def any_step_ending(self) -> None:
-        if self._session.clock.passes:
-            self._leader = next(iter(self._called), None)
+        session, thinned = self._session, self._thinned_for_training
+        if session.clock.passes:
+            self._leader, self._leader_has_gradients = next(
+                iter(self._called.items()), (None, False)
+            )
         self._called.clear()
         self._results.clear()
+        self._thinned_for_training = frozenset()
+        plan = session.step_plan
+        if thinned and plan and session.clock.step_mode == EVAL and thinned - plan.thinned:
+            session.report_gap(
+                "late mode",
+                f"step {session.clock.step} lacks tensors from before its mode was known, as may "
+                "any validation's first, since training steps also begin with that call without "
+                "gradients; hook.set_mode() before each loop tells them apart",
+            )

@@ -16,15 +16,15 @@ _MOST_OF_A_NAME = 64  # for one call of a model
 
 
 class FoundLosses(Listener):
-    """Records what loss layers give. Failing those it records what is differentiated, which is the
-    model's own loss if the model returned it, and is then known in validation too.
+    """Records what loss layers give. If what is differentiated holds more, it records that too. It
+    is the model's own loss if the model returned it, and is then known in validation too.
 
     Args:
         session: The hook's session.
         identity: Gives a number that stands for a tensor while that is alive.
 
     Attributes:
-        has_layer: Whether a loss layer gave the last pass's loss, so that `returned` is not needed.
+        has_layer: Whether loss layers gave the last pass's loss, so that `returned` is not needed.
 
     Example:
         >>> import tevent
@@ -39,6 +39,8 @@ class FoundLosses(Listener):
         self._own_places: dict[Hashable, int] = {}
         self.has_layer = self._is_by_hand = self._has_passed = False
         self._prefixes: set[str] = set()
+        self._named_at: int | None = None
+        """The step in which the script has named a loss, until a pass follows."""
         self._collection = session.planner.settings.collection_manager.get(CollectionKeys.LOSSES)
         if not self._collection.matches(f"{_OWN}_output_0"):  # as with Gluon's pattern
             self._collection.include(r"loss_output_\d+$")
@@ -48,10 +50,23 @@ class FoundLosses(Listener):
         counts, gives_loss = self._session.layer_counts, self._session.planner.gives_loss
         return {key.removesuffix("_output") for key in counts if counts[key] and gives_loss(key)}
 
-    @property
-    def has_seen_layer(self) -> bool:
-        """Whether any of those is a loss layer's, or has been named by the script."""
-        return bool(self.seen() - {_OWN, _OF_BACKWARD})
+    def mark(self, loss: Any) -> None:
+        """For a subclass, which keeps what it needs to tell whether a pass starts from more.
+
+        Args:
+            loss: A tensor that has been recorded as a loss, or several.
+        """
+
+    def named(self, name: str, result: Any) -> None:
+        """The script has recorded a result. A loss takes the place of what is differentiated.
+
+        Args:
+            name: The script's name for it.
+            result: A tensor, or several.
+        """
+        if self._session.planner.gives_loss(f"{name}_output"):
+            self._named_at = self._clock.step
+            self.mark(result)
 
     def record(self, name: str, loss: Any) -> None:
         """Records a loss that is known to be the model's, as `<name>_output_<k>`.
@@ -91,6 +106,7 @@ class FoundLosses(Listener):
         else:
             is_ours = clock.step_mode != TRAIN or clock.mode_is_open
         if is_ours and clock.in_step:
+            self.mark(loss)
             self.record(name, loss)
 
     def returned(self, call: Hashable, outputs: Sequence[Any], with_gradients: bool) -> None:
@@ -108,6 +124,7 @@ class FoundLosses(Listener):
         call = call, *(output.ndim for output in outputs)
         if (place := self._own_places.get(call)) is not None:
             if with_gradients or self._clock.step_mode != TRAIN or self._clock.mode_is_open:
+                self.mark(outputs[place])
                 self.record(_OWN, outputs[place])
         elif with_gradients:
             for place, output in enumerate(outputs):
@@ -117,18 +134,20 @@ class FoundLosses(Listener):
         """A backward pass is for the models.
 
         Args:
-            heads: The identity of each tensor that it starts from.
+            heads: The identity of each tensor that it starts from, but for a weighted sum of those
+                that have been given to `mark`.
             unscaled: Takes one of those, and gives its tensor without the loss scale.
         """
-        self.has_layer, self._has_passed = self.has_seen_layer, True
-        has_own = not self.has_layer and _OWN in self.seen()
-        for head in () if self.has_layer else heads:
+        has_layer, self._has_passed = bool(self.seen() - {_OWN, _OF_BACKWARD}), True
+        is_named, self._named_at = self._named_at == self._clock.step, None
+        for head in () if is_named else heads:
             if result := self._results.pop(head, None):
                 self._own_places[result[0]] = result[1]
                 self.record(_OWN, unscaled(head))
-            elif not has_own:
-                self._is_by_hand = True
+            else:
+                self._is_by_hand |= not has_layer
                 self.record(_OF_BACKWARD, unscaled(head))
+        self.has_layer = has_layer and not self._own_places
         self._react()
 
     def any_step_ending(self) -> None:

@@ -24,6 +24,44 @@ _STEP_CELLS = (
     nn.WithEvalCell,
     nn.WithLossCell,
 )  # their first output is the loss
+_MOST_NODES = 1024
+_TRAINED_OPERANDS = {
+    **dict.fromkeys(("Add", "AddExt"), 2),
+    **dict.fromkeys(("Mul", "Muls", "Div", "Divs", "Cast", "MeanExt", "SumExt"), 1),
+}
+
+
+class _Marked(FoundLosses):
+    """Knows the recorded losses by their places in autograd's graph, and keeps none of it alive."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._marks: set[tuple[int, int]] = set()
+
+    def mark(self, loss: Any) -> None:
+        for tensor in leaves_of_type(loss, Tensor):
+            if (node := tensor._grad_node) is not None:
+                self._marks.add((node._unique_id(), tensor._output_index))
+
+    def is_recorded(self, tensor: Any) -> bool:
+        """Whether it is a weighted sum of them."""
+        waiting = [(tensor._grad_node, tensor._output_index)] if self._marks else [(None, 0)]
+        for _ in range(_MOST_NODES):
+            if not waiting or waiting[-1][0] is None:
+                break
+            node, output = waiting.pop()
+            if (node._unique_id(), output) not in self._marks:
+                sources = [source for source in node.next_functions if source[0] is not None]
+                if len(sources) == 2 and sources[0][0].name() == "scale_value":  # a scaler's graph
+                    del sources[0]
+                elif len(sources) != _TRAINED_OPERANDS.get(node.name()):
+                    return False
+                waiting += sources
+        return not waiting
+
+    def any_step_ending(self) -> None:
+        self._marks.clear()
+        super().any_step_ending()
 
 
 class Losses(Tapped):
@@ -32,12 +70,14 @@ class Losses(Tapped):
     ) -> None:
         super().__init__(session, networks)
         self._cells, self._scaling = cells, scaling
-        self._found = session.listen(FoundLosses(session))
+        self._found = session.listen(_Marked(session))
         self._computing: Any = None
         """The outermost loss cell that is running."""
         self._input_count = 0
         self._outputs: list[Any] = []
         """Those of the function that is about to be differentiated."""
+        self._recorded: set[int] = set()
+        """The ids of those that hold nothing but recorded losses."""
         self._heads: dict[int, Any] | None = None
         """Copies of the last pass's, until it is known whether they carry a loss scale."""
         self._is_scaled = False
@@ -56,9 +96,11 @@ class Losses(Tapped):
 
     def cell_returned(self, cell: Any, output: Any) -> None:
         found = self._found
+        layer = self._networks.layer_of(cell)
+        if is_recorded := layer and self.session.planner.gives_loss(f"{layer.name}_output"):
+            found.mark(output)
         if cell is self._computing:
-            layer = self._networks.layer_of(cell)
-            if not (layer and self.session.planner.gives_loss(f"{layer.name}_output")):
+            if not is_recorded:
                 with_gradients = is_differentiating() or cell.requires_grad
                 found.computed(self._name_of(cell), output, with_gradients)
         elif cell is self._cells.running and isinstance(cell, _STEP_CELLS):
@@ -84,18 +126,20 @@ class Losses(Tapped):
         self.counting()
         self._outputs = leaves_of_type(output, Tensor)
 
+    def backward_begins(self) -> None:
+        self._recorded = set(map(id, filter(self._found.is_recorded, self._outputs)))
+
     def backward_ended(self, backward: BackwardPass) -> None:
         outputs, self._outputs = self._outputs, []
         weights = leaves_of_type(backward.weights, Tensor)
         if is_differentiating() or not any(map(self._networks.name_of, weights)):
             return
         has_sens = backward.operation.sens_param  # which holds the loss scale, if there is one
-        if self._found.has_seen_layer:
-            outputs = []  # which spares a wait for the pass
-        elif getattr(backward.operation, "has_aux", False):
+        if getattr(backward.operation, "has_aux", False):
             outputs = outputs[:1]
         elif has_sens and self._cells.training_cell is None:
             outputs = [output for output in outputs if output.size == 1]
+        outputs = [each for each in outputs if id(each) not in self._recorded]
         self._heads = {id(output): array_of(output).copy() for output in outputs}
         self._is_scaled = not has_sens
 

@@ -86,6 +86,8 @@ def _end_forward(listeners: Any, end: _Method, executor: Any, /, *args: Any, **k
 
 def _run_backward(listeners: Any, run: _Method, executor: Any, /, *args: Any) -> Any:
     global _in_backward
+    if not _in_backward:
+        _tell(listeners, "backward_begins")
     nested, _in_backward = _in_backward, True
     try:
         result = run(executor, *args)
@@ -124,7 +126,7 @@ def _maximum(listeners: Any, apply: _Method, operator: Any, /, *args: Any, **kwa
 _PATCHES = {
     Patch(nn.Cell, "__call__", _call_cell): ("cell_called", "cell_returned", "cell_left"),
     Patch(_PyNativeExecutor, "end_graph", _end_forward): ("forward_ended",),
-    Patch(_PyNativeExecutor, "grad", _run_backward): ("backward_ended",),
+    Patch(_PyNativeExecutor, "grad", _run_backward): ("backward_begins", "backward_ended"),
     Patch(_JitExecutor, "__call__", _run_jit): ("scale_used", "finiteness_checked", "graph_ran"),
     Patch(ops.HyperMap, "__call__", _map): ("clipping",),
     Patch(ops.Maximum, "__call__", _maximum): ("clipping",),

@@ -147,6 +147,8 @@ class Hook(adapter.Hook):
                 "save_scalar() and save_tensor() take other values"
             )
         self.session.record_result(tensor_name, tensor_value)
+        if found := self.session.find(adapter.FoundLosses):
+            found.named(tensor_name, tensor_value)
 
     def record_gradients(self, weights: Any, gradients: Any) -> None:
         """Records gradients that the hook cannot see, such as a graph's, as they are given.

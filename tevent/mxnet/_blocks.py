@@ -245,6 +245,8 @@ class Blocks(Listener):
             self._record_inputs(plan, prefixes[0], "input", args)
         result = forward(*args)
         self._record_outputs(prefixes[1], result)
+        if self.losses and block in self._losses:
+            self.losses.mark(result)
         return result
 
     def _node_computed(self, requests: list[Request], array: NDArray) -> None:
@@ -283,6 +285,7 @@ class Blocks(Listener):
             if requests := awaited.pop(entry, None):
                 self._record_node(requests, array)
 
+        places = [i for e, i in twin.outputs.items() if any(r.loss for r in awaited.get(e, ()))]
         if awaited.keys() <= twin.outputs.keys():  # as a loss often is, which spares the twin
             result, obstacle = call(*args), ""
             arrays = leaves_of_type(result, NDArray)
@@ -295,6 +298,8 @@ class Blocks(Listener):
                 session.stopwatch.timed(twin.run)(block, call, args, report),
                 twin.obstacle,
             )
+        if self.losses:
+            self.losses.mark([leaves_of_type(result, NDArray)[place] for place in places])
         if awaited:
             names = [request.name for requests in awaited.values() for request in requests]
             self._warn_unseen(block, names, obstacle or "MXNet's graph has dropped or merged them")

@@ -35,6 +35,76 @@ cdef bint is_recording() noexcept:
     return answer
 
 
+cdef size_t address(name):
+    return ctypes.cast(_LIB[name], ctypes.c_void_p).value
+
+
+ctypedef int (*derive)(size_t, size_t *) noexcept
+ctypedef int (*pick)(size_t, unsigned, size_t *) noexcept
+ctypedef int (*ask_names)(size_t, unsigned *, const char ***) noexcept
+ctypedef int (*ask_attribute)(size_t, const char *, const char **, int *) noexcept
+ctypedef int (*release)(size_t) noexcept
+cdef derive symbol_of = <derive>address("MXAutogradGetSymbol"), children_of = <derive>address("MXSymbolGetChildren")
+cdef pick output_of = <pick>address("MXSymbolGetOutput")
+cdef ask_names names_of = <ask_names>address("MXSymbolListOutputs")
+cdef ask_attribute attribute_of = <ask_attribute>address("MXSymbolGetAttr")
+cdef release free_symbol = <release>address("MXSymbolFree")
+
+cdef int MOST_NODES = 1024
+cdef frozenset SUMMING = frozenset(
+    b"broadcast_add elemwise_add add_n mean sum _mul_scalar _div_scalar _copyto Cast "
+    b"_npi_add _npi_mean _np_sum _npi_multiply_scalar _npi_true_divide_scalar".split()
+)
+
+
+cdef list output_names(size_t symbol):
+    cdef unsigned count = 0
+    cdef const char **names = NULL
+    names_of(symbol, &count, &names)
+    return [<bytes>names[index] for index in range(count)]
+
+
+cpdef bint is_sum_of(size_t head, list losses) except -1:
+    """Whether autograd's graph shows the array of that handle to be a weighted sum of those."""
+    if not losses:
+        return False
+    for loss in losses:
+        if loss.handle.value == head:
+            return True
+    cdef size_t symbol = 0, node = 0, children = 0
+    cdef const char *operation = NULL
+    cdef int is_found = 0
+    cdef list symbols = [], waiting
+    cdef set known = set()
+    try:
+        for loss in losses:
+            if symbol_of(loss.handle.value, &symbol) == 0:
+                symbols.append(symbol)
+                known.update(output_names(symbol))
+        if symbol_of(head, &symbol):
+            return False
+        symbols.append(symbol)
+        waiting = [symbol]
+        while waiting:
+            symbol = waiting.pop()
+            for index, name in enumerate(output_names(symbol)):
+                if name in known:
+                    continue
+                if len(symbols) > MOST_NODES or output_of(symbol, index, &node):
+                    return False
+                symbols.append(node)
+                if attribute_of(node, b"op_name", &operation, &is_found) or not is_found:
+                    return False
+                if <bytes>operation not in SUMMING or children_of(node, &children):
+                    return False
+                symbols.append(children)
+                waiting.append(children)
+        return True
+    finally:
+        for symbol in symbols:
+            free_symbol(symbol)
+
+
 cdef enum Kind:
     CALL, LOSS, PASS, UPDATE
 
@@ -53,7 +123,7 @@ cdef class Shortcuts:
     """
 
     cdef object session, routine, settings, sink, recorder, blocks, calls, gradients
-    cdef object tap, trainer, rate, turn, events, pending, report_result
+    cdef object found, tap, trainer, rate, turn, events, pending, report_result
     cdef Stopwatch stopwatch
     cdef dict losses, highest_losses
     cdef unsigned long thread
@@ -69,7 +139,7 @@ cdef class Shortcuts:
         global active
         self.session, self.routine, self.stopwatch = session, session.routine, session.stopwatch
         self.settings, self.sink, self.recorder = session.planner.snapshot, session.sink, session.sink.recorder
-        self.blocks, self.calls, self.gradients = blocks, blocks.calls, gradients
+        self.blocks, self.calls, self.gradients, self.found = blocks, blocks.calls, gradients, blocks.losses
         self.model_id, self.tap, self.trainer_id, self.trainer = id(model), weakref.ref(tap), id(trainer), weakref.ref(trainer)
         self.losses, self.rate, self.turn, self.events = losses, rate, session.clock.optimizers[0], deque()
         self.thread, self.must_check = PyThread_get_thread_ident(), True
@@ -124,14 +194,20 @@ cdef class Shortcuts:
         elif (reading := queue([request], [result], copies=True)) is None:
             return False
         spares.append(reading)
+        if self.found.are_marks_used:
+            self.found.marked, self.found.are_marks_used = [], False
+        self.found.marked.append(result)
         self.pending, self.highest_loss = reading, self.highest_losses[prefix]
         self.note(LOSS, began, (prefix, reading))
         return True
 
-    cdef bint passes(self) except -1:
+    cdef bint passes(self, heads) except -1:
         cdef int64_t began = now()
         if self.must_check or self.last != LOSS or not self.is_loss_usual(False):
             return False
+        if len(heads) != 1 or not is_sum_of(heads[0], self.found.marked):
+            return False
+        self.found.are_marks_used = True
         self.note(PASS, began, None)
         return True
 
@@ -236,7 +312,7 @@ def before_loss(scope, function, otherwise):
 def before_backward(function, otherwise):
     def call(*args):
         cdef Shortcuts own = current()
-        return (function if own is not None and not args[3] and own.passes() else otherwise)(*args)
+        return (function if own is not None and not args[3] and own.passes(args[1]) else otherwise)(*args)
 
     return call
 

@@ -130,6 +130,8 @@ class Hook(adapter.Hook):
                 "save_scalar() and save_tensor() take other values"
             )
         self.session.record_result(tensor_name, tensor_value)
+        if self._blocks.losses:
+            self._blocks.losses.named(tensor_name, tensor_value)
 
     def _admits(self, block: Block) -> bool:
         models = self._blocks.models
