@@ -10,7 +10,7 @@ from mindspore.graph.api import _PyNativeExecutor
 
 import tevent
 import tevent.mindspore
-from tests.cli.running import invoke
+from tests.cli.running import invoke, start
 from tests.mindspore.models import Net, batch, copied, dataset, weights_of
 from tests.runs import every_step
 from tests.watched import (
@@ -209,6 +209,51 @@ def test_a_graph_is_followed_through_a_cell_of_the_scripts_own(out_dir, rng, gra
     assert column(trial, "scalar/learning_rate", "mean") == rates
     assert column(trial, "scalar/loss_scale", "mean") == [128] * 3
     assert column(trial, f"update/{WEIGHT}", "train_step") == [0, 1, 2]
+
+
+class WithPenalty(nn.WithLossCell):
+    def construct(self, x, y):
+        return self._loss_fn(self._backbone(x), y) + 100
+
+
+def test_a_graphs_total_does_not_take_its_loss_cells_name(out_dir, rng, graph_mode):
+    net = Net()
+    step = nn.TrainOneStepCell(WithPenalty(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
+    hook = tevent.watch(step, out_dir=out_dir)
+    with pytest.warns(TeventWarning, match="graph mode"):
+        losses = [copied(step(*batch(rng))) for _ in range(2)]
+    trial = finished(hook)
+    assert trial.tensor_names(collection="losses") == ["loss_output_0"]
+    assert_norms(trial, "loss_output_0", losses)
+
+
+def test_a_pass_from_an_outputs_gradient_has_no_loss_and_says_so(out_dir, rng):
+    net = Net()
+    hook, optimizer = tevent.watch(net, out_dir=out_dir), nn.SGD(net.trainable_params())
+    gradients_of = ops.GradOperation(get_by_list=True, sens_param=True)(net, optimizer.parameters)
+    optimizer(gradients_of(*batch(rng)))
+    with pytest.warns(TeventWarning, match="loss is not known.*record_tensor_value"):
+        hook.close()
+
+
+@pytest.mark.slow
+def test_tevent_run_finds_the_network_and_passes_on_the_exit_status(tmp_path):
+    (tmp_path / "train.py").write_text("""
+from mindspore import nn, ops
+net = nn.WithLossCell(nn.SequentialCell(nn.Dense(2, 3), nn.Dense(3, 1)), nn.MSELoss())
+step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.01))
+for _ in range(3):
+    print(float(step(ops.ones((1, 2)), ops.ones((1, 1)))))
+raise SystemExit(3)
+""")
+    process = start("run", "--out-dir", "run", "train.py", cwd=tmp_path, text=True)
+    output, errors = process.communicate(timeout=120)
+    assert process.returncode == 3, errors
+    trial = tevent.create_trial(tmp_path / "run")
+    assert_norms(trial, LOSS, output.split())
+    for name in "0_output_0", "gradient/SequentialCell_0.weight", "update/SequentialCell_1.bias":
+        assert column(trial, name, "train_step") == [0, 1, 2]
+    assert not trial.gaps
 
 
 @pytest.mark.parametrize("compiled", ["forward", "gradients", "step", "named step"])

@@ -10,7 +10,7 @@ from mxnet import autograd, gluon
 from mxnet.gluon import nn
 
 import tevent
-from tests.cli.running import invoke
+from tests.cli.running import invoke, start
 from tests.mxnet import models
 from tests.mxnet.models import gradients_of, mlp, rows, values_of
 from tests.watched import (
@@ -296,6 +296,73 @@ def test_losses_built_for_each_batch_share_a_name_and_others_are_left_out(out_di
     trial = finished(hook)
     [name] = trial.tensor_names(collection="losses")
     np.testing.assert_equal([trial.tensor(name).value(step) for step in trial.steps()], losses)
+
+
+def test_losses_built_for_each_epoch_keep_their_names(out_dir):
+    net = mlp()
+    hook, trainer = tevent.watch(net, out_dir=out_dir, budget=TINY), trainer_of(net)
+    for _ in range(3):
+        losses = [gluon.loss.L2Loss(weight) for weight in (1, 100)]
+        for _ in range(5):
+            with autograd.record():
+                scores = net(rows())
+                value = mx.nd.add_n(*[loss(scores, mx.nd.zeros((4, 3))) for loss in losses])
+            value.backward()
+            trainer.step(400)
+    trial = finished(hook)
+    small, large = sorted(column(trial, n, "l2") for n in trial.tensor_names(collection="losses"))
+    np.testing.assert_allclose(np.divide(large, small), [100] * 15, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_pass_from_an_outputs_gradient_has_no_loss_and_says_so(out_dir, is_named, recwarn):
+    net = mlp()
+    hook, trainer = tevent.watch(net, out_dir=out_dir), trainer_of(net)
+    with autograd.record():
+        scores = net(rows())
+    scores.backward(scores - 1)
+    trainer.step(4)
+    if is_named:
+        hook.record_tensor_value("loss", scores.sum())
+    assert ["loss is not known" in gap for gap in finished(hook).gaps] == [True] * (not is_named)
+
+
+def test_a_validation_before_the_models_loss_is_known_is_named(out_dir):
+    net, labels = WithLoss(), mx.nd.zeros((4, 3))
+    hook = tevent.watch(net, out_dir=out_dir)
+    net(rows(), labels)
+    with autograd.record():
+        value = net(rows(), labels)[1]
+    with pytest.warns(TeventWarning, match="validation before the first backward pass"):
+        value.backward()
+    assert column(finished(hook), "loss_output_0", "step") == [1]
+
+
+@pytest.mark.slow
+def test_tevent_run_finds_the_model_and_passes_on_the_exit_status(tmp_path):
+    (tmp_path / "train.py").write_text("""
+from mxnet import autograd, gluon, nd
+net, loss = gluon.nn.HybridSequential(), gluon.loss.L2Loss()
+net.add(gluon.nn.Dense(3), gluon.nn.Dense(1))
+net.initialize()
+net.hybridize()
+trainer = gluon.Trainer(net.collect_params(), "sgd")
+for _ in range(3):
+    with autograd.record():
+        value = loss(net(nd.ones((1, 2))), nd.ones(1))
+    value.backward()
+    trainer.step(1)
+    print(value.asscalar())
+raise SystemExit(3)
+""")
+    process = start("run", "--out-dir", "run", "train.py", cwd=tmp_path, text=True)
+    output, errors = process.communicate(timeout=120)
+    assert process.returncode == 3, errors
+    trial = tevent.create_trial(tmp_path / "run")
+    assert_norms(trial, LOSS, output.split())
+    for name in "dense0_output_0", "gradient/dense0_weight", "update/dense1_bias":
+        assert column(trial, name, "train_step") == [0, 1, 2]
+    assert not trial.gaps
 
 
 def test_states_and_frozen_parameters(out_dir):

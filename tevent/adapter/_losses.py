@@ -13,6 +13,7 @@ from tevent.config import CollectionKeys
 
 _OWN, _OF_BACKWARD = "loss", "backward_loss"
 _MOST_OF_A_NAME = 64  # for one call of a model
+_BY_NAME = "hook.record_tensor_value('loss', loss) records it"
 
 
 class FoundLosses(Listener):
@@ -37,7 +38,9 @@ class FoundLosses(Listener):
         self._results: dict[int, tuple[Hashable, int, Any]] = {}
         """What models have returned for the coming pass, while no loss layer is known."""
         self._own_places: dict[Hashable, int] = {}
-        self.has_layer = self._is_by_hand = self._has_passed = False
+        self._validated: set[Hashable] = set()
+        """The calls that validation has made before they were known to give a loss."""
+        self.has_layer = self._is_by_hand = self._has_passed = self._lacks_loss = False
         self._prefixes: set[str] = set()
         self._named_at: int | None = None
         """The step in which the script has named a loss, until a pass follows."""
@@ -129,6 +132,8 @@ class FoundLosses(Listener):
         elif with_gradients:
             for place, output in enumerate(outputs):
                 self._results[self._identity(output)] = call, place, output
+        elif self._clock.step_mode == EVAL:
+            self._validated.add(call)
 
     def differentiated(self, heads: Sequence[int], unscaled: Callable[[int], Any]) -> None:
         """A backward pass is for the models.
@@ -144,15 +149,23 @@ class FoundLosses(Listener):
             if result := self._results.pop(head, None):
                 self._own_places[result[0]] = result[1]
                 self.record(_OWN, unscaled(head))
+                if result[0] in self._validated:
+                    message = "the validation before the first backward pass has no loss"
+                    self._session.report_gap("early validation", f"{message}; {_BY_NAME}")
             else:
                 self._is_by_hand |= not has_layer
                 self.record(_OF_BACKWARD, unscaled(head))
+        self._lacks_loss = not (has_layer or heads)
         self.has_layer = has_layer and not self._own_places
         self._react()
 
     def any_step_ending(self) -> None:
         session = self._session
         self._forget()
+        lacks_loss, self._lacks_loss = self._lacks_loss, False
+        if lacks_loss and session.step_plan and not session.has_seen_loss:
+            message = "the loss is not known, since the backward pass is given an output's gradient"
+            session.report_gap("no loss", f"{message}; {_BY_NAME}")
         is_validation = self._clock.step_mode == EVAL and session.step_plan
         if self._is_by_hand and is_validation and not (self.has_layer or self.seen()):
             session.report_gap(

@@ -31,6 +31,10 @@ _TRAINED_OPERANDS = {
 }
 
 
+def _is_mindspores(cell: Any) -> bool:
+    return bool(cell.construct.__module__.startswith("mindspore."))
+
+
 class _Marked(FoundLosses):
     """Knows the recorded losses by their places in autograd's graph, and keeps none of it alive."""
 
@@ -105,7 +109,9 @@ class Losses(Tapped):
                 found.computed(self._name_of(cell), output, with_gradients)
         elif cell is self._cells.running and isinstance(cell, _STEP_CELLS):
             if is_graph_mode() and not found.seen():
-                losses = (getattr(wrapper, "_loss_fn", None) for wrapper in unwrapping(cell))
+                # A subclass may add to what its loss cell gives.
+                plain = (w for w in unwrapping(cell) if _is_mindspores(w))
+                losses = (getattr(wrapper, "_loss_fn", None) for wrapper in plain)
                 loss = next((each for each in losses if each is not None), None)
                 found.record(self._name_of(loss), leaves_of_type(output, Tensor)[:1])
         elif not found.has_layer and self._is_network(cell):

@@ -15,7 +15,7 @@ from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.gluon.loss import Loss
 from mxnet.ndarray import NDArray
 
-from tevent.adapter import FoundLosses, Patch, Plan, Request, Session, leaves_of_type
+from tevent.adapter import FoundLosses, Patch, Plan, Request, Session, callers, leaves_of_type
 from tevent.mxnet._names import Models
 from tevent.mxnet._replicas import loss_scale_of
 from tevent.mxnet._shortcuts import before_loss, is_sum_of
@@ -61,6 +61,8 @@ class Losses(FoundLosses):
         self._spares: dict[str, deque[Any]] = {}
         self._used_once: dict[str, tuple[type, int]] = {}
         """By name, the class and the step of each loss that has not been called again."""
+        self._origins: dict[str, tuple[object, int]] = {}
+        """By name, the class with the line of its first call, and that call's step."""
         self.marked: list[NDArray] = []
         self.are_marks_used = False
         """Whether a pass has followed them. Several may, so they stay until the next loss."""
@@ -86,11 +88,14 @@ class Losses(FoundLosses):
             self.computed(name or self._name(block), result, autograd.is_recording())
 
     def _name(self, block: Loss) -> str:
-        """A script may build its loss anew for each batch, and Gluon numbers every one."""
+        """A script may build its loss anew for each batch or epoch, and Gluon numbers each."""
         kind, step = type(block), self._clock.step
-        free = (n for n, (its, then) in self._used_once.items() if its is kind and then < step)
-        name = self._names[block] = next(free, block.name or "loss0")
-        self._used_once[name] = kind, step
+        frame = next(f for f in callers() if f.f_globals.get("__name__", "")[:7] != "tevent.")
+        origin, seen = (kind, frame.f_code, frame.f_lineno), self.seen()
+        free = [n for n, (its, then) in self._origins.items() if its == origin and then < step]
+        free += [n for n, (its, then) in self._used_once.items() if its is kind and then < step]
+        name = self._names[block] = next((n for n in free if n not in seen), block.name or "loss0")
+        self._used_once[name], self._origins[name] = (kind, step), (origin, step)
         self._session.planner.layers[name] = None, kind.__name__
         return name
 
