@@ -211,6 +211,26 @@ def test_a_graph_is_followed_through_a_cell_of_the_scripts_own(out_dir, rng, gra
     assert column(trial, f"update/{WEIGHT}", "train_step") == [0, 1, 2]
 
 
+def test_a_cell_that_trains_itself_may_be_watched_while_it_is_built(out_dir, rng):
+    class Learner(Whole):
+        def __init__(self):
+            super().__init__(Net())
+            hooks.append(tevent.watch(self, out_dir=out_dir))  # which is when `tevent run` does
+            self.optimizer = nn.SGD(self.net.trainable_params())
+
+        def construct(self, x, y):
+            self.optimizer(ms.grad(super().construct, None, self.optimizer.parameters)(x, y))
+
+    hooks = []
+    learner = Learner()
+    for _ in range(3):
+        learner(*batch(rng))
+    trial = finished(hooks[0])
+    assert trial.steps() == trial.steps(tevent.modes.TRAIN) == [0, 1, 2]
+    for name in "backward_loss_output_0", "update/Learner_net.fc1.weight":
+        assert column(trial, name, "step") == [0, 1, 2]
+
+
 class WithPenalty(nn.WithLossCell):
     def construct(self, x, y):
         return self._loss_fn(self._backbone(x), y) + 100

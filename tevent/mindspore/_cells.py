@@ -9,7 +9,15 @@ from typing import Any
 from mindspore import Tensor, nn
 
 from tevent.adapter import ModelCalls, ModelStates, Plan, Session, leaves_of_type, warn_safely
-from tevent.mindspore._names import CASTS, LOSSES, OPTIMIZERS, Root, key_of, unwrapping
+from tevent.mindspore._names import (
+    CASTS,
+    LOSSES,
+    OPTIMIZERS,
+    Root,
+    holds_training,
+    key_of,
+    unwrapping,
+)
 from tevent.mindspore._networks import Layer, Networks
 from tevent.mindspore._optimizers import Optimizers
 from tevent.mindspore._taps import Tapped, is_differentiating, is_graph_mode
@@ -94,6 +102,8 @@ class Cells(Tapped):
                 break
         else:
             return
+        if not (layer.path or self.session.clock.has_stepped):  # it may have been half built
+            layer.root.trains_itself |= holds_training(network)
         with_gradients = (
             is_differentiating()
             or (cell.requires_grad and cell not in self._marked)

@@ -82,6 +82,14 @@ def own_parameters(cell: Any) -> Iterator[tuple[str, Any]]:
             yield name, parameter if parameter.inited_param is None else parameter.inited_param
 
 
+def holds_training(cell: Any) -> bool:
+    return any(
+        isinstance(member, OPTIMIZERS)
+        or (isinstance(member, ops.GradOperation) and member.get_by_list)
+        for member in (*vars(cell).values(), *cell._cells.values())
+    )
+
+
 class Root:
     """Names follow attribute paths. MindSpore's own change when a cell is wrapped in another.
 
@@ -93,11 +101,7 @@ class Root:
     def __init__(self, cell: Any, earlier: Sequence[Root]) -> None:
         self.cell, self._children = weakref.ref(cell), weakref.ref(cell._cells)
         self.label = unused_label(class_name(cell), {root.label for root in earlier})
-        self.trains_itself = any(
-            isinstance(member, OPTIMIZERS)
-            or (isinstance(member, ops.GradOperation) and member.get_by_list)
-            for member in (*vars(cell).values(), *cell._cells.values())
-        )
+        self.trains_itself = holds_training(cell)
         """Whether a call of it computes its own gradients."""
         self._prefix = ""
         taken = {root.name_of(path) for root in earlier for path, _ in root.cells()}
