@@ -1,5 +1,6 @@
 """`tevent.watch` as the only line in a Gluon script."""
 
+import sys
 import threading
 import time
 
@@ -363,6 +364,13 @@ raise SystemExit(3)
     for name in "dense0_output_0", "gradient/dense0_weight", "update/dense1_bias":
         assert column(trial, name, "train_step") == [0, 1, 2]
     assert not trial.gaps
+
+
+def test_calls_that_no_pass_follows_keep_no_graph_alive(out_dir):
+    net, loss = mlp(), l2()
+    with tevent.watch(net, trainer_of(net), out_dir=out_dir, budget=None), autograd.record():
+        value = loss(scores := net(rows()), mx.nd.zeros((4, 3)))
+        assert sys.getrefcount(value) == sys.getrefcount(scores) == 2
 
 
 def test_states_and_frozen_parameters(out_dir):

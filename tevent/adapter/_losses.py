@@ -8,6 +8,7 @@ from typing import Any
 
 from tevent._session.counters import EVAL, TRAIN
 from tevent._session.listener import Listener
+from tevent._session.nested import leaves_of_type
 from tevent._session.session import Session
 from tevent.config import CollectionKeys
 
@@ -22,20 +23,22 @@ class FoundLosses(Listener):
 
     Args:
         session: The hook's session.
-        identity: Gives a number that stands for a tensor while that is alive.
+        identity: Gives a tensor's place in autograd's graph, or None. It must keep no graph alive.
 
     Attributes:
         has_layer: Whether loss layers gave the last pass's loss, so that `returned` is not needed.
+        marks: The identities of the losses that this step has recorded.
 
     Example:
         >>> import tevent
         >>> with tevent.Hook("runs/losses") as hook:
-        ...     losses = hook.session.listen(FoundLosses(hook.session))
+        ...     losses = hook.session.listen(FoundLosses(hook.session, lambda tensor: tensor.node))
     """
 
-    def __init__(self, session: Session, identity: Callable[[Any], int] = id) -> None:
+    def __init__(self, session: Session, identity: Callable[[Any], Hashable]) -> None:
         self._session, self._clock, self._identity = session, session.clock, identity
-        self._results: dict[int, tuple[Hashable, int, Any]] = {}
+        self.marks: set[Hashable] = set()
+        self._results: dict[Hashable, tuple[Hashable, int]] = {}
         """What models have returned for the coming pass, while no loss layer is known."""
         self._own_places: dict[Hashable, int] = {}
         self._validated: set[Hashable] = set()
@@ -54,11 +57,13 @@ class FoundLosses(Listener):
         return {key.removesuffix("_output") for key in counts if counts[key] and gives_loss(key)}
 
     def mark(self, loss: Any) -> None:
-        """For a subclass, which keeps what it needs to tell whether a pass starts from more.
+        """Adds to `marks`, by which an adapter tells whether a pass starts from more.
 
         Args:
             loss: A tensor that has been recorded as a loss, or several.
         """
+        tensors = leaves_of_type(loss, self._session.sink.tensor_types)
+        self.marks.update(filter(None, map(self._identity, tensors)))
 
     def named(self, name: str, result: Any) -> None:
         """The script has recorded a result. A loss takes the place of what is differentiated.
@@ -131,22 +136,25 @@ class FoundLosses(Listener):
                 self.record(_OWN, outputs[place])
         elif with_gradients:
             for place, output in enumerate(outputs):
-                self._results[self._identity(output)] = call, place, output
+                if identity := self._identity(output):
+                    self._results[identity] = call, place
         elif self._clock.step_mode == EVAL:
             self._validated.add(call)
 
-    def differentiated(self, heads: Sequence[int], unscaled: Callable[[int], Any]) -> None:
+    def differentiated(
+        self, heads: Sequence[tuple[Hashable, Any]], unscaled: Callable[[Any], Any]
+    ) -> None:
         """A backward pass is for the models.
 
         Args:
-            heads: The identity of each tensor that it starts from, but for a weighted sum of those
-                that have been given to `mark`.
-            unscaled: Takes one of those, and gives its tensor without the loss scale.
+            heads: Each tensor that it starts from, after its identity, unless it is a weighted
+                sum of those in `marks`.
+            unscaled: Takes such a tensor, and gives it without the loss scale.
         """
         has_layer, self._has_passed = bool(self.seen() - {_OWN, _OF_BACKWARD}), True
         is_named, self._named_at = self._named_at == self._clock.step, None
-        for head in () if is_named else heads:
-            if result := self._results.pop(head, None):
+        for identity, head in () if is_named else heads:
+            if result := self._results.pop(identity, None):
                 self._own_places[result[0]] = result[1]
                 self.record(_OWN, unscaled(head))
                 if result[0] in self._validated:
@@ -162,6 +170,7 @@ class FoundLosses(Listener):
     def any_step_ending(self) -> None:
         session = self._session
         self._forget()
+        self.marks.clear()
         lacks_loss, self._lacks_loss = self._lacks_loss, False
         if lacks_loss and session.step_plan and not session.has_seen_loss:
             message = "the loss is not known, since the backward pass is given an output's gradient"

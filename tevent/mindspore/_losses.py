@@ -5,6 +5,7 @@ Loss functions are not wrapped, since the compiler would take a wrapper into its
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from mindspore import Tensor, nn
@@ -35,37 +36,27 @@ def _is_mindspores(cell: Any) -> bool:
     return bool(cell.construct.__module__.startswith("mindspore."))
 
 
-class _Marked(FoundLosses):
-    """Knows the recorded losses by their places in autograd's graph, and keeps none of it alive."""
+def _identity(tensor: Any) -> tuple[int, int] | None:
+    """A node's `_unique_id` is its address, which a later micro-batch's node may have."""
+    node = tensor._grad_node
+    return None if node is None else (node._sequence_nr(), tensor._output_index)
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._marks: set[tuple[int, int]] = set()
 
-    def mark(self, loss: Any) -> None:
-        for tensor in leaves_of_type(loss, Tensor):
-            if (node := tensor._grad_node) is not None:
-                self._marks.add((node._unique_id(), tensor._output_index))
-
-    def is_recorded(self, tensor: Any) -> bool:
-        """Whether it is a weighted sum of them."""
-        waiting = [(tensor._grad_node, tensor._output_index)] if self._marks else [(None, 0)]
-        for _ in range(_MOST_NODES):
-            if not waiting or waiting[-1][0] is None:
-                break
-            node, output = waiting.pop()
-            if (node._unique_id(), output) not in self._marks:
-                sources = [source for source in node.next_functions if source[0] is not None]
-                if len(sources) == 2 and sources[0][0].name() == "scale_value":  # a scaler's graph
-                    del sources[0]
-                elif len(sources) != _TRAINED_OPERANDS.get(node.name()):
-                    return False
-                waiting += sources
-        return not waiting
-
-    def any_step_ending(self) -> None:
-        self._marks.clear()
-        super().any_step_ending()
+def _is_sum_of(tensor: Any, known: Container[object]) -> bool:
+    """Whether autograd's graph shows it to be a weighted sum of the tensors of those identities."""
+    waiting = [(tensor._grad_node, tensor._output_index)]
+    for _ in range(_MOST_NODES):
+        if not waiting or waiting[-1][0] is None:
+            break
+        node, output = waiting.pop()
+        if (node._sequence_nr(), output) not in known:
+            sources = [source for source in node.next_functions if source[0] is not None]
+            if len(sources) == 2 and sources[0][0].name() == "scale_value":  # a scaler's graph
+                del sources[0]
+            elif len(sources) != _TRAINED_OPERANDS.get(node.name()):
+                return False
+            waiting += sources
+    return not waiting
 
 
 class Losses(Tapped):
@@ -74,15 +65,15 @@ class Losses(Tapped):
     ) -> None:
         super().__init__(session, networks)
         self._cells, self._scaling = cells, scaling
-        self._found = session.listen(_Marked(session))
+        self._found = session.listen(FoundLosses(session, _identity))
         self._computing: Any = None
         """The outermost loss cell that is running."""
         self._input_count = 0
         self._outputs: list[Any] = []
         """Those of the function that is about to be differentiated."""
-        self._recorded: set[int] = set()
-        """The ids of those that hold nothing but recorded losses."""
-        self._heads: dict[int, Any] | None = None
+        self._unrecorded: dict[int, Any] = {}
+        """By id, the identity of each that holds more than recorded losses."""
+        self._heads: list[tuple[Any, Any]] | None = None
         """Copies of the last pass's, until it is known whether they carry a loss scale."""
         self._is_scaled = False
 
@@ -133,7 +124,8 @@ class Losses(Tapped):
         self._outputs = leaves_of_type(output, Tensor)
 
     def backward_begins(self) -> None:
-        self._recorded = set(map(id, filter(self._found.is_recorded, self._outputs)))
+        others = (each for each in self._outputs if not _is_sum_of(each, self._found.marks))
+        self._unrecorded = {id(each): _identity(each) for each in others}
 
     def backward_ended(self, backward: BackwardPass) -> None:
         outputs, self._outputs = self._outputs, []
@@ -145,14 +137,12 @@ class Losses(Tapped):
             outputs = outputs[:1]
         elif has_sens and self._cells.training_cell is None:
             outputs = [output for output in outputs if output.size == 1]
-        outputs = [each for each in outputs if id(each) not in self._recorded]
-        self._heads = {id(output): array_of(output).copy() for output in outputs}
+        others = (each for each in outputs if id(each) in self._unrecorded)
+        self._heads = [(self._unrecorded[id(each)], array_of(each).copy()) for each in others]
         self._is_scaled = not has_sens
 
     def counting(self) -> None:
         heads, self._heads = self._heads, None
         if heads is not None:
             scale = self._scaling.scale if self._is_scaled else 1
-            self._found.differentiated(
-                list(heads), lambda head: Tensor(divided(heads[head], scale))
-            )
+            self._found.differentiated(heads, lambda head: Tensor(divided(head, scale)))

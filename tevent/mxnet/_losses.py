@@ -15,10 +15,10 @@ from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.gluon.loss import Loss
 from mxnet.ndarray import NDArray
 
-from tevent.adapter import FoundLosses, Patch, Plan, Request, Session, callers, leaves_of_type
+from tevent.adapter import FoundLosses, Patch, Plan, Request, Session, callers
 from tevent.mxnet._names import Models
 from tevent.mxnet._replicas import loss_scale_of
-from tevent.mxnet._shortcuts import before_loss, is_sum_of
+from tevent.mxnet._shortcuts import before_loss, is_sum_of, node_of
 from tevent.mxnet._sink import sink_of, this_thread
 from tevent.mxnet._taps import QuickPatch
 
@@ -52,9 +52,13 @@ _PATCHES = (
 )
 
 
+def _identity(array: NDArray) -> bytes | None:
+    return node_of(array.handle.value) if autograd.is_recording() else None
+
+
 class Losses(FoundLosses):
     def __init__(self, session: Session, models: Models) -> None:
-        super().__init__(session, lambda array: array.handle.value)
+        super().__init__(session, _identity)
         self._models, self._sink = models, sink_of(session)
         self.loss_returned = session.guarded(self._loss_returned)
         self._names: WeakKeyDictionary[Loss, str] = WeakKeyDictionary()
@@ -63,21 +67,8 @@ class Losses(FoundLosses):
         """By name, the class and the step of each loss that has not been called again."""
         self._origins: dict[str, tuple[object, int]] = {}
         """By name, the class with the line of its first call, and that call's step."""
-        self.marked: list[NDArray] = []
-        self.are_marks_used = False
-        """Whether a pass has followed them. Several may, so they stay until the next loss."""
         for patch in _PATCHES:
             patch.add(self)
-
-    def mark(self, loss: Any) -> None:
-        if autograd.is_recording():
-            if self.are_marks_used:
-                self.marked, self.are_marks_used = [], False
-            self.marked += leaves_of_type(loss, NDArray)
-
-    def any_step_ending(self) -> None:
-        self.marked = []
-        super().any_step_ending()
 
     def _loss_returned(self, block: Loss | None, result: Any) -> None:
         if block is None:
@@ -116,9 +107,8 @@ class Losses(FoundLosses):
         if self._sink.is_lazy:  # if the engine has read the loss by now, a NaN widens the step
             self._sink.catch_up(waits=False)
         are_given = isinstance(head_gradients, ctypes.Array) and any(head_gradients)
-        others = [] if are_given else [head for head in heads if not is_sum_of(head, self.marked)]
-        self.are_marks_used = True
-        self.differentiated(others, self._unscaled)
+        others = [] if are_given else [head for head in heads if not is_sum_of(head, self.marks)]
+        self.differentiated([(node_of(head), head) for head in others], self._unscaled)
 
     def _unscaled(self, head: int) -> NDArray:
         handle = NDArrayHandle()
@@ -130,6 +120,5 @@ class Losses(FoundLosses):
             return loss.astype("float32") / scale
 
     def detach(self) -> None:
-        self.marked = []
         for patch in _PATCHES:
             patch.discard(self)

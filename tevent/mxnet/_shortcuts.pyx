@@ -64,27 +64,26 @@ cdef list output_names(size_t symbol):
     return [<bytes>names[index] for index in range(count)]
 
 
-cpdef bint is_sum_of(size_t head, list losses) except -1:
-    """Whether autograd's graph shows the array of that handle to be a weighted sum of those."""
-    if not losses:
-        return False
-    for loss in losses:
-        if loss.handle.value == head:
-            return True
+cpdef bytes node_of(size_t array):
+    """The name that autograd's graph has for the array of that handle, if any. No other has it."""
+    cdef size_t symbol = 0
+    if symbol_of(array, &symbol):
+        return None
+    try:
+        return output_names(symbol)[0]
+    finally:
+        free_symbol(symbol)
+
+
+cpdef bint is_sum_of(size_t head, set known) except -1:
+    """Whether the array of that handle is a weighted sum of those that have these names."""
     cdef size_t symbol = 0, node = 0, children = 0
     cdef const char *operation = NULL
     cdef int is_found = 0
-    cdef list symbols = [], waiting
-    cdef set known = set()
+    if not known or symbol_of(head, &symbol):
+        return False
+    cdef list symbols = [symbol], waiting = [symbol]
     try:
-        for loss in losses:
-            if symbol_of(loss.handle.value, &symbol) == 0:
-                symbols.append(symbol)
-                known.update(output_names(symbol))
-        if symbol_of(head, &symbol):
-            return False
-        symbols.append(symbol)
-        waiting = [symbol]
         while waiting:
             symbol = waiting.pop()
             for index, name in enumerate(output_names(symbol)):
@@ -123,7 +122,8 @@ cdef class Shortcuts:
     """
 
     cdef object session, routine, settings, sink, recorder, blocks, calls, gradients
-    cdef object found, tap, trainer, rate, turn, events, pending, report_result
+    cdef set marks
+    cdef object tap, trainer, rate, turn, events, pending, report_result
     cdef Stopwatch stopwatch
     cdef dict losses, highest_losses
     cdef unsigned long thread
@@ -139,7 +139,7 @@ cdef class Shortcuts:
         global active
         self.session, self.routine, self.stopwatch = session, session.routine, session.stopwatch
         self.settings, self.sink, self.recorder = session.planner.snapshot, session.sink, session.sink.recorder
-        self.blocks, self.calls, self.gradients, self.found = blocks, blocks.calls, gradients, blocks.losses
+        self.blocks, self.calls, self.gradients, self.marks = blocks, blocks.calls, gradients, blocks.losses.marks
         self.model_id, self.tap, self.trainer_id, self.trainer = id(model), weakref.ref(tap), id(trainer), weakref.ref(trainer)
         self.losses, self.rate, self.turn, self.events = losses, rate, session.clock.optimizers[0], deque()
         self.thread, self.must_check = PyThread_get_thread_ident(), True
@@ -180,6 +180,8 @@ cdef class Shortcuts:
         cdef int64_t began = now()
         if not self.is_on or (self.has_updated and self.steps_left <= 0) or self.settings.was_edited or not is_recording():
             return False
+        if self.has_updated:
+            self.marks.clear()
         self.steps_left, self.has_updated = self.steps_left - self.has_updated, False
         self.note(CALL, began, None)
         return True
@@ -194,9 +196,7 @@ cdef class Shortcuts:
         elif (reading := queue([request], [result], copies=True)) is None:
             return False
         spares.append(reading)
-        if self.found.are_marks_used:
-            self.found.marked, self.found.are_marks_used = [], False
-        self.found.marked.append(result)
+        self.marks.add(node_of(result.handle.value))
         self.pending, self.highest_loss = reading, self.highest_losses[prefix]
         self.note(LOSS, began, (prefix, reading))
         return True
@@ -205,9 +205,8 @@ cdef class Shortcuts:
         cdef int64_t began = now()
         if self.must_check or self.last != LOSS or not self.is_loss_usual(False):
             return False
-        if len(heads) != 1 or not is_sum_of(heads[0], self.found.marked):
+        if len(heads) != 1 or not is_sum_of(heads[0], self.marks):
             return False
-        self.found.are_marks_used = True
         self.note(PASS, began, None)
         return True
 
