@@ -10,6 +10,7 @@ from mindspore.graph.api import _PyNativeExecutor
 
 import tevent
 import tevent.mindspore
+from tests.cli.running import invoke, start
 from tests.mindspore.models import Net, batch, copied, dataset, weights_of
 from tests.runs import every_step
 from tests.watched import (
@@ -149,6 +150,33 @@ def test_the_networks_own_loss_is_found_in_validation_too(out_dir, rng):
     assert column(trial, "loss_output_0", "mode") == ["TRAIN"] * 11 + ["EVAL"]
 
 
+@pytest.mark.parametrize("source", ["cell", "network", "scaled cell"])
+def test_a_term_added_by_hand_gives_a_total_at_the_steps_that_have_it(out_dir, rng, source):
+    net, loss, (x, y), totals = Net(), nn.MSELoss(), batch(rng), []
+    whole, scaler = Whole(net), amp.StaticLossScaler(1024)
+    hook = tevent.watch(whole if source == "network" else net, out_dir=out_dir, budget=TINY)
+    optimizer = nn.SGD(net.trainable_params(), 0.01)
+
+    def forward(step):
+        value = whole(x, y) if source == "network" else loss(net(x), y)
+        if step in (1, 11, 13):
+            value += ms.Tensor(np.nan if step == 13 else 1, ms.float32)
+            totals.append(copied(value))
+        elif step % 2:
+            value = (value.mean() + value * 0.1) / 2
+        return scaler.scale(value) if source == "scaled cell" else value
+
+    for step in range(14):
+        gradients = ms.grad(forward, None, optimizer.parameters)(step)
+        optimizer(scaler.unscale(gradients) if source == "scaled cell" else gradients)
+    trial = finished(hook)
+    assert len(column(trial, "loss_output_0" if source == "network" else LOSS, "step")) == 14
+    total = trial.tensor("backward_loss_output_0")
+    assert total.steps() == [1, 11, 13] and not trial.gaps
+    np.testing.assert_equal([total.value(step) for step in total.steps()], totals)
+    invoke("check", out_dir, code=1)
+
+
 @pytest.mark.parametrize("is_graph", [False, True])
 def test_model_train_needs_no_callback(out_dir, rng, request, is_graph, recwarn):
     if is_graph:
@@ -181,6 +209,71 @@ def test_a_graph_is_followed_through_a_cell_of_the_scripts_own(out_dir, rng, gra
     assert column(trial, "scalar/learning_rate", "mean") == rates
     assert column(trial, "scalar/loss_scale", "mean") == [128] * 3
     assert column(trial, f"update/{WEIGHT}", "train_step") == [0, 1, 2]
+
+
+def test_a_cell_that_trains_itself_may_be_watched_while_it_is_built(out_dir, rng):
+    class Learner(Whole):
+        def __init__(self):
+            super().__init__(Net())
+            hooks.append(tevent.watch(self, out_dir=out_dir))  # which is when `tevent run` does
+            self.optimizer = nn.SGD(self.net.trainable_params())
+
+        def construct(self, x, y):
+            self.optimizer(ms.grad(super().construct, None, self.optimizer.parameters)(x, y))
+
+    hooks = []
+    learner = Learner()
+    for _ in range(3):
+        learner(*batch(rng))
+    trial = finished(hooks[0])
+    assert trial.steps() == trial.steps(tevent.modes.TRAIN) == [0, 1, 2]
+    for name in "backward_loss_output_0", "update/Learner_net.fc1.weight":
+        assert column(trial, name, "step") == [0, 1, 2]
+
+
+class WithPenalty(nn.WithLossCell):
+    def construct(self, x, y):
+        return self._loss_fn(self._backbone(x), y) + 100
+
+
+def test_a_graphs_total_does_not_take_its_loss_cells_name(out_dir, rng, graph_mode):
+    net = Net()
+    step = nn.TrainOneStepCell(WithPenalty(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
+    hook = tevent.watch(step, out_dir=out_dir)
+    with pytest.warns(TeventWarning, match="graph mode"):
+        losses = [copied(step(*batch(rng))) for _ in range(2)]
+    trial = finished(hook)
+    assert trial.tensor_names(collection="losses") == ["loss_output_0"]
+    assert_norms(trial, "loss_output_0", losses)
+
+
+def test_a_pass_from_an_outputs_gradient_has_no_loss_and_says_so(out_dir, rng):
+    net = Net()
+    hook, optimizer = tevent.watch(net, out_dir=out_dir), nn.SGD(net.trainable_params())
+    gradients_of = ops.GradOperation(get_by_list=True, sens_param=True)(net, optimizer.parameters)
+    optimizer(gradients_of(*batch(rng)))
+    with pytest.warns(TeventWarning, match="loss is not known.*record_tensor_value"):
+        hook.close()
+
+
+@pytest.mark.slow
+def test_tevent_run_finds_the_network_and_passes_on_the_exit_status(tmp_path):
+    (tmp_path / "train.py").write_text("""
+from mindspore import nn, ops
+net = nn.WithLossCell(nn.SequentialCell(nn.Dense(2, 3), nn.Dense(3, 1)), nn.MSELoss())
+step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), 0.01))
+for _ in range(3):
+    print(float(step(ops.ones((1, 2)), ops.ones((1, 1)))))
+raise SystemExit(3)
+""")
+    process = start("run", "--out-dir", "run", "train.py", cwd=tmp_path, text=True)
+    output, errors = process.communicate(timeout=120)
+    assert process.returncode == 3, errors
+    trial = tevent.create_trial(tmp_path / "run")
+    assert_norms(trial, LOSS, output.split())
+    for name in "0_output_0", "gradient/SequentialCell_0.weight", "update/SequentialCell_1.bias":
+        assert column(trial, name, "train_step") == [0, 1, 2]
+    assert not trial.gaps
 
 
 @pytest.mark.parametrize("compiled", ["forward", "gradients", "step", "named step"])

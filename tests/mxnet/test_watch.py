@@ -1,5 +1,6 @@
 """`tevent.watch` as the only line in a Gluon script."""
 
+import sys
 import threading
 import time
 
@@ -10,6 +11,7 @@ from mxnet import autograd, gluon
 from mxnet.gluon import nn
 
 import tevent
+from tests.cli.running import invoke, start
 from tests.mxnet import models
 from tests.mxnet.models import gradients_of, mlp, rows, values_of
 from tests.watched import (
@@ -25,6 +27,7 @@ from tevent.exceptions import TeventWarning
 from tevent.mxnet._taps import Tap
 
 LOSS, WEIGHT = "l2loss0_output_0", "net_dense0_weight"
+TOTAL = "backward_loss_output_0"
 BUDGETS = pytest.mark.parametrize("budget", [None, TINY])
 
 
@@ -156,6 +159,30 @@ def test_validation_beside_a_teacher_has_its_own_full_steps(out_dir):
     assert column(trial, "net_dense1_output_0", "step") == [*FULL, 11, 12]
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_first_validation_step_of_two_models_is_full_or_its_lack_is_named(
+    out_dir, is_frozen, recwarn
+):
+    body, head, loss = nn.Dense(6, prefix="body_"), mlp(), l2()
+    body.initialize()
+    hook = tevent.watch([body, head], out_dir=out_dir, budget=TINY)
+    trainer, labels = trainer_of(head), mx.nd.zeros((4, 3))
+    for _ in range(11):
+        with autograd.pause() if is_frozen else autograd.record():
+            features = body(rows())
+        with autograd.record():
+            value = loss(head(features), labels)
+        value.backward()
+        trainer.step(4)
+    for _ in range(2):
+        loss(head(body(rows())), labels)
+    trial = finished(hook)
+    assert column(trial, LOSS, "mode") == ["TRAIN"] * 11 + ["EVAL"] * 2
+    for name in "body_output_0", WEIGHT:
+        assert column(trial, name, "step") == [*FULL, *([12] if is_frozen else [11, 12])]
+    assert ["step 11 lacks" in gap for gap in trial.gaps] == [True] * is_frozen
+
+
 class WithLoss(nn.HybridBlock):
     def __init__(self, loss=None):
         super().__init__(prefix="whole_")
@@ -184,6 +211,54 @@ def test_the_models_own_loss_is_found_in_validation_too(out_dir, inner):
     trial = finished(hook)
     assert trial.tensor_names(collection="losses") == ["loss_output_0"]
     assert_norms(trial, "loss_output_0", [each.asnumpy() for each in losses])
+
+
+@BUDGETS
+@pytest.mark.parametrize("source", ["block", "model", "hybridized block"])
+def test_a_term_added_by_hand_gives_a_total_at_the_steps_that_have_it(out_dir, budget, source):
+    net, loss, totals = WithLoss(), l2(), []
+    loss.hybridize(source == "hybridized block")
+    hook, trainer = tevent.watch(net, out_dir=out_dir, budget=budget), trainer_of(net)
+    for step in range(14):
+        x, y = rows(), mx.nd.zeros((4, 3))
+        with autograd.record():
+            value = net(x, y)[1] if source == "model" else loss(net(x), y)
+            if step in (1, 11, 13):
+                penalty = net.body[0].weight.data().square().sum()
+                totals.append(value := value + penalty + mx.nd.full(1, np.nan if step == 13 else 1))
+            elif step % 2:
+                value = (value.mean() + value.sum() * 0.1) / 2
+        value.backward()
+        trainer.step(40)
+    trial = finished(hook)
+    assert len(column(trial, "loss_output_0" if source == "model" else LOSS, "step")) == 14
+    assert column(trial, TOTAL, "step") == [1, 11, 13] and not trial.gaps
+    np.testing.assert_equal(
+        [trial.tensor(TOTAL).value(step) for step in (1, 11, 13)], [t.asnumpy() for t in totals]
+    )
+    invoke("check", out_dir, code=1)
+
+
+@pytest.mark.parametrize("is_hybridized", [False, True])
+@pytest.mark.parametrize("extra", [None, "unnamed", "named"])
+def test_a_loss_block_within_the_model_gets_a_total_only_for_more(out_dir, is_hybridized, extra):
+    class Whole(WithLoss):
+        def hybrid_forward(self, F, x, y):
+            return self.loss(self.body(x), y)
+
+    net = Whole(l2())
+    net.hybridize(is_hybridized)
+    hook, trainer = tevent.watch(net, out_dir=out_dir), trainer_of(net)
+    for _ in range(2):
+        with autograd.record():
+            value = net(rows(), mx.nd.zeros((4, 3)))
+            value = value.exp() if extra else value
+        if extra == "named":
+            hook.record_tensor_value("total_loss", value.mean())
+        value.backward()
+        trainer.step(40)
+    more = {None: [], "unnamed": [TOTAL], "named": ["total_loss_output_0"]}[extra]
+    assert set(finished(hook).tensor_names(collection="losses")) == {LOSS, *more}
 
 
 def test_a_loss_by_hand_is_what_backward_starts_from_without_its_scale(out_dir):
@@ -222,6 +297,80 @@ def test_losses_built_for_each_batch_share_a_name_and_others_are_left_out(out_di
     trial = finished(hook)
     [name] = trial.tensor_names(collection="losses")
     np.testing.assert_equal([trial.tensor(name).value(step) for step in trial.steps()], losses)
+
+
+def test_losses_built_for_each_epoch_keep_their_names(out_dir):
+    net = mlp()
+    hook, trainer = tevent.watch(net, out_dir=out_dir, budget=TINY), trainer_of(net)
+    for _ in range(3):
+        losses = [gluon.loss.L2Loss(weight) for weight in (1, 100)]
+        for _ in range(5):
+            with autograd.record():
+                scores = net(rows())
+                value = mx.nd.add_n(*[loss(scores, mx.nd.zeros((4, 3))) for loss in losses])
+            value.backward()
+            trainer.step(400)
+    trial = finished(hook)
+    small, large = sorted(column(trial, n, "l2") for n in trial.tensor_names(collection="losses"))
+    np.testing.assert_allclose(np.divide(large, small), [100] * 15, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_pass_from_an_outputs_gradient_has_no_loss_and_says_so(out_dir, is_named, recwarn):
+    net = mlp()
+    hook, trainer = tevent.watch(net, out_dir=out_dir), trainer_of(net)
+    with autograd.record():
+        scores = net(rows())
+    scores.backward(scores - 1)
+    trainer.step(4)
+    if is_named:
+        hook.record_tensor_value("loss", scores.sum())
+    assert ["loss is not known" in gap for gap in finished(hook).gaps] == [True] * (not is_named)
+
+
+def test_a_validation_before_the_models_loss_is_known_is_named(out_dir):
+    net, labels = WithLoss(), mx.nd.zeros((4, 3))
+    hook = tevent.watch(net, out_dir=out_dir)
+    net(rows(), labels)
+    with autograd.record():
+        value = net(rows(), labels)[1]
+    with pytest.warns(TeventWarning, match="validation before the first backward pass"):
+        value.backward()
+    assert column(finished(hook), "loss_output_0", "step") == [1]
+
+
+@pytest.mark.slow
+def test_tevent_run_finds_the_model_and_passes_on_the_exit_status(tmp_path):
+    (tmp_path / "train.py").write_text("""
+from mxnet import autograd, gluon, nd
+net, loss = gluon.nn.HybridSequential(), gluon.loss.L2Loss()
+net.add(gluon.nn.Dense(3), gluon.nn.Dense(1))
+net.initialize()
+net.hybridize()
+trainer = gluon.Trainer(net.collect_params(), "sgd")
+for _ in range(3):
+    with autograd.record():
+        value = loss(net(nd.ones((1, 2))), nd.ones(1))
+    value.backward()
+    trainer.step(1)
+    print(value.asscalar())
+raise SystemExit(3)
+""")
+    process = start("run", "--out-dir", "run", "train.py", cwd=tmp_path, text=True)
+    output, errors = process.communicate(timeout=120)
+    assert process.returncode == 3, errors
+    trial = tevent.create_trial(tmp_path / "run")
+    assert_norms(trial, LOSS, output.split())
+    for name in "dense0_output_0", "gradient/dense0_weight", "update/dense1_bias":
+        assert column(trial, name, "train_step") == [0, 1, 2]
+    assert not trial.gaps
+
+
+def test_calls_that_no_pass_follows_keep_no_graph_alive(out_dir):
+    net, loss = mlp(), l2()
+    with tevent.watch(net, trainer_of(net), out_dir=out_dir, budget=None), autograd.record():
+        value = loss(scores := net(rows()), mx.nd.zeros((4, 3)))
+        assert sys.getrefcount(value) == sys.getrefcount(scores) == 2
 
 
 def test_states_and_frozen_parameters(out_dir):

@@ -5,6 +5,7 @@ Loss functions are not wrapped, since the compiler would take a wrapper into its
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from mindspore import Tensor, nn
@@ -24,6 +25,38 @@ _STEP_CELLS = (
     nn.WithEvalCell,
     nn.WithLossCell,
 )  # their first output is the loss
+_MOST_NODES = 1024
+_TRAINED_OPERANDS = {
+    **dict.fromkeys(("Add", "AddExt"), 2),
+    **dict.fromkeys(("Mul", "Muls", "Div", "Divs", "Cast", "MeanExt", "SumExt"), 1),
+}
+
+
+def _is_mindspores(cell: Any) -> bool:
+    return bool(cell.construct.__module__.startswith("mindspore."))
+
+
+def _identity(tensor: Any) -> tuple[int, int] | None:
+    """A node's `_unique_id` is its address, which a later micro-batch's node may have."""
+    node = tensor._grad_node
+    return None if node is None else (node._sequence_nr(), tensor._output_index)
+
+
+def _is_sum_of(tensor: Any, known: Container[object]) -> bool:
+    """Whether autograd's graph shows it to be a weighted sum of the tensors of those identities."""
+    waiting = [(tensor._grad_node, tensor._output_index)]
+    for _ in range(_MOST_NODES):
+        if not waiting or waiting[-1][0] is None:
+            break
+        node, output = waiting.pop()
+        if (node._sequence_nr(), output) not in known:
+            sources = [source for source in node.next_functions if source[0] is not None]
+            if len(sources) == 2 and sources[0][0].name() == "scale_value":  # a scaler's graph
+                del sources[0]
+            elif len(sources) != _TRAINED_OPERANDS.get(node.name()):
+                return False
+            waiting += sources
+    return not waiting
 
 
 class Losses(Tapped):
@@ -32,13 +65,15 @@ class Losses(Tapped):
     ) -> None:
         super().__init__(session, networks)
         self._cells, self._scaling = cells, scaling
-        self._found = session.listen(FoundLosses(session))
+        self._found = session.listen(FoundLosses(session, _identity))
         self._computing: Any = None
         """The outermost loss cell that is running."""
         self._input_count = 0
         self._outputs: list[Any] = []
         """Those of the function that is about to be differentiated."""
-        self._heads: dict[int, Any] | None = None
+        self._unrecorded: dict[int, Any] = {}
+        """By id, the identity of each that holds more than recorded losses."""
+        self._heads: list[tuple[Any, Any]] | None = None
         """Copies of the last pass's, until it is known whether they carry a loss scale."""
         self._is_scaled = False
 
@@ -56,14 +91,18 @@ class Losses(Tapped):
 
     def cell_returned(self, cell: Any, output: Any) -> None:
         found = self._found
+        layer = self._networks.layer_of(cell)
+        if is_recorded := layer and self.session.planner.gives_loss(f"{layer.name}_output"):
+            found.mark(output)
         if cell is self._computing:
-            layer = self._networks.layer_of(cell)
-            if not (layer and self.session.planner.gives_loss(f"{layer.name}_output")):
+            if not is_recorded:
                 with_gradients = is_differentiating() or cell.requires_grad
                 found.computed(self._name_of(cell), output, with_gradients)
         elif cell is self._cells.running and isinstance(cell, _STEP_CELLS):
             if is_graph_mode() and not found.seen():
-                losses = (getattr(wrapper, "_loss_fn", None) for wrapper in unwrapping(cell))
+                # A subclass may add to what its loss cell gives.
+                plain = (w for w in unwrapping(cell) if _is_mindspores(w))
+                losses = (getattr(wrapper, "_loss_fn", None) for wrapper in plain)
                 loss = next((each for each in losses if each is not None), None)
                 found.record(self._name_of(loss), leaves_of_type(output, Tensor)[:1])
         elif not found.has_layer and self._is_network(cell):
@@ -84,25 +123,26 @@ class Losses(Tapped):
         self.counting()
         self._outputs = leaves_of_type(output, Tensor)
 
+    def backward_begins(self) -> None:
+        others = (each for each in self._outputs if not _is_sum_of(each, self._found.marks))
+        self._unrecorded = {id(each): _identity(each) for each in others}
+
     def backward_ended(self, backward: BackwardPass) -> None:
         outputs, self._outputs = self._outputs, []
         weights = leaves_of_type(backward.weights, Tensor)
         if is_differentiating() or not any(map(self._networks.name_of, weights)):
             return
         has_sens = backward.operation.sens_param  # which holds the loss scale, if there is one
-        if self._found.has_seen_layer:
-            outputs = []  # which spares a wait for the pass
-        elif getattr(backward.operation, "has_aux", False):
+        if getattr(backward.operation, "has_aux", False):
             outputs = outputs[:1]
         elif has_sens and self._cells.training_cell is None:
             outputs = [output for output in outputs if output.size == 1]
-        self._heads = {id(output): array_of(output).copy() for output in outputs}
+        others = (each for each in outputs if id(each) in self._unrecorded)
+        self._heads = [(self._unrecorded[id(each)], array_of(each).copy()) for each in others]
         self._is_scaled = not has_sens
 
     def counting(self) -> None:
         heads, self._heads = self._heads, None
         if heads is not None:
             scale = self._scaling.scale if self._is_scaled else 1
-            self._found.differentiated(
-                list(heads), lambda head: Tensor(divided(heads[head], scale))
-            )
+            self._found.differentiated(heads, lambda head: Tensor(divided(head, scale)))

@@ -15,10 +15,10 @@ from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.gluon.loss import Loss
 from mxnet.ndarray import NDArray
 
-from tevent.adapter import FoundLosses, Patch, Plan, Request, Session
+from tevent.adapter import FoundLosses, Patch, Plan, Request, Session, callers
 from tevent.mxnet._names import Models
 from tevent.mxnet._replicas import loss_scale_of
-from tevent.mxnet._shortcuts import before_loss
+from tevent.mxnet._shortcuts import before_loss, is_sum_of, node_of
 from tevent.mxnet._sink import sink_of, this_thread
 from tevent.mxnet._taps import QuickPatch
 
@@ -52,15 +52,21 @@ _PATCHES = (
 )
 
 
+def _identity(array: NDArray) -> bytes | None:
+    return node_of(array.handle.value) if autograd.is_recording() else None
+
+
 class Losses(FoundLosses):
     def __init__(self, session: Session, models: Models) -> None:
-        super().__init__(session, lambda array: array.handle.value)
+        super().__init__(session, _identity)
         self._models, self._sink = models, sink_of(session)
         self.loss_returned = session.guarded(self._loss_returned)
         self._names: WeakKeyDictionary[Loss, str] = WeakKeyDictionary()
         self._spares: dict[str, deque[Any]] = {}
         self._used_once: dict[str, tuple[type, int]] = {}
         """By name, the class and the step of each loss that has not been called again."""
+        self._origins: dict[str, tuple[object, int]] = {}
+        """By name, the class with the line of its first call, and that call's step."""
         for patch in _PATCHES:
             patch.add(self)
 
@@ -73,11 +79,14 @@ class Losses(FoundLosses):
             self.computed(name or self._name(block), result, autograd.is_recording())
 
     def _name(self, block: Loss) -> str:
-        """A script may build its loss anew for each batch, and Gluon numbers every one."""
+        """A script may build its loss anew for each batch or epoch, and Gluon numbers each."""
         kind, step = type(block), self._clock.step
-        free = (n for n, (its, then) in self._used_once.items() if its is kind and then < step)
-        name = self._names[block] = next(free, block.name or "loss0")
-        self._used_once[name] = kind, step
+        frame = next(f for f in callers() if f.f_globals.get("__name__", "")[:7] != "tevent.")
+        origin, seen = (kind, frame.f_code, frame.f_lineno), self.seen()
+        free = [n for n, (its, then) in self._origins.items() if its == origin and then < step]
+        free += [n for n, (its, then) in self._used_once.items() if its is kind and then < step]
+        name = self._names[block] = next((n for n in free if n not in seen), block.name or "loss0")
+        self._used_once[name], self._origins[name] = (kind, step), (origin, step)
         self._session.planner.layers[name] = None, kind.__name__
         return name
 
@@ -98,7 +107,8 @@ class Losses(FoundLosses):
         if self._sink.is_lazy:  # if the engine has read the loss by now, a NaN widens the step
             self._sink.catch_up(waits=False)
         are_given = isinstance(head_gradients, ctypes.Array) and any(head_gradients)
-        self.differentiated([] if are_given else heads, self._unscaled)
+        others = [] if are_given else [head for head in heads if not is_sum_of(head, self.marks)]
+        self.differentiated([(node_of(head), head) for head in others], self._unscaled)
 
     def _unscaled(self, head: int) -> NDArray:
         handle = NDArrayHandle()

@@ -35,6 +35,75 @@ cdef bint is_recording() noexcept:
     return answer
 
 
+cdef size_t address(name):
+    return ctypes.cast(_LIB[name], ctypes.c_void_p).value
+
+
+ctypedef int (*derive)(size_t, size_t *) noexcept
+ctypedef int (*pick)(size_t, unsigned, size_t *) noexcept
+ctypedef int (*ask_names)(size_t, unsigned *, const char ***) noexcept
+ctypedef int (*ask_attribute)(size_t, const char *, const char **, int *) noexcept
+ctypedef int (*release)(size_t) noexcept
+cdef derive symbol_of = <derive>address("MXAutogradGetSymbol"), children_of = <derive>address("MXSymbolGetChildren")
+cdef pick output_of = <pick>address("MXSymbolGetOutput")
+cdef ask_names names_of = <ask_names>address("MXSymbolListOutputs")
+cdef ask_attribute attribute_of = <ask_attribute>address("MXSymbolGetAttr")
+cdef release free_symbol = <release>address("MXSymbolFree")
+
+cdef int MOST_NODES = 1024
+cdef frozenset SUMMING = frozenset(
+    b"broadcast_add elemwise_add add_n mean sum _mul_scalar _div_scalar _copyto Cast "
+    b"_npi_add _npi_mean _np_sum _npi_multiply_scalar _npi_true_divide_scalar".split()
+)
+
+
+cdef list output_names(size_t symbol):
+    cdef unsigned count = 0
+    cdef const char **names = NULL
+    names_of(symbol, &count, &names)
+    return [<bytes>names[index] for index in range(count)]
+
+
+cpdef bytes node_of(size_t array):
+    """The name that autograd's graph has for the array of that handle, if any. No other has it."""
+    cdef size_t symbol = 0
+    if symbol_of(array, &symbol):
+        return None
+    try:
+        return output_names(symbol)[0]
+    finally:
+        free_symbol(symbol)
+
+
+cpdef bint is_sum_of(size_t head, set known) except -1:
+    """Whether the array of that handle is a weighted sum of those that have these names."""
+    cdef size_t symbol = 0, node = 0, children = 0
+    cdef const char *operation = NULL
+    cdef int is_found = 0
+    if not known or symbol_of(head, &symbol):
+        return False
+    cdef list symbols = [symbol], waiting = [symbol]
+    try:
+        while waiting:
+            symbol = waiting.pop()
+            for index, name in enumerate(output_names(symbol)):
+                if name in known:
+                    continue
+                if len(symbols) > MOST_NODES or output_of(symbol, index, &node):
+                    return False
+                symbols.append(node)
+                if attribute_of(node, b"op_name", &operation, &is_found) or not is_found:
+                    return False
+                if <bytes>operation not in SUMMING or children_of(node, &children):
+                    return False
+                symbols.append(children)
+                waiting.append(children)
+        return True
+    finally:
+        for symbol in symbols:
+            free_symbol(symbol)
+
+
 cdef enum Kind:
     CALL, LOSS, PASS, UPDATE
 
@@ -53,6 +122,7 @@ cdef class Shortcuts:
     """
 
     cdef object session, routine, settings, sink, recorder, blocks, calls, gradients
+    cdef set marks
     cdef object tap, trainer, rate, turn, events, pending, report_result
     cdef Stopwatch stopwatch
     cdef dict losses, highest_losses
@@ -69,7 +139,7 @@ cdef class Shortcuts:
         global active
         self.session, self.routine, self.stopwatch = session, session.routine, session.stopwatch
         self.settings, self.sink, self.recorder = session.planner.snapshot, session.sink, session.sink.recorder
-        self.blocks, self.calls, self.gradients = blocks, blocks.calls, gradients
+        self.blocks, self.calls, self.gradients, self.marks = blocks, blocks.calls, gradients, blocks.losses.marks
         self.model_id, self.tap, self.trainer_id, self.trainer = id(model), weakref.ref(tap), id(trainer), weakref.ref(trainer)
         self.losses, self.rate, self.turn, self.events = losses, rate, session.clock.optimizers[0], deque()
         self.thread, self.must_check = PyThread_get_thread_ident(), True
@@ -110,6 +180,8 @@ cdef class Shortcuts:
         cdef int64_t began = now()
         if not self.is_on or (self.has_updated and self.steps_left <= 0) or self.settings.was_edited or not is_recording():
             return False
+        if self.has_updated:
+            self.marks.clear()
         self.steps_left, self.has_updated = self.steps_left - self.has_updated, False
         self.note(CALL, began, None)
         return True
@@ -124,13 +196,16 @@ cdef class Shortcuts:
         elif (reading := queue([request], [result], copies=True)) is None:
             return False
         spares.append(reading)
+        self.marks.add(node_of(result.handle.value))
         self.pending, self.highest_loss = reading, self.highest_losses[prefix]
         self.note(LOSS, began, (prefix, reading))
         return True
 
-    cdef bint passes(self) except -1:
+    cdef bint passes(self, heads) except -1:
         cdef int64_t began = now()
         if self.must_check or self.last != LOSS or not self.is_loss_usual(False):
+            return False
+        if len(heads) != 1 or not is_sum_of(heads[0], self.marks):
             return False
         self.note(PASS, began, None)
         return True
@@ -236,7 +311,7 @@ def before_loss(scope, function, otherwise):
 def before_backward(function, otherwise):
     def call(*args):
         cdef Shortcuts own = current()
-        return (function if own is not None and not args[3] and own.passes() else otherwise)(*args)
+        return (function if own is not None and not args[3] and own.passes(args[1]) else otherwise)(*args)
 
     return call
 
