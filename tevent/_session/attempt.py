@@ -245,6 +245,14 @@ class Attempt:
         self.begun, self._goes_back = False, True
         self.continuation = replace(self.continuation, attempt=self.continuation.attempt + 1)
 
+    def give_way(self) -> None:
+        """Leaves the run to other processes. Its next step, if any, comes after theirs."""
+        if self.writer and (self.begun or self._goes_back):
+            self.writer.close(FINISHED)
+            self.writer = None
+        self.withdraw()
+        self.begun, self._goes_back, self._resumes, self.final_folder = False, False, True, None
+
     def _replace_writer(self) -> None:
         """The new writer asks nothing of the store, which may be away."""
         self._goes_back = False

@@ -437,6 +437,15 @@ class Session:
             self._go_back()
         self.clock.counters_loaded(counters)
 
+    def give_way(self) -> None:
+        """Leaves the run to processes that this one starts, until its own next step."""
+        self.catch_up()
+        self.clock.end_step()
+        if self.attempt.begun:
+            self._go_back()
+        self.clock.was_loaded = False
+        self.attempt.give_way()
+
     def _go_back(self) -> None:
         self._release_rows()
         self._end_attempt(failed=False)

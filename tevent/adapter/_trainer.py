@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from tevent.config import CollectionKeys
 from tevent.config._naming import names_a_loss
 from tevent.exceptions import SMDebugError, SMDebugTypeError
 from tevent.hook import Hook
+from tevent.hook._watching import Recipe
 
 _FLUSH_SECONDS = 10.0
 _LOSS = "loss_output"
@@ -125,6 +127,17 @@ class TrainerLink:
         clock.explicit = session.loss_is_given = False
         if self.is_watching:
             clock.named_mode = None
+
+    def hand_over(self) -> Callable[[list[Any]], None]:
+        """Leaves the run of `tevent.watch` to the processes that the trainer is about to start.
+
+        Returns:
+            What each of them calls with its models, which opens its fork or copy of the hook.
+        """
+        recipe = self._hook.session.find(Recipe)
+        assert recipe
+        self._hook.session.give_way()
+        return functools.partial(recipe.revive, self._hook)
 
     def record_loss(self, loss: Any, index: int = 0) -> None:
         """Records a batch's loss as `loss_output_<index>`, which each micro-batch repeats.

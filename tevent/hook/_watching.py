@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tevent._session.budget import Budget
 from tevent._session.counters import counters_at
+from tevent._session.listener import Listener
 from tevent._session.routine import Routine
 from tevent._store.files.folder import Location, RunFolder
 from tevent.config import Collection, CollectionKeys, ReductionConfig, SaveConfig, _validators
@@ -25,6 +27,29 @@ _COLLECTIONS = (
     *(CollectionKeys.WEIGHTS, CollectionKeys.BIASES, CollectionKeys.GRADIENTS),
     *(CollectionKeys.UPDATES, CollectionKeys.BUFFERS),
 )
+_EDITABLE = (
+    *("collection_manager", "include_collections", "save_all"),
+    *("save_config", "reduction_config", "config"),
+)
+
+
+@dataclass
+class Recipe(Listener):
+    """What a copy of a hook lacks to record in another process."""
+
+    budget: float | None
+    arguments: dict[str, Any]
+
+    def revive(self, copy: Hook, models: list[Any]) -> None:
+        """The same object becomes an open hook, since the script and its models may hold it."""
+        edited, out_dir = {name: getattr(copy, name) for name in _EDITABLE}, copy.out_dir
+        copy.session.end(None)  # a fork has left its listeners in place
+        vars(copy).clear()
+        arguments = {**self.arguments, "resume": True}
+        watching_hook(type(copy), out_dir, self.budget, arguments, models, in_place_of=copy)
+        for name, value in edited.items():
+            setattr(copy, name, value)
+        copy.watch_models(models, [])
 
 
 def checked_budget(budget: object) -> float | None:
@@ -62,6 +87,7 @@ def watching_hook(
     models: Sequence[object] = (),
     *,
     is_tentative: bool = False,
+    in_place_of: _H | None = None,
 ) -> _H:
     """A hook with the folder, the collections and the budget of `tevent.watch`, and no model yet.
 
@@ -72,11 +98,13 @@ def watching_hook(
         arguments: The other arguments of `hook_class`.
         models: Those that it is meant for, if they are known. Their earlier hooks are closed.
         is_tentative: Whether it prints nothing, and leaves no run, until its first step.
+        in_place_of: A blank instance, which becomes the hook.
 
     Example:
         >>> watching_hook(Hook, "runs/watching").close()
     """
     share = checked_budget(budget)
+    recipe = Recipe(share, {k: v for k, v in (arguments or {}).items() if k not in _EDITABLE})
     defaults = {"reduction_config": ReductionConfig(), "save_config": SaveConfig(save_interval=1)}
     arguments = {**defaults, **(arguments or {})}
     asked = list(_validators.flattened(arguments.get("include_collections")))
@@ -94,8 +122,10 @@ def watching_hook(
     first = _folders.default_folder(job) if out_dir is None else os.fspath(out_dir)
     resumes = _validators.flag(arguments.get("resume", False), "resume")
     location = _folders.free_folder(first, arguments.get("storage_options"), resumes, busy)
-    hook = hook_class(location, **arguments)
+    hook = in_place_of or hook_class.__new__(hook_class)
+    hook_class.__init__(hook, location, **arguments)
     session = hook.session
+    session.listen(recipe)
     session.attempt.is_tentative = is_tentative
     _folders.used.add(session.attempt.folder.identity)
     session.planner.excuse(*_COLLECTIONS, WATCHED)
@@ -105,6 +135,8 @@ def watching_hook(
     lifecycle = session.listen(Lifecycle(session, share, models))
     if out_dir is None:
         session.attempt.final_folder = functools.partial(_follow_job, hook, job, lifecycle)
-    if is_first_rank() and not is_tentative:
+    if in_place_of:  # the process that it came from has named the folder
+        lifecycle.is_announced = True
+    elif is_first_rank() and not is_tentative:
         lifecycle.announce()
     return hook
