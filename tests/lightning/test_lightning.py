@@ -177,11 +177,14 @@ def test_a_thinned_step_whose_loss_is_not_finite_gets_its_gradients_and_updates(
         assert values(out_dir, f"{kind}/Spoilt_head.bias", column=0)[-3:] == [7, 13, 14]
 
 
-def test_a_strategy_that_spawns_is_reported(out_dir):
+def test_an_argument_that_cannot_be_spawned_is_reported(out_dir):
+    class Local(str):
+        pass
+
     trainer = lightning.Trainer(strategy="ddp_spawn", devices=2, accelerator="cpu", **QUIET)
-    trainer.strategy.launcher.launch = lambda *_, **__: None  # which takes half a minute
-    warns = pytest.warns(TeventWarning, match="trains in other processes")
-    with tevent.watch(model := Net(), out_dir=out_dir), warns:
+    trainer.strategy.launcher.launch = lambda *_, **__: None
+    warns = pytest.warns(TeventWarning, match="cannot be pickled")
+    with tevent.watch(model := Net(), out_dir=out_dir, on_error=Local("warn")), warns:
         trainer.fit(model, batches(2))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.lightning import modules
+from tests.lightning import modules, processes
 from tests.runs import on_two_ranks
 from tests.trainers import scripts
 from tests.trainers.ways import Way
@@ -69,4 +69,6 @@ def main(rank):
 if __name__ == "__main__":
     import transformers.trainer  # noqa: F401, once for both
 
+    for strategy in "ddp_fork", "ddp_spawn":
+        processes.main(strategy)
     on_two_ranks(main)

@@ -6,9 +6,11 @@ import contextlib
 import functools
 import importlib.util
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ _STEPS = "training_step", "validation_step", "test_step", "predict_step"
 _LOOPS = "advance", "_evaluation_step", "_predict_step"
 _SPAWNED = (
     "this strategy trains in other processes, where the hook records nothing; "
-    "use strategy='ddp', or tevent.lightning.TeventCallback() without a hook"
+    "use strategy='ddp', or tevent.watch"
 )
 
 
@@ -258,6 +260,39 @@ class _Guest(TeventCallback):
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
 
+class _Envoy(_Callback):  # type: ignore[misc]
+    """Opens the hook of `tevent.watch` in each process that the strategy starts."""
+
+    def __init__(self, hook: Hook, module: Any) -> None:
+        self.hook, self._pid = hook, os.getpid()
+        self._models = [part for part in module.modules() if part in hook.session.models]
+        self.open_hook = TrainerLink(hook).hand_over()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if get_spawning_popen() else (_Callback, ())
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if os.getpid() != self._pid:
+            self.leave(trainer)
+            self.open_hook(self._models or [pl_module])
+            self.hook.session.guarded(join)(self.hook, trainer, "", (), {})
+
+    def leave(self, trainer: Any) -> None:
+        trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+
+def _send_envoy(hook: Hook, trainer: Any, module: Any) -> Any:
+    envoy = _Envoy(hook, module)
+    try:
+        if trainer.strategy.launcher._start_method != "fork":
+            pickle.dumps(envoy.open_hook)
+    except Exception as error:
+        warn_safely(f"nothing is recorded, since watch's arguments cannot be pickled: {error}")
+        return None
+    trainer.callbacks = [envoy, *trainer.callbacks]
+    return envoy.leave
+
+
 def join(hook: Hook, trainer: Any, method: str, args: Any, kwargs: Any) -> Any:
     """See `tevent.pytorch._trainer_search`."""
     module = args[0] if args else kwargs.get("model")
@@ -265,11 +300,13 @@ def join(hook: Hook, trainer: Any, method: str, args: Any, kwargs: Any) -> Any:
     ours = [
         c for c in trainer.callbacks if isinstance(c, TeventCallback) and c.hook in (None, hook)
     ]
+    for envoy in (c for c in trainer.callbacks if isinstance(c, _Envoy) and c.hook is hook):
+        envoy.leave(trainer)
     if not TrainerLink(hook).watches(module):
         for guest in (each for each in ours if isinstance(each, _Guest)):
             guest.leave(trainer)
     elif method and _spawns(trainer):
-        hook.session.report_gap("spawned", _SPAWNED)
+        return _send_envoy(hook, trainer, module)
     elif _is_tuning():
         if not hook.session.clock.explicit:
             TrainerLink(hook).take_over(lambda: True)
