@@ -6,6 +6,7 @@ import sys
 import lightning
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
@@ -186,6 +187,36 @@ def test_an_argument_that_cannot_be_spawned_is_reported(out_dir):
     warns = pytest.warns(TeventWarning, match="cannot be pickled")
     with tevent.watch(model := Net(), out_dir=out_dir, on_error=Local("warn")), warns:
         trainer.fit(model, batches(2))
+
+
+@pytest.mark.parametrize("name", ["val/loss", "Loss/val"])
+def test_a_validation_loss_that_is_logged_as_a_metric_is_found(out_dir, name):
+    class Averaging(Net):
+        def __init__(self):
+            super().__init__()
+            self.val_loss = torchmetrics.MeanMetric()
+
+        def validation_step(self, batch, index):
+            self.val_loss(self.loss_of(batch, "EVAL"))
+            self.log(name, self.val_loss)
+            return torch.tensor(0.5)  # an accuracy
+
+    model = fit(Way("before", out_dir), Averaging, max_epochs=1)[1]
+    assert values(out_dir, "loss_output_0", "EVAL") == model.seen["EVAL"]
+
+
+def test_a_loss_that_no_batch_shows_is_reported(out_dir):
+    class Silent(Gan):
+        manual_backward = staticmethod(torch.Tensor.backward)
+
+        def validation_step(self, batch, index):
+            self.log("val_mse", self.critic(batch[0]).square().mean())
+
+    options = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "max_epochs": 1}
+    with pytest.warns(TeventWarning, match="batch is not known") as caught:
+        fit(Way("before", out_dir), Silent, **options)
+    kinds = [str(each.message).split()[4] for each in caught if each.category is TeventWarning]
+    assert kinds == ["validation", "training"]
 
 
 def test_the_manual(tmp_path, monkeypatch):

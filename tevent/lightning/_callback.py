@@ -21,7 +21,7 @@ from tevent.pytorch import Hook
 
 _STATE_KEY = "tevent"  # among the callbacks' states, it would make a Trainer without this one warn
 _FLUSH_SECONDS = 10.0  # a store that is away must not hold up a checkpoint
-_WHOLE_LOSS = re.compile(r"((val|test|eval)[a-z]*[_/])?loss([_/](val|test|eval)[a-z]*)?")
+_WHOLE_LOSS = re.compile(r"(?i)((val|test|eval)[a-z]*[-_/ ])?loss([-_/ ](val|test|eval)[a-z]*)?")
 _SETTINGS = "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"
 _STEPS = "training_step", "validation_step", "test_step", "predict_step"
 _LOOPS = "advance", "_evaluation_step", "_predict_step"
@@ -68,8 +68,8 @@ def _log_patch(results: Any) -> Patch:
     def log(callbacks: Any, run: Any, *args: Any, **kwargs: Any) -> None:
         run(*args, **kwargs)
         if _WHOLE_LOSS.fullmatch(args[2]):
-            for callback in callbacks:
-                callback._logged_loss = args[3]
+            for callback in callbacks:  # a metric of torchmetrics keeps its last call's result
+                callback._logged_loss = getattr(args[3], "_forward_cache", args[3])
 
     return Patch(results, "log", log)
 
@@ -193,6 +193,8 @@ class TeventCallback(_Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         if not self._losses and not pl_module.automatic_optimization:  # it called `backward` itself
             self._record_result(outputs)
+            if self.hook.session.clock.passes:
+                self._require_loss("training", "give it to manual_backward, or return it")
         self._end_batch()
         link, done = self._link, self.hook.train_step
         if trainer.global_step != self._global_step or link.updates > done:
@@ -203,6 +205,8 @@ class TeventCallback(_Callback):  # type: ignore[misc]
     @_guarded
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         self._record_result(outputs)
+        if not trainer.testing:
+            self._require_loss("validation", "return it, or log the tensor as 'val_loss'")
         self._end_batch()
 
     on_test_batch_end = on_validation_batch_end
@@ -213,6 +217,12 @@ class TeventCallback(_Callback):  # type: ignore[misc]
             if isinstance(loss, torch.Tensor) and not loss.ndim and loss.is_floating_point():
                 self._link.record_loss(loss)
                 return
+
+    def _require_loss(self, kind: str, advice: str) -> None:
+        session = self.hook.session
+        if not session.has_new_loss and session.step_plan and self._link.is_watching:
+            message = f"the loss of a {kind} batch is not known, and so not recorded; {advice}"
+            session.report_gap(f"no {kind} loss", message)
 
     def _end_batch(self, *_: Any, **__: Any) -> None:
         self._in_batch = False
