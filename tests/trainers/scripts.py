@@ -115,7 +115,7 @@ def accelerate(way, loss_of=F.mse_loss, folder=None, resume=None, scaler=None, s
             with torch.no_grad():
                 for x, y in examples(4) if loss_of is F.mse_loss else ():
                     loss_of(model.eval()(x), y)
-            accelerator.log({"epoch": epoch, "note": "text"})
+            accelerator.log({"epoch": epoch, "note": "text", "glue": {"f1": torch.ones(1)}})
             if folder:
                 accelerator.save_state(folder / str(epoch))
         if folder:

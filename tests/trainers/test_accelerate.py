@@ -25,6 +25,7 @@ def test_every_way_gives_the_true_record_and_leaves_training_alone(tmp_path, pre
     assert values(run, "mse_loss_output_0") == seen.losses
     assert gradient_norms(run) == pytest.approx(seen.norms) and min(seen.norms) > 0.1
     assert values(run, "scalar/epoch", "EVAL") == [0, 1]
+    assert values(run, "scalar/glue.f1", "EVAL") == [1, 1]
     assert tevent.create_trial(run).config == {"width": 6}
     assert dict(vars(Accelerator)) == before
 

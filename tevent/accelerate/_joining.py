@@ -44,10 +44,14 @@ class Checkpoints(Listener):
             self._handles.pop().remove()
 
 
-def record_logs(hook: Hook, values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        is_number = isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
-        if is_number and name != "learning_rate":  # the hook has its own
+def record_logs(hook: Hook, values: Mapping[str, Any], prefix: str = "") -> None:
+    for key, value in values.items():
+        name, shape = f"{prefix}{key}", getattr(value, "shape", None)
+        value = value[0] if shape == (1,) else value
+        is_number = isinstance(value, numbers.Real) or shape in ((), (1,))
+        if isinstance(value, Mapping):
+            record_logs(hook, value, f"{name}.")
+        elif is_number and name != "learning_rate":  # the hook has its own
             TrainerLink(hook).record_metric(name, value)
 
 
