@@ -134,3 +134,27 @@ def test_peft_in_a_plain_loop(out_dir, wrap, name):
     assert (steps(out_dir), loss_names(out_dir)) == ("T0 T1 T2", {"loss_output_0"})
     assert values(out_dir, "loss_output_0") == losses
     assert gradient_norms(out_dir) == pytest.approx(norms, rel=1e-5)
+
+
+@pytest.mark.parametrize("event", ["on_substep_end", "on_step_end"])
+def test_what_follows_an_interrupted_training_is_recorded(tmp_path, out_dir, event):
+    from transformers import Trainer, TrainerCallback
+
+    def interrupt(self, args, state, *_, **__):
+        if state.global_step == 1:
+            raise KeyboardInterrupt
+
+    class Interrupted(Trainer):
+        def train(self, resume):
+            self.add_callback(type("Interrupting", (TrainerCallback,), {event: interrupt}))
+            with pytest.raises(KeyboardInterrupt):
+                super().train()
+            self.evaluate()
+            for row in tokens()[:2]:
+                self.model.train()(row["labels"][None], labels=row["labels"][None]).loss.backward()
+                self.optimizer.optimizer.step()
+
+    logged = hugging_face(Way("before", out_dir), tmp_path, kind=Interrupted)[0]
+    assert steps(out_dir) == "T0 " + "T1 " * (event == "on_substep_end") + "E1 E1 T1 T2"
+    assert [np.mean(values(out_dir, "loss_output_0", "EVAL"))] == pytest.approx(logged.eval_loss)
+    assert len(values(out_dir, "loss_output_0")) == 4 + (event == "on_substep_end")

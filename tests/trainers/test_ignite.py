@@ -1,9 +1,10 @@
 """`watch` and the handler under Ignite's engines."""
 
 import pytest
+import torch
 
 import tevent
-from tests.trainers.scripts import ignite
+from tests.trainers.scripts import examples, ignite, small_net
 from tests.trainers.ways import WAYS, Way, gradient_norms, loss_names, record, steps, values
 
 pytestmark = pytest.mark.slow
@@ -49,3 +50,38 @@ def test_a_rule_terminates_the_trainer(out_dir):
     way = Way("before", out_dir, rules=["ExplodingTensor:action_str=stoptraining"])
     assert ignite(way, epochs=50, wrap=spoil)[0].trainer.state.iteration < 6
     assert tevent.create_trial(out_dir).status == "finished"
+
+
+def test_an_evaluator_before_any_training_has_its_first_loss(out_dir):
+    from ignite.engine import Engine
+    from ignite.metrics import Loss
+
+    model = small_net()[0].eval()
+    evaluator = Engine(torch.no_grad()(lambda _, batch: (model(batch[0]), batch[1])))
+    Loss(torch.nn.MSELoss()).attach(evaluator, "loss")
+    with tevent.watch(model, out_dir=out_dir):
+        mean = evaluator.run(examples(4)).metrics["loss"]
+    losses = values(out_dir, "MSELoss_output_0", "EVAL")
+    assert len(losses) == 2 and sum(losses) / 2 == pytest.approx(mean)
+
+
+def test_a_loop_after_an_interrupted_trainer_has_its_own_steps(out_dir):
+    from ignite.engine import Engine
+
+    def train(engine, batch):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(batch[0]), batch[1]).backward()
+        calls.append(optimizer.step())
+        if engine and engine.state.iteration == 2:
+            raise KeyboardInterrupt
+
+    (model, optimizer), calls = small_net(), []
+    with tevent.watch(model, out_dir=out_dir):
+        with pytest.raises(KeyboardInterrupt):
+            (trainer := Engine(train)).run(examples(8), max_epochs=2)
+        for batch in examples(4):
+            train(None, batch)
+        for _ in range(2):  # the first call may only find that the old run is over
+            trainer.run(examples(8))
+    assert values(out_dir, "mse_loss_output_0", column=0) == list(range(len(calls)))
+    assert len(calls) > 4

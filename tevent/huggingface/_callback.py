@@ -181,14 +181,17 @@ class TeventCallback(TrainerCallback):  # type: ignore[misc]
 
     @_guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._batches.catch_up()
-        self._batches.is_training = self._batches.in_update = False
-        self.hook.set_mode(ModeKeys.EVAL)
-        self._link.hand_back()
+        self._leave_training()
         if state.global_step >= state.max_steps:
             self._link.training_completed()
         else:  # the checkpoint that follows a signal has no on_save
             self.hook.session.flush()
+
+    def _leave_training(self) -> None:
+        self._batches.catch_up()
+        self._batches.is_training = self._batches.in_update = False
+        self.hook.set_mode(ModeKeys.EVAL)
+        self._link.hand_back()
 
     def _remember(self, state: Any, global_step: int) -> None:
         """The Trainer's count of updates holds also where the hook cannot see the optimizer's."""
@@ -206,6 +209,13 @@ class _Guest(TeventCallback):
     def leave(self, trainer: Any) -> None:
         handler = trainer.callback_handler
         handler.callbacks = [each for each in handler.callbacks if each is not self]
+
+
+def abandon(hook: Hook, trainer: Any, method: str) -> None:
+    """No event tells a callback that an exception has ended `train()`."""
+    for each in trainer.callback_handler.callbacks if method == "train" else ():
+        if isinstance(each, TeventCallback) and each.hook is hook:
+            each._leave_training()
 
 
 def join(hook: Hook, trainer: Any, method: str, args: Any, kwargs: Any) -> Any:

@@ -300,6 +300,14 @@ def engines_of(hook: Hook) -> Engines:
     return hook.session.find(Engines) or hook.session.listen(Engines(hook))
 
 
+def abandon(hook: Hook, engine: Engine, method: str) -> None:
+    """A handler of `EXCEPTION_RAISED` would keep the exception from the script."""
+    if engines := hook.session.find(Engines):
+        for handlers in (each for each in engines.attached if each.engine is engine):
+            handlers.has_raised = True
+            engines.engine_completed()
+
+
 def join(hook: Hook, engine: Engine, method: str, args: Any, kwargs: Any) -> None:
     """See `tevent.pytorch._trainer_search`. Only a call of the model shows an engine to run it."""
     if not method and not (engines := engines_of(hook)).has(engine):

@@ -47,7 +47,7 @@ class Handlers:
         self.mode, self.tag, self._closes = mode, tag, closes
         self.mode_is_found, self.period = mode is None, stock_period(engine)
         self._returns_loss = returns_loss(engine)
-        self._last_step = -1
+        self._last_step, self.has_raised = -1, False
         self._in_iteration = self._output_is_due = self._count_is_due = False
         self._metrics: dict[str, tuple[object, int]] = {}
         """The value last recorded, and the step. A stale metric is still the same object."""
@@ -100,11 +100,13 @@ class Handlers:
                 table[event] = sorted(entries, key=self._place)
 
     def is_running(self) -> bool:
-        return self.engine.last_event_name not in _AT_REST
+        return self.engine.last_event_name not in _AT_REST and not self.has_raised
 
     def is_working(self) -> bool:
         """An evaluator's work includes its metrics, which compute the loss."""
         event = self.engine.last_event_name if self.engine else None
+        if self.mode is None and event == Events.ITERATION_COMPLETED:
+            self._engines.conclude(self)
         is_over = self.mode in (ModeKeys.TRAIN, None) and event == Events.ITERATION_COMPLETED
         return self._in_iteration and event is not None and not is_over
 
@@ -117,6 +119,7 @@ class Handlers:
             self._iteration_started()
 
     def _starting(self) -> None:
+        self.has_raised = False
         self._engines.take_over()
         self._engines.offer_config()
 

@@ -3,6 +3,7 @@
 Each adapter has `join(hook, trainer, method, args, kwargs)`. It is called as a trainer's method is
 entered, and without a method's name just before that trainer first calls the model. It may return
 a function that takes the trainer, and undoes its work, or NotImplemented to be asked again.
+It may also have `abandon(hook, trainer, method)`, for a method that an exception has ended.
 """
 
 from __future__ import annotations
@@ -53,7 +54,11 @@ def _patch(module: str, kind: type, method: str) -> Patch:
         if torch.compiler.is_compiling():
             return run(owner, *args, **kwargs)
         _tell(searches, "entered", module, owner, method, args, kwargs)
-        result = run(owner, *args, **kwargs)
+        try:
+            result = run(owner, *args, **kwargs)
+        except BaseException:
+            _tell(searches if module in _TRAINERS else (), "raised", module, owner, method)
+            raise
         if module != "accelerate.accelerator":
             _tell(searches, "left", module, owner)
         return result
@@ -120,6 +125,13 @@ class TrainerSearch(Listener):
             self._await_call()  # another may have run this one
         else:
             self._adopt(owner)
+
+    def raised(self, module: str, trainer: Any, method: str) -> None:
+        """The script may go on, as a notebook does after an interrupt."""
+        adapter = sys.modules.get(f"tevent.{_TRAINERS[module][2]}")
+        if abandon := getattr(adapter, "abandon", None):
+            abandon(self._hook, trainer, method)
+        self._await_call()
 
     def _await_call(self) -> None:
         self.session.clock.before_call = self._look
