@@ -6,9 +6,11 @@ import contextlib
 import functools
 import importlib.util
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -19,13 +21,13 @@ from tevent.pytorch import Hook
 
 _STATE_KEY = "tevent"  # among the callbacks' states, it would make a Trainer without this one warn
 _FLUSH_SECONDS = 10.0  # a store that is away must not hold up a checkpoint
-_WHOLE_LOSS = re.compile(r"((val|test|eval)[a-z]*[_/])?loss([_/](val|test|eval)[a-z]*)?")
+_WHOLE_LOSS = re.compile(r"(?i)((val|test|eval)[a-z]*[-_/ ])?loss([-_/ ](val|test|eval)[a-z]*)?")
 _SETTINGS = "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"
 _STEPS = "training_step", "validation_step", "test_step", "predict_step"
 _LOOPS = "advance", "_evaluation_step", "_predict_step"
 _SPAWNED = (
     "this strategy trains in other processes, where the hook records nothing; "
-    "use strategy='ddp', or tevent.lightning.TeventCallback() without a hook"
+    "use strategy='ddp', or tevent.watch"
 )
 
 
@@ -66,8 +68,8 @@ def _log_patch(results: Any) -> Patch:
     def log(callbacks: Any, run: Any, *args: Any, **kwargs: Any) -> None:
         run(*args, **kwargs)
         if _WHOLE_LOSS.fullmatch(args[2]):
-            for callback in callbacks:
-                callback._logged_loss = args[3]
+            for callback in callbacks:  # a metric of torchmetrics keeps its last call's result
+                callback._logged_loss = getattr(args[3], "_forward_cache", args[3])
 
     return Patch(results, "log", log)
 
@@ -191,6 +193,8 @@ class TeventCallback(_Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         if not self._losses and not pl_module.automatic_optimization:  # it called `backward` itself
             self._record_result(outputs)
+            if self.hook.session.clock.passes:
+                self._require_loss("training", "give it to manual_backward, or return it")
         self._end_batch()
         link, done = self._link, self.hook.train_step
         if trainer.global_step != self._global_step or link.updates > done:
@@ -201,6 +205,8 @@ class TeventCallback(_Callback):  # type: ignore[misc]
     @_guarded
     def on_validation_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         self._record_result(outputs)
+        if not trainer.testing:
+            self._require_loss("validation", "return it, or log the tensor as 'val_loss'")
         self._end_batch()
 
     on_test_batch_end = on_validation_batch_end
@@ -211,6 +217,12 @@ class TeventCallback(_Callback):  # type: ignore[misc]
             if isinstance(loss, torch.Tensor) and not loss.ndim and loss.is_floating_point():
                 self._link.record_loss(loss)
                 return
+
+    def _require_loss(self, kind: str, advice: str) -> None:
+        session = self.hook.session
+        if not session.has_new_loss and session.step_plan and self._link.is_watching:
+            message = f"the loss of a {kind} batch is not known, and so not recorded; {advice}"
+            session.report_gap(f"no {kind} loss", message)
 
     def _end_batch(self, *_: Any, **__: Any) -> None:
         self._in_batch = False
@@ -258,6 +270,39 @@ class _Guest(TeventCallback):
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
 
+class _Envoy(_Callback):  # type: ignore[misc]
+    """Opens the hook of `tevent.watch` in each process that the strategy starts."""
+
+    def __init__(self, hook: Hook, module: Any) -> None:
+        self.hook, self._pid = hook, os.getpid()
+        self._models = [part for part in module.modules() if part in hook.session.models]
+        self.open_hook = TrainerLink(hook).hand_over()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if get_spawning_popen() else (_Callback, ())
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if os.getpid() != self._pid:
+            self.leave(trainer)
+            self.open_hook(self._models or [pl_module])
+            self.hook.session.guarded(join)(self.hook, trainer, "", (), {})
+
+    def leave(self, trainer: Any) -> None:
+        trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+
+def _send_envoy(hook: Hook, trainer: Any, module: Any) -> Any:
+    envoy = _Envoy(hook, module)
+    try:
+        if trainer.strategy.launcher._start_method != "fork":
+            pickle.dumps(envoy.open_hook)
+    except Exception as error:
+        warn_safely(f"nothing is recorded, since watch's arguments cannot be pickled: {error}")
+        return None
+    trainer.callbacks = [envoy, *trainer.callbacks]
+    return envoy.leave
+
+
 def join(hook: Hook, trainer: Any, method: str, args: Any, kwargs: Any) -> Any:
     """See `tevent.pytorch._trainer_search`."""
     module = args[0] if args else kwargs.get("model")
@@ -265,11 +310,13 @@ def join(hook: Hook, trainer: Any, method: str, args: Any, kwargs: Any) -> Any:
     ours = [
         c for c in trainer.callbacks if isinstance(c, TeventCallback) and c.hook in (None, hook)
     ]
+    for envoy in (c for c in trainer.callbacks if isinstance(c, _Envoy) and c.hook is hook):
+        envoy.leave(trainer)
     if not TrainerLink(hook).watches(module):
         for guest in (each for each in ours if isinstance(each, _Guest)):
             guest.leave(trainer)
     elif method and _spawns(trainer):
-        hook.session.report_gap("spawned", _SPAWNED)
+        return _send_envoy(hook, trainer, module)
     elif _is_tuning():
         if not hook.session.clock.explicit:
             TrainerLink(hook).take_over(lambda: True)
