@@ -124,7 +124,8 @@ cdef bint go_together(View view, View other) noexcept:
 
 
 def dense_view(size_t address, str dtype, tuple shape):
-    """Describes a GPU's memory for `Kernel.launch`. Nothing else may get it."""
+    """Describes elements of a `dtype` and `shape` that lie densely at an `address` on a GPU. Only
+    `Kernel.launch` may get it."""
     cdef View view = view_without_memory(dtype, shape)
     view.native.data = <const char *>address
     return view

@@ -77,9 +77,8 @@ def cuda_graphs() -> Literal["none", "split", "given up"]:
     backend = InstructionTranslator.current_tx().output.compiler_fn
     options = getattr(backend, "config", None)
     options = options if isinstance(options, dict) else {}
-    if not (
-        torch.cuda.is_initialized() and options.get("triton.cudagraphs", config.triton.cudagraphs)
-    ):
+    has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if not (has_gpu and options.get("triton.cudagraphs", config.triton.cudagraphs)):
         return "none"
     splits = options.get("graph_partition", getattr(config, "graph_partition", False))
     return "split" if splits else "given up"
