@@ -78,6 +78,20 @@ def statistics(training: Training, out: str, **options: Any) -> Iterator[Job]:
             verify(counted == row["numel"] or row["kind"] in ("loss", "scalar"), "all is counted")
 
 
+def unbudgeted(training: Training, out: str) -> Iterator[Job]:
+    import tevent
+
+    def build(library: str, framework: str, folder: str, **arguments: Any) -> Any:
+        return tevent.watch(training.model, out_dir=folder, budget=None, **arguments)
+
+    with hooked("tevent", "pytorch", training.step, out, build=build) as (hook, job):
+        yield job
+        trial = open_trial("tevent", hook.out_dir)
+        rows = trial.events(columns="kind")["kind"].to_pylist()
+    wanted = training.steps * len(list(training.model.parameters()))
+    verify(rows.count("gradient") == rows.count("update") == wanted, "every step is whole")
+
+
 def histograms(training: Training, out: str) -> Iterator[Job]:
     from tevent import ReductionConfig
 
@@ -203,6 +217,7 @@ CONTENDERS = {
         functools.partial(statistics, include_collections=["updates", "buffers"]),
         imports=_TEVENT,
     ),
+    "watch": Contender("tevent: watch(budget=None)", unbudgeted, imports=_TEVENT),
     "histograms": Contender("tevent: with histograms", histograms, imports=_TEVENT),
     "not_due": Contender("tevent: not due", not_due, imports=_TEVENT),
     "foreach_norm": Contender("_foreach_norm by hand*", foreach_norm),

@@ -27,7 +27,12 @@ def build_hook(
 
 @contextlib.contextmanager
 def hooked(
-    library: str, framework: str, step: Callable[[], object], out: str | None, **arguments: Any
+    library: str,
+    framework: str,
+    step: Callable[[], object],
+    out: str | None,
+    build: Callable[..., Any] = build_hook,
+    **arguments: Any,
 ) -> Iterator[tuple[Any, Job]]:
     """A hook in a scratch folder, and the job that charges the steps for its background work.
 
@@ -49,7 +54,7 @@ def hooked(
             fixed.append((seconds(tiny.flush), seconds(tiny.close)))
         flushing, closing = map(min, zip(*fixed, strict=True))
         arguments |= {"flush_seconds": 3600, "on_error": "raise"}
-        hook = build_hook(library, framework, f"{folder}/run", **arguments)
+        hook = build(library, framework, f"{folder}/run", **arguments)
         yield hook, Job(step, lambda: (hook.flush(), hook.close()), closing, flushing)
 
 

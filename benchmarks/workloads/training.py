@@ -22,7 +22,7 @@ from benchmarks.harness import Settings, scratch, seconds
 from benchmarks.models import BFLOAT16, Training, batch_shape, emulates_bfloat16
 from benchmarks.results import Report, estimate
 
-SECONDS = 580
+SECONDS = 645
 
 # The comparisons, and their shares of the time, which on two cores are about seconds. Most get
 # enough for three rounds. Those with targets come last, and take all that is left.
@@ -43,14 +43,14 @@ PLAN = [
     ("transformer", ["histograms", "foreach_norm", "tensorboard"], 25),
     ("llama", ["statistics", "updates", "histograms", "foreach_norm", "tensorboard"], 38),
     ("narrow", ["not_due"], 6),
-    ("mlp", ["control", "empty_hooks", "not_due", "statistics", "updates"], 80),
-    ("cnn", ["control", "statistics", "updates"], 90),
-    ("transformer", ["control", "statistics", "updates"], 120),
+    ("mlp", ["control", "empty_hooks", "not_due", "statistics", "updates", "watch"], 95),
+    ("cnn", ["control", "statistics", "updates", "watch"], 110),
+    ("transformer", ["control", "statistics", "updates", "watch"], 150),
 ]
 TARGETS = {
-    "mlp": {"statistics": 8, "updates": 12},
-    "cnn": {"statistics": 3, "updates": 5},
-    "transformer": {"statistics": 2, "updates": 4},
+    "mlp": {"statistics": 8, "updates": 12, "watch": 12},
+    "cnn": {"statistics": 3, "updates": 5, "watch": 5},
+    "transformer": {"statistics": 2, "updates": 4, "watch": 4},
 }
 
 

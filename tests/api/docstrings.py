@@ -74,7 +74,7 @@ def failing_examples(environment, folder, monkeypatch):
     for home, texts in _examples(environment):
         (folder / home.__name__).mkdir()
         monkeypatch.chdir(folder / home.__name__)
-        variables = {**vars(home), "np": np, "tevent": tevent}
+        variables = {**vars(home), "__name__": "__main__", "np": np, "tevent": tevent}
         for name, text in texts:
             where = f"{home.__name__}.{name}"
             test = doctest.DocTestParser().get_doctest(text, variables, where, None, None)

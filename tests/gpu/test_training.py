@@ -124,6 +124,8 @@ def small_model(device):
 
 
 def test_a_step_is_a_few_launches_with_no_python_for_each_tensor(out_dir, device, monkeypatch):
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("this PyTorch lends no tensor to C")
     job, located = Job(device, steps=2), []
     with tevent.watch(job.model, out_dir=out_dir, budget=None, on_error="raise") as hook:
         job.run()

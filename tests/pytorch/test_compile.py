@@ -1,6 +1,7 @@
 """Recording adds no graph break and no recompilation, or says what it cannot see."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -183,7 +184,7 @@ def test_a_compiled_training_step_with_a_scaler_compiles_only_at_first(out_dir, 
     hook.register_loss(criterion)
     hook.register_optimizer(optimizer, scaler)
 
-    @torch.compile(backend=graphs)
+    @functools.partial(torch.compile, backend=graphs)  # Lightning 2.2 breaks the shorter form
     def step(x):
         optimizer.zero_grad()
         loss = criterion(net(x), torch.ones(1))
@@ -309,6 +310,8 @@ def test_a_loss_in_the_graph_is_examined_at_every_step_by_one_graph(out_dir, gra
 def test_watch_hands_no_tensor_out_of_a_cuda_graph_unasked(
     out_dir, graphs, monkeypatch, options, regex, callbacks
 ):
+    if "graph_partition" in options and not hasattr(inductor_config, "graph_partition"):
+        pytest.skip("this PyTorch cannot split a CUDA graph")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     net = Net()
