@@ -16,9 +16,13 @@ from tevent.exceptions import TeventWarning
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
-# In PyTorch 2.6 only an export sets the flag.
-is_exporting = getattr(torch.compiler, "is_exporting", lambda: torch.compiler._is_compiling_flag)
 IS_2_6 = not hasattr(_frames, "set_code_exec_strategy")
+
+
+def is_exporting() -> bool:
+    """Not `torch.compiler.is_exporting`, which PyTorch 2.7 to 2.11 take for True in all compiled
+    code. In 2.6 only an export sets the other flag."""
+    return torch.compiler._is_compiling_flag if IS_2_6 else torch.compiler._is_exporting_flag
 
 
 def never_a_frame(function: _F) -> _F:
