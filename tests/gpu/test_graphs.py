@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 
 import tevent
 from tests.core.reference import assert_within_bound
@@ -17,11 +18,11 @@ pytestmark = [pytest.mark.gpu, needs_hardware]
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+def fresh_compiler(device):
     torch.compiler.reset()
     counters.clear()
-    yield
+    with inductor_config.patch(compile_threads=1):
+        yield
     torch.compiler.reset()
 
 

@@ -84,7 +84,8 @@ class Losses(Listener):
         self._left_out[prefix] += 1
         # A metric is taken of the call that is trained on, and seldom by the same function.
         was_called = self._calls.validation.losses_without_call is None
-        has_own_call = was_called and (self._is_idle() or not self._clock.awaits_pass)
+        may_validate = was_called and self._clock.named_mode is None
+        has_own_call = may_validate and (self._is_idle() or not self._clock.awaits_pass)
         is_like_training = has_own_call and prefix in self._prefixes
         if is_like_training or self._left_out[prefix] > _MOST_METRICS:
             self._session.report_gap(
