@@ -82,7 +82,9 @@ def unbudgeted(training: Training, out: str) -> Iterator[Job]:
     import tevent
 
     def build(library: str, framework: str, folder: str, **arguments: Any) -> Any:
-        return tevent.watch(training.model, out_dir=folder, budget=None, **arguments)
+        hook = tevent.watch(training.model, out_dir=folder, budget=None, **arguments)
+        hook.session.after_end = lambda error: None  # the closing summary, which `budget` measures
+        return hook
 
     with hooked("tevent", "pytorch", training.step, out, build=build) as (hook, job):
         yield job

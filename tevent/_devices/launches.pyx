@@ -59,8 +59,6 @@ cdef extern from * nogil:
 cdef enum:
     NOT_SERVED = -1
     COPY_TO_HOST = 3  # beside the kernel's own operations
-    # Each block ends with a merge, so a large tensor gets longer ones. An H100 runs 396 at a time.
-    MOST_BLOCKS_OF_A_TENSOR = 792
     MOST_COPIED_BYTES = 4096  # more go faster through a copy engine
     VECTOR_BYTES = 16
     LEGACY_STREAM = 1
@@ -257,7 +255,7 @@ cdef class Kernel:
         self.pop_context = <GetContext>addresses[4]
         self.gpu, self.context, self.function = gpu, gpu.context, function
         self.tables, self.workspaces, self.used = tables, {}, SHEET_RESULTS
-        self.block_bytes, self.most_blocks = BLOCK_BYTES, MOST_BLOCKS_OF_A_TENSOR
+        self.block_bytes, self.most_blocks = BLOCK_BYTES, 4096
 
     cdef bint enter(self) noexcept nogil:
         """Makes the GPU's context current. Returns whether it must be popped again."""
