@@ -27,7 +27,7 @@ typedef struct {
     unsigned char encoding, operation; /* a te_encoding, and a te_operation */
 } te_operand;
 
-/* It lies in pinned host memory, where the host has zeroed both times. A histogram follows it. */
+/* It lies in pinned host memory, where the host has zeroed `ended`. A histogram follows it. */
 typedef struct {
     double part[TE_PART_FIELDS]; /* a te_part */
     unsigned long long began;    /* the device's nanoseconds; only in a launch's first result */
