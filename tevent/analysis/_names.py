@@ -9,6 +9,9 @@ from tevent.config._naming import HAND_SAVED_KINDS
 
 LAYER_KINDS = ("input", "output", "loss")
 LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
+# A fused layer, such as `ConvReLU2d`, has a ReLU's output and not its input.
+RELU_CLASSES = r"(?i)^(?!.*leaky|[pr]relu).*relu"
+SQUASHING_CLASSES = r"(?i)^(tanh|sigmoid)$"
 
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
 

@@ -328,6 +328,9 @@ class Rows:
             return False
         if (np.diff(self["step"]) > 0).all():  # as in one name's history
             return False
+        keys = self["step"] - self["step"].min(), self["worker"], self["name"]
+        if math.prod(sizes := [int(key.max()) + 1 for key in keys]) <= 8 * len(self):  # no sort
+            return bool(np.bincount(np.ravel_multi_index(keys, sizes)).max() > 1)
         return len(self.groups("step", "worker", "name")[1]) < len(self)
 
     def averaged(self) -> Rows:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from tevent.analysis._refreshing import no_refresh
+from tevent.analysis._replicas import Replicas
 from tevent.config import _validators
 from tevent.config._validators import Flag, Magnitude, Names, Patterns, Several
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TensorUnavailableForStep
@@ -153,9 +154,6 @@ class UnchangedTensor(Selective):
         return None, math.nan
 
 
-_EXACT = ("numel", "zero_count", "nan_count", "min", "max")
-
-
 def _trials(value: object, name: str) -> list[Trial]:
     items = _validators.listed(value)
     if not all(isinstance(item, Trial | str | os.PathLike) for item in items):
@@ -267,30 +265,13 @@ class ReplicaMismatch(Selective):
     _JUDGES_NONFINITE = True
 
     def _judge(self, rows: Rows) -> None:
-        rows = self._chosen(rows).latest()
-        group, last = rows.groups("step", "name", "part")
-        digested = np.bincount(group, rows["digest"] == 0) == 0
-        # Without digests, the statistics that are exact can still prove a difference.
-        marks = [np.where(digested[group], rows["digest"], 0)]
-        marks += [np.nan_to_num(rows[column]) for column in _EXACT]
-        odd = np.logical_or.reduce([mark != mark[last][group] for mark in marks])
-        differs, replicated = np.bincount(group, odd) > 0, np.bincount(group) > 1
-        self._judged += int((replicated & (digested | differs))[group].sum())
-        for code in np.unique(rows["name"][last[replicated & ~digested & ~differs]]):
+        replicas = Replicas(rows := self._chosen(rows).latest())
+        self._judged += replicas.settled
+        for code in replicas.unsettled_names:
             self._valueless[rows.source.names[code]] = None
-
-        replicas: dict[int, dict[int, tuple[Any, ...]]] = {}
-        for at in np.flatnonzero(differs[group]).tolist():
-            replicas.setdefault(group[at], {})[at] = tuple(mark[at] for mark in marks)
-        for versions in replicas.values():
-            counts = Counter(versions.values())
-            usual = counts.most_common(1)[0][0]
-            reference = rows.text("worker", next(at for at, v in versions.items() if v == usual))
-            words = (
-                f"differs from {reference}'s; {len(versions)} workers hold {len(counts)} versions"
-            )
-            for at in (at for at, version in versions.items() if version != usual):
-                self._fire_at(rows, at, (len(counts), 1, words))
+        for at, reference, workers, versions in replicas.outliers():
+            words = f"differs from {reference}'s; {workers} workers hold {versions} versions"
+            self._fire_at(rows, at, (versions, 1, words))
 
     def _remedy(self) -> str:
         return "use ReductionConfig(digest=True)"

@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from tevent.analysis._splits import Summaries, stem_and_split
 from tevent.config._validators import Count, Magnitude, Patterns, Whole
-from tevent.rules._builtin.loss_series import Loss, OnLosses, Summaries, pooled, stem_and_split
+from tevent.rules._builtin.loss_series import Loss, OnLosses, pooled
 from tevent.trials._rows import EVAL, TRAIN, Rows
 
 

@@ -3,58 +3,19 @@
 from __future__ import annotations
 
 import bisect
-import functools
-import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from tevent.rules._builtin.base import BuiltIn
 from tevent.rules._builtin.selection import LOSSES
 from tevent.trials._data_sets import DataSet, data_sets, is_result
-from tevent.trials._rows import EVAL, TRAIN, Mask, Rows
+from tevent.trials._rows import TRAIN, Rows
 
 UNNAMED: DataSet = "", 0
 _LONGEST_EVALUATION = 10_000
-_VALIDATION = "val|valid|validation|eval|test"
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({_VALIDATION}|train|training)(?![a-z])")
-
-
-@functools.lru_cache(maxsize=4096)
-def stem_and_split(name: str) -> tuple[str, bool | None]:
-    """A loss's name without words such as `val` and `train`, and whether those words make it a
-    validation loss (None if it has none). `val_loss`, `train/loss` and `loss` share one stem."""
-    lower = name.lower().removeprefix("scalar/")
-    words = _SPLIT_WORD.findall(lower)
-    validates = any(not word.startswith("train") for word in words) if words else None
-    return re.sub(r"[\W_]", "", _SPLIT_WORD.sub("", lower)), validates
-
-
-class Summaries:
-    """Finds the training losses that a script logs after its validation, and so in an EVAL step.
-
-    Such a scalar says so by its name, as `train_loss` does; or it is plain `loss`, and has so far
-    come only beside a `val_loss`.
-    """
-
-    def __init__(self) -> None:
-        self._seen_alone: set[int] = set()
-
-    def mask(self, losses: Rows) -> Mask:
-        scalars, names = np.flatnonzero(losses.of_kind("scalar")), losses.source.names
-        keys = losses.take(scalars).tuples("step", "worker", "name")
-        held = {(step, worker, *stem_and_split(names[name])) for step, worker, name in keys}
-        found = np.zeros(len(losses), bool)
-        for at, (step, worker, name) in zip(scalars.tolist(), keys, strict=True):
-            stem, validates = stem_and_split(names[name])
-            if (step, worker, stem, True) not in held:
-                self._seen_alone.add(name)
-            found[at] = name not in self._seen_alone if validates is None else not validates
-        return np.asarray(found & (losses["mode"] == EVAL))
 
 
 class Loss(NamedTuple):

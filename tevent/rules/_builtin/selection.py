@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tevent.analysis._names import STEP_SKIPPED
+from tevent.analysis._names import RELU_CLASSES, SQUASHING_CLASSES, STEP_SKIPPED
 from tevent.config._membership import Membership
 from tevent.config._naming import HAND_SAVED_KINDS, is_loss
 from tevent.config._patterns import Patterns
@@ -92,10 +92,9 @@ class ByClass(str):
 
 # No class, or one that may apply any function, such as Gluon's `Activation`.
 _VAGUE_CLASS = re.compile(r"^$|^(Activation|(Hybrid)?Lambda)$|Act$")
-# A fused layer, such as `ConvReLU2d`, has a ReLU's output and not its input.
-RELU_OUTPUTS = ByClass.of("output", r"(?i)^(?!.*leaky|[pr]relu).*relu", ".*relu_output")
+RELU_OUTPUTS = ByClass.of("output", RELU_CLASSES, ".*relu_output")
 RELU_INPUTS = ByClass.of("input", r"(?i)^(leaky|p|r)?relu6?$", ".*relu_input")
-SQUASHED_INPUTS = ByClass.of("input", r"(?i)^(tanh|sigmoid)$", ".*tanh_input|.*sigmoid_input")
+SQUASHED_INPUTS = ByClass.of("input", SQUASHING_CLASSES, ".*tanh_input|.*sigmoid_input")
 
 
 @dataclass(eq=False)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 
+from tevent.analysis._baseline import LEAST_GRADIENT_DEVIATION, LEAST_LOSS_DEVIATION, Baseline
 from tevent.config._validators import Magnitude, Several
 from tevent.exceptions import SMDebugValueError
 from tevent.rules._builtin.base import Selective
@@ -19,59 +20,7 @@ from tevent.trials._descriptions import some
 from tevent.trials._rows import Rows
 from tevent.trials.trial import run_of
 
-_MEDIAN_STEP = 0.954  # of normal noise with a deviation of 1
-_ROUGHEST = 10.0
-
 _Series = tuple[Any, ...]
-
-
-class _Baseline:
-    """The last `window` values of one series."""
-
-    def __init__(self, window: int) -> None:
-        self.values: deque[float] = deque(maxlen=window)
-        self._changes: deque[float] = deque(maxlen=window)
-        self.steps: deque[int] = deque(maxlen=window)
-        self.median = self.peak = 0.0
-        self.added = 0
-        self.judged_at = -1
-        """The last step whose value had enough before it."""
-
-    def add(self, value: float, is_spike: bool, step: int) -> None:
-        self.steps.append(step)
-        if self.values:
-            self._changes.append(abs(value - self.values[-1]))
-        self.values.append(value)
-        self.added += 1
-        self.median = sorted(self.values)[(len(self.values) - 1) // 2]
-        self.peak = max(self.peak, abs(self.median if is_spike else value))
-
-    def space_out(self, gap: int) -> None:
-        """Forgets the values that lie much closer together than the next one's `gap`. A stretch
-        of steps in a row says little of how far a series moves over a long stride."""
-        kept: list[tuple[int, float]] = []
-        for step, value in zip(self.steps, self.values, strict=True):
-            if not kept or step - kept[-1][0] >= gap / 4:
-                kept.append((step, value))
-        if len(kept) < len(self.steps):
-            for past in (self.steps, self.values, self._changes):
-                past.clear()
-            for step, value in kept:
-                self.add(value, True, step)
-
-    def deviation(self, least: float) -> float:
-        """The size of the noise. It comes from changes between neighbours, so a trend is no noise.
-
-        It is at least the share `least` of the series' level. A converged series has a heavy tail
-        that a median misses, so a share of the earlier peak is a floor too, and grows with noise.
-        """
-        noise = sorted(self._changes)[len(self._changes) // 2] / _MEDIAN_STEP
-        level = abs(self.median)
-        roughness = _ROUGHEST
-        if level:
-            tail = abs(sorted(self.values)[-1 - len(self.values) // 20]) / level
-            roughness = min(4 * noise / level, 2) * math.log(max(tail, math.e))
-        return max(noise, least * level, least * self.peak * min(max(roughness, 0.2), _ROUGHEST))
 
 
 class _Spike(Selective):
@@ -88,21 +37,19 @@ class _Spike(Selective):
 
     def _begin(self) -> None:
         super()._begin()
-        self._baselines: dict[_Series, _Baseline] = defaultdict(lambda: _Baseline(self.window))
+        self._baselines: dict[_Series, Baseline] = defaultdict(lambda: Baseline(self.window))
 
     def _crossed(self, series: _Series, value: float, step: int) -> tuple[float, str] | None:
         """Adds the value to its series. If it is a spike, returns the limit and what to say."""
         baseline, crossed = self._baselines[series], None
         if value and not baseline.peak:  # a term that was switched off has set no scale
-            baseline = self._baselines[series] = _Baseline(self.window)
+            baseline = self._baselines[series] = Baseline(self.window)
         if len(baseline.values) >= self.warmup:
             self._judged += 1
             baseline.judged_at = step
-            median, least = baseline.median, self._LEAST_DEVIATION
-            if value > median + self.threshold * least * abs(median):  # most values stop here
-                limit = median + self.threshold * baseline.deviation(least)
-                if value > limit:
-                    crossed = limit, f"past {limit:.4g}, from a recent median of {median:.4g}"
+            limit = baseline.limit_crossed(value, self.threshold, self._LEAST_DEVIATION)
+            if limit is not None:
+                crossed = limit, f"past {limit:.4g}, from a recent median of {baseline.median:.4g}"
         baseline.add(value, crossed is not None, step)
         return crossed
 
@@ -127,7 +74,7 @@ class LossSpike(_Spike, OnLosses):
         >>> invoke_rule(LossSpike(trial, threshold=5), end_step=1000)
     """
 
-    _LEAST_DEVIATION = 0.05
+    _LEAST_DEVIATION = LEAST_LOSS_DEVIATION
     _JUDGES_NONFINITE = True
 
     def _caveat(self) -> str | None:
@@ -165,7 +112,7 @@ class GradientSpike(_Spike):
         >>> invoke_rule(GradientSpike(trial, window=100), end_step=1000)
     """
 
-    _LEAST_DEVIATION = 0.5
+    _LEAST_DEVIATION = LEAST_GRADIENT_DEVIATION
     _ROLE = GRADIENTS
     _NEEDS = ("l2",)
 
