@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tevent._store.maintenance.verify import verify
     from tevent._store.write.ending import has_training_ended
     from tevent._watch import watch
+    from tevent.analysis._diagnosis.diagnosis import diagnose
     from tevent.config import (
         Collection,
         CollectionKeys,
@@ -41,6 +42,7 @@ __all__ = [
     "SaveConfigMode",
     "compat",
     "create_trial",
+    "diagnose",
     "exceptions",
     "has_training_ended",
     "instruction_set",
@@ -56,6 +58,7 @@ __all__ = [
 _HOMES = {
     "Hook": "hook",
     "create_trial": "trials",
+    "diagnose": "analysis._diagnosis.diagnosis",
     "has_training_ended": "_store.write.ending",
     "instruction_set": "_core.scan",
     "repair": "_store.maintenance.repair",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 
@@ -21,6 +22,18 @@ class Baseline:
         self.added = 0
         self.judged_at = -1
         """The last step whose value had enough before it."""
+
+    @classmethod
+    def of(cls, values: list[float], peak: float) -> Baseline:
+        """The same as adding these values, none of them a spike, after an earlier `peak`."""
+        made = cls(len(values))
+        made.values.extend(values)
+        made._changes.extend(abs(b - a) for a, b in itertools.pairwise(values))
+        made.median, made.peak = (
+            sorted(values)[(len(values) - 1) // 2],
+            max(peak, *map(abs, values)),
+        )
+        return made
 
     def add(self, value: float, is_spike: bool, step: int) -> None:
         self.steps.append(step)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from tevent._modes import step_words
+from tevent._store.files.folder import Location
 from tevent._store.firings import Firing, firings_file, stop_file
 from tevent._store.format import CAPTURE, EVENTS_SCHEMA, FROZEN, HEADS
 from tevent._store.read.reader import ALL_STEPS, RunReader
@@ -42,6 +43,7 @@ __all__ = [
     "RUNNING",
     "STALLED",
     "Firing",
+    "Location",
     "Run",
     "has_value",
 ]
@@ -179,6 +181,9 @@ class Run:
     def may_be_sharded(self) -> bool:
         """A run of one worker has no shards, so its `shard` column need not be read."""
         return any(writer.start.world_size > 1 for writer in self.writers.values())
+
+    def was_imported(self) -> bool:
+        return any("imported_from" in w.start.environment for w in self.writers.values())
 
     def collections(self) -> dict[str, Collection]:
         """The collections as last configured. Each selects what it did on any worker or attempt."""

@@ -1,0 +1,1 @@
+"""Says what went wrong in a run. docs/architecture.md describes its parts."""

@@ -1,0 +1,75 @@
+"""Gradients or activations that shrink or grow from each layer to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tevent.analysis._diagnosis.changes import earliest, lasting, median
+from tevent.analysis._diagnosis.finding import Clue, named, series
+from tevent.analysis._diagnosis.history import History
+from tevent.analysis._diagnosis.tensors import GRADIENT
+from tevent.trials._rows import Column
+
+_STEEP, _VERY_STEEP = 2.0, 4.0  # powers of ten, from the last layer to the first
+
+
+def _trend(sizes: Column) -> Column:
+    """For each row, by how many powers of ten the last column exceeds the first. It is 0 unless
+    the columns between them follow that trend."""
+    logs = np.log10(np.where(sizes > 0, sizes, np.nan))
+    total, path = logs[:, -1] - logs[:, 0], np.nansum(np.abs(np.diff(logs)), 1)
+    return np.where(np.abs(total) < path / 3, 0, total)
+
+
+def find(h: History) -> Iterator[Clue]:
+    h.require(GRADIENT)
+    chosen = h.parameters.having(lambda t: t.is_matrix) & (median(h.gradients["l2"]) > 0)
+    if len(columns := np.flatnonzero(chosen)) < 2:
+        return
+    first, last = (h.parameters.tensors[column] for column in columns[[0, -1]])
+    sizes = h.gradients["l2"][:, columns]
+    trend = _trend(sizes)
+    known = ~np.isnan(trend)
+    for sign, kind, verb in ((1, "vanishing", "smaller"), (-1, "exploding", "larger")):
+        row = int(lasting(sign * trend > _STEEP, known))
+        is_lasting, start = row >= 0, np.flatnonzero(known)[:3]
+        if not is_lasting and not (len(start) and (sign * trend[start] > _STEEP).all()):
+            continue
+        row = row if is_lasting else start[0]
+        powers = sign * float(median(trend[row:] if is_lasting else trend[start]))
+        at = h.onset(h.steps[row], known)
+        yield Clue(
+            *(f"{kind}_gradients", at),
+            f"From {at} on, the gradient of {named(first)} is {10**powers:.2g} times {verb} than "
+            f"that of {named(last)}, and changes steadily with depth.",
+            series(h, "first layer's gradient, over the last's", 10**-trend, ratio=10**powers),
+            *(f"gradient/{first.stem}", first.layer),
+            is_sure=is_lasting and powers > _VERY_STEEP and not h.loss_left() < 0.1,
+        )
+    yield from _swelling(h, columns)
+
+
+def _swelling(h: History, columns: Column) -> Iterator[Clue]:
+    """Where every layer amplifies, all gradients are huge alike, and only the outputs show it."""
+    places = sorted({h.place_of(h.parameters.tensors[column].owner) for column in columns} - {-1})
+    if len(places) < 4:
+        return
+    sizes = earliest(h.outputs["rms"][:, places])
+    factors = sizes[1:] / sizes[:-1]
+    if (powers := float(_trend(sizes[None])[0])) > _STEEP and (factors > 1.3).mean() > 0.6:
+        tensor, at = h.outputs.tensors[places[-1]], h.moment(h.steps[0])
+        yield Clue(
+            *("exploding_gradients", at),
+            f"From {at} on, each layer amplifies its input, {10**powers:.2g}-fold in all by "
+            f"{named(tensor)}, and the gradients grow with it.",
+            series(
+                h,
+                "size of the last layer's output",
+                h.outputs["rms"][:, places[-1]],
+                ratio=10**powers,
+            ),
+            tensor=tensor.name,
+            is_sure=bool(sizes[-1] > 100),
+        )

@@ -1,0 +1,105 @@
+"""A learning rate that throws the weights about, or that reaches zero with training left to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tevent.analysis._diagnosis.changes import earliest, lasting, median, noise, previous
+from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.history import History, Unchecked
+from tevent.analysis._diagnosis.tensors import PARAMETER
+from tevent.trials._rows import Column
+
+_LARGE, _LARGE_FOR_ONE, _ABSURD = 0.1, 0.3, 1.0  # an update's norm, as a share of its weight's
+_JUMP = 4.0  # times the highest rate so far
+
+
+def relative_updates(h: History) -> Column:
+    """For the weight matrices. Without updates, a change of norm gives a lower bound."""
+    norms = h.parameters["l2"]
+    first = earliest(h.parameters["rms"])
+    is_usual = h.parameters.having(lambda t: t.is_matrix)
+    is_usual &= first > 0.1 * median(first[is_usual])  # one that starts near zero moves quickly
+    updates = h.updates["l2"]
+    if not h.updates.known.any():
+        updates = (
+            np.abs(np.diff(norms, axis=0, append=np.nan)) / np.diff(h.ticks, append=0)[:, None]
+        )
+    return np.asarray((np.where(updates > 0, updates, np.nan) / norms)[:, is_usual])
+
+
+def too_high(h: History) -> Iterator[Clue]:
+    yield from _jump(h)
+    h.require(PARAMETER)
+    shares = relative_updates(h)
+    usual, most = median(shares, 1), np.fmax.reduce(shares, 1, initial=0)
+    if not (is_large := (usual > _LARGE) | (most > _LARGE_FOR_ONE)).any():
+        return
+    row = int(is_large.argmax())
+    at, share = h.onset(h.steps[row], ~np.isnan(usual)), np.nanmax(most[row : row + 3])
+    rates = [rate.values[rate.steps <= h.steps[row]][-1:] for rate in h.rates]
+    rate = np.hstack([*rates, np.nan]).astype(float)
+    of = f" of {np.nanmax(rate):.3g}" if len(rate) > 1 else ""
+    yield Clue(
+        *("learning_rate_too_high", at),
+        f"At {at} the learning rate{of} changes a layer's weights by {share:.0%} of their size in "
+        "one update.",
+        series(
+            h,
+            "largest update, as a share of its weight",
+            np.where(most > 0, most, np.nan),
+            share=share,
+        ),
+        tensor=h.rates[0].name if h.rates else None,
+        is_sure=bool((usual > _ABSURD).any() and not h.loss_left() < 0.1),
+    )
+
+
+def _jump(h: History) -> Iterator[Clue]:
+    for rate in h.rates:
+        peaks = previous(np.maximum.accumulate(rate.values))
+        # A warm-up's first steps multiply the rate too.
+        jumps = (rate.values > _JUMP * peaks) & (peaks > 0) & (rate.ticks > rate.ticks[0] + 4)
+        for row in np.flatnonzero(jumps)[:1]:
+            yield Clue(
+                *("learning_rate_too_high", at := h.moment(rate.steps[row])),
+                f"At {at} the learning rate jumps from {rate.values[row - 1]:.3g} to "
+                f"{rate.values[row]:.3g}.",
+                series(
+                    h, "learning rate", rate, before=rate.values[row - 1], after=rate.values[row]
+                ),
+                tensor=rate.name,
+                is_sure=False,
+            )
+
+
+def zero(h: History) -> Iterator[Clue]:
+    if not h.rates:
+        raise Unchecked("the learning rate is not recorded")
+    starts = []
+    for rate in h.rates:
+        is_off = rate.values <= 1e-3 * rate.values.max()
+        starts.append(int(lasting(is_off, is_off | True, least=20)))
+    if min(starts) < 0:  # a group at a rate of zero is merely frozen
+        return
+    rate, row = max(zip(h.rates, starts, strict=True), key=lambda pair: pair[0].steps[pair[1]])
+    share = (rate.ticks[-1] - rate.ticks[row]) / max(1, rate.ticks[-1] - rate.ticks[0])
+    peak, last = rate.values.max(), rate.values[-1]
+    if share < 0.3 or last > 1e-4 * peak or h.loss_left(rate.steps[row]) < 0.02:
+        return
+    # A schedule that cuts the rate because the loss has ceased to fall is doing its job.
+    fell = rate.steps[np.flatnonzero(rate.values >= peak / 2)[-1]]
+    if h.losses and len(before := h.losses[0].values[h.losses[0].steps <= fell]) >= 40:
+        earlier, later = np.array_split(before[-len(before) // 2 :], 2)
+        if earlier.mean() - later.mean() < noise(later) * np.sqrt(2 / len(later)):
+            return
+    at = h.moment(rate.steps[row], fell)
+    yield Clue(
+        *("learning_rate_zero", at),
+        f"By {at} the learning rate is down to {rate.values[row]:.2g} from {peak:.3g}, so the last "
+        f"{share:.0%} of the steps learn nothing.",
+        series(h, "learning rate", rate, peak=peak, share=share),
+        tensor=rate.name,
+    )

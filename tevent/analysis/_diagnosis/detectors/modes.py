@@ -1,0 +1,62 @@
+"""A model that is trained under `eval()`, or validated without it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.history import History, Unchecked
+from tevent.trials._descriptions import some
+from tevent.trials._rows import EVAL
+
+_MODAL_CLASSES = re.compile("Dropout|BatchNorm")
+_STEPS = 10
+
+
+def _modal_layers(h: History) -> list[str]:
+    """Those whose results depend on the mode. Not every hook says so; then their classes tell."""
+    if not (flags := h.states("training/")):
+        raise Unchecked("only tevent.watch records which layers are in training mode")
+    if modal := h.states("modal/"):
+        return [name for name, (_, values) in modal.items() if values[-1] and name in flags]
+    layers = {t.owner for t in h.outputs.tensors if _MODAL_CLASSES.search(t.layer_type)}
+    return sorted(layers.intersection(flags))
+
+
+def training(h: History) -> Iterator[Clue]:
+    modal, flags = _modal_layers(h), h.states("training/")
+    # A frozen part may stay in eval() on purpose, but then its model or some other part does not.
+    if not modal or any(values[-1] for _, values in flags.values()) or not h.gradients.known.any():
+        return
+    steps, values = flags[modal[0]]
+    if h.span[1] - (since := steps[-1]) < _STEPS or not h.gradients.known[h.steps >= since].any():
+        return
+    at = h.onset(since, h.parameters.known.any(1))
+    ends = [end for loss in h.validations[:1] for end in loss.steps if at.earliest <= end < since]
+    if ends and len(steps) > 1:  # the first validation since it was last seen in training mode
+        at = h.moment(ends[0] + 1, at.earliest)
+    yield Clue(
+        *("trained_in_eval_mode", at),
+        f"From {at} on, the model is trained in eval mode, which switches off {some(modal, 3)}.",
+        series(h, "in training mode", np.append(values, 0), np.append(steps, h.span[1])),
+    )
+
+
+def validation(h: History) -> Iterator[Clue]:
+    modal, named = _modal_layers(h), h.states("training/", EVAL)
+    seen = [*h.states("validates_in_training/").values()]
+    if all(values[-1] for _, values in named.values()):  # under set_mode(EVAL)
+        seen += [named[layer] for layer in modal[:1] if layer in named]
+    for steps, values in seen[:1] if modal else ():
+        if values[-1]:
+            yield Clue(
+                *("validated_in_training_mode", at := h.moment(steps[-1])),
+                f"From {at} on, the model is validated in training mode, so {some(modal, 3)} "
+                "distort the result.",
+                series(h, "training loss", h.losses[0])
+                if h.losses
+                else series(h, "in training mode", values, steps),
+            )

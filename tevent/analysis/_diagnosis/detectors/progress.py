@@ -1,0 +1,128 @@
+"""A loss that never falls, rises and stays up, or falls only in training."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tevent.analysis._diagnosis.changes import median
+from tevent.analysis._diagnosis.detectors.loss_inputs import given
+from tevent.analysis._diagnosis.detectors.spikes import first_mover
+from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.history import History, Unchecked
+from tevent.analysis._diagnosis.sample import Curve
+from tevent.analysis._rises import LEAST_VALUES, Rises
+
+_STEPS, _STEPS_IF_RUNNING = 100, 2000  # a loss may stay at chance for a while
+_NEAR_CHANCE = 0.95
+_VALIDATIONS = 4
+_WORSE = 0.15  # of the best validation loss
+
+
+def _chance(h: History, name: str) -> float:
+    """The loss of a model that ignores its input. It is NaN for a loss that is not known."""
+    for loss in (each for each in given(h) if each.loss == name):
+        if loss.sort in ("softmax", "log"):
+            return math.log(loss.classes)
+        if loss.target is not None and loss.sort != "distance":
+            mean, std = (median(loss.grid[key][:, loss.target]) for key in ("mean", "std"))
+            entropy = -mean * np.log(mean) - (1 - mean) * np.log(1 - mean)
+            return float(std**2 if loss.sort == "squares" else entropy)
+    return math.nan
+
+
+def stuck(h: History) -> Iterator[Clue]:
+    losses = h.require_losses(20)
+    loss = losses[0]
+    if loss.ticks[-1] - loss.ticks[0] < (_STEPS if h.is_over else _STEPS_IF_RUNNING) - 1:
+        raise Unchecked("the run is too short")
+    if h.is_contest or len(losses) > 1:
+        return
+    end = loss.values[-len(loss.values) // 4 :]
+    level, chance = float(np.median(end) + end.mean()) / 2, _chance(h, loss.name)
+    is_at_chance = level > _NEAR_CHANCE * chance > 0
+    if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
+        return
+    guess = f"guessing gives {chance:.4g}" if chance > 0 else f"it began at {loss.values[0]:.4g}"
+    yield Clue(
+        *("no_progress", h.moment(loss.steps[0])._replace(latest=int(loss.steps[-1]))),
+        f"After {loss.ticks[-1] - loss.ticks[0] + 1:,} steps the loss is {level:.4g}, and {guess}.",
+        series(h, "training loss", loss, level=level, chance=chance),
+        tensor=loss.name,
+        is_sure=bool(is_at_chance),
+    )
+
+
+def diverged(h: History) -> Iterator[Clue]:
+    rises, losses = Rises(), h.require_losses(LEAST_VALUES)
+    for loss in losses:
+        highs = [
+            high if n > 1 else None
+            for high, n in zip(loss.highs.tolist(), loss.repeats, strict=True)
+        ]
+        for point in zip(loss.steps.tolist(), loss.lows.tolist(), highs, strict=True):
+            rises.add(loss.name, *point)
+        if h.is_over:
+            rises.curves[loss.name].close()
+    for loss in losses:
+        if rise := rises.rise(loss.name, False) or (h.is_over and rises.rise(loss.name, True)):
+            at = h.moment(*_start_of_rise(loss, rise.since, rise.limit))._replace(latest=rise.since)
+            module, lead = first_mover(h, at.step)
+            yield Clue(
+                *("divergence", at),
+                f"From {at} on, {loss.name} rises from {rise.lowest:.4g} to {rise.level:.4g}, and "
+                f"stays up{lead}.",
+                series(h, "training loss", loss, before=rise.lowest, after=rise.level),
+                *(loss.name, module),
+            )
+
+
+def _start_of_rise(loss: Curve, since: int, limit: float) -> tuple[int, int]:
+    """The step from which it never again came near its best level, and the step before."""
+    before = loss.lows[loss.steps <= since]
+    best = np.quantile(before[len(before) // 2 :], 0.25)
+    near = np.flatnonzero(before <= best + max(0, limit - best) / 3)
+    row = min(near[-1] + 1, len(before) - 1) if len(near) else 0
+    return loss.steps[row], loss.steps[max(0, row - 1)]
+
+
+def overfitted(h: History) -> Iterator[Clue]:
+    training, is_judged = h.require_losses(LEAST_VALUES)[0], False
+    for loss in h.validations:
+        loss = loss.take(~np.isnan(loss.values))
+        turn = np.cumsum(np.diff(loss.ticks, prepend=-1) != 0) - 1  # a validation may be in parts
+        values = np.bincount(turn, loss.values * loss.repeats) / np.bincount(turn, loss.repeats)
+        steps = loss.steps[np.diff(turn, append=-1) != 0]
+        if not h.is_over:  # the last may be a part
+            values, steps = values[:-1], steps[:-1]
+        if len(values) < _VALIDATIONS:
+            continue
+        is_judged, row, width = True, int(values.argmin()), max(2, len(values) // 10)
+        best = (
+            float(np.median(values[max(0, row - width // 2) : row + 1 + width // 2]) + values[row])
+            / 2
+        )
+        worst, turns = values[-width:].min(), np.diff(values[row:])
+        wobble = -turns[turns < 0].sum() / max(1, len(turns))
+        if row >= len(values) - width or worst - best < max(
+            _WORSE * abs(best), 4 * wobble, 0.03 * (values[0] - best)
+        ):
+            continue
+        span = max(1, len(training.values) // 20)
+        then = training.values[training.steps <= steps[row]][-span:]
+        then, now = (
+            np.median(then if len(then) else training.values[:1]),
+            np.median(training.values[-span:]),
+        )
+        if now < then - 0.1 * abs(then) and now < worst - 0.3 * abs(worst):
+            yield Clue(
+                *("overfitting", at := h.moment(steps[row])),
+                f"Since {at} the validation loss has risen from {values[row]:.4g} to "
+                f"{values[-1]:.4g}, while the training loss fell from {then:.4g} to {now:.4g}.",
+                series(h, "validation loss", values, steps, best=values[row], last=values[-1]),
+                tensor=loss.name,
+            )
+    if not is_judged:
+        raise Unchecked(f"it takes {_VALIDATIONS} validations with a loss")
