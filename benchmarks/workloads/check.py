@@ -14,7 +14,7 @@ from benchmarks.harness import Settings, in_turn, scratch, seconds
 from benchmarks.results import Report, verify
 from tevent.exceptions import TeventWarning
 from tevent.rules import Firing
-from tevent.rules._run_check import DEFAULT_RULES, RunCheck
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck, explain
 
 LAYERS = 100
 ROWS_PER_STEP = 2 * LAYERS + 1
@@ -51,6 +51,10 @@ def check(out_dir: str, steps: int, rules: Sequence[str]) -> None:
     verify(fired == [("ExplodingTensor", steps - 1)], "the one NaN was found, and nothing else")
 
 
+def diagnose(out_dir: str) -> None:
+    verify("nonfinite" in explain(tevent.create_trial(out_dir)).kinds, "the NaN was found")
+
+
 def read(out_dir: str, steps: int) -> None:
     verify(
         len(tevent.create_trial(out_dir).events()) == steps * ROWS_PER_STEP, "all rows were read"
@@ -62,6 +66,7 @@ def run(settings: Settings) -> Report:
     with scratch(settings.local_out) as folder:
         record(out_dir := f"{folder}/run", steps)
         work = {
+            "the diagnosis": functools.partial(diagnose, out_dir),
             "the default rules": functools.partial(check, out_dir, steps, DEFAULT_RULES),
             "ExplodingTensor": functools.partial(check, out_dir, steps, ["ExplodingTensor"]),
             "trial.events()": functools.partial(read, out_dir, steps),

@@ -100,7 +100,7 @@ class Budget(Listener):
 
     def __init__(self, session: _Session, share: float) -> None:
         self._session, self._clock, self.share = session, session.clock, share
-        self._has_begun = False
+        self._has_begun = self._had_nonfinite_loss = False
         self._reset()
 
     def attempt_began(self) -> None:
@@ -138,6 +138,10 @@ class Budget(Listener):
     def thinned(self, mode: str, mode_step: int) -> frozenset[str]:
         """The kinds that are left out of a step."""
         return _thinned(self._level(mode, mode_step), mode_step & -mode_step or 1 << 62)
+
+    @property
+    def has_seen_nonfinite_loss(self) -> bool:
+        return self._had_nonfinite_loss or self.oddities.has_nonfinite_loss
 
     def quiet_steps(self) -> int:
         """How many steps after the open one record no tensor, and need not be shown to this."""
@@ -220,6 +224,7 @@ class Budget(Listener):
         """Stretches are spaced to fit the budget, except that a non-finite loss always gets one."""
         oddities, counters = self.oddities, self._clock.counters
         is_urgent = oddities.has_nonfinite_loss
+        self._had_nonfinite_loss |= is_urgent
         oddities.is_odd = oddities.has_nonfinite_loss = False
         step = counters[self._clock.step_mode]
         if is_urgent or (self._trained >= self._next_stretch and step >= pace.full_until):

@@ -130,7 +130,7 @@ class Lifecycle(Listener):
             say(f"the run ended on {error}; to look: {command('explain', folder)}")
         else:
             with contextlib.suppress(Exception):
-                summarise(folder, self._budget)
+                summarise(session, self._budget)
             # That is no gap in the run, since a script may only predict, or take an accuracy.
             if self._validations == {False} and "validation" not in "".join(session.sink.gaps):
                 say(

@@ -49,7 +49,8 @@ class RuleRunner:
         self._outside = Driver(trial, outside, writer.start.first_step, on_error=self._on_error)
         self._boundaries = 0
         self._must_recall = writer.start.first_step > 0 and not writer.start.seam
-        recorder.start_mirror()
+        if inside:
+            recorder.start_mirror()
 
         self._closing = threading.Event()
         self._follower = threading.Thread(target=self._follow, name="tevent-rules", daemon=True)
@@ -60,7 +61,8 @@ class RuleRunner:
         """Judges the steps that have ended since the last call."""
         if not (recent := self._trial.recent):
             return
-        if steps := recent.advance(self._recorder.take_mirror(), self._writer.ended):
+        ended = self._writer.ended
+        if self._inside.rules and (steps := recent.advance(self._recorder.take_mirror(), ended)):
             if self._must_recall:
                 self._recall()
             self._inside.feed(steps)
@@ -83,7 +85,8 @@ class RuleRunner:
                 self._check_stored()
         if self._boundaries > 1:
             self._inside.finish()
-            self._outside.finish()
+            if not self._follower.is_alive():  # or it may still be judging
+                self._outside.finish()
         self._trial.release()
 
     def _recall(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 import threading
@@ -15,14 +16,16 @@ from tevent._store.files.folder import RunFolder
 from tevent._warnings import say
 
 if TYPE_CHECKING:
+    from tevent._session.session import Session
     from tevent.trials import Trial
 
 _LONGEST_SECONDS = 10.0
-_SHORT_STEPS, _SHORT_SECONDS = 1000, 30.0
-_MOST_FINDINGS = 5
-# The rules may take this share of the run's time, within these bounds. The rest estimates theirs.
-_RULES_SHARE, _RULES_SECONDS = 0.0025, (0.2, 3.0)
-_SECONDS_PER_STEP, _SECONDS_PER_ROW = 30e-6, 1e-6
+_TRIAL_STEPS, _SHORT_STEPS, _SHORT_SECONDS = 100, 1000, 30.0
+_MOST_FINDINGS, _MOST_LACKS = 3, 2
+# Reading may take this share of the run's time, within these bounds. The rest estimates its time.
+_SHARE, _SECONDS, _LEAST_SECONDS_IF_SLOW = 0.005, (1.0, 4.0), 0.25
+_SECONDS_TO_START, _SECONDS_PER_ROW = 0.03, 0.6e-6
+_COMMONPLACE = re.compile("validation|rank")
 
 
 class _NoPandas:
@@ -59,37 +62,45 @@ def _cost(trial: Trial, budget: float | None) -> Iterator[str]:
         yield line + ": the run was short, and its first steps are recorded in full" * is_short
 
 
-def _findings(trial: Trial, look: str) -> Iterator[str]:
-    from tevent.trials._descriptions import firing
+def _findings(trial: Trial, look: str, allowed: float) -> Iterator[str]:
+    from tevent.analysis._diagnosis.diagnosis import Diagnosis
+    from tevent.analysis._nonfinite import examine
+    from tevent.rules._findings import finding_lines, lack_sentences
+    from tevent.rules._judgement import Judgement
     from tevent.trials.trial import run_of
 
     run = run_of(trial)
-    rows = sum(writer.head.last_seq for writer in run.writers.values())
-    elapsed = max((cost["elapsed"] or 0 for cost in run.costs().values()), default=0)
-    allowed = min(max(_RULES_SHARE * elapsed, _RULES_SECONDS[0]), _RULES_SECONDS[1])
-    if is_small := run.last_step() * _SECONDS_PER_STEP + rows * _SECONDS_PER_ROW <= allowed:
-        from tevent.rules._run_check import explain
-
-        judgement = explain(trial)
-        examination, firings = judgement.examination, [each[0] for each in judgement.by_rule()]
+    found = Judgement(stored=run.firings())
+    if fits := _SECONDS_TO_START + run.row_count() * _SECONDS_PER_ROW <= allowed:
+        (diagnosis := Diagnosis(trial)).read()
+        found.findings = diagnosis.findings(is_over=True)
+        found.unchecked = _notable(diagnosis.unchecked, run.last_step())
     else:
-        from tevent.analysis._nonfinite import examine
-
-        examination, firings = examine(trial), run.firings()[:1]
-    found = [examination.first.headline] if examination.first else []
-    found += [*examination.unrecorded, *(firing(vars(each)) for each in firings)]
-    yield from found[:_MOST_FINDINGS]
-    if not is_small:
-        yield f"to save time, only NaN and Inf were looked for; for all rules: {look}"
-    elif found:
+        found.examination = examine(trial)
+    yield from finding_lines(found.findings[:_MOST_FINDINGS], sys.stderr)
+    yield from (faults := found.other_faults())[:_MOST_FINDINGS]
+    if lacks := lack_sentences(found):
+        yield f"not checked: {'; '.join(lacks[:_MOST_LACKS])}{'; and more' * (len(lacks) > _MOST_LACKS)}"
+    if not fits:
+        yield f"to save time, only NaN and Inf were looked for; for the diagnosis: {look}"
+    elif found.findings or faults:
         yield f"for more: {look}"
 
 
-def summarise(folder: RunFolder, budget: float | None) -> None:
+def _notable(unchecked: dict[str, str], last_step: int) -> dict[str, str]:
+    """Leaves out what most runs lack, and all that a mere trial of the script does."""
+    if last_step < _TRIAL_STEPS:
+        return {}
+    return {kind: lack for kind, lack in unchecked.items() if not _COMMONPLACE.search(lack)}
+
+
+def summarise(session: Session, budget: float | None) -> None:
     """It reads in another thread, so that a store which hangs cannot hold up the job."""
     from tevent.trials.trial import create_trial, run_of
 
+    folder, writer = session.attempt.folder, session.attempt.writer
     look, deadline = command("explain", folder), time.monotonic() + _LONGEST_SECONDS
+    is_spoilt = bool(session.budget and session.budget.has_seen_nonfinite_loss)
     lines: list[str] = []
     is_done = False
 
@@ -99,10 +110,17 @@ def summarise(folder: RunFolder, budget: float | None) -> None:
             trial = create_trial(folder.address[0], storage_options=folder.address[1], timeout=0)
             trial.dynamic_refresh = False
             # A thread that is still in pyarrow when Python exits can abort the process.
-            run_of(trial).reader.folder.deadline = deadline
+            (stored := run_of(trial).reader.folder).deadline = deadline
             lines.extend(_cost(trial, budget))
-            lines.extend(_findings(trial, look))
-            is_done = time.monotonic() < deadline
+            elapsed = max((cost["elapsed"] or 0 for cost in trial.costs.values()), default=0)
+            brief = max(_SHARE * elapsed, _LEAST_SECONDS_IF_SLOW)
+            allowed = min(max(brief, _SECONDS[0]), _SECONDS[1])
+            # A store that was slow to take the run is slow to give it back, at the budget's cost.
+            if budget and writer and writer.store_seconds > 2 * brief and not is_spoilt:
+                allowed = min(allowed, brief)
+                stored.deadline = min(deadline, time.monotonic() + allowed)
+            lines.extend(_findings(trial, look, allowed))
+            is_done = time.monotonic() < stored.deadline
 
     if not threading.main_thread().is_alive():  # only at exit, since pyarrow remembers a refusal
         sys.meta_path.insert(0, _NoPandas)
@@ -115,5 +133,6 @@ def summarise(folder: RunFolder, budget: float | None) -> None:
         thread.join(1.2 * _LONGEST_SECONDS)
     if _NoPandas in sys.meta_path:
         sys.meta_path.remove(_NoPandas)
-    for line in [*lines, *[f"the run could not be checked here: {look}"] * (not is_done)]:
+    unread = f"{'a loss was NaN or Inf, but ' * is_spoilt}the run could not be checked here: {look}"
+    for line in [*lines, *[unread] * (not is_done)]:
         say(line)

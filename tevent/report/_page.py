@@ -15,11 +15,13 @@ from typing import Any
 from tevent._default_names import default_file, stamp_of
 from tevent._extras import require
 from tevent._modes import step_words
+from tevent.analysis._diagnosis.finding import Finding
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._validators import flattened
 from tevent.exceptions import SMDebugValueError
 from tevent.report._catalog import Catalog
 from tevent.report._thinning import Cells, spans_within
+from tevent.rules._findings import is_logarithmic, lack_sentences
 from tevent.rules._judgement import Judgement
 from tevent.rules._run_check import explain
 from tevent.trials import Trial
@@ -121,6 +123,16 @@ def _described(run: Run, found: Judgement, everyone: list[Judgement], axis: str)
         where = {"place": place(f.step, f.train_step), "when": step_words(f.step, f.train_step)}
         return {**where, "tensor": f.tensor, "message": f.message[:_MESSAGE_CHARACTERS]}
 
+    def finding(f: Finding) -> dict[str, Any]:
+        return {
+            **{key: getattr(f, key) for key in ("kind", "message", "advice", "tensor")},
+            **{key: f.evidence[key] for key in ("label", "values")},
+            "place": place(f.step, f.train_step),
+            "places": f.evidence[f"{axis}s"],
+            "isLogarithmic": is_logarithmic(f.evidence["values"]),
+            "effects": list(map(finding, f.effects)),
+        }
+
     facts, first = found.facts, found.examination.first
     namesakes = [other for other in everyone if other.facts["name"] == facts["name"]]
     rules = found.by_rule()
@@ -145,6 +157,8 @@ def _described(run: Run, found: Judgement, everyone: list[Judgement], axis: str)
         "seams": list(map(place, facts["seams"], facts["seam_train_steps"])),
         "firstStep": place(facts["first_step"], facts["first_train_step"]),
         "lastStep": place(facts["last_step"], facts["last_train_step"]),
+        "findings": list(map(finding, found.findings)),
+        "unchecked": lack_sentences(found),
         "nonfinite": first
         and {
             "headline": first.headline,

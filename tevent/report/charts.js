@@ -26,15 +26,17 @@ function showTooltip(lines, pointer) {
   tooltip.style.top = `${Math.max(0, Math.min(pointer.clientY + 14, innerHeight - tooltip.offsetHeight - 8))}px`;
 }
 
+// A finding at a step that was not saved may have no place.
+const findingLine = (place, colour, shift = 0) => place !== null && ({
+  type: "line", x0: place + shift, x1: place + shift, y0: 0, y1: 1, yref: "paper", line: { color: themed(colour), width: 1, dash: "dot" },
+});
+
 function findingLines(shownRuns) {
-  // A finding at a step that was not saved may have no place.
-  const line = (place, colour, shift = 0) => place !== null && ({
-    type: "line", x0: place + shift, x1: place + shift, y0: 0, y1: 1, yref: "paper", line: { color: themed(colour), width: 1, dash: "dot" },
-  });
   return shownRuns.flatMap((run) => [
-    ...run.seams.map((step) => line(step, "faint", -0.5)),
-    ...run.rules.map((rule) => line(rule.firings[0].place, "warn")),
-    ...(run.nonfinite ? [line(run.nonfinite.place, "bad")] : []),
+    ...run.seams.map((step) => findingLine(step, "faint", -0.5)),
+    ...run.findings.filter(({ kind }) => kind !== "nonfinite").map(({ place }) => findingLine(place, "warn")),
+    ...run.rules.map((rule) => findingLine(rule.firings[0].place, "warn")),
+    ...(run.nonfinite ? [findingLine(run.nonfinite.place, "bad")] : []),
   ]).filter(Boolean);
 }
 

@@ -12,6 +12,7 @@ const STATISTICS = [
 const nonfiniteNames = new Set([...tensors.keys()].filter((name) => tensors.get(name).some((series) => series.marks.some(Boolean))));
 let chosenName = [
   ...runs.map((run) => run.nonfinite?.name),
+  ...runs.map((run) => run.findings[0]?.tensor),
   runs[0].series.find((series) => series.kind === "gradient")?.name,
   ...tensors.keys(),
 ].find((name) => tensors.has(name));
@@ -74,7 +75,7 @@ function keepingHeight(draw) {
   };
 }
 
-const drawCharts = keepingHeight(() => [drawLoss, drawHeatMaps, drawTensor].forEach((draw) => draw()));
+const drawCharts = keepingHeight(() => [drawLoss, drawHeatMaps, drawTensor, ...evidenceCharts].forEach((draw) => draw()));
 
 function zoomTo(steps) {
   zoomedSteps = steps;

@@ -4,6 +4,7 @@ from tevent.analysis._refreshing import no_refresh
 from tevent.exceptions import RuleEvaluationConditionMet
 from tevent.rules._builtin.comparison import ReplicaMismatch, SimilarAcrossRuns, UnchangedTensor
 from tevent.rules._builtin.data import CheckInputImages, ClassImbalance, Confusion
+from tevent.rules._builtin.diagnosis import Diagnosis
 from tevent.rules._builtin.diverging_loss import DivergingLoss
 from tevent.rules._builtin.generalization import Overfit, Overtraining
 from tevent.rules._builtin.layers import DeadRelu, PoorWeightInitialization, SaturatedActivation
@@ -30,6 +31,7 @@ __all__ = [
     "ClassImbalance",
     "Confusion",
     "DeadRelu",
+    "Diagnosis",
     "DivergingLoss",
     "ExplodingTensor",
     "Firing",

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from tevent.analysis._diagnosis.finding import Finding
+from tevent.analysis._diagnosis.kinds import KINDS
 from tevent.analysis._nonfinite import Examination
+from tevent.rules._builtin.diagnosis import NONFINITE, Diagnosis, kind_of
 from tevent.rules._builtin.nonfinite import ExplodingTensor
 from tevent.rules.rule import Rule
 from tevent.trials import _descriptions
@@ -42,6 +45,9 @@ class Judgement:
     """How many of them lack tensors that the budget left out."""
     unwatched_step: int | None = None
     """The job's last step, if that holds no loss or tensor."""
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: dict[str, str] | None = None
+    """The kinds of finding that were not looked for, and why. None if there was no diagnosis."""
     found: list[Firing] = field(default_factory=list)
     """The firings of this check."""
     stored: list[Firing] = field(default_factory=list)
@@ -58,8 +64,8 @@ class Judgement:
 
     @property
     def is_general(self) -> bool:
-        """Whether the check has the default rules, and so asks if anything at all is wrong.
-        Otherwise it asks only if the named rules fire."""
+        """Whether the check has rules that were not named, and so asks if anything at all is
+        wrong. Otherwise it asks only if the named rules fire."""
         return len(self.rules) > self.named
 
     @property
@@ -68,7 +74,8 @@ class Judgement:
 
     @property
     def verdict(self) -> str:
-        if self.found or self.stored or self.examination.first or self.examination.unrecorded:
+        spoilt = self.examination.first or self.examination.unrecorded
+        if self.findings or self.found or self.stored or spoilt:
             return FIRED
         if self._ended_badly and self.is_general:
             return FAILED
@@ -82,20 +89,29 @@ class Judgement:
         distinct = {(f.step, f.rule, f.parameters, f.tensor, f.worker): f for f in both}
         return sorted(distinct.values(), key=lambda firing: (firing.step, firing.rule))
 
+    @property
+    def kinds(self) -> set[str]:
+        """Those of the findings and of their effects."""
+        return {each.kind for cause in self.findings for each in (cause, *cause.effects)}
+
+    def untold(self, firings: list[Firing]) -> list[Firing]:
+        """Leaves out the firings that tell of a finding which still holds."""
+        return [firing for firing in firings if kind_of(firing) not in self.kinds]
+
     def by_rule(self) -> list[list[Firing]]:
-        """The firings grouped by rule, in the order of each rule's first."""
+        """The untold firings grouped by rule, in the order of each rule's first."""
         groups: dict[tuple[str, str], list[Firing]] = {}
-        for firing in self.firings:
+        for firing in self.untold(self.firings):
             groups.setdefault((firing.rule, firing.parameters), []).append(firing)
         return list(groups.values())
 
     def other_faults(self) -> list[str]:
         """A sentence for each fault that this check's rules do not show."""
-        fired = {firing.rule for firing in self.found}
-        firsts = {firing.rule: firing for firing in reversed(self.stored)}
+        fired = {firing.rule for firing in self.untold(self.found)}
+        firsts = {firing.rule: firing for firing in reversed(self.untold(self.stored))}
         untold = [firing for rule, firing in reversed(firsts.items()) if rule not in fired]
         faults = [f"Stored: {_descriptions.firing(vars(firing))}" for firing in untold]
-        if ExplodingTensor.__name__ not in fired:
+        if ExplodingTensor.__name__ not in fired and NONFINITE not in self.kinds:
             first = self.examination.first
             faults += [*self.examination.unrecorded, *([first.headline] if first else [])]
         return faults
@@ -109,8 +125,8 @@ class Judgement:
         fired = {firing.rule for firing in self.found}
         for at, rule in enumerate(self.rules if with_rules else ()):
             ledger = rule._ledger
-            # ExplodingTensor is always needed: every other verdict rests on there being no NaN.
-            is_needed = at < self.named or isinstance(rule, ExplodingTensor)
+            # These are always needed: every other verdict rests on there being no NaN.
+            is_needed = at < self.named or isinstance(rule, Diagnosis | ExplodingTensor)
             has_found = ledger.kept and (rule.rule_name in fired or self.examination.first)
             if cause := ledger.error or (is_needed and not has_found and ledger.lack):
                 gaps.append(f"{rule.rule_name} could not judge the run: {cause}")
@@ -132,6 +148,13 @@ class Judgement:
             where = f"{self.run.steps_words(seams)}, where a restart was not told its step"
             limits.append(f"No rule judges across the seam at {where}.")
         return [*limits, *self.examination.unsettled]
+
+    def lacks(self) -> dict[str, list[str]]:
+        """The kinds that were not looked for, by reason. What costs the most kinds comes first."""
+        kinds: dict[str, list[str]] = {}
+        for kind, reason in (self.unchecked or {}).items():
+            kinds.setdefault(reason, []).append(kind)
+        return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
     def nothing_to_blame(self) -> str:
         """What to say if the examination found no first tensor."""
@@ -178,8 +201,13 @@ class Judgement:
             parts.append(f"{max(self.checked_steps - self.thinned_steps, 0):,} in full")
         if len(facts["workers"]) > 1:
             parts.append(counted(len(facts["workers"]), "worker"))
-        judged = sum(verdict_of(rule) != UNCHECKED for rule in self.rules)
-        parts.append(f"{judged} of {counted(len(self.rules), 'rule')} judged")
+        if self.unchecked is not None:
+            parts.append(
+                f"{len(KINDS) - len(self.unchecked)} of {len(KINDS)} kinds of fault checked"
+            )
+        if self.named or not any(isinstance(rule, Diagnosis) for rule in self.rules):
+            judged = sum(verdict_of(rule) != UNCHECKED for rule in self.rules)
+            parts.append(f"{judged} of {counted(len(self.rules), 'rule')} judged")
         if self.lost:
             parts.append("some rows lost")
         if self.not_recorded:

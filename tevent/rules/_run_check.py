@@ -14,6 +14,7 @@ from tevent.config._modes import ModeKeys
 from tevent.config._naming import is_loss
 from tevent.exceptions import InsufficientInformationForRuleInvocation, SMDebugError
 from tevent.rules._builtin.base import BuiltIn
+from tevent.rules._builtin.diagnosis import Diagnosis
 from tevent.rules._builtin.nonfinite import ExplodingTensor
 from tevent.rules._builtin.selection import EVERYTHING, RELU_OUTPUTS, SQUASHED_INPUTS
 from tevent.rules._driver import Driver
@@ -28,8 +29,9 @@ from tevent.trials.trial import run_of
 
 _ANY_RELU = RELU_OUTPUTS.or_named(r"(?i)relu\d*_output")
 _ANY_SQUASHER = SQUASHED_INPUTS.or_named(r"(?i)(tanh|sigmoid)\d*_input")
+_EXPLODING, _STALLED = "ExplodingTensor:allow_overflow=true", "StalledTrainingRule:threshold=21600"
 DEFAULT_RULES = (
-    "ExplodingTensor:allow_overflow=true",
+    _EXPLODING,
     "LossSpike",
     "DivergingLoss",
     "GradientSpike",
@@ -37,8 +39,15 @@ DEFAULT_RULES = (
     {"name": "DeadRelu", "tensor_regex": _ANY_RELU, "threshold_layer": 95},
     {"name": "SaturatedActivation", "tensor_regex": _ANY_SQUASHER, "threshold_inactivity": 50},
     "ReplicaMismatch",
-    "StalledTrainingRule:threshold=21600",
+    _STALLED,
 )
+
+
+def diagnosing_rules(trial: Trial, ignore: Patterns = None) -> list[object]:
+    """What judges a run if no rule is named. The diagnosis does not watch the clock, nor read the
+    reductions that stand for counts of NaN and Inf in an imported run."""
+    imported = [_EXPLODING] * run_of(trial).was_imported()
+    return [{"name": Diagnosis.__name__, "ignore": ignore or None}, *imported, _STALLED]
 
 
 def _note_failure(rule: Rule, error: Exception) -> None:
@@ -61,7 +70,7 @@ class RunCheck(Driver):
     def __init__(
         self,
         trial: Trial,
-        specs: Sequence[object] = DEFAULT_RULES,
+        specs: Sequence[object],
         actions: Sequence[str] = (),
         follows: bool = False,
         stores: bool = False,
@@ -79,6 +88,8 @@ class RunCheck(Driver):
             rule._ledger.announce = announce
             if isinstance(rule, BuiltIn) and rule._COVERS_THE_RUN:
                 self._coverage[id(rule)] = _Coverage(rule)
+            if isinstance(rule, Diagnosis):
+                rule._sees_the_end = False
 
     def poll(self) -> bool | None:
         """Finishes the rules before it returns None. Without `follows`, one call does it all."""
@@ -124,6 +135,11 @@ class RunCheck(Driver):
         found, run = self._found, run_of(self.trial)
         found.named = named
         found.found = [firing for rule in self.rules for firing in rule._ledger.kept]
+        examination = None
+        for rule in reversed(self.rules):
+            if isinstance(rule, Diagnosis) and rule._engine and rule._findings is not None:
+                found.findings, found.unchecked = rule._findings, rule._engine.unchecked
+                found.examination = examination = rule._engine.examination
         try:
             found.facts = run_facts(run, self.trial.name)
             del found.facts["firings"]
@@ -131,7 +147,8 @@ class RunCheck(Driver):
             kinds = found.facts["strides"].keys() - {FROZEN}
             found.thinned_steps = int(run.thinned(kinds, run.saved_steps()).sum())
             if found.is_general:
-                found.stored, found.examination = run.firings(), examine(self.trial, ignore)
+                found.stored = run.firings()
+                found.examination = examination or examine(self.trial, ignore)
             found.lost = run.lost_rows(thorough=True) + self._lack_of_shards
             for other in (trial for rule in self.rules for trial in rule.other_trials or ()):
                 found.lost += [f"in {other.name}, {loss}" for loss in run_of(other).lost_rows(True)]
@@ -143,11 +160,10 @@ class RunCheck(Driver):
 
 
 def explain(trial: Trial, ignore: Patterns = None) -> Judgement:
-    """Judges by the default rules, and stores nothing. Tensors that match `ignore` are not
-    blamed."""
+    """Diagnoses a run, and stores nothing. Tensors that match `ignore` are not blamed."""
     run_of(trial).refresh()
     with no_refresh(trial):
-        check = RunCheck(trial)
+        check = RunCheck(trial, diagnosing_rules(trial, ignore))
         check.poll()
         found = check.judgement(ignore=ignore)
     if not found.facts:

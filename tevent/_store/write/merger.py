@@ -89,6 +89,8 @@ class Merger:
         self.closing_share = math.inf
         """Of the writer's lifetime, about the most that closing should wait for the last merge.
         Behind a slow store that takes more files, whose lengths grow with the run's."""
+        self.store_seconds = 0.0
+        """How long the store has taken for all files of live/."""
         self._has_predecessors = False
         """Whether earlier attempts are yet to be settled."""
         self._open: _Group | None = None
@@ -111,6 +113,7 @@ class Merger:
         group.files.append(file)
         group.size += rows.get_total_buffer_size()
         group.record, group.seconds = record, group.seconds + took
+        self.store_seconds += took
         if fills_window(rows):
             group.known[file] = xxhash.xxh3_64_intdigest(content), None
         elif group.size + _TABLE_BYTES * len(group.files) <= self._most_kept and not self._unmerged:

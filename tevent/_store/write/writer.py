@@ -156,6 +156,11 @@ class RunWriter:
         """See `Merger.closing_share`."""
         self._publisher.merger.closing_share = share
 
+    @property
+    def store_seconds(self) -> float:
+        """See `Merger.store_seconds`."""
+        return self._publisher.merger.store_seconds
+
     def count_device_time(self, seconds: float) -> None:
         self._meter.device_seconds += seconds
 

@@ -32,7 +32,7 @@ _LISTED = 3
     "specs",
     multiple=True,
     metavar="NAME[:KEY=VALUE,...]",
-    help="A rule to use instead of the default set, which is called `default`. NAME may also be "
+    help="A rule to use instead of the diagnosis, or `default` for a set of nine. NAME may also be "
     "module.Class or file.py:Class. Repeatable.",
 )
 @click.option(
@@ -52,20 +52,21 @@ def command(
     store: bool,
     as_json: bool,
 ) -> None:
-    """Check runs against rules.
+    """Diagnose runs, or check them against rules.
 
-    Exits with 1 if a rule fired or, with the default set, the job failed; else with 2 if rows are
-    lost, or a run or a rule asked for by name could not be checked; else with 0.
+    Exits with 1 if there is a finding, a rule fired or, unless only named rules are asked for, the
+    job failed; else with 2 if rows are lost, or a run or a named rule could not be checked; else
+    with 0.
     """
     from tevent.rules import Actions
     from tevent.rules._driver import keep_polling
     from tevent.rules._judgement import EXIT_CODES, Judgement
-    from tevent.rules._run_check import DEFAULT_RULES, RunCheck
+    from tevent.rules._run_check import DEFAULT_RULES, RunCheck, diagnosing_rules
     from tevent.rules._specs import check_spec
     from tevent.rules.action import headline
 
     named = [spec for spec in specs if spec != "default"]
-    defaults = DEFAULT_RULES if len(named) < len(specs) or not specs else ()
+    defaults = DEFAULT_RULES if len(named) < len(specs) else ()
 
     def announce(run: str, firing: Firing) -> None:
         if follow:
@@ -85,7 +86,8 @@ def command(
                 checks.append(str(error))
             else:
                 found = functools.partial(announce, run)
-                checks.append(RunCheck(trial, [*named, *defaults], actions, follow, store, found))
+                rules = [*named, *defaults] or diagnosing_rules(trial)
+                checks.append(RunCheck(trial, rules, actions, follow, store, found))
     with contextlib.redirect_stdout(sys.stderr), progress("Following" if follow else "Checking"):
         keep_polling([check.poll for check in checks if isinstance(check, RunCheck)])
         judgements = [
@@ -146,21 +148,34 @@ def _document(run: str, found: Judgement) -> dict[str, Any]:
         "faults": found.other_faults(),
         "gaps": found.gaps(),
         "not_recorded": found.not_recorded,
+        "findings": found.findings,
+        "unchecked": found.unchecked or {},
         "rules": list(map(_rule_document, found.rules)),
     }
 
 
 def _lines(run: str, found: Judgement) -> Iterator[str]:
-    from tevent.rules._judgement import WORDS
+    from tevent.rules._builtin.diagnosis import Diagnosis
+    from tevent.rules._findings import finding_lines, lack_lines
+    from tevent.rules._judgement import WORDS, verdict_of
 
     yield f"{run}: {found.headline()}"
     yield from (f"  {line}" for line in [*found.other_faults(), *found.limits(with_rules=False)])
-    rules = list(map(_rule_document, found.rules))
+    findings = finding_lines(found.findings, sys.stdout)
+    yield from (f"  {line}" for line in [*findings, *lack_lines(found)])
+    # A bare check names a rule only for what the findings do not say.
+    is_bare = not found.named and any(isinstance(rule, Diagnosis) for rule in found.rules)
+    rules = []
+    for each in found.rules:
+        untold, verdict = found.untold(each._ledger.kept), verdict_of(each)
+        is_told = verdict == "fired" and not untold and not each._ledger.error
+        if not (is_told or (is_bare and verdict == "healthy")):
+            rules.append({**_rule_document(each), "firings": list(map(vars, untold))})
     names = [rule["rule"] for rule in rules]
     for rule in sorted(rules, key=lambda rule: rule["verdict"] != "fired"):
         label = rule["rule"] + (f":{rule['parameters']}" if names.count(rule["rule"]) > 1 else "")
         line, firings = f"  {WORDS[rule['verdict']]:<11}  {label}", rule["firings"]
-        if (count := rule["firing_steps"]) > 1:
+        if (count := rule["firing_steps"]) > 1 and rule["rule"] != Diagnosis.__name__:
             since = step_words(firings[0]["step"], firings[0]["train_step"])
             until = step_words(rule["last_firing_step"], rule["last_firing_train_step"])
             since, until = since.removeprefix("step "), until.removeprefix("step ")

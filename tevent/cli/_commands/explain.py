@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 @click.option("--ignore", multiple=True, help="Do not blame the tensors that match. Repeatable.")
 @json_option
 def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
-    """Say where a run went wrong: how it ended, its first NaN or Inf, and which rules fire.
+    """Say what went wrong in a run, and what to try: its findings, its end and its stored firings.
 
     Exits with 0 if none of these shows a fault, 1 if one does, and 2 if it could not tell.
     """
@@ -40,6 +41,8 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
         **found.facts,
         "verdict": found.verdict,
         "healthy": found.verdict == "healthy",
+        "findings": found.findings,
+        "unchecked": found.unchecked or {},
         "first_nonfinite": examination.pop("first"),
         **examination,
         "firings": list(map(asdict, found.firings)),
@@ -52,13 +55,17 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
 
 
 def _lines(found: Judgement, run: Run) -> Iterator[str]:
+    from tevent.rules._builtin.diagnosis import NONFINITE
+    from tevent.rules._findings import finding_lines, lack_lines
     from tevent.trials._descriptions import counted
 
     yield f"{found.facts['name']}: {found.headline()}"
     yield from (f"  {line}" for line in found.limits())
     yield ""
+    for finding in found.findings:
+        yield from [*finding_lines([finding], sys.stdout), ""]
     if first := found.examination.first:
-        yield f"First non-finite tensor: {first.headline}"
+        yield f"First non-finite tensor: {first.name if NONFINITE in found.kinds else first.headline}"
         yield from (f"  {note}" for note in first.notes)
         if first.history:
             yield "  Largest magnitude before:"
@@ -68,13 +75,13 @@ def _lines(found: Judgement, run: Run) -> Iterator[str]:
         yield found.nothing_to_blame()
     yield from (f"  {remark}" for remark in found.remarks())
 
-    yield ""
+    yield from map(str, found.examination.captures)
+    if first and not found.examination.captures:
+        yield "There is no capture to replay; capture_on_nonfinite=True keeps one."
+
+    yield from [""] * bool(found.by_rule() or found.unchecked)
     for firings in found.by_rule():
         since, until = (step_words(f.step, f.train_step) for f in (firings[0], firings[-1]))
         later = f" ({counted(len(firings), 'firing')}, up to {until})" if len(firings) > 1 else ""
         yield f"{firings[0].rule} fired at {since}{later}: {firings[0].message}"
-    if not found.firings:
-        yield "No rule fired; `tevent check` lists those that could judge the run."
-    yield from map(str, found.examination.captures)
-    if first and not found.examination.captures:
-        yield "There is no capture to replay; capture_on_nonfinite=True keeps one."
+    yield from lack_lines(found)
