@@ -25,7 +25,8 @@ _MOST_FINDINGS, _MOST_LACKS = 3, 2
 # Reading may take this share of the run's time, within these bounds. The rest estimates its time.
 _SHARE, _SECONDS, _LEAST_SECONDS_IF_SLOW = 0.005, (1.0, 4.0), 0.25
 _SECONDS_TO_START, _SECONDS_PER_ROW = 0.03, 0.6e-6
-_COMMONPLACE = re.compile("validation|rank")
+_COMMONPLACE = re.compile("validation|rank|standard loss|too short|only tevent.watch")
+"""In the reasons for a lack that the user need not or cannot mend."""
 
 
 class _NoPandas:
@@ -80,7 +81,8 @@ def _findings(trial: Trial, look: str, allowed: float) -> Iterator[str]:
     yield from finding_lines(found.findings[:_MOST_FINDINGS], sys.stderr)
     yield from (faults := found.other_faults())[:_MOST_FINDINGS]
     if lacks := lack_sentences(found):
-        yield f"not checked: {'; '.join(lacks[:_MOST_LACKS])}{'; and more' * (len(lacks) > _MOST_LACKS)}"
+        more = ["and more"] * (len(lacks) > _MOST_LACKS)
+        yield f"not checked: {'; '.join(lacks[:_MOST_LACKS] + more)}"
     if not fits:
         yield f"to save time, only NaN and Inf were looked for; for the diagnosis: {look}"
     elif found.findings or faults:

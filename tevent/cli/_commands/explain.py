@@ -65,7 +65,8 @@ def _lines(found: Judgement, run: Run) -> Iterator[str]:
     for finding in found.findings:
         yield from [*finding_lines([finding], sys.stdout), ""]
     if first := found.examination.first:
-        yield f"First non-finite tensor: {first.name if NONFINITE in found.kinds else first.headline}"
+        which = first.name if NONFINITE in found.kinds else first.headline
+        yield f"First non-finite tensor: {which}"
         yield from (f"  {note}" for note in first.notes)
         if first.history:
             yield "  Largest magnitude before:"
