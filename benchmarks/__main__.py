@@ -27,6 +27,7 @@ WORKLOADS = (
     "memory",
     "compression",
     "check",
+    "diagnosis",
     "report",
     "spark",
 )

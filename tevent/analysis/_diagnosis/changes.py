@@ -25,8 +25,10 @@ def lasting(holds: Mask, known: Mask, least: int = 3, strictness: float = 2) -> 
 
 def filled(values: Column) -> Column:
     """Each NaN is replaced by the last value above it, if there is one."""
+    if not (is_missing := np.isnan(values)).any():
+        return values
     rows = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
-    places = np.maximum.accumulate(np.where(np.isnan(values), 0, rows), axis=0)
+    places = np.maximum.accumulate(np.where(is_missing, 0, rows), axis=0)
     return np.take_along_axis(values, places, axis=0)
 
 

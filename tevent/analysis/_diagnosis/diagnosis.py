@@ -15,19 +15,21 @@ from tevent.analysis._diagnosis.history import History, Unchecked
 from tevent.analysis._diagnosis.ranking import ranked
 from tevent.analysis._diagnosis.sample import Sample
 from tevent.analysis._diagnosis.tensors import INPUT, LOSS, UNUSED, Tensors
+from tevent.analysis._names import STEP_SKIPPED
 from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
 from tevent.analysis._splits import Summaries, names_validation
 from tevent.exceptions import DamagedRunError
 from tevent.trials import Trial, create_trial
 from tevent.trials._rows import EVAL, TRAIN, Rows, rank_order
-from tevent.trials._run import RUNNING, Location, Patterns, Run, chooser
+from tevent.trials._run import CAPTURE, RUNNING, Location, Patterns, Run, chooser
 from tevent.trials._shards import MERGED_COLUMNS
 from tevent.trials.trial import run_of
 
+_UNREAD = ("abs_min", "abs_max", "abs_mean")  # no detector uses them, but pooling expects them
 _COLUMNS = (
     *("step", "mode", "mode_step", "train_step", "worker", "seq", "name", "kind", "digest"),
-    *MERGED_COLUMNS,
+    *(column for column in MERGED_COLUMNS if column not in _UNREAD),
 )
 _PIECE_ROWS = 1 << 18
 _CONTEXT, _AFTERMATH = 128, 16  # the steps before and after an event that tell what it was
@@ -52,7 +54,11 @@ class _Stretch:
         role = self._tensors.roles(rows)
         is_used = (role != UNUSED) & (rows["numel"] > 0)
         is_used &= (rows["mode"] <= TRAIN) | ((rows["mode"] == EVAL) & (role == LOSS))
-        if not len(rows := rows.replacing({"role": role}).take(is_used)):
+        if not len(
+            rows := rows.replacing({"role": role, **dict.fromkeys(_UNREAD, rows["l2"])}).take(
+                is_used
+            )
+        ):
             return
         self._last = int(rows["step"].max())
         if rows.may_repeat():
@@ -92,7 +98,7 @@ class _Stretch:
         self._events += [clue for clue in self._recent_events(histories) if clue.at.step < until]
         self._events, self._settled = _first_of_each(self._events), until
         for sample in self._recent.values():
-            sample.forget_before(until - _CONTEXT)
+            sample.keep_latest(_CONTEXT + _AFTERMATH)
 
     def _histories(self, is_over: bool) -> list[History]:
         tensors, workers = self._tensors.by_number, sorted(self._overviews, key=rank_order)
@@ -101,8 +107,8 @@ class _Stretch:
     def _recent_events(self, overviews: list[History]) -> Iterator[Clue]:
         for overview in overviews:
             worker, tensors = overview.worker, self._tensors.by_number
-            history = History(self._run, tensors, self._recent[worker], worker, overview.is_over)
-            history.overview = overview
+            recent = self._recent[worker]
+            history = History(self._run, tensors, recent, worker, overview.is_over, overview)
             yield from (c for c in self._detected(OF_EVENTS, history) if c.at.step >= self._settled)
 
     def _detected(
@@ -171,7 +177,8 @@ class Diagnosis:
         """Takes all rows of some steps that follow the last, as `Run.rows_at` gives them."""
         if not len(rows):
             return
-        self._may_be_spoilt |= bool(rows.hold_nonfinite().any())
+        are_signs = rows.hold_nonfinite() | ~rows["counted"] | rows.of_kind(CAPTURE)
+        self._may_be_spoilt |= bool(are_signs.any() or rows.named(STEP_SKIPPED)["max"].any())
         last = int(rows["step"].max())
         with np.errstate(all="ignore"):
             for seam in (seam for seam in self._run.seams() if self._last_step < seam <= last):
@@ -199,7 +206,7 @@ class Diagnosis:
         """`is_over` says that no more steps will come, so that the last ones are judged as such."""
         with np.errstate(all="ignore"):
             stretches = [*self._earlier, self._stretch.clues(is_over)]
-        if not self.examination.first and (self._may_be_spoilt or is_over):
+        if not self.examination.first and self._may_be_spoilt:
             with no_refresh(self._trial):
                 self.examination = examine(self._trial, self._ignore)
         for clue in nonfinite.find(self.examination, self._stretch.first):

@@ -64,7 +64,7 @@ class Grid:
                 self._made[key] = self._make(key)
         return self._made[key]
 
-    @property
+    @cached_property
     def known(self) -> Mask:
         return np.asarray(~np.isnan(self["l2"]))
 
@@ -75,16 +75,25 @@ class Grid:
 class History:
     """`parameters`, `gradients` and `updates` have the same columns. All are in order of execution.
 
-    Attributes:
-        is_over: Whether no more steps can follow.
-        overview: The whole stretch, thinned, if this history has only its latest steps.
+    `is_over` says that no more steps can follow. `whole` is given if `sample` has only the latest.
     """
 
     def __init__(
-        self, run: Run, tensors: dict[int, Tensor], sample: Sample, worker: str, is_over: bool
+        self,
+        run: Run,
+        tensors: dict[int, Tensor],
+        sample: Sample,
+        worker: str,
+        is_over: bool,
+        whole: History | None = None,
     ) -> None:
-        self.run, self.worker, self.is_over, self.overview = run, worker, is_over, self
-        self._tensors, self._sample = tensors, sample
+        self.run, self.worker, self.is_over = run, worker, is_over
+        self._tensors, self._sample, self._whole = tensors, sample, whole
+
+    @property
+    def overview(self) -> History:
+        """The whole stretch, which may be thinned."""
+        return self._whole or self
 
     # Tensors
 
@@ -95,7 +104,11 @@ class History:
 
     @cached_property
     def _axis(self) -> tuple[Column, Column, Column]:
-        return np.unique(self._table["step"], return_index=True, return_inverse=True)
+        """The steps, a row of the table for each, and each row's place among the steps."""
+        steps = np.unique(self._table["step"])
+        places, rows = np.searchsorted(steps, self._table["step"]), np.zeros(len(steps), int)
+        rows[places] = np.arange(len(places))
+        return steps, rows, places
 
     @property
     def steps(self) -> Column:
@@ -106,10 +119,9 @@ class History:
         """The same steps, as training counts them."""
         return self._table["mode_step"][self._axis[1]]
 
-    def _of_role(self, *wanted: int) -> list[Tensor]:
-        counts = np.bincount(self._table["name"])
+    def _of_role(self, role: int) -> list[Tensor]:
+        counts = np.bincount(self._table["name"][self._table["role"] == role])
         found = [(self._tensors[n], counts[n]) for n in np.flatnonzero(counts).tolist()]
-        found = [(tensor, count) for tensor, count in found if tensor.role in wanted]
         if len(found) * len(self.steps) > 16 * counts.sum():  # as with a new name at every step
             found = [(tensor, count) for tensor, count in found if 16 * count >= len(self.steps)]
         return sorted((tensor for tensor, _ in found), key=lambda tensor: tensor.order)
@@ -119,14 +131,16 @@ class History:
         places = {tensor.stem: at for at, tensor in enumerate(tensors)}
         by_number = np.full(max(self._tensors, default=0) + 1, -1)
         for number, tensor in self._tensors.items():
-            by_number[number] = places.get(tensor.stem, -1) if tensor.role == role else -1
+            if tensor.role == role:
+                by_number[number] = places.get(tensor.stem, -1)
         chosen = np.flatnonzero((column := by_number[self._table["name"]]) >= 0)
         cells = self._axis[2][chosen], column[chosen]
+        table, shape = self._table, (len(self.steps), len(tensors))
 
-        def make(key: str) -> Column:
-            grid = np.full((len(self.steps), len(tensors)), np.nan)
+        def make(key: str) -> Column:  # it must not hold `self`, or only a collection frees both
+            grid = np.full(shape, np.nan)
             if len(chosen):
-                grid[cells] = self._table[key][chosen]
+                grid[cells] = table[key][chosen]
             return grid
 
         return Grid(tensors, make)

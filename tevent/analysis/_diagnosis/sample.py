@@ -13,7 +13,7 @@ from tevent.trials._rows import Column, Mask, Rows
 Table = dict[str, Column]
 CLOCKS = ("step", "mode_step", "train_step")
 _STATISTICS = ("mean", "std", "min", "max", "l2")
-_MOST_ROWS, _MOST_STEPS = 1 << 19, 1 << 11  # of tensors
+_MOST_ROWS, _MOST_STEPS = 1 << 18, 1 << 11  # of tensors
 _MOST_POINTS, _MOST_CURVES = 1 << 13, 256  # of losses and settings
 _DETAIL = 16  # no stride exceeds this share of the steps so far, so the start stays in detail
 
@@ -73,7 +73,7 @@ class _Points:
 
 
 class Sample:
-    """With `thins` false it keeps every step, until `forget_before` drops it."""
+    """With `thins` false it keeps every step, until `keep_latest` drops it."""
 
     def __init__(self, thins: bool) -> None:
         self._thins, self._stride = thins, 1
@@ -131,10 +131,12 @@ class Sample:
         self._tables = [joined(self._tables)] if len(self._tables) > 1 else self._tables
         return self._tables[0] if self._tables else {}
 
-    def forget_before(self, step: int) -> None:
+    def keep_latest(self, count: int) -> None:
+        """Forgets all but so many steps of each curve, and of the tensors if they are few."""
         if table := self.table():
-            self._tables = [_taken(table, table["step"] >= step)]
+            steps = np.unique(table["step"])
+            fitting = max(count // 6, _MOST_ROWS // 4 * len(steps) // len(table["step"]))
+            self._tables = [_taken(table, table["step"] >= steps[-min(count, fitting) :][0])]
         for points in self.points.values():
-            table = joined(points.parts)
-            points.parts = [table := _taken(table, table["step"] >= step)]
-            points.held = len(table["step"])
+            table = _taken(joined(points.parts), slice(-count, None))
+            points.parts, points.held = [joined([table])], len(table["step"])

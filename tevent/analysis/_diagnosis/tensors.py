@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,12 +38,12 @@ class Tensor:
     order: tuple[int, int]
     """Its first step, and its place in that step."""
 
-    @property
+    @cached_property
     def stem(self) -> str:
         """For a gradient or an update, the name of its parameter."""
         return self.name.partition("/")[2] if self.role in (GRADIENT, UPDATE) else self.name
 
-    @property
+    @cached_property
     def owner(self) -> str:
         """Its layer, going by its name where the run has no layers."""
         if self.layer is not None:
@@ -58,7 +59,7 @@ class Tensor:
     def is_float(self) -> bool:
         return "float" in self.dtype
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

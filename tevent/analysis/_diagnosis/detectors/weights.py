@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tevent.analysis._diagnosis.changes import earliest, filled, latest, median, previous
-from tevent.analysis._diagnosis.finding import Clue, named, series
+from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import PARAMETER, UPDATE
+from tevent.trials._rows import Column
 
 _SHRUNK, _CRUSHED = 0.5, 0.1  # of the first norm
 _MUCH = 0.25  # of a weight's norm, in one step
@@ -36,46 +37,51 @@ def crushed(h: History) -> Iterator[Clue]:
     )
 
 
+def _excess(h: History, key: str, size: str, gaps: Column) -> Column:
+    """By how much a statistic changed beyond the `size` of the updates, as a share of its own."""
+    grid, updates = h.parameters, h.updates[size]
+    allowed = 1.01 * (last := previous(updates))
+    if not (is_exact := (gaps == 1) & np.roll(h.updates.known, 1, 0))[1:].all():
+        # The updates that were not recorded are taken to be like those around them.
+        around = np.maximum(last, np.fmax(last, filled(updates[::-1])[::-1]))
+        allowed = np.where(is_exact, allowed, 3 * gaps * around)
+    excess = (np.abs(grid[key] - previous(grid[key])) - allowed) / previous(grid[size])
+    return np.where(np.isfinite(excess), excess, -1)
+
+
 def tampered(h: History) -> Iterator[Clue]:
     """No norm can change by more than the norm of its update, and nor can an extreme."""
     h.require(PARAMETER, UPDATE)
-    grid, updates = h.parameters, h.updates
+    grid, norms = h.parameters, h.parameters["l2"]
     gaps = h.ticks[:, None] - previous(np.where(grid.known, h.ticks[:, None], np.nan))
-    excesses = []
-    for key, bound in (("l2", "l2"), ("max", "peak"), ("min", "peak")):
-        last = np.vstack([updates[bound][:1] * np.nan, updates[bound][:-1]])
-        # Over a gap, the updates that were not recorded are taken to be like those around them.
-        around = np.fmax(previous(updates[bound]), filled(updates[bound][::-1])[::-1])
-        allowed = np.where((gaps == 1) & ~np.isnan(last), 1.01 * last, 3 * gaps * around)
-        allowed[np.isnan(previous(updates[bound]))] = np.nan
-        before = previous(grid[key])
-        excesses.append((np.abs(grid[key] - before) - allowed) / previous(grid[bound]))
-    excess = np.where(previous(grid["numel"]) == grid["numel"], excesses, np.nan)
-    excess[..., ~grid.having(lambda t: t.size > 1)] = np.nan  # such as a clamped temperature
-    excess[:, h.ticks <= 1] = np.nan  # a constraint may first be applied after an update
-    excess[np.isinf(excess)] = np.nan
-    is_off = (excess > np.where(grid.having(lambda t: "16" in t.dtype), 0.02, 1e-3)).any(0)
-    growth = np.nancumsum(np.where(excess[0] > 0, np.log(grid["l2"] / previous(grid["l2"])), 0), 0)
+    of_norm = _excess(h, "l2", "l2", gaps)
+    excess = np.maximum(of_norm, _excess(h, "max", "peak", gaps))
+    is_off = excess > np.where(grid.having(lambda t: "16" in t.dtype), 0.02, 1e-3)
+    is_off &= grid.having(lambda t: t.size > 1)  # a temperature is often clamped
+    is_off[h.ticks <= 1] = False  # a constraint may first be applied after an update
+    if not is_off.any():
+        return
+    is_off &= previous(grid["numel"]) == grid["numel"]
     # A constraint, such as clipping, corrects a weight often and leaves its size as it was.
-    is_clear = (excess[0] > _MUCH) | (np.abs(growth) > np.log(2))
+    growth = np.cumsum(np.where(is_off & (of_norm > 0), np.log(norms / previous(norms)), 0), 0)
+    is_clear = is_off & ((of_norm > _MUCH) | (np.abs(growth) > np.log(2)))
     # When most weights change at once, a checkpoint or an average has been loaded.
-    is_wholesale = is_off.sum(1) > 0.75 * updates.known.any(0).sum()
-    is_clear[is_wholesale] &= excess[0][is_wholesale] > 4 * _MUCH
-    for found, is_sure in ((is_clear, True), (is_off, False)):
-        if found.any():
-            row = int(found.any(1).argmax())
-            column = int(np.argmax(np.where(found[row], np.fmax.reduce(excess[:, row]), -np.inf)))
-            if not excess[0, row, column] > _MUCH:
-                row = int((is_off[:, column] | found[:, column]).argmax())
-            tensor, norms = grid.tensors[column], grid["l2"][:, column]
-            at = h.onset(h.steps[row], grid.known[:, column])
-            yield Clue(
-                *("unexplained_change", at),
-                f"At {at}, {tensor.name} of {named(tensor)} changes by more than its update "
-                f"explains: its norm goes from {previous(norms)[row]:.4g} to {norms[row]:.4g}.",
-                series(
-                    h, "norm of the parameter", norms, before=previous(norms)[row], after=norms[row]
-                ),
-                *(tensor.name, tensor.layer, is_sure),
-            )
-            return
+    is_wholesale = is_off.sum(1) > 0.75 * h.updates.known.any(0).sum()
+    is_clear[is_wholesale] &= of_norm[is_wholesale] > 4 * _MUCH
+    if not (found := is_clear if is_clear.any() else is_off).any():
+        return
+    row = int(found.any(1).argmax())
+    tensor = grid.tensors[column := int(np.where(found[row], excess[row], -np.inf).argmax())]
+    if of_norm[row, column] <= _MUCH:
+        row = int(is_off[:, column].argmax())
+    before, after = previous(norms[:, column])[row], norms[row, column]
+    yield Clue(
+        "unexplained_change",
+        at := h.onset(h.steps[row], grid.known[:, column]),
+        f"At {at}, {tensor.name} changes by more than its update explains: its norm goes from "
+        f"{before:.4g} to {after:.4g}.",
+        series(h, "norm of the parameter", norms[:, column], before=before, after=after),
+        tensor.name,
+        tensor.layer,
+        is_sure=bool(is_clear.any()),
+    )
