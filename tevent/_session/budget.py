@@ -133,7 +133,10 @@ class Budget(Listener):
 
     def _level(self, mode: str, mode_step: int) -> int:
         pace = self._pace(mode, mode_step)
-        return pace.level if mode_step >= pace.full_until else 0
+        if mode_step < pace.full_until:
+            return 0
+        # No stride exceeds half of the training so far, so that a short run shows its course.
+        return min(pace.level, mode_step.bit_length() - 2) if mode == "TRAIN" else pace.level
 
     def thinned(self, mode: str, mode_step: int) -> frozenset[str]:
         """The kinds that are left out of a step."""

@@ -5,6 +5,7 @@ docs/adapters.md has the table of transitions. routine.pyx repeats those of the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence, Sized
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from tevent._session.rounds import FoundUpdates, OptimizerTurn, Round
 
 # So many calls without an update are more likely a mistake than gradient accumulation.
 MOST_CALLS_IN_A_STEP = 2048
+_MOST_PASSES = 64  # likewise, once updates have shown that far fewer are usual
 _NOT_TRAINING = (EVAL, "PREDICT")
 
 
@@ -57,6 +59,8 @@ class Clock:
         sees_updates: Whether the adapter reports all updates. Else a training step counts as one.
         expects_updates: From a trainer that knows of an optimizer which is not registered.
         passes: The backward passes of this round.
+        most_passes: After so many without an update, each pass is a step. Only `watch` limits it.
+        passes_unapplied: Those of the earlier rounds since the last update.
         calls_seen: Whether a model is being called with gradients on.
         calls_missed: Whether a backward pass has come without such a call.
         calls_parts: Whether the script calls a model's parts, which then count as several models.
@@ -89,7 +93,8 @@ class Clock:
         self.was_loaded = self.is_stopped = self.may_validate = False
         self.mode_is_open = self.is_aside = self.sees_updates = self.expects_updates = False
         self._round, self._found = Round(), FoundUpdates()
-        self.passes = self._passes_before = 0
+        self.passes = self._passes_before = self.passes_unapplied = self._most_applied = 0
+        self.most_passes = math.inf
         self._calls = self._calls_before = 0
         self._calls_awaiting_pass, self._has_trained = 0, False
         self._updaters: set[OptimizerTurn] = set()
@@ -133,6 +138,12 @@ class Clock:
     def expects_more_passes(self) -> bool:
         """Whether this round has had fewer backward passes than the last one."""
         return bool(self._round.turns) and self.passes < self._passes_before
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the script seems not to call its optimizer, so that steps go on without it."""
+        is_late = self.passes_unapplied + self.passes >= self.most_passes
+        return is_late and bool(self._round.turns) and self._lacks_updates()
 
     @property
     def awaits_pass(self) -> bool:
@@ -244,7 +255,8 @@ class Clock:
         if self.named_mode is None:
             self._infer_mode(evaluates)
         if self.counts_updates:
-            self._continue_round(self._round.is_over(model))
+            gives_up = bool(self.passes) and self.is_stalled
+            self._continue_round(gives_up or self._round.is_over(model))
         elif not (self.explicit or self._shares_step(model)):
             self._begin_step()
         if self.counts_updates:  # an optimizer may have been added as the step began
@@ -394,6 +406,12 @@ class Clock:
         self._steps._step_began()
 
     def _begin_round(self) -> None:
+        self.passes_unapplied += self.passes
+        if self.has_updated or not self._round.turns:
+            self._most_applied = max(self._most_applied, self.passes_unapplied)
+            self.passes_unapplied = 0
+            if self._most_applied and self.most_passes < math.inf:
+                self.most_passes = max(_MOST_PASSES, 4 * self._most_applied)
         self.passes, self._passes_before = 0, self.passes or self._passes_before
         self._calls, self._calls_before = 0, self._calls or self._calls_before
         self._round.restart()

@@ -21,7 +21,7 @@ cdef int add_leaves(list leaves, value, kind) except -1:
 cpdef record_layer(session, plan, str prefix, str kind, nested):
     """See `Session.record_layer`."""
     cdef list tensors = [], requests
-    cdef dict counts = session.layer_counts, known = plan.layer_requests
+    cdef dict counts = session.layer_counts, known = plan.layer_requests, on_host = plan.on_host
     cdef Py_ssize_t index = counts.get(prefix, 0)
     sink = session.sink
     add_leaves(tensors, nested, sink.tensor_types)
@@ -42,7 +42,7 @@ cpdef record_layer(session, plan, str prefix, str kind, nested):
                 if (scheduler := sink.scheduler) is not None and scheduler.launcher.record(request, tensor):
                     continue
                 if (view := lender.view(tensor)) is not None:
-                    recorder.record(request, view)
+                    recorder.record(on_host.get(request, request), view)
                     continue
             except Exception as error:
                 sink.skip(request.name, error)

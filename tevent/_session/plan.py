@@ -67,6 +67,8 @@ class Plan:
         self._requests: dict[tuple[str, str, tuple[str, ...]], Request | None] = {}
         self.layer_requests: dict[tuple[str, str], list[Request | None]] = {}
         """The same by prefix and kind, so that a layer's call need not spell out a name."""
+        self.on_host: dict[Request, Request] = {}
+        """Requests with a digest, in place of some without. On a GPU it would take a copy."""
 
     def request(self, name: str, kind: str, collections: tuple[str, ...] = ()) -> Request | None:
         """What `Sink.record` is to do with a tensor.
@@ -109,7 +111,8 @@ class Plan:
 
     def forget(self) -> None:
         """Lets go of its answers, and of what `derived` keeps."""
-        self._derived, self._requests, self.layer_requests = (None, None), {}, {}
+        self._derived, self._requests = (None, None), {}
+        self.layer_requests, self.on_host = {}, {}
 
     def _due_of(self, kind: str) -> int:
         return self.due & ~self.selection.every_step if kind in self.thinned else self.due
@@ -144,4 +147,7 @@ class Plan:
         if not (due or (loss and kind in ("loss", *HAND_SAVED_KINDS))):
             return None
         wanted = vars(selection.wanted(due or holding)) | layer
-        return Request(name, kind, **wanted, replaces=kind in _REPLACED, loss=loss, due=bool(due))
+        made = Request(name, kind, **wanted, replaces=kind in _REPLACED, loss=loss, due=bool(due))
+        if kind == "input" and due & selection.watched:
+            self.on_host[made] = made.changed(digest=True)
+        return made

@@ -51,6 +51,7 @@ cdef class Routine:
             or clock.step_mode != "TRAIN"
             or len(clock.optimizers) != 1
             or clock.explicit
+            or clock.passes_unapplied
             or clock.calls_missed
             or clock.calls_parts
             or (steps := session.budget.quiet_steps()) <= 0
@@ -87,7 +88,7 @@ cdef class Routine:
 
     def called(self):
         """The model is about to run with gradients. As `Clock.model_called`."""
-        if not self.may_go_on() or (self.has_updated and not self.steps_left):
+        if not self.may_go_on() or (not self.steps_left if self.has_updated else self.passes >= self.clock.most_passes):
             self.stop()
             return False
         self.count_call()

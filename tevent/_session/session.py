@@ -93,7 +93,7 @@ class Session:
         self.routine: Routine | None = None
         self.after_end: Callable[[str | None], object] = bool
         self.needs_every_step = self.has_new_loss = self.loss_is_given = False
-        self._states: dict[tuple[str, str], float] = {}
+        self._states: dict[tuple[str, str], float | None] = {}
         self._listeners: list[Listener] = []
         self._handlers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
         self._scalars: dict[str, Request] = {}
@@ -367,19 +367,21 @@ class Session:
             microseconds = None if timestamp is None else round(timestamp * 1e6)
             self.sink.record_number(request, number, microseconds)
 
-    def record_state(self, name: str, value: float, owner: str = "") -> None:
+    def record_state(self, name: str, value: Any, owner: str = "") -> None:
         """Records a number that holds for this mode's later steps, unless it holds already.
 
         Args:
             name: Such as `trainable/Net_fc.weight`.
-            value: The number.
+            value: The number. A tensor of one on a device is always stored, without a wait.
             owner: The layer or parameter that it describes, as a key of `Planner.layers`.
         """
-        if self._states.get(key := (name, self.clock.step_mode)) != value:
-            self._states[key] = value
+        number = None if isinstance(value, self.sink.tensor_types) else float(value)
+        key = name, self.clock.step_mode
+        if number is None or self._states.get(key) != number:
+            self._states[key] = number
             layer, layer_type = self.planner.layers.get(owner, (None, None))
             request = Request(name, STATE, keep=True, layer=layer, layer_type=layer_type)
-            self.sink.record(request, float(value))
+            self.sink.record(request, value if number is None else number)
 
     @property
     def has_seen_loss(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tevent.adapter import LayerCallback, Listener, Patch, Plan, Session
+from tevent.pytorch._attention import AttentionLogits
 from tevent.pytorch._calls import UNSEEN_CALLS, Calls
 from tevent.pytorch._compiling import never_a_frame
 from tevent.pytorch._models import Models
@@ -62,7 +63,10 @@ class Layers(Listener):
             name = key[0]
             if key not in self._taps and (id(module) in models or self._may_want(name)):
                 is_loss = id(module) in self._models.losses
-                called = self._callback(name, "input", self._layer_called, is_loss)
+                called: Any = self._callback(name, "input", self._layer_called, is_loss)
+                is_inner = self._session.planner.selection.watched and id(module) not in models
+                if is_inner and isinstance(module, nn.MultiheadAttention):
+                    called = AttentionLogits(self._session, name, module, called)
                 returned = self._returned[key] = self._callback(
                     name, "output", self._layer_returned, is_loss
                 )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
 
-from tevent.adapter import Listener, Session, leaves_of_type
+from tevent.adapter import Listener, Request, Session, leaves_of_type
 from tevent.pytorch._calls import Calls
 from tevent.pytorch._compiling import FromGraph
 from tevent.pytorch._loss_calls import Found, is_number, observe, stop_observing
@@ -49,6 +50,7 @@ class Losses(Listener):
         self._left_out: Counter[str] = Counter()
         """The losses that were taken for metrics, in one step and between two backward passes."""
         self._moment = -1, -1
+        self.before_backward: Callable[[], object] = bool
         calls.on_return, optimizers.on_scaling = self._model_returned, self._differentiated
 
     def detach(self) -> None:
@@ -63,7 +65,7 @@ class Losses(Listener):
     def model_called(self, model: Any) -> None:
         self._inner, self._is_foreign = [], False
 
-    def _record(self, prefix: str, loss: torch.Tensor) -> None:
+    def _record(self, prefix: str, loss: torch.Tensor, source: Found | None = None) -> None:
         session, self.only_loss = self._session, None
         if loss.requires_grad:
             self._prefixes.add(prefix)
@@ -72,13 +74,25 @@ class Losses(Listener):
             session.report_gap("many losses", message)
         elif plan := session.step_plan:
             had_loss = session.has_new_loss
+            if source and session.plan and plan.wants("output") and not self._clock.is_aside:
+                self._record_arguments(prefix, source)
             session.record_layer(plan, prefix, "output", loss)
             if mark(loss):  # the graph will tell whether it is all that is trained on
                 session.has_new_loss = had_loss
             if self._budget and self._budget.oddities.has_nonfinite_loss:
                 self._budget.react()
 
+    def _record_arguments(self, prefix: str, found: Found) -> None:
+        """Only for PyTorch's own losses. Another may be given NaN on purpose, as a mask."""
+        if found.module is None or type(found.module).__module__.startswith("torch.nn."):
+            first, stem = 2 * self._session.layer_counts.get(prefix, 0), prefix[: -len("output")]
+            for place, tensor in enumerate(leaves_of_type(found.arguments[:2], torch.Tensor)[:2]):
+                self._session.sink.record(Request(f"{stem}input_{first + place}", "input"), tensor)
+
     def _leave_out(self, prefix: str) -> None:
+        root = self._calls.validation.validated_in_training(prefix in self._prefixes)
+        if root and not any(watch.is_updating for watch in self._optimizers.watches):
+            self._session.record_state(f"validates_in_training/{root.label}", True, root.label)
         if (moment := (self._clock.step, self._clock.passes)) != self._moment:
             self._left_out, self._moment = Counter(), moment
         self._left_out[prefix] += 1
@@ -111,12 +125,13 @@ class Losses(Listener):
         if self._calls.running is not None:
             self._inner.append(found)
         elif loss.requires_grad:
+            self._calls.validation.idle_call = None
             if not self._follows_call():
                 return
             if self._is_idle():
                 self._leave_out(prefix)
                 return
-            self._record(prefix, loss)
+            self._record(prefix, loss, found)
             if function and len(self._prefixes) == 1 and not self._tapped:
                 self.only_loss = Found(prefix, torch.empty(()), function=function)
         elif not self._is_foreign and self._is_recording():
@@ -127,7 +142,7 @@ class Losses(Listener):
             if self._clock.step_mode == "TRAIN":
                 self._leave_out(prefix)
             else:
-                self._record(prefix, loss)
+                self._record(prefix, loss, found)
 
     def _follows_call(self) -> bool:
         """Whether a loss with gradients is of a watched model, as far as the order tells."""
@@ -148,6 +163,7 @@ class Losses(Listener):
         self._inner, self._returned = [], []
         if not self._is_recording():
             return
+        only = inner[0] if len(inner) == 1 else None
         if own := list(output) if type(output) is FromGraph else named_loss(output):
             inner = []
         else:
@@ -158,17 +174,19 @@ class Losses(Listener):
                 own = numbers[self._own_place :][:1]
         if inner or self._returned:
             self._prefixes.add(_OWN)
-        losses = [(found.prefix, found.loss) for found in inner]
-        losses += [(_OWN, loss) for loss in own if loss.numel() == 1]
+        losses: list[tuple[str, torch.Tensor, Found | None]] = [(*f[:2], f) for f in inner]
+        losses += [(_OWN, loss, None if inner else only) for loss in own if loss.numel() == 1]
         is_validation = self._clock.step_mode != "TRAIN"
-        for prefix, loss in losses:
+        for prefix, loss, source in losses:
             if is_validation or (torch.is_grad_enabled() and not self._is_idle()):
-                self._record(prefix, loss)
+                self._record(prefix, loss, source)
             else:
                 self._leave_out(prefix)
 
     def _backward_begins(self, tensors: Any) -> None:
         self._differentiated(tensors, is_scaled=True)
+        self._calls.validation.idle_call = None
+        self.before_backward()
         if routine := self._session.routine:
             routine.passed()
             self._calls.validation.losses_without_call = set()

@@ -204,6 +204,18 @@ class Optimizers(Listener):
             )
         return self._is_deepspeed
 
+    def held(self) -> dict[int, set[int]]:
+        """The ids of each optimizer's parameters, by its number. Empty if they are not known."""
+        if self._is_deepspeed:
+            return {}
+        held: dict[int, set[int]] = {}
+        numbers = {watch: watch.turn.number or k for k, watch in enumerate(self.watches, 1)}
+        for each, watch in self._known.items():
+            # The one that updates may have only a part, as within a ZeroRedundancyOptimizer.
+            if watch.groups and id(watch.optimizer()) in map(id, (each, *vars(each).values())):
+                held.setdefault(numbers[watch], set()).update(map(id, parameters_of(each)))
+        return held
+
     def _drop(self, watch: OptimizerWatch) -> None:
         self.watches.remove(watch)
         for optimizer in [each for each, its in self._known.items() if its is watch]:
@@ -321,7 +333,7 @@ class Optimizers(Listener):
         # A pass goes unseen while no gradient is due.
         trains = clock.passes or (clock.awaits_pass and clock.step_mode == "TRAIN")
         if trains and not self._has_updated and (opted_in or self._leaves_steps_without_update):
-            self._owed = self.plan
+            self._owed = None if clock.is_stalled else self.plan
             may_come = self.watches or clock.passes
             for collection in ("gradients", *opted_in) if may_come else opted_in:
                 plan.excuse(collection)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ class Passes(Listener, UpdateListener):
         self._witness: tuple[torch.Tensor, object] | None = None
         """While no optimizer is known: a parameter of the last pass, with its fingerprint then."""
         self._by_hand = OptimizerTurn()
+        self.after_due_pass: Callable[[list[torch.Tensor]], object] = bool
         optimizers.listeners.append(self)
         models.on_forget.append(self.detach)
 
@@ -103,6 +105,7 @@ class Passes(Listener, UpdateListener):
             self._witness = parameters[0], fingerprint(parameters[0])
         if self._gradients.backward_ended(parameters):
             self._idle_passes, self._was_due = 0, True
+            self.after_due_pass(parameters)
             return
         self._idle_passes += 1
         if self._idle_passes >= _PATIENCE and (clock.calls_seen or clock.explicit):

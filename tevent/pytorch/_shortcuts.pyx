@@ -85,7 +85,8 @@ cdef class Shortcuts:
     cdef bint is_on
     cdef bint must_check  # whether other code has had the session since the last look at it
     cdef double highest_loss
-    cdef Py_ssize_t steps_left, count, reported
+    cdef Py_ssize_t steps_left, count, reported, passes
+    cdef double most_passes
     cdef long reporter  # the thread that is catching up, or 0
     cdef Event events[ROOM]
 
@@ -97,6 +98,7 @@ cdef class Shortcuts:
         self.loss, self.loss_computed, self.update_begins = loss, loss_computed, update_begins
         self.last, self.steps_left, self.is_on = CALL, self.routine.steps_left, len(rates) <= MOST_GROUPS
         self.highest_loss = session.budget.oddities.highest_usual(f"{loss}_0")
+        self.most_passes = session.clock.most_passes
         self.is_training, self.stopwatch.catch_up = model.training, self.catch_up
 
     def __reduce__(self):
@@ -117,7 +119,7 @@ cdef class Shortcuts:
             began = self.check()
         if (
             self.is_on
-            and (self.last == PASS or self.last == UPDATE and self.steps_left > 0)
+            and (self.passes < self.most_passes if self.last == PASS else self.last == UPDATE and self.steps_left > 0)
             and is_grad_enabled()
             and model.training == self.is_training
             and not (self.settings.was_edited or compiler.get("_is_compiling_flag"))
@@ -153,7 +155,7 @@ cdef class Shortcuts:
             return False
         if not (tensors[0] is self.tensor or self.tensor is not None and is_multiple(tensors[0], self.tensor)):
             return False
-        self.tensor = None
+        self.tensor, self.passes = None, self.passes + 1
         self.note(PASS, 0, 0, self.events[self.count - 1].time if self.count else now())
         return True
 
@@ -177,6 +179,7 @@ cdef class Shortcuts:
                 for index in range(len(self.rates)):
                     self.note(RATE, rates[index], index, began)
                 self.note(UPDATE, 0, 0, began)
+                self.passes = 0
                 self.stopwatch.nanoseconds += now() - began
                 return
         self.session.guarded(self.routine.stop)()

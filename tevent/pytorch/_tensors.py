@@ -17,7 +17,15 @@ from tevent.pytorch._memory import has_own_memory, is_wrapper, require_memory
 from tevent.pytorch._shards import is_distributed
 from tevent.pytorch._sparse import LAYOUTS, check_indices, sparse_source
 
-__all__ = ["PLAIN_TYPES", "is_capturing", "is_plain", "lender", "on_host", "tensor_source"]
+__all__ = [
+    "PLAIN_TYPES",
+    "is_capturing",
+    "is_ordinary",
+    "is_plain",
+    "lender",
+    "on_host",
+    "tensor_source",
+]
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOST_MADE_DENSE = 1 << 16  # elements of a sparse tensor that is in a list
@@ -28,6 +36,14 @@ lender = Lender(PLAIN_TYPES, torch.Tensor.untyped_storage, torch.Tensor.is_neg)
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether DLPack describes the tensor truly, and the core may read it."""
     return type(tensor) in PLAIN_TYPES and tensor.is_cpu and _is_dense(tensor)
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether the hook can compute with it now, unnoticed by a graph or a selective checkpoint."""
+    if type(value) not in PLAIN_TYPES or value.layout is not torch.strided:
+        return False
+    is_free = value.is_cpu or (value.is_cuda and not is_capturing())
+    return is_free and _is_dense(value) and not torch._C._len_torch_dispatch_stack()
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -11,6 +11,8 @@ from tevent.adapter import Clock, leaves_of_type
 from tevent.pytorch._models import Models
 from tevent.pytorch._names import Root
 
+_FEWEST_BATCHES = 3
+
 
 class Validation:
     def __init__(self, clock: Clock, models: Models) -> None:
@@ -22,6 +24,10 @@ class Validation:
         """The untrained models that have run once since the last pass or validation loss."""
         self.losses_without_call: set[str] | None = None
         """The losses that have run since training last did, until a model is called."""
+        self.idle_call: Root | None = None
+        """The model of the last call, if it is trained, and ran without gradients or `eval()`."""
+        self._idle_losses = 0, 0
+        """The iteration of the last loss of such a call, and how many that has had."""
 
     def trained(self, parameters: list[torch.Tensor]) -> None:
         """A backward pass has reached these, or an optimizer is about to update them."""
@@ -44,8 +50,12 @@ class Validation:
 
     def called(self, root: Root, part: nn.Module | None = None) -> bool:
         """A model, or one of its parts, is about to run. Returns whether that is a validation."""
-        self.losses_without_call = None
-        if torch.is_grad_enabled() or (root.module if part is None else part).training:
+        self.losses_without_call = self.idle_call = None
+        if torch.is_grad_enabled():
+            return False
+        if (root.module if part is None else part).training:
+            if root in self._trained and not self._clock.awaits_pass:
+                self.idle_call = root
             return False
         if part is not None:  # a frozen part stays in eval() while the rest is trained
             return not any(other.training for other in root.parts())
@@ -58,6 +68,19 @@ class Validation:
         else:
             self._may_teach.add(root)
         return evaluates
+
+    def validated_in_training(self, is_like_training: bool) -> Root | None:
+        """For a loss without gradients. One for each iteration is more likely a part of training.
+
+        Args:
+            is_like_training: Whether its function has also given a loss that was trained on.
+        """
+        root, self.idle_call = self.idle_call, None
+        if root is None:
+            return None
+        now, (then, count) = self._clock.counters["train_step"], self._idle_losses
+        self._idle_losses = now, (count := count + 1 if now == then else 1)
+        return root if count >= _FEWEST_BATCHES or (is_like_training and now > then + 1) else None
 
     def loss_called(self, name: str, arguments: Any) -> None:
         """For a loss without gradients. If no registered model has computed its arguments, some

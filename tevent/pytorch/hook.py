@@ -29,6 +29,7 @@ from tevent.pytorch._sink import TorchSink
 from tevent.pytorch._snapshots import Snapshots
 from tevent.pytorch._states import States
 from tevent.pytorch._trainer_search import TrainerSearch
+from tevent.pytorch._uncleared import Uncleared
 from tevent.pytorch._updates import Updates
 
 __all__ = ["Hook"]
@@ -90,9 +91,13 @@ class Hook(adapter.Hook):
         if session.clock.is_stopped:
             return
         if not session.find(Losses):
+            session.clock.most_passes = 256  # few scripts accumulate more gradients
             calls, optimizers_found = self._calls, self._optimizers
             losses = listen(Losses(session, self._models, calls, optimizers_found))
-            listen(States(session, self._models))
+            listen(States(session, self._models, optimizers_found))
+            uncleared = listen(Uncleared(session, self._models, optimizers_found))
+            losses.before_backward = uncleared.backward_begins
+            self._passes.after_due_pass = uncleared.backward_ended
             listen(OptimizerSearch(self._models, optimizers_found, session.clock))
             listen(TrainerSearch(self, self._models, optimizers_found, self._unregister))
             listen(Routines(session, calls, optimizers_found, self._updates, losses))
