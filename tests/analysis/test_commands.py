@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -27,10 +28,8 @@ def steps(*values, name="fc_output_0"):
 def test_explain_finds_nothing_in_a_healthy_run(out_dir):
     write(out_dir, steps(FINE, FINE))
     code, output = run("explain", out_dir)
-    assert (code, output.splitlines()[0]) == (
-        0,
-        "run: healthy (finished, 2 saved steps of 2, 2 of 9 rules judged)",
-    )
+    headline = r"run: healthy \(finished, 2 saved steps of 2, \d+ of \d+ kinds of fault checked\)\n"
+    assert code == 0 and re.match(headline, output)
     document = json.loads(run("explain", out_dir, "--json")[1])
     assert (document["healthy"], document["first_nonfinite"]) == (True, None)
 

@@ -225,7 +225,7 @@ def test_check_and_explain_lead_with_train_steps(by_update):
     for command in ("check", "explain"):
         assert "train step 2 (global step 5)" in invoke(command, by_update, code=1).stdout
     assert "    step 1  8" in lines_of("explain", by_update, code=1)
-    document = strict_json(invoke("check", by_update, "--json", code=1).stdout)
+    document = strict_json(invoke("check", by_update, "--rule=default", "--json", code=1).stdout)
     fired = document["runs"][0]["rules"][0]
     assert (fired["last_firing_train_step"], fired["last_firing_step"]) == (2, 5)
 

@@ -117,6 +117,17 @@ class TestTwoRuns:
         assert "a_output_0 held 1 NaN among 2 values at step 30" in bad
         assert "SpikeStep 20: a_output_0 is large1 more firing, up to step 25" in bad
 
+    def test_a_finding_has_its_evidence_and_advice(self, page):
+        assert "nonfinite" in page.texts(".tag")
+        (trace,) = page.traces(".evidence")
+        assert trace["x"] == trace["y"] == list(range(20, 30))
+        assert (
+            page.run("return document.querySelector('.evidence .plot').layout.shapes[0].x0") == 30
+        )
+        good, bad = page.texts("#findings .run")
+        assert "Try: Look for a log" in bad and "Try: " not in good
+        assert "learning_rate_zero: the learning rate is not recorded" in good
+
     def test_the_losses_are_overlaid(self, page):
         good, bad = page.traces("#loss")
         assert page.texts("#loss .legendtext") == ["good", "bad"]
@@ -142,7 +153,8 @@ class TestTwoRuns:
         assert page.traces("#tensor-charts")[-1]["x"] == list(range(30, 40))  # the marks of NaN
 
     def test_dragging_zooms_every_chart(self, page):
-        ranges = "return [...document.querySelectorAll('.plot')].map(p => p.layout.xaxis.range)"
+        ranges = "return [...document.querySelectorAll(':not(.evidence) > .plot')]"
+        ranges += ".map(p => p.layout.xaxis.range)"
         page.pointer_at("#loss").click_and_hold().move_by_offset(200, 0).release().perform()
         eventually(page.find("#reset").is_displayed)
         ((first, last),) = set(map(tuple, page.run(ranges)))

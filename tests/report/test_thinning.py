@@ -98,7 +98,7 @@ def test_a_loss_saved_by_hand_is_a_loss_and_a_loss_scale_is_not(out_dir, documen
 
 
 def test_a_run_without_rows_is_not_shown_as_sound(tmp_path, document):
-    assert document(write(tmp_path / "a", [[("x", "custom", 1)]]))["tone"] == "good"
+    assert document(write(tmp_path / "a", [[("loss", "loss", 1)]] * 12))["tone"] == "good"
     assert document(write(tmp_path / "b", []))["tone"] == ""
 
 

@@ -30,7 +30,7 @@ def among_the_runs(runs, monkeypatch):
 
 
 def test_a_healthy_run_lists_what_was_not_checked():
-    first, *rest = lines_of("check", "good")
+    first, *rest = lines_of("check", "good", "--rule", "default")
     assert first == "good: healthy (finished, 12 saved steps of 12, 4 of 9 rules judged)"
     assert len(rest) == len(DEFAULT_RULES)
     assert rest[0].split() == ["healthy", "ExplodingTensor"]
@@ -39,7 +39,7 @@ def test_a_healthy_run_lists_what_was_not_checked():
 
 def test_a_firing_is_told_and_the_run_is_left_as_it_was(runs):
     before = set(runs.rglob("*"))
-    first, rule, firing, *_ = lines_of("check", "bad", code=1)
+    first, rule, firing, *_ = lines_of("check", "bad", "--rule", "default", code=1)
     assert first.startswith("bad: FIRED")
     assert rule.endswith("ExplodingTensor at 5 steps, from 10 to 14")
     assert firing.strip() == "step 10, worker_0: scalar/loss holds 1 NaN in 1 elements"
@@ -48,7 +48,7 @@ def test_a_firing_is_told_and_the_run_is_left_as_it_was(runs):
 
 def test_store(out_dir):
     trial = recorded(out_dir, losses([NAN]))
-    invoke("check", out_dir, "--store", code=1)
+    invoke("check", out_dir, "--rule", "default", "--store", code=1)
     assert [firing.rule for firing in trial.firings()] == ["ExplodingTensor", "LossSpike"]
 
 
@@ -126,8 +126,8 @@ def test_a_custom_rule_that_gave_up_halfway_is_not_healthy(tmp_path):
 
 
 def test_a_live_run_is_checked_as_far_as_it_has_come(out_dir):
-    record(every_step(out_dir), losses([1, 1, 1]))
-    assert "healthy (running, 2 saved steps of 3, " in lines_of("check", out_dir)[0]
+    record(every_step(out_dir), losses([1] * 13))
+    assert "healthy (running, 12 saved steps of 13, " in lines_of("check", out_dir)[0]
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -145,18 +145,22 @@ def location(request, out_dir, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_follower_in_another_process_stops_the_job(location):
-    with start("check", location, "--follow", "--action", "stoptraining") as follower:
+@pytest.mark.parametrize(
+    ("options", "rule", "steps"),
+    [(["--rule=default"], b"ExplodingTensor", [1, 1, 2, 2]), ([], b"Diagnosis", [1])],
+)
+def test_a_follower_in_another_process_stops_the_job(location, options, rule, steps):
+    with start("check", location, *options, "--follow", "--action", "stoptraining") as follower:
         try:
             hook = record(every_step(location, flush_seconds=0.05), losses([1, NAN, NAN]))
-            assert b"ExplodingTensor fired at step 1" in follower.stderr.readline()
+            assert rule + b" fired at step 1" in follower.stderr.readline()
             eventually(lambda: hook.should_stop)
             hook.close()
             assert follower.wait(60) == 1
             assert b"FIRED (finished, 3 saved steps of 3, " in follower.stdout.read()
         finally:
             follower.kill()
-    assert [firing.step for firing in tevent.create_trial(location).firings()] == [1, 1, 2, 2]
+    assert [firing.step for firing in tevent.create_trial(location).firings()] == steps
 
 
 @pytest.mark.slow

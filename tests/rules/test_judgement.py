@@ -73,7 +73,18 @@ def attempts(out_dir, *parts, **arguments):
     ],
 )
 def test_one_early_step_does_not_speak_for_a_run(out_dir, steps, lr, code, headline):
-    assert agreed(sparse(out_dir, steps, lr=lr), code).startswith(headline)
+    first = lines_of("check", sparse(out_dir, steps, lr=lr), "--rule", "default", code=code)[0]
+    assert first.partition(": ")[2].startswith(headline)
+    assert agreed(out_dir, 2).startswith("not checked")
+
+
+def test_a_diagnosis_of_the_first_steps_does_not_speak_for_the_rest(tmp_path):
+    falling = losses(1 / np.arange(1, 31))
+    recorded(tmp_path / "whole", falling)
+    assert agreed(tmp_path / "whole", 0).startswith("healthy")
+    recorded(tmp_path / "part", [*falling, *[{}] * 40])
+    assert agreed(tmp_path / "part", 2).startswith("not checked")
+    assert "only from step 0 to 29" in lines_of("explain", tmp_path / "part", code=2)[1]
 
 
 def test_a_learning_rate_alone_shows_no_health(out_dir):
@@ -147,8 +158,10 @@ def test_a_custom_rule_must_have_seen_its_tensors(out_dir, mine, pattern, code):
 def test_a_rising_loss_is_a_fault_everywhere_and_nothing_is_stored(out_dir):
     trial = recorded(out_dir, losses(1.012 ** np.arange(300)))
     assert agreed(out_dir, 1).startswith("FIRED")
-    assert "DivergingLoss fired" in invoke("explain", out_dir, code=1).stdout
-    invoke("explain", out_dir, "--ignore", "loss", code=0)
+    assert "divergence: " in invoke("explain", out_dir, code=1).stdout
+    assert "FIRED        DivergingLoss" in invoke("check", out_dir, "--rule=default", code=1).stdout
+    # Nothing else is recorded, so nothing is left to go by.
+    invoke("explain", out_dir, "--ignore", "loss", code=2)
     assert trial.firings() == []
 
 
@@ -234,7 +247,7 @@ def imported(out_dir, reductions):
             worker.add_summary("gradient/w", "gradient", None, saved, 1)
             worker.add_value("loss", "loss", np.ones(1), [], 1, True)
             worker.end_step()
-        worker.finish(1, [], {})
+        worker.finish(1, [], {"imported_from": "smdebug"})
     return out_dir
 
 

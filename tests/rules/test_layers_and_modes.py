@@ -9,7 +9,7 @@ from tests.rules.verdicts import firings, recorded
 from tests.runs import every_step
 from tevent.analysis import first_divergence
 from tevent.rules import DeadRelu
-from tevent.rules._run_check import explain
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck
 
 torch = pytest.importorskip("torch")
 Hook, nn = pytest.importorskip("tevent.pytorch").Hook, torch.nn
@@ -55,7 +55,8 @@ def test_layers_are_chosen_by_class_unless_a_pattern_is_given(out_dir):
     assert blamed("DeadRelu", trial) == blamed(copy.deepcopy(DeadRelu()), trial) == {"act_output_0"}
     assert blamed("DeadRelu:tensor_regex=.*relu_output", trial) == {"pre_relu_output_0"}
     assert blamed("SaturatedActivation", trial) == {"squash_input_0"}
-    assert {"act_output_0", "squash_input_0"} <= {f.tensor for f in explain(trial).firings}
+    (check := RunCheck(trial, DEFAULT_RULES)).poll()
+    assert {"act_output_0", "squash_input_0"} <= {f.tensor for f in check.judgement().firings}
 
     assert trial.tensor_names(layer_type=["ReLU", "Tanh"], regex="^[as].*_output") == [
         "act_output_0",

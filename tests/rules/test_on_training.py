@@ -27,6 +27,7 @@ QUIET = [
     "CheckInputImages:regex=Net_input_0",
     "ClassImbalance",
     "DeadRelu",
+    "Diagnosis",
     "DivergingLoss",
     "ExplodingTensor",
     "GradientSpike",
@@ -50,7 +51,7 @@ def healthy(tmp_path_factory):
 
 
 def default_firings(trial):
-    check = RunCheck(trial)
+    check = RunCheck(trial, DEFAULT_RULES)
     check.poll()
     assert [rule._ledger.error for rule in check.rules if rule._ledger.error] == []
     return sorted((f for rule in check.rules for f in rule._ledger.kept), key=lambda f: f.step)
@@ -59,7 +60,7 @@ def default_firings(trial):
 def test_all_rules_are_tried_on_healthy_training():
     apart = {"Confusion", "ReplicaMismatch", "SimilarAcrossRuns"}
     assert {spec.partition(":")[0] for spec in QUIET} | apart == set(BUILT_IN)
-    assert len(BUILT_IN) == 21
+    assert len(BUILT_IN) == 22
 
 
 @pytest.mark.parametrize("spec", QUIET)

@@ -121,8 +121,9 @@ def test_messages_lead_with_the_train_step(tmp_path):
 
 def test_config_and_gaps_are_read_and_no_gap_passes_for_healthy(out_dir):
     with every_step(out_dir, config={"rate": 0.1}) as hook:
-        hook.begin_step()
-        hook.save_scalar("loss", 1)
+        for _ in range(12):
+            hook.begin_step()
+            hook.save_scalar("loss", 1)
         for number in range(7):
             with pytest.warns(TeventWarning):
                 hook.save_tensor(f"odd{number}", object())

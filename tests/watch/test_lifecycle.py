@@ -12,6 +12,7 @@ from torch import nn
 
 import tevent
 import tevent.pytorch
+from tevent._store.write.writer import RunWriter
 from tevent.exceptions import SMDebugError
 from tevent.hook import _summary
 
@@ -150,10 +151,46 @@ def test_the_end_gives_the_cost_and_only_real_findings(capsys):
 
 
 def test_a_long_run_is_only_searched_for_nan(capsys, monkeypatch):
-    monkeypatch.setattr(_summary, "_SECONDS_PER_STEP", 10)
+    monkeypatch.setattr(_summary, "_SECONDS_PER_ROW", 10)
     watched_run(out_dir="long", nan_at=2)
     *_, finding, more = capsys.readouterr().err.splitlines()
     assert "step 2" in finding and "only NaN and Inf" in more
+
+
+def test_the_end_shows_a_finding_with_its_evidence_and_advice(capsys):
+    with tevent.watch(model := nn.Linear(2, 1), out_dir="still", budget=None):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for batch in torch.randn(120, 8, 2):
+            nn.functional.mse_loss(model(batch), batch[:, :1]).backward()
+            optimizer.step()
+    _, _, finding, plot, advice, *_, more = capsys.readouterr().err.splitlines()
+    assert finding.startswith("tevent: gradients_not_cleared: ") and "|" in plot
+    assert "Try: Call optimizer.zero_grad()" in advice and more.endswith("tevent explain still")
+
+
+def test_the_end_says_in_one_line_what_could_not_be_checked(capsys):
+    with tevent.watch(model := nn.Linear(2, 1), out_dir="bare", budget=None):
+        for batch in torch.randn(120, 8, 2):
+            model(batch)
+    (line,) = [each for each in capsys.readouterr().err.splitlines() if "not checked" in each]
+    assert "not recorded" in line and "validation" not in line
+
+
+@pytest.mark.parametrize(("nan_at", "last"), [(None, "could not be checked"), (2, "for more")])
+def test_a_slow_store_is_read_back_only_for_a_nan(capsys, monkeypatch, nan_at, last):
+    monkeypatch.setattr(RunWriter, "store_seconds", 60)
+    monkeypatch.setattr(_summary, "_SHARE", 0)
+    monkeypatch.setattr(_summary, "_LEAST_SECONDS_IF_SLOW", 0)
+    watched_run(out_dir="slow", nan_at=nan_at)
+    errors = capsys.readouterr().err
+    assert "recording cost" in errors and last in errors.splitlines()[-1]
+    assert ("NaN among 1 value at step 2" in errors) == bool(nan_at)
+
+
+def test_a_nan_loss_is_told_even_if_the_run_cannot_be_read(capsys, monkeypatch):
+    monkeypatch.setattr(_summary, "_LONGEST_SECONDS", 0)
+    watched_run(out_dir="unread", nan_at=2)
+    assert "a loss was NaN or Inf" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_a_store_that_hangs_does_not_hold_up_the_end(capsys, monkeypatch):

@@ -161,8 +161,7 @@ def _lines(run: str, found: Judgement) -> Iterator[str]:
 
     yield f"{run}: {found.headline()}"
     yield from (f"  {line}" for line in [*found.other_faults(), *found.limits(with_rules=False)])
-    findings = finding_lines(found.findings, sys.stdout)
-    yield from (f"  {line}" for line in [*findings, *lack_lines(found)])
+    yield from (f"  {line}" for line in finding_lines(found.findings, sys.stdout))
     # A bare check names a rule only for what the findings do not say.
     is_bare = not found.named and any(isinstance(rule, Diagnosis) for rule in found.rules)
     rules = []
@@ -185,3 +184,4 @@ def _lines(run: str, found: Judgement) -> Iterator[str]:
             worker = f", {firing['worker']}" if firing["worker"] else ""
             step = step_words(firing["step"], firing["train_step"])
             yield f"{'':17}{step}{worker}: {firing['message']}"
+    yield from (f"  {line}" for line in lack_lines(found))

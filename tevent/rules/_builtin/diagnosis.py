@@ -21,7 +21,8 @@ from tevent.trials._run import RUNNING, Firing, chooser
 from tevent.trials.trial import run_of
 
 NONFINITE = "nonfinite"
-_OF_ONE_RANK = {kind for kinds in (OF_TRENDS | OF_EVENTS).values() for kind in kinds}
+# A run without a loss scaler is clear of that one kind, however little else it holds.
+_TELLING = set().union(*OF_TRENDS.values(), *OF_EVENTS.values()) - {"loss_scale_collapsed"}
 # A live run gets a look once its steps have grown by this share, or after so many seconds.
 _GROWTH, _SECONDS = 0.15, 60.0
 _FEWEST_STEPS = 10  # between two looks, or the second would confirm nothing
@@ -152,12 +153,8 @@ class Diagnosis(BuiltIn):
         self._found[len(self._found)] = Verdict([firing])
 
     def _lack(self) -> str | None:
-        lack = super()._lack()
-        if (
-            lack
-            or self._findings
-            or not self._engine
-            or _OF_ONE_RANK - self._engine.unchecked.keys()
-        ):
+        if (lack := super()._lack()) or self._findings or self._ledger.firing_steps:
             return lack
-        return "too little is recorded to look for anything but NaN and Inf"
+        if self._engine and self._engine.unchecked.keys() >= _TELLING:
+            return "too little is recorded to look for more than NaN and Inf; use tevent.watch"
+        return None
