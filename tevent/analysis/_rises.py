@@ -104,10 +104,12 @@ class Rise(NamedTuple):
 
 
 class Rises:
-    """Follows the training losses of one worker. The arguments are those of `DivergingLoss`."""
+    """Follows the training losses of one worker. `DivergingLoss` has the first arguments."""
 
-    def __init__(self, threshold: float = 0.5, patience: int = 100) -> None:
-        self.threshold, self.patience = threshold, patience
+    def __init__(
+        self, threshold: float = 0.5, patience: int = 100, are_rivals: bool = False
+    ) -> None:
+        self.threshold, self.patience, self._are_rivals = threshold, patience, are_rivals
         self.curves: dict[str, _Curve] = defaultdict(_Curve)
         """By name. Of a loss that repeats within a step, the least value counts."""
         self._greatest: dict[str, _Curve] = defaultdict(_Curve)
@@ -169,7 +171,7 @@ class Rises:
 
     def _has_rivals(self, name: str) -> bool:
         """Whether the loss trades off against another loss, as a generator's or a KL term does."""
-        if names_a_rival(name):
+        if self._are_rivals or names_a_rival(name):
             return True
         curves = self.curves
         own, others = curves[name], [*curves.values(), self._greatest[name]]

@@ -15,7 +15,7 @@ def lasting(holds: Mask, known: Mask, least: int = 3, strictness: float = 2) -> 
     """
     if not len(holds):
         return np.full(holds.shape[1:], -1)
-    votes = np.where(known, np.where(holds, 1, -strictness), 0)
+    votes = np.where(known, np.where(holds, 1, -min(strictness, len(holds))), 0)
     totals = np.cumsum(votes[::-1], axis=0)
     start = len(holds) - 1 - totals.argmax(axis=0)
     return np.where(

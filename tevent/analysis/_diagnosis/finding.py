@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,14 +63,16 @@ class Clue:
     module: str | None = None
     is_sure: bool = True
     worker: str | None = None
-    advice: str | None = None
-    """In place of the kind's own."""
+    shown_as: str | None = None
+    """The kind that it is reported as, if that is more than its evidence should count for."""
 
 
-def named(tensor: Tensor) -> str:
-    """`layer fc1 (Linear)`."""
-    kind = f" ({tensor.layer_type})" if tensor.layer_type else ""
-    return f"layer {tensor.owner}{kind}" if tensor.owner else f"the model{kind}"
+def named(tensor: Tensor, among: Iterable[Tensor] = ()) -> str:
+    """`layer fc1 (Linear)`, and `with 2 more` if `among` has tensors of other layers."""
+    more = len({other.owner for other in among} - {tensor.owner})
+    notes = [tensor.layer_type] * bool(tensor.layer_type) + [f"with {more} more"] * bool(more)
+    who = f"layer {tensor.owner}" if tensor.owner else "the model"
+    return f"{who} ({', '.join(notes)})" if notes else who
 
 
 def series(
@@ -81,7 +84,7 @@ def series(
 ) -> dict[str, Any]:
     """Evidence, from a curve or a grid's column. Each span of a long one gives its extremes."""
     if isinstance(values, Curve):
-        values, steps = values.values, values.steps
+        steps, values = values.steps, values.values
     known = np.isfinite(values)
     steps, values = (history.steps if steps is None else steps)[known], values[known]
     if len(values) > _MOST_POINTS:

@@ -279,14 +279,16 @@ class History:
         earliest = step if earliest is None else earliest
         return Moment(int(step), self.train_steps([step])[0], int(earliest), int(step))
 
-    def onset(self, step: int, known: Mask | None = None) -> Moment:
+    def onset(self, step: int, known: Mask, direction: int = 1) -> Moment:
         """When something began that first shows at this step, going by the steps at which it was
-        `known`. If those before were thinned, a break in the loss dates it."""
-        steps = self.steps if known is None else self.steps[known]
+        `known`. If those before were thinned, a break in the loss in that direction dates it."""
+        steps = self.steps[known]
         if not len(before := steps[steps < step]):
             return self.moment(step, self.span[0])
         for loss in self.losses[:1]:
-            if (found := _break_in(loss, before[-1], step)) is not None:
+            if (
+                found := _break_in(loss._replace(values=direction * loss.values), before[-1], step)
+            ) is not None:
                 return self.moment(found, before[-1] + 1)
         return self.moment(step, before[-1] + 1)
 

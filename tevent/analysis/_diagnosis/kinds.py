@@ -119,6 +119,11 @@ KINDS = {
         "Keep the parameters in float32 and use autocast, or use an optimizer that rounds "
         "stochastically.",
     ),
+    "nonfinite": Kind(
+        _DEATH | {"no_update", "loss_scale_collapsed", "loss_spike"},
+        "Look for a log, a root, a division or an overflow there; capture_on_nonfinite=True keeps "
+        "the step to replay.",
+    ),
     "loss_spike": Kind(
         _UPSET,
         "Look at the batches just before it, clip the gradients, or lower the learning rate.",
@@ -126,11 +131,6 @@ KINDS = {
     ),
     "divergence": Kind(
         _UPSET, "Go back to a checkpoint from before it, with a lower learning rate or clipping."
-    ),
-    "nonfinite": Kind(
-        _DEATH | {"no_update", "loss_scale_collapsed"},
-        "Look for a log, a root, a division or an overflow there; capture_on_nonfinite=True keeps "
-        "the step to replay.",
     ),
     "no_progress": Kind(
         frozenset(),

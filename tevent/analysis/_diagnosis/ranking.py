@@ -15,18 +15,29 @@ def _explains(cause: Clue, effect: Clue) -> bool:
     kind = KINDS[cause.kind]
     if effect.kind not in kind.leads_to or cause.kind == effect.kind:
         return False
-    if kind.is_passing and effect.at.earliest > cause.at.step + _SOON:
+    if effect.kind == "overfitting":  # which is dated to the last step before it
+        return cause.is_sure or cause.kind == "repeated_batch"
+    if (kind.is_passing or not cause.is_sure) and effect.at.earliest > cause.at.latest + _SOON:
         return False
-    if _RANKS[cause.kind] < _RANKS[effect.kind]:  # harm may lie in the past by the time it shows
-        return cause.at.earliest <= effect.at.latest + _TOGETHER or effect.kind == "overfitting"
-    return cause.at.latest + _TOGETHER < effect.at.earliest
+    slack = 0 if "nonfinite" in (cause.kind, effect.kind) else _TOGETHER
+    if _RANKS[cause.kind] < _RANKS[effect.kind]:
+        return cause.at.earliest <= effect.at.latest + slack
+    return cause.at.latest + slack < effect.at.earliest
 
 
 def _finding(clue: Clue, effects: Iterable[Clue] = ()) -> Finding:
+    kind, at = clue.shown_as or clue.kind, clue.at
     return Finding(
-        *(clue.kind, clue.message, clue.advice or KINDS[clue.kind].advice),
-        *(clue.at.step, clue.at.train_step, clue.tensor, clue.module, clue.worker, clue.evidence),
-        tuple(map(_finding, sorted(effects, key=lambda effect: effect.at.step))),
+        kind=kind,
+        message=clue.message,
+        advice=KINDS[kind].advice,
+        step=at.step,
+        train_step=at.train_step,
+        tensor=clue.tensor,
+        module=clue.module,
+        worker=clue.worker,
+        evidence=clue.evidence,
+        effects=tuple(map(_finding, sorted(effects, key=lambda effect: effect.at.step))),
     )
 
 
@@ -41,8 +52,7 @@ def ranked(clues: Iterable[Clue]) -> list[Finding]:
         for cause in chain:  # which grows
             chain += [c for c in left if c not in chain and _explains(cause, c)]
         effects = [c for c in chain[1:] if c.is_sure or c.kind in OUTCOMES]
-        harm = [effect for effect in effects if effect.kind != "overfitting"]
-        if root.is_sure or (harm and root.kind not in OUTCOMES):
+        if root.is_sure or (effects and root.kind not in OUTCOMES):
             found.append(_finding(root, effects))
             left = [clue for clue in left if clue not in chain]
 

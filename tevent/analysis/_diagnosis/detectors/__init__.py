@@ -9,6 +9,7 @@ from tevent.analysis._diagnosis.detectors import (
     attention,
     batches,
     depth,
+    detached,
     initialization,
     inputs,
     learning_rate,
@@ -30,8 +31,8 @@ Detector = Callable[[History], Iterable[Clue]]
 OF_TRENDS: dict[Detector, tuple[str, ...]] = {
     loop.not_cleared: ("gradients_not_cleared",),
     loop.endless_step: (),
-    stillness.not_updated: ("no_update", "not_in_optimizer"),
-    stillness.detached: ("detached",),
+    stillness.find: ("no_update", "not_in_optimizer"),
+    detached.find: ("detached",),
     modes.training: ("trained_in_eval_mode",),
     modes.validation: ("validated_in_training_mode",),
     learning_rate.too_high: ("learning_rate_too_high",),

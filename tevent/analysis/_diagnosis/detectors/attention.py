@@ -54,9 +54,12 @@ def find(h: History) -> Iterator[Clue]:
         size, layer, name, steps, values = max(grown, key=lambda each: each[0])
         row = max(1, int(lasting(values > max(_LARGE / 2, values[0]), values >= 0, least=1)))
         yield Clue(
-            *("growing_attention_logits", at := h.moment(steps[row], steps[row - 1] + 1)),
+            "growing_attention_logits",
+            at := h.moment(steps[row], steps[row - 1] + 1),
             f"The attention logits of layer {layer} have grown from {values[0]:.2g} to "
             f"{'about ' * bool(name)}{size:.3g}, and have been large since {at}.",
             series(h, "largest attention logit", values, steps, before=values[0], after=size),
-            *(name, layer, size > _HUGE),
+            name,
+            layer,
+            size > _HUGE,
         )

@@ -6,44 +6,54 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import lasting, previous
 from tevent.analysis._diagnosis.finding import Clue, series
-from tevent.analysis._diagnosis.history import History
+from tevent.analysis._diagnosis.history import History, Unchecked
 from tevent.analysis._diagnosis.tensors import INPUT
+from tevent.trials._rows import Column
 
-_STEPS = 30
+_STEPS, _MOST_BATCHES = 30, 8
 _LARGEST_BATCH = 256  # more examples, or an odd number of them, may be the whole data set
+
+
+def _batches(h: History) -> tuple[Column, Column]:
+    """The rows that have inputs, and a number for the batch of each."""
+    grid, rows = h.inputs, np.flatnonzero(h.inputs.known.any(1))
+    # Without digests, statistics tell batches apart, unless all hold the same few values.
+    has_digests = (grid["digest"][grid.known] != 0).all()
+    if not has_digests and (grid["peak"][grid.known] == 1).all():
+        raise Unchecked("the model's inputs have no digests")
+    marks = np.hstack(
+        [grid[key][rows] for key in ["digest"] * bool(has_digests) or ["mean", "std"]]
+    )
+    return rows, np.unique(np.nan_to_num(marks), axis=0, return_inverse=True)[1].ravel()
 
 
 def repeated(h: History) -> Iterator[Clue]:
     h.require(INPUT, steps=4)
-    grid, known = h.inputs, h.inputs.known.any(1)
-    # Without digests, statistics tell batches apart, unless all hold the same few values.
-    keys = ["digest"] if (grid["digest"][grid.known] != 0).all() else ["mean", "std", "max"]
-    if keys != ["digest"] and not (grid["peak"][grid.known] != 1).any():
+    rows, batches = _batches(h)
+    # Going back from the end, the loop is left at the first batch that never comes again.
+    counts = np.bincount(batches)
+    cycle = np.unique(batches[-min(2 * _MOST_BATCHES, max(3, len(rows) // 4)) :])
+    if len(cycle) > _MOST_BATCHES or counts[cycle].min() < 3:
         return
-    is_same = np.all([(grid[key] == previous(grid[key])) | ~grid.known for key in keys], (0, 2))
-    if (row := int(lasting(is_same, known, strictness=1e9))) < 0:
+    first = int(np.flatnonzero(np.append(True, ~np.isin(batches, cycle)))[-1])
+    ticks, step = h.ticks[rows[first:]], h.steps[rows[first]]
+    if ticks[-1] - ticks[0] < _STEPS or len(ticks) < 3 * len(cycle):
         return
-    rows = np.flatnonzero(known)
-    first, examples = rows[rows < row][-1], (grid.tensors[0].shape or (1,))[0]
-    ticks = h.ticks[rows[rows >= first]]
-    # Steps that lie an epoch apart have the same batch, if the data is not shuffled.
-    stride = np.gcd.reduce(np.diff(ticks))
-    was_different = first > rows[0]
-    if ticks[-1] - ticks[0] < _STEPS or (
-        stride > 1 and not h.loss_left() < 0.5 * h.loss_left(h.steps[first])
-    ):
+    # Steps that lie an epoch apart have the same batch too, if the data is not shuffled.
+    is_thinned = np.diff(ticks).min() > 1
+    at = h.onset(step, h.inputs.known.any(1), direction=-1) if first else h.moment(step)
+    if is_thinned and not h.loss_left() < 0.5 * h.loss_left(at.earliest):
         return
-    is_batch = examples <= _LARGEST_BATCH and examples % 8 == 0
-    if not (was_different or is_batch):
+    examples = (h.inputs.tensors[0].shape or (1,))[0]
+    if not first and (examples > _LARGEST_BATCH or examples % 8):
         return
-    at = h.moment(
-        h.steps[first], h.steps[rows[rows < first][-1]] + 1 if was_different else h.span[0]
-    )
+    same = f"the same {len(cycle)} batches in turn" if len(cycle) > 1 else "the same batch"
     yield Clue(
-        *("repeated_batch", at),
-        f"From {at} on, the model is given the same batch at every step.",
-        series(h, "mean of the input", grid["mean"][:, 0]),
-        tensor=grid.tensors[0].name,
+        "repeated_batch",
+        at,
+        f"From {at} on, the model is given {same} at every step.",
+        series(h, "mean of the input", h.inputs["mean"][:, 0], batches=len(cycle)),
+        h.inputs.tensors[0].name,
+        is_sure=bool(first) or len(cycle) == 1,  # a few batches may be all the data there is
     )

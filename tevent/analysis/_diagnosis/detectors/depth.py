@@ -41,11 +41,13 @@ def find(h: History) -> Iterator[Clue]:
         powers = sign * float(median(trend[row:] if is_lasting else trend[start]))
         at = h.onset(h.steps[row], known)
         yield Clue(
-            *(f"{kind}_gradients", at),
+            f"{kind}_gradients",
+            at,
             f"From {at} on, the gradient of {named(first)} is {10**powers:.2g} times {verb} than "
             f"that of {named(last)}, and changes steadily with depth.",
             series(h, "first layer's gradient, over the last's", 10**-trend, ratio=10**powers),
-            *(f"gradient/{first.stem}", first.layer),
+            f"gradient/{first.stem}",
+            first.layer,
             is_sure=is_lasting and powers > _VERY_STEEP and not h.loss_left() < 0.1,
         )
     yield from _swelling(h, columns)
@@ -61,7 +63,8 @@ def _swelling(h: History, columns: Column) -> Iterator[Clue]:
     if (powers := float(_trend(sizes[None])[0])) > _STEEP and (factors > 1.3).mean() > 0.6:
         tensor, at = h.outputs.tensors[places[-1]], h.moment(h.steps[0])
         yield Clue(
-            *("exploding_gradients", at),
+            "exploding_gradients",
+            at,
             f"From {at} on, each layer amplifies its input, {10**powers:.2g}-fold in all by "
             f"{named(tensor)}, and the gradients grow with it.",
             series(

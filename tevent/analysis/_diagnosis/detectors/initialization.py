@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -20,37 +21,41 @@ def find(h: History) -> Iterator[Clue]:
     grid = h.parameters
     if h.ticks[0] > 0 and h.steps[0] not in h.run.seams():
         raise Unchecked("the parameters are not recorded at the first step")
-    columns = np.flatnonzero(grid.having(lambda t: t.is_matrix and t.size > 8) & grid.known[0])
-    if len(columns) < 2:
+    is_trained = h.gradients.known.any(0) | ~h.gradients.known.any()
+    is_weight = grid.having(lambda t: len(t.shape) > 1 and t.size > 8) & grid.known[0] & is_trained
+    is_matrix = is_weight & grid.having(lambda t: t.is_matrix)
+    if is_weight.sum() < 2 or not is_matrix.any():
         return
     # The gain is the factor by which a layer scales its input. Every usual scheme keeps it near 1.
-    gains = grid["l2"][0, columns] / np.sqrt([grid.tensors[k].shape[0] for k in columns])
-    is_trained = h.gradients.known.any(0)[columns] | ~h.gradients.known.any()
-    is_constant = (grid["std"][0, columns] == 0) & (gains > 0) & is_trained
-    high, low = int(gains.argmax()), int(np.where(is_trained, gains, np.inf).argmin())
-    at = h.moment(h.steps[0])
-    for place in (*np.flatnonzero(is_constant)[:1], high, low):
-        tensor, gain = grid.tensors[columns[place]], gains[place]
-        others = np.delete(gains, place)
-        ratio = gain / median(others[others > 0])
-        if is_constant[place]:
-            what, is_sure = "all the same number, so its units cannot come to differ", True
-        elif place == high and ratio > _ODD and gain > _ODD / 2:
-            what, is_sure = (
-                f"{ratio:.3g} times as large as its siblings'",
-                ratio > _ABSURD and gain > _ABSURD / 2,
-            )
-        elif place == low and ratio < _TINY and "lora" not in tensor.name.lower():
-            what, is_sure = (
-                f"{ratio:.2g} times as large as its siblings'" if gain else "all zero",
-                False,
-            )
-        else:
-            continue
-        yield Clue(
-            *("bad_initialization", at),
-            f"At {at} the weights of {named(tensor)} are {what}.",
-            series(h, "size of the weights", grid["rms"][:, columns[place]], ratio=ratio),
-            *(tensor.name, tensor.layer, bool(is_sure)),
-        )
-        return
+    # An embedding's input is a single 1, so its gain is the size of its entries.
+    outputs = [t.shape[0] if t.is_matrix and t.shape else t.size for t in grid.tensors]
+    gains = np.where(is_weight, grid["l2"][0] / np.sqrt(outputs), np.nan)
+    usual = -median(-gains[is_matrix & (gains > 0)])  # of two, the lower
+    is_table = grid.having(lambda t: "Embed" in t.layer_type)
+    ratios = np.where(is_matrix, gains / usual, np.where(is_table, gains / 1.5, np.nan))
+    if (is_constant := (grid["std"][0] == 0) & (gains > 0) & (is_matrix | is_table)).any():
+        yield _clue(h, is_constant.argmax(), "all the same number, so its units are all alike")
+    elif (is_large := (ratios > _ODD) & (gains > _ODD / 2)).any():
+        ratio, gain = ratios[column := np.where(is_large, ratios, 0).argmax()], gains[column]
+        is_sure = ratio > _ABSURD and gain > _ABSURD / 2
+        yield _clue(h, column, f"{ratio:.3g} times as large as its siblings'", is_sure)
+    elif (is_small := (ratios < _TINY) & is_matrix).any() and is_trained.all():
+        # An adapter, a residual branch or a head may start at zero, and the rest learns meanwhile.
+        ratio = ratios[column := is_small.argmax()]
+        later = h.gradients["l2"][0, column:][is_matrix[column:] & ~is_small[column:]]
+        blocks = len(later) and later[0] == 0 and not (h.gradients["l2"][0, :column] > 0).any()
+        what = f"{ratio:.2g} times as large as its siblings'" if ratio else "all zero"
+        yield _clue(h, column, what, bool(blocks))
+
+
+def _clue(h: History, column: SupportsIndex, what: str, is_sure: bool = True) -> Clue:
+    tensor, sizes = h.parameters.tensors[int(column)], h.parameters["rms"][:, int(column)]
+    return Clue(
+        "bad_initialization",
+        at := h.moment(h.steps[0]),
+        f"At {at} the weights of {named(tensor)} are {what}.",
+        series(h, "root mean square of the weights", sizes, first=sizes[0]),
+        tensor.name,
+        tensor.layer,
+        is_sure=bool(is_sure),
+    )

@@ -42,7 +42,8 @@ def not_normalized(h: History) -> Iterator[Clue]:
             continue
         at = h.onset(h.steps[row], known)
         yield Clue(
-            *("inputs_not_normalized", at),
+            "inputs_not_normalized",
+            at,
             f"From {at} on, the model's input {name} is not normalised: its values have a typical "
             f"size of {size:.3g}, and a deviation of {spread:.3g}.",
             series(h, "root mean square of the input", sizes, size=size, deviation=spread),
@@ -64,7 +65,8 @@ def corrupt(h: History) -> Iterator[Clue]:
         comes_back = np.convolve(~is_odd, np.ones(4), "full")[3:] > 0
         for row in rows[is_odd & comes_back & ~np.append(False, is_odd[:-1])][:4]:
             yield Clue(
-                *("corrupt_batch", at := h.moment(h.steps[row])),
+                "corrupt_batch",
+                at := h.moment(h.steps[row]),
                 f"At {at} the model's input {name} has a size of {sizes[row]:.3g}, where other "
                 f"batches have {np.exp(usual):.3g}.",
                 series(

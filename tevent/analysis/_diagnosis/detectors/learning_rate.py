@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tevent.analysis._diagnosis.changes import earliest, lasting, median, noise, previous
-from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.finding import Clue, named, series
 from tevent.analysis._diagnosis.history import History, Unchecked
-from tevent.analysis._diagnosis.tensors import PARAMETER
+from tevent.analysis._diagnosis.tensors import PARAMETER, Tensor
 from tevent.trials._rows import Column
 
 _LARGE, _LARGE_FOR_ONE, _ABSURD = 0.1, 0.3, 1.0  # an update's norm, as a share of its weight's
@@ -39,11 +39,13 @@ def too_high(h: History) -> Iterator[Clue]:
         return
     row = int(is_large.argmax())
     at, share = h.onset(h.steps[row], ~np.isnan(usual)), np.nanmax(most[row : row + 3])
+    at = at._replace(latest=int(h.steps[is_large][-1]))
     rates = [rate.values[rate.steps <= h.steps[row]][-1:] for rate in h.rates]
     rate = np.hstack([*rates, np.nan]).astype(float)
     of = f" of {np.nanmax(rate):.3g}" if len(rate) > 1 else ""
     yield Clue(
-        *("learning_rate_too_high", at),
+        "learning_rate_too_high",
+        at,
         f"At {at} the learning rate{of} changes a layer's weights by {share:.0%} of their size in "
         "one update.",
         series(
@@ -63,16 +65,30 @@ def _jump(h: History) -> Iterator[Clue]:
         # A warm-up's first steps multiply the rate too.
         jumps = (rate.values > _JUMP * peaks) & (peaks > 0) & (rate.ticks > rate.ticks[0] + 4)
         for row in np.flatnonzero(jumps)[:1]:
+            at, (before, after) = h.moment(rate.steps[row]), rate.values[row - 1 : row + 1]
+            own = _layer_of_group(h, at.step, after / before) if len(h.rates) > 1 else None
             yield Clue(
-                *("learning_rate_too_high", at := h.moment(rate.steps[row])),
-                f"At {at} the learning rate jumps from {rate.values[row - 1]:.3g} to "
-                f"{rate.values[row]:.3g}.",
-                series(
-                    h, "learning rate", rate, before=rate.values[row - 1], after=rate.values[row]
-                ),
-                tensor=rate.name,
+                "learning_rate_too_high",
+                at,
+                f"At {at} the learning rate{f' of {named(own)}' if own else ''} jumps from "
+                f"{before:.3g} to {after:.3g}.",
+                series(h, "learning rate", rate, before=before, after=after),
+                rate.name,
+                own.layer if own else None,
                 is_sure=False,
             )
+
+
+def _layer_of_group(h: History, step: int, factor: float) -> Tensor | None:
+    """The weight whose updates grew most as one group's rate jumped, unless all grew alike."""
+    sizes = h.updates["l2"]
+    if not 0 < (row := int(np.searchsorted(h.steps, step))) < len(sizes) or not sizes.size:
+        return None
+    growth = np.nan_to_num(earliest(sizes[row:]) / median(sizes[:row][-16:]), posinf=0)
+    if growth.max() < np.sqrt(factor) * growth[growth > 0].min(initial=np.inf):
+        return None
+    is_large = h.parameters.having(lambda t: len(t.shape) > 1)
+    return h.parameters.tensors[int(np.where(is_large, growth, growth / 10).argmax())]
 
 
 def zero(h: History) -> Iterator[Clue]:
@@ -97,7 +113,8 @@ def zero(h: History) -> Iterator[Clue]:
             return
     at = h.moment(rate.steps[row], fell)
     yield Clue(
-        *("learning_rate_zero", at),
+        "learning_rate_zero",
+        at,
         f"By {at} the learning rate is down to {rate.values[row]:.2g} from {peak:.3g}, so the last "
         f"{share:.0%} of the steps learn nothing.",
         series(h, "learning rate", rate, peak=peak, share=share),

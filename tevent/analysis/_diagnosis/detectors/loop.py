@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tevent.analysis._diagnosis.changes import earliest
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import History, Unchecked
 
@@ -22,7 +23,8 @@ def not_cleared(h: History) -> Iterator[Clue]:
             if len(steps) == 1 or h.ticks[h.steps == steps[-1]] <= 2:
                 at = h.moment(h.steps[0])
             yield Clue(
-                *("gradients_not_cleared", at),
+                "gradients_not_cleared",
+                at,
                 f"From {at} on, gradients are not cleared between updates, so each update applies "
                 "the sum of all earlier ones.",
                 series(h, "norm of all gradients", np.where(held, norms, np.nan)),
@@ -31,19 +33,26 @@ def not_cleared(h: History) -> Iterator[Clue]:
 
 
 def endless_step(h: History) -> Iterator[Clue]:
-    """Where updates end the steps, a loop without any stays in one step."""
+    """Updates end the steps, and each records its learning rate. Without them, losses pile up."""
     for loss in h.losses[:1]:
-        step, passes = loss.steps[-1], int(loss.repeats[-1])
-        usual = loss.repeats[:-1].max(initial=1)
+        last_update = max((rate.steps[-1] for rate in h.rates), default=-1)
+        if (
+            not len((since := loss.take(loss.steps > last_update)).steps)
+            or not h.gradients.known.any()
+        ):
+            return
+        passes = int(since.repeats.sum() if h.rates else since.repeats[0])
+        usual = loss.repeats[loss.steps <= last_update].max(initial=1)
         has_finished = h.is_over and h.run.error() is None
-        if passes < max(_PASSES if has_finished else _PASSES_IF_RUNNING, 4 * usual):
-            continue
-        trains = h.gradients.known.any()
-        if trains and all(rate.steps[-1] < step for rate in h.rates):
+        norms = h.parameters["l2"][h.steps >= since.steps[0]]
+        if norms.size and (np.abs(norms - earliest(norms)) > 0).any():
+            return  # the script changes them by hand
+        if passes >= max(_PASSES if has_finished else _PASSES_IF_RUNNING, 4 * usual):
             yield Clue(
-                *("no_update", at := h.moment(step)),
-                f"No optimizer has updated the model since {at}, though {passes:,} losses have "
-                "been computed.",
-                series(h, "losses in each step", loss.repeats, loss.steps, losses=passes),
-                tensor=loss.name,
+                "no_update",
+                at := h.moment(since.steps[0]),
+                f"No optimizer has updated the model since {at}, though "
+                f"{since.repeats.sum():,} losses have been computed.",
+                series(h, "training loss", loss, losses=since.repeats.sum()),
+                loss.name,
             )

@@ -73,15 +73,17 @@ def _squashed_twice(h: History, loss: Given) -> Iterator[Clue]:
     }.get(loss.sort, (np.zeros(len(low), bool), ""))
     known = ~np.isnan(low)
     # Logits may lie between 0 and 1 for a while, but seldom sum to 1.
-    if (row := int(lasting(is_wrong, known, 1 if sum_to_one.any() else 12, 1e9))) < 0:
+    if (row := int(lasting(is_wrong, known, 1 if sum_to_one.any() else 12, np.inf))) < 0:
         return
     layers = [t for t in h.outputs.tensors[-2:] if re.fullmatch("Softmax|Sigmoid", t.layer_type)]
     at = h.onset(h.steps[row], known)
     yield Clue(
-        *("double_softmax", at),
+        "double_softmax",
+        at,
         f"From {at} on, {loss.loss.removesuffix('_output_0')} is given {what}.",
         series(h, "largest input of the loss", high, largest=median(high[row:])),
-        *(loss.grid.tensors[loss.prediction].name, layers[-1].layer if layers else None),
+        loss.grid.tensors[loss.prediction].name,
+        layers[-1].layer if layers else None,
     )
 
 
@@ -94,7 +96,8 @@ def _broadcast(h: History, loss: Given) -> Iterator[Clue]:
     )
     if a.size == b.size < pairs and "l2" not in loss.loss.lower():  # Gluon reshapes the target
         yield Clue(
-            *("loss_broadcast", at := h.moment(a.order[0])),
+            "loss_broadcast",
+            at := h.moment(a.order[0]),
             f"From {at} on, {loss.loss.removesuffix('_output_0')} is given the shapes {a.shape} "
             f"and {b.shape}, so it compares every prediction with every target.",
             series(h, "training loss", next(c for c in h.losses if c.name == loss.loss)),

@@ -39,7 +39,8 @@ def training(h: History) -> Iterator[Clue]:
     if ends and len(steps) > 1:  # the first validation since it was last seen in training mode
         at = h.moment(ends[0] + 1, at.earliest)
     yield Clue(
-        *("trained_in_eval_mode", at),
+        "trained_in_eval_mode",
+        at,
         f"From {at} on, the model is trained in eval mode, which switches off {some(modal, 3)}.",
         series(h, "in training mode", np.append(values, 0), np.append(steps, h.span[1])),
     )
@@ -53,7 +54,8 @@ def validation(h: History) -> Iterator[Clue]:
     for steps, values in seen[:1] if modal else ():
         if values[-1]:
             yield Clue(
-                *("validated_in_training_mode", at := h.moment(steps[-1])),
+                "validated_in_training_mode",
+                at := h.moment(steps[-1]),
                 f"From {at} on, the model is validated in training mode, so {some(modal, 3)} "
                 "distort the result.",
                 series(h, "training loss", h.losses[0])

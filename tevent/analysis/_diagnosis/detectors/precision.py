@@ -35,7 +35,8 @@ def updates_lost(h: History) -> Iterator[Clue]:
     share, tensor = float(median(lost[row:])), h.parameters.tensors[int(is_narrow.argmax())]
     at = h.onset(h.steps[row], ~np.isnan(lost))
     yield Clue(
-        *("updates_lost", at),
+        "updates_lost",
+        at,
         f"From {at} on, {share:.0%} of the weights' updates are too small for {tensor.dtype}, and "
         "round to nothing.",
         series(h, "share of the updates that are lost", lost, share=share),
@@ -59,7 +60,8 @@ def scale_collapsed(h: History) -> Iterator[Clue]:
     pauses = np.flatnonzero((np.diff(rows) > 32) & (values[rows[1:]] >= 16))
     row = rows[pauses[-1] + 1] if len(pauses) else min(top, rows[0])
     yield Clue(
-        *("loss_scale_collapsed", at := h.moment(scale.steps[row])),
+        "loss_scale_collapsed",
+        at := h.moment(scale.steps[row]),
         f"From {at} on, the loss scale falls from {values[row]:.3g} to {values[-1]:.3g}, since the "
         "gradients keep overflowing.",
         series(h, "loss scale", scale, before=values[row], after=values[-1]),
@@ -81,10 +83,12 @@ def near_overflow(h: History) -> Iterator[Clue]:
     tensor, peaks = grid.tensors[column := int(is_near[row].argmax())], peaks[:, column]
     at = h.onset(h.steps[row], grid.known[:, column])
     yield Clue(
-        *("near_overflow", at),
+        "near_overflow",
+        at,
         f"At {at} the output of {named(tensor)} reaches {peaks[row]:.3g}, and {tensor.dtype} ends "
         f"at {limits[column]:.3g}.",
         series(h, "largest magnitude", peaks, value=peaks[row], limit=limits[column]),
-        *(tensor.name, tensor.layer),
+        tensor.name,
+        tensor.layer,
         is_sure=bool(latest(peaks) > _NEAR * limits[column] / 4),
     )

@@ -45,9 +45,13 @@ def stuck(h: History) -> Iterator[Clue]:
     is_at_chance = level > _NEAR_CHANCE * chance > 0
     if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
         return
+    spans = np.array_split(loss.values, min(20, len(loss.values) // 5))
+    if min(span.mean() for span in spans) < 0.7 * min(level, np.fmin(chance, spans[0].mean())):
+        return  # it has learnt, and lost that again
     guess = f"guessing gives {chance:.4g}" if chance > 0 else f"it began at {loss.values[0]:.4g}"
     yield Clue(
-        *("no_progress", h.moment(loss.steps[0])._replace(latest=int(loss.steps[-1]))),
+        "no_progress",
+        h.moment(loss.steps[0])._replace(latest=int(loss.steps[-1])),
         f"After {loss.ticks[-1] - loss.ticks[0] + 1:,} steps the loss is {level:.4g}, and {guess}.",
         series(h, "training loss", loss, level=level, chance=chance),
         tensor=loss.name,
@@ -56,7 +60,7 @@ def stuck(h: History) -> Iterator[Clue]:
 
 
 def diverged(h: History) -> Iterator[Clue]:
-    rises, losses = Rises(), h.require_losses(LEAST_VALUES)
+    rises, losses = Rises(are_rivals=h.is_contest), h.require_losses(LEAST_VALUES)
     for loss in losses:
         highs = [
             high if n > 1 else None
@@ -71,11 +75,13 @@ def diverged(h: History) -> Iterator[Clue]:
             at = h.moment(*_start_of_rise(loss, rise.since, rise.limit))._replace(latest=rise.since)
             module, lead = first_mover(h, at.step)
             yield Clue(
-                *("divergence", at),
+                "divergence",
+                at,
                 f"From {at} on, {loss.name} rises from {rise.lowest:.4g} to {rise.level:.4g}, and "
                 f"stays up{lead}.",
                 series(h, "training loss", loss, before=rise.lowest, after=rise.level),
-                *(loss.name, module),
+                loss.name,
+                module,
             )
 
 
@@ -118,7 +124,8 @@ def overfitted(h: History) -> Iterator[Clue]:
         )
         if now < then - 0.1 * abs(then) and now < worst - 0.3 * abs(worst):
             yield Clue(
-                *("overfitting", at := h.moment(steps[row])),
+                "overfitting",
+                at := h.moment(steps[row]),
                 f"Since {at} the validation loss has risen from {values[row]:.4g} to "
                 f"{values[-1]:.4g}, while the training loss fell from {then:.4g} to {now:.4g}.",
                 series(h, "validation loss", values, steps, best=values[row], last=values[-1]),

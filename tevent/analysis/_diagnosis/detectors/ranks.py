@@ -53,10 +53,12 @@ class ReplicaWatch:
         h = h if h.parameters.tensors else histories[0]
         column = next(k for k, tensor in enumerate(h.parameters.tensors) if tensor.name == name)
         yield Clue(
-            *("replicas_differ", at := h.moment(step, self._last_agreed + 1)),
+            "replicas_differ",
+            at := h.moment(step, self._last_agreed + 1),
             f"From {at} on, {name} on {worker} differs from its replica on {usual}.",
             series(h, f"norm of the parameter on {h.worker}", h.parameters["l2"][:, column]),
-            *(name, h.parameters.tensors[column].layer),
+            name,
+            h.parameters.tensors[column].layer,
             worker=worker,
         )
 

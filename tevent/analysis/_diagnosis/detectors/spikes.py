@@ -61,7 +61,9 @@ def find(h: History) -> Iterator[Clue]:
             is_sure = peak > _BLOWN_UP * max(values[0], np.median(values[row:]))
             yield _clue(h, loss, row, values[0], is_sure=bool(is_sure and not h.loss_left() < 0.5))
         for row, level in _spikes(loss, overviews[loss.name]):
-            yield _clue(h, loss, row, level, is_sure=True)
+            # In a contest each side's loss jumps whenever the other gains.
+            if not h.overview.is_contest or values[row] > _BLOWN_UP * max(1, *np.abs(values[:row])):
+                yield _clue(h, loss, row, level, is_sure=True)
 
 
 def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clue:
@@ -81,7 +83,14 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
         values[row] - level
     )
     if is_single and is_sure and loss.ticks[row + 1] == loss.ticks[row] + 1:
-        return Clue("corrupt_batch", at, f"{jump} for one batch.", evidence, loss.name)
+        return Clue(
+            "loss_spike",
+            at,
+            f"{jump} for one batch.",
+            evidence,
+            loss.name,
+            shown_as="corrupt_batch",
+        )
     module, lead = first_mover(h, at.step)
     return Clue("loss_spike", at, f"{jump}{lead}.", evidence, loss.name, module, is_sure)
 

@@ -68,11 +68,13 @@ def dead(h: History) -> Iterator[Clue]:
     batch = max((t.size / max(t.shape[-1:] or [1]) for t in h.outputs.tensors), default=8)
     is_sure = least > _MOST_DEAD or (least == _MOST_DEAD and batch >= 8)
     yield Clue(
-        *("dead_units", at),
+        "dead_units",
+        at,
         f"From {at} on, {share:.0%} of the units of {named(tensor)} are dead: they give 0 for the "
         "whole batch, and pass on no gradient.",
         series(h, "share of dead units", values, share=share),
-        *(name, tensor.layer),
+        name,
+        tensor.layer,
         is_sure=is_sure and not (h.loss_left() < 0.01 and h.loss_left(h.steps[row]) < 0.1),
     )
 
@@ -98,10 +100,12 @@ def saturated(h: History) -> Iterator[Clue]:
     tensor, row, slope = grid.tensors[column], since[column], max(0, usual[column])
     at = h.onset(h.steps[row], grid.known[:, column])
     yield Clue(
-        *("saturated_units", at),
+        "saturated_units",
+        at,
         f"From {at} on, {named(tensor)} is saturated, and passes on {slope:.1%} of the gradient "
         "that it could.",
         series(h, "mean slope, as a share of the steepest", slopes[:, column], slope=slope),
-        *(tensor.name, tensor.layer),
+        tensor.name,
+        tensor.layer,
         is_sure=slope < _FLAT and not h.loss_left() < 0.05,
     )

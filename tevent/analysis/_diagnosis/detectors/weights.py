@@ -30,7 +30,8 @@ def crushed(h: History) -> Iterator[Clue]:
         h.steps[0],
     )
     yield Clue(
-        *("weight_decay_too_high", at),
+        "weight_decay_too_high",
+        at,
         f"From {at} on, the weights shrink to {last:.2g} of their first size.",
         series(h, "the median weight's norm, as a share of its first", left, share=last),
         is_sure=last < _CRUSHED and not h.loss_left() < 0.1,
