@@ -138,13 +138,14 @@ def first_nonfinite(trial: Trial, *, ignore: Patterns = None) -> NonFinite | Non
     return found.first
 
 
-def examine(trial: Trial, ignore: Patterns = None) -> Examination:
-    """Examines each stretch between seams by itself, up to the first with a tensor to blame."""
+def examine(trial: Trial, ignore: Patterns = None, since: int = 0) -> Examination:
+    """Examines each stretch between seams by itself, up to the first with a tensor to blame.
+    `since` is 0, or the seam at which to begin."""
     run, is_chosen = run_of(trial).refresh(), chooser(ignore=ignore)
     captures = Captures(run, _COLUMNS)
     found = Examination(captures=tuple(captures.made))
     scaler_names = list(filter(is_chosen, (STEP_SKIPPED, LOSS_SCALE)))
-    for start, end in itertools.pairwise([0, *run.seams(), math.inf]):
+    for start, end in itertools.pairwise([since, *(s for s in run.seams() if s > since), math.inf]):
         stretch = start, end - 1
         scaler_rows = run.read(["step", "name", "max"], scaler_names, stretch)
         # Most runs hold nothing non-finite, and three columns are enough to show that.

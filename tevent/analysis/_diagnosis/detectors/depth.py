@@ -44,13 +44,32 @@ def find(h: History) -> Iterator[Clue]:
             f"{kind}_gradients",
             at,
             f"From {at} on, the gradient of {named(first)} is {10**powers:.2g} times {verb} than "
-            f"that of {named(last)}, and changes steadily with depth.",
+            f"that of {named(last)}.",
             series(h, "first layer's gradient, over the last's", 10**-trend, ratio=10**powers),
             f"gradient/{first.stem}",
             first.layer,
             is_sure=is_lasting and powers > _VERY_STEEP and not h.loss_left() < 0.1,
         )
+    yield from _compounding(h, columns, earliest(sizes))
     yield from _swelling(h, columns)
+
+
+def _compounding(h: History, columns: Column, sizes: Column) -> Iterator[Clue]:
+    """A stack in which each layer of the backward pass amplifies the first gradients."""
+    runs = np.split(np.arange(len(sizes)), np.flatnonzero(~(sizes[:-1] > sizes[1:])) + 1)
+    stack = max(runs, key=lambda run: sizes[run[0]] / sizes[run[-1]] * (len(run) > 4))
+    if len(stack) > 4 and (ratio := sizes[stack[0]] / sizes[stack[-1]]) > 15:
+        first, last = (h.parameters.tensors[column] for column in columns[stack[[0, -1]]])
+        yield Clue(
+            "exploding_gradients",
+            at := h.moment(h.steps[0]),
+            f"From {at} on, the gradient grows at each of {len(stack)} layers, {ratio:.3g}-fold "
+            f"from {named(last)} back to {named(first)}.",
+            series(h, "norm of the gradient", h.gradients["l2"][:, columns[stack[0]]], ratio=ratio),
+            f"gradient/{first.stem}",
+            first.layer,
+            is_sure=False,
+        )
 
 
 def _swelling(h: History, columns: Column) -> Iterator[Clue]:
@@ -73,6 +92,7 @@ def _swelling(h: History, columns: Column) -> Iterator[Clue]:
                 h.outputs["rms"][:, places[-1]],
                 ratio=10**powers,
             ),
-            tensor=tensor.name,
+            tensor.name,
+            h.outputs.tensors[places[int((factors > 1.3).argmax()) + 1]].layer,
             is_sure=bool(sizes[-1] > 100),
         )

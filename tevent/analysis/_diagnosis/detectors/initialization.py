@@ -33,12 +33,20 @@ def find(h: History) -> Iterator[Clue]:
     usual = -median(-gains[is_matrix & (gains > 0)])  # of two, the lower
     is_table = grid.having(lambda t: "Embed" in t.layer_type)
     ratios = np.where(is_matrix, gains / usual, np.where(is_table, gains / 1.5, np.nan))
+    # A model that has been trained before has every right to be uneven.
+    scales = grid.having(lambda t: "Norm" in t.layer_type)
+    is_new = not (grid["std"][0, scales] > 0).any()
+    last = grid.tensors[np.flatnonzero(is_matrix)[-1]].owner  # whose bias may be a prior
+    is_bias = grid.having(lambda t: len(t.shape) == 1 and t.owner != last) & is_trained & is_new
     if (is_constant := (grid["std"][0] == 0) & (gains > 0) & (is_matrix | is_table)).any():
         yield _clue(h, is_constant.argmax(), "all the same number, so its units are all alike")
     elif (is_large := (ratios > _ODD) & (gains > _ODD / 2)).any():
         ratio, gain = ratios[column := np.where(is_large, ratios, 0).argmax()], gains[column]
-        is_sure = ratio > _ABSURD and gain > _ABSURD / 2
+        is_sure = is_new and ratio > _ABSURD and gain > _ABSURD / 2
         yield _clue(h, column, f"{ratio:.3g} times as large as its siblings'", is_sure)
+    elif (is_far := is_bias & (grid["rms"][0] > _ODD * max(0.75, usual))).any():
+        size = grid["rms"][0, column := is_far.argmax()]
+        yield _clue(h, column, f"about {size:.2g} in size, which swamps its input")
     elif (is_small := (ratios < _TINY) & is_matrix).any() and is_trained.all():
         # An adapter, a residual branch or a head may start at zero, and the rest learns meanwhile.
         ratio = ratios[column := is_small.argmax()]
@@ -50,11 +58,12 @@ def find(h: History) -> Iterator[Clue]:
 
 def _clue(h: History, column: SupportsIndex, what: str, is_sure: bool = True) -> Clue:
     tensor, sizes = h.parameters.tensors[int(column)], h.parameters["rms"][:, int(column)]
+    part = "weights" if len(tensor.shape) > 1 else "biases"
     return Clue(
         "bad_initialization",
         at := h.moment(h.steps[0]),
-        f"At {at} the weights of {named(tensor)} are {what}.",
-        series(h, "root mean square of the weights", sizes, first=sizes[0]),
+        f"At {at} the {part} of {named(tensor)} are {what}.",
+        series(h, "root mean square of the parameter", sizes, first=sizes[0]),
         tensor.name,
         tensor.layer,
         is_sure=bool(is_sure),

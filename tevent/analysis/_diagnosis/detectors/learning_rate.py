@@ -35,7 +35,8 @@ def too_high(h: History) -> Iterator[Clue]:
     h.require(PARAMETER)
     shares = relative_updates(h)
     usual, most = median(shares, 1), np.fmax.reduce(shares, 1, initial=0)
-    if not (is_large := (usual > _LARGE) | (most > _LARGE_FOR_ONE)).any():
+    has_updates = h.updates.known.any()  # without them, anything may have changed one layer
+    if not (is_large := (usual > _LARGE) | (most > _LARGE_FOR_ONE) & has_updates).any():
         return
     row = int(is_large.argmax())
     at, share = h.onset(h.steps[row], ~np.isnan(usual)), np.nanmax(most[row : row + 3])
@@ -55,7 +56,7 @@ def too_high(h: History) -> Iterator[Clue]:
             share=share,
         ),
         tensor=h.rates[0].name if h.rates else None,
-        is_sure=bool((usual > _ABSURD).any() and not h.loss_left() < 0.1),
+        is_sure=bool(has_updates and (usual > _ABSURD).any() and not h.loss_left() < 0.1),
     )
 
 

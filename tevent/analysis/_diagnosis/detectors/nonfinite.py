@@ -17,7 +17,8 @@ def find(found: Examination, h: History) -> Iterator[Clue]:
         evidence = series(
             h, "largest magnitude", sizes, steps.astype(int), nan_count=first.nan_count
         )
-        layer = h.run.layers().get(first.name, (None,))[0] if first.module is not None else None
+        # A run without layers has only the name to go by.
+        layer = first.module and h.run.layers().get(first.name, (first.module,))[0]
         at = Moment(first.step, first.train_step, first.step, first.step)
         yield Clue(
             "nonfinite",
@@ -25,7 +26,7 @@ def find(found: Examination, h: History) -> Iterator[Clue]:
             first.headline,
             evidence,
             first.name,
-            layer or first.module,
+            None if first.kind == "loss" else layer,
             worker=first.worker,
         )
     elif found.unrecorded:

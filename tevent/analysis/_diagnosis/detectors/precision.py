@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import lasting, latest, median
+from tevent.analysis._diagnosis.changes import earliest, lasting, latest, median
 from tevent.analysis._diagnosis.finding import Clue, named, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import GRADIENT, OUTPUT, UPDATE
@@ -81,12 +81,14 @@ def near_overflow(h: History) -> Iterator[Clue]:
         return
     row = int(is_near.any(1).argmax())
     tensor, peaks = grid.tensors[column := int(is_near[row].argmax())], peaks[:, column]
-    at = h.onset(h.steps[row], grid.known[:, column])
+    known = grid.known[:, column]
+    start = lasting((peaks > 4 * earliest(peaks))[: row + 1], known[: row + 1], least=1)
+    at = h.onset(h.steps[max(0, start)], known)._replace(latest=int(h.steps[row]))
     yield Clue(
         "near_overflow",
         at,
-        f"At {at} the output of {named(tensor)} reaches {peaks[row]:.3g}, and {tensor.dtype} ends "
-        f"at {limits[column]:.3g}.",
+        f"From {at} on, the output of {named(tensor)} is large: it reaches {peaks[row]:.3g} by "
+        f"{h.moment(h.steps[row])}, and {tensor.dtype} ends at {limits[column]:.3g}.",
         series(h, "largest magnitude", peaks, value=peaks[row], limit=limits[column]),
         tensor.name,
         tensor.layer,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import median
 from tevent.analysis._diagnosis.detectors.loss_inputs import given
 from tevent.analysis._diagnosis.detectors.spikes import first_mover
 from tevent.analysis._diagnosis.finding import Clue, series
@@ -27,9 +26,11 @@ def _chance(h: History, name: str) -> float:
         if loss.sort in ("softmax", "log"):
             return math.log(loss.classes)
         if loss.target is not None and loss.sort != "distance":
-            mean, std = (median(loss.grid[key][:, loss.target]) for key in ("mean", "std"))
-            entropy = -mean * np.log(mean) - (1 - mean) * np.log(1 - mean)
-            return float(std**2 if loss.sort == "squares" else entropy)
+            means, stds = (loss.grid[key][:, loss.target] for key in ("mean", "std"))
+            if len(means := means[~np.isnan(means)]):
+                mean, variance = means.mean(), np.nanmean(stds**2) + means.var()
+                entropy = -mean * np.log(mean) - (1 - mean) * np.log(1 - mean)
+                return float(variance if loss.sort == "squares" else entropy)
     return math.nan
 
 
@@ -72,7 +73,7 @@ def diverged(h: History) -> Iterator[Clue]:
             rises.curves[loss.name].close()
     for loss in losses:
         if rise := rises.rise(loss.name, False) or (h.is_over and rises.rise(loss.name, True)):
-            at = h.moment(*_start_of_rise(loss, rise.since, rise.limit))._replace(latest=rise.since)
+            at = h.moment(*_start_of_rise(loss, rise.since))
             module, lead = first_mover(h, at.step)
             yield Clue(
                 "divergence",
@@ -85,13 +86,17 @@ def diverged(h: History) -> Iterator[Clue]:
             )
 
 
-def _start_of_rise(loss: Curve, since: int, limit: float) -> tuple[int, int]:
-    """The step from which it never again came near its best level, and the step before."""
-    before = loss.lows[loss.steps <= since]
-    best = np.quantile(before[len(before) // 2 :], 0.25)
-    near = np.flatnonzero(before <= best + max(0, limit - best) / 3)
-    row = min(near[-1] + 1, len(before) - 1) if len(near) else 0
-    return loss.steps[row], loss.steps[max(0, row - 1)]
+def _start_of_rise(loss: Curve, since: int) -> tuple[int, int]:
+    """The step from which it never again came near its best level, and how early that may be."""
+    values = loss.lows[loss.steps <= since]
+    width = min(max(1, len(values) // 12), 64)
+    means = np.convolve(values, np.ones(width) / width, "valid")
+    near = means.min() + 0.3 * abs(means.min())
+    last = int(np.flatnonzero(means <= near)[-1]) + width - 1
+    # The last span that was near may hold the rise's first steps.
+    above = np.flatnonzero(values[: last + 2] <= near)
+    row = min(above[-1] + 1, len(values) - 1)
+    return loss.steps[row], loss.steps[max(0, row - width)]
 
 
 def overfitted(h: History) -> Iterator[Clue]:

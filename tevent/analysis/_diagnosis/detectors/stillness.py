@@ -30,7 +30,7 @@ def find(h: History) -> Iterator[Clue]:
     since, sizes = still_since(h), h.gradients["rms"]
     is_later = np.arange(len(h.steps))[:, None] > since
     pull = median(np.where(is_later, sizes, np.nan))
-    is_stuck = (since >= 0) & (pull > 0)
+    is_stuck = (since >= 0) & (pull > 0) & ~((h.updates["l2"] > 0) & is_later).any(0)
     if not is_stuck.any():
         return
     moves = (since < 0) & h.parameters.known.any(0) & h.gradients.known.any(0)

@@ -14,7 +14,7 @@ from tevent.analysis._diagnosis.tensors import GRADIENT, OUTPUT, Tensor
 from tevent.analysis._names import RELU_CLASSES, SQUASHING_CLASSES
 from tevent.trials._rows import Column
 
-_MANY_DEAD, _MOST_DEAD = 0.7, 0.9
+_MANY_DEAD, _MOST_DEAD = 0.7, 0.8
 _SILENT = 0.995  # of a ReLU's outputs; sparse codes have fewer zeros
 _FLATTISH, _FLAT = 0.2, 0.05  # the mean slope, as a share of the steepest
 
@@ -47,7 +47,7 @@ def dead(h: History) -> Iterator[Clue]:
     relus = h.outputs.having(_is_relu)
     if not relus.any():
         h.require(GRADIENT)
-    silent = lasting(h.outputs["zeros"] > _SILENT, h.outputs.known & relus)
+    silent = lasting(h.outputs["zeros"] > _SILENT, h.outputs.known & relus, least=2)
     shares = _dead_shares(h)
     for least in (1 - 1e-9, _MOST_DEAD, _MANY_DEAD):
         if ((since := lasting(shares > least, ~np.isnan(shares))) >= 0).any():
@@ -66,7 +66,9 @@ def dead(h: History) -> Iterator[Clue]:
     share, at = float(median(values[row:])), h.onset(h.steps[row], ~np.isnan(values))
     # With a few examples in a batch, or a loss of nearly 0, living units get no gradient either.
     batch = max((t.size / max(t.shape[-1:] or [1]) for t in h.outputs.tensors), default=8)
-    is_sure = least > _MOST_DEAD or (least == _MOST_DEAD and batch >= 8)
+    is_sure = least > _MOST_DEAD or (
+        least == _MOST_DEAD and batch >= 16 and not h.loss_left() < 0.2
+    )
     yield Clue(
         "dead_units",
         at,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import earliest, filled, latest, median, previous
+from tevent.analysis._diagnosis.changes import earliest, latest, median, previous
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import PARAMETER, UPDATE
@@ -38,25 +38,20 @@ def crushed(h: History) -> Iterator[Clue]:
     )
 
 
-def _excess(h: History, key: str, size: str, gaps: Column) -> Column:
-    """By how much a statistic changed beyond the `size` of the updates, as a share of its own."""
-    grid, updates = h.parameters, h.updates[size]
-    allowed = 1.01 * (last := previous(updates))
-    if not (is_exact := (gaps == 1) & np.roll(h.updates.known, 1, 0))[1:].all():
-        # The updates that were not recorded are taken to be like those around them.
-        around = np.maximum(last, np.fmax(last, filled(updates[::-1])[::-1]))
-        allowed = np.where(is_exact, allowed, 3 * gaps * around)
-    excess = (np.abs(grid[key] - previous(grid[key])) - allowed) / previous(grid[size])
-    return np.where(np.isfinite(excess), excess, -1)
+def _excess(h: History, key: str, size: str) -> Column:
+    """By how much a statistic changed beyond the `size` of its update, as a share of its own."""
+    grid = h.parameters
+    change = np.abs(np.diff(grid[key], axis=0)) - 1.01 * h.updates[size][:-1]
+    excess = np.where(np.diff(h.ticks)[:, None] == 1, change / grid[size][:-1], np.nan)
+    return np.vstack([np.zeros_like(grid[key][:1]), np.nan_to_num(excess, posinf=0)])
 
 
 def tampered(h: History) -> Iterator[Clue]:
     """No norm can change by more than the norm of its update, and nor can an extreme."""
     h.require(PARAMETER, UPDATE)
     grid, norms = h.parameters, h.parameters["l2"]
-    gaps = h.ticks[:, None] - previous(np.where(grid.known, h.ticks[:, None], np.nan))
-    of_norm = _excess(h, "l2", "l2", gaps)
-    excess = np.maximum(of_norm, _excess(h, "max", "peak", gaps))
+    yield from _between_records(h)
+    excess = np.maximum(of_norm := _excess(h, "l2", "l2"), _excess(h, "max", "peak"))
     is_off = excess > np.where(grid.having(lambda t: "16" in t.dtype), 0.02, 1e-3)
     is_off &= grid.having(lambda t: t.size > 1)  # a temperature is often clamped
     is_off[h.ticks <= 1] = False  # a constraint may first be applied after an update
@@ -69,20 +64,45 @@ def tampered(h: History) -> Iterator[Clue]:
     # When most weights change at once, a checkpoint or an average has been loaded.
     is_wholesale = is_off.sum(1) > 0.75 * h.updates.known.any(0).sum()
     is_clear[is_wholesale] &= of_norm[is_wholesale] > 4 * _MUCH
-    if not (found := is_clear if is_clear.any() else is_off).any():
+    is_off &= is_clear.any(0) | (is_off.sum(0) < 3)
+    if (found := is_clear if is_clear.any() else is_off).any():
+        row = int(found.any(1).argmax())
+        column = int(np.where(found[row], excess[row], -np.inf).argmax())
+        row = row if of_norm[row, column] > _MUCH else int(is_off[:, column].argmax())
+        yield _clue(h, row, column, "its update explains", bool(is_clear.any()))
+
+
+def _between_records(h: History) -> Iterator[Clue]:
+    """Where updates were thinned: one layer's norm leaps, unlike the others' and its own past."""
+    rows = np.flatnonzero(h.parameters.known.any(1))
+    if (gaps := np.diff(h.ticks[rows])[:, None]).max() == 1:
         return
-    row = int(found.any(1).argmax())
-    tensor = grid.tensors[column := int(np.where(found[row], excess[row], -np.inf).argmax())]
-    if of_norm[row, column] <= _MUCH:
-        row = int(is_off[:, column].argmax())
-    before, after = previous(norms[:, column])[row], norms[row, column]
-    yield Clue(
+    is_weight = h.parameters.having(lambda t: len(t.shape) > 1) & h.updates.known.any(0)
+    leaps = np.abs(np.diff(np.log(h.parameters["l2"][rows]), axis=0))
+    leaps = np.where(is_weight, np.nan_to_num(leaps, posinf=0), 0)
+    owners = np.array([tensor.owner for tensor in h.parameters.tensors])
+    for at in np.flatnonzero((leaps.max(1) > _MUCH / 4) & (gaps[:, 0] > 1)).tolist():
+        column, past = int(leaps[at].argmax()), slice(max(0, at - 4), at)
+        leap, first, last = leaps[at, column], *h.steps[rows[at : at + 2]]
+        usual = (leaps[past, column] / gaps[past, 0]).max(initial=0) * gaps[at, 0]
+        rates = [rate.values[(rate.steps >= first - 1) & (rate.steps < last)] for rate in h.rates]
+        is_steady = all(len(values) and values.max() <= 2 * values[0] for values in rates)
+        others = leaps[at, owners != owners[column]].max(initial=0)
+        if at >= 4 and is_steady and leap > max(5 * usual, 3 * others):
+            is_sure = leap > max(_MUCH, 10 * usual, 10 * others)
+            yield _clue(h, rows[at + 1], column, "the updates before it would", bool(is_sure))
+
+
+def _clue(h: History, row: int, column: int, than: str, is_sure: bool) -> Clue:
+    tensor, norms = h.parameters.tensors[column], h.parameters["l2"][:, column]
+    before, after = previous(norms)[row], norms[row]
+    return Clue(
         "unexplained_change",
-        at := h.onset(h.steps[row], grid.known[:, column]),
-        f"At {at}, {tensor.name} changes by more than its update explains: its norm goes from "
-        f"{before:.4g} to {after:.4g}.",
-        series(h, "norm of the parameter", norms[:, column], before=before, after=after),
+        at := h.onset(h.steps[row], ~np.isnan(norms)),
+        f"At {at}, {tensor.name} changes by more than {than}: its norm goes from {before:.4g} to "
+        f"{after:.4g}.",
+        series(h, "norm of the parameter", norms, before=before, after=after),
         tensor.name,
         tensor.layer,
-        is_sure=bool(is_clear.any()),
+        is_sure=is_sure,
     )
