@@ -7,7 +7,11 @@ import lightning
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 
 import tevent
@@ -56,6 +60,23 @@ def test_a_scaled_loss_and_its_gradients_are_unscaled(out_dir, name):
     assert values(out_dir, "loss_output_0") == model.seen["TRAIN"]
     assert gradient_norms(out_dir) == pytest.approx(model.seen["norms"])
     assert values(out_dir, "scalar/loss_scale") == [64] * 6
+
+
+def test_the_last_epoch_of_weight_averaging_adds_no_step(out_dir):
+    class Normed(Net):
+        def __init__(self):
+            super().__init__()
+            self.body.append(torch.nn.BatchNorm1d(6))
+
+    def train(way):
+        callbacks = [StochasticWeightAveraging(0.01, swa_epoch_start=1)]
+        return fit(
+            way, Normed, callbacks=callbacks, enable_checkpointing=False, limit_val_batches=0
+        )
+
+    assert train(Way("before", out_dir))[2] == train(None)[2]
+    assert steps(out_dir) == "T0 T1 T2 T3 T4 T5"
+    assert len(values(out_dir, "scalar/learning_rate")) == 6
 
 
 def test_a_first_call_within_the_first_update_loses_nothing(tmp_path):
@@ -168,6 +189,7 @@ def test_the_tuners_trials_are_left_out(tmp_path, out_dir, name):
     assert values(out_dir, "scalar/learning_rate", column=3) == list(range(trainer.global_step))
 
 
+@pytest.mark.usefixtures("long_strides")
 def test_a_thinned_step_whose_loss_is_not_finite_gets_its_gradients_and_updates(out_dir):
     class Spoilt(Net):
         def training_step(self, *batch):

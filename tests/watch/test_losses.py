@@ -12,7 +12,7 @@ import tevent
 from tests.watch.loops import SPARSE, Net, Scoring, batch, gan, rows, run, sgd
 from tevent.exceptions import TeventWarning
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("long_strides")]
 STEPS = 24
 CROSS_ENTROPY, TOTAL = "cross_entropy_loss_output_0", "backward_loss_output_0"
 
@@ -145,3 +145,12 @@ def test_a_loss_may_be_compiled_in_the_midst_of_a_routine(out_dir):
     functions = [F.cross_entropy] * 15 + [compiled] * STEPS
     trained = train(out_dir, lambda model, x, y, step: functions[step](model(x), y))
     assert losses(out_dir) == {CROSS_ENTROPY: trained[:15], TOTAL: trained[15:]}
+
+
+def test_another_gap_does_not_hide_a_validation_without_a_loss(out_dir, capsys):
+    model = Net()
+    with tevent.watch(model, out_dir=out_dir) as hook, torch.no_grad():
+        with pytest.warns(TeventWarning):
+            hook.session.report_gap("other", "'validation_head' is not recorded")
+        model.eval()(batch()[0])
+    assert "no loss was found in the validation" in capsys.readouterr().err

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import pickle
+import types
 
 import pytest
 import torch
 from torch import nn
+from torch.cuda import make_graphed_callables
 from torch.nn import functional as F
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -31,7 +33,7 @@ from tests.watch.loops import (
 from tevent._session.budget import FULL_STEPS, Budget
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("long_strides")]
 
 
 def steps_of(out_dir, name):
@@ -48,7 +50,10 @@ def test_the_record_is_that_of_the_careful_calls(loop, tmp_path):
 
     # Only a model's own inputs are taken, whose layer is "" or the label of a second model.
     wanted = [row for row in careful if row[5] != "input" or row[6] in ("", "Net2")]
-    assert sorted(full, key=str) == sorted(wanted, key=str)
+    # `watch` adds a digest to those, and what a loss was given. test_states.py has both.
+    plain = [(*row[:9], None, row[10]) if row[5] == "input" else row for row in full]
+    given = [row for row in plain if row[5:7] == ("input", None)]
+    assert sorted(plain, key=str) == sorted(wanted + given, key=str)
     always = [row for row in full if row[5] in ("loss", "scalar") or row[2] < FULL_STEPS]
     assert set(always) <= set(thin) <= set(full)
     assert len(thin) < len(full) * 0.8
@@ -267,3 +272,32 @@ def test_what_cannot_be_watched_is_refused_before_a_run_exists(out_dir, argument
     with pytest.raises(error, match=cause):
         tevent.watch(*arguments(), out_dir=out_dir)
     assert not out_dir.exists()
+
+
+def test_graphing_that_was_imported_by_name_finds_no_hooks(out_dir):
+    class Reached(Exception):
+        pass
+
+    class Model(Net):
+        def buffers(self):  # it asks for them right after its check for hooks
+            raise Reached
+
+    model, code = Model(), make_graphed_callables.__code__
+    with tevent.watch(model, out_dir=out_dir):
+        F.cross_entropy(model(batch()[0]), batch()[1]).backward()
+        with pytest.raises(Reached):
+            make_graphed_callables(model, (batch()[0],))
+        assert model._forward_hooks
+    assert make_graphed_callables.__code__ is code
+
+
+def test_a_tensor_that_the_launcher_refuses_is_offered_once(out_dir):
+    offers, model = [], nn.Identity()
+    launcher = types.SimpleNamespace(record=lambda request, _: offers.append(request.name))
+    with tevent.watch(model, out_dir=out_dir, budget=None) as hook:
+        model(torch.ones(2))
+        hook.session.sink.scheduler = types.SimpleNamespace(launcher=launcher)
+        hook.record_tensor_value("negated", torch._neg_view(torch.ones(2)))  # it cannot be lent
+        hook.session.sink.scheduler = None
+    assert offers == ["negated_output_0"]
+    assert steps_of(out_dir, "negated_output_0") == [0]

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from torch.utils import checkpoint
 
 import tevent
-from tests.watch.loops import LOOPS, SPARSE, Net, batch, run, sgd, states
+from tests.watch.loops import LOOPS, SPARSE, Net, Scoring, batch, run, sgd, states
+from tevent.analysis import first_nonfinite
 
 pytestmark = [
     pytest.mark.slow,
@@ -259,6 +260,56 @@ def test_the_inputs_of_the_model_and_of_the_loss(out_dir):
     assert given["cross_entropy_loss_input_0"]["mean"] == pytest.approx(1 / 3)
     losses = tevent.create_trial(out_dir).tensor_names(collection="losses")
     assert losses == ["L1Loss_output_0", "cross_entropy_loss_output_0"]
+
+
+@pytest.mark.parametrize("patterns", [[], ["_input_"]])
+def test_the_inputs_of_a_loss_within_the_model_are_recorded_once(out_dir, patterns):
+    model = Scoring(lambda logits, y: model.loss_fn(logits, y))
+    model.loss_fn = nn.CrossEntropyLoss()
+    with tevent.watch(model, out_dir=out_dir, include_regex=patterns):
+        model(*batch()).backward()
+    assert [row["shape"] for row in events(out_dir, "loss_fn_input")] == [[8, 3], [8]]
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "blamed"),
+    [("data", "Net_input_0"), ("target", "mse_loss_input_1"), ("masked target", None)],
+)
+def test_the_inputs_of_a_loss_take_no_blame_from_others(out_dir, spoilt, blamed):
+    class MaskedLoss(nn.Module):
+        def forward(self, out, target):
+            return F.mse_loss(out[~target.isnan()], target[~target.isnan()])
+
+    x, target = torch.randn(8, 4), torch.randn(8, 3)
+    (x if spoilt == "data" else target)[0, 0] = torch.nan
+    with watch(model := Net(), out_dir):
+        (F.mse_loss if blamed else MaskedLoss())(model(x), target).backward()
+    found = first_nonfinite(tevent.create_trial(out_dir))
+    assert (found and found.name) == blamed
+
+
+def test_the_strides_of_a_short_run_say_which_steps_have_rows(out_dir):
+    train(out_dir, lambda _: USUAL, SPARSE, steps=140)
+    for kind, name in ("output", "fc1_output_0"), ("gradient", "gradient/Net_gain"):
+        strides = states(out_dir, f"stride/{kind}")
+        due = [s for s in range(140) if s % strides[max(k for k in strides if k <= s)] == 0]
+        assert due == [row["step"] for row in events(out_dir, name)]
+        assert {8, 12, 16, 24, 32, 48, 64, 96, 128} <= set(due) and len(due) < 70
+
+
+def test_averaged_gradients_in_a_bucket(out_dir):
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        model = nn.parallel.DistributedDataParallel(Net(), gradient_as_bucket_view=True)
+        optimizer = sgd(model)
+        with watch(model, out_dir):
+            for clearing in ["none"] * 3 + ["zero"] * 3 + [""] * 3:
+                play(f"{clearing} forward backward step", model, optimizer)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert changes(out_dir, "uncleared/") == [(0, 0), (6, 1)]
 
 
 class Attending(nn.Module):

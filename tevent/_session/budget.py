@@ -53,6 +53,11 @@ def _thinned(level: int, divisor: int) -> frozenset[str]:
     return frozenset(kind for kind, stride in strides_at(level).items() if stride > divisor)
 
 
+def highest_level(mode_step: int) -> int:
+    """No stride exceeds half of the training so far, so that a short run shows its course."""
+    return mode_step.bit_length() - 2
+
+
 class _Session(Protocol):
     clock: Clock
     sink: Sink
@@ -135,8 +140,7 @@ class Budget(Listener):
         pace = self._pace(mode, mode_step)
         if mode_step < pace.full_until:
             return 0
-        # No stride exceeds half of the training so far, so that a short run shows its course.
-        return min(pace.level, mode_step.bit_length() - 2) if mode == "TRAIN" else pace.level
+        return min(pace.level, highest_level(mode_step)) if mode == "TRAIN" else pace.level
 
     def thinned(self, mode: str, mode_step: int) -> frozenset[str]:
         """The kinds that are left out of a step."""

@@ -47,6 +47,9 @@ cpdef record_layer(session, plan, str prefix, str kind, nested):
             except Exception as error:
                 sink.skip(request.name, error)
                 continue
+            if type(tensor) is sink.tensor_types:  # a subclass may need the framework's own way
+                sink._record(request, tensor, None)
+                continue
         sink.record(request, tensor)
 
 

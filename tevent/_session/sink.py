@@ -25,6 +25,7 @@ from tevent._session.stopwatch import Stopwatch
 from tevent.exceptions import DataLossError, TeventWarning
 
 MOST_GAPS, _GAP_LENGTH = 32, 400  # each head repeats them
+NO_VALIDATION_LOSS = "validation loss"  # the key of any gap that says why there is none
 _MOST_ELEMENTS_WAITING = 1 << 24  # on the host, where a source may be a copy
 _scheduler_lock = threading.RLock()  # DataParallel's threads meet their first tensors at once
 
@@ -90,9 +91,13 @@ class Sink:
         """
         if self.attempt.shards_only and self.attempt.leaves_out(request):
             return
+        self._record(request, value, self.scheduler)
+
+    def _record(self, request: Request, value: Any, scheduler: Scheduler | None) -> None:
+        """Pass no scheduler for a tensor that its launcher has refused."""
         if recorder := self.recorder:
             try:
-                if (scheduler := self.scheduler) and scheduler.launcher.record(request, value):
+                if scheduler and scheduler.launcher.record(request, value):
                     return
                 source = self.source(value)
                 if type(source) is Sparse:

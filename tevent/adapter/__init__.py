@@ -15,7 +15,7 @@ from tevent._session.plan import Plan
 from tevent._session.rounds import OptimizerTurn
 from tevent._session.routine import Routine
 from tevent._session.session import Session
-from tevent._session.sink import Sink
+from tevent._session.sink import NO_VALIDATION_LOSS, Sink
 from tevent._session.sources import asnumpy, bytes_reached, refuse_storage
 from tevent._warnings import warn_safely
 from tevent.adapter._calls import ModelCalls
@@ -41,6 +41,7 @@ from tevent.hook._watching import BUDGET, watching_hook
 __all__ = [
     "BUDGET",
     "FINAL",
+    "NO_VALIDATION_LOSS",
     "Clock",
     "FoundLosses",
     "FoundOptimizers",

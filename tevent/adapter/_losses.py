@@ -10,6 +10,7 @@ from tevent._session.counters import EVAL, TRAIN
 from tevent._session.listener import Listener
 from tevent._session.nested import leaves_of_type
 from tevent._session.session import Session
+from tevent._session.sink import NO_VALIDATION_LOSS
 from tevent.config import CollectionKeys
 
 _OWN, _OF_BACKWARD = "loss", "backward_loss"
@@ -159,7 +160,7 @@ class FoundLosses(Listener):
                 self.record(_OWN, unscaled(head))
                 if result[0] in self._validated:
                     message = "the validation before the first backward pass has no loss"
-                    self._session.report_gap("early validation", f"{message}; {_BY_NAME}")
+                    self._session.report_gap(NO_VALIDATION_LOSS, f"{message}; {_BY_NAME}")
             else:
                 self._is_by_hand |= not has_layer
                 self.record(_OF_BACKWARD, unscaled(head))
@@ -178,7 +179,7 @@ class FoundLosses(Listener):
         is_validation = self._clock.step_mode == EVAL and session.step_plan
         if self._is_by_hand and is_validation and not (self.has_layer or self.seen()):
             session.report_gap(
-                "validation loss",
+                NO_VALIDATION_LOSS,
                 "no validation loss is recorded, since the training loss is known only from the "
                 "backward pass; hook.record_tensor_value('loss', loss) records both",
             )

@@ -13,6 +13,7 @@ from typing import Any
 from tevent._session.listener import Listener
 from tevent._session.models import WeakList
 from tevent._session.session import Session
+from tevent._session.sink import NO_VALIDATION_LOSS
 from tevent._warnings import say
 from tevent.hook import _folders
 from tevent.hook._summary import command, summarise
@@ -132,7 +133,7 @@ class Lifecycle(Listener):
             with contextlib.suppress(Exception):
                 summarise(folder, self._budget)
             # That is no gap in the run, since a script may only predict, or take an accuracy.
-            if self._validations == {False} and "validation" not in "".join(session.sink.gaps):
+            if self._validations == {False} and NO_VALIDATION_LOSS not in session.sink.warned:
                 say(
                     "no loss was found in the validation; if the script computes one by hand, "
                     "hook.record_tensor_value('loss', loss) records it"

@@ -15,7 +15,16 @@ from typing import Any
 
 import torch
 
-from tevent.adapter import BUDGET, HookSource, Patch, TrainerLink, callers, require, warn_safely
+from tevent.adapter import (
+    BUDGET,
+    NO_VALIDATION_LOSS,
+    HookSource,
+    Patch,
+    TrainerLink,
+    callers,
+    require,
+    warn_safely,
+)
 from tevent.config import ModeKeys
 from tevent.pytorch import Hook
 
@@ -158,6 +167,9 @@ class TeventCallback(_Callback):  # type: ignore[misc]
         if not self._is_ready:
             self._get_ready(trainer, module)
         self._record_logs(trainer)
+        if trainer.training and trainer.fit_loop._skip_backward:
+            clock.end_step()  # weight averaging's last epoch only refreshes the norms' statistics
+            return
         mode = "TRAIN" if trainer.training else "PREDICT" if trainer.predicting else "EVAL"
         has_updated = self._link.updates > clock.train_step
         if has_updated or not (clock.in_step and clock.step_mode == mode == "TRAIN"):
@@ -191,6 +203,8 @@ class TeventCallback(_Callback):  # type: ignore[misc]
 
     @_guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
+        if trainer.fit_loop._skip_backward:
+            return
         if not self._losses and not pl_module.automatic_optimization:  # it called `backward` itself
             self._record_result(outputs)
             if self.hook.session.clock.passes:
@@ -222,7 +236,7 @@ class TeventCallback(_Callback):  # type: ignore[misc]
         session = self.hook.session
         if not session.has_new_loss and session.step_plan and self._link.is_watching:
             message = f"the loss of a {kind} batch is not known, and so not recorded; {advice}"
-            session.report_gap(f"no {kind} loss", message)
+            session.report_gap(NO_VALIDATION_LOSS if kind == "validation" else "no loss", message)
 
     def _end_batch(self, *_: Any, **__: Any) -> None:
         self._in_batch = False

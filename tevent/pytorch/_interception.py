@@ -6,6 +6,7 @@ Optimizers take hooks. The others do not, so their functions are wrapped while t
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -21,6 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from tevent.adapter import Patch
+from tevent.pytorch._code_swap import CodeSwap
 from tevent.pytorch._compiling import never_a_frame, never_compiled
 from tevent.pytorch._taps import without_taps
 
@@ -84,10 +86,11 @@ def _script(_: _Observers, script: Any, model: Any, *args: Any, **kwargs: Any) -
         return script(model, *args, **kwargs)
 
 
-def _graph(_: _Observers, graph: Any, callables: Any, *args: Any, **kwargs: Any) -> Any:
-    each = callables if isinstance(callables, tuple) else [callables]
-    with without_taps(*(model for model in each if isinstance(model, torch.nn.Module))):
-        return graph(callables, *args, **kwargs)
+class _Graphing(CodeSwap):
+    def call(self, callables: Any, *args: Any, **kwargs: Any) -> Any:
+        each = callables if isinstance(callables, tuple) else [callables]
+        with without_taps(*(model for model in each if isinstance(model, torch.nn.Module))):
+            return self.own(callables, *args, **kwargs)
 
 
 @functools.cache
@@ -95,14 +98,14 @@ def _wrapper_patch(kind: type) -> Patch:
     return Patch(kind, "step", _wrapper_step)
 
 
-_PATCHES = (
+_PATCHES: tuple[Patch | CodeSwap, ...] = (
     Patch(GradScaler, "scale", _scale),
     Patch(GradScaler, "unscale_", _unscale),
     Patch(GradScaler, "step", _step),
     # Scripts import the clipping functions by name, but each of those looks this one up.
     Patch(clip_grad, "_group_tensors_by_device_and_dtype", _group),
     Patch(torch.jit._recursive, "create_script_module", _script),
-    Patch(torch.cuda, "make_graphed_callables", _graph),
+    _Graphing(inspect.unwrap(torch.cuda.graphs.make_graphed_callables)),
 )
 
 
@@ -112,7 +115,7 @@ class Interception:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._handles: list[RemovableHandle] = []
-        self._patches: list[Patch] = []
+        self._patches: list[Patch | CodeSwap] = []
         self.shortcut: Callable[[Any], bool] | None = None
         """Sees each update without a closure. If it returns True, the observer is not told."""
         self._was_taken = False
@@ -143,7 +146,7 @@ class Interception:
         """For a class of optimizers that runs no hooks, as most that wrap another do not."""
         self._add(_wrapper_patch(kind))
 
-    def _add(self, patch: Patch) -> None:
+    def _add(self, patch: Patch | CodeSwap) -> None:
         patch.add(self._observer)
         self._patches.append(patch)
 

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 
 from tevent.adapter import Patch
+from tevent.pytorch._code_swap import CodeSwap
 from tevent.pytorch._compiling import never_a_frame, never_compiled
 from tevent.pytorch._shortcuts import BackwardRunner, Shortcuts
 from tevent.pytorch._taps import in_backward_pass
@@ -82,29 +83,9 @@ def _computed(call: Any, args: Any, kwargs: Any) -> tuple[Any, list[Found]]:
         _scope.inner = outer
 
 
-class _FunctionPatch:
-    """Gives a function other code, and leaves it the same object. A wrapper would be missed by a
-    script that has imported the name, and by the tables of TorchScript, of the compiler and of
-    tensor subclasses."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-        self.shortcuts: Shortcuts | None = None
-        own = self.own = types.FunctionType(function.__code__, function.__globals__)
-        own.__defaults__, own.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-        own.__annotations__, own.__qualname__ = function.__annotations__, function.__qualname__
-
-    def add(self, _: object) -> None:
-        function, made = self._function, dict[str, Any]()
-        name, arguments = function.__name__, ", ".join(inspect.getargs(function.__code__).args)
-        exec(compile(_STAND_IN.format(name=name, arguments=arguments), "<tevent>", "exec"), made)
-        function.__code__, function.__wrapped__ = never_a_frame(made[name]).__code__, self.own
-        function.__kwdefaults__ = {"_tevent": self}
-
-    def discard(self, _: object) -> None:
-        function = self._function
-        function.__code__, function.__kwdefaults__ = self.own.__code__, self.own.__kwdefaults__
-        del function.__wrapped__
+class _FunctionPatch(CodeSwap):
+    stand_in = _STAND_IN
+    shortcuts: Shortcuts | None = None
 
     @never_a_frame
     def call(self, *args: Any) -> Any:

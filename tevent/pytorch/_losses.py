@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._guards import TracingContext
 
-from tevent.adapter import Listener, Request, Session, leaves_of_type
+from tevent.adapter import NO_VALIDATION_LOSS, Listener, Request, Session, leaves_of_type
 from tevent.pytorch._calls import Calls
 from tevent.pytorch._compiling import FromGraph
 from tevent.pytorch._loss_calls import Found, is_number, observe, stop_observing
@@ -38,8 +38,8 @@ class Losses(Listener):
         self._prefixes: set[str] = set()
         self.loss_computed = session.guarded(self._loss_computed)
         self.backward_begins = session.guarded(self._backward_begins)
-        self._tapped: set[int] = set()
-        """The ids of the modules whose results are recorded as losses anyway."""
+        self._tapped: dict[int, str] = {}
+        """By id, the prefixes of the modules whose results are recorded as losses anyway."""
         self._inner: list[Found] = []
         """Those that the running model has computed."""
         self._returned: list[torch.Tensor] = []
@@ -60,7 +60,8 @@ class Losses(Listener):
     def replanned(self) -> None:
         observe(self, set(map(type, self._session.models)))
         gives_loss, layers = self._session.planner.gives_loss, self._models.named_layers()
-        self._tapped = {id(layer) for name, layer in layers if gives_loss(f"{name}_output")}
+        prefixes = ((id(layer), f"{name}_output") for name, layer in layers)
+        self._tapped = {key: prefix for key, prefix in prefixes if gives_loss(prefix)}
 
     def model_called(self, model: Any) -> None:
         self._inner, self._is_foreign = [], False
@@ -74,7 +75,7 @@ class Losses(Listener):
             session.report_gap("many losses", message)
         elif plan := session.step_plan:
             had_loss = session.has_new_loss
-            if source and session.plan and plan.wants("output") and not self._clock.is_aside:
+            if source:
                 self._record_arguments(prefix, source)
             session.record_layer(plan, prefix, "output", loss)
             if mark(loss):  # the graph will tell whether it is all that is trained on
@@ -84,10 +85,15 @@ class Losses(Listener):
 
     def _record_arguments(self, prefix: str, found: Found) -> None:
         """Only for PyTorch's own losses. Another may be given NaN on purpose, as a mask."""
-        if found.module is None or type(found.module).__module__.startswith("torch.nn."):
+        plan, module = self._session.plan, found.module
+        if not (plan and plan.wants("output")) or self._clock.is_aside:
+            return
+        if module is None or type(module).__module__.startswith("torch.nn."):
             first, stem = 2 * self._session.layer_counts.get(prefix, 0), prefix[: -len("output")]
             for place, tensor in enumerate(leaves_of_type(found.arguments[:2], torch.Tensor)[:2]):
-                self._session.sink.record(Request(f"{stem}input_{first + place}", "input"), tensor)
+                name = f"{stem}input_{first + place}"
+                if not (id(module) in self._tapped and plan.request(name, "input")):
+                    self._session.sink.record(Request(name, "input"), tensor)
 
     def _leave_out(self, prefix: str) -> None:
         root = self._calls.validation.validated_in_training(prefix in self._prefixes)
@@ -103,7 +109,7 @@ class Losses(Listener):
         is_like_training = has_own_call and prefix in self._prefixes
         if is_like_training or self._left_out[prefix] > _MOST_METRICS:
             self._session.report_gap(
-                "unmarked validation",
+                NO_VALIDATION_LOSS,
                 f"{prefix!r} is not recorded where it is neither trained on nor a validation's. "
                 "For that, call a watched model under both eval() and torch.no_grad()",
             )
@@ -120,9 +126,12 @@ class Losses(Listener):
 
     def _loss_computed(self, found: Found) -> None:
         prefix, loss, module, arguments, function = found
-        if id(module) in self._tapped or self._clock.is_stopped or TracingContext.try_get():
+        if self._clock.is_stopped or TracingContext.try_get():
             return
-        if self._calls.running is not None:
+        if id(module) in self._tapped:
+            if self._is_recording():
+                self._record_arguments(self._tapped[id(module)], found)
+        elif self._calls.running is not None:
             self._inner.append(found)
         elif loss.requires_grad:
             self._calls.validation.idle_call = None
@@ -217,7 +226,7 @@ class Losses(Listener):
                 self._record(_OWN, own)
                 if self._lacks_validation:
                     message = "the validation before the first backward pass has no loss"
-                    self._session.report_gap("validation loss", f"{message}; {_BY_NAME}")
+                    self._session.report_gap(NO_VALIDATION_LOSS, f"{message}; {_BY_NAME}")
                 return
         if is_scaled and (scale := self._optimizers.scale_of_pass()) is not None:
             root = root / scale.to(root.device).reshape(())
@@ -230,7 +239,7 @@ class Losses(Listener):
             self._lacks_validation = True
             if self._is_by_hand:
                 session.report_gap(
-                    "validation loss",
+                    NO_VALIDATION_LOSS,
                     "no validation loss is recorded, since the training loss is known only from "
                     "backward(); hook.record_tensor_value('loss', loss) records both",
                 )
