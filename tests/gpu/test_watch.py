@@ -53,6 +53,22 @@ def test_a_nan_at_a_thinned_step_brings_full_steps(out_dir, device):
 
 
 @needs_hardware
+def test_the_states_that_the_device_computes(out_dir, device):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).to(device)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    with tevent.watch(layer, out_dir=out_dir, budget=None, on_error="raise"):
+        for step in range(6):
+            if step < 3:
+                optimizer.zero_grad(set_to_none=False)
+            layer(torch.randn(2, 5, 8, device=device))[..., 0].square().mean().backward()
+            optimizer.step()
+    states = list(map(tevent.create_trial(out_dir).states, range(6)))
+    flags = [value for each in states for name, value in each.items() if "uncleared/" in name]
+    assert flags == [0, 0, 0, 1, 1, 1]
+    assert len({each["attention_logit/self_attn"] for each in states}) == 6
+
+
+@needs_hardware
 def test_the_budget_counts_the_time_of_the_device(out_dir, device, path):
     """The step takes the device 2 ms, and reading its output takes it about half of that."""
 

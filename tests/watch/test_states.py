@@ -1,6 +1,8 @@
 """What `watch` notes about the loop itself, beside the tensors."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -295,6 +297,29 @@ def test_the_strides_of_a_short_run_say_which_steps_have_rows(out_dir):
         due = [s for s in range(140) if s % strides[max(k for k in strides if k <= s)] == 0]
         assert due == [row["step"] for row in events(out_dir, name)]
         assert {8, 12, 16, 24, 32, 48, 64, 96, 128} <= set(due) and len(due) < 70
+
+
+def test_parameters_can_be_swapped_and_freed(out_dir):
+    optimizer = sgd(model := Attending())
+    with watch(model, out_dir):
+        for _ in range(3):
+            model(torch.randn(5, 2, 8)).sum().backward()
+            optimizer.step()
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().clone()))
+        references = list(map(weakref.ref, model.parameters()))
+        del model, optimizer, parameter
+        gc.collect()
+        assert not any(reference() is not None for reference in references)
+
+
+def test_a_state_that_is_a_tensor_is_stored_each_time(out_dir):
+    with watch(model := nn.Linear(4, 3), out_dir) as hook:
+        for _ in range(2):
+            loss_of(model).backward()
+            hook.session.record_state("as_on_a_gpu", torch.tensor(2.0).double())
+    assert states(out_dir, "as_on_a_gpu") == {0: 2, 1: 2}
+    assert tevent.create_trial(out_dir).states(1)["as_on_a_gpu"] == 2
 
 
 def test_averaged_gradients_in_a_bucket(out_dir):

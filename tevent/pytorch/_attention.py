@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,10 @@ class AttentionLogits:
     """Takes the arguments of one inner layer's calls, and passes them on to `then`."""
 
     def __init__(
-        self, session: Session, name: str, layer: nn.Module, then: Callable[[Any, Any], None]
+        self, session: Session, name: str, layer: Any, then: Callable[[Any, Any], None]
     ) -> None:
         self._session, self._name, self._then = session, name, then
-        self._parameters, self._heads = layer._parameters, layer.num_heads
+        self._layer, self._heads = weakref.ref(layer), int(layer.num_heads)
         self._batch_axis, self._last_step = 0 if layer.batch_first else 1, -1
 
     def __call__(self, args: Any, kwargs: Any) -> None:
@@ -39,10 +40,10 @@ class AttentionLogits:
                 self._session.record_state(f"attention_logit/{self._name}", largest, self._name)
 
     def _largest(self, query: Any, key: Any) -> float | torch.Tensor | None:
-        own: dict[str, Any] = self._parameters  # an attribute may run a parametrization
+        own = getattr(self._layer(), "_parameters", {})  # an attribute may run a parametrization
         packed, bias = own.get("in_proj_weight"), own.get("in_proj_bias")
         apart = [own.get("q_proj_weight"), own.get("k_proj_weight")]
-        needed = [query, key, *(apart if packed is None else [packed])]
+        needed: list[Any] = [query, key, *(apart if packed is None else [packed])]
         if not all(is_ordinary(t) and t.device == query.device and t.numel() for t in needed):
             return None
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +17,11 @@ from tevent.pytorch._tensors import is_ordinary
 class _Witness:
     """One parameter of an optimizer, and what its gradient has been since the last update."""
 
-    parameter: weakref.ref[torch.Tensor]
+    parameter: torch.Tensor
+    """Not a weak reference, with which `swap_tensors` would refuse it."""
     is_uncleared: Any
     """None if a pass went unseen. On a GPU it may be a tensor, which nothing waits for."""
-    found: weakref.ref[torch.Tensor] | None = None
+    found: torch.Tensor | None = None
     """The gradient that the latest backward pass began with."""
     was_reached: bool = False
 
@@ -34,6 +34,7 @@ class Uncleared(Listener, UpdateListener):
         self._witnesses: dict[OptimizerWatch, _Witness] = {}
         self._has_looked = False
         optimizers.listeners.append(self)
+        models.on_forget.append(self.detach)
 
     def backward_begins(self) -> None:
         self._has_looked = self._optimizers.plan is not None
@@ -48,14 +49,14 @@ class Uncleared(Listener, UpdateListener):
         has_looked, self._has_looked = self._has_looked, False
         for watch in self._optimizers.watches:
             if witness := self._witnesses.get(watch):
-                witness.was_reached |= id(witness.parameter()) in map(id, parameters)
+                witness.was_reached |= id(witness.parameter) in map(id, parameters)
                 if not (has_looked or witness.is_uncleared is False):
                     witness.is_uncleared = None
             elif watch.turn.number:
                 own = set(map(id, watch.parameters()))
                 # The last ones lie nearest to the inputs, so they serve every head.
                 if last := [p for p in parameters if id(p) in own and is_ordinary(p.grad)][-4:]:
-                    parameter = weakref.ref(min(last, key=torch.Tensor.numel))
+                    parameter = min(last, key=torch.Tensor.numel)
                     so_far = None if watch.turn.has_ever_updated else False
                     self._witnesses[watch] = _Witness(parameter, so_far, was_reached=True)
 
@@ -73,33 +74,39 @@ class Uncleared(Listener, UpdateListener):
     def _judge(self, watch: OptimizerWatch) -> None:
         if not ((witness := self._witnesses.get(watch)) and (plan := self._optimizers.plan)):
             return
-        parameter, flag = witness.parameter(), witness.is_uncleared
+        parameter, flag = witness.parameter, witness.is_uncleared
         name = self._models.due(plan).names.get(id(parameter))
-        if parameter is None or name is None or not parameter.requires_grad:
-            del self._witnesses[watch]
-        elif witness.was_reached and flag is not None:
-            gradient = witness.found and witness.found()
-            if flag is False or (gradient is not None and gradient is parameter.grad):
-                self._session.record_state(f"uncleared/{name}", flag, name)
-        witness.was_reached = False
+        is_same = witness.found is not None and witness.found is parameter.grad
+        if name is None or not parameter.requires_grad:
+            self._witnesses.pop(watch, None)
+        elif witness.was_reached and flag is not None and (flag is False or is_same):
+            self._session.record_state(f"uncleared/{name}", flag, name)
+        witness.found, witness.was_reached = None, False
 
     def routine_ended(self) -> None:
         for witness in self._witnesses.values():
             witness.is_uncleared = self._session.clock.has_updated or None
 
     def replanned(self) -> None:
-        watches = self._optimizers.watches
-        self._witnesses = {w: witness for w, witness in self._witnesses.items() if w in watches}
+        watches, known = self._optimizers.watches, self._models.parameter_ids()
+        self._witnesses = {
+            watch: witness
+            for watch, witness in self._witnesses.items()
+            if watch in watches and id(witness.parameter) in known
+        }
+
+    def detach(self) -> None:
+        self._witnesses = {}
 
 
 def _look(witness: _Witness) -> None:
-    gradient = getattr(witness.parameter(), "grad", None)
+    gradient = witness.parameter.grad
     if gradient is None:
         witness.is_uncleared = False
     elif not is_ordinary(gradient):
         witness.is_uncleared = None
     else:
-        witness.found, holds_any = weakref.ref(gradient), gradient.detach().any()
+        witness.found, holds_any = gradient, gradient.detach().any()
         if gradient.is_cpu:
             witness.is_uncleared = bool(holds_any) and witness.is_uncleared
         elif witness.is_uncleared is not None:
