@@ -11,6 +11,7 @@ import numpy as np
 
 from tevent._modes import step_words
 from tevent.analysis._diagnosis import tensors as roles
+from tevent.analysis._diagnosis.changes import noise
 from tevent.analysis._diagnosis.sample import Curve, Sample, Table
 from tevent.analysis._diagnosis.tensors import Tensor
 from tevent.analysis._rises import names_a_rival
@@ -235,6 +236,19 @@ class History:
         if not len(values) or (first := np.median(values[:_FIRST_VALUES])) <= 0:
             return math.nan
         return float(np.median(values[-max(5, len(values) // 10) :]) / first)
+
+    def worsens(self, step: int) -> bool:
+        """Whether the loss is clearly higher just after this step than it was before."""
+        for loss in self.losses[: not self.overview.is_contest]:
+            at = int(np.searchsorted(loss.steps, step))
+            if len(before := loss.values[:at][-24:]) >= 8:
+                later = loss.values[at : at + 48]
+                for width in (w for w in (4, 16) if w <= len(later)):
+                    rise = np.convolve(later, np.ones(width) / width, "valid").max() - before.mean()
+                    error = noise(before) * np.sqrt(1 / width + 1 / len(before))
+                    if rise > max(5 * error, 0.15 * abs(before.mean())):
+                        return True
+        return False
 
     def states(self, prefix: str, mode: int | None = None) -> dict[str, tuple[Column, Column]]:
         """The steps and values of the states with this prefix, by the rest of their names. They

@@ -12,7 +12,7 @@ from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import GRADIENT
 from tevent.trials._rows import Column
 
-_STEEP, _VERY_STEEP = 2.0, 4.0  # powers of ten, from the last layer to the first
+_STEEP, _VERY_STEEP = 2.0, 3.5  # powers of ten, from the last layer to the first
 
 
 def _trend(sizes: Column) -> Column:
@@ -30,7 +30,9 @@ def find(h: History) -> Iterator[Clue]:
         return
     first, last = (h.parameters.tensors[column] for column in columns[[0, -1]])
     sizes = h.gradients["l2"][:, columns]
-    trend = _trend(sizes)
+    # Queries and keys get little gradient at first, so the first layers are taken together.
+    width = 1 if len(columns) < 6 else 3
+    trend = _trend(np.column_stack([sizes[:, :width].max(1), sizes[:, width:]]))
     known = ~np.isnan(trend)
     for sign, kind, verb in ((1, "vanishing", "smaller"), (-1, "exploding", "larger")):
         row = int(lasting(sign * trend > _STEEP, known))
@@ -39,6 +41,7 @@ def find(h: History) -> Iterator[Clue]:
             continue
         row = row if is_lasting else start[0]
         powers = sign * float(median(trend[row:] if is_lasting else trend[start]))
+        powers = max(powers, sign * float(median(trend[start])))
         at = h.onset(h.steps[row], known)
         yield Clue(
             f"{kind}_gradients",

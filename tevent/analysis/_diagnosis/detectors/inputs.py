@@ -73,5 +73,5 @@ def corrupt(h: History) -> Iterator[Clue]:
                     h, "root mean square of the input", sizes, size=sizes[row], usual=np.exp(usual)
                 ),
                 tensor=name,
-                is_sure=bool(sizes[row] > 2 * _OUTLIER * np.exp(usual)),
+                is_sure=bool(sizes[row] > 2 * _OUTLIER * np.exp(usual)) or h.worsens(at.step),
             )

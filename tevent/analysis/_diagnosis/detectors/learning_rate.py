@@ -76,7 +76,12 @@ def _jump(h: History) -> Iterator[Clue]:
                 series(h, "learning rate", rate, before=before, after=after),
                 rate.name,
                 own.layer if own else None,
-                is_sure=False,
+                # The end of a warm-up may shake the loss too, but it then falls further.
+                is_sure=h.worsens(at.step)
+                and (
+                    after > rate.values[row:][:32].min() * _JUMP
+                    or h.loss_left() > h.loss_left(at.step)
+                ),
             )
 
 

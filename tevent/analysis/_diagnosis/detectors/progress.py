@@ -23,7 +23,7 @@ _WORSE = 0.15  # of the best validation loss
 def _chance(h: History, name: str) -> float:
     """The loss of a model that ignores its input. It is NaN for a loss that is not known."""
     for loss in (each for each in given(h) if each.loss == name):
-        if loss.sort in ("softmax", "log"):
+        if loss.sort in ("softmax", "log") and (loss.classes != 2 or loss.target is None):
             return math.log(loss.classes)
         if loss.target is not None and loss.sort != "distance":
             means, stds = (loss.grid[key][:, loss.target] for key in ("mean", "std"))

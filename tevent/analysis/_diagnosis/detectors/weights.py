@@ -69,7 +69,13 @@ def tampered(h: History) -> Iterator[Clue]:
         row = int(found.any(1).argmax())
         column = int(np.where(found[row], excess[row], -np.inf).argmax())
         row = row if of_norm[row, column] > _MUCH else int(is_off[:, column].argmax())
-        yield _clue(h, row, column, "its update explains", bool(is_clear.any()))
+        yield _clue(
+            h,
+            row,
+            column,
+            "its update explains",
+            bool(is_clear.any()) or (h.worsens(h.steps[row]) and not is_wholesale[row]),
+        )
 
 
 def _between_records(h: History) -> Iterator[Clue]:
@@ -88,7 +94,7 @@ def _between_records(h: History) -> Iterator[Clue]:
         rates = [rate.values[(rate.steps >= first - 1) & (rate.steps < last)] for rate in h.rates]
         is_steady = all(len(values) and values.max() <= 2 * values[0] for values in rates)
         others = leaps[at, owners != owners[column]].max(initial=0)
-        if at >= 4 and is_steady and leap > max(5 * usual, 3 * others):
+        if at >= 4 and is_steady and leap > max(4 * usual, 2 * others):
             is_sure = leap > max(_MUCH, 10 * usual, 10 * others)
             yield _clue(h, rows[at + 1], column, "the updates before it would", bool(is_sure))
 
