@@ -85,12 +85,6 @@ def out_dir(tmp_path):
 
 
 @pytest.fixture
-def long_strides(monkeypatch):
-    """A budget may thin a test's few steps as it would those late in a run."""
-    monkeypatch.setattr("tevent._session.budget.highest_level", lambda mode_step: 20)
-
-
-@pytest.fixture
 def handle():
     """`handle(number)` sets a handler for this test, and gives the list of what it receives."""
     received, found = [], {}

@@ -6,7 +6,7 @@ import tevent
 from tevent._session.budget import FULL_STEPS
 
 TINY = 1e-9
-"""With the fixture `long_strides`, this budget thins every step after the first `FULL_STEPS`."""
+"""A budget that thins every step after the first `FULL_STEPS`, however fast the machine is."""
 FULL = list(range(FULL_STEPS))
 
 

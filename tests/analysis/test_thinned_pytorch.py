@@ -7,7 +7,6 @@ import tevent
 from tests.cli.running import invoke, json_of
 from tevent.analysis import compare_runs, first_nonfinite
 
-pytestmark = pytest.mark.usefixtures("long_strides")
 TINY = 1e-7
 
 

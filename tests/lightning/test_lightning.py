@@ -189,7 +189,6 @@ def test_the_tuners_trials_are_left_out(tmp_path, out_dir, name):
     assert values(out_dir, "scalar/learning_rate", column=3) == list(range(trainer.global_step))
 
 
-@pytest.mark.usefixtures("long_strides")
 def test_a_thinned_step_whose_loss_is_not_finite_gets_its_gradients_and_updates(out_dir):
     class Spoilt(Net):
         def training_step(self, *batch):

@@ -24,7 +24,6 @@ from tests.watched import (
 )
 from tevent.exceptions import TeventWarning
 
-pytestmark = pytest.mark.usefixtures("long_strides")
 LOSS, WEIGHT = "MSELoss_output_0", "Net_fc1.weight"
 
 

@@ -26,7 +26,6 @@ from tests.watched import (
 from tevent.exceptions import TeventWarning
 from tevent.mxnet._taps import Tap
 
-pytestmark = pytest.mark.usefixtures("long_strides")
 LOSS, WEIGHT = "l2loss0_output_0", "net_dense0_weight"
 TOTAL = "backward_loss_output_0"
 BUDGETS = pytest.mark.parametrize("budget", [None, TINY])

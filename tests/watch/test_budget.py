@@ -81,7 +81,6 @@ def test_a_pause_is_not_spent_in_a_burst(job):
     assert job.run(2000) <= 0.026
 
 
-@pytest.mark.usefixtures("long_strides")
 def test_some_tensors_are_recorded_even_if_the_rest_takes_the_whole_budget(job):
     job = job(0.01, 0.001, 0.0003)
     assert job.run(4000) <= 0.034
@@ -94,7 +93,6 @@ def test_a_loss_that_keeps_jumping_stays_within_the_budget(job):
     assert set(job.recorded) >= set(range(200, 208))
 
 
-@pytest.mark.usefixtures("long_strides")
 def test_a_store_that_falls_behind_lengthens_the_strides(job, monkeypatch):
     (job := job(0.1, 0.0005)).run(20)
     monkeypatch.setattr(RunWriter, "is_falling_behind", True)

@@ -11,7 +11,7 @@ import tevent
 from tests.watch.loops import SPARSE, STEPS, Net, Scoring, batch, rows, sgd
 from tevent.exceptions import TeventWarning
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("long_strides")]
+pytestmark = pytest.mark.slow
 
 
 def wrapper_watched(watch, compiled):

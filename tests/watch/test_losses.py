@@ -12,7 +12,7 @@ import tevent
 from tests.watch.loops import SPARSE, Net, Scoring, batch, gan, rows, run, sgd
 from tevent.exceptions import TeventWarning
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("long_strides")]
+pytestmark = pytest.mark.slow
 STEPS = 24
 CROSS_ENTROPY, TOTAL = "cross_entropy_loss_output_0", "backward_loss_output_0"
 

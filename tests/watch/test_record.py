@@ -33,7 +33,7 @@ from tests.watch.loops import (
 from tevent._session.budget import FULL_STEPS, Budget
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("long_strides")]
+pytestmark = pytest.mark.slow
 
 
 def steps_of(out_dir, name):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import tevent
 from tests.watch.loops import SPARSE, FocalLoss, Net, batch, rows, sgd
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("long_strides")]
+pytestmark = pytest.mark.slow
 
 
 class Script:

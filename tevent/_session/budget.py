@@ -7,6 +7,7 @@ of it. Strides are powers of two, so ranks and runs whose strides differ still m
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 import time
 from collections import defaultdict, deque
@@ -34,6 +35,7 @@ _LEADS = {
     "gradient": 2,
 }
 _HIGHEST_LEVEL = 20
+_EARLY_STEPS = 512
 _AIM = 3 / 4  # of the budget; no timer sees the calls of hooks, or the caches that they empty
 _LEAST_SHARE = 1 / 8  # of the budget, for tensors, even if the losses alone cost all of it
 _STRETCH_SHARE = 1 / 4  # of the budget, for the steps after something odd
@@ -53,11 +55,6 @@ def _thinned(level: int, divisor: int) -> frozenset[str]:
     return frozenset(kind for kind, stride in strides_at(level).items() if stride > divisor)
 
 
-def highest_level(mode_step: int) -> int:
-    """No stride exceeds half of the training so far, so that a short run shows its course."""
-    return mode_step.bit_length() - 2
-
-
 class _Session(Protocol):
     clock: Clock
     sink: Sink
@@ -75,6 +72,8 @@ class _Pace:
 
     full_until: int
     level: int = 0
+    is_held_up: bool = False
+    """Whether the store was falling behind at the last look."""
     seconds: float = 0.0
     steps: int = 0
     """The training time and the steps since the last look."""
@@ -105,6 +104,8 @@ class Budget(Listener):
 
     def __init__(self, session: _Session, share: float) -> None:
         self._session, self._clock, self.share = session, session.clock, share
+        self._thrift = max(0, round(math.log2(0.02 / share)))
+        """By how many powers of two a smaller budget than the default lengthens early strides."""
         self._has_begun = False
         self._reset()
 
@@ -140,7 +141,10 @@ class Budget(Listener):
         pace = self._pace(mode, mode_step)
         if mode_step < pace.full_until:
             return 0
-        return min(pace.level, highest_level(mode_step)) if mode == "TRAIN" else pace.level
+        if mode != "TRAIN" or mode_step > _EARLY_STEPS or pace.is_held_up:
+            return pace.level
+        # A short run must show its course too, so a stride is at most half of the steps so far.
+        return min(pace.level, mode_step.bit_length() - 2 + self._thrift)
 
     def thinned(self, mode: str, mode_step: int) -> frozenset[str]:
         """The kinds that are left out of a step."""
@@ -214,7 +218,8 @@ class Budget(Listener):
         room = max(room, share * _LEAST_SHARE) / factor
         step_seconds = pace.seconds / pace.steps
         # One level down at a time, since a pause makes the steps seem long.
-        level = max(0, pace.level + (1 if writer.is_falling_behind else -1))
+        pace.is_held_up = writer.is_falling_behind
+        level = max(0, pace.level + (1 if pace.is_held_up else -1))
         while level < _HIGHEST_LEVEL:
             margin = 1.2 if level == pace.level else 1  # so that it does not change at every look
             if pace.cost_of_step(level) <= margin * room * step_seconds:
