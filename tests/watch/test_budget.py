@@ -52,6 +52,11 @@ def test_over_half_of_the_budget_is_used_and_no_more(job, costs):
     assert 0.01 < job(*costs).run(5000) <= 0.0205
 
 
+def test_no_stride_exceeds_half_of_the_training_so_far(job):
+    (job := job(0.01, 1.0)).run(200)
+    assert job.recorded == [*range(8), 8, 12, 16, 24, 32, 48, 64, 96, 128, 192]
+
+
 def test_what_is_cheap_is_not_thinned(job):
     (job := job(0.1, 0.0005)).run(200)
     assert job.recorded == list(range(200))

@@ -11,6 +11,7 @@ import numpy as np
 
 from tevent._modes import step_words
 from tevent.analysis._diagnosis import tensors as roles
+from tevent.analysis._diagnosis.changes import noise
 from tevent.analysis._diagnosis.sample import Curve, Sample, Table
 from tevent.analysis._diagnosis.tensors import Tensor
 from tevent.analysis._rises import names_a_rival
@@ -236,6 +237,19 @@ class History:
             return math.nan
         return float(np.median(values[-max(5, len(values) // 10) :]) / first)
 
+    def worsens(self, step: int) -> bool:
+        """Whether the loss is clearly higher just after this step than it was before."""
+        for loss in self.losses[: not self.overview.is_contest]:
+            at = int(np.searchsorted(loss.steps, step))
+            if len(before := loss.values[:at][-24:]) >= 8:
+                later = loss.values[at : at + 48]
+                for width in (w for w in (4, 16) if w <= len(later)):
+                    rise = np.convolve(later, np.ones(width) / width, "valid").max() - before.mean()
+                    error = noise(before) * np.sqrt(1 / width + 1 / len(before))
+                    if rise > max(5 * error, 0.15 * abs(before.mean())):
+                        return True
+        return False
+
     def states(self, prefix: str, mode: int | None = None) -> dict[str, tuple[Column, Column]]:
         """The steps and values of the states with this prefix, by the rest of their names. They
         are those of training, unless `mode` is EVAL."""
@@ -279,14 +293,16 @@ class History:
         earliest = step if earliest is None else earliest
         return Moment(int(step), self.train_steps([step])[0], int(earliest), int(step))
 
-    def onset(self, step: int, known: Mask | None = None) -> Moment:
+    def onset(self, step: int, known: Mask, direction: int = 1) -> Moment:
         """When something began that first shows at this step, going by the steps at which it was
-        `known`. If those before were thinned, a break in the loss dates it."""
-        steps = self.steps if known is None else self.steps[known]
+        `known`. If those before were thinned, a break in the loss in that direction dates it."""
+        steps = self.steps[known]
         if not len(before := steps[steps < step]):
             return self.moment(step, self.span[0])
         for loss in self.losses[:1]:
-            if (found := _break_in(loss, before[-1], step)) is not None:
+            if (
+                found := _break_in(loss._replace(values=direction * loss.values), before[-1], step)
+            ) is not None:
                 return self.moment(found, before[-1] + 1)
         return self.moment(step, before[-1] + 1)
 

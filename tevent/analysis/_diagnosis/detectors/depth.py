@@ -12,7 +12,7 @@ from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import GRADIENT
 from tevent.trials._rows import Column
 
-_STEEP, _VERY_STEEP = 2.0, 4.0  # powers of ten, from the last layer to the first
+_STEEP, _VERY_STEEP = 2.0, 3.5  # powers of ten, from the last layer to the first
 
 
 def _trend(sizes: Column) -> Column:
@@ -30,7 +30,9 @@ def find(h: History) -> Iterator[Clue]:
         return
     first, last = (h.parameters.tensors[column] for column in columns[[0, -1]])
     sizes = h.gradients["l2"][:, columns]
-    trend = _trend(sizes)
+    # Queries and keys get little gradient at first, so the first layers are taken together.
+    width = 1 if len(columns) < 6 else 3
+    trend = _trend(np.column_stack([sizes[:, :width].max(1), sizes[:, width:]]))
     known = ~np.isnan(trend)
     for sign, kind, verb in ((1, "vanishing", "smaller"), (-1, "exploding", "larger")):
         row = int(lasting(sign * trend > _STEEP, known))
@@ -39,16 +41,38 @@ def find(h: History) -> Iterator[Clue]:
             continue
         row = row if is_lasting else start[0]
         powers = sign * float(median(trend[row:] if is_lasting else trend[start]))
+        powers = max(powers, sign * float(median(trend[start])))
         at = h.onset(h.steps[row], known)
         yield Clue(
-            *(f"{kind}_gradients", at),
+            f"{kind}_gradients",
+            at,
             f"From {at} on, the gradient of {named(first)} is {10**powers:.2g} times {verb} than "
-            f"that of {named(last)}, and changes steadily with depth.",
+            f"that of {named(last)}.",
             series(h, "first layer's gradient, over the last's", 10**-trend, ratio=10**powers),
-            *(f"gradient/{first.stem}", first.layer),
+            f"gradient/{first.stem}",
+            first.layer,
             is_sure=is_lasting and powers > _VERY_STEEP and not h.loss_left() < 0.1,
         )
+    yield from _compounding(h, columns, earliest(sizes))
     yield from _swelling(h, columns)
+
+
+def _compounding(h: History, columns: Column, sizes: Column) -> Iterator[Clue]:
+    """A stack in which each layer of the backward pass amplifies the first gradients."""
+    runs = np.split(np.arange(len(sizes)), np.flatnonzero(~(sizes[:-1] > sizes[1:])) + 1)
+    stack = max(runs, key=lambda run: sizes[run[0]] / sizes[run[-1]] * (len(run) > 4))
+    if len(stack) > 4 and (ratio := sizes[stack[0]] / sizes[stack[-1]]) > 15:
+        first, last = (h.parameters.tensors[column] for column in columns[stack[[0, -1]]])
+        yield Clue(
+            "exploding_gradients",
+            at := h.moment(h.steps[0]),
+            f"From {at} on, the gradient grows at each of {len(stack)} layers, {ratio:.3g}-fold "
+            f"from {named(last)} back to {named(first)}.",
+            series(h, "norm of the gradient", h.gradients["l2"][:, columns[stack[0]]], ratio=ratio),
+            f"gradient/{first.stem}",
+            first.layer,
+            is_sure=False,
+        )
 
 
 def _swelling(h: History, columns: Column) -> Iterator[Clue]:
@@ -61,7 +85,8 @@ def _swelling(h: History, columns: Column) -> Iterator[Clue]:
     if (powers := float(_trend(sizes[None])[0])) > _STEEP and (factors > 1.3).mean() > 0.6:
         tensor, at = h.outputs.tensors[places[-1]], h.moment(h.steps[0])
         yield Clue(
-            *("exploding_gradients", at),
+            "exploding_gradients",
+            at,
             f"From {at} on, each layer amplifies its input, {10**powers:.2g}-fold in all by "
             f"{named(tensor)}, and the gradients grow with it.",
             series(
@@ -70,6 +95,7 @@ def _swelling(h: History, columns: Column) -> Iterator[Clue]:
                 h.outputs["rms"][:, places[-1]],
                 ratio=10**powers,
             ),
-            tensor=tensor.name,
+            tensor.name,
+            h.outputs.tensors[places[int((factors > 1.3).argmax()) + 1]].layer,
             is_sure=bool(sizes[-1] > 100),
         )

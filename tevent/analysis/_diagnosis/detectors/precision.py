@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import lasting, latest, median
+from tevent.analysis._diagnosis.changes import earliest, lasting, latest, median
 from tevent.analysis._diagnosis.finding import Clue, named, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import GRADIENT, OUTPUT, UPDATE
@@ -35,7 +35,8 @@ def updates_lost(h: History) -> Iterator[Clue]:
     share, tensor = float(median(lost[row:])), h.parameters.tensors[int(is_narrow.argmax())]
     at = h.onset(h.steps[row], ~np.isnan(lost))
     yield Clue(
-        *("updates_lost", at),
+        "updates_lost",
+        at,
         f"From {at} on, {share:.0%} of the weights' updates are too small for {tensor.dtype}, and "
         "round to nothing.",
         series(h, "share of the updates that are lost", lost, share=share),
@@ -59,7 +60,8 @@ def scale_collapsed(h: History) -> Iterator[Clue]:
     pauses = np.flatnonzero((np.diff(rows) > 32) & (values[rows[1:]] >= 16))
     row = rows[pauses[-1] + 1] if len(pauses) else min(top, rows[0])
     yield Clue(
-        *("loss_scale_collapsed", at := h.moment(scale.steps[row])),
+        "loss_scale_collapsed",
+        at := h.moment(scale.steps[row]),
         f"From {at} on, the loss scale falls from {values[row]:.3g} to {values[-1]:.3g}, since the "
         "gradients keep overflowing.",
         series(h, "loss scale", scale, before=values[row], after=values[-1]),
@@ -79,12 +81,16 @@ def near_overflow(h: History) -> Iterator[Clue]:
         return
     row = int(is_near.any(1).argmax())
     tensor, peaks = grid.tensors[column := int(is_near[row].argmax())], peaks[:, column]
-    at = h.onset(h.steps[row], grid.known[:, column])
+    known = grid.known[:, column]
+    start = lasting((peaks > 4 * earliest(peaks))[: row + 1], known[: row + 1], least=1)
+    at = h.onset(h.steps[max(0, start)], known)._replace(latest=int(h.steps[row]))
     yield Clue(
-        *("near_overflow", at),
-        f"At {at} the output of {named(tensor)} reaches {peaks[row]:.3g}, and {tensor.dtype} ends "
-        f"at {limits[column]:.3g}.",
+        "near_overflow",
+        at,
+        f"From {at} on, the output of {named(tensor)} is large: it reaches {peaks[row]:.3g} by "
+        f"{h.moment(h.steps[row])}, and {tensor.dtype} ends at {limits[column]:.3g}.",
         series(h, "largest magnitude", peaks, value=peaks[row], limit=limits[column]),
-        *(tensor.name, tensor.layer),
+        tensor.name,
+        tensor.layer,
         is_sure=bool(latest(peaks) > _NEAR * limits[column] / 4),
     )

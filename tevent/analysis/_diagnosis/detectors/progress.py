@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import median
 from tevent.analysis._diagnosis.detectors.loss_inputs import given
 from tevent.analysis._diagnosis.detectors.spikes import first_mover
 from tevent.analysis._diagnosis.finding import Clue, series
@@ -24,12 +23,14 @@ _WORSE = 0.15  # of the best validation loss
 def _chance(h: History, name: str) -> float:
     """The loss of a model that ignores its input. It is NaN for a loss that is not known."""
     for loss in (each for each in given(h) if each.loss == name):
-        if loss.sort in ("softmax", "log"):
+        if loss.sort in ("softmax", "log") and (loss.classes != 2 or loss.target is None):
             return math.log(loss.classes)
         if loss.target is not None and loss.sort != "distance":
-            mean, std = (median(loss.grid[key][:, loss.target]) for key in ("mean", "std"))
-            entropy = -mean * np.log(mean) - (1 - mean) * np.log(1 - mean)
-            return float(std**2 if loss.sort == "squares" else entropy)
+            means, stds = (loss.grid[key][:, loss.target] for key in ("mean", "std"))
+            if len(means := means[~np.isnan(means)]):
+                mean, variance = means.mean(), np.nanmean(stds**2) + means.var()
+                entropy = -mean * np.log(mean) - (1 - mean) * np.log(1 - mean)
+                return float(variance if loss.sort == "squares" else entropy)
     return math.nan
 
 
@@ -45,9 +46,13 @@ def stuck(h: History) -> Iterator[Clue]:
     is_at_chance = level > _NEAR_CHANCE * chance > 0
     if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
         return
+    spans = np.array_split(loss.values, min(20, len(loss.values) // 5))
+    if min(span.mean() for span in spans) < 0.7 * min(level, np.fmin(chance, spans[0].mean())):
+        return  # it has learnt, and lost that again
     guess = f"guessing gives {chance:.4g}" if chance > 0 else f"it began at {loss.values[0]:.4g}"
     yield Clue(
-        *("no_progress", h.moment(loss.steps[0])._replace(latest=int(loss.steps[-1]))),
+        "no_progress",
+        h.moment(loss.steps[0])._replace(latest=int(loss.steps[-1])),
         f"After {loss.ticks[-1] - loss.ticks[0] + 1:,} steps the loss is {level:.4g}, and {guess}.",
         series(h, "training loss", loss, level=level, chance=chance),
         tensor=loss.name,
@@ -56,7 +61,7 @@ def stuck(h: History) -> Iterator[Clue]:
 
 
 def diverged(h: History) -> Iterator[Clue]:
-    rises, losses = Rises(), h.require_losses(LEAST_VALUES)
+    rises, losses = Rises(are_rivals=h.is_contest), h.require_losses(LEAST_VALUES)
     for loss in losses:
         highs = [
             high if n > 1 else None
@@ -68,24 +73,30 @@ def diverged(h: History) -> Iterator[Clue]:
             rises.curves[loss.name].close()
     for loss in losses:
         if rise := rises.rise(loss.name, False) or (h.is_over and rises.rise(loss.name, True)):
-            at = h.moment(*_start_of_rise(loss, rise.since, rise.limit))._replace(latest=rise.since)
+            at = h.moment(*_start_of_rise(loss, rise.since))
             module, lead = first_mover(h, at.step)
             yield Clue(
-                *("divergence", at),
+                "divergence",
+                at,
                 f"From {at} on, {loss.name} rises from {rise.lowest:.4g} to {rise.level:.4g}, and "
                 f"stays up{lead}.",
                 series(h, "training loss", loss, before=rise.lowest, after=rise.level),
-                *(loss.name, module),
+                loss.name,
+                module,
             )
 
 
-def _start_of_rise(loss: Curve, since: int, limit: float) -> tuple[int, int]:
-    """The step from which it never again came near its best level, and the step before."""
-    before = loss.lows[loss.steps <= since]
-    best = np.quantile(before[len(before) // 2 :], 0.25)
-    near = np.flatnonzero(before <= best + max(0, limit - best) / 3)
-    row = min(near[-1] + 1, len(before) - 1) if len(near) else 0
-    return loss.steps[row], loss.steps[max(0, row - 1)]
+def _start_of_rise(loss: Curve, since: int) -> tuple[int, int]:
+    """The step from which it never again came near its best level, and how early that may be."""
+    values = loss.lows[loss.steps <= since]
+    width = min(max(1, len(values) // 12), 64)
+    means = np.convolve(values, np.ones(width) / width, "valid")
+    near = means.min() + 0.3 * abs(means.min())
+    last = int(np.flatnonzero(means <= near)[-1]) + width - 1
+    # The last span that was near may hold the rise's first steps.
+    above = np.flatnonzero(values[: last + 2] <= near)
+    row = min(above[-1] + 1, len(values) - 1)
+    return loss.steps[row], loss.steps[max(0, row - width)]
 
 
 def overfitted(h: History) -> Iterator[Clue]:
@@ -118,7 +129,8 @@ def overfitted(h: History) -> Iterator[Clue]:
         )
         if now < then - 0.1 * abs(then) and now < worst - 0.3 * abs(worst):
             yield Clue(
-                *("overfitting", at := h.moment(steps[row])),
+                "overfitting",
+                at := h.moment(steps[row]),
                 f"Since {at} the validation loss has risen from {values[row]:.4g} to "
                 f"{values[-1]:.4g}, while the training loss fell from {then:.4g} to {now:.4g}.",
                 series(h, "validation loss", values, steps, best=values[row], last=values[-1]),
