@@ -281,7 +281,8 @@ def test_an_older_run_that_was_continued_shows_what_it_has(out_dir, tmp_path):
 def test_config_and_gaps_are_shown_as_text(tmp_path):
     for name, rate in (("a", 0.1), ("b", 0.2)):
         with every_step(tmp_path / name, config={"rate": rate, "note": "\x1b[2J\n"}) as hook:
-            record_steps(hook, 1)
+            for _ in range(12):
+                record_steps(hook, 1).save_scalar("loss", 1)
             with pytest.warns(tevent.exceptions.TeventWarning):
                 hook.session.report_gap("key", "no \x1b[1mgradients")
     for command in (["ls", "a"], ["show", "a", "x"], ["show", "a", "x", "--step", 0]):

@@ -9,7 +9,7 @@ from tests.rules.verdicts import firings, recorded
 from tests.runs import every_step
 from tevent.analysis import first_divergence
 from tevent.rules import DeadRelu
-from tevent.rules._run_check import DEFAULT_RULES, RunCheck
+from tevent.rules._run_check import DEFAULT_RULES, RunCheck, explain
 
 torch = pytest.importorskip("torch")
 Hook, nn = pytest.importorskip("tevent.pytorch").Hook, torch.nn

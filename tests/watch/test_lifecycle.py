@@ -184,7 +184,7 @@ def test_a_slow_store_is_read_back_only_for_a_nan(capsys, monkeypatch, nan_at, l
     watched_run(out_dir="slow", nan_at=nan_at)
     errors = capsys.readouterr().err
     assert "recording cost" in errors and last in errors.splitlines()[-1]
-    assert ("NaN among 1 value at step 2" in errors) == bool(nan_at)
+    assert ("at step 2 on worker_0" in errors) == bool(nan_at)
 
 
 def test_a_nan_loss_is_told_even_if_the_run_cannot_be_read(capsys, monkeypatch):
