@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tevent.analysis._diagnosis.ranking import ranked
 from tevent.analysis._diagnosis.stretch import UNREAD, Stretch
 from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
-from tevent.exceptions import DamagedRunError
+from tevent.exceptions import DamagedRunError, TeventWarning
 from tevent.trials import Trial, create_trial
 from tevent.trials._rows import Rows
 from tevent.trials._run import RUNNING, Location, Patterns, chooser
@@ -57,6 +58,11 @@ class Diagnosis:
             self._stretch.add(rows)
         self._last_step = last
 
+    @property
+    def is_blind(self) -> bool:
+        """After `findings`: whether neither the loss nor the gradients could be judged."""
+        return {"divergence", "vanishing_gradients"} <= self.unchecked.keys()
+
     def read(self) -> None:
         """Takes the rest of the run, or the steps that have ended if it is going on."""
         run = self._run
@@ -93,7 +99,7 @@ def diagnose(run: Trial | Location, *, ignore: Patterns = None) -> list[Finding]
     """Says what went wrong in a run, from its statistics. It takes no thresholds.
 
     It can find only what was recorded. `tevent.watch` records all that it needs, and
-    `tevent explain` says what a run lacks.
+    `tevent explain` says what a run lacks. A run with neither losses nor gradients gives a warning.
 
     Args:
         run: A trial, or a run's path or URL. The job may still be running.
@@ -120,4 +126,7 @@ def diagnose(run: Trial | Location, *, ignore: Patterns = None) -> list[Finding]
     findings = diagnosis.findings(is_over=stored.status != RUNNING)
     if not findings and (lost := stored.lost_rows()):
         raise DamagedRunError(f"nothing is wrong in what could be read, but {lost[0]}")
+    if not findings and diagnosis.is_blind:
+        lacks = "; ".join(sorted(set(diagnosis.unchecked.values()))[:3])
+        warnings.warn(f"too little is recorded for a diagnosis: {lacks}", TeventWarning, 2)
     return findings

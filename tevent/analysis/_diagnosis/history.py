@@ -163,12 +163,29 @@ class History:
             layer = layer.rpartition(".")[0]
         return self._places.get(layer, -1)
 
-    parameters = cached_property(lambda self: self._grid(roles.PARAMETER, self._weights))
-    gradients = cached_property(lambda self: self._grid(roles.GRADIENT, self._weights))
-    updates = cached_property(lambda self: self._grid(roles.UPDATE, self._weights))
-    outputs = cached_property(lambda self: self._grid(roles.OUTPUT))
-    inputs = cached_property(lambda self: self._grid(roles.INPUT))
-    loss_inputs = cached_property(lambda self: self._grid(roles.LOSS_INPUT))
+    @cached_property
+    def parameters(self) -> Grid:
+        return self._grid(roles.PARAMETER, self._weights)
+
+    @cached_property
+    def gradients(self) -> Grid:
+        return self._grid(roles.GRADIENT, self._weights)
+
+    @cached_property
+    def updates(self) -> Grid:
+        return self._grid(roles.UPDATE, self._weights)
+
+    @cached_property
+    def outputs(self) -> Grid:
+        return self._grid(roles.OUTPUT)
+
+    @cached_property
+    def inputs(self) -> Grid:
+        return self._grid(roles.INPUT)
+
+    @cached_property
+    def loss_inputs(self) -> Grid:
+        return self._grid(roles.LOSS_INPUT)
 
     def require(self, *wanted: int, steps: int = 3) -> None:
         """Raises `Unchecked` unless tensors of each role were recorded at so many steps."""

@@ -74,6 +74,7 @@ KINDS = {
         _HUGE,
         "Look for code that writes to this parameter: a load_state_dict(), a new initialisation, "
         "or an operation in place on .data.",
+        is_passing=True,
     ),
     "learning_rate_zero": Kind(
         _STALL | {"no_update"},
@@ -125,12 +126,12 @@ KINDS = {
         "the step to replay.",
     ),
     "loss_spike": Kind(
-        _UPSET,
+        _HUGE - {"corrupt_batch"},
         "Look at the batches just before it, clip the gradients, or lower the learning rate.",
         is_passing=True,
     ),
     "divergence": Kind(
-        _UPSET, "Go back to a checkpoint from before it, with a lower learning rate or clipping."
+        _HUGE, "Go back to a checkpoint from before it, with a lower learning rate or clipping."
     ),
     "no_progress": Kind(
         frozenset(),

@@ -26,10 +26,15 @@ def _explains(cause: Clue, effect: Clue) -> bool:
 
 
 def _finding(clue: Clue, effects: Iterable[Clue] = ()) -> Finding:
-    kind, at = clue.shown_as or clue.kind, clue.at
+    kind, at, message = clue.shown_as or clue.kind, clue.at, clue.message
+    effects = sorted(effects, key=lambda effect: effect.at.step)
+    # A cause that a thinned record shows late had begun by the time of its effects.
+    for effect in effects:
+        if at.earliest <= effect.at.step < at.step and message.startswith(f"From {at} on"):
+            at, message = effect.at, message.replace(str(at), str(effect.at), 1)
     return Finding(
         kind=kind,
-        message=clue.message,
+        message=message,
         advice=KINDS[kind].advice,
         step=at.step,
         train_step=at.train_step,
@@ -37,7 +42,7 @@ def _finding(clue: Clue, effects: Iterable[Clue] = ()) -> Finding:
         module=clue.module,
         worker=clue.worker,
         evidence=clue.evidence,
-        effects=tuple(map(_finding, sorted(effects, key=lambda effect: effect.at.step))),
+        effects=tuple(map(_finding, effects)),
     )
 
 
@@ -51,10 +56,13 @@ def ranked(clues: Iterable[Clue]) -> list[Finding]:
         chain = [root]
         for cause in chain:  # which grows
             chain += [c for c in left if c not in chain and _explains(cause, c)]
-        effects = [c for c in chain[1:] if c.is_sure or c.kind in OUTCOMES]
+        harms = (
+            c for c in chain[:0:-1] if c.kind != root.kind and (c.is_sure or c.kind in OUTCOMES)
+        )
+        effects = {clue.kind: clue for clue in harms}.values()
         if root.is_sure or (effects and root.kind not in OUTCOMES):
             found.append(_finding(root, effects))
-            left = [clue for clue in left if clue not in chain]
+            left = [clue for clue in left if clue not in chain and clue.kind != root.kind]
 
     def order(finding: Finding) -> tuple[bool, bool, int]:
         kinds = {each.kind for each in (finding, *finding.effects)}

@@ -22,6 +22,7 @@ from tevent.trials._run import CAPTURE, Run
 UNREAD = ("abs_min", "abs_max", "abs_mean")  # no detector uses them, but pooling expects them
 _RECENT_ROWS = 1 << 17
 _CONTEXT, _AFTERMATH = 128, 16  # the steps before and after an event that tell what it was
+_DOUBTFUL = 8
 _FULL_WORKERS = 4  # of further ones, only the inputs and losses are kept
 
 
@@ -80,10 +81,9 @@ class Stretch:
             self._settle()
 
     def _note_nonfinite(self, rows: Rows) -> None:
-        if (odd := rows.hold_nonfinite() | ~rows["counted"] | rows.of_kind(CAPTURE)).any():
-            self._may_be_spoilt, odd = True, rows.take(odd)
+        if len(odd := rows.take(rows.hold_nonfinite() | ~rows["counted"] | rows.of_kind(CAPTURE))):
             is_grave = (odd["nan_count"] + odd["posinf_count"] > 0) & ~odd.where(is_gradient)
-            self._is_spoilt |= bool(is_grave.any())
+            self._may_be_spoilt, self._is_spoilt = True, self._is_spoilt or bool(is_grave.any())
         self._may_be_spoilt |= bool(rows.named(STEP_SKIPPED)["max"].any())
 
     def needs_examining(self, is_over: bool) -> bool:
@@ -157,9 +157,9 @@ class Stretch:
 
 
 def _first_of_each(clues: list[Clue]) -> list[Clue]:
-    """Of each kind, the first that is sure, and the first of all."""
-    firsts: dict[tuple[str, bool], Clue] = {}
+    """Of each kind, the first that is sure, and a few of the doubtful ones before it."""
+    kept: dict[str, list[Clue]] = defaultdict(list)
     for clue in sorted(clues, key=lambda clue: (clue.at.step, not clue.is_sure)):
-        if (clue.kind, True) not in firsts:
-            firsts.setdefault((clue.kind, clue.is_sure), clue)
-    return list(firsts.values())
+        if not ((own := kept[clue.kind]) and own[-1].is_sure):
+            own.append(clue)
+    return [clue for own in kept.values() for clue in own[:1] + own[1:][-_DOUBTFUL:]]

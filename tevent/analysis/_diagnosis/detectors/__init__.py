@@ -16,6 +16,7 @@ from tevent.analysis._diagnosis.detectors import (
     loop,
     loss_inputs,
     modes,
+    overfitting,
     precision,
     progress,
     spikes,
@@ -51,7 +52,7 @@ OF_TRENDS: dict[Detector, tuple[str, ...]] = {
     batches.repeated: ("repeated_batch",),
     progress.stuck: ("no_progress",),
     progress.diverged: ("divergence",),
-    progress.overfitted: ("overfitting",),
+    overfitting.find: ("overfitting",),
 }
 """These read the whole stretch, which may be thinned."""
 

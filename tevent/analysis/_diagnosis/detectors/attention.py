@@ -12,7 +12,7 @@ from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import OUTPUT
 from tevent.trials._rows import Column
 
-_LARGE, _HUGE = 100.0, 1000.0
+_LARGE, _HUGE = 100.0, 300.0
 _GROWTH = 10.0
 _PEAK = 8  # the largest logit, over the product of the sizes of queries and keys
 

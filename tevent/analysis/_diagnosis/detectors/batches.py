@@ -32,9 +32,8 @@ def repeated(h: History) -> Iterator[Clue]:
     h.require(INPUT, steps=4)
     rows, batches = _batches(h)
     # Going back from the end, the loop is left at the first batch that never comes again.
-    counts = np.bincount(batches)
-    cycle = np.unique(batches[-min(2 * _MOST_BATCHES, max(3, len(rows) // 4)) :])
-    if len(cycle) > _MOST_BATCHES or counts[cycle].min() < 3:
+    counts = np.bincount(batches[-4 * _MOST_BATCHES :], minlength=batches.max() + 1)
+    if len(cycle := np.flatnonzero(counts >= 3)) > _MOST_BATCHES or batches[-1] not in cycle:
         return
     first = int(np.flatnonzero(np.append(True, ~np.isin(batches, cycle)))[-1])
     ticks, step = h.ticks[rows[first:]], h.steps[rows[first]]
@@ -48,6 +47,9 @@ def repeated(h: History) -> Iterator[Clue]:
     examples = (h.inputs.tensors[0].shape or (1,))[0]
     if not first and (examples > _LARGEST_BATCH or examples % 8):
         return
+    # A few batches may be all the data there is, which is a fault only if they are too few.
+    ends = [np.median(curves[0].values[-3:]) for curves in (h.losses, h.validations) if curves]
+    is_memorised = len(ends) == 2 and len(cycle) <= 4 and bool(ends[1] > 10 * ends[0] > 0)
     same = f"the same {len(cycle)} batches in turn" if len(cycle) > 1 else "the same batch"
     yield Clue(
         "repeated_batch",
@@ -55,5 +57,5 @@ def repeated(h: History) -> Iterator[Clue]:
         f"From {at} on, the model is given {same} at every step.",
         series(h, "mean of the input", h.inputs["mean"][:, 0], batches=len(cycle)),
         h.inputs.tensors[0].name,
-        is_sure=bool(first) or len(cycle) == 1,  # a few batches may be all the data there is
+        is_sure=bool(first) or len(cycle) == 1 or is_memorised,
     )

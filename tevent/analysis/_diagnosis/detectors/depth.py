@@ -71,7 +71,7 @@ def _compounding(h: History, columns: Column, sizes: Column) -> Iterator[Clue]:
             series(h, "norm of the gradient", h.gradients["l2"][:, columns[stack[0]]], ratio=ratio),
             f"gradient/{first.stem}",
             first.layer,
-            is_sure=False,
+            is_sure=len(stack) > 6 and h.loss_left() > 0.4,
         )
 
 

@@ -30,7 +30,7 @@ def find(h: History) -> Iterator[Clue]:
     # An embedding's input is a single 1, so its gain is the size of its entries.
     outputs = [t.shape[0] if t.is_matrix and t.shape else t.size for t in grid.tensors]
     gains = np.where(is_weight, grid["l2"][0] / np.sqrt(outputs), np.nan)
-    usual = -median(-gains[is_matrix & (gains > 0)])  # of two, the lower
+    usual = -float(median(-gains[is_matrix & (gains > 0)]))  # of two, the lower
     is_table = grid.having(lambda t: "Embed" in t.layer_type)
     ratios = np.where(is_matrix, gains / usual, np.where(is_table, gains / 1.5, np.nan))
     # A model that has been trained before has every right to be uneven.

@@ -20,7 +20,7 @@ def not_cleared(h: History) -> Iterator[Clue]:
         held = h.gradients.known.any(1)
         if flags[-1] and (h.steps[held] >= steps[-1]).sum() >= 2:
             at, norms = h.onset(steps[-1], held), np.sqrt(np.nansum(h.gradients["l2"] ** 2, 1))
-            if len(steps) == 1 or h.ticks[h.steps == steps[-1]] <= 2:
+            if len(steps) == 1 or (h.ticks[h.steps <= steps[-1]] <= 2).all():
                 at = h.moment(h.steps[0])
             yield Clue(
                 "gradients_not_cleared",

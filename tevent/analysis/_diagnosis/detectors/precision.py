@@ -47,18 +47,18 @@ def updates_lost(h: History) -> Iterator[Clue]:
 
 def scale_collapsed(h: History) -> Iterator[Clue]:
     if (scale := h.settings.get(LOSS_SCALE)) is None:
+        h.require_losses(1)
         return
-    values, skips = scale.values, h.settings.get(STEP_SKIPPED)
+    scale, skips = scale.take(scale.values >= 0), h.settings.get(STEP_SKIPPED)
+    if not len(falls := np.flatnonzero(np.diff(values := scale.values) < 0)):
+        return
     # A scaler begins by halving its scale until it fits, which ends well above 1.
     is_stuck = skips and lasting(skips.values > 0, skips.values >= 0, 2 * LONGEST_BACKOFF, 1) >= 0
-    if not (values[-1] < min(1, values.max() / 1024) or (is_stuck and values[-1] < values[0])):
+    if not (values[-1] < min(1, values.max() / 1024) or is_stuck):
         return
-    falls = np.diff(values, append=values[-1] / 2) < 0
-    top = np.flatnonzero(values >= np.maximum.accumulate(values[::-1])[::-1][0] / 2)[-1]
     # The collapse begins with the first of the falls that come close together.
-    rows = np.flatnonzero(falls)
-    pauses = np.flatnonzero((np.diff(rows) > 32) & (values[rows[1:]] >= 16))
-    row = rows[pauses[-1] + 1] if len(pauses) else min(top, rows[0])
+    pauses = np.flatnonzero((np.diff(falls) > 32) & (values[falls[1:]] >= 16))
+    row = falls[pauses[-1] + 1 if len(pauses) else 0]
     yield Clue(
         "loss_scale_collapsed",
         at := h.moment(scale.steps[row]),
@@ -83,7 +83,7 @@ def near_overflow(h: History) -> Iterator[Clue]:
     tensor, peaks = grid.tensors[column := int(is_near[row].argmax())], peaks[:, column]
     known = grid.known[:, column]
     start = lasting((peaks > 4 * earliest(peaks))[: row + 1], known[: row + 1], least=1)
-    at = h.onset(h.steps[max(0, start)], known)._replace(latest=int(h.steps[row]))
+    at = h.onset(h.steps[max(0, int(start))], known)._replace(latest=int(h.steps[row]))
     yield Clue(
         "near_overflow",
         at,

@@ -1,4 +1,4 @@
-"""A loss that never falls, rises and stays up, or falls only in training."""
+"""A loss that never falls, or that rises and stays up."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from tevent.analysis._rises import LEAST_VALUES, Rises
 
 _STEPS, _STEPS_IF_RUNNING = 100, 2000  # a loss may stay at chance for a while
 _NEAR_CHANCE = 0.95
-_VALIDATIONS = 4
-_WORSE = 0.15  # of the best validation loss
 
 
 def _chance(h: History, name: str) -> float:
@@ -97,44 +95,3 @@ def _start_of_rise(loss: Curve, since: int) -> tuple[int, int]:
     above = np.flatnonzero(values[: last + 2] <= near)
     row = min(above[-1] + 1, len(values) - 1)
     return loss.steps[row], loss.steps[max(0, row - width)]
-
-
-def overfitted(h: History) -> Iterator[Clue]:
-    training, is_judged = h.require_losses(LEAST_VALUES)[0], False
-    for loss in h.validations:
-        loss = loss.take(~np.isnan(loss.values))
-        turn = np.cumsum(np.diff(loss.ticks, prepend=-1) != 0) - 1  # a validation may be in parts
-        values = np.bincount(turn, loss.values * loss.repeats) / np.bincount(turn, loss.repeats)
-        steps = loss.steps[np.diff(turn, append=-1) != 0]
-        if not h.is_over:  # the last may be a part
-            values, steps = values[:-1], steps[:-1]
-        if len(values) < _VALIDATIONS:
-            continue
-        is_judged, row, width = True, int(values.argmin()), max(2, len(values) // 10)
-        best = (
-            float(np.median(values[max(0, row - width // 2) : row + 1 + width // 2]) + values[row])
-            / 2
-        )
-        worst, turns = values[-width:].min(), np.diff(values[row:])
-        wobble = -turns[turns < 0].sum() / max(1, len(turns))
-        if row >= len(values) - width or worst - best < max(
-            _WORSE * abs(best), 4 * wobble, 0.03 * (values[0] - best)
-        ):
-            continue
-        span = max(1, len(training.values) // 20)
-        then = training.values[training.steps <= steps[row]][-span:]
-        then, now = (
-            np.median(then if len(then) else training.values[:1]),
-            np.median(training.values[-span:]),
-        )
-        if now < then - 0.1 * abs(then) and now < worst - 0.3 * abs(worst):
-            yield Clue(
-                "overfitting",
-                at := h.moment(steps[row]),
-                f"Since {at} the validation loss has risen from {values[row]:.4g} to "
-                f"{values[-1]:.4g}, while the training loss fell from {then:.4g} to {now:.4g}.",
-                series(h, "validation loss", values, steps, best=values[row], last=values[-1]),
-                tensor=loss.name,
-            )
-    if not is_judged:
-        raise Unchecked(f"it takes {_VALIDATIONS} validations with a loss")

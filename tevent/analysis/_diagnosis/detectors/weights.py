@@ -12,7 +12,7 @@ from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import PARAMETER, UPDATE
 from tevent.trials._rows import Column
 
-_SHRUNK, _CRUSHED = 0.5, 0.1  # of the first norm
+_SHRUNK, _SMALL, _CRUSHED = 0.5, 0.35, 0.1  # of the first norm
 _MUCH = 0.25  # of a weight's norm, in one step
 
 
@@ -34,7 +34,7 @@ def crushed(h: History) -> Iterator[Clue]:
         at,
         f"From {at} on, the weights shrink to {last:.2g} of their first size.",
         series(h, "the median weight's norm, as a share of its first", left, share=last),
-        is_sure=last < _CRUSHED and not h.loss_left() < 0.1,
+        is_sure=last < _SMALL and not h.loss_left() < (0.1 if last < _CRUSHED else 0.5),
     )
 
 
@@ -69,19 +69,16 @@ def tampered(h: History) -> Iterator[Clue]:
         row = int(found.any(1).argmax())
         column = int(np.where(found[row], excess[row], -np.inf).argmax())
         row = row if of_norm[row, column] > _MUCH else int(is_off[:, column].argmax())
-        yield _clue(
-            h,
-            row,
-            column,
-            "its update explains",
-            bool(is_clear.any()) or (h.worsens(h.steps[row]) and not is_wholesale[row]),
-        )
+        is_sure = is_clear.any() or (h.worsens(h.steps[row]) and not is_wholesale[row])
+        clue = _clue(h, row, column, "its update explains", bool(is_sure))
+        clue.at = clue.at._replace(latest=int(h.steps[is_off[:, column]][-1]))
+        yield clue
 
 
 def _between_records(h: History) -> Iterator[Clue]:
     """Where updates were thinned: one layer's norm leaps, unlike the others' and its own past."""
     rows = np.flatnonzero(h.parameters.known.any(1))
-    if (gaps := np.diff(h.ticks[rows])[:, None]).max() == 1:
+    if not ((gaps := np.diff(h.ticks[rows])[:, None]) > 1).any():
         return
     is_weight = h.parameters.having(lambda t: len(t.shape) > 1) & h.updates.known.any(0)
     leaps = np.abs(np.diff(np.log(h.parameters["l2"][rows]), axis=0))
@@ -93,8 +90,8 @@ def _between_records(h: History) -> Iterator[Clue]:
         usual = (leaps[past, column] / gaps[past, 0]).max(initial=0) * gaps[at, 0]
         rates = [rate.values[(rate.steps >= first - 1) & (rate.steps < last)] for rate in h.rates]
         is_steady = all(len(values) and values.max() <= 2 * values[0] for values in rates)
-        others = leaps[at, owners != owners[column]].max(initial=0)
-        if at >= 4 and is_steady and leap > max(4 * usual, 2 * others):
+        others = np.nan_to_num(-median(-leaps[at, is_weight & (owners != owners[column])]))
+        if at >= 4 and is_steady and leap > 4 * max(usual, others):
             is_sure = leap > max(_MUCH, 10 * usual, 10 * others)
             yield _clue(h, rows[at + 1], column, "the updates before it would", bool(is_sure))
 
