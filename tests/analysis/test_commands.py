@@ -26,9 +26,9 @@ def steps(*values, name="fc_output_0"):
 
 
 def test_explain_finds_nothing_in_a_healthy_run(out_dir):
-    write(out_dir, steps(FINE, FINE))
+    write(out_dir, [[("loss", "loss", 1 / step)] for step in range(1, 13)])
     code, output = run("explain", out_dir)
-    headline = r"run: healthy \(finished, 2 saved steps of 2, \d+ of \d+ kinds of fault checked\)\n"
+    headline = r"run: healthy \(finished, 12 saved steps of 12, \d+ of \d+ kinds of fault checked"
     assert code == 0 and re.match(headline, output)
     document = json.loads(run("explain", out_dir, "--json")[1])
     assert (document["healthy"], document["first_nonfinite"]) == (True, None)

@@ -11,7 +11,7 @@ import pytest
 import tevent
 from tests.cli.running import invoke, lines_of, start, strict_json
 from tests.rules.verdicts import Collecting, firings, losses, record, recorded
-from tests.runs import every_step
+from tests.runs import eventually, every_step
 from tevent.analysis._diagnosis.diagnosis import Diagnosis as Engine
 from tevent.analysis._diagnosis.finding import Finding
 from tevent.exceptions import RuleEvaluationConditionMet, StopTraining
@@ -130,6 +130,15 @@ def test_a_resumed_job_is_judged_with_its_past(out_dir):
     assert (firing.step, firing.message.partition(":")[0]) == (41, "loss_spike")
 
 
+def test_a_nan_after_a_seam_stops_the_rerun_too(out_dir):
+    recorded(out_dir, losses([1, NAN]))
+    rule = "Diagnosis:action=stoptraining"
+    with every_step(out_dir, resume=True, rules=rule, flush_seconds=0.05) as hook:
+        record(hook, losses([1, NAN, NAN])).flush()
+        eventually(lambda: hook.should_stop)
+    assert [firing.step for firing in tevent.create_trial(out_dir).firings()] == [3]
+
+
 def train_without_zero_grad(out_dir, **arguments):
     torch = pytest.importorskip("torch")
     model, deadline = torch.nn.Linear(4, 1), time.monotonic() + 60
@@ -183,9 +192,10 @@ def test_a_stored_firing_is_told_only_if_its_finding_has_passed(out_dir):
         assert output.count("loss_spike: ") == output.count("fired at step 9: no_progress") == 1
 
 
-def test_a_nan_in_the_open_step_is_a_finding(out_dir):
+def test_a_nan_in_the_open_step_is_told(out_dir):
     record(every_step(out_dir), losses([1, 1, NAN])).flush()
-    assert "nonfinite: scalar/loss held" in invoke("explain", out_dir, code=1).stdout
+    for command in ("check", "explain"):
+        assert "scalar/loss held 1 NaN" in invoke(command, out_dir, code=1).stdout
 
 
 def test_a_detector_that_raises_hides_no_nan_and_gives_no_health(tmp_path, monkeypatch):

@@ -349,7 +349,8 @@ def test_overflows_do_not_add_up_across_a_seam(tmp_path):
     parts = [fine, skipped, skipped], [skipped, skipped]
     assert first_nonfinite(recorded(tmp_path / "one", [*parts[0], *parts[1]])).step == 1
     found = explain(attempts(tmp_path / "two", *parts))
-    assert (found.verdict, found.examination.overflow_steps) == ("healthy", (1, 2, 3, 4))
+    assert (found.findings, found.examination.overflow_steps) == ([], (1, 2, 3, 4))
+    assert ": healthy" in lines_of("check", tmp_path / "two", "--rule", "default")[0]
 
 
 # Advice

@@ -112,8 +112,11 @@ def test_modes_that_the_script_never_set(tmp_path):
 
 
 def test_a_first_validation_does_not_speak_for_the_training_after_it(out_dir):
-    found = explain(validated(out_dir, interval=500, phases=[False] + [True] * 20))
+    trial = validated(out_dir, interval=500, phases=[False] + [True] * 20)
+    (check := RunCheck(trial, DEFAULT_RULES)).poll()
+    found = check.judgement()
     assert found.verdict == "unchecked" and "went on to global step 20" in found.gaps()[0]
+    assert explain(trial).verdict == "unchecked"
 
 
 @pytest.mark.parametrize("name", ["scalar/loss", "scalar/train_loss"])

@@ -69,6 +69,10 @@ class Judgement:
         return len(self.rules) > self.named
 
     @property
+    def diagnoses(self) -> bool:
+        return any(isinstance(rule, Diagnosis) for rule in self.rules)
+
+    @property
     def _ended_badly(self) -> bool:
         return self.facts.get("status") in (FAILED, STALLED)
 
@@ -205,7 +209,7 @@ class Judgement:
             parts.append(
                 f"{len(KINDS) - len(self.unchecked)} of {len(KINDS)} kinds of fault checked"
             )
-        if self.named or not any(isinstance(rule, Diagnosis) for rule in self.rules):
+        if self.named or not self.diagnoses:
             judged = sum(verdict_of(rule) != UNCHECKED for rule in self.rules)
             parts.append(f"{judged} of {counted(len(self.rules), 'rule')} judged")
         if self.lost:

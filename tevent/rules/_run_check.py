@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tevent.analysis._loss_scaler import PERSISTENT
-from tevent.analysis._nonfinite import examine
+from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._modes import ModeKeys
 from tevent.config._naming import is_loss
@@ -139,7 +139,9 @@ class RunCheck(Driver):
         for rule in reversed(self.rules):
             if isinstance(rule, Diagnosis) and rule._engine and rule._findings is not None:
                 found.findings, found.unchecked = rule._findings, rule._engine.unchecked
-                found.examination = examination = rule._engine.examination
+                # The engine may have skipped the search, or made it before the latest rows came.
+                if not self.waits and rule._engine.examination != Examination():
+                    examination = rule._engine.examination
         try:
             found.facts = run_facts(run, self.trial.name)
             del found.facts["firings"]

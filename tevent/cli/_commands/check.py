@@ -155,7 +155,6 @@ def _document(run: str, found: Judgement) -> dict[str, Any]:
 
 
 def _lines(run: str, found: Judgement) -> Iterator[str]:
-    from tevent.rules._builtin.diagnosis import Diagnosis
     from tevent.rules._findings import finding_lines, lack_lines
     from tevent.rules._judgement import WORDS, verdict_of
 
@@ -163,7 +162,7 @@ def _lines(run: str, found: Judgement) -> Iterator[str]:
     yield from (f"  {line}" for line in [*found.other_faults(), *found.limits(with_rules=False)])
     yield from (f"  {line}" for line in finding_lines(found.findings, sys.stdout))
     # A bare check names a rule only for what the findings do not say.
-    is_bare = not found.named and any(isinstance(rule, Diagnosis) for rule in found.rules)
+    is_bare = found.diagnoses and not found.named
     rules = []
     for each in found.rules:
         untold, verdict = found.untold(each._ledger.kept), verdict_of(each)
@@ -174,7 +173,7 @@ def _lines(run: str, found: Judgement) -> Iterator[str]:
     for rule in sorted(rules, key=lambda rule: rule["verdict"] != "fired"):
         label = rule["rule"] + (f":{rule['parameters']}" if names.count(rule["rule"]) > 1 else "")
         line, firings = f"  {WORDS[rule['verdict']]:<11}  {label}", rule["firings"]
-        if (count := rule["firing_steps"]) > 1 and rule["rule"] != Diagnosis.__name__:
+        if (count := rule["firing_steps"]) > 1 and rule["rule"] != "Diagnosis":
             since = step_words(firings[0]["step"], firings[0]["train_step"])
             until = step_words(rule["last_firing_step"], rule["last_firing_train_step"])
             since, until = since.removeprefix("step "), until.removeprefix("step ")

@@ -55,7 +55,6 @@ def command(run: str, ignore: tuple[str, ...], as_json: bool) -> None:
 
 
 def _lines(found: Judgement, run: Run) -> Iterator[str]:
-    from tevent.rules._builtin.diagnosis import NONFINITE
     from tevent.rules._findings import finding_lines, lack_lines
     from tevent.trials._descriptions import counted
 
@@ -65,7 +64,7 @@ def _lines(found: Judgement, run: Run) -> Iterator[str]:
     for finding in found.findings:
         yield from [*finding_lines([finding], sys.stdout), ""]
     if first := found.examination.first:
-        which = first.name if NONFINITE in found.kinds else first.headline
+        which = first.name if "nonfinite" in found.kinds else first.headline
         yield f"First non-finite tensor: {which}"
         yield from (f"  {note}" for note in first.notes)
         if first.history:

@@ -6,10 +6,7 @@ import bisect
 import time
 
 from tevent.analysis._diagnosis import diagnosis
-from tevent.analysis._diagnosis.detectors import OF_EVENTS, OF_TRENDS
 from tevent.analysis._diagnosis.finding import Finding
-from tevent.analysis._nonfinite import Examination, examine
-from tevent.analysis._refreshing import no_refresh
 from tevent.config._naming import is_loss
 from tevent.config._validators import Patterns
 from tevent.rules._builtin.base import BuiltIn, chunks
@@ -21,8 +18,6 @@ from tevent.trials._run import RUNNING, Firing, chooser
 from tevent.trials.trial import run_of
 
 NONFINITE = "nonfinite"
-# A run without a loss scaler is clear of that one kind, however little else it holds.
-_TELLING = set().union(*OF_TRENDS.values(), *OF_EVENTS.values()) - {"loss_scale_collapsed"}
 # A live run gets a look once its steps have grown by this share, or after so many seconds.
 _GROWTH, _SECONDS = 0.15, 60.0
 _FEWEST_STEPS = 10  # between two looks, or the second would confirm nothing
@@ -122,14 +117,9 @@ class Diagnosis(BuiltIn):
         return seconds >= _SECONDS or steps >= max(_GROWTH * self._looked_at, _FEWEST_STEPS)
 
     def _finish(self) -> None:
-        if self._engine is None or self._findings is not None:
-            return
-        is_over = self._sees_the_end or run_of(self.base_trial).status != RUNNING
-        with no_refresh(self.base_trial):
-            # The engine would keep what an earlier look found, and pass over an open step.
-            found = Examination() if is_over else examine(self.base_trial, self.ignore)
-        self._engine.examination = found
-        self._findings = self._look(is_over, is_last=True)
+        if self._engine and self._findings is None:
+            is_over = self._sees_the_end or run_of(self.base_trial).status != RUNNING
+            self._findings = self._look(is_over, is_last=True)
 
     def _look(self, is_over: bool, is_last: bool) -> list[Finding]:
         assert self._engine and self._seen
@@ -155,6 +145,6 @@ class Diagnosis(BuiltIn):
     def _lack(self) -> str | None:
         if (lack := super()._lack()) or self._findings or self._ledger.firing_steps:
             return lack
-        if self._engine and self._engine.unchecked.keys() >= _TELLING:
-            return "too little is recorded to look for more than NaN and Inf; use tevent.watch"
+        if self._engine and self._engine.is_blind:
+            return "it takes more steps with a training loss or gradients, as tevent.watch records"
         return None
