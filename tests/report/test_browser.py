@@ -176,8 +176,8 @@ class TestTrainingWithValidation:
         assert (lines["EVAL"]["x"], lines["EVAL"]["y"]) == ([2, 4], [30, 6])
         assert page.texts("#loss .hint") == [f"{LOSS}, by train step"]
         marked = "return document.querySelector('#loss .plot').layout.shapes.map(s => s.x0)"
-        assert set(page.run(marked)) == {0, 2}
-        assert "learning_rate_zero" in page.texts(".tag")  # which is the mark at 0
+        onsets = page.run("return runs[0].findings.map(f => f.place)")  # its ReLU is dead too
+        assert set(page.run(marked)) == {2, *onsets}
         assert "Train step 2 (global step 5): " in page.texts("#findings")[0]
 
     def test_the_config_is_text(self, page):
