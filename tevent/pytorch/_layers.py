@@ -193,10 +193,17 @@ class Layers(Listener):
             return
         if session.loss_is_given and not is_loss and session.planner.gives_loss(prefix):
             return
-        if (plan := session.plan) and self._gradients.are_wanted:
+        if (plan := session.plan) and plan.selection.watched and not _is_grad_enabled():
+            self._note_no_grad(prefix.removesuffix("_output"))
+        if plan and self._gradients.are_wanted:
             self._gradients.watch(plan, prefix, output)
         if (plan or session.planner.gives_loss(prefix)) and not in_backward_pass():
             session.record_outputs(prefix, output)
+
+    def _note_no_grad(self, name: str) -> None:
+        """Tells a layer that is frozen by `no_grad` from one whose output is detached."""
+        if self._clock.step_mode == "TRAIN" and not self._clock.is_aside:
+            self._session.record_state(f"no_grad/{name}", 1, name)
 
     def step_ending(self, plan: Plan) -> None:
         for root in self._models.roots if plan.wants("output") else ():

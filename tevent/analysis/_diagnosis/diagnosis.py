@@ -25,6 +25,7 @@ _COLUMNS = (
     *(column for column in MERGED_COLUMNS if column not in UNREAD),
 )
 _PIECE_ROWS = 1 << 18
+_BASIC_KINDS = ("divergence", "vanishing_gradients")  # they need only the loss, and the gradients
 
 
 class Diagnosis:
@@ -61,7 +62,7 @@ class Diagnosis:
     @property
     def is_blind(self) -> bool:
         """After `findings`: whether neither the loss nor the gradients could be judged."""
-        return {"divergence", "vanishing_gradients"} <= self.unchecked.keys()
+        return all(kind in self.unchecked for kind in _BASIC_KINDS)
 
     def read(self) -> None:
         """Takes the rest of the run, or the steps that have ended if it is going on."""
@@ -127,6 +128,6 @@ def diagnose(run: Trial | Location, *, ignore: Patterns = None) -> list[Finding]
     if not findings and (lost := stored.lost_rows()):
         raise DamagedRunError(f"nothing is wrong in what could be read, but {lost[0]}")
     if not findings and diagnosis.is_blind:
-        lacks = "; ".join(sorted(set(diagnosis.unchecked.values()))[:3])
+        lacks = ", and ".join(diagnosis.unchecked[kind] for kind in _BASIC_KINDS)
         warnings.warn(f"too little is recorded for a diagnosis: {lacks}", TeventWarning, 2)
     return findings

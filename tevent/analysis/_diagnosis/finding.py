@@ -63,6 +63,8 @@ class Clue:
     module: str | None = None
     is_sure: bool = True
     worker: str | None = None
+    until: int = 0
+    """The last step at which it was seen, if it lasted."""
     shown_as: str | None = None
     """The kind that it is reported as, if that is more than its evidence should count for."""
 

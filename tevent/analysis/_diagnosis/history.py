@@ -38,8 +38,7 @@ class Moment(NamedTuple):
     step: int
     train_step: int | None
     earliest: int
-    latest: int
-    """The bounds on when it really began, which a thinned record or a slow change leaves open."""
+    """How early it may really have been, which a thinned record or a slow change leaves open."""
 
     def __str__(self) -> str:
         return step_words(self.step, self.train_step)
@@ -308,18 +307,16 @@ class History:
 
     def moment(self, step: Any, earliest: Any = None) -> Moment:
         earliest = step if earliest is None else earliest
-        return Moment(int(step), self.train_steps([step])[0], int(earliest), int(step))
+        return Moment(int(step), self.train_steps([step])[0], int(earliest))
 
-    def onset(self, step: int, known: Mask, direction: int = 1) -> Moment:
+    def onset(self, step: int, known: Mask) -> Moment:
         """When something began that first shows at this step, going by the steps at which it was
-        `known`. If those before were thinned, a break in the loss in that direction dates it."""
+        `known`. If those before were thinned, a break in the loss dates it."""
         steps = self.steps[known]
         if not len(before := steps[steps < step]):
             return self.moment(step, self.span[0])
         for loss in self.losses[:1]:
-            if (
-                found := _break_in(loss._replace(values=direction * loss.values), before[-1], step)
-            ) is not None:
+            if (found := _break_in(loss, before[-1], step)) is not None:
                 return self.moment(found, before[-1] + 1)
         return self.moment(step, before[-1] + 1)
 

@@ -22,6 +22,11 @@ class Kind(NamedTuple):
 
 # Of two clues that begin together and could each explain the other, the one listed first does.
 KINDS = {
+    "learning_rate_zero": Kind(
+        _STALL | {"no_update"},
+        "Check the schedule's length, and whether scheduler.step() belongs at each step or at each "
+        "epoch.",
+    ),
     "no_update": Kind(
         _STALL | {"gradients_not_cleared", "not_in_optimizer"},
         "Call optimizer.step() after backward(), on an optimizer that holds this model's "
@@ -75,11 +80,6 @@ KINDS = {
         "Look for code that writes to this parameter: a load_state_dict(), a new initialisation, "
         "or an operation in place on .data.",
         is_passing=True,
-    ),
-    "learning_rate_zero": Kind(
-        _STALL | {"no_update"},
-        "Check the schedule's length, and whether scheduler.step() belongs at each step or at each "
-        "epoch.",
     ),
     "weight_decay_too_high": Kind(
         _DEATH | {"learning_rate_too_high"}, "Lower the weight decay tenfold or more."

@@ -16,13 +16,20 @@ def _explains(cause: Clue, effect: Clue) -> bool:
     if effect.kind not in kind.leads_to or cause.kind == effect.kind:
         return False
     if effect.kind == "overfitting":  # which is dated to the last step before it
-        return cause.is_sure or cause.kind == "repeated_batch"
-    if (kind.is_passing or not cause.is_sure) and effect.at.earliest > cause.at.latest + _SOON:
+        return cause.is_sure
+    if effect.kind == "no_progress":
+        return cause.at.earliest <= (effect.at.step + effect.until) / 2
+    # Only what is surely a fault is taken to have begun before the record shows it.
+    began, ended = (
+        cause.at.earliest if cause.is_sure else cause.at.step,
+        max(cause.at.step, cause.until),
+    )
+    if (kind.is_passing or not cause.is_sure) and effect.at.earliest > ended + _SOON:
         return False
     slack = 0 if "nonfinite" in (cause.kind, effect.kind) else _TOGETHER
-    if _RANKS[cause.kind] < _RANKS[effect.kind]:
-        return cause.at.earliest <= effect.at.latest + slack
-    return cause.at.latest + slack < effect.at.earliest
+    if _RANKS[cause.kind] < _RANKS[effect.kind] or cause.kind not in KINDS[effect.kind].leads_to:
+        return began <= effect.at.step + slack
+    return cause.at.step + slack < (effect.at.earliest if effect.is_sure else effect.at.step)
 
 
 def _finding(clue: Clue, effects: Iterable[Clue] = ()) -> Finding:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tevent.analysis._diagnosis.finding import Clue, series
-from tevent.analysis._diagnosis.history import History, Unchecked
+from tevent.analysis._diagnosis.history import History, Moment, Unchecked
 from tevent.analysis._diagnosis.tensors import INPUT
 from tevent.trials._rows import Column
 
 _STEPS, _MOST_BATCHES = 30, 8
-_LARGEST_BATCH = 256  # more examples, or an odd number of them, may be the whole data set
+_USUAL_SIZES = (8, 16, 32, 64)  # of a batch, and too small for a whole data set
 
 
 def _batches(h: History) -> tuple[Column, Column]:
@@ -39,23 +39,35 @@ def repeated(h: History) -> Iterator[Clue]:
     ticks, step = h.ticks[rows[first:]], h.steps[rows[first]]
     if ticks[-1] - ticks[0] < _STEPS or len(ticks) < 3 * len(cycle):
         return
-    # Steps that lie an epoch apart have the same batch too, if the data is not shuffled.
-    is_thinned = np.diff(ticks).min() > 1
-    at = h.onset(step, h.inputs.known.any(1), direction=-1) if first else h.moment(step)
-    if is_thinned and not h.loss_left() < 0.5 * h.loss_left(at.earliest):
+    at = _onset(h, step, h.steps[rows[first - 1]]) if first else h.moment(step)
+    # Unshuffled data gives the same batch at steps that lie an epoch apart, as thinned ones may.
+    if np.gcd.reduce(np.diff(ticks)) > 1 and (
+        np.isin(batches[:first], cycle).any() or not h.loss_left() < 0.5 * h.loss_left(at.earliest)
+    ):
         return
+    # From the first step on, these may be all the data there is, which is no fault if they suffice.
     examples = (h.inputs.tensors[0].shape or (1,))[0]
-    if not first and (examples > _LARGEST_BATCH or examples % 8):
-        return
-    # A few batches may be all the data there is, which is a fault only if they are too few.
+    is_one_of_many = len(cycle) == 1 and examples in _USUAL_SIZES
     ends = [np.median(curves[0].values[-3:]) for curves in (h.losses, h.validations) if curves]
-    is_memorised = len(ends) == 2 and len(cycle) <= 4 and bool(ends[1] > 10 * ends[0] > 0)
-    same = f"the same {len(cycle)} batches in turn" if len(cycle) > 1 else "the same batch"
-    yield Clue(
-        "repeated_batch",
-        at,
-        f"From {at} on, the model is given {same} at every step.",
-        series(h, "mean of the input", h.inputs["mean"][:, 0], batches=len(cycle)),
-        h.inputs.tensors[0].name,
-        is_sure=bool(first) or len(cycle) == 1 or is_memorised,
-    )
+    is_memorised = len(ends) == 2 and len(cycle) <= 4 and ends[1] > 5 * ends[0] > 0
+    if first or is_one_of_many or (is_memorised and examples % 8 == 0 and examples <= 256):
+        same = f"the same {len(cycle)} batches in turn" if len(cycle) > 1 else "the same batch"
+        yield Clue(
+            "repeated_batch",
+            at,
+            f"From {at} on, the model is given {same} at every step.",
+            series(h, "training loss", h.losses[0], batches=len(cycle))
+            if h.losses
+            else series(h, "mean of the input", h.inputs["mean"][:, 0], batches=len(cycle)),
+            h.inputs.tensors[0].name,
+        )
+
+
+def _onset(h: History, step: int, before: int) -> Moment:
+    """Between two records: the last step at which the loss rose, since on one batch it only falls."""
+    for loss in h.losses[:1]:
+        within = loss.take((loss.steps >= before) & (loss.steps <= step))
+        rises = np.flatnonzero(np.diff(within.values) > 0)
+        if len(rises) and len(within.steps) - rises[-1] > 8:
+            return h.moment(within.steps[rises[-1] + 1], before + 1)
+    return h.moment(step, before + 1)

@@ -52,6 +52,8 @@ def find(h: History) -> Iterator[Clue]:
         series(h, "norm of the parameter", grid["l2"][:, column]),
         grid.tensors[column].name,
         cut[-1].layer,
+        # To run a backbone under no_grad is a usual way to freeze it.
+        is_sure=bool(has[:, column].any() or not h.states(f"no_grad/{cut[-1].owner}")),
     )
 
 

@@ -32,6 +32,8 @@ def not_normalized(h: History) -> Iterator[Clue]:
         row = int(
             lasting((sizes > _LARGE) | ((sizes < _TINY) & (sizes > 0)), known, min(3, known.sum()))
         )
+        if row < 0 and np.diff(h.ticks[known][-2:]).sum() > 1:  # a thinned record may have no more
+            row = int(lasting(sizes > _HUGE * max(1, float(median(sizes))), known, 1))
         if row < 0:
             continue
         size, spread = median(sizes[row:]), median(spreads[row:])

@@ -40,7 +40,6 @@ def too_high(h: History) -> Iterator[Clue]:
         return
     row = int(is_large.argmax())
     at, share = h.onset(h.steps[row], ~np.isnan(usual)), np.nanmax(most[row : row + 3])
-    at = at._replace(latest=int(h.steps[is_large][-1]))
     rates = [rate.values[rate.steps <= h.steps[row]][-1:] for rate in h.rates]
     rate = np.hstack([*rates, np.nan]).astype(float)
     of = f" of {np.nanmax(rate):.3g}" if len(rate) > 1 else ""
@@ -56,6 +55,7 @@ def too_high(h: History) -> Iterator[Clue]:
             share=share,
         ),
         tensor=h.rates[0].name if h.rates else None,
+        until=int(h.steps[is_large][-1]),
         is_sure=bool(has_updates and (usual > _ABSURD).any() and not h.loss_left() < 0.1),
     )
 

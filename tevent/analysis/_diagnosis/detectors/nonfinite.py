@@ -19,7 +19,7 @@ def find(found: Examination, h: History) -> Iterator[Clue]:
         )
         # A run without layers has only the name to go by.
         layer = first.module and h.run.layers().get(first.name, (first.module,))[0]
-        at = Moment(first.step, first.train_step, first.step, first.step)
+        at = Moment(first.step, first.train_step, first.step)
         yield Clue(
             "nonfinite",
             at,

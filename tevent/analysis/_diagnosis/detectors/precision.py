@@ -83,7 +83,7 @@ def near_overflow(h: History) -> Iterator[Clue]:
     tensor, peaks = grid.tensors[column := int(is_near[row].argmax())], peaks[:, column]
     known = grid.known[:, column]
     start = lasting((peaks > 4 * earliest(peaks))[: row + 1], known[: row + 1], least=1)
-    at = h.onset(h.steps[max(0, int(start))], known)._replace(latest=int(h.steps[row]))
+    at = h.onset(h.steps[max(0, int(start))], known)
     yield Clue(
         "near_overflow",
         at,
@@ -92,5 +92,6 @@ def near_overflow(h: History) -> Iterator[Clue]:
         series(h, "largest magnitude", peaks, value=peaks[row], limit=limits[column]),
         tensor.name,
         tensor.layer,
+        until=int(h.steps[row]),
         is_sure=bool(latest(peaks) > _NEAR * limits[column] / 4),
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tevent.analysis._diagnosis.changes import noise
 from tevent.analysis._diagnosis.detectors.loss_inputs import given
 from tevent.analysis._diagnosis.detectors.spikes import first_mover
 from tevent.analysis._diagnosis.finding import Clue, series
@@ -47,14 +48,17 @@ def stuck(h: History) -> Iterator[Clue]:
     spans = np.array_split(loss.values, min(20, len(loss.values) // 5))
     if min(span.mean() for span in spans) < 0.7 * min(level, np.fmin(chance, spans[0].mean())):
         return  # it has learnt, and lost that again
+    earlier = loss.values[-2 * len(end) : -len(end)]
+    is_falling = earlier.mean() - end.mean() > max(0.03 * level, 4 * noise(end) / len(end) ** 0.5)
     guess = f"guessing gives {chance:.4g}" if chance > 0 else f"it began at {loss.values[0]:.4g}"
     yield Clue(
         "no_progress",
-        h.moment(loss.steps[0])._replace(latest=int(loss.steps[-1])),
+        h.moment(loss.steps[0]),
         f"After {loss.ticks[-1] - loss.ticks[0] + 1:,} steps the loss is {level:.4g}, and {guess}.",
         series(h, "training loss", loss, level=level, chance=chance),
         tensor=loss.name,
-        is_sure=bool(is_at_chance),
+        is_sure=bool(is_at_chance and not is_falling),
+        until=int(loss.steps[-1]),
     )
 
 
@@ -67,8 +71,7 @@ def diverged(h: History) -> Iterator[Clue]:
         ]
         for point in zip(loss.steps.tolist(), loss.lows.tolist(), highs, strict=True):
             rises.add(loss.name, *point)
-        if h.is_over:
-            rises.curves[loss.name].close()
+        rises.curves[loss.name].close()
     for loss in losses:
         if rise := rises.rise(loss.name, False) or (h.is_over and rises.rise(loss.name, True)):
             at = h.moment(*_start_of_rise(loss, rise.since))

@@ -51,46 +51,39 @@ def _spikes(loss: Curve, overview: Curve) -> Iterator[tuple[int, float]]:
 def find(h: History) -> Iterator[Clue]:
     overviews = {loss.name: loss for loss in h.overview.require_losses(_WARMUP + 1)}
     for loss in (loss for loss in h.losses if loss.name in overviews):
-        values = loss.values
-        if (
-            loss.steps[0] == overviews[loss.name].steps[0]
-            and 0 < _BLOWN * values[0] < values[: 2 * _WARMUP].max()
-        ):
-            row = int((values > _BLOWN * values[0]).argmax())
-            peak = values[: 2 * _WARMUP].max()
-            is_sure = peak > _BLOWN_UP * max(values[0], np.median(values[row:]))
-            yield _clue(h, loss, row, values[0], is_sure=bool(is_sure and not h.loss_left() < 0.5))
-        for row, level in _spikes(loss, overviews[loss.name]):
-            # In a contest each side's loss jumps whenever the other gains.
-            if not h.overview.is_contest or values[row] > _BLOWN_UP * max(1, *np.abs(values[:row])):
-                yield _clue(h, loss, row, level, is_sure=True)
+        values, whole = loss.values, overviews[loss.name]
+        first, start = float(np.median(whole.values[:3])), values[: 2 * _WARMUP]
+        if loss.steps[0] == whole.steps[0] and 0 < _BLOWN * values[0] < start.max():
+            row = int((start > _BLOWN * values[0]).argmax())
+            is_sure = start.max() > _BLOWN_UP * max(values[0], np.median(values[row:]))
+            if not h.overview.is_contest:
+                yield _clue(h, loss, row, values[0], bool(is_sure and not h.loss_left() < 0.5))
+        for row, level in _spikes(loss, whole):
+            peak, highest = values[row : row + _WARMUP].max(), np.abs(values[:row]).max()
+            if h.overview.is_contest:  # each side's loss jumps whenever the other gains
+                is_sure = peak > _BLOWN_UP * max(1, highest)
+            else:
+                # A loss that has never fallen, as a value function's, has a moving target.
+                undoes = level < 0.9 * first and peak > max(_BLOWN * level, 0.8 * first)
+                is_sure = undoes or peak > _BLOWN**2 * highest
+            if is_sure or not h.overview.is_contest:
+                yield _clue(h, loss, row, level, bool(is_sure))
 
 
 def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clue:
     values = loss.values
     peak, rise = values[row : row + _WARMUP].max(), values[row] - level
-    while (
-        row > 1
-        and values[row - 1] > level + max(0.2 * rise, 0)
-        and values[row - 1] > values[row - 2]
-    ):
+    # Damaged weights take some steps to mend, so a jump that is gone at once was the batch's.
+    around = values[[row - 1, *range(row + 1, min(row + 4, len(values)))]]
+    is_single = len(around) > 1 and around.max() < level + 0.3 * rise
+    while row > 1 and values[row - 1] > max(level + 0.2 * rise, values[row - 2]):
         row -= 1
     at, near = h.moment(loss.steps[row]), slice(max(0, row - 100), row + 100)
     evidence = series(h, "training loss", loss.take(near), before=level, peak=peak)
     jump = f"At {at}, {loss.name} jumps from {level:.4g} to {peak:.4g}"
-    # Damaged weights take some steps to mend, so a jump that is gone at once was the batch's.
-    is_single = len(later := values[row + 1 : row + 4]) and later.max() < level + 0.3 * (
-        values[row] - level
-    )
     if is_single and is_sure and loss.ticks[row + 1] == loss.ticks[row] + 1:
-        return Clue(
-            "loss_spike",
-            at,
-            f"{jump} for one batch.",
-            evidence,
-            loss.name,
-            shown_as="corrupt_batch",
-        )
+        message = f"{jump} for one batch."
+        return Clue("loss_spike", at, message, evidence, loss.name, shown_as="corrupt_batch")
     module, lead = first_mover(h, at.step)
     return Clue("loss_spike", at, f"{jump}{lead}.", evidence, loss.name, module, is_sure)
 

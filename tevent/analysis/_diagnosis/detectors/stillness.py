@@ -35,7 +35,8 @@ def find(h: History) -> Iterator[Clue]:
         return
     moves = (since < 0) & h.parameters.known.any(0) & h.gradients.known.any(0)
     if not moves.any():
-        yield from _no_update(h, int(is_stuck.argmax()), since[is_stuck].max())
+        if not (h.updates.known & is_later).any():  # else the optimizer does step, to no effect
+            yield from _no_update(h, int(is_stuck.argmax()), since[is_stuck].max())
         return
     # Without rows of updates, a gradient too small to move its parameter looks the same.
     is_felt = h.updates.known.any() | (pull > 1e-3 * median(median(sizes)[moves]))

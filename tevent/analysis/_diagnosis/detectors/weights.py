@@ -71,7 +71,7 @@ def tampered(h: History) -> Iterator[Clue]:
         row = row if of_norm[row, column] > _MUCH else int(is_off[:, column].argmax())
         is_sure = is_clear.any() or (h.worsens(h.steps[row]) and not is_wholesale[row])
         clue = _clue(h, row, column, "its update explains", bool(is_sure))
-        clue.at = clue.at._replace(latest=int(h.steps[is_off[:, column]][-1]))
+        clue.until = int(h.steps[is_off[:, column]][-1])
         yield clue
 
 
