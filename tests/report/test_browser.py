@@ -178,7 +178,7 @@ class TestTrainingWithValidation:
         marked = "return document.querySelector('#loss .plot').layout.shapes.map(s => s.x0)"
         onsets = page.run("return runs[0].findings.map(f => f.place)")  # its ReLU is dead too
         assert set(page.run(marked)) == {2, *onsets}
-        assert "Train step 2 (global step 5): " in page.texts("#findings")[0]
+        assert "at train step 2 (global step 5) on worker_0" in page.texts("#findings")[0]
 
     def test_the_config_is_text(self, page):
         assert page.texts(".setting")[:6] == ["rate=0.1", *(f"{t}={t}" for t in HOSTILE)]

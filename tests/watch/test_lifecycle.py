@@ -12,7 +12,6 @@ from torch import nn
 
 import tevent
 import tevent.pytorch
-from tevent._store.write.writer import RunWriter
 from tevent.exceptions import SMDebugError
 from tevent.hook import _summary
 
@@ -178,10 +177,11 @@ def test_the_end_says_in_one_line_what_could_not_be_checked(capsys):
 
 @pytest.mark.parametrize(("nan_at", "last"), [(None, "could not be checked"), (2, "for more")])
 def test_a_slow_store_is_read_back_only_for_a_nan(capsys, monkeypatch, nan_at, last):
-    monkeypatch.setattr(RunWriter, "store_seconds", 60)
     monkeypatch.setattr(_summary, "_SHARE", 0)
     monkeypatch.setattr(_summary, "_LEAST_SECONDS_IF_SLOW", 0)
-    watched_run(out_dir="slow", nan_at=nan_at)
+    with tevent.watch(model := nn.Linear(2, 1), out_dir="slow") as hook:
+        train(model, nan_at=nan_at)
+        hook.flush()  # so that the store has taken some time
     errors = capsys.readouterr().err
     assert "recording cost" in errors and last in errors.splitlines()[-1]
     assert ("at step 2 on worker_0" in errors) == bool(nan_at)

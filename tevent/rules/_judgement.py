@@ -100,7 +100,8 @@ class Judgement:
 
     def untold(self, firings: list[Firing]) -> list[Firing]:
         """Leaves out the firings that tell of a finding which still holds."""
-        return [firing for firing in firings if kind_of(firing) not in self.kinds]
+        kinds = self.kinds
+        return [firing for firing in firings if kind_of(firing) not in kinds]
 
     def by_rule(self) -> list[list[Firing]]:
         """The untold firings grouped by rule, in the order of each rule's first."""
