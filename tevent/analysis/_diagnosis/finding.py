@@ -66,7 +66,7 @@ class Clue:
     until: int = 0
     """The last step at which it was seen, if it lasted."""
     shown_as: str | None = None
-    """The kind that it is reported as, if that is more than its evidence should count for."""
+    """The kind that it is taken for, if no other clue explains it."""
 
 
 def named(tensor: Tensor, among: Iterable[Tensor] = ()) -> str:

@@ -29,8 +29,8 @@ KINDS = {
     ),
     "no_update": Kind(
         _STALL | {"gradients_not_cleared", "not_in_optimizer"},
-        "Call optimizer.step() after backward(), on an optimizer that holds this model's "
-        "parameters.",
+        "Call optimizer.step() after backward() and before zero_grad(), on an optimizer that holds "
+        "this model's parameters.",
     ),
     "gradients_not_cleared": Kind(_HUGE, "Call optimizer.zero_grad() once for each update."),
     "not_in_optimizer": Kind(
@@ -40,8 +40,8 @@ KINDS = {
     ),
     "detached": Kind(
         _DEATH,
-        "Look for a detach(), .data, .numpy(), torch.tensor(...) or no_grad() just after that "
-        "layer. If it is meant to be frozen, call requires_grad_(False) on it.",
+        "Look for a detach(), .data, .numpy(), torch.tensor(...) or no_grad() on the way to the "
+        "loss. If a layer is meant to be frozen, call requires_grad_(False) on it.",
     ),
     "double_softmax": Kind(
         _DEATH | {"growing_attention_logits"},

@@ -8,6 +8,7 @@ from tevent.analysis._diagnosis.finding import Clue, Finding
 from tevent.analysis._diagnosis.kinds import KINDS, OUTCOMES
 
 _RANKS = {kind: rank for rank, kind in enumerate(KINDS)}
+_EXACT = {"nonfinite", "loss_spike"}  # they are dated by the loss, which is never thinned
 _TOGETHER, _SOON = 2, 50  # steps
 
 
@@ -26,14 +27,14 @@ def _explains(cause: Clue, effect: Clue) -> bool:
     )
     if (kind.is_passing or not cause.is_sure) and effect.at.earliest > ended + _SOON:
         return False
-    slack = 0 if "nonfinite" in (cause.kind, effect.kind) else _TOGETHER
+    slack = 0 if {cause.kind, effect.kind} & _EXACT else _TOGETHER
     if _RANKS[cause.kind] < _RANKS[effect.kind] or cause.kind not in KINDS[effect.kind].leads_to:
         return began <= effect.at.step + slack
     return cause.at.step + slack < (effect.at.earliest if effect.is_sure else effect.at.step)
 
 
-def _finding(clue: Clue, effects: Iterable[Clue] = ()) -> Finding:
-    kind, at, message = clue.shown_as or clue.kind, clue.at, clue.message
+def _finding(clue: Clue, effects: Iterable[Clue] = (), shown_as: str | None = None) -> Finding:
+    kind, at, message = shown_as or clue.kind, clue.at, clue.message
     effects = sorted(effects, key=lambda effect: effect.at.step)
     # A cause that a thinned record shows late had begun by the time of its effects.
     for effect in effects:
@@ -68,7 +69,7 @@ def ranked(clues: Iterable[Clue]) -> list[Finding]:
         )
         effects = {clue.kind: clue for clue in harms}.values()
         if root.is_sure or (effects and root.kind not in OUTCOMES):
-            found.append(_finding(root, effects))
+            found.append(_finding(root, effects, root.shown_as))
             left = [clue for clue in left if clue not in chain and clue.kind != root.kind]
 
     def order(finding: Finding) -> tuple[bool, bool, int]:

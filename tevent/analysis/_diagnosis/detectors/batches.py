@@ -41,16 +41,22 @@ def repeated(h: History) -> Iterator[Clue]:
         return
     at = _onset(h, step, h.steps[rows[first - 1]]) if first else h.moment(step)
     # Unshuffled data gives the same batch at steps that lie an epoch apart, as thinned ones may.
-    if np.gcd.reduce(np.diff(ticks)) > 1 and (
-        np.isin(batches[:first], cycle).any() or not h.loss_left() < 0.5 * h.loss_left(at.earliest)
+    is_new = first > _MOST_BATCHES and not np.isin(batches[:first], cycle).any()
+    if (np.diff(ticks)[:_MOST_BATCHES] > 1).any() and not (
+        is_new and h.loss_left() < 0.5 * h.loss_left(at.earliest)
     ):
         return
     # From the first step on, these may be all the data there is, which is no fault if they suffice.
     examples = (h.inputs.tensors[0].shape or (1,))[0]
     is_one_of_many = len(cycle) == 1 and examples in _USUAL_SIZES
+    is_one_of_many &= h.inputs.tensors[0].size > 3 * examples  # else they are points of a grid
     ends = [np.median(curves[0].values[-3:]) for curves in (h.losses, h.validations) if curves]
     is_memorised = len(ends) == 2 and len(cycle) <= 4 and ends[1] > 5 * ends[0] > 0
-    if first or is_one_of_many or (is_memorised and examples % 8 == 0 and examples <= 256):
+    if (
+        first > _MOST_BATCHES
+        or is_one_of_many
+        or (is_memorised and examples % 8 == 0 and examples <= 256)
+    ):
         same = f"the same {len(cycle)} batches in turn" if len(cycle) > 1 else "the same batch"
         yield Clue(
             "repeated_batch",
@@ -64,7 +70,7 @@ def repeated(h: History) -> Iterator[Clue]:
 
 
 def _onset(h: History, step: int, before: int) -> Moment:
-    """Between two records: the last step at which the loss rose, since on one batch it only falls."""
+    """Between two records: where the loss last rose, since on one batch it only falls."""
     for loss in h.losses[:1]:
         within = loss.take((loss.steps >= before) & (loss.steps <= step))
         rises = np.flatnonzero(np.diff(within.values) > 0)

@@ -62,6 +62,7 @@ def _compounding(h: History, columns: Column, sizes: Column) -> Iterator[Clue]:
     runs = np.split(np.arange(len(sizes)), np.flatnonzero(~(sizes[:-1] > sizes[1:])) + 1)
     stack = max(runs, key=lambda run: sizes[run[0]] / sizes[run[-1]] * (len(run) > 4))
     if len(stack) > 4 and (ratio := sizes[stack[0]] / sizes[stack[-1]]) > 15:
+        is_even = (sizes[stack[-5:-1]] < 3 * sizes[stack[-4:]]).all()  # unlike a block's parts
         first, last = (h.parameters.tensors[column] for column in columns[stack[[0, -1]]])
         yield Clue(
             "exploding_gradients",
@@ -71,7 +72,7 @@ def _compounding(h: History, columns: Column, sizes: Column) -> Iterator[Clue]:
             series(h, "norm of the gradient", h.gradients["l2"][:, columns[stack[0]]], ratio=ratio),
             f"gradient/{first.stem}",
             first.layer,
-            is_sure=len(stack) > 6 and h.loss_left() > 0.4,
+            is_sure=bool(len(stack) > 6 and is_even and h.loss_left() > 0.4),
         )
 
 

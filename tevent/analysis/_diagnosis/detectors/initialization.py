@@ -13,6 +13,7 @@ from tevent.analysis._diagnosis.history import History, Unchecked
 from tevent.analysis._diagnosis.tensors import PARAMETER
 
 _ODD, _ABSURD = 4.0, 10.0  # times the siblings' gain
+_USUAL = 1.2  # a gain; they may all be too large
 _TINY = 1 / 20
 
 
@@ -30,7 +31,7 @@ def find(h: History) -> Iterator[Clue]:
     # An embedding's input is a single 1, so its gain is the size of its entries.
     outputs = [t.shape[0] if t.is_matrix and t.shape else t.size for t in grid.tensors]
     gains = np.where(is_weight, grid["l2"][0] / np.sqrt(outputs), np.nan)
-    usual = -float(median(-gains[is_matrix & (gains > 0)]))  # of two, the lower
+    usual = min(_USUAL, -float(median(-gains[is_matrix & (gains > 0)])))  # of two, the lower
     is_table = grid.having(lambda t: "Embed" in t.layer_type)
     ratios = np.where(is_matrix, gains / usual, np.where(is_table, gains / 1.5, np.nan))
     # A model that has been trained before has every right to be uneven.
@@ -42,8 +43,8 @@ def find(h: History) -> Iterator[Clue]:
         yield _clue(h, is_constant.argmax(), "all the same number, so its units are all alike")
     elif (is_large := (ratios > _ODD) & (gains > _ODD / 2)).any():
         ratio, gain = ratios[column := np.where(is_large, ratios, 0).argmax()], gains[column]
-        is_sure = is_new and ratio > _ABSURD and gain > _ABSURD / 2
-        yield _clue(h, column, f"{ratio:.3g} times as large as its siblings'", is_sure)
+        is_sure = is_new and gain > _ODD and (ratio > _ABSURD or h.loss_left() > 0.1)
+        yield _clue(h, column, f"{ratio:.3g} times as large as they should be", is_sure)
     elif (is_far := is_bias & (grid["rms"][0] > _ODD * max(0.75, usual))).any():
         size = grid["rms"][0, column := is_far.argmax()]
         yield _clue(h, column, f"about {size:.2g} in size, which swamps its input")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,20 +29,19 @@ def _sizes(h: History) -> Iterator[tuple[str, Column, Column]]:
 def not_normalized(h: History) -> Iterator[Clue]:
     h.require(INPUT, steps=1)
     for name, sizes, spreads in _sizes(h):
-        known = ~np.isnan(sizes)
-        row = int(
-            lasting((sizes > _LARGE) | ((sizes < _TINY) & (sizes > 0)), known, min(3, known.sum()))
-        )
+        known = ~np.isnan(sizes) & ((sizes > 0) | (len(h.inputs.tensors) == 1))  # not a first state
+        row = int(lasting((sizes > _LARGE) | (sizes < _TINY), known, min(3, known.sum())))
         if row < 0 and np.diff(h.ticks[known][-2:]).sum() > 1:  # a thinned record may have no more
             row = int(lasting(sizes > _HUGE * max(1, float(median(sizes))), known, 1))
         if row < 0:
             continue
         size, spread = median(sizes[row:]), median(spreads[row:])
         # The model may normalise them itself, or take them for positions or times.
-        places = {h.place_of(t.owner) for t in h.parameters.tensors if t.is_matrix} - {-1}
-        felt = median(h.outputs["rms"][row:, min(places)]) if places else np.nan
-        if size > _LARGE and felt < size / 20:
-            continue
+        first = next((t for t in h.parameters.tensors if t.is_matrix), None)
+        if size > _LARGE and first and not re.search("RNN|LSTM|GRU", first.layer_type):
+            place = h.place_of(first.owner)
+            if place >= 0 and median(h.outputs["rms"][row:, place]) < size / 20:
+                continue
         at = h.onset(h.steps[row], known)
         yield Clue(
             "inputs_not_normalized",

@@ -32,6 +32,7 @@ def relative_updates(h: History) -> Column:
 
 def too_high(h: History) -> Iterator[Clue]:
     yield from _jump(h)
+    yield from _climb(h)
     h.require(PARAMETER)
     shares = relative_updates(h)
     usual, most = median(shares, 1), np.fmax.reduce(shares, 1, initial=0)
@@ -39,6 +40,10 @@ def too_high(h: History) -> Iterator[Clue]:
     if not (is_large := (usual > _LARGE) | (most > _LARGE_FOR_ONE) & has_updates).any():
         return
     row = int(is_large.argmax())
+    # If training has long gone well at this rate, something else has made the gradients large.
+    is_no_higher = all(rate.values.max() <= 1.5 * rate.values[:50].max() for rate in h.rates)
+    if h.ticks[row] > h.ticks[0] + 50 and is_no_higher and h.loss_left(h.steps[row] - 5) < 0.7:
+        return
     at, share = h.onset(h.steps[row], ~np.isnan(usual)), np.nanmax(most[row : row + 3])
     rates = [rate.values[rate.steps <= h.steps[row]][-1:] for rate in h.rates]
     rate = np.hstack([*rates, np.nan]).astype(float)
@@ -55,8 +60,8 @@ def too_high(h: History) -> Iterator[Clue]:
             share=share,
         ),
         tensor=h.rates[0].name if h.rates else None,
-        until=int(h.steps[is_large][-1]),
-        is_sure=bool(has_updates and (usual > _ABSURD).any() and not h.loss_left() < 0.1),
+        until=int(h.steps[is_large | (usual > _LARGE / 3)][-1]),
+        is_sure=bool(has_updates and (usual > _ABSURD).any() and not h.loss_left() < 0.3),
     )
 
 
@@ -82,6 +87,28 @@ def _jump(h: History) -> Iterator[Clue]:
                     after > rate.values[row:][:32].min() * _JUMP
                     or h.loss_left() > h.loss_left(at.step)
                 ),
+            )
+
+
+def _climb(h: History) -> Iterator[Clue]:
+    """A rate that goes on rising after the loss has passed its best."""
+    if not h.losses or len(loss := h.losses[0].values) < 40 or h.is_contest:
+        return
+    width = min(len(loss) // 12, 64)
+    step = h.losses[0].steps[np.convolve(loss, np.ones(width), "valid").argmin() + width - 1]
+    for rate in h.rates[:1]:
+        earlier, later = rate.values[rate.steps <= step], rate.values[rate.steps >= step]
+        is_gradual = len(earlier) and len(later) > 1 and (later[1:] < 1.5 * later[:-1]).all()
+        if is_gradual and later.max() > 3 * earlier.max() > 0:
+            yield Clue(
+                "learning_rate_too_high",
+                at := h.moment(step),
+                f"The loss is lowest at {at}, and the learning rate then goes on rising, from "
+                f"{later[0]:.3g} to {later.max():.3g}.",
+                series(h, "learning rate", rate, before=later[0], after=later.max()),
+                rate.name,
+                is_sure=False,
+                until=int(rate.steps[-1]),
             )
 
 
@@ -113,16 +140,18 @@ def zero(h: History) -> Iterator[Clue]:
         return
     # A schedule that cuts the rate because the loss has ceased to fall is doing its job.
     fell = rate.steps[np.flatnonzero(rate.values >= peak / 2)[-1]]
-    if h.losses and len(before := h.losses[0].values[h.losses[0].steps <= fell]) >= 40:
+    if peak and h.losses and len(before := h.losses[0].values[h.losses[0].steps <= fell]) >= 40:
         earlier, later = np.array_split(before[-len(before) // 2 :], 2)
         if earlier.mean() - later.mean() < noise(later) * np.sqrt(2 / len(later)):
             return
-    at = h.moment(rate.steps[row], fell)
+    at = h.moment(rate.steps[row], min(fell, rate.steps[row]))
     yield Clue(
         "learning_rate_zero",
         at,
         f"By {at} the learning rate is down to {rate.values[row]:.2g} from {peak:.3g}, so the last "
-        f"{share:.0%} of the steps learn nothing.",
+        f"{share:.0%} of the steps learn nothing."
+        if peak
+        else f"From {at} on, the learning rate is 0.",
         series(h, "learning rate", rate, peak=peak, share=share),
         tensor=rate.name,
     )

@@ -16,17 +16,19 @@ _PASSES, _PASSES_IF_RUNNING = 32, 2048  # in one step; accumulation may explain 
 def not_cleared(h: History) -> Iterator[Clue]:
     if not (states := h.states("uncleared/")):
         raise Unchecked("only tevent.watch under PyTorch sees whether gradients are cleared")
+    held = h.gradients.known.any(1)
     for name, (steps, flags) in states.items():
-        held = h.gradients.known.any(1)
-        if flags[-1] and (h.steps[held] >= steps[-1]).sum() >= 2:
-            at, norms = h.onset(steps[-1], held), np.sqrt(np.nansum(h.gradients["l2"] ** 2, 1))
-            if len(steps) == 1 or (h.ticks[h.steps <= steps[-1]] <= 2).all():
+        # A script may clear them now and then, as at each epoch.
+        flagged = np.append(0, flags)[np.searchsorted(steps, h.steps, "right")]
+        if flags.any() and flagged[held & (h.steps >= (since := steps[flags.argmax()]))].sum() >= 2:
+            at, norms = h.onset(since, held), np.sqrt(np.nansum(h.gradients["l2"] ** 2, 1))
+            if (h.ticks[h.steps <= since] <= 2).all():
                 at = h.moment(h.steps[0])
             yield Clue(
                 "gradients_not_cleared",
                 at,
                 f"From {at} on, gradients are not cleared between updates, so each update applies "
-                "the sum of all earlier ones.",
+                "the sum of the earlier ones.",
                 series(h, "norm of all gradients", np.where(held, norms, np.nan)),
                 tensor=f"gradient/{name}",
             )

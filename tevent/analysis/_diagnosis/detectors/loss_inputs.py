@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import lasting, median
+from tevent.analysis._diagnosis.changes import lasting, latest, median
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import Grid, History, Unchecked
 
@@ -41,11 +41,15 @@ class Given(NamedTuple):
 def given(h: History) -> Iterator[Given]:
     """For each of the standard losses, which are known by their names."""
     places = {tensor.name: at for at, tensor in enumerate(h.loss_inputs.tensors)}
+    result = h.outputs.tensors[-1].shape if h.outputs.tensors else ()
     for loss in h.losses:
         stem, letters = loss.name.removesuffix("_output_0"), loss.name.lower().replace("_", "")
         sort = next((key for key, pattern in _LOSSES.items() if re.search(pattern, letters)), None)
         if sort and (at := places.get(f"{stem}_input_0")) is not None:
             yield Given(sort, loss.name, h.loss_inputs, at, places.get(f"{stem}_input_1"))
+        elif sort == "softmax" and len(h.losses) == 1 and len(result) == 2:
+            # The model's result is presumed to be what the loss was given.
+            yield Given(sort, loss.name, h.outputs, len(h.outputs.tensors) - 1, None)
 
 
 def find(h: History) -> Iterator[Clue]:
@@ -60,20 +64,19 @@ def _squashed_twice(h: History, loss: Given) -> Iterator[Clue]:
     low, high, mean = (loss.grid[key][:, loss.prediction] for key in ("min", "max", "mean"))
     are_shares = (low >= 0) & (high <= 1) & (high > low)
     sum_to_one = are_shares & (np.abs(mean * loss.classes - 1) < 0.01) & (loss.classes > 1)
+    # Logits may stay between 0 and 1 while nothing is learnt, but then they stay close together.
+    are_shares &= sum_to_one | (latest(high - low) > 0.5) | (latest(low) < 0.01)
     is_wrong, what = {
-        "softmax": (
-            are_shares & (sum_to_one | (low > 0)),
-            "probabilities, and applies a softmax to them again",
-        ),
-        "sigmoid": (
-            are_shares & (low > 0) | are_shares & (high == 1),
-            "probabilities, and applies a sigmoid to them again",
-        ),
+        "softmax": (are_shares, "probabilities, and applies a softmax to them again"),
+        "sigmoid": (are_shares, "probabilities, and applies a sigmoid to them again"),
         "log": (high > 1e-3, "positive numbers, where it expects the logarithms of probabilities"),
     }.get(loss.sort, (np.zeros(len(low), bool), ""))
-    known = ~np.isnan(low)
-    # Logits may lie between 0 and 1 for a while, but seldom sum to 1.
+    known, values = ~np.isnan(low), next(c.values for c in h.losses if c.name == loss.loss)
     if (row := int(lasting(is_wrong, known, 1 if sum_to_one.any() else 12, np.inf))) < 0:
+        return
+    # After two softmaxes the loss has a floor. If it goes lower, the script has taken a logarithm.
+    floor = math.log(1 + (loss.classes - 1) / math.e)
+    if loss.grid is h.outputs and (values.min() < 0.99 * floor or len(values) < 100):
         return
     layers = [t for t in h.outputs.tensors[-2:] if re.fullmatch("Softmax|Sigmoid", t.layer_type)]
     at = h.onset(h.steps[row], known)

@@ -43,11 +43,14 @@ def stuck(h: History) -> Iterator[Clue]:
     end = loss.values[-len(loss.values) // 4 :]
     level, chance = float(np.median(end) + end.mean()) / 2, _chance(h, loss.name)
     is_at_chance = level > _NEAR_CHANCE * chance > 0
+    spans = np.array_split(loss.values, min(20, len(loss.values) // 5))
+    means = np.array([span.mean() for span in spans])
+    if 0 < means.min() < 0.7 * min(level, np.fmin(chance, means[0])):
+        if level > (means.min() + means[0]) / 2:
+            yield _relapse(h, loss, means.min(), level, bool(is_at_chance))
+        return
     if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
         return
-    spans = np.array_split(loss.values, min(20, len(loss.values) // 5))
-    if min(span.mean() for span in spans) < 0.7 * min(level, np.fmin(chance, spans[0].mean())):
-        return  # it has learnt, and lost that again
     earlier = loss.values[-2 * len(end) : -len(end)]
     is_falling = earlier.mean() - end.mean() > max(0.03 * level, 4 * noise(end) / len(end) ** 0.5)
     guess = f"guessing gives {chance:.4g}" if chance > 0 else f"it began at {loss.values[0]:.4g}"
@@ -59,6 +62,18 @@ def stuck(h: History) -> Iterator[Clue]:
         tensor=loss.name,
         is_sure=bool(is_at_chance and not is_falling),
         until=int(loss.steps[-1]),
+    )
+
+
+def _relapse(h: History, loss: Curve, best: float, level: float, is_sure: bool) -> Clue:
+    """It has learnt, and lost most of that again, too slowly or too unevenly to have diverged."""
+    return Clue(
+        "divergence",
+        at := h.moment(*_start_of_rise(loss, loss.steps[-1])),
+        f"From {at} on, {loss.name} rises from {best:.4g} to {level:.4g}.",
+        series(h, "training loss", loss, before=best, after=level),
+        loss.name,
+        is_sure=is_sure,
     )
 
 
@@ -94,7 +109,10 @@ def _start_of_rise(loss: Curve, since: int) -> tuple[int, int]:
     means = np.convolve(values, np.ones(width) / width, "valid")
     near = means.min() + 0.3 * abs(means.min())
     last = int(np.flatnonzero(means <= near)[-1]) + width - 1
-    # The last span that was near may hold the rise's first steps.
-    above = np.flatnonzero(values[: last + 2] <= near)
-    row = min(above[-1] + 1, len(values) - 1)
+    row = np.flatnonzero(values[: last + 2] <= near)[-1] + 1
+    # Noise may have lifted the steps just before a leap, which is then the real beginning.
+    leaps = np.flatnonzero(values[row:][:width] > 3 * abs(near))
+    if len(leaps) and values[row + leaps[0]] > 2 * values[row + leaps[0] - 1]:
+        row += leaps[0]
+    row = min(row, len(values) - 1)
     return loss.steps[row], loss.steps[max(0, row - width)]

@@ -56,18 +56,23 @@ def find(h: History) -> Iterator[Clue]:
         if loss.steps[0] == whole.steps[0] and 0 < _BLOWN * values[0] < start.max():
             row = int((start > _BLOWN * values[0]).argmax())
             is_sure = start.max() > _BLOWN_UP * max(values[0], np.median(values[row:]))
-            if not h.overview.is_contest:
+            # A first update may overshoot, and do no harm.
+            if not (h.overview.is_contest or h.loss_left() < 0.25):
                 yield _clue(h, loss, row, values[0], bool(is_sure and not h.loss_left() < 0.5))
         for row, level in _spikes(loss, whole):
             peak, highest = values[row : row + _WARMUP].max(), np.abs(values[:row]).max()
             if h.overview.is_contest:  # each side's loss jumps whenever the other gains
-                is_sure = peak > _BLOWN_UP * max(1, highest)
-            else:
-                # A loss that has never fallen, as a value function's, has a moving target.
-                undoes = level < 0.9 * first and peak > max(_BLOWN * level, 0.8 * first)
-                is_sure = undoes or peak > _BLOWN**2 * highest
-            if is_sure or not h.overview.is_contest:
-                yield _clue(h, loss, row, level, bool(is_sure))
+                if peak > _BLOWN_UP * max(1, highest):
+                    yield _clue(h, loss, row, level, is_sure=True)
+                continue
+            # A moving target, as a value function has, sets the loss back again and again.
+            others = np.abs(whole.steps - loss.steps[row] - _WINDOW / 4) > 3 * _WINDOW / 4
+            others = whole.values[others & (np.minimum.accumulate(whole.values) < 1.2 * level)]
+            is_alone = h.is_over and others.max(initial=0) < (peak + level) / 2
+            undoes = level < 0.9 * first and peak > 0.8 * first
+            # At first, one term of a loss may well rise as another falls.
+            is_record = peak > highest * (3 if loss.ticks[row] > 3 * _WARMUP else 2 * _BLOWN_UP)
+            yield _clue(h, loss, row, level, bool((undoes and is_alone) or is_record))
 
 
 def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clue:
@@ -76,13 +81,14 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
     # Damaged weights take some steps to mend, so a jump that is gone at once was the batch's.
     around = values[[row - 1, *range(row + 1, min(row + 4, len(values)))]]
     is_single = len(around) > 1 and around.max() < level + 0.3 * rise
+    is_sudden = values[row] == peak > 3 * _BLOWN_UP * abs(values[row - 1])
     while row > 1 and values[row - 1] > max(level + 0.2 * rise, values[row - 2]):
         row -= 1
     at, near = h.moment(loss.steps[row]), slice(max(0, row - 100), row + 100)
     evidence = series(h, "training loss", loss.take(near), before=level, peak=peak)
     jump = f"At {at}, {loss.name} jumps from {level:.4g} to {peak:.4g}"
-    if is_single and is_sure and loss.ticks[row + 1] == loss.ticks[row] + 1:
-        message = f"{jump} for one batch."
+    if (is_single or is_sudden) and is_sure and loss.ticks[row] == loss.ticks[row - 1] + 1:
+        message = f"{jump} {'for' if is_single else 'in'} one batch."
         return Clue("loss_spike", at, message, evidence, loss.name, shown_as="corrupt_batch")
     module, lead = first_mover(h, at.step)
     return Clue("loss_spike", at, f"{jump}{lead}.", evidence, loss.name, module, is_sure)
@@ -92,7 +98,7 @@ def first_mover(h: History, step: int) -> tuple[str | None, str]:
     """The layer whose tensors left their usual range first, and stayed out of it up to this step;
     and a clause that says so. Of those that left together, the first in the model counts."""
     end = int(np.searchsorted(h.steps, step, "right"))
-    best, found = (0, 0, 0.0), (None, "")
+    best, found = (0, 0), (None, "")
     grids = {
         "weights": h.parameters,
         "output": h.outputs,
@@ -112,7 +118,7 @@ def first_mover(h: History, step: int) -> tuple[str | None, str]:
             if what in ("update", "gradient"):  # one layer's error spreads to all the others
                 column = int(np.where(lengths == length, distance[-length], -np.inf).argmax())
             lead = int(h.ticks[end - 1] - h.ticks[rows[-length]] + (step - h.steps[end - 1]))
-            if (key := (lead + 1, -priority, 0.0)) > best:
+            if lead <= _LEAD and (key := (lead + 1, -priority)) > best:
                 tensor, when = (
                     grid.tensors[column],
                     f"{counted(lead, 'step')} earlier" if lead else "in that step",

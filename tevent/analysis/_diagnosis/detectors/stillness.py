@@ -10,6 +10,7 @@ from tevent.analysis._diagnosis.changes import latest, median, previous
 from tevent.analysis._diagnosis.finding import Clue, named, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import GRADIENT, PARAMETER
+from tevent.analysis._names import STEP_SKIPPED
 from tevent.trials._rows import Column, Mask
 
 _STEPS = 20  # without a change; accumulation and taking turns explain fewer
@@ -26,17 +27,17 @@ def still_since(h: History) -> Column:
 
 
 def find(h: History) -> Iterator[Clue]:
-    h.require(PARAMETER, GRADIENT)
-    since, sizes = still_since(h), h.gradients["rms"]
-    is_later = np.arange(len(h.steps))[:, None] > since
-    pull = median(np.where(is_later, sizes, np.nan))
-    is_stuck = (since >= 0) & (pull > 0) & ~((h.updates["l2"] > 0) & is_later).any(0)
-    if not is_stuck.any():
+    h.require(PARAMETER)
+    since = still_since(h)
+    if (since >= 0)[h.parameters.known.any(0)].all():
+        yield from _nothing_moves(h, int(since.max(initial=-1)))
         return
+    h.require(GRADIENT)
+    sizes, is_later = h.gradients["rms"], np.arange(len(h.steps))[:, None] > since
+    pull = median(np.where(is_later, sizes, np.nan))
+    is_stuck = (since >= 0) & (pull > 0)
     moves = (since < 0) & h.parameters.known.any(0) & h.gradients.known.any(0)
-    if not moves.any():
-        if not (h.updates.known & is_later).any():  # else the optimizer does step, to no effect
-            yield from _no_update(h, int(is_stuck.argmax()), since[is_stuck].max())
+    if not (is_stuck.any() and moves.any()):
         return
     # Without rows of updates, a gradient too small to move its parameter looks the same.
     is_felt = h.updates.known.any() | (pull > 1e-3 * median(median(sizes)[moves]))
@@ -44,15 +45,30 @@ def find(h: History) -> Iterator[Clue]:
         yield _not_in_optimizer(h, left_out, moves, since)
 
 
-def _no_update(h: History, column: int, row: int) -> Iterator[Clue]:
-    if not h.loss_left() < 0.01:  # else the updates have become too small to count
-        yield Clue(
-            "no_update",
-            at := h.moment(h.steps[row], h.steps[max(0, row - 1)]),
-            f"No parameter has changed since {at}, though there are gradients.",
-            series(h, "norm of the parameter", h.parameters["l2"][:, column]),
-            h.parameters.tensors[column].name,
-        )
+def _nothing_moves(h: History, row: int) -> Iterator[Clue]:
+    gradients, updates = h.gradients["l2"][row + 1 :], h.updates["l2"][row + 1 :]
+    skips = h.settings.get(STEP_SKIPPED)
+    is_narrow = h.parameters.having(lambda t: "16" in t.dtype).any()
+    if row < 0 or (updates > 0).any() or h.loss_left() < 0.01 or (skips and skips.values[-1]):
+        return
+    kind, steps = "no_update", bool((updates == 0).any())
+    if (gradients > 0).any():
+        why = "though there are gradients"
+        if steps and (is_narrow or h.ticks[row] > h.ticks[0] + 1):
+            return  # its updates have become too small, which other detectors explain
+    elif steps and (gradients == 0).any() and not row:
+        why = "since every gradient is zero by the time that the optimizer steps"
+    elif steps and not row:
+        kind, why = "detached", "since no gradient reaches any of them from the loss"
+    else:
+        return
+    yield Clue(
+        kind,
+        at := h.moment(h.steps[row], h.steps[max(0, row - 1)]),
+        f"No parameter has changed since {at}, {why}.",
+        series(h, "norm of the first parameter", h.parameters["l2"][:, 0]),
+        h.parameters.tensors[0].name,
+    )
 
 
 def _not_in_optimizer(h: History, left_out: Mask, moves: Mask, since: Column) -> Clue:

@@ -23,6 +23,8 @@ def crushed(h: History) -> Iterator[Clue]:
     left = median((norms / earliest(norms))[:, moves], 1)
     if not (last := float(latest(left))) < _SHRUNK:
         return
+    # A few weights may simply belong near zero.
+    is_general = bool(moves.sum() > 1 and np.nansum(h.parameters["numel"][0, moves]) > 100)
     highest = np.fmax.accumulate(left)
     row = np.flatnonzero(left >= 0.97 * highest)[-1]
     at = h.moment(
@@ -34,7 +36,9 @@ def crushed(h: History) -> Iterator[Clue]:
         at,
         f"From {at} on, the weights shrink to {last:.2g} of their first size.",
         series(h, "the median weight's norm, as a share of its first", left, share=last),
-        is_sure=last < _SMALL and not h.loss_left() < (0.1 if last < _CRUSHED else 0.5),
+        is_sure=is_general
+        and last < _SMALL
+        and not h.loss_left() < (0.1 if last < _CRUSHED else 0.5),
     )
 
 
