@@ -14,7 +14,7 @@ from benchmarks.exam.cases import CASES
 from benchmarks.exam.games import GAMES
 from benchmarks.exam.running import Run, quietly, record, subjects
 
-SEEDS = {"tuning": (1, 2), "held-out": (2, 3)}  # how many, of healthy and of faulty cases
+SEEDS = {"tuning": (1, 2), "held-out": (2, 3)}  # how many, of odd healthy cases and of the rest
 
 
 def plan(part: str, models: Sequence[str], cases: Sequence[str], seeds: Sequence[int]) -> list[Run]:
@@ -27,7 +27,7 @@ def plan(part: str, models: Sequence[str], cases: Sequence[str], seeds: Sequence
     def cases_of(index: int, model: str, seed: int) -> Iterator[str]:
         for name in cases or [*CASES, *GAMES]:
             case = CASES.get(name)
-            if not seeds and seed >= SEEDS[part][bool(case and case.faulty)]:
+            if not seeds and seed >= SEEDS[part][name == "plain" or bool(case and case.faulty)]:
                 continue
             # Ranks are slow, so the models take turns.
             if case and case.ranks > 1 and not cases and (index + seed) % 4:
