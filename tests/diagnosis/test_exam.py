@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-import tevent
 from benchmarks.exam import grading, labels
 from tests.conftest import ROOT
 
@@ -23,7 +22,6 @@ def exam(*arguments):
     return result.stdout
 
 
-@pytest.mark.skipif(not hasattr(tevent, "diagnose"), reason="needs tevent.diagnose")
 def test_plain_faults_are_found_and_healthy_runs_left_alone(tmp_path):
     record = "record", "--part", "tuning", "--out", tmp_path, "--seeds", 0
     exam(*record, "--models", *MODELS, "--cases", *HEALTHY, *FAULTS)

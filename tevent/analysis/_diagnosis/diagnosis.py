@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import warnings
 
 import numpy as np
@@ -13,7 +14,8 @@ from tevent.analysis._diagnosis.ranking import ranked
 from tevent.analysis._diagnosis.stretch import UNREAD, Stretch
 from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
-from tevent.exceptions import DamagedRunError, TeventWarning
+from tevent.config._spelling import quoted
+from tevent.exceptions import DamagedRunError, SMDebugTypeError, TeventWarning
 from tevent.trials import Trial, create_trial
 from tevent.trials._rows import Rows
 from tevent.trials._run import RUNNING, Location, Patterns, chooser
@@ -120,6 +122,8 @@ def diagnose(run: Trial | Location, *, ignore: Patterns = None) -> list[Finding]
         >>> [(finding.kind, finding.step) for finding in tevent.diagnose("runs/spike")]
         [('loss_spike', 30)]
     """
+    if not isinstance(run, Trial | str | os.PathLike):
+        raise SMDebugTypeError(f"diagnose takes a trial, or a run's path or URL, not {quoted(run)}")
     trial = run if isinstance(run, Trial) else create_trial(run, timeout=0)
     stored = run_of(trial).refresh()
     diagnosis = Diagnosis(trial, ignore)

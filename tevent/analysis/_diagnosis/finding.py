@@ -11,6 +11,7 @@ import numpy as np
 from tevent.analysis._diagnosis.history import History, Moment
 from tevent.analysis._diagnosis.sample import Curve
 from tevent.analysis._diagnosis.tensors import Tensor
+from tevent.trials._descriptions import counted
 from tevent.trials._rows import Column
 
 _MOST_POINTS = 200
@@ -70,11 +71,11 @@ class Clue:
 
 
 def named(tensor: Tensor, among: Iterable[Tensor] = ()) -> str:
-    """`layer fc1 (Linear)`, and `with 2 more` if `among` has tensors of other layers."""
-    more = len({other.owner for other in among} - {tensor.owner})
-    notes = [tensor.layer_type] * bool(tensor.layer_type) + [f"with {more} more"] * bool(more)
+    """`layer fc1 (Linear)`, with `and 2 others` if `among` has tensors of other layers."""
     who = f"layer {tensor.owner}" if tensor.owner else "the model"
-    return f"{who} ({', '.join(notes)})" if notes else who
+    who += f" ({tensor.layer_type})" * bool(tensor.layer_type)
+    more = len({other.owner for other in among} - {tensor.owner})
+    return f"{who} and {counted(more, 'other')}" if more else who
 
 
 def series(

@@ -271,6 +271,7 @@ class History:
         are those of training, unless `mode` is EVAL."""
         found, writers = {}, self.run.writers
         first, last = self.span
+        start = max([0, *(seam for seam in self.run.seams() if seam <= first)])
         for name, own in self.run.states().histories.items():
             parts = [
                 both
@@ -280,9 +281,9 @@ class History:
             if parts:
                 both = np.hstack(parts)
                 both = both[:, np.argsort(both[0], kind="stable")]
-                both = both[:, (both[0] >= first) & (both[0] <= last)]
+                both = both[:, (both[0] >= start) & (both[0] <= last)]
                 if both.size:
-                    found[name.removeprefix(prefix)] = both[0].astype(np.int64), both[1]
+                    found[name.removeprefix(prefix)] = both[0].clip(first).astype(int), both[1]
         return found
 
     # Time

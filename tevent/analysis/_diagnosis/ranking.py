@@ -56,7 +56,7 @@ def _finding(clue: Clue, effects: Iterable[Clue] = (), shown_as: str | None = No
 
 def ranked(clues: Iterable[Clue]) -> list[Finding]:
     """First comes what led to a NaN, then the other causes by their steps, then bare harm."""
-    left = sorted(clues, key=lambda clue: (_RANKS[clue.kind], clue.at.step))
+    left = sorted(clues, key=lambda clue: (not clue.is_sure, clue.at.step, _RANKS[clue.kind]))
     found: list[Finding] = []
     while left:
         root = next((c for c in left if not any(_explains(other, c) for other in left)), left[0])
@@ -65,7 +65,9 @@ def ranked(clues: Iterable[Clue]) -> list[Finding]:
         for cause in chain:  # which grows
             chain += [c for c in left if c not in chain and _explains(cause, c)]
         harms = (
-            c for c in chain[:0:-1] if c.kind != root.kind and (c.is_sure or c.kind in OUTCOMES)
+            c
+            for c in sorted(chain[1:], key=lambda c: (c.is_sure, -c.at.step))
+            if c.kind != root.kind and (c.is_sure or c.kind in OUTCOMES)
         )
         effects = {clue.kind: clue for clue in harms}.values()
         if root.is_sure or (effects and root.kind not in OUTCOMES):

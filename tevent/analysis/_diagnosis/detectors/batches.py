@@ -22,9 +22,7 @@ def _batches(h: History) -> tuple[Column, Column]:
     has_digests = (grid["digest"][grid.known] != 0).all()
     if not has_digests and (grid["peak"][grid.known] == 1).all():
         raise Unchecked("the model's inputs have no digests")
-    marks = np.hstack(
-        [grid[key][rows] for key in ["digest"] * bool(has_digests) or ["mean", "std"]]
-    )
+    marks = np.hstack([grid[key][rows] for key in ("digest", "mean", "std")])
     return rows, np.unique(np.nan_to_num(marks), axis=0, return_inverse=True)[1].ravel()
 
 

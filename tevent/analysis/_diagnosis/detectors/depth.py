@@ -46,7 +46,7 @@ def find(h: History) -> Iterator[Clue]:
         yield Clue(
             f"{kind}_gradients",
             at,
-            f"From {at} on, the gradient of {named(first)} is {10**powers:.2g} times {verb} than "
+            f"From {at} on, the gradient of {named(first)} is {10**powers:,.0f} times {verb} than "
             f"that of {named(last)}.",
             series(h, "first layer's gradient, over the last's", 10**-trend, ratio=10**powers),
             f"gradient/{first.stem}",
@@ -88,7 +88,7 @@ def _swelling(h: History, columns: Column) -> Iterator[Clue]:
         yield Clue(
             "exploding_gradients",
             at,
-            f"From {at} on, each layer amplifies its input, {10**powers:.2g}-fold in all by "
+            f"From {at} on, each layer amplifies its input, {10**powers:,.0f}-fold in all by "
             f"{named(tensor)}, and the gradients grow with it.",
             series(
                 h,

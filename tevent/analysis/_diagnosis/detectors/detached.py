@@ -47,8 +47,8 @@ def find(h: History) -> Iterator[Clue]:
     yield Clue(
         "detached",
         at := h.onset(h.steps[since[column]], is_backward),
-        f"From {at} on, no gradient reaches {named(cut[-1], cut)}, though it is trainable and "
-        "later layers get one.",
+        f"From {at} on, no gradient reaches the trainable {named(cut[-1], cut)}, though later "
+        "layers get one.",
         series(h, "norm of the parameter", grid["l2"][:, column]),
         grid.tensors[column].name,
         cut[-1].layer,

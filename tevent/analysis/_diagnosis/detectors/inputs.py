@@ -69,8 +69,8 @@ def corrupt(h: History) -> Iterator[Clue]:
             yield Clue(
                 "corrupt_batch",
                 at := h.moment(h.steps[row]),
-                f"At {at} the model's input {name} has a size of {sizes[row]:.3g}, where other "
-                f"batches have {np.exp(usual):.3g}.",
+                f"At {at} the model's input {name} has values of about {sizes[row]:.3g}, where "
+                f"other batches have {np.exp(usual):.3g}.",
                 series(
                     h, "root mean square of the input", sizes, size=sizes[row], usual=np.exp(usual)
                 ),

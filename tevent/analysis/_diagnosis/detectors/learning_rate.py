@@ -16,7 +16,7 @@ _LARGE, _LARGE_FOR_ONE, _ABSURD = 0.1, 0.3, 1.0  # an update's norm, as a share 
 _JUMP = 4.0  # times the highest rate so far
 
 
-def relative_updates(h: History) -> Column:
+def _relative_updates(h: History) -> Column:
     """For the weight matrices. Without updates, a change of norm gives a lower bound."""
     norms = h.parameters["l2"]
     first = earliest(h.parameters["rms"])
@@ -27,14 +27,14 @@ def relative_updates(h: History) -> Column:
         updates = (
             np.abs(np.diff(norms, axis=0, append=np.nan)) / np.diff(h.ticks, append=0)[:, None]
         )
-    return np.asarray((np.where(updates > 0, updates, np.nan) / norms)[:, is_usual])
+    return np.asarray(np.where((updates > 0) & is_usual, updates, np.nan) / norms)
 
 
 def too_high(h: History) -> Iterator[Clue]:
     yield from _jump(h)
     yield from _climb(h)
     h.require(PARAMETER)
-    shares = relative_updates(h)
+    shares = _relative_updates(h)
     usual, most = median(shares, 1), np.fmax.reduce(shares, 1, initial=0)
     has_updates = h.updates.known.any()  # without them, anything may have changed one layer
     if not (is_large := (usual > _LARGE) | (most > _LARGE_FOR_ONE) & has_updates).any():
@@ -44,15 +44,16 @@ def too_high(h: History) -> Iterator[Clue]:
     is_no_higher = all(rate.values.max() <= 1.5 * rate.values[:50].max() for rate in h.rates)
     if h.ticks[row] > h.ticks[0] + 50 and is_no_higher and h.loss_left(h.steps[row] - 5) < 0.7:
         return
-    at, share = h.onset(h.steps[row], ~np.isnan(usual)), np.nanmax(most[row : row + 3])
+    at, share = h.onset(h.steps[row], ~np.isnan(usual)), most[row]
+    tensor = h.parameters.tensors[int(np.nanargmax(shares[row]))]
     rates = [rate.values[rate.steps <= h.steps[row]][-1:] for rate in h.rates]
     rate = np.hstack([*rates, np.nan]).astype(float)
     of = f" of {np.nanmax(rate):.3g}" if len(rate) > 1 else ""
     yield Clue(
         "learning_rate_too_high",
         at,
-        f"At {at} the learning rate{of} changes a layer's weights by {share:.0%} of their size in "
-        "one update.",
+        f"At {at} the learning rate{of} changes the weights of {named(tensor)} by {share:.0%} of "
+        "their size in one update.",
         series(
             h,
             "largest update, as a share of its weight",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import earliest
+from tevent.analysis._diagnosis.changes import earliest, median
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import History, Unchecked
 
@@ -15,7 +15,7 @@ _PASSES, _PASSES_IF_RUNNING = 32, 2048  # in one step; accumulation may explain 
 
 def not_cleared(h: History) -> Iterator[Clue]:
     if not (states := h.states("uncleared/")):
-        raise Unchecked("only tevent.watch under PyTorch sees whether gradients are cleared")
+        yield from _piling_up(h)
     held = h.gradients.known.any(1)
     for name, (steps, flags) in states.items():
         # A script may clear them now and then, as at each epoch.
@@ -32,6 +32,28 @@ def not_cleared(h: History) -> Iterator[Clue]:
                 series(h, "norm of all gradients", np.where(held, norms, np.nan)),
                 tensor=f"gradient/{name}",
             )
+
+
+def _piling_up(h: History) -> Iterator[Clue]:
+    """Where no hook saw it: a sum of gradients grows, and hardly changes with the batch."""
+    grid = h.gradients
+    is_whole = grid.known.all(0) & (grid["l2"][:1] > 0).all(0)
+    if len(h.steps) < _PASSES or (np.diff(h.ticks[:_PASSES]) > 1).any() or not is_whole.any():
+        raise Unchecked("only tevent.watch under PyTorch sees whether gradients are cleared")
+    means, norms = grid["mean"][:, is_whole], grid["l2"][:, is_whole]
+    is_next = np.diff(h.ticks) == 1
+    roughness = median((np.diff(means, axis=0)[is_next] ** 2).mean(0) / (2 * means.var(0)))
+    is_noisy = any((np.diff(loss.values[:_PASSES]) > 0).mean() > 0.2 for loss in h.losses)
+    if (growth := median(norms[4:8].mean(0) / norms[0])) > 2.5 and roughness < 0.1 and is_noisy:
+        yield Clue(
+            "gradients_not_cleared",
+            at := h.moment(h.steps[0]),
+            f"From {at} on, the gradients behave like a running sum: they grow {growth:.2g}-fold "
+            "in a few steps, and hardly change with the batch.",
+            series(h, "norm of all gradients", np.sqrt((norms**2).sum(1)), growth=growth),
+            is_sure=False,
+            until=int(h.steps[-1]),
+        )
 
 
 def endless_step(h: History) -> Iterator[Clue]:

@@ -72,11 +72,16 @@ def _squashed_twice(h: History, loss: Given) -> Iterator[Clue]:
         "log": (high > 1e-3, "positive numbers, where it expects the logarithms of probabilities"),
     }.get(loss.sort, (np.zeros(len(low), bool), ""))
     known, values = ~np.isnan(low), next(c.values for c in h.losses if c.name == loss.loss)
-    if (row := int(lasting(is_wrong, known, 1 if sum_to_one.any() else 12, np.inf))) < 0:
-        return
-    # After two softmaxes the loss has a floor. If it goes lower, the script has taken a logarithm.
-    floor = math.log(1 + (loss.classes - 1) / math.e)
-    if loss.grid is h.outputs and (values.min() < 0.99 * floor or len(values) < 100):
+    row = int(lasting(is_wrong, known, 1 if sum_to_one.any() else 12, np.inf))
+    if loss.grid is h.outputs:
+        # The script may do anything between the model and the loss, so the loss must confirm it.
+        # After two softmaxes it stays within 1 of a floor, however large the logits grow.
+        above = values - math.log(1 + (loss.classes - 1) / math.e)
+        if len(values) < 100 or above.min() < -0.01 or above.max() > 1:
+            return
+        if row < 0 and latest(high - low) > 16 and np.median(above[-10:]) < 0.2:
+            row = int(known.argmax())
+    if row < 0:
         return
     layers = [t for t in h.outputs.tensors[-2:] if re.fullmatch("Softmax|Sigmoid", t.layer_type)]
     at = h.onset(h.steps[row], known)

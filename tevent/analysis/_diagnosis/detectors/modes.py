@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.finding import Clue, named, series
 from tevent.analysis._diagnosis.history import History, Unchecked
 from tevent.trials._descriptions import some
 from tevent.trials._rows import EVAL
@@ -26,6 +26,11 @@ def _modal_layers(h: History) -> list[str]:
     return sorted(layers.intersection(flags))
 
 
+def _words(h: History, modal: list[str]) -> str:
+    tensors = [tensor for tensor in h.outputs.tensors if tensor.owner in modal]
+    return named(tensors[0], tensors) if tensors else f"the layers {some(modal, 3)}"
+
+
 def training(h: History) -> Iterator[Clue]:
     modal, flags = _modal_layers(h), h.states("training/")
     # A frozen part may stay in eval() on purpose, but then its model or some other part does not.
@@ -41,7 +46,7 @@ def training(h: History) -> Iterator[Clue]:
     yield Clue(
         "trained_in_eval_mode",
         at,
-        f"From {at} on, the model is trained in eval mode, which switches off {some(modal, 3)}.",
+        f"From {at} on, the model is trained in eval mode, which changes {_words(h, modal)}.",
         series(h, "in training mode", np.append(values, 0), np.append(steps, h.span[1])),
     )
 
@@ -56,8 +61,8 @@ def validation(h: History) -> Iterator[Clue]:
             yield Clue(
                 "validated_in_training_mode",
                 at := h.moment(steps[-1]),
-                f"From {at} on, the model is validated in training mode, so {some(modal, 3)} "
-                "distort the result.",
+                f"From {at} on, the model is validated in training mode, which changes "
+                f"{_words(h, modal)}.",
                 series(h, "training loss", h.losses[0])
                 if h.losses
                 else series(h, "in training mode", values, steps),

@@ -26,7 +26,7 @@ def find(found: Examination, h: History) -> Iterator[Clue]:
             first.headline,
             evidence,
             first.name,
-            None if first.kind == "loss" else layer,
+            None if first.kind == "loss" else layer or None,
             worker=first.worker,
         )
     elif found.unrecorded:

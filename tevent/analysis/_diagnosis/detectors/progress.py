@@ -9,8 +9,8 @@ import numpy as np
 
 from tevent.analysis._diagnosis.changes import noise
 from tevent.analysis._diagnosis.detectors.loss_inputs import given
-from tevent.analysis._diagnosis.detectors.spikes import first_mover
 from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.first_mover import first_mover
 from tevent.analysis._diagnosis.history import History, Unchecked
 from tevent.analysis._diagnosis.sample import Curve
 from tevent.analysis._rises import LEAST_VALUES, Rises
@@ -111,7 +111,7 @@ def _start_of_rise(loss: Curve, since: int) -> tuple[int, int]:
     last = int(np.flatnonzero(means <= near)[-1]) + width - 1
     row = np.flatnonzero(values[: last + 2] <= near)[-1] + 1
     # Noise may have lifted the steps just before a leap, which is then the real beginning.
-    leaps = np.flatnonzero(values[row:][:width] > 3 * abs(near))
+    leaps = np.flatnonzero(values[row:][: 2 * width] > 3 * abs(near))
     if len(leaps) and values[row + leaps[0]] > 2 * values[row + leaps[0] - 1]:
         row += leaps[0]
     row = min(row, len(values) - 1)

@@ -1,4 +1,4 @@
-"""A loss that jumps, and the layer that moved before it did."""
+"""A loss that jumps."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from tevent.analysis._baseline import LEAST_LOSS_DEVIATION, Baseline
-from tevent.analysis._diagnosis.changes import median
-from tevent.analysis._diagnosis.finding import Clue, named, series
+from tevent.analysis._diagnosis.finding import Clue, series
+from tevent.analysis._diagnosis.first_mover import first_mover
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.sample import Curve
-from tevent.trials._descriptions import counted
 
 _THRESHOLD, _WINDOW, _WARMUP = 10, 50, 10  # those of the rule LossSpike
 _MOST_CANDIDATES = 256
 _BLOWN, _BLOWN_UP = 2.0, 10.0  # times the first loss, within the warm-up
-_LEAD = 32  # steps
 
 
 def _spikes(loss: Curve, overview: Curve) -> Iterator[tuple[int, float]]:
@@ -68,8 +66,10 @@ def find(h: History) -> Iterator[Clue]:
             # A moving target, as a value function has, sets the loss back again and again.
             others = np.abs(whole.steps - loss.steps[row] - _WINDOW / 4) > 3 * _WINDOW / 4
             others = whole.values[others & (np.minimum.accumulate(whole.values) < 1.2 * level)]
-            is_alone = h.is_over and others.max(initial=0) < (peak + level) / 2
-            undoes = level < 0.9 * first and peak > 0.8 * first
+            is_alone = (h.is_over or len(whole.steps) > 6 * _WINDOW) and others.max(initial=0) < (
+                peak + level
+            ) / 2
+            undoes = level < 0.9 * first and peak > max(1.7 * level, 0.8 * first)
             # At first, one term of a loss may well rise as another falls.
             is_record = peak > highest * (3 if loss.ticks[row] > 3 * _WARMUP else 2 * _BLOWN_UP)
             yield _clue(h, loss, row, level, bool((undoes and is_alone) or is_record))
@@ -81,7 +81,7 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
     # Damaged weights take some steps to mend, so a jump that is gone at once was the batch's.
     around = values[[row - 1, *range(row + 1, min(row + 4, len(values)))]]
     is_single = len(around) > 1 and around.max() < level + 0.3 * rise
-    is_sudden = values[row] == peak > 3 * _BLOWN_UP * abs(values[row - 1])
+    is_sudden = values[row] > 3 * _BLOWN_UP * abs(values[row - 1])
     while row > 1 and values[row - 1] > max(level + 0.2 * rise, values[row - 2]):
         row -= 1
     at, near = h.moment(loss.steps[row]), slice(max(0, row - 100), row + 100)
@@ -92,39 +92,3 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
         return Clue("loss_spike", at, message, evidence, loss.name, shown_as="corrupt_batch")
     module, lead = first_mover(h, at.step)
     return Clue("loss_spike", at, f"{jump}{lead}.", evidence, loss.name, module, is_sure)
-
-
-def first_mover(h: History, step: int) -> tuple[str | None, str]:
-    """The layer whose tensors left their usual range first, and stayed out of it up to this step;
-    and a clause that says so. Of those that left together, the first in the model counts."""
-    end = int(np.searchsorted(h.steps, step, "right"))
-    best, found = (0, 0), (None, "")
-    grids = {
-        "weights": h.parameters,
-        "output": h.outputs,
-        "update": h.updates,
-        "gradient": h.gradients,
-    }
-    for priority, (what, grid) in enumerate(grids.items()):
-        rows = np.flatnonzero(grid.known[:end].any(1))[-3 * _LEAD :]
-        if len(rows) < 12 or step - h.steps[rows[-1]] > _LEAD:
-            continue
-        logs = np.log(grid["l2"][rows] + 1e-30)
-        usual = median(base := logs[: max(8, len(rows) - _LEAD)][-_LEAD:])
-        distance = (logs - usual) / np.fmax(np.log(1.5), 6 * median(np.abs(base - usual)))
-        lengths = np.cumprod(np.abs(distance[::-1]) > 1, 0).sum(0)
-        if lengths.size and (length := lengths.max()):
-            column = int((lengths == length).argmax())
-            if what in ("update", "gradient"):  # one layer's error spreads to all the others
-                column = int(np.where(lengths == length, distance[-length], -np.inf).argmax())
-            lead = int(h.ticks[end - 1] - h.ticks[rows[-length]] + (step - h.steps[end - 1]))
-            if lead <= _LEAD and (key := (lead + 1, -priority)) > best:
-                tensor, when = (
-                    grid.tensors[column],
-                    f"{counted(lead, 'step')} earlier" if lead else "in that step",
-                )
-                best, found = (
-                    key,
-                    (tensor.layer, f"; the {what} of {named(tensor)} moved first, {when}"),
-                )
-    return found

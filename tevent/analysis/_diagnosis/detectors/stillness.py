@@ -76,14 +76,14 @@ def _not_in_optimizer(h: History, left_out: Mask, moves: Mask, since: Column) ->
     tensor = tensors[column := max(columns, key=lambda column: tensors[column].size)]
     at = h.onset(h.steps[since[column]], h.parameters.known[:, column])
     has_orphans = any(values[-1] for _, values in h.states("orphans/").values())
-    why = "was replaced after the optimizer was built" if has_orphans else "is in no optimizer"
+    why = ", and one holds parameters that the model has lost" * has_orphans
     # To train only a head, many scripts leave the rest out of the optimizer without freezing it.
     is_probe = columns[-1] < moves.argmax() and len(columns) >= 2 * moves.sum()
     return Clue(
         "not_in_optimizer",
         at,
-        f"From {at} on, {named(tensor, [tensors[k] for k in columns])} gets gradients and never "
-        f"changes: it {why}.",
+        f"From {at} on, no optimizer applies the gradients of "
+        f"{named(tensor, [tensors[k] for k in columns])}{why}.",
         series(h, "norm of the parameter", h.parameters["l2"][:, column]),
         tensor.name,
         tensor.layer,

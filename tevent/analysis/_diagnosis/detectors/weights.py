@@ -34,7 +34,8 @@ def crushed(h: History) -> Iterator[Clue]:
     yield Clue(
         "weight_decay_too_high",
         at,
-        f"From {at} on, the weights shrink to {last:.2g} of their first size.",
+        f"From {at} on, the weights shrink to {last:.2g} of their first size, as under "
+        "too much weight decay.",
         series(h, "the median weight's norm, as a share of its first", left, share=last),
         is_sure=is_general
         and last < _SMALL
