@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -67,6 +68,14 @@ class Grid:
     @cached_property
     def known(self) -> Mask:
         return np.asarray(~np.isnan(self["l2"]))
+
+    @cached_property
+    def recorded(self) -> Mask:
+        """For each step, whether it has any of the tensors."""
+        return np.asarray(self.known.any(1))
+
+    def those(self, chosen: Mask) -> list[Tensor]:
+        return list(itertools.compress(self.tensors, chosen))
 
     def having(self, test: Callable[[Tensor], object]) -> Mask:
         return np.array([bool(test(tensor)) for tensor in self.tensors], bool)

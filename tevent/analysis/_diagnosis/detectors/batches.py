@@ -17,7 +17,7 @@ _USUAL_SIZES = (8, 16, 32, 64)  # of a batch, and too small for a whole data set
 
 def _batches(h: History) -> tuple[Column, Column]:
     """The rows that have inputs, and a number for the batch of each."""
-    grid, rows = h.inputs, np.flatnonzero(h.inputs.known.any(1))
+    grid, rows = h.inputs, np.flatnonzero(h.inputs.recorded)
     # Without digests, statistics tell batches apart, unless all hold the same few values.
     has_digests = (grid["digest"][grid.known] != 0).all()
     if not has_digests and (grid["peak"][grid.known] == 1).all():

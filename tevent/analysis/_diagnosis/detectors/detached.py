@@ -24,15 +24,15 @@ def find(h: History) -> Iterator[Clue]:
     if not (states := h.states("trainable/")):
         raise Unchecked("only tevent.watch records which parameters are frozen")
     grid, has = h.parameters, h.gradients.known
-    is_backward = has.any(1)
+    is_backward = h.gradients.recorded
     since = lasting(~has, np.broadcast_to(is_backward[:, None], has.shape), strictness=np.inf)
     flows = has.any(0) & (since < 0)
-    trained = [grid.tensors[column] for column in np.flatnonzero(flows)]
+    trained = grid.those(flows)
     # A model without any gradient is a teacher or a target, and an average of weights moves.
     models, layers = set(map(_model_of, trained)), {tensor.owner for tensor in trained}
     is_cut = grid.having(lambda t: _model_of(t) in models and t.owner not in layers)
     is_cut &= grid.having(lambda t: t.name in states and states[t.name][1][-1])
-    is_cut &= (since >= 0) & (still_since(h) >= 0) & grid.known[grid.known.any(1)][-1]
+    is_cut &= (since >= 0) & (still_since(h) >= 0) & grid.known[grid.recorded][-1]
     places = np.array([h.place_of(tensor.owner) for tensor in grid.tensors])
     if (places >= 0).any():  # a layer that is not called needs no gradient
         last_calls = latest(np.where(h.outputs.known, np.arange(len(has))[:, None], np.nan))
@@ -42,7 +42,7 @@ def find(h: History) -> Iterator[Clue]:
         return
     if not (is_cut := is_cut & (has.any(0) | _is_of_trunk(h, flows, places))).any():
         return
-    cut = [grid.tensors[column] for column in np.flatnonzero(is_cut)]
+    cut = grid.those(is_cut)
     column = int((is_cut & grid.having(lambda t: t.owner == cut[-1].owner)).argmax())
     yield Clue(
         "detached",
@@ -61,7 +61,7 @@ def _is_of_trunk(h: History, flows: Mask, places: Column) -> Mask:
     """A head that the loss does not use has no gradient either. But it follows trained layers, and
     unlike a block of the trunk it has no trained twin but the other heads."""
     is_inner = places < places[flows].max()
-    inner = (h.parameters.tensors[column] for column in np.flatnonzero(flows & is_inner))
+    inner = h.parameters.those(flows & is_inner)
     twins = {(tensor.layer_type, tensor.shape) for tensor in inner if len(tensor.shape) > 1}
     has_twin = h.parameters.having(lambda t: (t.layer_type, t.shape) in twins)
     return np.asarray((np.arange(len(flows)) < flows.argmax()) | (has_twin & is_inner))

@@ -16,7 +16,7 @@ _PASSES, _PASSES_IF_RUNNING = 32, 2048  # in one step; accumulation may explain 
 def not_cleared(h: History) -> Iterator[Clue]:
     if not (states := h.states("uncleared/")):
         yield from _piling_up(h)
-    held = h.gradients.known.any(1)
+    held = h.gradients.recorded
     for name, (steps, flags) in states.items():
         # A script may clear them now and then, as at each epoch.
         flagged = np.append(0, flags)[np.searchsorted(steps, h.steps, "right")]

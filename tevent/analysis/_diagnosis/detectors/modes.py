@@ -39,7 +39,7 @@ def training(h: History) -> Iterator[Clue]:
     steps, values = flags[modal[0]]
     if h.span[1] - (since := steps[-1]) < _STEPS or not h.gradients.known[h.steps >= since].any():
         return
-    at = h.onset(since, h.parameters.known.any(1))
+    at = h.onset(since, h.parameters.recorded)
     ends = [end for loss in h.validations[:1] for end in loss.steps if at.earliest <= end < since]
     if ends and len(steps) > 1:  # the first validation since it was last seen in training mode
         at = h.moment(ends[0] + 1, at.earliest)

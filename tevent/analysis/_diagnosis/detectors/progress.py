@@ -11,7 +11,7 @@ from tevent.analysis._diagnosis.changes import noise
 from tevent.analysis._diagnosis.detectors.loss_inputs import given
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.first_mover import first_mover
-from tevent.analysis._diagnosis.history import History, Unchecked
+from tevent.analysis._diagnosis.history import History, Moment, Unchecked
 from tevent.analysis._diagnosis.sample import Curve
 from tevent.analysis._rises import LEAST_VALUES, Rises
 
@@ -47,7 +47,8 @@ def stuck(h: History) -> Iterator[Clue]:
     means = np.array([span.mean() for span in spans])
     if 0 < means.min() < 0.7 * min(level, np.fmin(chance, means[0])):
         if level > (means.min() + means[0]) / 2:
-            yield _relapse(h, loss, means.min(), level, bool(is_at_chance))
+            best = loss.steps[sum(map(len, spans[: means.argmin() + 1])) - 1]
+            yield _relapse(h, loss, h.moment(best), means.min(), level, bool(is_at_chance))
         return
     if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
         return
@@ -65,11 +66,11 @@ def stuck(h: History) -> Iterator[Clue]:
     )
 
 
-def _relapse(h: History, loss: Curve, best: float, level: float, is_sure: bool) -> Clue:
+def _relapse(h: History, loss: Curve, at: Moment, best: float, level: float, is_sure: bool) -> Clue:
     """It has learnt, and lost most of that again, too slowly or too unevenly to have diverged."""
     return Clue(
         "divergence",
-        at := h.moment(*_start_of_rise(loss, loss.steps[-1])),
+        at,
         f"From {at} on, {loss.name} rises from {best:.4g} to {level:.4g}.",
         series(h, "training loss", loss, before=best, after=level),
         loss.name,

@@ -66,7 +66,7 @@ class ReplicaWatch:
 def _compared(histories: list[History]) -> Iterator[tuple[str, str, list[tuple[Column, Column]]]]:
     """What every worker has: a name, words for it, and each worker's steps and values."""
     for tensor in histories[0].inputs.tensors:
-        columns = [h.inputs.having(lambda t, name=tensor.name: t.name == name) for h in histories]
+        columns = [np.array([t.name == tensor.name for t in h.inputs.tensors]) for h in histories]
         if tensor.is_float and all(column.any() for column in columns):
             sizes = (
                 h.inputs["rms"][:, c.argmax()] for h, c in zip(histories, columns, strict=True)

@@ -87,8 +87,9 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
     at, near = h.moment(loss.steps[row]), slice(max(0, row - 100), row + 100)
     evidence = series(h, "training loss", loss.take(near), before=level, peak=peak)
     jump = f"At {at}, {loss.name} jumps from {level:.4g} to {peak:.4g}"
+    module, lead = first_mover(h, at.step)
+    is_sudden &= not lead.endswith("earlier")
     if (is_single or is_sudden) and is_sure and loss.ticks[row] == loss.ticks[row - 1] + 1:
         message = f"{jump} {'for' if is_single else 'in'} one batch."
         return Clue("loss_spike", at, message, evidence, loss.name, shown_as="corrupt_batch")
-    module, lead = first_mover(h, at.step)
     return Clue("loss_spike", at, f"{jump}{lead}.", evidence, loss.name, module, is_sure)

@@ -72,7 +72,7 @@ def _nothing_moves(h: History, row: int) -> Iterator[Clue]:
 
 
 def _not_in_optimizer(h: History, left_out: Mask, moves: Mask, since: Column) -> Clue:
-    tensors, columns = h.parameters.tensors, np.flatnonzero(left_out)
+    tensors, columns = h.parameters.tensors, np.flatnonzero(left_out).tolist()
     tensor = tensors[column := max(columns, key=lambda column: tensors[column].size)]
     at = h.onset(h.steps[since[column]], h.parameters.known[:, column])
     has_orphans = any(values[-1] for _, values in h.states("orphans/").values())
@@ -83,7 +83,7 @@ def _not_in_optimizer(h: History, left_out: Mask, moves: Mask, since: Column) ->
         "not_in_optimizer",
         at,
         f"From {at} on, no optimizer applies the gradients of "
-        f"{named(tensor, [tensors[k] for k in columns])}{why}.",
+        f"{named(tensor, h.parameters.those(left_out))}{why}.",
         series(h, "norm of the parameter", h.parameters["l2"][:, column]),
         tensor.name,
         tensor.layer,

@@ -82,7 +82,7 @@ def tampered(h: History) -> Iterator[Clue]:
 
 def _between_records(h: History) -> Iterator[Clue]:
     """Where updates were thinned: one layer's norm leaps, unlike the others' and its own past."""
-    rows = np.flatnonzero(h.parameters.known.any(1))
+    rows = np.flatnonzero(h.parameters.recorded)
     if not ((gaps := np.diff(h.ticks[rows])[:, None]) > 1).any():
         return
     is_weight = h.parameters.having(lambda t: len(t.shape) > 1) & h.updates.known.any(0)
