@@ -88,7 +88,10 @@ class Lifecycle(Listener):
 
     @property
     def _leads(self) -> bool:
-        return bool(self.session.attempt.writer) and not self.session.attempt.shards_only
+        """Whether this is rank 0, or stands in for it."""
+        if not (writer := self.session.attempt.writer) or self.session.attempt.shards_only:
+            return False
+        return not (writer.start.rank and writer.start.writing_workers)
 
     def attempt_began(self) -> None:
         if self._leads and not self.is_announced:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tevent._session.session import Session
     from tevent.trials import Trial
 
-_LONGEST_SECONDS = 10.0
+_LONGEST_SECONDS, _SECONDS_FOR_RANKS = 10.0, 3.0
 _TRIAL_STEPS, _SHORT_STEPS, _SHORT_SECONDS = 100, 1000, 30.0
 _MOST_FINDINGS, _MOST_LACKS = 3, 2
 # Reading may take this share of the run's time, within these bounds. The rest estimates its time.
@@ -47,11 +47,22 @@ def _share(cost: dict[str, float | None]) -> float:
     return spent / (cost["elapsed"] or 1)
 
 
+def _await_other_ranks(trial: Trial) -> None:
+    """They close at about the same time, and until then their last steps are missing."""
+    from tevent.trials.trial import run_of
+
+    run, end = run_of(trial), time.monotonic() + _SECONDS_FOR_RANKS
+    while len(run.workers()) > 1 and trial.status == "running" and time.monotonic() < end:
+        time.sleep(0.05)
+        run.refresh(force=True)
+
+
 def _cost(trial: Trial, budget: float | None) -> Iterator[str]:
     from tevent.trials._descriptions import cost_lines
     from tevent.trials.trial import run_of
 
-    if not (costs := trial.costs):
+    ended = {w.start.worker for w in run_of(trial).current_writers() if w.head.status != "running"}
+    if not (costs := {worker: cost for worker, cost in trial.costs.items() if worker in ended}):
         return
     yield f"recording cost {cost_lines(costs)['cost']}"
     worst = max(costs.values(), key=_share)
@@ -74,7 +85,7 @@ def _findings(trial: Trial, look: str, allowed: float) -> Iterator[str]:
     found = Judgement(stored=run.firings())
     if fits := _SECONDS_TO_START + run.row_count() * _SECONDS_PER_ROW <= allowed:
         (diagnosis := Diagnosis(trial)).read()
-        found.findings = diagnosis.findings(is_over=True)
+        found.findings = diagnosis.findings(is_over=trial.status != "running")
         found.unchecked = _notable(diagnosis.unchecked, run.last_step())
     else:
         found.examination = examine(trial)
@@ -83,7 +94,9 @@ def _findings(trial: Trial, look: str, allowed: float) -> Iterator[str]:
     if lacks := lack_sentences(found):
         more = ["and more"] * (len(lacks) > _MOST_LACKS)
         yield f"not checked: {'; '.join(lacks[:_MOST_LACKS] + more)}"
-    if not fits:
+    if trial.status == "running":
+        yield f"other ranks had yet to close; for the whole run: {look}"
+    elif not fits:
         yield f"to save time, only NaN and Inf were looked for; for the diagnosis: {look}"
     elif found.findings or faults:
         yield f"for more: {look}"
@@ -113,6 +126,7 @@ def summarise(session: Session, budget: float | None) -> None:
             trial.dynamic_refresh = False
             # A thread that is still in pyarrow when Python exits can abort the process.
             (stored := run_of(trial).reader.folder).deadline = deadline
+            _await_other_ranks(trial)
             lines.extend(_cost(trial, budget))
             elapsed = max((cost["elapsed"] or 0 for cost in trial.costs.values()), default=0)
             brief = max(_SHARE * elapsed, _LEAST_SECONDS_IF_SLOW)

@@ -32,6 +32,8 @@ def find(h: History) -> Iterator[Clue]:
     models, layers = set(map(_model_of, trained)), {tensor.owner for tensor in trained}
     is_cut = grid.having(lambda t: _model_of(t) in models and t.owner not in layers)
     is_cut &= grid.having(lambda t: t.name in states and states[t.name][1][-1])
+    idle = {name for name, (_, numbers) in h.states("optimizer/").items() if not numbers[-1]}
+    is_cut &= grid.having(lambda t: t.name not in idle)  # it was never meant to be trained
     is_cut &= (since >= 0) & (still_since(h) >= 0) & grid.known[grid.recorded][-1]
     places = np.array([h.place_of(tensor.owner) for tensor in grid.tensors])
     if (places >= 0).any():  # a layer that is not called needs no gradient

@@ -63,16 +63,18 @@ def find(h: History) -> Iterator[Clue]:
 def _squashed_twice(h: History, loss: Given) -> Iterator[Clue]:
     low, high, mean = (loss.grid[key][:, loss.prediction] for key in ("min", "max", "mean"))
     are_shares = (low >= 0) & (high <= 1) & (high > low)
-    sum_to_one = are_shares & (np.abs(mean * loss.classes - 1) < 0.01) & (loss.classes > 1)
+    sum_to_one = are_shares & (np.abs(mean * loss.classes - 1) < 0.005) & (loss.classes > 1)
     # Logits may stay between 0 and 1 while nothing is learnt, but then they stay close together.
-    are_shares &= sum_to_one | (latest(high - low) > 0.5) | (latest(low) < 0.01)
+    is_bounded = are_shares[~np.isnan(low)].all() and (~np.isnan(low)).sum() >= 12
+    if not (is_bounded and (latest(high - low) > 0.5 or latest(low) < 0.01)):
+        are_shares = sum_to_one
     is_wrong, what = {
         "softmax": (are_shares, "probabilities, and applies a softmax to them again"),
         "sigmoid": (are_shares, "probabilities, and applies a sigmoid to them again"),
         "log": (high > 1e-3, "positive numbers, where it expects the logarithms of probabilities"),
     }.get(loss.sort, (np.zeros(len(low), bool), ""))
     known, values = ~np.isnan(low), next(c.values for c in h.losses if c.name == loss.loss)
-    row = int(lasting(is_wrong, known, 1 if sum_to_one.any() else 12, np.inf))
+    row = int(lasting(is_wrong, known, min(4, known.sum()), np.inf))
     if loss.grid is h.outputs:
         # The script may do anything between the model and the loss, so the loss must confirm it.
         # After two softmaxes it stays within 1 of a floor, however large the logits grow.

@@ -71,7 +71,8 @@ def find(h: History) -> Iterator[Clue]:
             ) / 2
             undoes = level < 0.9 * first and peak > max(1.7 * level, 0.8 * first)
             # At first, one term of a loss may well rise as another falls.
-            is_record = peak > highest * (3 if loss.ticks[row] > 3 * _WARMUP else 2 * _BLOWN_UP)
+            may_trade = len(h.losses) > 1 and loss.ticks[row] <= 3 * _WARMUP
+            is_record = peak > highest * (2 * _BLOWN_UP if may_trade else 3)
             yield _clue(h, loss, row, level, bool((undoes and is_alone) or is_record))
 
 

@@ -41,6 +41,8 @@ def find(h: History) -> Iterator[Clue]:
         return
     # Without rows of updates, a gradient too small to move its parameter looks the same.
     is_felt = h.updates.known.any() | (pull > 1e-3 * median(median(sizes)[moves]))
+    held = {name for name, (_, numbers) in h.states("optimizer/").items() if numbers[-1]}
+    is_stuck &= h.parameters.having(lambda t: t.name not in held)
     if (left_out := is_stuck & is_felt & ~(h.updates.known & is_later).any(0)).any():
         yield _not_in_optimizer(h, left_out, moves, since)
 
