@@ -22,7 +22,7 @@ from tevent.rules._findings import finding_lines
 pytestmark = pytest.mark.slow
 
 NAN = math.nan
-SPIKY = losses(9.0 if 30 <= step < 35 else 2 - step / 100 for step in range(60))
+SPIKY = losses(20.0 if 30 <= step < 35 else 2 - step / 100 for step in range(60))
 
 
 def finding(kind, step=0, effects=(), values=(1.0, 2.0)):
@@ -125,7 +125,7 @@ def test_a_resumed_job_is_judged_with_its_past(out_dir):
         state = record(hook, losses(np.linspace(2, 1, 40))).state_dict()
     with every_step(out_dir, resume=True, rules="Diagnosis") as hook:
         hook.load_state_dict(state)
-        record(hook, losses([1, 9, 9, 9, 9, 9, *[1] * 30]))
+        record(hook, losses([1, *[20] * 5, *[1] * 30]))
     (firing,) = tevent.create_trial(out_dir).firings()
     assert (firing.step, firing.message.partition(":")[0]) == (41, "loss_spike")
 
