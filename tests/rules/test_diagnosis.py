@@ -22,7 +22,7 @@ from tevent.rules._findings import finding_lines
 pytestmark = pytest.mark.slow
 
 NAN = math.nan
-SPIKY = losses(20.0 if 30 <= step < 35 else 2 - step / 100 for step in range(60))
+SPIKY = losses(9.0 if 40 <= step < 45 else 2 - step / 100 for step in range(60))
 
 
 def finding(kind, step=0, effects=(), values=(1.0, 2.0)):
@@ -34,7 +34,7 @@ def finding(kind, step=0, effects=(), values=(1.0, 2.0)):
 def test_it_fires_once_for_each_finding(out_dir):
     trial = recorded(out_dir, SPIKY)
     (firing,), (found,) = firings("Diagnosis", trial), tevent.diagnose(trial)
-    assert (firing.step, firing.tensor, firing.worker) == (30, "scalar/loss", "worker_0")
+    assert (firing.step, firing.tensor, firing.worker) == (40, "scalar/loss", "worker_0")
     assert firing.message == f"loss_spike: {found.message}"
     with pytest.raises(RuleEvaluationConditionMet):
         invoke_rule(Diagnosis(trial), raise_eval_cond=True)
@@ -42,7 +42,7 @@ def test_it_fires_once_for_each_finding(out_dir):
 
 def test_it_fires_only_within_the_steps_that_it_is_given(out_dir):
     trial = recorded(out_dir, [*SPIKY, *losses([NAN])])
-    invoke_rule(rule := Diagnosis(trial), start_step=40, end_step=60)
+    invoke_rule(rule := Diagnosis(trial), start_step=50, end_step=60)
     assert rule.report["RuleTriggered"] == 0
 
 
