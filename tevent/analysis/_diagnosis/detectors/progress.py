@@ -68,12 +68,14 @@ def stuck(h: History) -> Iterator[Clue]:
 
 def _relapse(h: History, loss: Curve, at: Moment, best: float, level: float, is_sure: bool) -> Clue:
     """It has learnt, and lost most of that again, too slowly or too unevenly to have diverged."""
+    module, lead = first_mover(h, at.step)
     return Clue(
         "divergence",
         at,
-        f"From {at} on, {loss.name} rises from {best:.4g} to {level:.4g}.",
+        f"From {at} on, {loss.name} rises from {best:.4g} to {level:.4g}{lead}.",
         series(h, "training loss", loss, before=best, after=level),
         loss.name,
+        module,
         is_sure=is_sure,
     )
 
