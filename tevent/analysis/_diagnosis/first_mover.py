@@ -14,13 +14,13 @@ _LEAD, _FEWEST = 32, 8  # steps: the longest lead, and the fewest that show what
 
 
 def _distances(norms: Column) -> Column:
-    """How far each norm lies from those before the last `_LEAD`. Beyond 1 is more than noise and
+    """How far each norm lies from those of the first half. Beyond 1 is more than noise and
     ordinary learning explain."""
     logs = np.log(norms + 1e-30)
-    earlier, later = np.array_split(base := logs[: max(_FEWEST, len(logs) - _LEAD)][-_LEAD:], 2)
+    earlier, later = np.array_split(base := logs[: max(_FEWEST, len(logs) // 2)], 2)
     usual = median(later)
     spread = np.fmax(6 * median(np.abs(base - usual)), 5 * np.abs(usual - median(earlier)))
-    return np.asarray((logs - usual) / np.fmax(np.log(2), spread))
+    return np.asarray((logs - usual) / np.fmax(np.log(2.5), spread))
 
 
 def first_mover(h: History, step: int) -> tuple[str | None, str]:
