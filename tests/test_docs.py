@@ -20,7 +20,13 @@ def examples(*pages):
 @pytest.mark.parametrize(
     "pages",
     [
-        ["README.md", "docs/stopping.md", "docs/diagnosis.md", "docs/analysis.md", "docs/report.md"],
+        [
+            "README.md",
+            "docs/stopping.md",
+            "docs/diagnosis.md",
+            "docs/analysis.md",
+            "docs/report.md",
+        ],
         ["docs/watch.md", "docs/api.md", "docs/format.md", "docs/rules.md"],
         ["docs/reading.md", "docs/configuration.md"],
         ["docs/tensorboard.md", "docs/durability.md"],

@@ -398,3 +398,19 @@ def test_steps_go_on_without_updates(out_dir, updates, waited, words, budget):
     assert losses[-1]["train_step"] == updates
     assert all(row["step"] < updates for row in events(out_dir, ("update/", "scalar/")))
     assert (len(events(out_dir, "gradient/Net_gain")) < 60) == bool(budget)
+
+
+@pytest.mark.parametrize("group", [lambda *parts: nn.ModuleList(parts), nn.Sequential])
+def test_a_model_that_is_made_only_to_be_watched(out_dir, group, recwarn):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.1)
+    with watch(group(first, second), out_dir):
+        gc.collect()
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.mse_loss(second(first(torch.ones(2, 4))), torch.ones(2, 1)).backward()
+            optimizer.step()
+    if group is nn.Sequential:
+        assert "no longer exists" in str(recwarn[0].message)
+    else:
+        assert [row["step"] for row in events(out_dir, "gradient/ModuleList_0.bias")] == [0, 1, 2]

@@ -165,6 +165,13 @@ class Calls(Listener):
     def _part_called(self, root: Root, key: int, args: Any, kwargs: Any) -> None:
         if self.running not in (None, key) or in_backward_pass() or is_fx_symbolic_tracing():
             return
+        if root not in self._models.roots:  # its parts have outlived it
+            self._session.report_gap(
+                "model gone",
+                f"{root.label!r} no longer exists, so the calls of its parts are not recorded; "
+                "keep a reference to it, or list the parts",
+            )
+            return
         self.running, clock = key, self._clock
         part = next(m for taps in self._part_taps[root] if id(m := taps.module()) == key)
         clock.calls_parts, paused = True, self._paused_taps(part)

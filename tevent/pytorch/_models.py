@@ -63,6 +63,8 @@ class Models(Listener):
         self._labels: set[str] = set()
         self._layer_names: set[str] = set()
         self._names_by_id: tuple[object, dict[int, list[str]]] = None, {}
+        self.containers: list[nn.Module] = []
+        """Models that only group others, and so may have been made just to be watched."""
         self._finalizers: list[weakref.finalize[Any, Any]] = []
 
     def add(self, module: nn.Module) -> tuple[Root, nn.Module]:
@@ -168,5 +170,5 @@ class Models(Listener):
         for forget in self._finalizers:
             forget.detach()
         stop_guarding_module_hooks(self)
-        for held in self.roots, self.losses, self.replicated:
+        for held in self.roots, self.losses, self.replicated, self.containers:
             held.clear()

@@ -104,6 +104,8 @@ class Hook(adapter.Hook):
         for model in models:
             if not self._is_registered(unwrapped(model)):
                 self.register_module(model)
+                if type(model) in (nn.ModuleDict, nn.ModuleList):
+                    self._models.containers.append(model)
         for optimizer in optimizers:
             self.register_optimizer(optimizer)
 

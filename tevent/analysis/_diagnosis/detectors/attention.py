@@ -61,5 +61,5 @@ def find(h: History) -> Iterator[Clue]:
             series(h, "largest attention logit", values, steps, before=values[0], after=size),
             name,
             layer,
-            size > _HUGE,
+            size > _HUGE or size > 4 * values[steps <= steps[-1] / 2].max(initial=values[0]),
         )

@@ -31,11 +31,12 @@ def repeated(h: History) -> Iterator[Clue]:
     rows, batches = _batches(h)
     # Going back from the end, the loop is left at the first batch that never comes again.
     counts = np.bincount(batches[-4 * _MOST_BATCHES :], minlength=batches.max() + 1)
+    counts[batches[-1]] += batches[-1] == batches[-2]  # a thinned record may have no third
     if len(cycle := np.flatnonzero(counts >= 3)) > _MOST_BATCHES or batches[-1] not in cycle:
         return
     first = int(np.flatnonzero(np.append(True, ~np.isin(batches, cycle)))[-1])
     ticks, step = h.ticks[rows[first:]], h.steps[rows[first]]
-    if ticks[-1] - ticks[0] < _STEPS or len(ticks) < 3 * len(cycle):
+    if ticks[-1] - ticks[0] < _STEPS or len(ticks) < 3 * len(cycle) - 1:
         return
     at = _onset(h, step, h.steps[rows[first - 1]]) if first else h.moment(step)
     # Unshuffled data gives the same batch at steps that lie an epoch apart, as thinned ones may.

@@ -34,7 +34,9 @@ def find(h: History) -> Iterator[Clue]:
     is_cut &= grid.having(lambda t: t.name in states and states[t.name][1][-1])
     idle = {name for name, (_, numbers) in h.states("optimizer/").items() if not numbers[-1]}
     is_cut &= grid.having(lambda t: t.name not in idle)  # it was never meant to be trained
-    is_cut &= (since >= 0) & (still_since(h) >= 0) & grid.known[grid.recorded][-1]
+    # Where gradients are zeroed and not removed, an optimizer's momentum goes on moving it.
+    coasts = (h.updates.known & ~has & (np.arange(len(has))[:, None] >= since)).sum(0) >= 3
+    is_cut &= (since >= 0) & (coasts | (still_since(h) >= 0)) & grid.known[grid.recorded][-1]
     places = np.array([h.place_of(tensor.owner) for tensor in grid.tensors])
     if (places >= 0).any():  # a layer that is not called needs no gradient
         last_calls = latest(np.where(h.outputs.known, np.arange(len(has))[:, None], np.nan))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import SupportsIndex
 
 import numpy as np
@@ -47,7 +48,9 @@ def find(h: History) -> Iterator[Clue]:
         yield _clue(h, column, f"{ratio:.3g} times as large as they should be", is_sure)
     elif (is_far := is_bias & (grid["rms"][0] > _ODD * max(0.75, usual))).any():
         size = grid["rms"][0, column := is_far.argmax()]
-        yield _clue(h, column, f"about {size:.2g} in size, which swamps its input")
+        clue = _clue(h, column, f"about {size:.2g} in size, which swamps its input")
+        # If units are seen to be dead or saturated, that says more.
+        yield replace(clue, kind="saturated_units", shown_as=clue.kind)
     elif (is_small := (ratios < _TINY) & is_matrix).any() and is_trained.all():
         # An adapter, a residual branch or a head may start at zero, and the rest learns meanwhile.
         ratio = ratios[column := is_small.argmax()]

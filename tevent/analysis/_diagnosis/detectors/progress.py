@@ -47,8 +47,12 @@ def stuck(h: History) -> Iterator[Clue]:
     means = np.array([span.mean() for span in spans])
     if 0 < means.min() < 0.7 * min(level, np.fmin(chance, means[0])):
         if level > (means.min() + means[0]) / 2:
-            best = loss.steps[sum(map(len, spans[: means.argmin() + 1])) - 1]
-            yield _relapse(h, loss, h.moment(best), means.min(), level, bool(is_at_chance))
+            is_high = (means > (means.min() + means[0]) / 2) & (
+                np.arange(len(means)) > means.argmin()
+            )
+            since = loss.steps[sum(map(len, spans[: is_high.argmax() + 1])) - 1]
+            at = h.moment(*_start_of_rise(loss, since if is_high.any() else loss.steps[-1]))
+            yield _relapse(h, loss, at, means.min(), level, bool(is_at_chance))
         return
     if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
         return
@@ -106,16 +110,18 @@ def diverged(h: History) -> Iterator[Clue]:
 
 
 def _start_of_rise(loss: Curve, since: int) -> tuple[int, int]:
-    """The step from which it never again came near its best level, and how early that may be."""
-    values = loss.lows[loss.steps <= since]
-    width = min(max(1, len(values) // 12), 64)
-    means = np.convolve(values, np.ones(width) / width, "valid")
-    near = means.min() + 0.3 * abs(means.min())
-    last = int(np.flatnonzero(means <= near)[-1]) + width - 1
-    row = np.flatnonzero(values[: last + 2] <= near)[-1] + 1
-    # Noise may have lifted the steps just before a leap, which is then the real beginning.
-    leaps = np.flatnonzero(values[row:][: 2 * width] > 3 * abs(near))
-    if len(leaps) and values[row + leaps[0]] > 2 * values[row + leaps[0] - 1]:
-        row += leaps[0]
+    """The step at which it left its best level for good, and how early that may be."""
+    values, end = loss.lows, int((loss.steps <= since).sum())
+    width = min(max(1, end // 12), 64)
+    means = np.convolve(values[:end], np.ones(width) / width, "valid")
+    best = float(np.quantile(means[means.argmin() :], 0.1))
+    wobble = noise(values[means.argmin() :][:width])
+    last = int(np.flatnonzero(means <= best + 0.3 * abs(best))[-1]) + width - 1
+    row = np.flatnonzero(values[: last + 2] <= best + 0.3 * abs(best))[-1] + 1
+    # Noise may have lifted the steps before a leap, which is then the real beginning.
+    high = best + 2 * abs(best) + 4 * wobble
+    for leap in row + np.flatnonzero(values[row : end + 2 * width] > high)[:1]:
+        if values[leap : leap + 3].max() > 3 * abs(np.median(values[max(0, leap - 8) : leap])):
+            return loss.steps[leap], loss.steps[max(0, leap - 2)]
     row = min(row, len(values) - 1)
     return loss.steps[row], loss.steps[max(0, row - width)]

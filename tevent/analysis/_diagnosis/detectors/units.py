@@ -17,6 +17,7 @@ from tevent.trials._rows import Column
 _MANY_DEAD, _MOST_DEAD = 0.7, 0.8
 _SILENT = 0.995  # of a ReLU's outputs; sparse codes have fewer zeros
 _FLATTISH, _FLAT = 0.2, 0.05  # the mean slope, as a share of the steepest
+_PASSES_ON = re.compile("Identity|Norm|Dropout")
 
 
 def _is_relu(tensor: Tensor) -> bool:
@@ -33,7 +34,9 @@ def _dead_shares(h: History) -> Column:
     shares = np.full(zeros.shape, np.nan)
     layers: dict[str, list[int]] = {}
     for column in np.flatnonzero(h.gradients.known.any(0)).tolist():
-        if "Embed" not in tensors[column].layer_type:
+        later = h.outputs.tensors[h.place_of(tensors[column].owner) + 1 :][:4]
+        after = next((t.layer_type for t in later if not _PASSES_ON.search(t.layer_type)), "")
+        if not (re.search(SQUASHING_CLASSES, after) or "Embed" in tensors[column].layer_type):
             layers.setdefault(tensors[column].owner, []).append(column)
     for columns in list(layers.values())[:-1]:  # the last layer's units are the model's answers
         share = zeros[:, columns].min(1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.changes import earliest, latest, median, previous
+from tevent.analysis._diagnosis.changes import earliest, filled, lasting, latest, median, previous
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import PARAMETER, UPDATE
@@ -89,6 +89,15 @@ def _between_records(h: History) -> Iterator[Clue]:
     leaps = np.abs(np.diff(np.log(h.parameters["l2"][rows]), axis=0))
     leaps = np.where(is_weight, np.nan_to_num(leaps, posinf=0), 0)
     owners = np.array([tensor.owner for tensor in h.parameters.tensors])
+    # Or it grows, gap after gap, by far more than updates like the recorded ones could add up to.
+    sizes = np.fmax(filled(h.updates["l2"]), filled(h.updates["l2"][::-1])[::-1])[rows]
+    changes = np.diff(h.parameters["l2"][rows], axis=0)
+    is_over = changes > 1.5 * gaps * np.maximum(sizes[1:], sizes[:-1])
+    for column in np.flatnonzero(is_weight & ((since := lasting(is_over, gaps > 0)) >= 0))[:1]:
+        if leaps[since[column] :, column].sum() > np.log(2):
+            clue = _clue(h, rows[since[column] + 1], column, "its updates explain", is_sure=True)
+            clue.until = h.span[1]
+            yield clue
     for at in np.flatnonzero((leaps.max(1) > _MUCH / 4) & (gaps[:, 0] > 1)).tolist():
         column, past = int(leaps[at].argmax()), slice(max(0, at - 4), at)
         leap, first, last = leaps[at, column], *h.steps[rows[at : at + 2]]
