@@ -140,6 +140,43 @@ def test_nothing_is_compared_across_a_seam_and_each_side_has_its_nan(out_dir):
     assert places(tevent.diagnose(trial)) == [("nonfinite", None, 59), ("nonfinite", None, 119)]
 
 
+def losses(out_dir, values, rates=None):
+    with tevent.Hook(out_dir) as hook:
+        for step, value in enumerate(values):
+            hook.begin_step()
+            hook.save_scalar("loss", value)
+            if rates is not None:
+                hook.save_scalar("learning_rate", rates[step])
+    return tevent.create_trial(out_dir)
+
+
+@pytest.mark.parametrize(("first", "starts"), [(2, [300]), (2, [300, 500, 800]), (10.5, [300])])
+def test_a_spike_counts_beside_others_and_after_a_high_start(out_dir, rng, first, starts):
+    values = (0.5 + (first - 0.5) * 0.95 ** np.arange(1000)) * rng.normal(1, 0.02, 1000)
+    for start in starts:
+        values[start : start + 5] = 4.5
+    assert places(tevent.diagnose(losses(out_dir, values))) == [("loss_spike", None, 300)]
+
+
+def test_a_rate_of_zero_may_be_a_warm_up_until_the_run_ends(out_dir):
+    (engine := diagnosis.Diagnosis(losses(out_dir, np.ones(90), np.zeros(90)))).read()
+    assert engine.findings(is_over=False) == []
+    assert places(engine.findings(is_over=True)) == [("learning_rate_zero", None, 0)]
+
+
+def test_an_earlier_attempts_nan_does_not_hide_a_new_one(out_dir):
+    trial = losses(out_dir, np.where(np.arange(90) % 40 == 30, np.nan, 1))
+    (engine := diagnosis.Diagnosis(trial, since=50)).read()
+    assert places(engine.findings(is_over=False)) == [("nonfinite", None, 70)]
+
+
+def test_a_detector_that_fails_spares_the_others_and_is_told_of(eventful, monkeypatch):
+    monkeypatch.setitem(OF_TRENDS, lambda history: 1 / 0, ("dead_units",))
+    assert places(tevent.diagnose(eventful)) == EVENTS
+    with pytest.warns(TeventWarning, match="ZeroDivisionError"):
+        assert tevent.diagnose(eventful, ignore="input|loss|weight") == []
+
+
 def test_ignored_names_are_passed_over(eventful):
     assert places(tevent.diagnose(eventful, ignore=["input", "loss"])) == EVENTS[1:2]
 
@@ -225,7 +262,7 @@ def test_no_record_makes_a_detector_raise(out_dir, seed):
             pick([0, 0, 0, 20]),
             pick([1, 1, 0.8, 1.3]),
             pick([1, 0, 0, 1e-8, 1e3, np.nan, np.inf]),
-            pick([np.abs, np.positive, np.ones_like]),
+            pick([np.abs, np.positive, np.ones_like, lambda x: -np.abs(x)]),
         )
         for request in requests
         if request.kind in kinds and rng.random() < 0.9
@@ -247,6 +284,9 @@ def test_no_record_makes_a_detector_raise(out_dir, seed):
                     size = growth**step * (later if step > steps / 2 else 1)
                     value = np.asarray(form(rng.normal(0, 1, shape)) * size, dtype)
                     hook.session.sink.record(request, value)
-    for finding in tevent.diagnose(out_dir):
+    (engine := diagnosis.Diagnosis(tevent.create_trial(out_dir))).read()
+    findings = engine.findings(is_over=bool(seed % 3))
+    assert engine._stretch.failure is None
+    for finding in findings:
         json.dumps(dataclasses.asdict(finding), allow_nan=False)
         assert 0 <= finding.step < steps and finding.message.endswith(".")

@@ -33,6 +33,7 @@ def train(out_dir, change):
     s = types.SimpleNamespace(model=mlp(), batch=batch, loss=F.cross_entropy, step=0, steps=160)
     s.optimizer = lambda: torch.optim.Adam(s.model.parameters(), 3e-3)
     s.rate, s.before, s.scaler = lambda step: 1, lambda: None, torch.amp.GradScaler(enabled=False)
+    s.after = lambda: None
     s.clears = s.updates = s.sets_eval = s.sets_train = True
     change(s)
     optimizer, validation = s.optimizer(), [batch(64) for _ in range(3)]
@@ -55,6 +56,7 @@ def train(out_dir, change):
                 with torch.no_grad():
                     [s.loss(s.model(x), y) for x, y in validation]
                 s.model.train(s.sets_train)
+        s.after()
     return tevent.diagnose(out_dir)
 
 
@@ -100,6 +102,23 @@ def loss_made_anew(s):
 @fault("trained_in_eval_mode", step=30)
 def no_train_mode(s):
     s.sets_train = False
+
+
+@fault("trained_in_eval_mode", step=30)
+def train_mode_only_at_each_epoch(s):
+    s.sets_train, s.before = False, lambda: s.step % 50 == 0 and s.model.train()
+
+
+@fault("detached", "0", 60)
+def detached_under_momentum(s):
+    s.clears, s.before = False, lambda: s.model.zero_grad(set_to_none=False)
+    s.model[1].register_forward_hook(lambda m, x, y: y.detach() if s.step >= 60 else None)
+
+
+@fault("no_progress")
+def random_labels_beside_a_small_term(s):
+    random_labels(s)
+    s.loss = lambda output, y: F.cross_entropy(output, y) + F.l1_loss(output, 0 * output) / 100
 
 
 @fault("validated_in_training_mode", step=30)
@@ -279,6 +298,24 @@ def moving_target(s):
 @HEALTHY.append
 def first_update_overshoots(s):
     s.optimizer = lambda: torch.optim.RMSprop(s.model.parameters())
+
+
+@HEALTHY.append
+def attacked_after_training(s):
+    def attack():
+        x, y = batch()
+        s.model.eval()
+        for _ in range(200):
+            F.cross_entropy(s.model(x.requires_grad_()), y).backward()
+            x = x.detach() + 0.1 * x.grad.sign()
+
+    s.after = attack
+
+
+@HEALTHY.append
+def batches_chosen_by_their_loss(s):
+    s.before = lambda: [F.cross_entropy(s.model(x), y) for x, y in (batch() for _ in range(4))]
+    s.loss = lambda *arguments: F.cross_entropy(*arguments)  # so that nothing is validated
 
 
 @HEALTHY.append

@@ -10,6 +10,7 @@ import numpy as np
 from tevent.trials._rows import Rows
 
 _EXACT = ("numel", "zero_count", "nan_count", "min", "max")
+_ROUNDING = 1e-5
 
 
 class Replicas:
@@ -27,6 +28,10 @@ class Replicas:
         # Without digests, the statistics that are exact can still prove a difference.
         marks = [np.where(digested[group], rows["digest"], 0)]
         marks += [np.nan_to_num(rows[column]) for column in _EXACT]
+        # So can sums that lie further apart than rounding on another processor would put them.
+        size = np.nan_to_num(rows["l2"] / np.sqrt(rows["numel"]))
+        for sums in (size, np.nan_to_num(rows["mean"])):
+            marks.append(np.abs(sums - sums[last][group]) > _ROUNDING * size)
         odd = np.logical_or.reduce([mark != mark[last][group] for mark in marks])
         differs, replicated = np.bincount(group, odd) > 0, np.bincount(group) > 1
         self._rows, self._group, self._marks, self.differs = rows, group, marks, differs[group]

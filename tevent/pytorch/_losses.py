@@ -98,7 +98,8 @@ class Losses(Listener):
     def _leave_out(self, prefix: str) -> None:
         root = self._calls.validation.validated_in_training(prefix in self._prefixes)
         if root and not any(watch.is_updating for watch in self._optimizers.watches):
-            self._session.record_state(f"validates_in_training/{root.label}", True, root.label)
+            name, is_habit = f"validates_in_training/{root.label}", self._calls.validation.is_habit
+            self._session.record_state(name, not is_habit, root.label)
         if (moment := (self._clock.step, self._clock.passes)) != self._moment:
             self._left_out, self._moment = Counter(), moment
         self._left_out[prefix] += 1

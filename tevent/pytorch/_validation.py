@@ -22,6 +22,7 @@ class Validation:
         self._teachers: set[Root] = set()
         self._may_teach: set[Root] = set()
         """The untrained models that have run once since the last pass or validation loss."""
+        self._streak = 0
         self.losses_without_call: set[str] | None = None
         """The losses that have run since training last did, until a model is called."""
         self.idle_call: Root | None = None
@@ -69,6 +70,11 @@ class Validation:
             self._may_teach.add(root)
         return evaluates
 
+    @property
+    def is_habit(self) -> bool:
+        """Whether all of the last iterations had such losses, as when they choose the batch."""
+        return self._streak >= _FEWEST_BATCHES
+
     def validated_in_training(self, is_like_training: bool) -> Root | None:
         """For a loss without gradients. One for each iteration is more likely a part of training.
 
@@ -79,6 +85,8 @@ class Validation:
         if root is None:
             return None
         now, (then, count) = self._clock.counters["train_step"], self._idle_losses
+        if now != then:
+            self._streak = self._streak + 1 if now == then + 1 else 0
         self._idle_losses = now, (count := count + 1 if now == then else 1)
         return root if count >= _FEWEST_BATCHES or (is_like_training and now > then + 1) else None
 

@@ -33,19 +33,20 @@ _BASIC_KINDS = ("divergence", "vanishing_gradients")  # they need only the loss,
 class Diagnosis:
     """Takes a run's steps in order, and can tell at any time what is wrong so far.
 
-    Its memory is bounded, and so is the time of `findings`, unless it must search for a NaN.
+    Its memory is bounded, and so is the time of `findings`, unless it must search for a NaN. The
+    steps before `since` are only a background: no event or NaN in them is told of.
 
     Attributes:
         unchecked: After `findings`: the kinds that could not be looked for, each with the reason.
         examination: After `findings`: what the search for the run's first NaN or Inf found.
     """
 
-    def __init__(self, trial: Trial, ignore: Patterns = None) -> None:
+    def __init__(self, trial: Trial, ignore: Patterns = None, since: int = 0) -> None:
         self._trial, self._run, self._ignore = trial, run_of(trial), ignore
-        self._stretch = Stretch(self._run, 0, chooser(ignore=ignore))
+        self._stretch = Stretch(self._run, since, chooser(ignore=ignore))
         self._earlier: list[Finding] = []
         """Those of the stretches before the last seam."""
-        self._last_step = -1
+        self._last_step, self._seam = -1, 0
         self.unchecked: dict[str, str] = {}
         self.examination = Examination()
 
@@ -56,15 +57,17 @@ class Diagnosis:
             for seam in (seam for seam in self._run.seams() if self._last_step < seam <= last):
                 self._stretch.add(rows.take(rows["step"] < seam))
                 self._earlier = self._findings(is_over=True, end=seam)
-                self._stretch = Stretch(self._run, seam, chooser(ignore=self._ignore))
+                self._seam, start = seam, max(seam, self._stretch.start)
+                self._stretch = Stretch(self._run, start, chooser(ignore=self._ignore))
                 rows = rows.take(rows["step"] >= seam)
             self._stretch.add(rows)
         self._last_step = last
 
     @property
-    def is_blind(self) -> bool:
-        """After `findings`: whether neither the loss nor the gradients could be judged."""
-        return all(kind in self.unchecked for kind in _BASIC_KINDS)
+    def blindness(self) -> str | None:
+        """After `findings`: why their absence would not mean health, if it would not."""
+        lacks = [self.unchecked.get(kind) for kind in _BASIC_KINDS]
+        return self._stretch.failure or (f"{lacks[0]}, and {lacks[1]}" if all(lacks) else None)
 
     def read(self) -> None:
         """Takes the rest of the run, or the steps that have ended if it is going on."""
@@ -94,7 +97,8 @@ class Diagnosis:
                         examine(self._trial, self._ignore) if stretch.start else found
                     )
         findings = ranked(stretch.clues(is_over))
-        self.unchecked = {kind: lack for kind, lack in stretch.lacks.items() if lack}
+        where = f", since the seam at step {self._seam}" * bool(self._seam)
+        self.unchecked = {kind: lack + where for kind, lack in stretch.lacks.items() if lack}
         return [*self._earlier, *findings]
 
 
@@ -131,7 +135,6 @@ def diagnose(run: Trial | Location, *, ignore: Patterns = None) -> list[Finding]
     findings = diagnosis.findings(is_over=stored.status != RUNNING)
     if not findings and (lost := stored.lost_rows()):
         raise DamagedRunError(f"nothing is wrong in what could be read, but {lost[0]}")
-    if not findings and diagnosis.is_blind:
-        lacks = ", and ".join(diagnosis.unchecked[kind] for kind in _BASIC_KINDS)
-        warnings.warn(f"too little is recorded for a diagnosis: {lacks}", TeventWarning, 2)
+    if not findings and (lacks := diagnosis.blindness):
+        warnings.warn(f"too little could be checked for a diagnosis: {lacks}", TeventWarning, 2)
     return findings

@@ -23,11 +23,11 @@ def _distances(norms: Column) -> Column:
     return np.asarray((logs - usual) / np.fmax(np.log(2.5), spread))
 
 
-def first_mover(h: History, step: int) -> tuple[str | None, str]:
+def first_mover(h: History, step: int) -> tuple[str | None, int, str]:
     """The layer whose tensors left their usual range first, and stayed out of it up to this step;
-    and a clause that says so. There is none unless the steps just before were recorded."""
+    by how many steps; and a clause that says so. It takes a record of the steps before."""
     end, best = int(np.searchsorted(h.steps, step, "right")), -1
-    found: tuple[str | None, str] = None, ""
+    found: tuple[str | None, int, str] = None, 0, ""
     grids = h.parameters, h.outputs, h.updates, h.gradients
     for what, grid in zip(("weights", "output", "update", "gradient"), grids, strict=True):
         rows = np.flatnonzero(grid.known[:end].any(1))[-2 * _LEAD :]
@@ -48,6 +48,6 @@ def first_mover(h: History, step: int) -> tuple[str | None, str]:
             when = f"{counted(lead, 'step')} earlier" if lead else "in that step"
             best, found = (
                 lead,
-                (tensor.layer, f"; the {what} of {named(tensor)} moved first, {when}"),
+                (tensor.layer, lead, f"; the {what} of {named(tensor)} moved first, {when}"),
             )
     return found

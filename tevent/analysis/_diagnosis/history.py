@@ -222,8 +222,14 @@ class History:
 
     @cached_property
     def losses(self) -> list[Curve]:
-        """The training losses, without their values that are not finite."""
-        curves = (curve.take(~np.isnan(curve.values)) for curve in self.raw_losses)
+        """The training losses, but for values that are not finite or led to no update."""
+        curves = []
+        for curve in self.raw_losses:
+            is_trained, counts = ~np.isnan(curve.values), curve.train_steps
+            if self.rates and counts[0] >= 0 and not curve.name.startswith("scalar/"):
+                has_updated = curve.steps[-1] <= max(rate.steps[-1] for rate in self.rates)
+                is_trained &= np.diff(counts, append=counts[-1] + has_updated) != 0
+            curves.append(curve.take(is_trained))
         return [curve for curve in curves if len(curve.steps)]
 
     def require_losses(self, values: int) -> list[Curve]:

@@ -27,7 +27,10 @@ _FULL_WORKERS = 4  # of further ones, only the inputs and losses are kept
 
 
 class Stretch:
-    """The steps between two seams, beyond which there may be another model."""
+    """The steps between two seams, beyond which there may be another model.
+
+    Events and NaN are looked for from the step `start` on.
+    """
 
     def __init__(self, run: Run, start: int, is_chosen: Callable[[str], bool]) -> None:
         self._run, self.start = run, start
@@ -39,7 +42,8 @@ class Stretch:
         self._replicas = ranks.ReplicaWatch()
         self._events: list[Clue] = []
         """Those before `_settled`, which no later step can change."""
-        self._settled, self._last = 0, -1
+        self._settled, self._last = start, -1
+        self.failure: str | None = None
         self.lacks: dict[str, str | None] = {}
         """For each kind, why it could not be checked; None if it has been."""
 
@@ -51,11 +55,8 @@ class Stretch:
         role = self._tensors.roles(rows)
         is_used = (role != UNUSED) & (rows["numel"] > 0)
         is_used &= (rows["mode"] <= TRAIN) | ((rows["mode"] == EVAL) & (role == LOSS))
-        if not len(
-            rows := rows.replacing({"role": role, **dict.fromkeys(UNREAD, rows["l2"])}).take(
-                is_used
-            )
-        ):
+        rows = rows.replacing({"role": role, **dict.fromkeys(UNREAD, rows["l2"])}).take(is_used)
+        if not len(rows):
             return
         if rows.may_repeat():
             rows = rows.sorted(rows["step"], rows["worker"], rows["seq"])
@@ -138,6 +139,10 @@ class Stretch:
             clues = list(find(on))
         except Unchecked as lack:
             self.lacks = dict.fromkeys(kinds, str(lack)) | self.lacks
+            return []
+        except Exception as error:  # the other detectors may yet find the fault
+            self.failure = f"{find.__module__.rpartition('.')[2]}.py failed with {error!r}"
+            self.lacks.update(dict.fromkeys(kinds, self.failure))
             return []
         self.lacks.update(dict.fromkeys(kinds))
         return clues

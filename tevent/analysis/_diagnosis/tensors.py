@@ -22,7 +22,7 @@ _BY_KIND = {"parameter": PARAMETER, "gradient": GRADIENT, "update": UPDATE, "out
 _BY_COLLECTION = {"gradients": GRADIENT, "weights": PARAMETER, "losses": LOSS}
 _LOSS_INPUT = re.compile(r"(?i)(loss|criterion)\w*_input_\d+$")
 _MULTIPLIES = re.compile(r"Linear|Conv|Dense|RNN|LSTM|GRU|Attention|^$")
-_DETAILS = ("name", "step", "seq", "layer", "layer_type", "dtype", "shape", "shard")
+_DETAILS = ("name", "kind", "step", "seq", "layer", "layer_type", "dtype", "shape", "shard")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Tensor:
     shape: tuple[int, ...]
     order: tuple[int, int]
     """Its first step, and its place in that step."""
+    is_by_hand: bool
 
     @cached_property
     def stem(self) -> str:
@@ -114,6 +115,12 @@ class Tensors:
             shape = row["shard"]["global_shape"] if row["shard"] else row["shape"]
             self._roles[number] = role
             self.by_number[number] = Tensor(
-                *(row["name"], role, row["layer"], row["layer_type"] or "", row["dtype"]),
-                *(tuple(shape), (row["step"], row["seq"])),
+                name=row["name"],
+                role=role,
+                layer=row["layer"],
+                layer_type=row["layer_type"] or "",
+                dtype=row["dtype"],
+                shape=tuple(shape),
+                order=(row["step"], row["seq"]),
+                is_by_hand=row["kind"] in HAND_SAVED_KINDS,
             )

@@ -97,10 +97,10 @@ class Diagnosis(BuiltIn):
 
     def _add(self, rows: Rows) -> None:
         if self._engine is None:
+            run, first = run_of(self.base_trial), int(rows["step"][0])
             # Without the steps before it, a job that resumes on a plateau would seem stuck.
-            self._engine = diagnosis.Diagnosis(self.base_trial, self.ignore)
-            run = run_of(self.base_trial)
-            for earlier in filter(None, chunks(run, 0, rows["step"][0])):
+            self._engine = diagnosis.Diagnosis(self.base_trial, self.ignore, first)
+            for earlier in filter(None, chunks(run, 0, first)):
                 self._engine.add(run.rows_at(earlier))
         self._engine.add(rows)
         self._findings = None
@@ -145,6 +145,4 @@ class Diagnosis(BuiltIn):
     def _lack(self) -> str | None:
         if (lack := super()._lack()) or self._findings or self._ledger.firing_steps:
             return lack
-        if self._engine and self._engine.is_blind:
-            return "it takes more steps with a training loss or gradients, as tevent.watch records"
-        return None
+        return self._engine.blindness if self._engine else None

@@ -28,6 +28,10 @@ def find(h: History) -> Iterator[Clue]:
     chosen = h.parameters.having(lambda t: t.is_matrix) & (median(h.gradients["l2"]) > 0)
     if len(columns := np.flatnonzero(chosen)) < 2:
         return
+    # The order of what is saved by hand says nothing, so the smaller end is taken for the first.
+    ends = median(h.gradients["l2"][:, columns[[0, -1]]])
+    if h.parameters.tensors[columns[0]].is_by_hand and ends[0] > ends[1]:
+        columns = columns[::-1]
     first, last = (h.parameters.tensors[column] for column in columns[[0, -1]])
     sizes = h.gradients["l2"][:, columns]
     # Queries and keys get little gradient at first, so the first layers are taken together.

@@ -13,6 +13,7 @@ from tevent.analysis._diagnosis.tensors import PARAMETER, Tensor
 from tevent.trials._rows import Column
 
 _LARGE, _LARGE_FOR_ONE, _ABSURD = 0.1, 0.3, 1.0  # an update's norm, as a share of its weight's
+_LONGEST_EPOCH = 20_000  # steps
 _JUMP = 4.0  # times the highest rate so far
 
 
@@ -137,6 +138,9 @@ def zero(h: History) -> Iterator[Clue]:
     rate, row = max(zip(h.rates, starts, strict=True), key=lambda pair: pair[0].steps[pair[1]])
     share = (rate.ticks[-1] - rate.ticks[row]) / max(1, rate.ticks[-1] - rate.ticks[0])
     peak, last = rate.values.max(), rate.values[-1]
+    # A warm-up that is stepped once an epoch begins with a whole epoch at zero.
+    if peak < 0 or (not peak and not h.is_over and rate.ticks[-1] < _LONGEST_EPOCH):
+        return
     if share < 0.3 or last > 1e-4 * peak or h.loss_left(rate.steps[row]) < 0.02:
         return
     # A schedule that cuts the rate because the loss has ceased to fall is doing its job.

@@ -10,7 +10,7 @@ from tevent.analysis._diagnosis.changes import earliest, median
 from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.history import History, Unchecked
 
-_PASSES, _PASSES_IF_RUNNING = 32, 2048  # in one step; accumulation may explain fewer
+_PASSES, PASSES_IF_RUNNING = 32, 2048  # in one step; accumulation may explain fewer
 
 
 def not_cleared(h: History) -> Iterator[Clue]:
@@ -39,7 +39,7 @@ def _piling_up(h: History) -> Iterator[Clue]:
     grid = h.gradients
     is_whole = grid.known.all(0) & (grid["l2"][:1] > 0).all(0)
     if len(h.steps) < _PASSES or (np.diff(h.ticks[:_PASSES]) > 1).any() or not is_whole.any():
-        raise Unchecked("only tevent.watch under PyTorch sees whether gradients are cleared")
+        raise Unchecked("only tevent.watch sees them cleared, at PyTorch's updates without FSDP")
     means, norms = grid["mean"][:, is_whole], grid["l2"][:, is_whole]
     is_next = np.diff(h.ticks) == 1
     roughness = median((np.diff(means, axis=0)[is_next] ** 2).mean(0) / (2 * means.var(0)))
@@ -58,7 +58,7 @@ def _piling_up(h: History) -> Iterator[Clue]:
 
 def endless_step(h: History) -> Iterator[Clue]:
     """Updates end the steps, and each records its learning rate. Without them, losses pile up."""
-    for loss in h.losses[:1]:
+    for loss in h.raw_losses[:1]:
         last_update = max((rate.steps[-1] for rate in h.rates), default=-1)
         if (
             not len((since := loss.take(loss.steps > last_update)).steps)
@@ -67,11 +67,15 @@ def endless_step(h: History) -> Iterator[Clue]:
             return
         passes = int(since.repeats.sum() if h.rates else since.repeats[0])
         usual = loss.repeats[loss.steps <= last_update].max(initial=1)
+        flags = h.states("training/")
         has_finished = h.is_over and h.run.error() is None
         norms = h.parameters["l2"][h.steps >= since.steps[0]]
         if norms.size and (np.abs(norms - earliest(norms)) > 0).any():
             return  # the script changes them by hand
-        if passes >= max(_PASSES if has_finished else _PASSES_IF_RUNNING, 4 * usual):
+        if h.rates and flags and not any(values[-1] for _, values in flags.values()):
+            return  # an attack, or a measure of importance, after the training
+        earlier = loss.repeats[loss.steps <= last_update].sum()
+        if passes >= max(_PASSES if has_finished else PASSES_IF_RUNNING, 4 * usual, earlier / 4):
             yield Clue(
                 "no_update",
                 at := h.moment(since.steps[0]),

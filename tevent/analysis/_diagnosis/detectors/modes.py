@@ -33,27 +33,35 @@ def _words(h: History, modal: list[str]) -> str:
 
 def training(h: History) -> Iterator[Clue]:
     modal, flags = _modal_layers(h), h.states("training/")
+    if not modal:
+        return
     # A frozen part may stay in eval() on purpose, but then its model or some other part does not.
-    if not modal or any(values[-1] for _, values in flags.values()) or not h.gradients.known.any():
+    is_eval = h.parameters.recorded & h.gradients.recorded
+    for steps, values in flags.values():
+        is_eval &= np.append(0, values)[np.searchsorted(steps, h.steps, "right")] == 0
+    if h.rates:  # without an update it is an attack, or a measure of importance
+        is_eval &= np.isin(h.steps, h.rates[0].steps) | (h.updates["l2"] > 0).any(1)
+    seen = h.steps[is_eval]
+    if len(seen) < 2 or seen[-1] - seen[0] < _STEPS:
         return
-    steps, values = flags[modal[0]]
-    if h.span[1] - (since := steps[-1]) < _STEPS or not h.gradients.known[h.steps >= since].any():
-        return
+    since, (steps, values) = seen[0], flags[modal[0]]
     at = h.onset(since, h.parameters.recorded)
     ends = [end for loss in h.validations[:1] for end in loss.steps if at.earliest <= end < since]
-    if ends and len(steps) > 1:  # the first validation since it was last seen in training mode
+    if ends and since > h.steps[0]:  # the first validation since it was last seen in training mode
         at = h.moment(ends[0] + 1, at.earliest)
     yield Clue(
         "trained_in_eval_mode",
         at,
         f"From {at} on, the model is trained in eval mode, which changes {_words(h, modal)}.",
-        series(h, "in training mode", np.append(values, 0), np.append(steps, h.span[1])),
+        series(h, "in training mode", np.append(values, values[-1]), np.append(steps, h.span[1])),
     )
 
 
 def validation(h: History) -> Iterator[Clue]:
     modal, named = _modal_layers(h), h.states("training/", EVAL)
-    seen = [*h.states("validates_in_training/").values()]
+    is_validated = any(len(loss.steps) > 1 for loss in h.validations) and bool(named)
+    # Beside a validation under eval(), such a loss is more likely a probe of the training.
+    seen = [] if is_validated else [*h.states("validates_in_training/").values()]
     if all(values[-1] for _, values in named.values()):  # under set_mode(EVAL)
         seen += [named[layer] for layer in modal[:1] if layer in named]
     for steps, values in seen[:1] if modal else ():

@@ -35,26 +35,33 @@ def _chance(h: History, name: str) -> float:
 
 def stuck(h: History) -> Iterator[Clue]:
     losses = h.require_losses(20)
-    loss = losses[0]
+    chances = [_chance(h, loss.name) for loss in losses]
+    # Of several terms, the first whose chance is known is taken for the task, and so is judged.
+    loss, chance = losses[task := int(np.argmax(np.array(chances) > 0))], chances[task]
     if loss.ticks[-1] - loss.ticks[0] < (_STEPS if h.is_over else _STEPS_IF_RUNNING) - 1:
         raise Unchecked("the run is too short")
-    if h.is_contest or len(losses) > 1:
-        return
+    if h.is_contest or (len(losses) > 1 and not chance > 0):
+        raise Unchecked("none of its several losses is a standard loss that is meant to fall")
     end = loss.values[-len(loss.values) // 4 :]
-    level, chance = float(np.median(end) + end.mean()) / 2, _chance(h, loss.name)
-    is_at_chance = level > _NEAR_CHANCE * chance > 0
+    level = float(np.median(end) + end.mean()) / 2
+    # An adversary's loss is meant to stay at chance, while a term of its size falls.
+    starts, ends = (
+        [np.median(each.values[part]) for each in losses] for part in (slice(3), slice(-10, None))
+    )
+    another_falls = len(losses) > 1 and max(np.subtract(starts, ends)) > 0.3 * chance
+    is_at_chance = level > _NEAR_CHANCE * chance > 0 and not another_falls
     spans = np.array_split(loss.values, min(20, len(loss.values) // 5))
     means = np.array([span.mean() for span in spans])
     if 0 < means.min() < 0.7 * min(level, np.fmin(chance, means[0])):
         if level > (means.min() + means[0]) / 2:
-            is_high = (means > (means.min() + means[0]) / 2) & (
-                np.arange(len(means)) > means.argmin()
-            )
-            since = loss.steps[sum(map(len, spans[: is_high.argmax() + 1])) - 1]
-            at = h.moment(*_start_of_rise(loss, since if is_high.any() else loss.steps[-1]))
+            is_up = means > (means.min() + means[0]) / 2
+            is_up[: means.argmin()] = False
+            since = loss.steps[sum(map(len, spans[: is_up.argmax() + 1])) - 1]
+            at = h.moment(*_start_of_rise(loss, since if is_up.any() else loss.steps[-1]))
             yield _relapse(h, loss, at, means.min(), level, bool(is_at_chance))
         return
-    if not (is_at_chance or (np.isnan(chance) and h.loss_left() > 0.9) or level > 0.8 * chance > 0):
+    is_high = level > 0.8 * chance > 0 or (np.isnan(chance) and h.loss_left() > 0.9)
+    if not (is_at_chance or (is_high and len(losses) == 1)):
         return
     earlier = loss.values[-2 * len(end) : -len(end)]
     is_falling = earlier.mean() - end.mean() > max(0.03 * level, 4 * noise(end) / len(end) ** 0.5)
@@ -72,7 +79,7 @@ def stuck(h: History) -> Iterator[Clue]:
 
 def _relapse(h: History, loss: Curve, at: Moment, best: float, level: float, is_sure: bool) -> Clue:
     """It has learnt, and lost most of that again, too slowly or too unevenly to have diverged."""
-    module, lead = first_mover(h, at.step)
+    module, _, lead = first_mover(h, at.step)
     return Clue(
         "divergence",
         at,
@@ -97,7 +104,7 @@ def diverged(h: History) -> Iterator[Clue]:
     for loss in losses:
         if rise := rises.rise(loss.name, False) or (h.is_over and rises.rise(loss.name, True)):
             at = h.moment(*_start_of_rise(loss, rise.since))
-            module, lead = first_mover(h, at.step)
+            module, _, lead = first_mover(h, at.step)
             yield Clue(
                 "divergence",
                 at,

@@ -13,7 +13,7 @@ from tevent.analysis._diagnosis.tensors import PARAMETER
 from tevent.analysis._replicas import Replicas
 from tevent.trials._rows import Column, Rows
 
-_ONE_RANK = 'only one rank has recorded {}; pass include_workers="all"'
+_ONE_RANK = 'no two ranks have recorded {}, which takes replicas and include_workers="all"'
 _SPAN = 8  # steps, whose median stands for them
 
 
@@ -45,7 +45,7 @@ class ReplicaWatch:
 
     def find(self, histories: list[History]) -> Iterator[Clue]:
         if not self._has_compared:
-            raise Unchecked(_ONE_RANK.format("each parameter"))
+            raise Unchecked(_ONE_RANK.format("one parameter"))
         if not self._first or self._steps < 2:
             return
         step, name, worker, usual = self._first
@@ -81,7 +81,7 @@ def _compared(histories: list[History]) -> Iterator[tuple[str, str, list[tuple[C
 
 def odd_rank(histories: list[History]) -> Iterator[Clue]:
     if len(histories) < 2 or not (compared := list(_compared(histories))):
-        raise Unchecked(_ONE_RANK.format("its loss"))
+        raise Unchecked(_ONE_RANK.format("one loss"))
     for name, what, curves in compared:
         steps = curves[0][0]
         for own, _ in curves[1:]:
@@ -98,12 +98,8 @@ def odd_rank(histories: list[History]) -> Iterator[Clue]:
             h, row = histories[column := int((since >= 0).argmax())], since[since >= 0][0]
             own, others = median(values[row:, column]), median(usual[row:])
             yield Clue(
-                *(
-                    "odd_rank",
-                    at := h.moment(
-                        steps[row], steps[max(0, row - _SPAN)] if row > 30 else steps[0]
-                    ),
-                ),
+                "odd_rank",
+                at := h.moment(steps[row], steps[row - _SPAN if row > 30 else 0]),
                 f"From {at} on, the {what} {name} is about {own:.3g} on {h.worker}, and "
                 f"{others:.3g} on the other ranks.",
                 series(

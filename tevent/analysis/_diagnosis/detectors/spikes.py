@@ -11,9 +11,10 @@ from tevent.analysis._diagnosis.finding import Clue, series
 from tevent.analysis._diagnosis.first_mover import first_mover
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.sample import Curve
+from tevent.trials._rows import Column
 
 _THRESHOLD, _WINDOW, _WARMUP = 10, 50, 10  # those of the rule LossSpike
-_MOST_CANDIDATES = 256
+_MOST_CANDIDATES, _FEW = 256, 3
 _BLOWN, _BLOWN_UP = 2.0, 10.0  # times the first loss, within the warm-up
 
 
@@ -57,23 +58,34 @@ def find(h: History) -> Iterator[Clue]:
             # A first update may overshoot, and do no harm.
             if not (h.overview.is_contest or h.loss_left() < 0.25):
                 yield _clue(h, loss, row, values[0], bool(is_sure and not h.loss_left() < 0.5))
-        for row, level in _spikes(loss, whole):
-            peak, highest = values[row : row + _WARMUP].max(), np.abs(values[:row]).max()
+        spikes = list(_spikes(loss, whole))
+        is_calm = np.ones(len(whole.steps), bool)
+        for row, _ in spikes:
+            is_calm &= np.abs(whole.steps - loss.steps[row] - _WINDOW / 4) > 3 * _WINDOW / 4
+        for row, level in spikes:
+            peak = values[row : row + _WARMUP].max()
+            highest = np.abs([*values[:row], *whole.values[whole.steps < loss.steps[row]]]).max()
             if h.overview.is_contest:  # each side's loss jumps whenever the other gains
                 if peak > _BLOWN_UP * max(1, highest):
                     yield _clue(h, loss, row, level, is_sure=True)
                 continue
-            # A moving target, as a value function has, sets the loss back again and again.
-            others = np.abs(whole.steps - loss.steps[row] - _WINDOW / 4) > 3 * _WINDOW / 4
-            others = whole.values[others & (np.minimum.accumulate(whole.values) < 1.2 * level)]
-            is_alone = (h.is_over or len(whole.steps) > 6 * _WINDOW) and others.max(initial=0) < (
-                peak + level
-            ) / 2
-            undoes = level < 0.9 * first and peak > max(1.7 * level, 0.8 * first)
             # At first, one term of a loss may well rise as another falls.
             may_trade = len(h.losses) > 1 and loss.ticks[row] <= 3 * _WARMUP
             is_record = peak > highest * (2 * _BLOWN_UP if may_trade else 3)
-            yield _clue(h, loss, row, level, bool((undoes and is_alone) or is_record))
+            # A moving target, as a value function has, sets the loss back again and again.
+            calm = whole.values[is_calm & (np.minimum.accumulate(whole.values) < 1.2 * level)]
+            is_rare = h.is_over or len(whole.steps) > 6 * _WINDOW
+            is_rare &= len(spikes) <= _FEW or peak > _BLOWN * first
+            is_rare &= np.quantile(np.append(calm, level), 0.998) < level + 0.4 * (peak - level)
+            is_sure = is_record or (is_rare and _undoes(values[row:], level, first))
+            yield _clue(h, loss, row, level, bool(is_sure))
+
+
+def _undoes(values: Column, level: float, first: float) -> bool:
+    """Whether a spike gives up most of the progress, or much of it for several steps."""
+    peaks = np.sort(values[:_WARMUP])[::-1]
+    shares = np.where(peaks > 1.7 * level, (peaks - level) / (first - level), 0)
+    return bool(level < 0.9 * first and (shares[0] > 0.6 or shares[2:].max(initial=0) > 0.25))
 
 
 def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clue:
@@ -88,8 +100,8 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
     at, near = h.moment(loss.steps[row]), slice(max(0, row - 100), row + 100)
     evidence = series(h, "training loss", loss.take(near), before=level, peak=peak)
     jump = f"At {at}, {loss.name} jumps from {level:.4g} to {peak:.4g}"
-    module, lead = first_mover(h, at.step)
-    is_sudden &= not lead.endswith("earlier")
+    module, steps_ahead, lead = first_mover(h, at.step)
+    is_sudden &= not steps_ahead
     if (is_single or is_sudden) and is_sure and loss.ticks[row] == loss.ticks[row - 1] + 1:
         message = f"{jump} {'for' if is_single else 'in'} one batch."
         return Clue("loss_spike", at, message, evidence, loss.name, shown_as="corrupt_batch")

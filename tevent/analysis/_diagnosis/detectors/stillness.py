@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tevent.analysis._diagnosis.changes import latest, median, previous
+from tevent.analysis._diagnosis.detectors.loop import PASSES_IF_RUNNING
 from tevent.analysis._diagnosis.finding import Clue, named, series
 from tevent.analysis._diagnosis.history import History
 from tevent.analysis._diagnosis.tensors import GRADIENT, PARAMETER
@@ -50,13 +51,17 @@ def find(h: History) -> Iterator[Clue]:
 def _nothing_moves(h: History, row: int) -> Iterator[Clue]:
     gradients, updates = h.gradients["l2"][row + 1 :], h.updates["l2"][row + 1 :]
     skips = h.settings.get(STEP_SKIPPED)
+    is_off = bool(h.rates) and not any(rate.values[-1] for rate in h.rates)
     is_narrow = h.parameters.having(lambda t: "16" in t.dtype).any()
     if row < 0 or (updates > 0).any() or h.loss_left() < 0.01 or (skips and skips.values[-1]):
         return
     kind, steps = "no_update", bool((updates == 0).any())
+    # After some updates `endless_step` judges. Before any, this may still be a long accumulation.
+    if not steps and (h.rates if row else not h.is_over and h.ticks[-1] < PASSES_IF_RUNNING):
+        return
     if (gradients > 0).any():
         why = "though there are gradients"
-        if steps and (is_narrow or h.ticks[row] > h.ticks[0] + 1):
+        if steps and (is_narrow or is_off or h.ticks[row] > h.ticks[0] + 1):
             return  # its updates have become too small, which other detectors explain
     elif steps and (gradients == 0).any() and not row:
         why = "since every gradient is zero by the time that the optimizer steps"
