@@ -117,7 +117,7 @@ def detached_under_momentum(s):
 
 @fault("no_progress")
 def random_labels_beside_a_small_term(s):
-    random_labels(s)
+    s.batch = lambda: (batch()[0], batch()[1])
     s.loss = lambda output, y: F.cross_entropy(output, y) + F.l1_loss(output, 0 * output) / 100
 
 

@@ -19,6 +19,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*neither trained on nor a validation's"),
 ]
 BUDGETS = pytest.mark.parametrize("budget", [None, SPARSE])
+# The default budget records some early steps in full, however dear they are.
+USUAL_BUDGETS = pytest.mark.parametrize("budget", [None, 0.02])
 
 
 def watch(models, out_dir, budget=None):
@@ -84,7 +86,7 @@ def test_gradients_that_are_never_cleared(out_dir, words, budget):
     assert events(out_dir, "uncleared/")[0]["layer_type"] in ("Linear", "BatchNorm1d")
 
 
-@BUDGETS
+@USUAL_BUDGETS
 def test_clearing_that_stops_is_seen_at_the_next_step_with_gradients(out_dir, budget):
     train(out_dir, lambda step: USUAL[5 * (step >= 50) :], budget)
     due = min(r["step"] for r in events(out_dir, "gradient/") if r["step"] >= 50)
@@ -168,7 +170,7 @@ def test_optimizers_at_different_paces_are_no_fault(out_dir, budget):
     assert (numbers["fc1.bias"], numbers["fc2.bias"], numbers["gain"]) == (1, 2, 0)
 
 
-@BUDGETS
+@USUAL_BUDGETS
 @pytest.mark.parametrize("fault", ["replaced", "left out", None])
 def test_a_layer_that_its_optimizer_loses(out_dir, fault, budget):
     model = Net()
@@ -208,7 +210,6 @@ def test_the_layers_that_depend_on_training_mode(out_dir):
     [
         (20, 1, F.cross_entropy, 20),
         (20, 3, F.nll_loss, 20),
-        (1, 3, F.cross_entropy, 1),
         (1, 1, F.cross_entropy, None),  # as in choosing the hardest examples
         (20, 1, F.nll_loss, None),
         (20, 3, lambda logits, _: logits.argmax(1), None),  # as in self-labelling
@@ -223,6 +224,16 @@ def test_a_validation_in_training_mode(out_dir, every, batches, loss, first, bud
                 for x, y in [batch()] * batches * (step % every == 0):
                     loss(model(x), y)
     assert changes(out_dir, "validates_in_training/Net") == ([(first, 1)] if first else [])
+
+
+def test_what_comes_in_every_iteration_is_no_validation_after_all(out_dir):
+    optimizer = sgd(model := Net())
+    with watch(model, out_dir):
+        for _ in range(6):
+            play(USUAL, model, optimizer)
+            with torch.no_grad():
+                [loss_of(model) for _ in range(3)]
+    assert changes(out_dir, "validates_in_training/Net") == [(1, 1), (3, 0)]
 
 
 @pytest.mark.parametrize("is_own_teacher", [True, False])
@@ -291,7 +302,7 @@ def test_the_inputs_of_a_loss_take_no_blame_from_others(out_dir, spoilt, blamed)
 
 
 def test_the_strides_of_a_short_run_say_which_steps_have_rows(out_dir):
-    train(out_dir, lambda _: USUAL, SPARSE, steps=140)
+    train(out_dir, lambda _: USUAL, 0.02, steps=140)
     for kind, name in ("output", "fc1_output_0"), ("gradient", "gradient/Net_gain"):
         strides = states(out_dir, f"stride/{kind}")
         due = [s for s in range(140) if s % strides[max(k for k in strides if k <= s)] == 0]

@@ -142,7 +142,12 @@ class History:
         for number, tensor in self._tensors.items():
             if tensor.role == role:
                 by_number[number] = places.get(tensor.stem, -1)
-        chosen = np.flatnonzero((column := by_number[self._table["name"]]) >= 0)
+        is_chosen = (column := by_number[self._table["name"]]) >= 0
+        if columns is None and self.rates and is_chosen.any():
+            # Calls after the last update, as in an attack, are no part of the training.
+            counts, updated = self._table["train_step"], max(rate.steps[-1] for rate in self.rates)
+            is_chosen &= (self._table["step"] <= updated) | (counts != counts.max()) | (counts < 0)
+        chosen = np.flatnonzero(is_chosen)
         cells = self._axis[2][chosen], column[chosen]
         table, shape = self._table, (len(self.steps), len(tensors))
 

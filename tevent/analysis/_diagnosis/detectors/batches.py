@@ -29,6 +29,8 @@ def _batches(h: History) -> tuple[Column, Column]:
 def repeated(h: History) -> Iterator[Clue]:
     h.require(INPUT, steps=4)
     rows, batches = _batches(h)
+    if len(rows) < 4:
+        raise Unchecked("the model's inputs are seldom finite")
     # Going back from the end, the loop is left at the first batch that never comes again.
     counts = np.bincount(batches[-4 * _MOST_BATCHES :], minlength=batches.max() + 1)
     counts[batches[-1]] += batches[-1] == batches[-2]  # a thinned record may have no third

@@ -74,7 +74,7 @@ def find(h: History) -> Iterator[Clue]:
             is_record = peak > highest * (2 * _BLOWN_UP if may_trade else 3)
             # A moving target, as a value function has, sets the loss back again and again.
             calm = whole.values[is_calm & (np.minimum.accumulate(whole.values) < 1.2 * level)]
-            is_rare = h.is_over or len(whole.steps) > 6 * _WINDOW
+            is_rare = h.is_over or whole.ticks[-1] - whole.ticks[0] > 6 * _WINDOW
             is_rare &= len(spikes) <= _FEW or peak > _BLOWN * first
             is_rare &= np.quantile(np.append(calm, level), 0.998) < level + 0.4 * (peak - level)
             is_sure = is_record or (is_rare and _undoes(values[row:], level, first))
