@@ -26,7 +26,7 @@ _COLUMNS = (
     *("step", "mode", "mode_step", "train_step", "worker", "seq", "name", "kind", "digest"),
     *(column for column in MERGED_COLUMNS if column not in UNREAD),
 )
-_PIECE_ROWS = 1 << 18
+_PIECE_ROWS = 1 << 17
 _BASIC_KINDS = ("divergence", "vanishing_gradients")  # they need only the loss, and the gradients
 
 

@@ -94,7 +94,8 @@ def _clue(h: History, loss: Curve, row: int, level: float, is_sure: bool) -> Clu
     # Damaged weights take some steps to mend, so a jump that is gone at once was the batch's.
     around = values[[row - 1, *range(row + 1, min(row + 4, len(values)))]]
     is_single = len(around) > 1 and around.max() < level + 0.3 * rise
-    is_sudden = values[row] > 3 * _BLOWN_UP * abs(values[row - 1])
+    # So was a vast leap that the next step does not keep up.
+    is_sudden = values[row] > max([3 * _BLOWN_UP * abs(values[row - 1]), *(1.5 * around[1:2])])
     while row > 1 and values[row - 1] > max(level + 0.2 * rise, values[row - 2]):
         row -= 1
     at, near = h.moment(loss.steps[row]), slice(max(0, row - 100), row + 100)
