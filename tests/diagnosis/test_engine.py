@@ -164,6 +164,12 @@ def test_a_rate_of_zero_may_be_a_warm_up_until_the_run_ends(out_dir):
     assert places(engine.findings(is_over=True)) == [("learning_rate_zero", None, 0)]
 
 
+def test_a_loss_and_a_rate_are_enough_to_blame_the_rate(out_dir):
+    steps = np.arange(100)
+    trial = losses(out_dir, np.where(steps > 60, 9, 2 - steps / 100), np.where(steps < 60, 0.01, 1))
+    assert places(tevent.diagnose(trial)) == [("learning_rate_too_high", None, 60)]
+
+
 def test_an_earlier_attempts_nan_does_not_hide_a_new_one(out_dir):
     trial = losses(out_dir, np.where(np.arange(90) % 40 == 30, np.nan, 1))
     (engine := diagnosis.Diagnosis(trial, since=50)).read()

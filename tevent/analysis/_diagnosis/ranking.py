@@ -21,10 +21,8 @@ def _explains(cause: Clue, effect: Clue) -> bool:
     if effect.kind == "no_progress":
         return cause.at.earliest <= (effect.at.step + effect.until) / 2
     # Only what is surely a fault is taken to have begun before the record shows it.
-    began, ended = (
-        cause.at.earliest if cause.is_sure else cause.at.step,
-        max(cause.at.step, cause.until),
-    )
+    began = cause.at.earliest if cause.is_sure else cause.at.step
+    ended = max(cause.at.step, cause.until)
     if (kind.is_passing or not cause.is_sure) and effect.at.earliest > ended + _SOON:
         return False
     slack = 0 if {cause.kind, effect.kind} & _EXACT else _TOGETHER
@@ -64,11 +62,8 @@ def ranked(clues: Iterable[Clue]) -> list[Finding]:
         chain = [root]
         for cause in chain:  # which grows
             chain += [c for c in left if c not in chain and _explains(cause, c)]
-        harms = (
-            c
-            for c in sorted(chain[1:], key=lambda c: (c.is_sure, -c.at.step))
-            if c.kind != root.kind and (c.is_sure or c.kind in OUTCOMES)
-        )
+        harms = [c for c in chain if c.kind != root.kind and (c.is_sure or c.kind in OUTCOMES)]
+        harms.sort(key=lambda c: (c.is_sure, -c.at.step))  # of each kind, the last one stays
         effects = {clue.kind: clue for clue in harms}.values()
         if root.is_sure or (effects and root.kind not in OUTCOMES):
             found.append(_finding(root, effects, root.shown_as))

@@ -135,16 +135,16 @@ class Stretch:
     def _checked(
         self, kinds: Iterable[str], find: Callable[..., Iterable[Clue]], on: object
     ) -> list[Clue]:
+        clues: list[Clue] = []
         try:
-            clues = list(find(on))
+            clues.extend(find(on))  # what it found before it met a lack still counts
         except Unchecked as lack:
             self.lacks = dict.fromkeys(kinds, str(lack)) | self.lacks
-            return []
         except Exception as error:  # the other detectors may yet find the fault
             self.failure = f"{find.__module__.rpartition('.')[2]}.py failed with {error!r}"
             self.lacks.update(dict.fromkeys(kinds, self.failure))
-            return []
-        self.lacks.update(dict.fromkeys(kinds))
+        else:
+            self.lacks.update(dict.fromkeys(kinds))
         return clues
 
     def clues(self, is_over: bool) -> list[Clue]:

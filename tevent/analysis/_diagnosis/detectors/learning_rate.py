@@ -132,7 +132,7 @@ def zero(h: History) -> Iterator[Clue]:
     starts = []
     for rate in h.rates:
         is_off = rate.values <= 1e-3 * rate.values.max()
-        starts.append(int(lasting(is_off, is_off | True, least=20)))
+        starts.append(int(lasting(is_off, np.ones_like(is_off), least=20)))
     if min(starts) < 0:  # a group at a rate of zero is merely frozen
         return
     rate, row = max(zip(h.rates, starts, strict=True), key=lambda pair: pair[0].steps[pair[1]])
