@@ -91,7 +91,7 @@ KINDS = {
         _HUGE,
         "Clip the gradients, initialise the weights smaller, or add normalisation layers.",
     ),
-    "learning_rate_too_high": Kind(_HUGE, "Lower the learning rate tenfold, or warm it up."),
+    "learning_rate_too_high": Kind(_HUGE, "Lower the learning rate's peak tenfold."),
     "growing_attention_logits": Kind(
         _COLLAPSE, "Normalise the queries and keys, cap the logits, or lower the learning rate."
     ),
