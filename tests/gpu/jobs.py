@@ -45,7 +45,7 @@ class Job:
     def backward(self, batch):
         self.optimizer.zero_grad()
         with self.autocast():
-            loss = nn.functional.mse_loss(self.called(batch), batch[:, :5])
+            loss = nn.functional.mse_loss(self.called(batch), batch[:, :5].contiguous())
         self.scaler.scale(loss).backward()
         self.losses.append(loss.detach().clone())
 

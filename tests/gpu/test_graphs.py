@@ -96,7 +96,7 @@ def test_a_compiled_step_with_its_loss(out_dir, device, replays, can_split):
     ):
         run(job)
     assert (len(replays), counters["inductor"]["cudagraph_skips"]) == (2 * unwatched, 0)
-    losses = [(row["step"], row["mean"]) for row in rows_of(out_dir, regex="loss")]
+    losses = [(row["step"], row["mean"]) for row in rows_of(out_dir, regex="loss_output")]
     assert losses == list(enumerate(map(float, job.losses)))[0 if can_split else 1 :]
     assert "compiled layers are not recorded" in gaps_of(out_dir)
     assert job.results() == twin.results()
@@ -148,5 +148,5 @@ def test_a_whole_step_is_captured_without_any_work_of_the_hooks(out_dir, device,
     assert nodes == captured(twin) > 0
     assert job.results() == twin.results()
     assert "graph capture" in gaps_of(out_dir)
-    for row, loss in zip(rows_of(out_dir, regex="loss"), job.losses[:3], strict=True):
+    for row, loss in zip(rows_of(out_dir, regex="loss_output"), job.losses[:3], strict=True):
         assert_within_bound(row, as_array(loss))

@@ -36,7 +36,7 @@ def test_training_never_waits(out_dir, device, path, budget):
     hook = tevent.watch(job.model, out_dir=out_dir, budget=budget, on_error="raise")
     with hook, no_synchronisation():
         job.run()
-    losses = rows_of(out_dir, regex="loss")
+    losses = rows_of(out_dir, regex="loss_output")
     assert [(row["step"], row["mean"]) for row in losses] == list(enumerate(map(float, job.losses)))
 
 
@@ -46,7 +46,7 @@ def test_a_nan_at_a_thinned_step_brings_full_steps(out_dir, device):
     job.batches[1401, 0, 9] = torch.nan
     with tevent.watch(job.model, out_dir=out_dir, budget=0.001, on_error="raise"):
         job.run()
-    losses = rows_of(out_dir, regex="loss")
+    losses = rows_of(out_dir, regex="loss_output")
     assert [row["nan_count"] for row in losses] == [0] * 1401 + [1] * 99
     steps = {row["step"] for row in rows_of(out_dir, regex="^first_output")}
     assert len(steps) < 100 and len({step for step in steps if step > 1401}) >= 8
@@ -129,4 +129,4 @@ def test_a_device_side_assert_leaves_the_steps_before_it(out_dir, device, run_py
     assert "CUDA_ERROR_ASSERT" in result.stderr, result.stderr
     assert time.time() - float(result.stdout) < 60
     with pytest.warns(TeventWarning, match="rows"):
-        assert [row["step"] for row in rows_of(out_dir, regex="loss")] == [0, 1, 2, 3, 4]
+        assert [row["step"] for row in rows_of(out_dir, regex="loss_output")] == [0, 1, 2, 3, 4]
