@@ -32,5 +32,5 @@ def test_the_launch_path_and_the_gpu_tests_pass(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    skipped = 46 if hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else 47
+    skipped = 47 if hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else 48
     assert re.search(rf"\d\d+ passed, {skipped} skipped", result.stdout), result.stdout
