@@ -53,8 +53,13 @@ def test_over_half_of_the_budget_is_used_and_no_more(job, costs):
 
 
 def test_no_stride_exceeds_half_of_the_training_so_far(job):
-    (job := job(0.01, 1.0)).run(200)
+    (job := job(0.001, 0.001)).run(200)
     assert job.recorded == [*range(8), 8, 12, 16, 24, 32, 48, 64, 96, 128, 192]
+
+
+def test_early_steps_that_are_dear_are_left_to_the_budget(job):
+    (job := job(0.1, 0.01)).run(200)
+    assert job.recorded[:8] == list(range(8)) and len(job.recorded) <= 10
 
 
 def test_what_is_cheap_is_not_thinned(job):

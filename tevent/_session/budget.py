@@ -35,7 +35,7 @@ _LEADS = {
     "gradient": 2,
 }
 _HIGHEST_LEVEL = 20
-_EARLY_STEPS = 512
+_EARLY_STEPS, _CHEAP_SECONDS = 512, 0.005  # what a full step may cost, to be added among those
 _AIM = 3 / 4  # of the budget; no timer sees the calls of hooks, or the caches that they empty
 _LEAST_SHARE = 1 / 8  # of the budget, for tensors, even if the losses alone cost all of it
 _STRETCH_SHARE = 1 / 4  # of the budget, for the steps after something odd
@@ -72,8 +72,8 @@ class _Pace:
 
     full_until: int
     level: int = 0
-    is_held_up: bool = False
-    """Whether the store was falling behind at the last look."""
+    thrift: int = 0
+    """By how many powers of two the early strides are longer, since recording is dear."""
     seconds: float = 0.0
     steps: int = 0
     """The training time and the steps since the last look."""
@@ -104,8 +104,6 @@ class Budget(Listener):
 
     def __init__(self, session: _Session, share: float) -> None:
         self._session, self._clock, self.share = session, session.clock, share
-        self._thrift = max(0, round(math.log2(0.02 / share)))
-        """By how many powers of two a smaller budget than the default lengthens early strides."""
         self._has_begun = self._had_nonfinite_loss = False
         self._reset()
 
@@ -141,10 +139,10 @@ class Budget(Listener):
         pace = self._pace(mode, mode_step)
         if mode_step < pace.full_until:
             return 0
-        if mode != "TRAIN" or mode_step > _EARLY_STEPS or pace.is_held_up:
+        if mode != "TRAIN" or mode_step > _EARLY_STEPS:
             return pace.level
-        # A short run must show its course too, so a stride is at most half of the steps so far.
-        return min(pace.level, mode_step.bit_length() - 2 + self._thrift)
+        # A short run must show its course too, so a cheap stride is at most half the steps so far.
+        return min(pace.level, mode_step.bit_length() - 2 + pace.thrift)
 
     def thinned(self, mode: str, mode_step: int) -> frozenset[str]:
         """The kinds that are left out of a step."""
@@ -221,9 +219,10 @@ class Budget(Listener):
         room = share - rest + (balance - self._given_up) / seconds
         room = max(room, share * _LEAST_SHARE) / factor
         step_seconds = pace.seconds / pace.steps
+        dearness = max(1, pace.cost_of_step(0) / _CHEAP_SECONDS) * max(1, 0.02 / self.share)
+        pace.thrift = _HIGHEST_LEVEL if writer.is_falling_behind else math.ceil(math.log2(dearness))
         # One level down at a time, since a pause makes the steps seem long.
-        pace.is_held_up = writer.is_falling_behind
-        level = max(0, pace.level + (1 if pace.is_held_up else -1))
+        level = max(0, pace.level + (1 if writer.is_falling_behind else -1))
         while level < _HIGHEST_LEVEL:
             margin = 1.2 if level == pace.level else 1  # so that it does not change at every look
             if pace.cost_of_step(level) <= margin * room * step_seconds:
