@@ -7,9 +7,9 @@ import os
 import time
 from typing import Any
 
+from tevent._session.budget import BUDGET
 from tevent.adapter import Hook, watching_hook
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.hook._watching import BUDGET
 
 # The class of each framework's models, and the package that records them.
 _PACKAGES = {

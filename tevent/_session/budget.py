@@ -25,6 +25,8 @@ from tevent._session.sink import Sink
 from tevent._session.stopwatch import Stopwatch
 from tevent._store.format import FROZEN
 
+BUDGET = 0.02
+"""The default share."""
 FULL_STEPS = 8
 """How many steps are recorded in full: a mode's first, and those after anything odd."""
 
@@ -219,7 +221,7 @@ class Budget(Listener):
         room = share - rest + (balance - self._given_up) / seconds
         room = max(room, share * _LEAST_SHARE) / factor
         step_seconds = pace.seconds / pace.steps
-        dearness = max(1, pace.cost_of_step(0) / _CHEAP_SECONDS) * max(1, 0.02 / self.share)
+        dearness = max(1, pace.cost_of_step(0) / _CHEAP_SECONDS) * max(1, BUDGET / self.share)
         pace.thrift = _HIGHEST_LEVEL if writer.is_falling_behind else math.ceil(math.log2(dearness))
         # One level down at a time, since a pause makes the steps seem long.
         level = max(0, pace.level + (1 if writer.is_falling_behind else -1))

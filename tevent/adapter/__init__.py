@@ -7,6 +7,7 @@ a whole adapter.
 from tevent._core.recorder import Request
 from tevent._core.view import Lender
 from tevent._extras import require
+from tevent._session.budget import BUDGET
 from tevent._session.clock import Clock
 from tevent._session.layers import LayerCallback
 from tevent._session.listener import Listener
@@ -36,7 +37,7 @@ from tevent.config._validators import text as checked_text
 from tevent.hook import Hook
 from tevent.hook._capture import NonfiniteCapture
 from tevent.hook._hook import current_hook, del_hook, set_hook
-from tevent.hook._watching import BUDGET, watching_hook
+from tevent.hook._watching import watching_hook
 
 __all__ = [
     "BUDGET",

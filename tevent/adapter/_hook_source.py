@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from tevent._session import lifetime
+from tevent._session.budget import BUDGET
 from tevent.adapter._trainer import TrainerLink
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
 from tevent.hook import Hook
 from tevent.hook._hook import checked_settings
-from tevent.hook._watching import BUDGET, checked_budget, watching_hook
+from tevent.hook._watching import checked_budget, watching_hook
 
 _H = TypeVar("_H", bound=Hook)
 _built: weakref.WeakSet[Hook] = weakref.WeakSet()

@@ -9,11 +9,17 @@ from tevent.config._naming import HAND_SAVED_KINDS
 
 LAYER_KINDS = ("input", "output", "loss")
 LOSS_SCALE, STEP_SKIPPED = "scalar/loss_scale", "scalar/step_skipped"
+RATES = re.compile(r"scalar/learning_rate[\d.]*")
 # A fused layer, such as `ConvReLU2d`, has a ReLU's output and not its input.
 RELU_CLASSES = r"(?i)^(?!.*leaky|[pr]relu).*relu"
 SQUASHING_CLASSES = r"(?i)^(tanh|sigmoid)$"
 
 _LAYER_TENSOR = re.compile(r"(.+)_(?:in|out)put_\d+", re.DOTALL)
+
+
+def is_setting(name: str, kind: str = "") -> bool:
+    """Whether it is a learning rate, or a loss scaler's row. `Rows.where` also passes a kind."""
+    return bool(RATES.fullmatch(name)) or name in (LOSS_SCALE, STEP_SKIPPED)
 
 
 def layer_of(name: str) -> str | None:

@@ -88,10 +88,8 @@ class Lifecycle(Listener):
 
     @property
     def _leads(self) -> bool:
-        """Whether this is rank 0, or stands in for it."""
-        if not (writer := self.session.attempt.writer) or self.session.attempt.shards_only:
-            return False
-        return not (writer.start.rank and writer.start.writing_workers)
+        attempt = self.session.attempt
+        return bool(attempt.writer and attempt.writer.leads) and not attempt.shards_only
 
     def attempt_began(self) -> None:
         if self._leads and not self.is_announced:

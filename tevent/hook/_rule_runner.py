@@ -43,8 +43,7 @@ class RuleRunner:
         self._trial = trial = OwnTrial(writer, stop)
         rules = [rule_from(spec, trial) for spec in specs]
         inside = [rule for rule in rules if not rule._FROM_OUTSIDE]
-        leads = not (writer.start.rank and writer.start.writing_workers)  # rank 0, or its stand-in
-        outside = [rule for rule in rules if rule._FROM_OUTSIDE and leads]
+        outside = [rule for rule in rules if rule._FROM_OUTSIDE and writer.leads]
         self._inside = Driver(trial, inside, on_error=self._on_error)
         self._outside = Driver(trial, outside, writer.start.first_step, on_error=self._on_error)
         self._boundaries = 0

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tevent._session.budget import Budget
+from tevent._session.budget import BUDGET, Budget
 from tevent._session.counters import counters_at
 from tevent._session.listener import Listener
 from tevent._session.routine import Routine
@@ -22,7 +22,6 @@ from tevent.hook._jobs import Job, current_job, is_first_rank
 from tevent.hook._lifecycle import Lifecycle, close_replaced
 
 _H = TypeVar("_H", bound=Hook)
-BUDGET = 0.02
 _COLLECTIONS = (
     *(CollectionKeys.WEIGHTS, CollectionKeys.BIASES, CollectionKeys.GRADIENTS),
     *(CollectionKeys.UPDATES, CollectionKeys.BUFFERS),

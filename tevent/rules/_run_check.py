@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tevent.analysis._loss_scaler import PERSISTENT
+from tevent.analysis._names import is_setting
 from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
 from tevent.config._modes import ModeKeys
@@ -217,7 +217,7 @@ class _Coverage:
     def add(self, rows: Rows) -> None:
         rows = self.rule._chosen(rows)
         telling = rows.take(_are_telling(rows))
-        others = rows.take(~rows.where(_is_hooks_own)) if self._takes_all else rows
+        others = rows.take(~rows.where(is_setting)) if self._takes_all else rows
         for is_telling, some in ((True, telling), (False, others)):
             for trains, steps in ((True, some.training()["step"]), (False, some["step"])):
                 if len(steps):
@@ -245,7 +245,3 @@ class _Coverage:
                 name, step = run.source.names[code], run.step_words(since)
                 return f"{name} holds NaN or Inf from {step} on, which it cannot judge"
         return _unwatched(trial, first, last)
-
-
-def _is_hooks_own(name: str, kind: str) -> bool:
-    return bool(re.fullmatch(r"scalar/(learning_rate[\d.]*|loss_scale|step_skipped)", name))

@@ -157,6 +157,11 @@ class RunWriter:
         self._publisher.merger.closing_share = share
 
     @property
+    def leads(self) -> bool:
+        """Whether this is rank 0, or stands in for it."""
+        return not (self.start.rank and self.start.writing_workers)
+
+    @property
     def store_seconds(self) -> float:
         """See `Merger.store_seconds`."""
         return self._publisher.merger.store_seconds

@@ -1,4 +1,4 @@
-"""Diagnoses a run: all at once for `diagnose`, or as they come for a rule."""
+"""Diagnoses a run: all at once for `diagnose`, or for a rule as its steps come."""
 
 from __future__ import annotations
 

@@ -15,6 +15,7 @@ from tevent.analysis._diagnosis import tensors as roles
 from tevent.analysis._diagnosis.changes import noise
 from tevent.analysis._diagnosis.sample import Curve, Sample, Table
 from tevent.analysis._diagnosis.tensors import Tensor
+from tevent.analysis._names import RATES
 from tevent.analysis._rises import names_a_rival
 from tevent.trials._descriptions import counted
 from tevent.trials._rows import EVAL, Column, Mask
@@ -145,7 +146,7 @@ class History:
         is_chosen = (column := by_number[self._table["name"]]) >= 0
         if columns is None and self.rates and is_chosen.any():
             # Calls after the last update, as in an attack, are no part of the training.
-            counts, updated = self._table["train_step"], max(rate.steps[-1] for rate in self.rates)
+            counts, updated = self._table["train_step"], self.last_update
             is_chosen &= (self._table["step"] <= updated) | (counts != counts.max()) | (counts < 0)
         chosen = np.flatnonzero(is_chosen)
         cells = self._axis[2][chosen], column[chosen]
@@ -232,7 +233,7 @@ class History:
         for curve in self.raw_losses:
             is_trained, counts = ~np.isnan(curve.values), curve.train_steps
             if self.rates and counts[0] >= 0 and not curve.name.startswith("scalar/"):
-                has_updated = curve.steps[-1] <= max(rate.steps[-1] for rate in self.rates)
+                has_updated = curve.steps[-1] <= self.last_update
                 is_trained &= np.diff(counts, append=counts[-1] + has_updated) != 0
             curves.append(curve.take(is_trained))
         return [curve for curve in curves if len(curve.steps)]
@@ -254,7 +255,12 @@ class History:
 
     @property
     def rates(self) -> list[Curve]:
-        return [curve for name, curve in self.settings.items() if roles.RATES.fullmatch(name)]
+        return [curve for name, curve in self.settings.items() if RATES.fullmatch(name)]
+
+    @property
+    def last_update(self) -> int:
+        """The last step with a learning rate, which each update records; or -1."""
+        return int(max((rate.steps[-1] for rate in self.rates), default=-1))
 
     @cached_property
     def is_contest(self) -> bool:
@@ -351,7 +357,7 @@ def _break_in(loss: Curve, after: int, until: int, width: int = 6) -> int | None
     clarity = []
     for at in range(first, min(end, first + 4096)):
         before, later = loss.values[max(0, at - 3 * width) : at], loss.values[at : at + width]
-        noise = np.abs(np.diff(before)).mean() + 0.01 * abs(before.mean())
+        spread = np.abs(np.diff(before)).mean() + 0.01 * abs(before.mean())
         rise = min(later[0], later.mean()) - before[-width:].mean()
-        clarity.append(rise / noise if noise else 0)
+        clarity.append(rise / spread if spread else 0)
     return int(loss.steps[first + np.argmax(clarity)]) if max(clarity) > 3 else None

@@ -10,14 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
-from tevent.analysis._names import LOSS_SCALE, STEP_SKIPPED, layer_of
+from tevent.analysis._names import is_setting, layer_of
 from tevent.config._naming import FINAL, HAND_SAVED_KINDS, is_loss
 from tevent.trials._rows import Column, Rows
 from tevent.trials._run import Run
 
 UNUSED, PARAMETER, GRADIENT, UPDATE, OUTPUT, INPUT, LOSS_INPUT, LOSS, SETTING = range(9)
 """An INPUT is a model's own. A SETTING is a learning rate, or what a loss scaler reports."""
-RATES = re.compile(r"scalar/learning_rate[\d.]*")
 _BY_KIND = {"parameter": PARAMETER, "gradient": GRADIENT, "update": UPDATE, "output": OUTPUT}
 _BY_COLLECTION = {"gradients": GRADIENT, "weights": PARAMETER, "losses": LOSS}
 _LOSS_INPUT = re.compile(r"(?i)(loss|criterion)\w*_input_\d+$")
@@ -90,7 +89,7 @@ class Tensors:
             return UNUSED
         if is_loss(name, kind):
             return LOSS
-        if RATES.fullmatch(name) or name in (LOSS_SCALE, STEP_SKIPPED):
+        if is_setting(name):
             return SETTING
         if kind == "input":
             return LOSS_INPUT if _LOSS_INPUT.search(name) else INPUT

@@ -59,7 +59,7 @@ def _piling_up(h: History) -> Iterator[Clue]:
 def endless_step(h: History) -> Iterator[Clue]:
     """Updates end the steps, and each records its learning rate. Without them, losses pile up."""
     for loss in h.raw_losses[:1]:
-        last_update = max((rate.steps[-1] for rate in h.rates), default=-1)
+        last_update = h.last_update
         if (
             not len((since := loss.take(loss.steps > last_update)).steps)
             or not h.gradients.known.any()
