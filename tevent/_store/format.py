@@ -17,6 +17,8 @@ COLLECTIONS = "meta/collections"
 FIRINGS = "meta/firings"
 STOPS = "meta/stops"
 STAGING = "meta/staging"
+SUMMARIES = "meta/summaries"
+COMPACTIONS = "meta/compactions"
 LIVE = "live"
 EVENTS = "events"
 ABANDONED = "abandoned"
@@ -46,7 +48,9 @@ TENSORS_SCHEMA = pa.schema(
 )
 
 WRITER_ID = "[0-9a-f]{16}"
-_EVENT_FILE_NAME = re.compile(rf"({WRITER_ID})-(\d+)-(\d+)(?:-v(\d+))?(?:-c(\d+))?\.parquet")
+_EVENT_FILE_NAME = re.compile(
+    rf"({WRITER_ID})-(\d+)-(\d+)(?:-v(\d+))?(?:-c(\d+))?(?:-r(\d+))?\.parquet"
+)
 TENSOR_FILE_PATH = re.compile(rf"{TENSORS}/{WRITER_ID}-\d+\.parquet")
 
 
@@ -87,13 +91,17 @@ class EventFile:
     widened_to: int = 0
     """The number of columns of a file that settling made a second time, to add columns. It gives
     the file a new name, since a name must never stand for two contents."""
+    revision: int = 0
+    """Above 0 once a compaction has rewritten the rows. The file may then lack some of its range,
+    and it replaces any file of a lower revision that lies within that range."""
 
     @property
     def path(self) -> str:
         version = f"-v{self.rewritten_as}" if self.rewritten_as else ""
         columns = f"-c{self.widened_to}" if self.widened_to else ""
         seqs = f"{self.first_seq:012d}-{self.last_seq:012d}"
-        return f"{self.folder}/{self.writer}-{seqs}{version}{columns}.parquet"
+        revision = f"-r{self.revision}" if self.revision else ""
+        return f"{self.folder}/{self.writer}-{seqs}{version}{columns}{revision}.parquet"
 
     @property
     def seqs(self) -> tuple[int, int]:

@@ -41,7 +41,13 @@ def in_order(files: Iterable[EventFile]) -> list[EventFile]:
     """Sorts files by `seq`. Of those that begin at one row, the best to read comes first."""
     return sorted(
         files,
-        key=lambda f: (f.first_seq, -f.last_seq, -ROW_FOLDERS.index(f.folder), -f.rewritten_as),
+        key=lambda f: (
+            f.first_seq,
+            -f.last_seq,
+            -f.revision,
+            -ROW_FOLDERS.index(f.folder),
+            -f.rewritten_as,
+        ),
     )
 
 

@@ -1,12 +1,9 @@
-"""A snapshot of a run's rows, which moves on only when it is refreshed."""
+"""Finds and reads the rows of a snapshot."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import time
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,184 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tevent._store import records
 from tevent._store.files.folder import RunFolder
-from tevent._store.files.spooled import spool_folder, spooled_files
-from tevent._store.format import EVENTS_SCHEMA, HEADS, STATE, EventFile, collections_path
-from tevent._store.heads import head_numbers
-from tevent._store.liveness import STALL_SECONDS, is_gone
+from tevent._store.format import EVENTS_SCHEMA, STATE, EventFile
 from tevent._store.parquet.columns import from_buffers, from_integers, to_integers, within
-from tevent._store.read.catalog import Catalog, gaps
-from tevent._store.read.firings import StoredFirings
-from tevent._store.read.roster import Roster, Writer, status_of
+from tevent._store.read.snapshot import Snapshot
 from tevent._store.read.values import read_value
-from tevent._store.records import FINISHED, RUNNING, CollectionsRecord, Documents
-from tevent.exceptions import DamagedRunError, TeventWarning
+from tevent.exceptions import DamagedRunError
 
 ALL_STEPS = (0, math.inf)
 _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
 _STATE = from_buffers(pa.string(), 1, np.array([0, len(STATE)], np.int32), STATE.encode())[0]
 
 
-class RunReader:
-    """Reads a snapshot of a run. Abandoned rows are hidden, and so are those outside `steps`, whose
+class RunReader(Snapshot):
+    """Reads a snapshot's rows. Abandoned rows are hidden, and so are those outside `steps`, whose
     ends are both included."""
 
     def __init__(
         self, folder: RunFolder, steps: tuple[float, float] = ALL_STEPS, warns: bool = True
     ) -> None:
-        self.folder, self._warns = folder, warns
-        self.roster = Roster(folder)
-        self.firings = StoredFirings(self.roster)
-        self.status = RUNNING
-        self.visible: dict[str, int] = {}
-        """Each writer's last `seq` in the snapshot. A new dict whenever it changes."""
-        self.generation = 0
-        """Goes up when rows that were visible may have become hidden."""
+        super().__init__(folder, warns)
         self.steps = steps
-        self._catalog = Catalog(folder)
-        self._groups = self._catalog.groups
-        self._listed_for: dict[str, tuple[int, str]] = {}
-        self._hidden_from: dict[str, float] = {}
-        self._collections: dict[str, tuple[int, Documents, dict[int, CollectionsRecord]]] = {}
-        """Each writer's revision as last read, its collections, and the records behind them."""
-        self._warned: set[object] = set()
-        self._losses: dict[object, str] = {}
-        self._gaps: list[str] = []
-
-    def refresh(self) -> None:
-        """Moves the snapshot on to what the run holds now."""
-        self.roster.refresh()
-        if self.status != FINISHED and self.roster.status() == FINISHED:
-            self.roster.refresh()  # a successor's head may have come just after the listing
-        while self._is_yet_to_hear_from_writers():
-            time.sleep(0.5)
-            self.roster.refresh()
-        writers = self.roster.writers
-        # Judged before the listing, so that the last files of a writer found dead are in it.
-        status = self.roster.status()
-        state = {id: (w.head.last_seq, status_of(w.head)) for id, w in writers.items()}
-        if state != self._listed_for:
-            # A writer that stopped may have left a file that its head does not mention.
-            stopped = any(now[1] != RUNNING for _, now in state.items() - self._listed_for.items())
-            self._relist(thorough=stopped or not self._listed_for)
-            self._listed_for = state
-            self.visible = {id: self._catalog.last_seq(id) for id in writers}
-            self._warn_of_losses()
-        for id, writer in writers.items():
-            if self.visible[id] > writer.head.last_seq:
-                self._catch_head_up(writer)
-
-        hidden_from = {id: writer.hidden_from for id, writer in writers.items()}
-        if any(hidden_from.get(id) != step for id, step in self._hidden_from.items()):
-            self.generation += 1
-        self._hidden_from = hidden_from
-        self.status = status  # last, since nobody refreshes a finished run again
-
-    def _is_yet_to_hear_from_writers(self) -> bool:
-        """Whether the run only looks ended because an outage has just silenced its writers."""
-        return (
-            time.monotonic() - self.folder.last_outage < STALL_SECONDS
-            and self.roster.status() != RUNNING
-            and any(w and not is_gone(w.head) for w in self.roster.current())
-        )
-
-    def _relist(self, thorough: bool) -> None:
-        self._catalog.relist([writer.head for writer in self.roster.writers.values()], thorough)
-
-    def _catch_head_up(self, writer: Writer) -> None:
-        """Takes the writer's progress from its last file, which is newer than its head."""
-        head = writer.head
-        files = self._catalog.files.get(head.writer, [])
-        for file in reversed(files):
-            if head.last_seq < file.last_seq <= self.visible[head.writer]:
-                try:
-                    record = self._groups.record(file)
-                except (FileNotFoundError, DamagedRunError):
-                    continue  # the scan that needs the file will say so
-                if record.last_ended_step > head.last_ended_step:
-                    head.last_ended_step = record.last_ended_step
-                    head.mode_steps = record.mode_steps
-                return
-
-    def _warn_once(self, key: object, message: str) -> None:
-        if key not in self._warned and self._warns:
-            self._warned.add(key)
-            warnings.warn(f"{self.folder.url}: {message}", TeventWarning, stacklevel=2)
-
-    def _note_loss(self, key: object, message: str) -> None:
-        self._losses[key] = message
-        self._warn_once(key, message)
-
-    @property
-    def losses(self) -> list[str]:
-        """A sentence for each thing that was dropped, is missing or could not be read. Damage
-        inside a file is known only once a scan has met it."""
-        headless = self._catalog.files.keys() - self.roster.heads.keys()
-        if headless:  # unless it began after the roster was read
-            headless -= head_numbers(self.folder.list(HEADS)).keys()
-        unseen = (f"writer {id} has rows and no head, so they are not shown" for id in headless)
-        return [*self._losses.values(), *self._gaps, *self.firings.damage, *sorted(unseen)]
-
-    def _is_replaced_from(self, id: str, seq: int) -> bool:
-        """Whether a restart has replaced every step that the rows from `seq` on could belong to.
-        Then their loss does not matter."""
-        writer = self.roster.writers[id]
-        if writer.hidden_from == math.inf:
-            return False
-        ended = writer.start.first_step - 1
-        for file in [f for f in self._catalog.files.get(id, []) if f.last_seq < seq][-1:]:
-            with contextlib.suppress(FileNotFoundError, DamagedRunError):
-                ended = max(ended, self._groups.record(file).last_ended_step)
-        return ended + 1 >= writer.hidden_from
-
-    def _warn_of_losses(self) -> None:
-        self._gaps = []
-        for path, damage in self.roster.damage.items():
-            self._note_loss(path, damage)
-        identities: set[tuple[str, int]] = set()
-        for id, writer in self.roster.writers.items():
-            head, worker = writer.head, writer.start.worker
-            if head.drop_cause:
-                self._note_loss(("dropped", id), f"{worker} {head.describe_losses()}")
-            if status_of(head) != RUNNING and (spooled := spooled_files(id)):
-                waiting = f"{len(spooled)} files of {worker} wait in {spool_folder(id)}"
-                self._note_loss(("spooled", id), f"{waiting}; `tevent repair` sends them")
-            for first, last in gaps(self._catalog.files.get(id, []), head):
-                if not self._is_replaced_from(id, first):
-                    message = f"no file holds rows {first} to {last} of {worker} (writer {id})"
-                    self._gaps.append(message)
-                    self._warn_once((id, first), message)
-            if (identity := (worker, writer.start.attempt)) in identities:
-                self._warn_once(identity, f"several processes wrote as {worker}; set RANK for each")
-            identities.add(identity)
-
-    def collections(self) -> list[dict[str, Any]]:
-        """The stored collections of every writer, oldest attempt first."""
-        writers = self.roster.writers.values()
-        return [document for writer in writers for document in self._collections_of(writer)]
-
-    def _collections_of(self, writer: Writer) -> Documents:
-        id, revision = writer.start.writer, writer.head.collections_revision
-        known_at, documents, known = self._collections.get(id, (0, writer.start.collections, {}))
-        needed: dict[int, CollectionsRecord] = {}
-
-        def read(number: int) -> CollectionsRecord:
-            path = collections_path(id, number)
-            try:
-                needed[number] = known.get(number) or records.decode(
-                    CollectionsRecord, self.folder.read(path), path
-                )
-            except (DamagedRunError, FileNotFoundError) as error:
-                self._warn_once(
-                    path, f"later edits to the collections are lost with {path}: {error}"
-                )
-            return needed.get(number) or CollectionsRecord([], adds_to=0)
-
-        if revision != known_at:
-            documents = _at_revision(revision, writer.start.collections, read)
-            self._collections[id] = revision, documents, needed
-        return documents
 
     def scan(
         self,
@@ -346,22 +186,6 @@ class RunReader:
                 self._note_loss(file, f"some rows of one file are left out: {error}")
             else:
                 yield within(table, cuts)
-
-
-def _at_revision(
-    revision: int, at_start: Documents, read: Callable[[int], CollectionsRecord]
-) -> Documents:
-    """A writer's collections. `read` gives the record of any revision but 0."""
-    if not revision:
-        return at_start
-    record = read(revision)
-    if record.adds_to is None:
-        return record.collections
-    added = {document["name"]: document["tensor_names"] for document in record.collections}
-    return [
-        {**d, "tensor_names": d["tensor_names"] + added[d["name"]]} if d["name"] in added else d
-        for d in _at_revision(min(record.adds_to, revision - 1), at_start, read)
-    ]
 
 
 def _only(
