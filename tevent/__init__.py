@@ -14,6 +14,7 @@ from tevent import compat, exceptions
 
 if TYPE_CHECKING:
     from tevent._core.scan import instruction_set
+    from tevent._retention.compaction import compact
     from tevent._seeds import seeded
     from tevent._store.maintenance.repair import repair
     from tevent._store.maintenance.verify import verify
@@ -40,6 +41,7 @@ __all__ = [
     "ReductionConfig",
     "SaveConfig",
     "SaveConfigMode",
+    "compact",
     "compat",
     "create_trial",
     "diagnose",
@@ -61,6 +63,7 @@ _HOMES = {
     "diagnose": "analysis._diagnosis.diagnosis",
     "has_training_ended": "_store.write.ending",
     "instruction_set": "_core.scan",
+    "compact": "_retention.compaction",
     "repair": "_store.maintenance.repair",
     "seeded": "_seeds",
     "verify": "_store.maintenance.verify",

@@ -112,6 +112,10 @@ class EventFile:
         shares_seqs = self.first_seq <= other.last_seq and other.first_seq <= self.last_seq
         return shares_seqs and self.writer == other.writer
 
+    def replaces(self, other: EventFile) -> bool:
+        is_within = self.first_seq <= other.first_seq and other.last_seq <= self.last_seq
+        return is_within and self.revision > other.revision and self.writer == other.writer
+
     @classmethod
     def parse(cls, folder: str, name: str) -> EventFile | None:
         """None unless `name` is exactly how tevent spells an event file."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import re
 import zlib
@@ -108,6 +109,24 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class CompactionRecord:
+    """What compactions may have removed. Ranges are of global steps, with both ends included."""
+
+    thinned: list[tuple[int, int]] = field(default_factory=list)
+    window: int = 1
+    """The widest of the windows in which each name has kept its extremes."""
+    whole: list[tuple[int, int]] = field(default_factory=list)
+    """The steps around findings and firings, which are never thinned."""
+    values_before: int = 0
+    """No values have been removed from this step on."""
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    """What the diagnosis found in the thinned steps while they were whole."""
+    done_before: int = 0
+    """Up to this step, thinning with `window` is complete for the attempts up to `attempt`."""
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
 class FiringsRecord:
     attempt: int
     firings: list[dict[str, Any]]
@@ -128,6 +147,8 @@ _CHECKSUM = re.compile(rb',"crc32":"([0-9a-f]{8})"}\n\Z')
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     return vars(value) if isinstance(value, Cost) else json.JSONEncoder().default(value)
 
 

@@ -31,9 +31,8 @@ def unseen(runs: Sequence[Run], step: int, worker: str) -> list[str]:
     if earlier[-1:].any():
         since = saved[np.flatnonzero(~earlier).max(initial=-1) + 1]
         parts.append(f"tensors of every earlier step from {words(int(since))} on")
-    return [f"The budget left out {', and '.join(parts)}, so it may have begun there."] * bool(
-        parts
-    )
+    left_out = f"{runs[0].thinner().capitalize()} left out {', and '.join(parts)}"
+    return [f"{left_out}, so it may have begun there."] * bool(parts)
 
 
 def reblame_parameters(survey: Survey, rows: list[Row], first: Row) -> tuple[Row, str] | None:

@@ -30,6 +30,7 @@ _COMMANDS = {
     "import-smdebug": "Convert a folder that smdebug wrote.",
     "verify": "Check every file, row and kept value of a run.",
     "repair": "Publish what dead writers left behind.",
+    "compact": "Join small files, and bound a run by size or age.",
     "bench": "Measure whether a folder or a bucket can keep up.",
     "doctor": "Check this installation and its GPU support.",
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 from tevent.config import _validators
 from tevent.config._collection import CollectionManager
+from tevent.config._retention import checked_retention
 from tevent.config._spelling import did_you_mean, quoted
 from tevent.config._validators import Validator, choice, flag
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError, TeventWarning
@@ -45,6 +46,7 @@ HOOK_OPTIONS: dict[str, Validator] = {
     "flush_seconds": _validators.positive_number,
     "max_buffer_bytes": _validators.byte_count,
     "compression": _compression,
+    "retention": checked_retention,
 }
 
 

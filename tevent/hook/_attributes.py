@@ -45,7 +45,7 @@ _OF_SMDEBUG = {
 }
 _NOT_READ_AGAIN = {
     "export_tensorboard resume on_error flush_seconds max_buffer_bytes compression fsync "
-    "storage_options rules sync_stop capture_on_nonfinite": "pass it to the constructor",
+    "retention storage_options rules sync_stop capture_on_nonfinite": "pass it to the constructor",
     "save_interval save_steps start_step end_step": "it belongs to hook.save_config",
 }
 

@@ -77,6 +77,8 @@ class Hook:
         max_buffer_bytes: The most that may wait to be written. Then training waits.
         compression: `"zstd"`, `"lz4"`, `"snappy"`, `"gzip"` or None.
         fsync: Whether to sync each file to a local disk, so that it survives a power cut.
+        retention: Bounds the run by a size such as `"10GB"` or an age such as `"7d"`, by thinning
+            its older steps; see `tevent.compact`. By default nothing is ever removed.
         storage_options: Passed to fsspec.
         rules: Rules, or their names, to run inside training.
         sync_stop: Whether ranks wait for each other at each iteration, to stop one sooner.
@@ -137,6 +139,7 @@ class Hook:
         sync_stop: bool = False,
         capture_on_nonfinite: bool = False,
         config: Any = None,
+        retention: object = None,
     ) -> None:
         if out_dir is None:
             raise SMDebugRuntimeError("a hook needs out_dir, the folder or URL to record into")
@@ -149,6 +152,7 @@ class Hook:
             on_error=on_error,
             sync_stop=sync_stop,
             capture_on_nonfinite=capture_on_nonfinite,
+            retention=retention,
         )
         store_options = checked_options(
             flush_seconds=flush_seconds,
@@ -193,6 +197,10 @@ class Hook:
         session.listen(self._stop)
         if exported_to:
             session.listen(Export(attempt, exported_to))
+        if options["retention"]:
+            from tevent.hook._retention import Keeper  # only now, since it loads the reading side
+
+            session.listen(Keeper(attempt, options["retention"], store_options["compression"]))
         if checkpoints:
             checkpoints.attach(session)
         session.listen(_attributes.LateConfig(session))

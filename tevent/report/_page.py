@@ -153,7 +153,7 @@ def _described(run: Run, found: Judgement, everyone: list[Judgement], axis: str)
         "config": [[setting(key), setting(value, 200)] for key, value in config[:_SETTINGS]],
         "unlistedSettings": len(config[_SETTINGS:]),
         "axis": axis,
-        "strides": facts["strides"],
+        "strides": run.strides(),
         "seams": list(map(place, facts["seams"], facts["seam_train_steps"])),
         "firstStep": place(facts["first_step"], facts["first_train_step"]),
         "lastStep": place(facts["last_step"], facts["last_train_step"]),

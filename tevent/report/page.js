@@ -102,7 +102,7 @@ function thinningNote() {
       : "Global steps count the steps of every mode.",
     "A loss is the mean over a point's batches. Other statistics cover the finite values, and a band spans the batches and the workers.",
     thinned && "Neighbouring steps are merged, keeping their extremes and every NaN; a range of steps or --regex gives more detail.",
-    runs.some((run) => run.series.some((series) => series.sampled)) && "Tensors that the budget thinned are dots, and blank in the heat maps between their records.",
+    runs.some((run) => run.series.some((series) => series.sampled)) && "Tensors that the budget or retention thinned are dots, and blank in the heat maps between their records.",
     undrawn && `Left out for want of statistics: ${counted(undrawn, "tensor")}.`,
   ].filter(Boolean).join(" ");
 }

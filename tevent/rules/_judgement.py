@@ -149,6 +149,8 @@ class Judgement:
                 f"The budget's strides were {_descriptions.strides(self.facts['strides'])}. A "
                 "fault that came and went between two records shows only in the loss."
             )
+        if (compaction := self.facts.get("compaction")) and compaction["thinned_before"]:
+            limits.append(f"Retention has thinned the run: {_descriptions.compaction(compaction)}.")
         if self.run and (seams := self.facts.get("seams")):
             where = f"{self.run.steps_words(seams)}, where a restart was not told its step"
             limits.append(f"No rule judges across the seam at {where}.")

@@ -146,7 +146,7 @@ class RunCheck(Driver):
             found.facts = run_facts(run, self.trial.name)
             del found.facts["firings"]
             found.not_recorded = run.gaps()
-            kinds = found.facts["strides"].keys() - {FROZEN}
+            kinds = run.strides().keys() - {FROZEN}
             found.thinned_steps = int(run.thinned(kinds, run.saved_steps()).sum())
             if found.is_general:
                 found.stored = run.firings()
@@ -200,7 +200,7 @@ def _unwatched(trial: Trial, first: int, last: int) -> str | None:
         return None
     since, until, went = map(run.step_words, (first, last, end))
     saved = f"at {since}" if first == last else f"from {since} to {until.removeprefix('step ')}"
-    advice = "raise the budget" if run.strides() else "save more steps"
+    advice = "raise the budget" if run.budget_strides() else "save more steps"
     return f"it had tensors to judge only {saved}, and the job went on to {went}; {advice}"
 
 

@@ -10,6 +10,7 @@ from tevent._modes import step_words
 
 Row = Mapping[str, Any]
 
+_KIND_WORDS = {"frozen": "frozen parameter", "custom": "hand-saved tensor"}
 _MOST_SETTINGS, _SETTING_CHARACTERS = 20, 60
 
 
@@ -158,9 +159,7 @@ def cost_lines(costs: Mapping[str, Row]) -> dict[str, str]:
 
 def kinds(names: Iterable[str]) -> str:
     """`outputs, gradients and frozen parameters`."""
-    *most, last = (
-        f"{name.replace('_', ' ').replace('frozen', 'frozen parameter')}s" for name in names
-    )
+    *most, last = (f"{_KIND_WORDS.get(name) or name.replace('_', ' ')}s" for name in names)
     return f"{', '.join(most)} and {last}" if most else last
 
 
@@ -168,6 +167,17 @@ def strides(longest: Mapping[str, int]) -> str:
     """`up to 64 for gradients; 256 for inputs and outputs`, from `Run.strides`."""
     groups = {n: [kind for kind in longest if longest[kind] == n] for n in sorted(longest.values())}
     return "up to " + "; ".join(f"{n:,} for {kinds(group)}" for n, group in groups.items())
+
+
+def compaction(facts: Row) -> str:
+    """From the "compaction" of `run_facts`."""
+    parts = []
+    if facts["thinned_before"]:
+        extremes = f"each name keeps its extremes in every {facts['window']:,} steps"
+        parts.append(f"before global step {facts['thinned_before']:,}, {extremes}")
+    if facts["values_before"]:
+        parts.append(f"kept values are gone from before global step {facts['values_before']:,}")
+    return "; ".join(parts)
 
 
 def run_lines(facts: Row) -> dict[str, str]:
@@ -192,6 +202,7 @@ def run_lines(facts: Row) -> dict[str, str]:
         "size": size(facts["bytes"]),
         **cost_lines(facts.get("costs", {})),
         **({"strides": strides(facts["strides"])} if facts["strides"] else {}),
+        **({"retention": compaction(facts["compaction"])} if facts["compaction"] else {}),
         **setup_lines(facts),
     }
     if facts["seams"]:

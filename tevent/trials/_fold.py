@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-NEVER = np.iinfo(np.int64).max
+from tevent._store.read import summaries
+
+NEVER = summaries.NEVER
 """The initial value of a running minimum of steps. It stays in a cell that gets no step."""
 
 

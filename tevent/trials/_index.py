@@ -1,10 +1,12 @@
 """What a trial keeps in memory of a run. Each index reads only the rows that are new to it.
 
-An index is valid until a writer joins the run or a restart hides rows. `Run` then builds a new one.
+An index is valid until a writer joins the run, a restart hides rows or a compaction removes some.
+`Run` then builds a new one.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,8 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tevent._store.format import STATE
 from tevent._store.read.reader import RunReader
+from tevent._store.read.summaries import Summary, greatest_of_each, seqs_after
 from tevent.config._modes import ModeKeys
+from tevent.trials._fold import Fold
 from tevent.trials._rows import MODES, Column, Integers, Source
 
 _MODE_NAMES = [mode.name for mode in MODES]
@@ -22,12 +27,6 @@ _MODE_NAMES = [mode.name for mode in MODES]
 def _codes(column: pa.ChunkedArray, labels: Sequence[str]) -> Integers:
     codes = pc.index_in(column, pa.array(labels, pa.string()))
     return np.asarray(codes.fill_null(0).to_numpy(), np.int64)
-
-
-def _greatest_of_each(columns: Integers) -> Integers:
-    """For each value of the first column, in order, the row that sorts last by the others."""
-    ordered = columns[:, np.lexsort(columns[::-1])]
-    return ordered[:, np.append(ordered[0, 1:] != ordered[0, :-1], True)]
 
 
 class _OnePerStep:
@@ -42,11 +41,11 @@ class _OnePerStep:
         Spare room makes appending cheap. Any other change is made in a copy, since callers may
         hold views of the columns.
         """
-        known, new = self.columns, [_greatest_of_each(piece) for piece in pieces if piece.size]
+        known, new = self.columns, [greatest_of_each(piece) for piece in pieces if piece.size]
         if not new:
             return
         start = np.searchsorted(known[0], min(piece[0, 0] for piece in new))
-        tail = _greatest_of_each(np.hstack([known[:, start:], *new]))
+        tail = greatest_of_each(np.hstack([known[:, start:], *new]))
         end = start + tail.shape[1]
         if start < known.shape[1] or end > self._room.shape[1]:
             self._room = np.empty((len(known), end + start // 2), np.int64)
@@ -68,8 +67,12 @@ class Index:
 
     def update(self) -> None:
         if (visible := self._reader.visible) is not self._seen:
-            self._add_rows(after=self._seen)
+            self._add_rows(after=self._seen or seqs_after(self._add_summaries()))
             self._seen = visible
+
+    def _add_summaries(self) -> Mapping[str, Summary]:
+        """Takes what it can from summaries, in place of their rows, and returns those."""
+        return {}
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
         raise NotImplementedError
@@ -82,6 +85,14 @@ class NameIndex(Index):
         super().__init__(reader)
         self.names: set[str] = set()
         self.kinds: set[str] = set()
+
+    def _add_summaries(self) -> Mapping[str, Summary]:
+        for summary in (summaries := self._reader.labelled()).values():
+            for name, kind, _ in summary.labels or ():
+                if kind != STATE:
+                    self.names.add(name)
+                    self.kinds.add(kind)
+        return summaries
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
         for table in self._reader.scan(["name", "kind"], after=after):
@@ -123,6 +134,40 @@ class StateIndex(Index):
         return found
 
 
+class StateRanges(Index):
+    """The least and greatest value that each state has had."""
+
+    def __init__(self, reader: RunReader) -> None:
+        super().__init__(reader)
+        self.ranges: dict[str, tuple[float, float]] = {}
+
+    def _add(self, names: Sequence[str], codes: Integers, lows: Column, highs: Column) -> None:
+        low, high = Fold(np.fmin, np.nan), Fold(np.fmax, np.nan)
+        low.add(codes, lows)
+        high.add(codes, highs)
+        for code in np.flatnonzero(~np.isnan(low.results)).tolist():
+            least, greatest = self.ranges.get(names[code], (math.inf, -math.inf))
+            self.ranges[names[code]] = (
+                min(least, low.results[code]),
+                max(greatest, high.results[code]),
+            )
+
+    def _add_summaries(self) -> Mapping[str, Summary]:
+        for summary in (summaries := self._reader.labelled()).values():
+            names, kinds, _ = zip(*summary.labels or (), strict=True)
+            if STATE in kinds:
+                cells = (cells := summary.unpacked_cells())[
+                    (np.array(kinds) == STATE)[cells["label"]]
+                ]
+                self._add(names, cells["label"], cells["low"], cells["high"])
+        return summaries
+
+    def _add_rows(self, after: Mapping[str, int]) -> None:
+        for table in self._reader.scan(["name", "max"], after=after, states=True):
+            codes = (rows := Source(self._reader).rows_of(table))["name"]
+            self._add(rows.source.names, codes, rows["max"], rows["max"])
+
+
 class LayerIndex(Index):
     """Each name's layer and that layer's class, from the last of its rows that has a class."""
 
@@ -147,8 +192,17 @@ class StepIndex(Index):
     def __init__(self, reader: RunReader) -> None:
         super().__init__(reader)
         self._known = _OnePerStep(width=4)
+        self._of_mode: dict[ModeKeys, tuple[Integers, Integers]] = {}
+
+    def _add_summaries(self) -> Mapping[str, Summary]:
+        first, last = self._reader.steps
+        for summary in (summaries := self._reader.summaries()).values():
+            places = greatest_of_each(summary.places())
+            self._known.merge([places[:, slice(*np.searchsorted(places[0], [first, last + 1]))]])
+        return summaries
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
+        self._of_mode = {}
         columns = "step", "mode", "mode_step", "train_step"
         pieces = map(Source(self._reader).rows_of, self._reader.scan(columns, after=after))
         self._known.merge(np.stack([rows[column] for column in columns]) for rows in pieces)
@@ -158,11 +212,13 @@ class StepIndex(Index):
         steps, modes, mode_steps, _ = self._known.columns
         if mode is ModeKeys.GLOBAL:
             return steps, steps
-        chosen = modes == MODES.index(mode)
-        return mode_steps[chosen], steps[chosen]
+        if mode not in self._of_mode:
+            chosen = modes == MODES.index(mode)
+            self._of_mode[mode] = mode_steps[chosen], steps[chosen]
+        return self._of_mode[mode]
 
     def modes(self) -> list[ModeKeys]:
-        return [MODES[code] for code in np.unique(self._known.columns[1]) if code]
+        return [MODES[code] for code in np.flatnonzero(np.bincount(self._known.columns[1])) if code]
 
     def mode_and_step(self, step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
         row = self._known.row_at(step)
@@ -214,12 +270,12 @@ class Positions(Index):
     """Which row of one tensor answers at each step of a mode.
 
     That is the worker's last row. Without a worker, it is the last row of the first worker in
-    alphabetical order that has one.
+    alphabetical order that has one. It covers only the global `steps`.
     """
 
-    def __init__(self, reader: RunReader, name: str) -> None:
+    def __init__(self, reader: RunReader, name: str, steps: tuple[float, float]) -> None:
         super().__init__(reader)
-        self._name = name
+        self._name, self._steps = name, steps
         # A later writer in this list wins. One worker's writers stay in the order of attempts.
         writers = reader.roster.writers
         self._writers = sorted(writers, key=lambda id: writers[id].start.worker, reverse=True)
@@ -231,7 +287,8 @@ class Positions(Index):
 
     def _add_rows(self, after: Mapping[str, int]) -> None:
         columns = "step", "mode_step", "seq", "mode", "writer"
-        pieces = list(map(self._numbers, self._reader.scan(columns, [self._name], after=after)))
+        tables = self._reader.scan(columns, [self._name], self._steps, after)
+        pieces = list(map(self._numbers, tables))
         self._pieces += pieces
         self._firsts.merge(np.stack([p[0] * len(self._writers) + p[4], -p[2]]) for p in pieces)
         for key, answers in self._answers.items():

@@ -6,7 +6,7 @@ import heapq
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from tevent._core.scan import COUNTS, STATISTICS
 from tevent._modes import step_words
-from tevent._store.format import FOLDERS
+from tevent._store.format import STATE
+from tevent._store.read.summaries import Summary, seqs_after
 from tevent.trials._descriptions import counted
 from tevent.trials._fold import NEVER, Fold
 from tevent.trials._rows import NONFINITE_COUNTS, Column, Mask, Rows, Source
@@ -23,7 +24,7 @@ from tevent.trials._run import ALL_STEPS, Run, Steps, Subset
 from tevent.trials._series import pools_across_steps
 from tevent.trials._trends import Trend, Trends
 
-_MOST_SCANS_FOR_LATEST = 8
+_MOST_SCANS_FOR_LATEST = 16
 _DESCRIBED_AT_ONCE = 4096
 _LABELS = (
     *("name", "kind", "layer", "layer_type", "worker"),
@@ -55,7 +56,6 @@ def run_facts(run: Run, name: str) -> dict[str, Any]:
     began = min((writer.start.first_step for writer in run.writers.values()), default=0)
     ended = int(steps.max(initial=run.last_step()))
     seams = [seam for seam in run.seams() if first < seam <= last]
-    files = (entry for part in FOLDERS for entry in run.reader.folder.list(part).values())
     return {
         "name": name,
         "path": run.url,
@@ -72,10 +72,22 @@ def run_facts(run: Run, name: str) -> dict[str, Any]:
         "first_train_step": run.steps.train_step(steps[0]) if len(steps) else None,
         "last_train_step": run.steps.train_step(steps[-1]) if len(steps) else None,
         "modes": {mode.name: len(run.saved_steps(mode)) for mode in run.steps.modes()},
-        "bytes": sum(entry.size for entry in files),
-        "strides": run.strides(),
+        "bytes": run.reader.stored_bytes(),
+        "strides": run.budget_strides(),
+        "compaction": _compaction_facts(run),
         "firings": [asdict(firing) for firing in run.firings()],
         **setup_facts(run),
+    }
+
+
+def _compaction_facts(run: Run) -> dict[str, int] | None:
+    if not (record := run.reader.compaction()).thinned and not record.values_before:
+        return None
+    before = record.thinned[-1][1] + 1 if record.thinned else 0
+    return {
+        "thinned_before": before,
+        "window": record.window,
+        "values_before": record.values_before,
     }
 
 
@@ -117,17 +129,29 @@ def survey(
 ) -> list[TensorOverview]:
     """Each name's overview. The trends share one axis: the steps saved in the subset's mode.
 
-    Rows are read in pieces, and not kept. `advance` is given the size of each piece.
+    Rows are read in pieces, and not kept. `advance` is given the size of each piece. Where
+    summaries stand in for rows, each cell of a trend covers whole windows of theirs.
     """
-    trends, names = Trends(run.saved_steps(subset.mode), cells), []
+    is_narrow = subset.names is not None and len(subset.names) == 1  # its rows are quick to read
+    source, summaries = Source(run.reader), {} if statistic or is_narrow else run.reader.labelled()
+    shift = max((summary.shift for summary in summaries.values()), default=0)
+    windows = run.saved_steps(subset.mode) >> shift
+    trends, names = Trends(windows[np.diff(windows, prepend=-1) > 0], cells), source.names
     sizes, last, first_nonfinite = Fold(np.add, 0), Fold(np.maximum, -1), Fold(np.minimum, NEVER)
-    for rows in subset.scan(run, ["name", "step", *_tracked_columns(statistic)]):
-        codes, steps, names = rows["name"], rows["step"], rows.source.names
+    for codes, summed in _summarised(run, subset, summaries, source):
+        sizes.add(codes, summed["rows"])
+        last.add(codes, summed["last"])
+        first_nonfinite.add(codes, summed["first_nonfinite"])
+        trends.add_cells(codes, summed["last"] >> shift, summed)
+        advance(int(summed["rows"].sum()))
+    columns = ["name", "step", *_tracked_columns(statistic)]
+    for rows in subset.scan(run, columns, source=source, after=seqs_after(summaries)):
+        codes, steps = rows["name"], rows["step"]
         (values, known), nonfinite = tracked(rows, statistic), rows.hold_nonfinite()
         sizes.add(codes, 1)
         last.add(codes, steps)
         first_nonfinite.add(codes[nonfinite], steps[nonfinite])
-        trends.add(codes, steps, np.where(nonfinite, np.nan, values), known | nonfinite)
+        trends.add(codes, steps >> shift, np.where(nonfinite, np.nan, values), known | nonfinite)
         advance(len(rows))
 
     counts, firsts = (fold.first(len(names)).tolist() for fold in (sizes, first_nonfinite))
@@ -141,10 +165,34 @@ def survey(
     return sorted(overviews, key=lambda overview: _natural_order(overview.latest["name"]))
 
 
+def _summarised(
+    run: Run, subset: Subset, summaries: Mapping[str, Summary], source: Source
+) -> Iterator[tuple[Column, Column]]:
+    """For each summary, the subset's cells, and before them their names' numbers in `source`."""
+    wanted = None if subset.names is None else set(subset.names)
+    for id, summary in summaries.items():
+        if subset.worker in (None, run.writers[id].start.worker):
+            labels, cells = summary.labels or [], summary.unpacked_cells()
+            chosen = [
+                at
+                for at, (name, kind, mode) in enumerate(labels)
+                if kind != STATE
+                and (wanted is None or name in wanted)
+                and subset.mode.name in ("GLOBAL", mode)
+            ]
+            codes = np.full(len(labels), -1)
+            names = pa.chunked_array([[labels[at][0] for at in chosen]], pa.string())
+            codes[chosen] = source.labels["name"].codes(names)
+            cells = cells[codes[cells["label"]] >= 0]
+            yield codes[cells["label"]], cells
+
+
 def _rows_at(run: Run, subset: Subset, step_of: dict[str, int]) -> Iterator[dict[str, Any]]:
     """The row that answers for each name at its own step. A step of -1 means none."""
     distinct = np.array(sorted(set(step_of.values()) - {-1}))
-    for steps in filter(len, np.array_split(distinct, _MOST_SCANS_FOR_LATEST)):
+    gaps = np.diff(distinct)
+    widest = np.argsort(-gaps)[: _MOST_SCANS_FOR_LATEST - 1]
+    for steps in filter(len, np.split(distinct, np.sort(widest[gaps[widest] > 1]) + 1)):
         found = []
         for rows in subset.scan(run, _DESCRIBED_COLUMNS, (steps[0], steps[-1])):
             rows = rows.take(rows["step"] == rows.map("name", step_of.get, int))

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,8 @@ from numpy.typing import NDArray
 
 from tevent._core.extras import EXTRA_REDUCTIONS
 from tevent._store.format import CAPTURE
-from tevent._store.read.reader import RunReader
+from tevent._store.read import summaries
+from tevent._store.read.reader import Removed, RunReader
 from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.config._membership import Membership, StoredMembership
 from tevent.config._modes import ModeKeys
@@ -29,7 +31,7 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 # GLOBAL comes first, so that of two rows of one step, one in a real mode decides the step's mode.
-MODES = (ModeKeys.GLOBAL, ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
+MODES = tuple(ModeKeys[name] for name in summaries.MODES)
 GLOBAL, TRAIN, EVAL = range(3)
 NONFINITE_COUNTS = ("nan_count", "posinf_count", "neginf_count")
 _SHARD_FIELDS = {"part": "offsets", "whole_shape": "global_shape"}
@@ -135,7 +137,9 @@ class Source:
 
     def value(self, stored: dict[str, Any]) -> Column | None:
         """The kept values of what `Rows.stored` gave, if there are any."""
-        return as_real(self.reader.value(stored)) if has_value(stored) else None
+        with contextlib.suppress(Removed):
+            return as_real(self.reader.value(stored)) if has_value(stored) else None
+        return None
 
 
 def _has_imported_rows(table: pa.Table) -> bool:
@@ -292,7 +296,10 @@ class Rows:
     def stored(self, at: int) -> dict[str, Any]:
         """Reads one row's shape, and where its values lie."""
         address = self.text("writer", at), int(self["seq"][at]), self.text("name", at)
-        return self.source.reader.row(*address, VALUE_COLUMNS)
+        try:
+            return self.source.reader.row(*address, VALUE_COLUMNS)
+        except Removed:
+            return {**dict.fromkeys(VALUE_COLUMNS), "shape": [-1]}
 
     def value(self, at: int) -> Column | None:
         """One row's values, or None if they were not kept."""

@@ -19,6 +19,7 @@ from tevent._modes import step_words
 from tevent._store.files.folder import Location
 from tevent._store.firings import Firing, firings_file, stop_file
 from tevent._store.format import CAPTURE, EVENTS_SCHEMA, FROZEN, HEADS
+from tevent._store.read.compactions import covers
 from tevent._store.read.reader import ALL_STEPS, RunReader
 from tevent._store.read.roster import Writer, status_of
 from tevent._store.read.values import has_value
@@ -30,7 +31,15 @@ from tevent.config._patterns import checked_patterns
 from tevent.exceptions import RunNotFound
 from tevent.trials import _descriptions
 from tevent.trials._data_sets import PointIndex
-from tevent.trials._index import Index, LayerIndex, NameIndex, Positions, StateIndex, StepIndex
+from tevent.trials._index import (
+    Index,
+    LayerIndex,
+    NameIndex,
+    Positions,
+    StateIndex,
+    StateRanges,
+    StepIndex,
+)
 from tevent.trials._rows import Integers, Mask, Rows, Source, rank_order
 from tevent.trials._shards import MERGED_COLUMNS
 
@@ -59,9 +68,11 @@ THINNED_KINDS = (
     *("activation_gradient", "gradient", "update", "optimizer_state"),
 )
 """The kinds that a budget may record at only some steps, in the order of execution."""
+_UNTHINNED_KINDS = {"scalar", "loss", CAPTURE, ""}
 STRIDES = tuple(f"stride/{kind}" for kind in (*THINNED_KINDS, FROZEN))
 
 WINDOW_ROWS = 1 << 18
+_BLOCK_STEPS = 256
 _RULES_COLUMNS = (
     *("step", "mode", "mode_step", "worker", "writer", "seq", "time", "name", "kind"),
     *("train_step", "layer", "layer_type", "digest", "shard", "extra", *MERGED_COLUMNS),
@@ -100,7 +111,8 @@ class Run:
         self.value = reader.value
         """Reads the kept values of a row that has the `VALUE_COLUMNS`."""
         self._indexes: dict[tuple[object, ...], Index] = {}
-        self._indexed_for = self.generation, len(self.writers)
+        self._indexed_for: object = None
+        self._blocks: dict[str, Steps] = {}  # of each name, the steps whose positions are indexed
         self._held: set[tuple[str, int]] = set()  # names that were found, and in which generation
         self._last_rows: tuple[object, Rows] | None = None
 
@@ -114,7 +126,9 @@ class Run:
 
     def _index(self, kind: type[_I], *arguments: object) -> _I:
         """The index of that class and those arguments, brought up to the snapshot."""
-        if (version := (self.generation, len(self.writers))) != self._indexed_for:
+        if (
+            version := (self.generation, self.reader.revision, len(self.writers))
+        ) != self._indexed_for:
             self._indexes, self._indexed_for = {}, version
         if (key := (kind, *arguments)) not in self._indexes:
             self._indexes[key] = kind(self.reader, *arguments)
@@ -268,42 +282,74 @@ class Run:
         ended = max((writer.last_ended_step for writer in self.current_writers()), default=-1)
         return int(min(ended, self.reader.steps[1]))
 
-    # States, and what a budget left out
+    # States, and what a budget or a compaction left out
 
     def states(self, names: tuple[str, ...] | None = None) -> StateIndex:
         return self._index(StateIndex, names)
 
     def was_frozen(self, name: str | None = None) -> bool:
         """Whether this parameter, or any, was not trainable at some step."""
-        histories = self.states().histories
-        keys = (
-            [f"trainable/{name}"] if name else (k for k in histories if k.startswith("trainable/"))
-        )
-        return any(not own[1].all() for key in keys for own in histories.get(key, {}).values())
+        ranges = self._index(StateRanges).ranges
+        keys = [f"trainable/{name}"] if name else (k for k in ranges if k.startswith("trainable/"))
+        return any(ranges.get(key, (1, 1))[0] == 0 for key in keys)
 
     def strides(self) -> dict[str, int]:
+        """As `budget_strides`, where a compaction's window counts as a stride too."""
+        found = self.budget_strides()
+        if (record := self.reader.compaction()).thinned:
+            for kind in sorted(self._index(NameIndex).kinds - _UNTHINNED_KINDS):
+                found[kind] = max(found.get(kind, 1), record.window)
+        return found
+
+    def budget_strides(self) -> dict[str, int]:
         """The longest stride of each kind that the run holds, and that was ever thinned."""
-        histories, found = self.states(STRIDES).histories, {}
+        ranges, found = self._index(StateRanges).ranges, {}
         for kind in (*THINNED_KINDS, FROZEN):
-            own = histories.get(f"stride/{kind}", {}).values()
-            if (longest := int(max((values.max() for _, values in own), default=1))) > 1 and (
+            if (longest := int(ranges.get(f"stride/{kind}", (1, 1))[1])) > 1 and (
                 self.was_frozen() if kind == FROZEN else kind in self._index(NameIndex).kinds
             ):
                 found[kind] = longest
         return found
 
     def thinned(self, kinds: Iterable[str], steps: Integers, worker: str | None = None) -> Mask:
-        """Whether the budget left any of these kinds out of each saved step, on that worker or any.
+        """Whether the budget, or a compaction, left any of these kinds out of each saved step, on
+        that worker or any.
 
         Strides are powers of two, so the longest decides. A row that is there counts regardless.
         """
-        found = np.zeros(len(steps), bool)
-        if (states := self.states(STRIDES)).histories:
+        kinds = set(kinds)
+        found = self.compacted(steps) & bool(kinds - _UNTHINNED_KINDS)
+        if self.budget_strides():
+            states = self.states(STRIDES)
             modes, mode_steps, _ = self.steps.places(steps)
             for kind in kinds:
                 strides = np.fmax(states.at(f"stride/{kind}", steps, modes, worker), 1)
                 found |= mode_steps % strides > 0
         return found
+
+    def compacted(self, steps: Integers) -> Mask:
+        """Whether a compaction has thinned each step. It spares the multiples of its window."""
+        found = covers((record := self.reader.compaction()).thinned, steps)
+        if found.any():
+            found[found] = self.steps.places(steps[found])[1] % record.window > 0
+        return found
+
+    def compacted_findings(self) -> list[dict[str, Any]]:
+        """What the diagnosis found before a compaction thinned the steps that showed it."""
+        record, (first, last) = self.reader.compaction(), self.reader.steps
+        later = (
+            w.start.first_step for w in self.writers.values() if w.start.attempt > record.attempt
+        )
+        end = min([last + 1, *later])
+        return [finding for finding in record.findings if first <= finding["step"] < end]
+
+    def thinner(self) -> str:
+        """What has left rows out, for messages."""
+        causes = (
+            "the budget" * bool(self.budget_strides()),
+            "retention" * bool(self.reader.compaction().thinned),
+        )
+        return " or ".join(filter(None, causes)) or "the budget"
 
     def thinned_out(self, rows: Rows) -> Mask:
         """For rows that this run lacks, wholly or in part: whether its budget explains that."""
@@ -336,12 +382,13 @@ class Run:
         names: Sequence[str] | None = None,
         steps: Steps = ALL_STEPS,
         source: Source | None = None,
+        after: Mapping[str, int] | None = None,
     ) -> Iterator[Rows]:
         """The matching rows, in pieces of bounded size and in no set order.
 
         Give two scans one `source` if their strings must have the same numbers.
         """
-        tables = self.reader.scan(list(dict.fromkeys(columns)), names, steps)
+        tables = self.reader.scan(list(dict.fromkeys(columns)), names, steps, after)
         return map((source or Source(self.reader)).rows_of, tables)
 
     def read(
@@ -395,7 +442,25 @@ class Run:
 
     def positions(self, name: str) -> Positions:
         """An index for looking up single rows of one tensor."""
-        return self._index(Positions, name)
+        return self._index(Positions, name, ALL_STEPS)
+
+    def positions_near(self, name: str, step: int, mode: ModeKeys) -> Positions:
+        """As `positions`, for one step. In a long run it covers only a block of steps."""
+        # Workers may give one mode's step different global steps.
+        is_plain = mode is ModeKeys.GLOBAL or len(self.workers()) == 1
+        if (
+            is_plain
+            and self.reader.summaries()
+            and (Positions, name, ALL_STEPS) not in self._indexes
+        ):
+            saved = [step] if mode is ModeKeys.GLOBAL else self.global_steps(step, mode).tolist()
+            if len(saved) == 1:
+                block = (first := saved[0] - saved[0] % _BLOCK_STEPS), first + _BLOCK_STEPS - 1
+                if (earlier := self._blocks.get(name)) != block:
+                    self._indexes.pop((Positions, name, earlier), None)
+                self._blocks[name] = block
+                return self._index(Positions, name, block)
+        return self.positions(name)
 
     def lost_rows(self, thorough: bool = False) -> list[str]:
         """A sentence for each thing that was dropped, is missing or could not be read.
@@ -451,8 +516,12 @@ class Subset:
         """The column that counts steps as the mode does."""
         return "step" if self.mode is ModeKeys.GLOBAL else "mode_step"
 
-    def scan(self, run: Run, columns: Sequence[str], steps: Steps = ALL_STEPS) -> Iterator[Rows]:
-        return map(self._chosen, run.scan([*columns, *self._required()], self.names, steps))
+    def scan(
+        self, run: Run, columns: Sequence[str], steps: Steps = ALL_STEPS, **options: Any
+    ) -> Iterator[Rows]:
+        """`options` are those of `Run.scan`."""
+        needed = [*columns, *self._required()]
+        return map(self._chosen, run.scan(needed, self.names, steps, **options))
 
     def read(self, run: Run, columns: Sequence[str], steps: Steps = ALL_STEPS) -> Rows:
         return self._chosen(run.read([*columns, *self._required()], self.names, steps))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tevent._core.extras import EXTRA_REDUCTIONS, extra_reductions
+from tevent._store.read.reader import Removed
 from tevent._store.read.values import VALUE_COLUMNS, has_value
 from tevent.config._modes import ModeKeys, checked_mode
 from tevent.config._spelling import did_you_mean
@@ -30,7 +32,7 @@ from tevent.trials._index import Position
 from tevent.trials._notebook import tensor_html
 from tevent.trials._reductions import COUNT_COLUMNS, Floats
 from tevent.trials._rows import Integers, Mask
-from tevent.trials._run import FROZEN, STRIDES, Run, StepState, Subset
+from tevent.trials._run import FROZEN, Run, StepState, Subset
 from tevent.trials._series import (
     ANSWER_COLUMNS,
     answering_rows,
@@ -40,6 +42,10 @@ from tevent.trials._series import (
 
 GLOBAL = ModeKeys.GLOBAL
 Parts = list[dict[str, Any]]
+
+
+class _Gone(TensorUnavailableForStep):
+    """A compaction has removed what was asked for."""
 
 
 class Tensor:
@@ -147,7 +153,7 @@ class Tensor:
             >>> trial.tensor("weight").workers(0)
             ['worker_0']
         """
-        positions = self._run.refresh().positions(self.name)
+        positions = self._run.refresh().positions_near(self.name, step_num, checked_mode(mode))
         if position := positions.find(step_num, checked_mode(mode)):
             return list(positions.peers(position))
         absence = TensorUnavailableForStep(self.name, step_num, mode)
@@ -190,7 +196,11 @@ class Tensor:
             >>> trial.tensor("weight").values()[4].tolist()
             [4.0, -8.0]
         """
-        return {step: self._value(step, mode, worker) for step in self._ended(mode, worker)}
+        found = {}
+        for step in self._ended(mode, worker):
+            with contextlib.suppress(_Gone):
+                found[step] = self._value(step, mode, worker)
+        return found
 
     def _ended(self, mode: ModeKeys, worker: str | None) -> list[int]:
         check_worker(self._run.refresh(), worker)
@@ -361,10 +371,18 @@ class Tensor:
         return self._assembled(self._parts(step, mode, worker, VALUE_COLUMNS), step, mode)
 
     def _assembled(self, parts: Parts, step: int, mode: ModeKeys) -> NDArray[Any]:
-        if not all(map(has_value, parts)):
-            raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
         read = self._run.value
-        return _shards.assembled(parts, read) if parts[0].get("shard") else read(parts[0])
+        with contextlib.suppress(Removed):
+            if all(map(has_value, parts)):
+                return _shards.assembled(parts, read) if parts[0].get("shard") else read(parts[0])
+            is_old = parts[0]["step"] < self._run.reader.compaction().values_before
+            if not is_old or any(part["digest"] is None for part in parts):
+                raise TensorUnavailableForStep(self.name, step, mode, has_reductions=True)
+        gone = _Gone(self.name, step, mode, has_reductions=True)
+        gone.args = (
+            f"retention has removed the values of {self.name!r} at step {step} of mode {mode.name}",
+        )
+        raise gone
 
     def _reduction(
         self, steps: list[int], name: str, mode: ModeKeys, worker: str | None
@@ -402,7 +420,7 @@ class Tensor:
     ) -> list[Parts]:
         """As `_parts`, for each of the step's micro-batches that a reduction covers."""
         last, position = self._parts(step, mode, worker, columns), self._find(step, mode, worker)
-        if not self._run.positions(self.name).is_repeat(position):
+        if not self._run.positions_near(self.name, step, mode).is_repeat(position):
             return [last]
         columns = [*columns, *ANSWER_COLUMNS, *_shards.MERGED_COLUMNS, "shard"]
         rows = Subset([self.name], mode).read(self._run, columns, (position.step, position.step))
@@ -445,7 +463,7 @@ class Tensor:
             return [row]
         more = () if "data" in columns else _shards.MERGED_COLUMNS
         columns = list({*columns, *more, "shard"})
-        peers = self._run.positions(self.name).peers(position).values()
+        peers = self._run.positions_near(self.name, step, mode).peers(position).values()
         if parts := _shards.covering([self._read(peer, columns) for peer in peers]):
             return parts
         if self._run.state_of(step, mode) is StepState.NOT_YET_AVAILABLE:
@@ -462,7 +480,7 @@ class Tensor:
         """The row that answers at a step, or the error that says why there is none."""
         if not isinstance(step, int | np.integer):
             raise SMDebugTypeError(f"a step is a whole number, not {step!r}")
-        positions = self._run.positions(self.name)
+        positions = self._run.positions_near(self.name, step, checked_mode(mode))
         if position := positions.find(step, checked_mode(mode), worker):
             return position
         position = None if worker is None else positions.find(step, mode)
@@ -481,7 +499,7 @@ class Tensor:
         )
 
     def _thinned(self, steps: Integers, worker: str | None) -> Mask:
-        if not self._run.states(STRIDES).histories:
+        if not self._run.strides():
             return np.zeros(len(steps), bool)
         kinds = [self._kind, *[FROZEN] * self._run.was_frozen(self.name)]
         return self._run.thinned(kinds, steps, worker)
@@ -501,11 +519,16 @@ class Tensor:
             at = np.searchsorted(steps, step)
             nearest = " and ".join(map(str, steps[max(at - 1, 0) : at + 1])) or "none"
             absence = TensorUnavailableForStep(self.name, step, mode)
-            error.args = (f"{absence}: the budget left it out; nearest saved: {nearest}",)
+            error.args = (f"{absence}: {run.thinner()} left it out; nearest saved: {nearest}",)
         return error
 
     def _read(self, position: Position, columns: Sequence[str]) -> dict[str, Any]:
-        return self._run.reader.row(position.writer, position.seq, self.name, columns)
+        try:
+            return self._run.reader.row(position.writer, position.seq, self.name, columns)
+        except Removed:
+            gone = _Gone(self.name, position.step, GLOBAL)
+            gone.args = (f"retention has removed {self.name!r} at global step {position.step}",)
+            raise gone from None
 
 
 def check_worker(run: Run, worker: str | None) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tevent.trials._fold import Fold
+from tevent.trials._fold import NEVER, Fold
 from tevent.trials._reductions import Floats
-from tevent.trials._rows import Integers, Mask
+from tevent.trials._rows import Column, Integers, Mask
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = "_.-:=+*#"
@@ -56,14 +56,24 @@ class Trends:
 
     def add(self, series: Integers, steps: Integers, values: Floats, known: Mask) -> None:
         """Adds points. `series` has the number, from 0, of the series that each belongs to."""
-        places = np.minimum(np.searchsorted(self._steps, steps), len(self._steps) - 1)
-        cells = series * self._cells + places * self._cells // len(self._steps)
-        finite = known & np.isfinite(values)
+        cells, finite = self._cells_of(series, steps), known & np.isfinite(values)
         self._nonfinite.add(cells[known & ~finite], 1.0)
         cells, values = cells[finite], values[finite]
         for fold in (self._low, self._high, self._total):
             fold.add(cells, values)
         self._count.add(cells, 1.0)
+
+    def add_cells(self, series: Integers, steps: Integers, summed: Column) -> None:
+        """Adds the cells of a summary, each at one step."""
+        cells = self._cells_of(series, steps)
+        folds = {"low": self._low, "high": self._high, "total": self._total, "count": self._count}
+        for name, fold in folds.items():
+            fold.add(cells, summed[name].astype(float))
+        self._nonfinite.add(cells[summed["first_nonfinite"] != NEVER], 1.0)
+
+    def _cells_of(self, series: Integers, steps: Integers) -> Integers:
+        places = np.minimum(np.searchsorted(self._steps, steps), len(self._steps) - 1)
+        return series * self._cells + places * self._cells // len(self._steps)
 
     def of(self, series: int) -> Trend:
         folds = self._low, self._high, self._total, self._count, self._nonfinite

@@ -102,7 +102,7 @@ def _unused_files(roster: Roster, writers: set[str], problems: list[str]) -> Ite
     """Yields the tensor files that no row points at, and the half-written files. A silent writer on
     another machine may only be paused, so all that it could need is kept."""
     # Decided before the listings, so that what those show of these writers is final.
-    gone = {id for id in roster.heads if _is_given_up(roster, id) and not spooled_files(id)}
+    gone = {id for id in roster.heads if is_given_up(roster, id)}
     catalog, tensor_files = roster.catalog(), tensor_paths(roster.folder)
     for id in sorted(writers & roster.heads.keys()):
         referred = _referred_to(roster, id, catalog.files.get(id, []), problems)
@@ -112,11 +112,13 @@ def _unused_files(roster: Roster, writers: set[str], problems: list[str]) -> Ite
     yield [path for path in staged if not any(id in path for id in roster.heads.keys() - gone)]
 
 
-def _is_given_up(roster: Roster, id: str) -> bool:
+def is_given_up(roster: Roster, id: str) -> bool:
+    """Whether no more rows of this writer are to be expected."""
     head, writer = roster.heads[id], roster.writers.get(id)
     is_replaced = writer is not None and writer.hidden_from < math.inf
     is_forgotten = time.time() - head.heartbeat > _LONGEST_PAUSE_SECONDS
-    return is_gone(head) or (status_of(head) != RUNNING and (is_replaced or is_forgotten))
+    has_ended = is_gone(head) or (status_of(head) != RUNNING and (is_replaced or is_forgotten))
+    return has_ended and not spooled_files(id)
 
 
 def _referred_to(

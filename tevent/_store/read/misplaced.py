@@ -15,14 +15,17 @@ from tevent.exceptions import DamagedRunError
 _COLUMNS = set(EVENTS_SCHEMA.names)
 
 
-def _last_files(files: Sequence[EventFile], holds: Callable[[EventFile], bool]) -> list[EventFile]:
-    """The longest run of files at the end of events/ for which `holds`. Damaged ones stay put."""
+def _last_files(
+    files: Sequence[EventFile], holds: Callable[[EventFile], bool | None]
+) -> list[EventFile]:
+    """The longest run of files at the end of events/ for which `holds`. Damaged ones stay put, and
+    so do those for which it gives None."""
     found = []
     for file in sorted((f for f in files if f.folder == EVENTS), key=lambda f: -f.last_seq):
         with contextlib.suppress(DamagedRunError):
-            if not holds(file):
+            if (answer := holds(file)) is False:
                 break
-            found.append(file)
+            found += [file] if answer else []
     return found
 
 
@@ -44,9 +47,9 @@ def misplaced_files(
     """Those of one writer's files that are in live/ or in format 1, hold abandoned rows in
     events/, repeat another file's rows, or are in `also`. Those of live/ come last."""
 
-    def has_abandoned_rows(file: EventFile) -> bool:
+    def has_abandoned_rows(file: EventFile) -> bool | None:
         steps = [zone.step[1] if zone.step else math.inf for zone in groups.zones(file)]
-        return max(steps, default=-1) >= writer.hidden_from
+        return max(steps) >= writer.hidden_from if steps else None
 
     misplaced = set(also) | {
         file

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import itertools
 import math
+import operator
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +16,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tevent._store.files.filesystems import LastingExecutor, has_one_connection
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import EVENTS_SCHEMA, STATE, EventFile
+from tevent._store.format import (
+    ABANDONED,
+    COMPACTIONS,
+    EVENTS_SCHEMA,
+    FOLDERS,
+    ROW_FOLDERS,
+    STATE,
+    SUMMARIES,
+    EventFile,
+)
 from tevent._store.parquet.columns import from_buffers, from_integers, to_integers, within
+from tevent._store.read.compactions import read_compactions
+from tevent._store.read.row_groups import RowGroups
 from tevent._store.read.snapshot import Snapshot
+from tevent._store.read.summaries import (
+    Summary,
+    is_worth_summarising,
+    list_summaries,
+    read_summaries,
+    seqs_after,
+    summary_path,
+)
 from tevent._store.read.values import read_value
-from tevent.exceptions import DamagedRunError
+from tevent._store.records import CompactionRecord
+from tevent.exceptions import DamagedRunError, SMDebugRuntimeError
 
 ALL_STEPS = (0, math.inf)
 _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
+_FEW_NAMES, _MANY_FILES = 16, 8
 _STATE = from_buffers(pa.string(), 1, np.array([0, len(STATE)], np.int32), STATE.encode())[0]
+
+
+class Removed(SMDebugRuntimeError):
+    """A compaction has removed the row, or its values, since the reader found it."""
 
 
 class RunReader(Snapshot):
@@ -32,6 +63,83 @@ class RunReader(Snapshot):
     ) -> None:
         super().__init__(folder, warns)
         self.steps = steps
+        self._summaries: dict[str, Summary] = {}
+        self._summaries_for: object = None
+        self._compaction = 0, CompactionRecord()
+
+    @property
+    def revision(self) -> int:
+        """Goes up once the reader has seen that a compaction has rewritten some files."""
+        return self._groups.revision
+
+    @property
+    def groups(self) -> RowGroups:
+        return self._groups
+
+    @property
+    def sizes(self) -> dict[EventFile, int]:
+        return self._catalog.sizes
+
+    def files_of(self, writer: str) -> list[EventFile]:
+        """In order, without repeats."""
+        return self._catalog.files.get(writer, [])
+
+    def relist(self) -> None:
+        """Looks for the snapshot's rows again, since they may have moved."""
+        self._relist(thorough=True)
+        self._warn_of_losses()
+
+    def compaction(self) -> CompactionRecord:
+        """What compactions have removed, as far as the listed files show any."""
+        if self._compaction[0] != self.revision:
+            self._compaction = self.revision, read_compactions(self.folder)[0]
+        return self._compaction[1]
+
+    def stored_bytes(self) -> int:
+        """The size of all the run's files."""
+        others = (part for part in (*FOLDERS, SUMMARIES, COMPACTIONS) if part not in ROW_FOLDERS)
+        listed = (entry.size for part in others for entry in self.folder.list(part).values())
+        return sum(self._catalog.sizes.values()) + sum(listed)
+
+    def summaries(self) -> dict[str, Summary]:
+        """The summaries that describe the first files of their writers, with no row hidden. Each
+        is read once, so the rows that a follower gets later are in none."""
+        if (version := (self.generation, self.revision, len(self.visible))) != self._summaries_for:
+            files, paths = self._catalog.files, {}
+            large = [id for id in self.visible if is_worth_summarising(files.get(id, []))]
+            stored = list_summaries(self.folder) if large else {}
+            for id in large:
+                for name in [name for name in stored.get(id, []) if name[1] <= self.visible[id]][
+                    :1
+                ]:
+                    paths[id] = summary_path(id, *name)
+            self._summaries = {
+                id: summary
+                for id, summary in read_summaries(self.folder, paths).items()
+                if summary.count_unchanged(files[id], self._catalog.sizes)
+                == len(summary.listed)
+                > 0
+                and summary.listed[:, 5].max() < self._hidden_from[id]
+            }
+            self._summaries_for = version
+        return self._summaries
+
+    def _files(
+        self, writer: str, steps: tuple[float, float], first_seq: int, last_seq: int
+    ) -> list[EventFile]:
+        """The writer's files that may hold rows within both ranges."""
+        files, spans = self._catalog.files.get(writer, []), [(first_seq, last_seq)]
+        # A follower asks for the newest rows, and needs no summary to find them.
+        if steps != ALL_STEPS and not first_seq and (summary := self.summaries().get(writer)):
+            spans = [summary.seqs_of(steps), (summary.last_seq + 1, last_seq)]
+        chosen: list[EventFile] = []
+        for first, last in spans:
+            begin = bisect.bisect_left(files, first, key=operator.attrgetter("last_seq"))
+            end = bisect.bisect_right(files, last, key=operator.attrgetter("first_seq"))
+            chosen += files[begin:end]
+        if steps[1] < self._hidden_from.get(writer, math.inf) < math.inf:
+            return [file for file in chosen if file.folder != ABANDONED]
+        return chosen
 
     def scan(
         self,
@@ -51,13 +159,15 @@ class RunReader(Snapshot):
         needed = list(dict.fromkeys([*columns, "kind", *(["name"] if names is not None else [])]))
         piece: list[pa.Table] = []
         rows, after = 0, after or {}
-        files = (file for files in self._catalog.files.values() for file in files)
-        self._groups.prefetch([f for f in files if f.last_seq > after.get(f.writer, -1)])
+        ranges = {}
         for id, last_seq in self.visible.items():
-            first_seq = after.get(id, -1) + 1
-            first, last = self._shown(id, steps)
-            shown = steps[0] if states else first, last
-            for table in self._tables(id, needed, wanted, shown, first_seq, last_seq):
+            if (first_seq := after.get(id, -1) + 1) <= last_seq:
+                first, last = self._shown(id, steps)
+                ranges[id] = (steps[0] if states else first, last), first_seq, last_seq
+        if self.folder.is_remote:
+            self._groups.prefetch([f for id in ranges for f in self._files(id, *ranges[id])])
+        for id in ranges:
+            for table in self._tables(id, needed, wanted, *ranges[id]):
                 piece.append(table)
                 rows += table.num_rows
                 if rows >= _PIECE_ROWS:
@@ -86,12 +196,26 @@ class RunReader(Snapshot):
 
     def holds(self, name: str) -> bool:
         """Whether any visible row but a state's has this name. It stops at the first one."""
-        columns = ["name", "kind"]
+        labelled = self.labelled()
+        if any(
+            label[0] == name and label[1] != STATE
+            for s in labelled.values()
+            for label in s.labels or ()
+        ):
+            return True
+        after, columns = seqs_after(labelled), ["name", "kind"]
         return any(
             _only(table, [name], ["name"]).num_rows
             for id, last_seq in self.visible.items()
-            for table in self._tables(id, columns, [name], self._shown(id, ALL_STEPS), 0, last_seq)
+            for table in self._tables(
+                id, columns, [name], self._shown(id, ALL_STEPS), after.get(id, -1) + 1, last_seq
+            )
         )
+
+    def labelled(self) -> dict[str, Summary]:
+        """Those summaries that can stand in for their rows, in questions about names."""
+        summaries = self.summaries() if self.steps == ALL_STEPS else {}
+        return {id: summary for id, summary in summaries.items() if summary.labels is not None}
 
     def _shown(self, writer: str, steps: tuple[float, float]) -> tuple[float, float]:
         """The part of `steps` that is visible for this writer."""
@@ -102,13 +226,22 @@ class RunReader(Snapshot):
         for table in self._tables(writer, columns, [name], ALL_STEPS, seq, seq):
             if table.num_rows:
                 return {column: table[column][0].as_py() for column in columns}
+        if any(file.revision for file in self._files(writer, ALL_STEPS, seq, seq)):
+            raise Removed
         raise DamagedRunError(
             f"row {seq} of writer {writer} ({name!r}) cannot be read from {self.folder.url}"
         )
 
     def value(self, row: Mapping[str, Any]) -> NDArray[Any]:
         """The kept values of a row that has the `VALUE_COLUMNS`."""
-        return read_value(self.folder, row)
+        try:
+            return read_value(self.folder, row)
+        except DamagedRunError:
+            revision = self.revision
+            self.relist()
+            if self.revision != revision and row["step"] < self.compaction().values_before:
+                raise Removed from None
+            raise
 
     def _tables(
         self,
@@ -127,13 +260,20 @@ class RunReader(Snapshot):
         given: list[pa.ChunkedArray] = []  # the `seq` of the rows that came from the present file
         repeats = np.empty(0, np.int64)  # the same, for files that vanished half read
         while first_seq <= last_seq and steps[0] <= steps[1]:
-            for file in self._catalog.files.get(writer, []):
-                if file.last_seq < first_seq or file.first_seq > last_seq:
-                    continue
+            files = self._files(writer, steps, first_seq, last_seq)
+            for file, found in self._read_ahead(files, columns, names, steps):
                 given.clear()
                 try:
                     seqs, may_repeat = (first_seq, last_seq), bool(len(repeats))
-                    for table in self._file_tables(file, columns, names, steps, seqs, may_repeat):
+                    if (
+                        found is None
+                        or may_repeat
+                        or not seqs[0] <= file.first_seq <= file.last_seq <= seqs[1]
+                    ):
+                        tables = self._file_tables(file, columns, names, steps, seqs, may_repeat)
+                    else:
+                        tables = iter([found])
+                    for table in tables:
                         if may_repeat:
                             is_new = ~np.isin(to_integers(table["seq"]), repeats)
                             table = table.take(from_integers(np.flatnonzero(is_new)))
@@ -144,8 +284,7 @@ class RunReader(Snapshot):
                     repeats = np.concatenate([repeats, *map(to_integers, given)])
                     if file not in vanished:  # its rows have moved since it was listed
                         vanished.add(file)
-                        self._relist(thorough=True)
-                        self._warn_of_losses()
+                        self.relist()
                         break
                     self._note_loss(file, f"{file.path} is listed but cannot be opened")
                 except DamagedRunError as error:
@@ -154,6 +293,34 @@ class RunReader(Snapshot):
                 first_seq = file.last_seq + 1
             else:
                 return
+
+    def _read_ahead(
+        self,
+        files: list[EventFile],
+        columns: Sequence[str],
+        names: Sequence[str] | None,
+        steps: tuple[float, float],
+    ) -> Iterator[tuple[EventFile, pa.Table | None]]:
+        """Yields each file. If a few names are wanted from many files, other threads find their
+        rows beforehand. The rows are None otherwise, and after any failure."""
+        if names is None or len(names) > _FEW_NAMES or len(files) < _MANY_FILES:
+            yield from ((file, None) for file in files)
+            return
+        cuts = {} if steps == ALL_STEPS else {"step": steps}
+
+        def read(file: EventFile) -> pa.Table | None:
+            with contextlib.suppress(FileNotFoundError, DamagedRunError):
+                rows = self._groups.rows_named(file, [*columns, *cuts], names, steps)
+                return None if rows is None else within(rows, cuts)
+            return None
+
+        threads = 1 if has_one_connection(self.folder.fs) else 16 if self.folder.is_remote else 2
+        with LastingExecutor(threads, "reader") as pool:
+            reads = (pool.submit(read, file) for file in files)
+            ahead = deque(itertools.islice(reads, 2 * threads))
+            for file in files:
+                ahead.extend(itertools.islice(reads, 1))
+                yield file, ahead.popleft().result()
 
     def _file_tables(
         self,

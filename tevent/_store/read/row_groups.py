@@ -10,20 +10,24 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
+from tevent._store.parquet.columns import conformed
 from tevent._store.parquet.event_files import read_group
-from tevent._store.parquet.footers import check_schema, damage_named
+from tevent._store.parquet.footers import check_schema, check_sizes, damage_named
 from tevent._store.records import FileRecord
 
 _T = TypeVar("_T")
 
 CACHE_BYTES = 128 << 20
 WHOLE_FILE_BYTES = 1 << 20  # a file up to this size is fetched in one read
+_MOST_GROUPS_AT_ONCE = 24
+_REPEATED_TEXTS = ("name", "kind", "worker", "writer", "mode", "dtype")  # quicker as dictionaries
 _ZONE_COLUMNS = ("name", "step", "seq")
 _PARSED_FOOTER_FACTOR = 10  # a footer takes about this many times its size once parsed
 
@@ -60,13 +64,15 @@ class RowGroups:
         self._zones: dict[EventFile, list[Zone]] = {}
         self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._cached_bytes = 0
+        self.revision = 0
+        """The highest in the listing. It rises when a compaction has rewritten a file."""
 
     def relist(self, sizes: dict[EventFile, int]) -> None:
         """Takes a new listing, and forgets the files that have gone or changed."""
         for file, _ in self.sizes.items() - sizes.items():
             self._zones.pop(file, None)
             self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
-        self.sizes = sizes
+        self.sizes, self.revision = sizes, max((file.revision for file in sizes), default=0)
 
     def _recall(self, key: Hashable) -> Any:
         if key not in self._cache:
@@ -91,7 +97,7 @@ class RowGroups:
         contents = self._folder.read_many([file.path for file in chosen])
         for file in chosen:
             if file.path in contents and file not in self._cache:
-                self._remember(file, contents[file.path], self.sizes[file])
+                self._remember(file, (contents[file.path], None), self.sizes[file])
 
     def _size(self, file: EventFile) -> int:
         if file not in self.sizes:
@@ -107,31 +113,41 @@ class RowGroups:
 
         return self._folder.reading(named)
 
-    def _open(self, file: EventFile) -> pq.ParquetFile:
-        """Small files stay open in memory. Large ones keep their footer, but no descriptor."""
-        cached, size = self._recall(file), self._size(file)
-        if isinstance(cached, pq.ParquetFile):
-            return cached
+    def _parsed(
+        self, file: EventFile, cached: Any, dictionaries: Sequence[str] = ()
+    ) -> tuple[pq.ParquetFile, Any]:
+        """Opens a file from what the cache has of it. Also returns what the cache should have: a
+        small file's bytes and its footer, or a large one's footer alone."""
+        size, (content, footer) = self._size(file), cached or (None, None)
+        options: dict[str, Any] = {"page_checksum_verification": True}
         if size <= WHOLE_FILE_BYTES:
-            content = self._folder.read(file.path) if cached is None else cached
+            content = self._folder.read(file.path) if content is None else content
             if len(content) != size:
                 raise FileNotFoundError(f"{file.path} is no longer the file that was listed")
-            parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
-            check_schema(parquet, EVENTS_SCHEMA)
-            self._remember(file, parquet, size + _footer_bytes(parquet))
-            return parquet
-        source = self._folder.open(file.path, size)
-        options = {"pre_buffer": self._folder.is_remote, "page_checksum_verification": True}
-        if cached is not None:
-            return pq.ParquetFile(source, metadata=cached, **options)
-        parquet = open_sealed(source, **options)
-        check_schema(parquet, EVENTS_SCHEMA)
-        self._remember(file, parquet.metadata, _footer_bytes(parquet))
+            source = pa.BufferReader(content)
+        else:
+            source = self._folder.open(file.path, size)
+            options["pre_buffer"] = self._folder.is_remote
+        if footer is None:
+            check_schema(parquet := open_sealed(source, **options), EVENTS_SCHEMA)
+            if not dictionaries:
+                return parquet, (content, parquet.metadata)
+            footer = parquet.metadata
+        options["read_dictionary"] = dictionaries or None
+        return pq.ParquetFile(source, metadata=footer, **options), (content, footer)
+
+    def _open(self, file: EventFile) -> pq.ParquetFile:
+        parquet, held = self._parsed(file, self._recall(file))
+        footer_bytes = parquet.metadata.serialized_size * _PARSED_FOOTER_FACTOR
+        self._remember(file, held, len(held[0] or b"") + footer_bytes)
         return parquet
+
+    def _record(self, file: EventFile, content: bytes) -> FileRecord:
+        return records.decode(FileRecord, content, f"{self._folder.url}/{file.path}")
 
     def record(self, file: EventFile) -> FileRecord:
         content = self._parsing(file, lambda: self._open(file).metadata.metadata[b"tevent"])
-        return records.decode(FileRecord, content, f"{self._folder.url}/{file.path}")
+        return self._record(file, content)
 
     def schema(self, file: EventFile) -> pa.Schema:
         """The columns that the file really has."""
@@ -139,9 +155,43 @@ class RowGroups:
 
     def zones(self, file: EventFile) -> list[Zone]:
         if file not in self._zones:
-            self.record(file)  # refuses a newer format
-            self._zones[file] = self._parsing(file, lambda: _zones_of(self._open(file)))
+            self._parsing(file, lambda: self._learn_zones(file, self._open(file)))
         return self._zones[file]
+
+    def _learn_zones(self, file: EventFile, parquet: pq.ParquetFile) -> None:
+        self._record(file, parquet.metadata.metadata[b"tevent"])  # refuses a newer format
+        self._zones[file] = _zones_of(parquet)
+
+    def rows_named(
+        self,
+        file: EventFile,
+        columns: Sequence[str],
+        names: Sequence[str],
+        steps: tuple[float, float],
+    ) -> pa.Table | None:
+        """A file's rows of a few names, in one read that leaves the cache alone, so that any
+        thread may call it. None if they are too many for that. Other steps may come too."""
+        size, schema = self._size(file), _schema_of(dict.fromkeys([*columns, "name"]))
+        wanted = pa.array(names, pa.string())
+
+        def chosen() -> list[int]:
+            zones = enumerate(self._zones[file])
+            return [at for at, zone in zones if zone.may_hold(names, steps, file.seqs)]
+
+        def read() -> pa.Table | None:
+            parquet, _ = self._parsed(file, self._cache.get(file, (None,))[0], _REPEATED_TEXTS)
+            if file not in self._zones:
+                self._learn_zones(file, parquet)
+            if len(groups := chosen()) > _MOST_GROUPS_AT_ONCE:
+                return None
+            table = read_groups(parquet, file, size, groups, schema.names)
+            return conformed(table.filter(pc.is_in(table["name"], wanted)), schema)
+
+        return (
+            schema.empty_table()
+            if file in self._zones and not chosen()
+            else self._parsing(file, read)
+        )
 
     def reading(self, file: EventFile, cache: bool) -> Callable[[int, Sequence[str]], pa.Table]:
         """Returns a function that reads columns of one of the file's row groups.
@@ -171,6 +221,19 @@ class RowGroups:
         return read
 
 
+def read_groups(parquet, file, file_bytes, groups, columns):
+    leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    for group in groups:
+        check_sizes(
+            parquet.metadata.row_group(group),
+            leaves,
+            file_bytes,
+            file.last_seq - file.first_seq + 1,
+            1 << 30,
+        )
+    return parquet.read_row_groups(groups, columns, use_threads=False)
+
+
 def _schema_of(columns: Iterable[str]) -> pa.Schema:
     return pa.schema(map(EVENTS_SCHEMA.field, columns))
 
@@ -181,10 +244,6 @@ def _zones_of(parquet: pq.ParquetFile) -> list[Zone]:
     if sum(group.num_rows for group in groups) != parquet.metadata.num_rows:
         raise ValueError("its row groups do not add up")
     return [Zone(*(_bounds(group.column(i).statistics) for i in columns)) for group in groups]
-
-
-def _footer_bytes(parquet: pq.ParquetFile) -> int:
-    return int(parquet.metadata.serialized_size) * _PARSED_FOOTER_FACTOR
 
 
 def _bounds(statistics: pq.Statistics | None) -> tuple[Any, Any] | None:

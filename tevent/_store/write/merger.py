@@ -21,11 +21,14 @@ from tevent._store.format import EVENTS, EVENTS_SCHEMA, EventFile, taken_marker_
 from tevent._store.liveness import is_gone
 from tevent._store.parquet import event_files
 from tevent._store.parquet.event_files import fills_window, read_source, write_events
+from tevent._store.read.catalog import list_event_files
 from tevent._store.read.roster import Roster, Writer
+from tevent._store.read.summaries import is_worth_summarising
 from tevent._store.records import RUNNING, FileRecord
 from tevent._store.write.delivery import Delivery, SpoolLost
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.settling import Settling
+from tevent._store.write.summarising import summarise
 from tevent.exceptions import DamagedRunError
 
 MERGE_SECONDS = 300.0
@@ -34,6 +37,7 @@ MERGE_BYTES = 512 << 20  # in Arrow's form; only rows that hold their values com
 MERGE_FILES = 1000
 RETRY_SECONDS = 60.0
 SHORT_CLOSING_SECONDS = 0.25
+_CLOSING_SUMMARY_SECONDS = 2.0
 _TABLE_BYTES = 64 << 10  # about what a table takes besides its buffers
 
 
@@ -50,6 +54,7 @@ class _Group:
     """The files that need no decoding while they have this digest. Either their rows are still in
     memory, or those have their final form and are copied."""
     size: int = 0
+    stored_bytes: int = 0
     opened: float = field(default_factory=time.monotonic)
     seconds: float = 0.0
     """How long the store took for the files. Merging them takes it about twice that."""
@@ -96,6 +101,12 @@ class Merger:
         self._open: _Group | None = None
         self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
+        self._most_bytes, self._merged_value_bytes = math.inf, 0
+        self._value_bytes: Callable[[], int] = int
+        self._on_merged: Callable[[], object] = int
+        self._unsummarised: list[EventFile] = []
+        self._changed: set[str] = set()
+        """The writers whose summaries are out of date."""
         self._closing = self._has_leftovers = False
         self._has_settled = False
         """Whether it has settled before. If so it settles again at the end, since a folder that was
@@ -112,6 +123,7 @@ class Merger:
         group = self._open = self._open or _Group(record)
         group.files.append(file)
         group.size += rows.get_total_buffer_size()
+        group.stored_bytes += len(content)
         group.record, group.seconds = record, group.seconds + took
         self.store_seconds += took
         if fills_window(rows):
@@ -121,9 +133,20 @@ class Merger:
 
     def merge_if_due(self) -> None:
         allowed = self.closing_share * (time.monotonic() - self._began) / 2
-        if self._open and self._open.is_due(max(allowed, SHORT_CLOSING_SECONDS)):
-            self._due.put([self._open])
-            self._open = None
+        if not (group := self._open):
+            return
+        is_large = (
+            group.stored_bytes + self._value_bytes() - self._merged_value_bytes >= self._most_bytes
+        )
+        if is_large or group.is_due(max(allowed, SHORT_CLOSING_SECONDS)):
+            self._due.put([group])
+            self._open, self._merged_value_bytes = None, self._value_bytes()
+
+    def hurry(
+        self, most_bytes: float, value_bytes: Callable[[], int], on_merged: Callable[[], object]
+    ) -> None:
+        """From now on it also merges once the new rows and their values take so many bytes."""
+        self._most_bytes, self._value_bytes, self._on_merged = most_bytes, value_bytes, on_merged
 
     def settle_predecessors(self) -> None:
         """Starts settling the earlier attempts. Call it once the start record has been sent."""
@@ -165,6 +188,9 @@ class Merger:
         elif self._has_leftovers:
             self._settle(operator.is_)
             self.error = None  # a leftover in live/ does not harm events/
+        began = time.monotonic()
+        allowed = min(self.closing_share * (began - self._began), _CLOSING_SUMMARY_SECONDS)
+        self._summarise(lambda: time.monotonic() - began > allowed)
 
     def _check_not_taken(self) -> None:
         """A repair or a restart that takes this writer for dead says so before it moves a file."""
@@ -185,6 +211,7 @@ class Merger:
         except (Exception, SpoolLost) as error:
             self.error = error
             return False
+        self._changed |= settling.moved
         for file, damage in settling.damage.items():
             if file.writer == self._writer:  # readers report damage in other writers' files
                 self.error = DamagedRunError(damage)
@@ -204,7 +231,26 @@ class Merger:
             self._merge_unmerged()
             if self._has_predecessors and self._settle(_precedes):
                 self._has_predecessors = False
+            self._summarise(is_called_off=lambda: self._closing)
+            self._on_merged()
             pa.default_memory_pool().release_unused()  # the next merge is minutes away
+
+    def _summarise(self, is_called_off: Callable[[], bool]) -> None:
+        """Brings the summaries of the changed writers up to date. Readers can do without them."""
+        files = self._unsummarised
+        if is_worth_summarising(files) and not self._delivery.is_failing:
+            self._changed.add(self._writer)
+            files.clear()
+        with contextlib.suppress(Exception):
+            while self._changed and not is_called_off():
+                listed = list_event_files(self._folder, [EVENTS])
+                writer = next(iter(self._changed))
+                own = {file: size for file, size in listed.items() if file.writer == writer}
+                summarise(self._folder, own, self._folder.publish, is_called_off)
+                if not is_called_off():
+                    self._changed.remove(writer)
+        if not is_called_off():
+            self._changed.clear()
 
     def _merge_unmerged(self) -> None:
         self.error = None
@@ -224,6 +270,7 @@ class Merger:
         except (Exception, SpoolLost) as error:
             self.error = error
             return False
+        self._unsummarised.append(merged)
         try:
             self._check_not_taken()  # a PUT that was on its way could not be stopped
             self._has_leftovers |= not self._folder.remove(file.path for file in stored)

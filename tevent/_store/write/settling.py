@@ -46,6 +46,7 @@ from tevent.exceptions import DamagedRunError, StoreUnavailable
 _MOST_ROUNDS = 20
 _MOST_ROWS = 1_000_000  # of one new file
 _MOST_BYTES = 512 << 20
+_NO_STEPS = pa.Table.from_batches([], EVENTS_SCHEMA).select(["seq", "step"])
 _VERSION_ID = f"{FORMAT_VERSION:016x}"
 
 
@@ -75,6 +76,8 @@ class Settling:
         self._told = {own_id}
         self.published: list[str] = []
         self.removed: list[str] = []
+        self.moved: set[str] = set()
+        """The writers some of whose rows have moved."""
         self.damage: dict[EventFile, str] = {}
         """The files that had to stay as they are, each with what is wrong with it."""
 
@@ -136,11 +139,12 @@ class Settling:
                 raise Overtaken(f"{file.path} has appeared")
 
     def _settle(self, writer: Writer, files: list[EventFile]) -> None:
+        self._writer, self._files = writer, set(files)
+        self._steps: dict[EventFile, pa.Table] = {}
+        files = self._without_replaced(files)
         self._narrow = narrow_files(files, self._groups)
         misplaced = misplaced_files(writer, files, self._groups, self._narrow)
-        self._writer, self._files = writer, set(files)
         self._placed = list(set(files) - set(misplaced))
-        self._steps: dict[EventFile, pa.Table] = {}
         last = max(self._placed, key=lambda file: file.last_seq, default=None)
         suspects = [f for f in self._placed if any(map(f.overlaps, misplaced))]
         if last and last not in suspects and is_unconfirmed(last, writer.head):
@@ -160,13 +164,28 @@ class Settling:
         if stretch:
             self._move(stretch)
 
+    def _without_replaced(self, files: list[EventFile]) -> list[EventFile]:
+        """Removes the files that a compaction has replaced. A replacement that is still being
+        written is left alone, and out of the result."""
+        waiting = (file for file in files if file.folder == LIVE and file.revision)
+        for new in sorted(waiting, key=lambda file: -file.revision):
+            if new in files and (old := [file for file in files if new.replaces(file)]):
+                if self._is_sound(new):
+                    self._folder.sync(new.path)
+                    self._remove(old)
+                else:
+                    self.damage.pop(new, None)
+                    old = [new]
+                files = [file for file in files if file not in old]
+        return files
+
     def _is_sound(self, file: EventFile) -> bool:
         """Reads the file whole, once, and notes its steps or its damage."""
         if file not in self._steps and file not in self.damage:
             try:
                 self._groups.record(file)
                 parts = [rows.select(["seq", "step"]) for rows in read_whole(self._folder, file)]
-                self._steps[file] = pa.concat_tables(parts)
+                self._steps[file] = pa.concat_tables(parts or [_NO_STEPS])
             except DamagedRunError as error:
                 if file.folder != LIVE or not is_unconfirmed(file, self._writer.head):
                     self.damage[file] = str(error)
@@ -195,6 +214,7 @@ class Settling:
         return (
             stretch[-1].folder == file.folder == LIVE
             and file.first_seq == stretch[-1].last_seq + 1
+            and not (file.revision or stretch[-1].revision)
             and file.last_seq - stretch[0].first_seq < _MOST_ROWS
             and sum(self._groups.sizes[f] for f in stretch) < _MOST_BYTES
         )
@@ -205,7 +225,7 @@ class Settling:
 
     def _targets(self, sources: list[EventFile]) -> Iterator[EventFile]:
         """The files to make of `sources`: one for each run of rows that go to the same folder."""
-        writer = sources[0].writer
+        writer, revision = sources[0].writer, sources[0].revision
         is_renamed = any(f.widened_to or (f.rewritten_as and f in self._narrow) for f in sources)
         width = len(EVENTS_SCHEMA) if is_renamed else 0
         for first, last in self._unplaced(sources[0], sources[-1]):
@@ -217,9 +237,9 @@ class Settling:
             changes = (np.flatnonzero(np.diff(is_hidden)) + 1).tolist()
             bounds = [first, *seqs[changes].tolist(), last + 1]
             for at, begin, end in zip([0, *changes], bounds, bounds[1:], strict=False):
-                if len(seqs):  # else all of them were dropped
-                    folder = ABANDONED if is_hidden[at] else EVENTS
-                    yield EventFile(folder, writer, begin, end - 1, FORMAT_VERSION, width)
+                if len(seqs) or revision:  # else all of them were dropped
+                    folder = ABANDONED if is_hidden[at:][:1].any() else EVENTS
+                    yield EventFile(folder, writer, begin, end - 1, FORMAT_VERSION, width, revision)
 
     def _raise_version(self) -> None:
         """Adds a head of today's format to an older run. Older releases then refuse the run, where
@@ -232,6 +252,7 @@ class Settling:
 
     def _move(self, sources: list[EventFile]) -> None:
         self._raise_version()
+        self.moved.add(sources[0].writer)
         targets = list(self._targets(sources))
         detours = {
             target: dataclasses.replace(target, folder=LIVE)

@@ -37,7 +37,7 @@ class Uploads:
         """The error that lost each file, by its path."""
         self._progress = threading.Condition()
         self._settled: set[str] = set()
-        self._awaited = 0
+        self._awaited = self.stored_bytes = 0
         # All start now, because no thread can be started while the interpreter exits.
         self.threads = [
             threading.Thread(target=self._work, name="tevent-tensors", daemon=True)
@@ -50,6 +50,7 @@ class Uploads:
         _yield_to_training()
         while (segment := self._sealed.get()) is not None:
             self.staging.await_turn()
+            size = segment.bounds[-1]
             try:
                 self._delivery.send(segment.file, segment_content(segment, self._compression))
             except BaseException as error:
@@ -59,6 +60,7 @@ class Uploads:
             self.staging.recycle(segment)
             with self._progress:
                 self._settled.add(segment.file)
+                self.stored_bytes += size
                 self._progress.notify_all()
 
     def settle(self) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 import os
 import warnings
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from tevent.analysis._diagnosis.finding import Finding
+from tevent.analysis._diagnosis.finding import Finding, from_json
 from tevent.analysis._diagnosis.ranking import ranked
 from tevent.analysis._diagnosis.stretch import UNREAD, Stretch
 from tevent.analysis._nonfinite import Examination, examine
@@ -69,13 +71,15 @@ class Diagnosis:
         lacks = [self.unchecked.get(kind) for kind in _BASIC_KINDS]
         return self._stretch.failure or (f"{lacks[0]}, and {lacks[1]}" if all(lacks) else None)
 
-    def read(self) -> None:
-        """Takes the rest of the run, or the steps that have ended if it is going on."""
+    def read(self, check: Callable[[], object] = int) -> None:
+        """Takes the rest of the run, or the steps that have ended if it is going on. It calls
+        `check` between pieces."""
         run = self._run
         end = run.first_open_step() if run.status == RUNNING else math.inf
         size = max(1, _PIECE_ROWS * (run.last_step() + 1) // max(1, run.row_count()))
         columns = [*_COLUMNS, "shard", *["extra"] * run.was_imported()]
         for first in itertools.count(self._last_step + 1, size):
+            check()
             last = end - 1 if first + size > min(end, run.last_step()) else first + size - 1
             self.add(run.source.rows_of(run.reader.table(columns, steps=(first, last))))
             if last == end - 1:
@@ -84,7 +88,26 @@ class Diagnosis:
     def findings(self, is_over: bool) -> list[Finding]:
         """`is_over` says that no more steps will come, so that the last ones are judged as such."""
         with np.errstate(all="ignore"):
-            return self._findings(is_over, math.inf)
+            found = self._findings(is_over, math.inf)
+        # What a compaction found before it thinned the steps may no longer show in them.
+        is_chosen, seams = chooser(ignore=self._ignore), self._run.seams()
+        stored = [
+            f
+            for f in map(from_json, self._run.compacted_findings())
+            if not f.tensor or is_chosen(f.tensor)
+        ]
+        told = {
+            (f.kind, bisect.bisect(seams, f.step))
+            for cause in stored
+            for f in (cause, *cause.effects)
+        }
+
+        def untold(findings: Iterable[Finding]) -> Iterator[Finding]:
+            for f in findings:
+                is_told = (f.kind, bisect.bisect(seams, f.step)) in told
+                yield from untold(f.effects) if is_told else [f]
+
+        return [*stored, *untold(found)]
 
     def _findings(self, is_over: bool, end: float) -> list[Finding]:
         stretch = self._stretch

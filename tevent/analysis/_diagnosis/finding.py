@@ -51,6 +51,11 @@ class Finding:
         return f"{self.message} {self.advice}"
 
 
+def from_json(document: dict[str, Any]) -> Finding:
+    """The reverse of `dataclasses.asdict`."""
+    return Finding(**{**document, "effects": tuple(map(from_json, document["effects"]))})
+
+
 @dataclass(eq=False)
 class Clue:
     """What one detector saw. One that `is_sure` is a fault by itself. Any other is merely unusual,

@@ -11,7 +11,7 @@ from tevent.analysis._diagnosis.detectors import OF_EVENTS, OF_TRENDS, Detector,
 from tevent.analysis._diagnosis.finding import Clue
 from tevent.analysis._diagnosis.history import History, Unchecked
 from tevent.analysis._diagnosis.sample import Sample
-from tevent.analysis._diagnosis.tensors import INPUT, LOSS, UNUSED, Tensors
+from tevent.analysis._diagnosis.tensors import INPUT, LOSS, SETTING, UNUSED, Tensors
 from tevent.analysis._masks import is_gradient
 from tevent.analysis._names import STEP_SKIPPED
 from tevent.analysis._nonfinite import Examination
@@ -54,6 +54,8 @@ class Stretch:
         self._note_nonfinite(rows)
         role = self._tensors.roles(rows)
         is_used = (role != UNUSED) & (rows["numel"] > 0)
+        # The extremes that a compaction keeps would be a biased sample.
+        is_used &= (role == LOSS) | (role == SETTING) | ~self._run.compacted(rows["step"])
         is_used &= (rows["mode"] <= TRAIN) | ((rows["mode"] == EVAL) & (role == LOSS))
         rows = rows.replacing({"role": role, **dict.fromkeys(UNREAD, rows["l2"])}).take(is_used)
         if not len(rows):

@@ -51,7 +51,7 @@ def command(
     exact = not (found.by_statistics or found.lost)
     lines = [*_lines(found, rtol is not None or atol is not None)]
     for side, trial in zip("AB", trials, strict=True):
-        if longest := run_of(trial).strides():
+        if longest := run_of(trial).budget_strides():
             lines.append(f"The strides of {side} were {strides(longest)}.")
     for prefix, changed in zip(("config ", ""), changes.values(), strict=True):
         lines += [f"{prefix}{key}: {one} against {other}" for key, (one, other) in changed.items()]
@@ -101,4 +101,4 @@ def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
             never = f", with all those of {counted(len(names), 'tensor')} such as " if names else ""
             yield f"Not compared: {counted(number, 'row')} of {side}{never}{''.join(names[:1])}."
     if found.thinned:
-        yield f"Of those, the other run's budget left out {found.thinned:,}."
+        yield f"Of those, the other run's budget or retention left out {found.thinned:,}."

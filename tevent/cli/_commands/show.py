@@ -81,7 +81,9 @@ def command(
         trial = open_snapshot(run)
         tensor, stored = trial.tensor(name), run_of(trial)
         subset = dataclasses.replace(_choosing.chosen_subset(trial, mode, worker), names=[name])
-        what = repr(name) + ", which the budget thinned," * (tensor._kind in stored.strides())
+        what = repr(name) + f", which {stored.thinner()} thinned," * (
+            tensor._kind in stored.strides()
+        )
         if train_step is not None:
             chosen = _choosing.chosen_train_step(stored, subset, train_step, what)
             _show_step(tensor, subset, chosen, full, as_json)

@@ -207,7 +207,7 @@ class Selection:
         """How to get more steps of the selected tensors."""
         run = run_of(self.trial)
         rows = run.read(["step", "kind"], [self._first or ""])
-        if not rows.distinct("kind").isdisjoint(run.strides()):
+        if not rows.distinct("kind").isdisjoint(run.budget_strides()):
             return "the budget thinned them, so raise it"
         steps = np.unique(rows["step"])
         is_dense = np.median(np.diff(steps, prepend=-1, append=run.last_step() + 1)) <= 1

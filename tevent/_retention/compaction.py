@@ -1,0 +1,292 @@
+"""Applies a retention to a run: once for `compact`, or again and again for a hook."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tevent._retention.contents import COLUMNS, Contents
+from tevent._retention.plan import Layout, Plan, cut_for, window_for
+from tevent._store.files.content import Overtaken
+from tevent._store.files.folder import Location
+from tevent._store.files.retries import jittered
+from tevent._store.format import EVENTS, TENSOR_FILE_PATH, TENSORS, EventFile
+from tevent._store.maintenance.rewriting import Rewriting
+from tevent._store.parquet.pieces import read_pieces
+from tevent._store.read.catalog import by_writer, list_event_files, uncovered
+from tevent._store.read.compactions import Ranges, read_compactions, union
+from tevent._store.read.roster import status_of
+from tevent._store.records import RUNNING, CompactionRecord
+from tevent._store.write.settling import Settling
+from tevent._store.write.summarising import summarise
+from tevent.analysis._diagnosis.diagnosis import Diagnosis
+from tevent.analysis._diagnosis.finding import Finding
+from tevent.config._retention import Retention, checked_retention
+from tevent.exceptions import DamagedRunError, StoreUnavailable
+from tevent.trials import Trial, _descriptions, create_trial
+from tevent.trials._rows import Source
+from tevent.trials.trial import run_of
+
+AROUND = 16
+"""So many saved steps stay whole on each side of a finding or a firing."""
+_MOST_TRIES = 10
+_CROWDED = 7 / 8  # of the size; a hook begins there, so that the run stays within it
+_OVERDUE = 5 / 4  # of the age; a hook lets steps grow that old, so that it rewrites few files
+
+
+@dataclass
+class Compaction:
+    """What `compact` did, or would do.
+
+    Attributes:
+        bytes_before: The size of the run's files.
+        bytes_after: The same afterwards. A dry run estimates it.
+        rows_removed: The number of rows that went.
+        values_removed: The number of rows whose kept values went, with the row or alone.
+        thinned_before: The first global step that is whole, with all after it.
+        window: The number of steps in which each name keeps its extremes.
+        whole: The earlier ranges of steps that stay whole, each with both ends included.
+        replaced: The event files that were rewritten or joined, relative to the run.
+        removed: The files of tensors/ that went.
+        left: Why the run is still above its size, if it is.
+    """
+
+    bytes_before: int
+    bytes_after: int
+    rows_removed: int = 0
+    values_removed: int = 0
+    thinned_before: int = 0
+    window: int = 1
+    whole: list[tuple[int, int]] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+
+class Compactor:
+    """Remembers what it has read, so that a later round costs little more than the new rows.
+
+    `check` is called between pieces of work, and may raise to end a round. The run is whole then.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        retention: Retention,
+        compression: str | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        trial.dynamic_refresh = False
+        self._trial, self._run, self._retention = trial, run_of(trial), retention
+        self._reader, self._folder, self._check = self._run.reader, self._run.reader.folder, check
+        self._rewriting = Rewriting(self._folder, self._reader.groups, compression)
+        self._held: dict[EventFile, Contents] = {}
+        self._diagnosis: tuple[int, Diagnosis] | None = None
+
+    def compact(
+        self, dry_run: bool = False, is_last: bool = True, joins: bool = False
+    ) -> Compaction:
+        """One round. Unless it `is_last`, it may begin before the size is reached, and may leave
+        steps a little over the age. With `joins` it also joins files that lose nothing."""
+        done: Compaction | None = None
+        for tries in range(_MOST_TRIES):
+            if not dry_run:
+                self._rewriting.finish_earlier()
+            self._look()
+            size = self._reader.stored_bytes()
+            done = done or Compaction(size, size)
+            try:
+                self._round(done, size, dry_run, is_last, joins)
+            except (FileNotFoundError, Overtaken):  # a merge, a restart or another compaction
+                time.sleep(jittered(0.05 * tries))
+                continue
+            if self._retention.size and done.bytes_after > self._retention.size:
+                done.left.append(self._excess(done))
+            return done
+        raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
+
+    def _look(self) -> None:
+        self._reader.refresh()
+        self._reader.relist()
+
+    def _round(
+        self, done: Compaction, size: int, dry_run: bool, is_last: bool, joins: bool
+    ) -> None:
+        retention = self._retention
+        is_too_large = size > (retention.size or math.inf) * (1 if is_last else _CROWDED)
+        if not (is_too_large or retention.age or retention.value_steps or joins):
+            return
+        earlier, paths = read_compactions(self._folder)
+        layout = self._layout()
+        cut = cut_for(layout, retention, is_too_large)
+        if retention.age and not (is_last or is_too_large):
+            is_due = layout.first_step_since(retention.age * _OVERDUE) > earlier.done_before
+            cut = cut if is_due else 0
+        cut = cut if cut > self._run.saved_steps()[:1].sum() else 0
+        value_cuts = layout.value_cuts(cut, retention.value_steps)
+        findings = self._findings() if cut or any(value_cuts.values()) else []
+        whole = union([*earlier.whole, *self._around(findings)])
+
+        window = window_for(layout, retention, cut, earlier.window) if cut else earlier.window
+        plan = Plan(layout, earlier, cut, window, whole, value_cuts, self._check)
+        # Wider windows, for as long as the run would still be crowded and they make a difference.
+        while retention.size and plan.size_after(size) > retention.size * _CROWDED and window < cut:
+            wider = Plan(layout, earlier, cut, window := window * 4, whole, value_cuts, self._check)
+            if plan.size_after(size) - wider.size_after(size) < retention.size / 32:
+                break
+            plan = wider
+
+        stretches, unused = (
+            list(plan.stretches(joins)),
+            plan.unused_tensor_files() * bool(retention),
+        )
+        loses = any(change.is_needed for change in plan.changes.values())
+        record = earlier
+        if loses:
+            record = _extended(earlier, plan, whole, max([0, *value_cuts.values()]), findings)
+            record = dataclasses.replace(record, attempt=self._run.newest_attempt)
+        done.thinned_before = record.thinned[-1][1] + 1 if record.thinned else 0
+        done.window, done.whole = (
+            record.window,
+            [r for r in record.whole if r[0] < done.thinned_before],
+        )
+        if loses and not dry_run:
+            paths = [self._rewriting.store_record(record, paths)]
+        for files in stretches:
+            self._check()
+            if not dry_run:
+                self._rewriting.replace(files, plan.apply)
+            done.replaced += [file.path for file in files]
+            done.rows_removed += sum(plan.changes[file].rows_removed for file in files)
+            done.values_removed += sum(plan.changes[file].values_removed for file in files)
+        done.removed += unused
+        if dry_run:
+            done.bytes_after = plan.size_after(size)
+            return
+        self._folder.remove(unused)
+        if loses and cut:
+            self._rewriting.store_record(dataclasses.replace(record, done_before=cut), paths)
+        if not self._run.was_imported():  # its rows may lack the columns that a summary goes by
+            self._summarise(layout.files if joins else {files[0].writer for files in stretches})
+        self._look()
+        done.bytes_after = self._reader.stored_bytes()
+
+    def _layout(self) -> Layout:
+        """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
+        point at any file of tensors/."""
+        # Listed first, so that a file whose rows are still to come is newer than those listed.
+        listed = {f"{TENSORS}/{name}": e.size for name, e in self._folder.list(TENSORS).items()}
+        files = [file for id in self._run.writers for file in self._reader.files_of(id)]
+        self._held = {file: self._held[file] for file in files if file in self._held}
+        # Those of live/ first, since they vanish.
+        for file in sorted(set(files) - self._held.keys(), key=lambda f: f.folder == EVENTS):
+            self._check()
+            held, source = Contents((self._retention.value_steps or 1) + 2), Source(self._reader)
+            for table in read_pieces(self._folder, file, self._reader.sizes[file], COLUMNS):
+                held.add(source.rows_of(table), table)
+            self._held[file] = held
+        sizes = {path: size for path, size in listed.items() if TENSOR_FILE_PATH.fullmatch(path)}
+        return Layout(self._run, self._held, sizes)
+
+    def _findings(self) -> list[Finding]:
+        if not self._diagnosis or self._diagnosis[0] != self._run.generation:
+            self._diagnosis = self._run.generation, Diagnosis(self._trial)
+        self._diagnosis[1].read(self._check)
+        return self._diagnosis[1].findings(is_over=self._run.status != RUNNING)
+
+    def _around(self, findings: list[Finding]) -> Ranges:
+        steps = [each.step for cause in findings for each in (cause, *cause.effects)]
+        steps += [firing.step for firing in self._run.firings()]
+        if self._reader.firings.damage:
+            raise DamagedRunError(self._reader.firings.damage[0])
+        if not (steps and len(saved := self._run.saved_steps())):
+            return []
+        at = np.searchsorted(saved, steps)
+        firsts, lasts = (saved.take(at + offset, mode="clip") for offset in (-AROUND, AROUND))
+        return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+
+    def _summarise(self, writers: Container[str]) -> None:
+        listed = list_event_files(self._folder, [EVENTS])
+        for id, files in by_writer(listed).items():
+            if id in writers:
+                with contextlib.suppress(FileNotFoundError):  # whoever moved it writes another
+                    sizes = {file: listed[file] for file in files}
+                    summarise(self._folder, sizes, self._folder.add)
+
+    def _excess(self, done: Compaction) -> str:
+        sizes = map(_descriptions.size, (done.bytes_after, self._retention.size or 0))
+        return (
+            "the run takes {}, which is above the limit of {}: the newest steps, scalars, "
+            "extremes, NaN and Inf, the steps around findings and firings, and abandoned "
+            "steps all stay"
+        ).format(*sizes)
+
+
+def _extended(
+    earlier: CompactionRecord,
+    plan: Plan,
+    whole: Ranges,
+    values_before: int,
+    findings: list[Finding],
+) -> CompactionRecord:
+    """The record of all that is about to be missing."""
+    thinned = union([*earlier.thinned, *uncovered((0, plan.cut - 1), whole)])
+    end = max(plan.cut, thinned[-1][1] + 1 if thinned else 0)
+    # Only the findings whose evidence goes. Later ones may yet turn out to be none.
+    old = [dataclasses.asdict(finding) for finding in findings if finding.step < end]
+    done_before = plan.first if plan.cut else earlier.done_before
+    values_before = max(earlier.values_before, values_before)
+    return CompactionRecord(thinned, plan.window, whole, values_before, old, done_before)
+
+
+def compact(
+    path: Location,
+    retention: object = None,
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Compaction:
+    """Joins a run's small files, and bounds the run by size or age if `retention` asks for that.
+
+    The recent past stays whole. Of older steps, each name keeps the rows with its extremes and with
+    NaN or Inf. Scalars, and the steps around findings and firings, stay whole. The job may still be
+    running, and this may be interrupted and repeated.
+
+    Args:
+        path: The run's path or URL.
+        retention: A size such as `"10GB"`, an age such as `"7d"`, or a dict with any of `size`,
+            `age` and `value_steps`. The last is the number of steps for which each tensor's
+            values are kept. With None, no row and no value is removed.
+        dry_run: Changes nothing, and only says what would go.
+        storage_options: Options for fsspec, such as an S3 endpoint.
+
+    Returns:
+        `bytes_before` and `bytes_after`, the counts `rows_removed` and `values_removed`, the step
+        `thinned_before`, and in `left` why the size could not be met.
+
+    Raises:
+        RunNotFound: There is no run at `path`.
+        DamagedRunError: Some of its rows cannot be read, so nothing can safely be removed.
+
+    Example:
+        >>> every_step = tevent.SaveConfig(save_interval=1)
+        >>> with tevent.Hook("runs/compacted", save_config=every_step) as hook:
+        ...     for step in range(10):
+        ...         hook.begin_step()
+        ...         hook.save_tensor("w", np.full(8, step))
+        >>> tevent.compact("runs/compacted", {"value_steps": 3}).values_removed
+        7
+    """
+    limits = checked_retention(retention)
+    trial = create_trial(path, storage_options=storage_options, timeout=0)
+    if not dry_run:
+        roster = run_of(trial).reader.roster
+        ended = {id for id, head in roster.heads.items() if status_of(head) != RUNNING}
+        Settling(roster, roster.folder.add).settle(lambda writer: writer.start.writer in ended)
+    return Compactor(trial, limits).compact(dry_run, joins=True)

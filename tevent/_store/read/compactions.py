@@ -1,0 +1,70 @@
+"""What compactions have removed from a run. Each stores its record before it removes anything."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tevent._store import records
+from tevent._store.files.folder import RunFolder
+from tevent._store.format import COMPACTIONS
+from tevent._store.records import CompactionRecord
+from tevent.exceptions import DamagedRunError
+
+_NAME = re.compile(r"\d{13,}-[0-9a-f]+\.json")
+Ranges = list[tuple[int, int]]
+"""Ranges of steps, with both ends included. They are in order, and do not touch."""
+
+
+def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    joined: Ranges = []
+    for first, last in sorted(ranges):
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1] = joined[-1][0], max(joined[-1][1], last)
+        else:
+            joined.append((first, last))
+    return joined
+
+
+def covers(ranges: Sequence[tuple[int, int]], steps: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Whether each step is in one of the `Ranges`."""
+    edges = np.array(ranges, np.int64).reshape(-1, 2) + np.array([0, 1])
+    return np.asarray(np.searchsorted(edges.ravel(), steps, "right") % 2 == 1)
+
+
+def compaction_paths(folder: RunFolder) -> list[str]:
+    """Oldest first."""
+    return sorted(f"{COMPACTIONS}/{name}" for name in folder.list(COMPACTIONS) if _NAME.match(name))
+
+
+def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
+    """All the run's records as one, and their paths. Raises if they are there and none is sound.
+
+    A record repeats the earlier ones, unless two compactions ran at once.
+    """
+    while True:
+        paths = compaction_paths(folder)
+        if len(contents := folder.read_many(paths)) == len(paths) or paths == compaction_paths(
+            folder
+        ):
+            break
+    found = []
+    for path, content in sorted(contents.items()):
+        # A kill may cut the newest short, on a store without a rename. It then removed nothing.
+        with contextlib.suppress(*[DamagedRunError] * (path == paths[-1] and bool(found))):
+            found.append(records.decode(CompactionRecord, content, f"{folder.url}/{path}"))
+    if len(found) < 2:
+        return found[0] if found else CompactionRecord(), paths
+    return CompactionRecord(
+        thinned=union(span for record in found for span in record.thinned),
+        window=max(record.window for record in found),
+        whole=union(span for record in found for span in record.whole),
+        values_before=max(record.values_before for record in found),
+        findings=list({(f["kind"], f["step"]): f for r in found for f in r.findings}.values()),
+        done_before=found[-1].done_before,
+        attempt=found[-1].attempt,
+    ), paths
