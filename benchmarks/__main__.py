@@ -26,6 +26,7 @@ WORKLOADS = (
     "one_tensor",
     "memory",
     "compression",
+    "size",
     "check",
     "diagnosis",
     "report",

@@ -376,4 +376,5 @@ def test_an_openmp_pool_gives_the_result_of_one_thread(rng):
         recorder.use_threads(ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value, threads)
         recorder.record(Request("t", "custom"), values)
     expected = summarize(values)
+    expected |= {name: float(np.float32(expected[name])) for name in ("std", "abs_mean", "l2")}
     assert validated(recorder.take()).select(list(expected)).to_pylist() == [expected] * 3

@@ -89,6 +89,7 @@ def test_statistics_are_the_same_to_the_bit_on_any_number_of_threads(hook):
         hook.begin_step()
         hook.save_tensor("x", tensor)
     expected = summarize(tensor.numpy())
+    expected |= {name: float(np.float32(expected[name])) for name in ("std", "abs_mean", "l2")}
     assert gomp_parallel() and (expected["nan_count"], expected["zero_count"] > 0) == (1, True)
     assert (
         tevent.create_trial(hook.out_dir).events(columns=list(expected)).to_pylist()

@@ -149,6 +149,39 @@ static void put_shard(te_rows *rows, const int64_t *shard, int ndim) {
     rows->bytes += 16 * (size_t)ndim;
 }
 
+static inline int begins(te_text text, const char *start) {
+    return text.size >= strlen(start) && !memcmp(text.data, start, strlen(start));
+}
+
+static inline int is_narrow_float(te_text dtype) {
+    return begins(dtype, "float32") || begins(dtype, "bfloat16") || begins(dtype, "float16") ||
+           begins(dtype, "float8");
+}
+
+/* Rounds to the 24 bits of a float32, but keeps a double's range. */
+static inline void shorten(double *value) {
+    uint64_t bits;
+    memcpy(&bits, value, sizeof bits);
+    bits = (bits + (1u << 28)) >> 29 << 29;
+    memcpy(value, &bits, sizeof bits);
+}
+
+/* The low bits of sums that were added up in float32 are noise, which no codec can shrink. Rounding
+   them away adds 6e-8 to the error. Some are needed all the same: merging parts subtracts their means,
+   and for the extra `abs_std` their `abs_mean`; a parameter's mean and norm show its slightest move. */
+static void shorten_sums(const te_rows *rows, const te_row *row, double *statistics) {
+    int has_one_magnitude = statistics[ABS_MIN - MIN] == statistics[ABS_MAX - MIN];
+    if (has_one_magnitude || row->is_loss || !is_narrow_float(row->dtype)) return;
+    if (rows->has_extras) {
+        int has_one_sign = statistics[0] >= 0 || statistics[MAX - MIN] <= 0;
+        if (has_one_sign) statistics[ABS_MEAN - MIN] = fabs(statistics[MEAN - MIN]); /* the finer sum */
+        return;
+    }
+    shorten(statistics + (STD - MIN));
+    shorten(statistics + (ABS_MEAN - MIN));
+    if (!begins(row->kind, "parameter")) shorten(statistics + (L2 - MIN));
+}
+
 void te_rows_append(te_rows *rows, const te_position *position, const te_row *row) {
     te_column *c = rows->columns;
     const te_statistics *statistics = row->statistics;
@@ -175,9 +208,11 @@ void te_rows_append(te_rows *rows, const te_position *position, const te_row *ro
     if (statistics && statistics->has_finite) {
         const int64_t *counts = statistics->counts;
         int has_mean = !(row->is_loss && (counts[0] || counts[1] || counts[2]));
+        double values[L2 - MIN + 1];
+        memcpy(values, statistics->statistics, sizeof values);
+        shorten_sums(rows, row, values);
         for (int id = MIN; id <= L2; id++)
-            if (id != MEAN || has_mean)
-                te_put(reached(rows, id), statistics->statistics + (id - MIN), sizeof(double));
+            if (id != MEAN || has_mean) te_put(reached(rows, id), values + (id - MIN), sizeof(double));
     }
 
     int64_t start = (int64_t)c[REDUCTION].values.size;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ from tevent._store.files.filesystems import LastingExecutor
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed, seal
 from tevent._store.format import EVENTS_SCHEMA, EventFile
-from tevent._store.parquet.columns import conformed, with_unknown_columns
+from tevent._store.parquet.columns import conformed, to_integers, with_unknown_columns
 from tevent._store.parquet.footers import check_schema, check_sizes, damage_named, parquet_writer
 from tevent._store.parquet.joining import join
 from tevent._store.records import FileRecord
@@ -25,9 +26,11 @@ ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 16 << 20
 _FEW_ROWS = 2048  # preparing these would cost more than it saves
 _LARGEST_COLUMN = 1 << 30  # bytes in one row group
+_LARGEST_DELTA = 1 << 26  # fastparquet misreads those of more than 28 bits
+_NUMBER_BYTES = 16  # what `data` takes for a row that keeps one number
 
-# Deltas would be smaller still, but fastparquet misreads the large ones that these can have.
-_CLOCKS = ["step", "mode_step", "train_step", "time"]
+_STEPS = ["step", "mode_step", "train_step"]
+_CLOCKS = [*_STEPS, "time"]
 _LABELS = ["worker", "attempt", "writer", "mode", "name", "kind", "dtype"]
 _TEXTS = {"worker", "writer", "mode", "kind", "dtype", "layer", "layer_type"}
 _ONE_TEXT = pa.dictionary(pa.int8(), pa.string())
@@ -43,7 +46,10 @@ _MAY_BE_ALL_NULL = [
     "blob_parts.list.element.file",
 ]
 _REPETITIVE = [*_LABELS, "numel", *_MAY_BE_ALL_NULL]
-_CODECS = dict.fromkeys(["seq", *_CLOCKS], "zstd") | dict.fromkeys(_MAY_BE_ALL_NULL, "snappy")
+_QUICK_CODECS = dict.fromkeys(["seq", *_CLOCKS], "zstd") | dict.fromkeys(_MAY_BE_ALL_NULL, "snappy")
+_FINAL_CODECS = _QUICK_CODECS | dict.fromkeys(
+    ["name", "layer", *STATISTICS, "digest", "blob", "histogram.key_value.value"], "zstd"
+)
 
 
 def write_events(
@@ -57,7 +63,7 @@ def write_events(
     """Writes an event file. A source is a table that has `schema`, or what `live_content` made of
     rows that fill a window.
 
-    Rows are sorted by name within windows, so that one name's rows fill few row groups. With
+    Rows are sorted by name within windows, so that they shrink and a name is in few groups. With
     `hurry`, a second thread prepares the next window while one is written.
     """
     windows = _one_ahead(_windows(sources)) if hurry else _windows(sources)
@@ -71,7 +77,7 @@ def write_events(
 
 
 def events_content(tables: Sequence[pa.Table], record: FileRecord) -> Content:
-    """An uncompressed file of rows that are in memory."""
+    """A file of rows that are in memory, with the default compression."""
     return lambda sink: write_events(sink, tables, record, None)
 
 
@@ -84,21 +90,32 @@ def live_content(rows: pa.Table, record: FileRecord, compression: str | None) ->
     """A sealed file for live/. Rows that fill a window get their final form at once, so that the
     merge only has to copy them. Others are sorted and compressed in the merge."""
     is_final = fills_window(rows)
-    content = bytearray(
-        _encoded(_prepared(rows, sort=is_final), record, compression if is_final else None)
-    )
+    content = bytearray(_encoded(_prepared(rows, sort=is_final), record, compression, is_final))
     seal(content, len(content))
     return content
 
 
-def _encoded(rows: pa.Table, record: FileRecord, compression: str | None) -> pa.Buffer:
+def _has_small_deltas(column: pa.ChunkedArray) -> bool:
+    return not column.null_count and int(np.ptp(to_integers(column))) < _LARGEST_DELTA
+
+
+def _encoded(
+    rows: pa.Table, record: FileRecord, compression: str | None, is_final: bool = True
+) -> pa.Buffer:
+    """Rows that are not final will be encoded again, and get as little work as will do."""
+    codecs, deltas = _QUICK_CODECS, ["seq"]
+    if is_final and rows.num_rows:
+        # Whole tensors shrink little and take long, so they are compressed only on request.
+        keeps_numbers = rows["data"].nbytes <= _NUMBER_BYTES * len(rows)
+        codecs = _FINAL_CODECS | {"data": "zstd" if keeps_numbers else "none"}
+        deltas += [name for name in _STEPS if _has_small_deltas(rows[name])]
     sink = pa.BufferOutputStream()
     with parquet_writer(
         sink,
         rows.schema,
-        compression=compression or _CODECS,
+        compression=compression if compression and is_final else codecs,
         use_dictionary=_REPETITIVE,
-        column_encoding={"seq": "DELTA_BINARY_PACKED"},
+        column_encoding=dict.fromkeys(deltas, "DELTA_BINARY_PACKED"),
         write_statistics=["seq", *_CLOCKS, *_LABELS, *COUNTS, *STATISTICS],
         write_batch_size=1024,
         write_page_checksum=True,
@@ -155,7 +172,7 @@ def _prepared(rows: pa.Table, sort: bool = True) -> pa.Table:
         chunks = list(filter(len, columns[name].chunks))
         if all(chunk[:1] == chunks[0][:1] and chunk[1:] == chunk[:-1] for chunk in chunks):
             same[name] = pa.DictionaryArray.from_buffers(_ONE_TEXT, len(rows), zeros, chunks[0][:1])
-    if sort and len(rows) > ROW_GROUP_ROWS:
+    if sort:
         names = columns["name"].dictionary_encode().combine_chunks()
         order = pc.sort_indices(pc.rank(names.dictionary).take(names.indices))
         varying = [name for name in columns if name not in same]
