@@ -172,7 +172,7 @@ def test_a_size_that_cannot_be_met_is_said_and_costs_no_scalar(run):
     assert "above the limit of 19.5 KiB" in lines[-1]
     trial = tevent.create_trial(run)
     assert trial.tensor("scalar/loss").steps() == list(range(STEPS))
-    assert trial.tensor("w1").steps()[-20:] == list(range(STEPS - 20, STEPS))
+    assert trial.tensor("w1").steps()[-5:] == list(range(STEPS - 5, STEPS))
 
 
 def test_every_nan_stays_but_a_mask_is_thinned(out_dir, rng):

@@ -110,6 +110,7 @@ def test_a_trend_shows_the_extremes_of_whole_windows(long_run):
 
 def test_a_restart_gets_a_new_summary_of_the_steps_that_stay(run, rng, opened):
     with mock.patch.object(merger, "MERGE_SECONDS", 0), every_step(run, resume=True) as hook:
+        hook.load_state_dict({"step": 504, "mode_steps": {"TRAIN": 432, "EVAL": 71}})
         train(hook, range(505, 520), rng)
     opened.clear()
     assert tevent.create_trial(run).steps() == list(range(520))

@@ -17,7 +17,7 @@ from tevent._retention.plan import Layout, Plan, cut_for, window_for
 from tevent._store.files.content import Overtaken
 from tevent._store.files.folder import Location
 from tevent._store.files.retries import jittered
-from tevent._store.format import EVENTS, TENSOR_FILE_PATH, TENSORS, EventFile
+from tevent._store.format import EVENTS, LIVE, TENSOR_FILE_PATH, TENSORS, EventFile
 from tevent._store.maintenance.rewriting import Rewriting
 from tevent._store.parquet.pieces import read_pieces
 from tevent._store.read.catalog import by_writer, list_event_files, uncovered
@@ -103,11 +103,11 @@ class Compactor:
             size = self._reader.stored_bytes()
             done = done or Compaction(size, size)
             try:
-                self._round(done, size, dry_run, is_last, joins)
+                lasting = self._round(done, size, dry_run, is_last, joins)
             except (FileNotFoundError, Overtaken):  # a merge, a restart or another compaction
                 time.sleep(jittered(0.05 * tries))
                 continue
-            if self._retention.size and done.bytes_after > self._retention.size:
+            if lasting > (self._retention.size or math.inf):
                 done.left.append(self._excess(done))
             return done
         raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
@@ -116,13 +116,12 @@ class Compactor:
         self._reader.refresh()
         self._reader.relist()
 
-    def _round(
-        self, done: Compaction, size: int, dry_run: bool, is_last: bool, joins: bool
-    ) -> None:
-        retention = self._retention
-        is_too_large = size > (retention.size or math.inf) * (1 if is_last else _CROWDED)
+    def _round(self, done: Compaction, size: int, dry_run: bool, is_last: bool, joins: bool) -> int:
+        """Returns the run's size, without what a running job has added or has yet to merge."""
+        retention, limit = self._retention, self._retention.size or math.inf
+        is_too_large = size > limit * (1 if is_last else _CROWDED)
         if not (is_too_large or retention.age or retention.value_steps or joins):
-            return
+            return size
         earlier, paths = read_compactions(self._folder)
         layout = self._layout()
         cut = cut_for(layout, retention, is_too_large)
@@ -137,9 +136,11 @@ class Compactor:
         window = window_for(layout, retention, cut, earlier.window) if cut else earlier.window
         plan = Plan(layout, earlier, cut, window, whole, value_cuts, self._check)
         # Wider windows, for as long as the run would still be crowded and they make a difference.
-        while retention.size and plan.size_after(size) > retention.size * _CROWDED and window < cut:
+        # Rows in live/ do not count there, since merging will shrink them.
+        merged = size - sum(n for file, n in layout.sizes.items() if file.folder == LIVE)
+        while window < cut and merged - plan.saving(joins) > limit * _CROWDED:
             wider = Plan(layout, earlier, cut, window := window * 4, whole, value_cuts, self._check)
-            if plan.size_after(size) - wider.size_after(size) < retention.size / 32:
+            if wider.saving(joins) - plan.saving(joins) < limit / 32:
                 break
             plan = wider
 
@@ -168,8 +169,8 @@ class Compactor:
             done.values_removed += sum(plan.changes[file].values_removed for file in files)
         done.removed += unused
         if dry_run:
-            done.bytes_after = plan.size_after(size)
-            return
+            done.bytes_after = size - plan.saving(joins)
+            return done.bytes_after
         self._folder.remove(unused)
         if loses and cut:
             self._rewriting.store_record(dataclasses.replace(record, done_before=cut), paths)
@@ -177,6 +178,11 @@ class Compactor:
             self._summarise(layout.files if joins else {files[0].writer for files in stretches})
         self._look()
         done.bytes_after = self._reader.stored_bytes()
+        return (
+            min(done.bytes_after, merged - plan.saving(joins))
+            if layout.running
+            else done.bytes_after
+        )
 
     def _layout(self) -> Layout:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or

@@ -23,7 +23,7 @@ from tevent._store.read.catalog import gaps
 from tevent._store.read.compactions import Ranges
 from tevent._store.read.roster import status_of
 from tevent._store.records import RUNNING, CompactionRecord
-from tevent._store.write.merger import MERGE_BYTES, MERGE_ROWS
+from tevent._store.write.merger import MERGE_ROWS
 from tevent.config._retention import Retention
 from tevent.trials._fold import NEVER
 from tevent.trials._rows import Mask, Rows
@@ -32,7 +32,8 @@ from tevent.trials._run import Run
 SHORTEST_WINDOW, _MOST_WINDOWS = 128, 512
 _WHOLE_SHARE, _THINNED_SHARE = 1 / 2, 1 / 4  # of the size; the rest is room to grow
 _BYTES_PER_WINDOW = 600  # of one name and worker: about a dozen rows
-_FOOTER_BYTES = 8 << 10
+_FOOTER_BYTES = 7000
+_LARGEST_FILE_BYTES = 128 << 20
 _VALUE_COLUMNS = ("data", "blob", "blob_parts")
 
 
@@ -42,7 +43,7 @@ class Change:
 
     rows: int
     size: float
-    """Estimated, if anything goes."""
+    """About what its rows will take, without a footer."""
     tensor_files: Mapping[str, int]
     rows_removed: int = 0
     values_removed: int = 0
@@ -195,7 +196,7 @@ class Plan:
         firsts = held.first_value_steps.items()
         has_old_values = any(step < self._value_cuts.get(name, 0) for name, step in firsts)
         if not (may_change and (has_old_rows or has_old_values)):
-            return Change(held.rows, size, held.tensor_files)
+            return Change(held.rows, max(size - _FOOTER_BYTES, 0), held.tensor_files)
         rows = values = inline_bytes = 0
         used: dict[str, int] = {}
         columns = list(dict.fromkeys([*contents.COLUMNS, *selection.COLUMNS]))
@@ -209,9 +210,7 @@ class Plan:
             used |= {
                 path: max(step, used.get(path, 0)) for path, step in tensor_files(left).items()
             }
-        if rows < held.rows or values:
-            per_row = max(size - held.inline_bytes, 0) / held.rows
-            size = min(size, int(rows * per_row) + inline_bytes + _FOOTER_BYTES)
+        size = rows * max(size - held.inline_bytes - _FOOTER_BYTES, 0) / held.rows + inline_bytes
         return Change(rows, size, used, held.rows - rows, values)
 
     def apply(self, table: pa.Table) -> pa.Table:
@@ -233,25 +232,17 @@ class Plan:
     def stretches(self, joins_all: bool) -> Iterator[list[EventFile]]:
         """The neighbouring files that become one. `joins_all` adds those that lose nothing."""
         for files in self._layout.settled.values():
-            stretch: list[EventFile] = []
-            rows = size = 0.0
-            for file in [*files, None]:
-                change = self.changes[file] if file else None
-                is_wanted = change and (change.is_needed or joins_all)
-                follows = file and stretch and file.first_seq == stretch[-1].last_seq + 1
-                if not (
-                    change
-                    and is_wanted
-                    and follows
-                    and rows + change.rows <= MERGE_ROWS
-                    and size + change.size <= MERGE_BYTES / 4
-                ):
-                    if len(stretch) > 1 or any(self.changes[each].is_needed for each in stretch):
-                        yield stretch
-                    stretch, rows, size = [], 0, 0
-                if file and change and is_wanted:
-                    stretch.append(file)
-                    rows, size = rows + change.rows, size + change.size
+            found: list[list[EventFile]] = []
+            rows = size = math.inf
+            for file in (file for file in files if joins_all or self.changes[file].is_needed):
+                change = self.changes[file]
+                rows, size = rows + change.rows, size + change.size
+                is_full = rows > MERGE_ROWS or size > _LARGEST_FILE_BYTES
+                if is_full or file.first_seq != found[-1][-1].last_seq + 1:
+                    found.append([])
+                    rows, size = change.rows, change.size
+                found[-1].append(file)
+            yield from (own for own in found if len(own) > 1 or self.changes[own[0]].is_needed)
 
     def unused_tensor_files(self) -> list[str]:
         """Those that no row will point at, and no writer can have more use for."""
@@ -275,8 +266,9 @@ class Plan:
             unused += [path for path in by_writer[id] if path < bound and path not in used]
         return unused
 
-    def size_after(self, size: int) -> int:
-        """An estimate, for a run that now has so many bytes."""
-        saved = sum(self._layout.sizes[file] - change.size for file, change in self.changes.items())
-        freed = sum(map(self._layout.tensor_sizes.__getitem__, self.unused_tensor_files()))
-        return int(size - saved - freed)
+    def saving(self, joins_all: bool) -> int:
+        """About how many bytes it frees."""
+        layout, stretches = self._layout, list(self.stretches(joins_all))
+        saved = sum(layout.sizes[f] - self.changes[f].size for files in stretches for f in files)
+        freed = sum(map(layout.tensor_sizes.__getitem__, self.unused_tensor_files()))
+        return int(saved + freed - _FOOTER_BYTES * len(stretches))
