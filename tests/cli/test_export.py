@@ -9,7 +9,6 @@ import pytest
 import tevent
 from tests.cli.running import error_of, invoke, json_of, lines_of
 from tests.runs import every_step, record_steps
-from tevent.trials._index import Positions
 
 
 def test_a_steps_values_and_what_had_none(run):
@@ -140,15 +139,3 @@ def test_a_name_that_no_zip_file_can_hold(out_dir):
         hook.begin_step()
         hook.save_tensor("%" * 22_000, np.ones(1))
     assert "too long" in error_of("export", out_dir)
-
-
-def test_only_the_exported_step_of_each_tensor_is_indexed(run, monkeypatch):
-    indexed, numbers = set(), Positions._numbers
-
-    def watched(positions, table):
-        indexed.update(table["step"].to_pylist())
-        return numbers(positions, table)
-
-    monkeypatch.setattr(Positions, "_numbers", watched)
-    assert json_of("export", run, "--mode", "eval", "--step", 0)["tensors"]
-    assert indexed == {390}

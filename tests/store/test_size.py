@@ -96,6 +96,6 @@ def test_parts_with_a_large_mean_merge_within_the_bound(out_dir, extras):
             hook.save_tensor("x", part, "outputs")
     tensor, all_values = tevent.create_trial(out_dir).tensor("x"), parts.astype(float).ravel()
     expected = {"mean": all_values.mean(), "std": all_values.std()}
-    expected |= {"l2": np.linalg.norm(all_values), **{"abs_std": all_values.std() for _ in extras}}
+    expected |= {"l2": np.linalg.norm(all_values)} | {f"abs_{e}": expected[e] for e in extras}
     for name, truth in expected.items():
         assert tensor.reduction_value(0, name) == pytest.approx(truth, rel=1e-6)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +15,17 @@ from tevent._core.scan import COUNTS, STATISTICS
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import CAPTURE
 from tevent._store.read.reader import RunReader
-from tevent._store.read.values import VALUE_COLUMNS, has_value
+from tevent._store.read.values import VALUE_COLUMNS, has_value, read_in_pieces
 from tevent._store.records import RUNNING
 from tevent._tensorboard import histograms
 from tevent._tensorboard.event_files import EventFiles
 from tevent._tensorboard.points import Point, Points, Row
-from tevent._tensorboard.tags import roles_in
+from tevent._tensorboard.tags import Roles
 from tevent._warnings import warn_safely
 from tevent.config._modes import str_to_mode_keys
 from tevent.exceptions import DamagedRunError
 from tevent.trials._reductions import from_columns, is_imported
+from tevent.trials._run import Run
 
 _COLUMNS = (
     *(*VALUE_COLUMNS, *COUNTS, *STATISTICS),
@@ -57,17 +57,17 @@ class Conversion:
         statistics: Sequence[str] = (),
         tally: Tally | None = None,
         axis: str = "step",
+        roles: Roles | None = None,
     ) -> None:
         self._reader, self._id, self._url = reader, writer_id, destination
         self._statistics, self._tally = statistics, tally or Tally()
-        self._axis, self._points = axis, Points(reader, axis, self._convert)
-        self._documents: list[dict[str, Any]] = []
-        self._role_of = roles_in([])
+        self._roles = roles or Roles(Run(reader))
+        self._axis, self._points = axis, Points(self._roles, axis, self._convert)
         self._files: dict[str, EventFiles] = {}
         self._latest: dict[str, tuple[object, HistogramProto]] = {}
         self._first_seq = 0
-        self._done = np.zeros(0, bool)
-        """Which rows from `_first_seq` on are converted, so that a retry skips them."""
+        self._done = bytearray()
+        """A bit for each row from `_first_seq` on that is converted, so that a retry skips it."""
 
     def catch_up(self, advance: Callable[[int], object] = int, with_open_step: bool = True) -> None:
         """Exports what is new in the reader's snapshot. After a failure, call it again.
@@ -89,24 +89,23 @@ class Conversion:
 
     def _read_until(self, last_seq: int, advance: Callable[[int], object]) -> None:
         reader = self._reader
-        if (documents := reader.collections()) != self._documents:
-            self._documents, self._role_of = documents, roles_in(documents)
-            self._points.collections_changed()
-        self._done = np.pad(self._done, (0, last_seq + 1 - self._first_seq - len(self._done)))
+        self._roles.update()
+        self._done += bytes((last_seq - self._first_seq) // 8 + 1 - len(self._done))
         for piece in reader.scan(_COLUMNS, after={**reader.visible, self._id: self._first_seq - 1}):
             seqs = piece["seq"].to_numpy()
             order = np.argsort(seqs)
             order = order[seqs[order] <= last_seq]
-            order = order[~self._done[seqs[order] - self._first_seq]]
             piece = piece.drop_columns("time").append_column("time", piece["time"].cast(pa.int64()))
             for batch in piece.take(order).to_batches(_BATCH_ROWS):
                 for row in batch.to_pylist():
-                    if row["kind"] != CAPTURE and row["dtype"] != "string" and row["numel"]:
-                        self._points.add(row)
-                    self._done[row["seq"] - self._first_seq] = True
-                    advance(1)
+                    byte, bit = divmod(row["seq"] - self._first_seq, 8)
+                    if not self._done[byte] >> bit & 1:
+                        if row["kind"] != CAPTURE and row["dtype"] != "string" and row["numel"]:
+                            self._points.add(row)
+                        self._done[byte] |= 1 << bit
+                        advance(1)
                 self._flush()
-        self._first_seq, self._done = last_seq + 1, self._done[:0]
+        self._first_seq, self._done = last_seq + 1, bytearray()
 
     def _flush(self) -> None:
         for files in self._files.values():
@@ -138,7 +137,7 @@ class Conversion:
             self._files_of(row["mode"]).add(event)
 
     def _values(self, row: Row, point: Point) -> Iterator[Summary.Value]:
-        name, role = row["name"], self._role_of(row["name"])
+        name, role = row["name"], self._roles.of(row["name"])
         nonfinite = row["nan_count"] + row["posinf_count"] + row["neginf_count"]
         is_scalar = row["kind"] == "scalar" or (role.is_scalar and row["numel"] == 1)
         if is_scalar or role.is_loss or row["kind"] == "loss":
@@ -167,10 +166,13 @@ class Conversion:
         name, content = row["name"], [(part["digest"], part["dtype"]) for part in parts]
         if all(map(has_value, parts)):
             try:
-                if name not in self._latest or self._latest[name][0] != content:
-                    values = map(self._reader.value, parts)
-                    self._latest[name] = content, histograms.from_values(row, values)
-                return self._latest[name][1]
+                if name in self._latest and self._latest[name][0] == content:
+                    return self._latest[name][1]
+                pieces = (p for part in parts for p in read_in_pieces(self._reader.folder, part))
+                histogram = histograms.from_values(row, pieces)
+                if row["data"] is None:  # a small tensor is not worth the memory
+                    self._latest[name] = content, histogram
+                return histogram
             except DamagedRunError as error:
                 if name not in self._tally.damaged:
                     self._tally.damaged.add(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tevent._store.read.reader import RunReader
+from tevent._tensorboard.tags import Roles
 from tevent.trials._reductions import is_imported
-from tevent.trials._rows import NONFINITE_COUNTS, Source
-from tevent.trials._run import Run
+from tevent.trials._rows import NONFINITE_COUNTS
 from tevent.trials._series import pools_across_steps
 from tevent.trials._shards import merged_row
 
@@ -41,10 +39,9 @@ class Points:
     Each name's rows must come in order. If `write` raises, the call can be repeated.
     """
 
-    def __init__(self, reader: RunReader, axis: str, write: Callable[[Point], None]) -> None:
-        self._axis, self._write, self._run = axis, write, Run(reader)
-        self._describes_batch = functools.cache(Source(reader).describes_batch)
-        self.collections_changed = self._describes_batch.cache_clear
+    def __init__(self, roles: Roles, axis: str, write: Callable[[Point], None]) -> None:
+        self._axis, self._write, self._run = axis, write, roles.run
+        self._describes_batch = roles.describes_batch
         self._latest: dict[str, Point] = {}
 
     def add(self, row: Row) -> None:

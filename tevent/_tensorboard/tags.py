@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tevent.config._collection import BUILT_IN_COLLECTIONS, Collection, CollectionKeys
 from tevent.config._membership import Membership
+from tevent.trials._run import Run
 
 _SCALAR_COLLECTIONS = {
     CollectionKeys.LOSSES,
@@ -25,6 +26,21 @@ class Role(NamedTuple):
     is_scalar: bool
     is_loss: bool
     histogram_tag: str | None
+
+
+class Roles:
+    """What a run's collections say of each name. The conversions of all its writers share one."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.of = roles_in([])
+        self.describes_batch = functools.cache(run.source.describes_batch)
+        self._documents: list[dict[str, Any]] = []
+
+    def update(self) -> None:
+        if (documents := self.run.reader.collections()) != self._documents:
+            self._documents, self.of = documents, roles_in(documents)
+            self.describes_batch.cache_clear()
 
 
 def roles_in(documents: list[dict[str, Any]]) -> Callable[[str], Role]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import tempfile
@@ -18,15 +19,14 @@ from tevent._default_names import default_board, default_file, stamp_of
 from tevent._extras import require
 from tevent._store.files.folder import RunFolder
 from tevent._store.read.path_hints import enclosing_run
-from tevent._store.read.values import VALUE_COLUMNS, has_value
+from tevent._store.read.values import has_value
 from tevent._tensorboard import destination
 from tevent.cli._choosing import chosen_step, chosen_train_step
 from tevent.cli._output import CannotRun, print_notice, progress
+from tevent.cli._stored_values import Parts, batches_by_name, in_pieces, sizes_by_name
 from tevent.config._modes import ModeKeys
-from tevent.exceptions import ShardsMissing, StepNotYetAvailable, TensorUnavailableForStep
 from tevent.trials._descriptions import counted, size, some
-from tevent.trials._run import Subset
-from tevent.trials._series import pools_across_steps
+from tevent.trials._run import Run, Subset
 from tevent.trials.trial import Trial, run_of
 
 Result = tuple[dict[str, Any], list[str]]
@@ -34,7 +34,7 @@ Result = tuple[dict[str, Any], list[str]]
 
 _HOW_TO_KEEP = "ReductionConfig(save_raw_tensor=True) keeps them beside the statistics"
 _LONGEST_NAME_BYTES = 0xFFFF
-_LABELS = ("name", "kind", "layer", "layer_type", "train_step", "step", "mode_step")
+_WRITE_ELEMENTS = 1 << 18
 # Characters that could lead out of a folder when the file is unzipped, the dot of a final ".npy",
 # which numpy.load would strip from the key, and the # that marks an earlier batch.
 _UNSAFE = re.compile(
@@ -63,11 +63,16 @@ def steps_to_export(
         own, saved = (steps.tolist() for steps in run.steps.of_mode(subset.mode))
         return [saved[own.index(chosen_step(step, own, "the run", subset.mode))]]
     last, last_tensor = -1, -1
-    for rows in subset.scan(run, ["step", "kind", "data", "blob"]):
-        inline, blob = (c.is_valid().to_numpy() for c in rows.arrow("data", "blob").columns)
-        kept = rows.take(inline | blob)
-        last = int(kept["step"].max(initial=last))
-        last_tensor = int(kept["step"][~kept.of_kind("scalar", "loss")].max(initial=last_tensor))
+    earlier, count = run.saved_steps(subset.mode), 1
+    while len(earlier) and last_tensor < 0:  # back from the end, in ever longer stretches
+        bounds = int(earlier[-count:][0]), int(earlier[-1])
+        for rows in subset.scan(run, ["step", "kind", "data", "blob"], bounds):
+            inline, blob = (c.is_valid().to_numpy() for c in rows.arrow("data", "blob").columns)
+            kept = rows.take(inline | blob)
+            last = int(kept["step"].max(initial=last))
+            tensors = kept["step"][~kept.of_kind("scalar", "loss")]
+            last_tensor = int(tensors.max(initial=last_tensor))
+        earlier, count = earlier[:-count], 4 * count
     if last < 0:
         raise CannotRun(f"there are no values to export; {_HOW_TO_KEEP}")
     return [last_tensor if last_tensor >= 0 else last]
@@ -104,52 +109,45 @@ def _new_archive(path: str, comment: bytes) -> Iterator[zipfile.ZipFile]:
 
 
 def _add_array(
-    archive: zipfile.ZipFile, name: str, value: NDArray[Any], batch: int | None = None
+    archive: zipfile.ZipFile, run: Run, parts: Parts, batch: int | None = None
 ) -> dict[str, Any]:
     """Stores an array so that plain NumPy loads it. Returns what `--json` says of it."""
+    shape, pieces = in_pieces(run, parts, os.path.dirname(archive.filename or ""))
+    name, value = parts[0]["name"], next(pieces)
     key = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
     key = "".join(c if c.isprintable() else urllib.parse.quote(c) for c in key)
     key += "" if batch is None else f"#{batch}"
-    member, stored = zipfile.ZipInfo(f"{key}.npy"), in_numpy_dtype(value)
+    member, stored = zipfile.ZipInfo(f"{key}.npy"), in_numpy_dtype(value[:0])
     if len(member.filename.encode()) > _LONGEST_NAME_BYTES:
         raise CannotRun(f"the name {name[:40]!r}... is too long for a .npz file; use --regex")
     member.comment, member.external_attr = value.dtype.name.encode(), 0o644 << 16
     with archive.open(member, "w", force_zip64=True) as file:
-        np.lib.format.write_array(file, stored, allow_pickle=False)
+        header = np.lib.format.header_data_from_array_1_0(stored) | {"shape": tuple(shape)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for piece in itertools.chain([value], pieces):
+            for at in range(0, len(piece), _WRITE_ELEMENTS):
+                file.write(in_numpy_dtype(piece[at : at + _WRITE_ELEMENTS]).tobytes())
     dtype = "string" if stored.dtype.kind == "U" else value.dtype.name
     widened = stored.dtype != value.dtype
-    return {"name": name, "key": key, "shape": value.shape, "dtype": dtype, "widened": widened}
+    return {"name": name, "key": key, "shape": shape, "dtype": dtype, "widened": widened}
 
 
-def _add_tensor(
-    archive: zipfile.ZipFile, trial: Trial, subset: Subset, rows: list[dict[str, Any]]
-) -> dict[str, Any]:
-    """Stores one name's last value, and those of the earlier batches that its statistics cover.
-
-    `rows` has one row of that name for each step, in order.
-    """
-    last, mode, worker = rows[-1], subset.mode, subset.worker
-    name, tensor = last["name"], trial.tensor(last["name"])
-    chosen = rows if pools_across_steps(name, last["kind"]) else [last]
-    steps = [row[subset.step_column] for row in chosen]
-    *earlier, _ = (
-        (parts, step)
-        for step in steps
-        for parts in reversed(tensor._batches(step, mode, worker, VALUE_COLUMNS))
-    )
-    written = _add_array(archive, name, tensor.value(steps[-1], mode, worker))
+def _add_tensor(archive: zipfile.ZipFile, run: Run, batches: list[Parts]) -> dict[str, Any]:
+    """Stores one name's last value, and those of the earlier batches that its statistics cover."""
+    *earlier, last = batches
+    written = _add_array(archive, run, last)
     keys = [
-        _add_array(archive, name, tensor._assembled(parts, step, mode), batch)["key"]
-        for batch, (parts, step) in enumerate(earlier)
+        _add_array(archive, run, parts, batch)["key"]
+        for batch, parts in enumerate(earlier)
         if all(map(has_value, parts))
     ]
-    labels = {column: last[column] for column in ("train_step", "layer", "layer_type")}
+    labels = {column: last[0][column] for column in ("train_step", "layer", "layer_type")}
     return {**written, **labels, "earlier_batches": keys}
 
 
 def export_step(trial: Trial, subset: Subset, steps: list[int], out: str | None) -> Result:
     """Writes the values of one step, or of the global steps that make one train step, as a .npz
-    file. It holds one tensor in memory at a time."""
+    file."""
     run, mode = run_of(trial), subset.mode
     step = steps[-1] if mode is ModeKeys.GLOBAL else run.steps.mode_and_step(steps[-1])[1]
     prefix = "" if mode is ModeKeys.GLOBAL else f"{mode.name.lower()}-"
@@ -157,33 +155,27 @@ def export_step(trial: Trial, subset: Subset, steps: list[int], out: str | None)
     where, train_step = run.step_words(steps[-1]), run.steps.train_step(steps[-1])
     if len(steps) > 1:
         where = f"train step {train_step} (global steps {steps[0]} to {steps[-1]})"
-    run.reader.steps = steps[0], steps[-1]  # otherwise each tensor would index its whole history
-    rows = subset.read(run, _LABELS)
-    rows = rows.take(np.isin(rows["step"], steps))
-    by_name: dict[str, list[dict[str, Any]]] = {}
-    for row in rows.sorted(rows["step"]).last_of_each("step", "name").arrow().to_pylist():
-        by_name.setdefault(row["name"], []).append(row)
-    if not (names := sorted(by_name)):
+    if not (sizes := sizes_by_name(run, subset, steps)):
         raise CannotRun(f"none of those tensors was saved at {where}")
 
     written, without_values, partial = [], [], []
     with (
         _npz_path(out, stem, stamp) as path,
-        progress("Exporting", len(names)) as advance,
+        progress("Exporting", len(sizes)) as advance,
         _new_archive(path, stamp) as archive,
     ):
-        for name in names:
-            try:
-                written.append(_add_tensor(archive, trial, subset, by_name[name]))
-            except (ShardsMissing, StepNotYetAvailable):
+        for name, batches in batches_by_name(run, subset, steps, sizes):
+            if not all(batches):
                 partial.append(name)
-            except TensorUnavailableForStep:
+            elif all(map(has_value, batches[-1])):
+                written.append(_add_tensor(archive, run, batches))
+            else:
                 without_values.append(name)
             advance()
         if partial and not written:
             raise CannotRun(f"{where} lacks shards of {some(partial)}; --worker exports one")
         if not written:
-            raise CannotRun(f"{where} has no values of {some(names)}; {_HOW_TO_KEEP}")
+            raise CannotRun(f"{where} has no values of {some(list(sizes))}; {_HOW_TO_KEEP}")
     if step not in trial.steps(mode):
         print_notice(f"Warning: {where} has not ended, so it may lack tensors")
 
@@ -208,8 +200,9 @@ def export_board(trial: Trial, statistics: Sequence[str], axis: str, out: str | 
     """Converts a whole run, into `out` or else a folder named after the run."""
     require("tensorboard", extra="tensorboard")
     from tevent._tensorboard.conversion import Conversion, Tally
+    from tevent._tensorboard.tags import Roles
 
-    reader, tally = run_of(trial).reader, Tally()
+    reader, tally, roles = run_of(trial).reader, Tally(), Roles(run_of(trial))
     if axis == "train_step" and not run_of(trial).steps.has_train_steps:
         raise CannotRun(f"{trial.path} has steps without a train step; leave out --axis")
     if trial.status == "running":
@@ -220,7 +213,7 @@ def export_board(trial: Trial, statistics: Sequence[str], axis: str, out: str | 
         assert folder is not None
         with progress("Converting", sum(seq + 1 for seq in reader.visible.values())) as advance:
             for writer in reader.roster.writers:
-                Conversion(reader, writer, folder, statistics, tally, axis).catch_up(advance)
+                Conversion(reader, writer, folder, statistics, tally, axis, roles).catch_up(advance)
 
     shown, skipped = RunFolder(out).url, sorted(tally.statistics_only)
     amount = f"{counted(tally.scalars, 'scalar')} and {counted(tally.histograms, 'histogram')}"

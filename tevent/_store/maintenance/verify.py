@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from tevent._store import records
 from tevent._store.files.folder import Location, RunFolder
@@ -20,14 +22,14 @@ from tevent._store.format import (
     collections_path,
 )
 from tevent._store.heads import head_numbers
+from tevent._store.parquet.columns import to_integers
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.parquet.tensor_files import check_whole, tensor_paths
-from tevent._store.read.catalog import Catalog, by_writer, gaps, list_event_files
+from tevent._store.read.catalog import Catalog, by_writer, gaps, list_event_files, uncovered
 from tevent._store.read.firings import firing_paths, read_firings
 from tevent._store.read.misplaced import misplaced_files
 from tevent._store.read.roster import Roster
-from tevent._store.read.row_groups import RowGroups
-from tevent._store.read.values import VALUE_COLUMNS, read_value
+from tevent._store.read.values import VALUE_COLUMNS, check_value
 from tevent._store.records import FAILED, FINISHED, RUNNING
 from tevent._store.write.writer import flush_writers_of
 from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugTypeError
@@ -104,11 +106,30 @@ class _Merged(Exception):
     """A file was moved while the run was being read."""
 
 
+class _Blobs:
+    """A set of blobs' keys. A writer numbers its blobs in order, so each takes about one bit."""
+
+    def __init__(self) -> None:
+        self._pages: dict[tuple[str, int, int], int] = {}
+        self.count = 0
+
+    def add(self, key: str) -> bool:
+        """Returns whether the key is new."""
+        stem = key.rstrip("0123456789")
+        page, bit = divmod(int(key[len(stem) :][:100] or 0), 4096)
+        bits = self._pages.get(place := (stem, len(key), page), 0)
+        if is_new := not bits >> bit & 1:
+            self._pages[place] = bits | 1 << bit
+            self.count += 1
+        return is_new
+
+
 class _Verifier:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._folder = roster, roster.folder
         self._result = Verification(roster.status())
-        self._blobs: set[str] = set()
+        self._blobs = _Blobs()
+        self._said: set[str] = set()
         self._tensor_files: set[str] = set()
         self._column_sets: set[frozenset[str]] = set()
 
@@ -126,7 +147,7 @@ class _Verifier:
         for file in sorted(files, key=lambda file: file.folder != LIVE):
             result.files += 1
             try:
-                result.problems += self._event_file(file, catalog.groups)
+                result.problems += self._unsaid(self._event_file(file, catalog))
             except DamagedRunError as error:
                 result.problems.append(str(error))
             except FileNotFoundError:
@@ -147,8 +168,15 @@ class _Verifier:
                 else:  # a kill has cut it short, on a store without a rename
                     result.notes.append(f"no row needs it, but {error}")
         result.problems = list(dict.fromkeys(result.problems))
-        result.blobs = len(self._blobs)
+        result.blobs = self._blobs.count
         return result
+
+    def _unsaid(self, problems: Iterator[str]) -> Iterator[str]:
+        """Leaves out repeats, since every row that points at a lost file says the same."""
+        for problem in problems:
+            if problem not in self._said:
+                self._said.add(problem)
+                yield problem
 
     def _judge_plain_reading(self, catalog: Catalog) -> None:
         """Reports where events/ is not the whole run. That is a problem in an ended run of format 2
@@ -217,31 +245,42 @@ class _Verifier:
             if spooled := spooled_files(id):
                 yield f"{len(spooled)} files of {who} wait in {spool_folder(id)}"
 
-    def _event_file(self, file: EventFile, groups: RowGroups) -> Iterator[str]:
+    def _event_file(self, file: EventFile, catalog: Catalog) -> Iterator[str]:
         """Yields what is wrong with one event file, or with the values that it points at."""
-        where, seqs = f"{self._folder.url}/{file.path}", []
-        for zone, rows in zip(groups.zones(file), read_whole(self._folder, file), strict=True):
-            seqs += rows["seq"].to_pylist()
+        where, groups = f"{self._folder.url}/{file.path}", catalog.groups
+        seqs, tables = [np.empty(0, np.int64)], read_whole(self._folder, file, catalog.sizes[file])
+        for zone, rows in zip(groups.zones(file), tables, strict=True):
+            seqs.append(to_integers(rows["seq"]))
             for column, bounds in vars(zone).items():
                 extremes = pc.min_max(rows[column]).as_py()
-                if bounds and not bounds[0] <= extremes["min"] <= extremes["max"] <= bounds[1]:
+                if (
+                    bounds
+                    and len(rows)
+                    and not bounds[0] <= extremes["min"] <= extremes["max"] <= bounds[1]
+                ):
                     yield f"{where} is damaged: its footer misstates the range of {column}"
             kept = rows.filter(pc.or_(rows["data"].is_valid(), rows["blob"].is_valid()))
             for row in kept.select([*VALUE_COLUMNS, "blob"]).to_pylist():
-                if row["blob"] not in self._blobs:
-                    self._blobs.update([row["blob"]] if row["blob"] else [])
+                if not row["blob"] or self._blobs.add(row["blob"]):
                     self._tensor_files.update(part["file"] for part in row["blob_parts"] or ())
                     try:
-                        read_value(self._folder, row)
+                        check_value(self._folder, row)
                     except (DamagedRunError, SMDebugTypeError) as error:
                         yield str(error)
 
         if file.folder == EVENTS:
             self._column_sets.add(frozenset(groups.schema(file).names))
-        self._result.rows += len(seqs)
-        head = self._roster.heads.get(file.writer)
-        expected = set(range(file.first_seq, file.last_seq + 1))
-        dropped = (range(first, last + 1) for first, last in (head.dropped_ranges if head else []))
-        found = set(seqs)
-        if len(found) != len(seqs) or found - expected or expected.difference(found, *dropped):
+        self._result.rows += sum(map(len, seqs))
+        if not self._holds_its_rows(file, np.sort(np.concatenate(seqs))):
             yield f"{where} does not hold the rows that its name says, once each"
+
+    def _holds_its_rows(self, file: EventFile, seqs: NDArray[np.int64]) -> bool:
+        """`seqs` is sorted. Rows may be absent only if they were dropped, or compacted away."""
+        steps = np.diff(seqs)
+        if not steps.all() or ((seqs < file.first_seq) | (seqs > file.last_seq)).any():
+            return False
+        if file.revision:
+            return True
+        head, parts = self._roster.heads.get(file.writer), np.flatnonzero(steps > 1) + 1
+        held = [(int(run[0]), int(run[-1])) for run in np.split(seqs, parts) if len(run)]
+        return not uncovered(file.seqs, held + (head.dropped_ranges if head else []))

@@ -26,6 +26,7 @@ ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 16 << 20
 _FEW_ROWS = 2048  # preparing these would cost more than it saves
 _LARGEST_COLUMN = 1 << 30  # bytes in one row group
+_FETCHED_WHOLE_BYTES = 64 << 20
 _LARGEST_DELTA = 1 << 26  # fastparquet misreads those of more than 28 bits
 _NUMBER_BYTES = 16  # what `data` takes for a row that keeps one number
 
@@ -183,15 +184,20 @@ def _prepared(rows: pa.Table, sort: bool = True) -> pa.Table:
     return pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
 
 
-def read_whole(folder: RunFolder, file: EventFile) -> Iterator[pa.Table]:
-    """One table for each row group: the format's columns, and then any that it does not know."""
-    content = folder.read(file.path)
-    with damage_named(f"{folder.url}/{file.path}"):
-        parquet = open_sealed(pa.BufferReader(content), page_checksum_verification=True)
+def read_whole(folder: RunFolder, file: EventFile, size: int = 0) -> Iterator[pa.Table]:
+    """One table for each row group: the format's columns, and then any that it does not know.
+
+    If its `size` is given, a large file is fetched a group at a time, and may vanish in between.
+    """
+    is_large = size > _FETCHED_WHOLE_BYTES
+    source = folder.open(file.path, size) if is_large else pa.BufferReader(folder.read(file.path))
+    with source, damage_named(f"{folder.url}/{file.path}"):
+        options = {"pre_buffer": is_large and folder.is_remote, "page_checksum_verification": True}
+        parquet = open_sealed(source, **options)
         check_schema(parquet, EVENTS_SCHEMA)
         schema = with_unknown_columns([parquet.schema_arrow])
         for group in range(parquet.num_row_groups):
-            yield read_group(parquet, file, len(content), group, schema)
+            yield read_group(parquet, file, source.size(), group, schema)
 
 
 def read_source(folder: RunFolder, file: EventFile, schema: pa.Schema) -> Iterator[pa.Table]:

@@ -60,18 +60,22 @@ def _checked_size(
     return filled
 
 
+def _room_needed(folder: RunFolder, row: Mapping[str, Any]) -> int:
+    """The size of the row's bytes, or for strings a bound. Raises if the row contradicts itself."""
+    room = most_bytes(folder, row["blob_parts"]) if row["data"] is None else len(row["data"])
+    size = room if row["dtype"] == "string" else row["numel"] * numpy_dtype(row["dtype"]).itemsize
+    if not 0 <= size <= room or math.prod(row["shape"]) != row["numel"]:
+        claim = f"claims the shape {row['shape']}, which its bytes cannot have"
+        raise DamagedRunError(f"{_describe(folder, row)} {claim}")
+    return size
+
+
 def read_value(
     folder: RunFolder, row: Mapping[str, Any], read: BlobReader = read_blob
 ) -> NDArray[Any]:
     """A row's kept values as a new, writable array, checked against the row's digest."""
     inline, parts, is_text = row["data"], row["blob_parts"], row["dtype"] == "string"
-    dtype = np.dtype(np.uint8) if is_text else numpy_dtype(row["dtype"])
-    room = most_bytes(folder, parts) if inline is None else len(inline)
-    size = room if is_text else row["numel"] * dtype.itemsize
-    if not 0 <= size <= room or math.prod(row["shape"]) != row["numel"]:
-        claim = f"claims the shape {row['shape']}, which its bytes cannot have"
-        raise DamagedRunError(f"{_describe(folder, row)} {claim}")
-
+    size = _room_needed(folder, row)
     raw = np.empty(size, np.uint8)
     if inline is not None:
         raw[:] = np.frombuffer(inline, np.uint8, size)
@@ -83,7 +87,23 @@ def read_value(
     filled = folder.reading(fill)
     if is_text:
         return np.array(json.loads(raw[:filled].tobytes()), dtype=str).reshape(row["shape"])
-    return raw.view(dtype).reshape(row["shape"])
+    return raw.view(numpy_dtype(row["dtype"])).reshape(row["shape"])
+
+
+def _chunks(folder: RunFolder, row: Mapping[str, Any]) -> Iterator[memoryview]:
+    """Yields a blob's bytes, unchecked. Each chunk is valid until the next is taken."""
+    memory = np.empty(ROW_GROUP_BYTES, np.uint8).data
+    for part in row["blob_parts"] or ():
+        yield from read_blob(folder, [part], memory)
+
+
+def check_value(folder: RunFolder, row: Mapping[str, Any]) -> None:
+    """Raises what `read_value` would, in bounded memory."""
+    if (size := _room_needed(folder, row)) <= WHOLE_BYTES:
+        read_value(folder, row)
+    else:
+        expected = None if row["dtype"] == "string" else size
+        folder.reading(lambda: _checked_size(folder, row, _chunks(folder, row), expected))
 
 
 def read_in_pieces(folder: RunFolder, row: Mapping[str, Any]) -> Iterator[NDArray[Any]]:
@@ -93,14 +113,8 @@ def read_in_pieces(folder: RunFolder, row: Mapping[str, Any]) -> Iterator[NDArra
     a tensor above `WHOLE_BYTES` is read twice.
     """
     dtype = numpy_dtype(row["dtype"])
-    if (size := row["numel"] * dtype.itemsize) <= WHOLE_BYTES:
+    if row["numel"] * dtype.itemsize <= WHOLE_BYTES:
         yield read_value(folder, row).reshape(-1)
-        return
-    memory = np.empty(ROW_GROUP_BYTES, np.uint8).data
-
-    def pieces() -> Iterator[memoryview]:
-        for part in row["blob_parts"] or ():
-            yield from read_blob(folder, [part], memory)
-
-    _checked_size(folder, row, pieces(), size)
-    yield from (np.frombuffer(piece, dtype) for piece in pieces())
+    else:
+        check_value(folder, row)
+        yield from (np.frombuffer(chunk, dtype) for chunk in _chunks(folder, row))
