@@ -23,6 +23,7 @@ WORKLOADS = (
     "small_tensors",
     "scalars",
     "series",
+    "scale",
     "one_tensor",
     "memory",
     "compression",

@@ -69,8 +69,8 @@ def test_many_names_share_their_reads(out_dir, monkeypatch):
     saved = {f"n{number}": np.full(2, number) for number in range(3000)}
     with every_step(out_dir) as hook:
         hook.save_tensors(saved)
-    reads, read = [], row_groups.read_group
-    monkeypatch.setattr(row_groups, "read_group", lambda *a: reads.append(1) or read(*a))
+    reads, read = [], row_groups.read_groups
+    monkeypatch.setattr(row_groups, "read_groups", lambda *a: reads.append(1) or read(*a))
     monkeypatch.setattr(RunReader, "row", None)
     monkeypatch.setattr(_stored_values, "_READ_BYTES", MIB // 2)
     json_of("export", out_dir, "x.npz")

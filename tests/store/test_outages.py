@@ -178,7 +178,7 @@ def test_no_failed_read_ends_the_job_at_its_first_step(out_dir, monkeypatch, met
 
 def test_a_stale_handle_in_the_middle_of_a_file_is_no_damage(out_dir, monkeypatch):
     record_steps(every_step(out_dir), 3).close()
-    failing(monkeypatch, row_groups, "read_group", 2, OSError(errno.ESTALE, "stale"))
+    failing(monkeypatch, row_groups, "read_groups", 2, OSError(errno.ESTALE, "stale"))
     assert tevent.create_trial(out_dir).events()["step"].to_pylist() == [0, 1, 2]
 
 

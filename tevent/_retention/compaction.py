@@ -19,7 +19,7 @@ from tevent._store.files.folder import Location
 from tevent._store.files.retries import jittered
 from tevent._store.format import EVENTS, LIVE, TENSOR_FILE_PATH, TENSORS, EventFile
 from tevent._store.maintenance.rewriting import Rewriting
-from tevent._store.parquet.pieces import read_pieces
+from tevent._store.parquet.event_files import read_pieces
 from tevent._store.read.catalog import by_writer, list_event_files, uncovered
 from tevent._store.read.compactions import Ranges, read_compactions, union
 from tevent._store.read.roster import status_of

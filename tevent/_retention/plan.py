@@ -18,7 +18,7 @@ from tevent._retention.contents import Contents, have_values, last_steps, tensor
 from tevent._retention.selection import Selection
 from tevent._store.format import EVENTS, LIVE, EventFile
 from tevent._store.maintenance.repair import is_given_up
-from tevent._store.parquet.pieces import read_pieces
+from tevent._store.parquet.event_files import read_pieces
 from tevent._store.read.catalog import gaps
 from tevent._store.read.compactions import Ranges
 from tevent._store.read.roster import status_of
@@ -210,8 +210,8 @@ class Plan:
             used |= {
                 path: max(step, used.get(path, 0)) for path, step in tensor_files(left).items()
             }
-        size = rows * max(size - held.inline_bytes - _FOOTER_BYTES, 0) / held.rows + inline_bytes
-        return Change(rows, size, used, held.rows - rows, values)
+        row_bytes = max(size - held.inline_bytes - _FOOTER_BYTES, 0) / held.rows
+        return Change(rows, rows * row_bytes + inline_bytes, used, held.rows - rows, values)
 
     def apply(self, table: pa.Table) -> pa.Table:
         """What stays of some rows."""

@@ -66,7 +66,8 @@ class Selection:
 
     def choose(self, check: Callable[[], None]) -> None:
         """Reads the steps in order. Only the last window's candidates are held as rows."""
-        run, keys, waiting = self._run, [self._keys], []
+        run, keys = self._run, [self._keys]
+        waiting: list[_Table] = []
         columns = [*ANSWER_COLUMNS, *MERGED_COLUMNS, "mode", "shard", "extra"]
         for steps in step_windows([run], steps=(self._first, self._end - 1)):
             check()

@@ -73,7 +73,7 @@ class Trends:
 
     def _cells_of(self, series: Integers, steps: Integers) -> Integers:
         places = np.minimum(np.searchsorted(self._steps, steps), len(self._steps) - 1)
-        return series * self._cells + places * self._cells // len(self._steps)
+        return np.asarray(series * self._cells + places * self._cells // len(self._steps))
 
     def of(self, series: int) -> Trend:
         folds = self._low, self._high, self._total, self._count, self._nonfinite

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -24,6 +25,7 @@ from tevent._store.records import FileRecord
 
 ROW_GROUP_ROWS = 8192
 SORT_WINDOW_BYTES = 16 << 20
+_PIECE_GROUPS = 8
 _FEW_ROWS = 2048  # preparing these would cost more than it saves
 _LARGEST_COLUMN = 1 << 30  # bytes in one row group
 _FETCHED_WHOLE_BYTES = 64 << 20
@@ -189,15 +191,21 @@ def read_whole(folder: RunFolder, file: EventFile, size: int = 0) -> Iterator[pa
 
     If its `size` is given, a large file is fetched a group at a time, and may vanish in between.
     """
+    with _opened(folder, file, size) as (parquet, file_bytes):
+        schema = with_unknown_columns([parquet.schema_arrow])
+        for group in range(parquet.num_row_groups):
+            yield conformed(read_groups(parquet, file, file_bytes, [group], schema.names), schema)
+
+
+@contextlib.contextmanager
+def _opened(folder: RunFolder, file: EventFile, size: int) -> Iterator[tuple[pq.ParquetFile, int]]:
     is_large = size > _FETCHED_WHOLE_BYTES
     source = folder.open(file.path, size) if is_large else pa.BufferReader(folder.read(file.path))
     with source, damage_named(f"{folder.url}/{file.path}"):
         options = {"pre_buffer": is_large and folder.is_remote, "page_checksum_verification": True}
         parquet = open_sealed(source, **options)
         check_schema(parquet, EVENTS_SCHEMA)
-        schema = with_unknown_columns([parquet.schema_arrow])
-        for group in range(parquet.num_row_groups):
-            yield read_group(parquet, file, source.size(), group, schema)
+        yield parquet, source.size()
 
 
 def read_source(folder: RunFolder, file: EventFile, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -211,17 +219,32 @@ def read_source(folder: RunFolder, file: EventFile, schema: pa.Schema) -> Iterat
         raise Overtaken(f"{folder.url}/{file.path} is missing") from None
 
 
-def read_group(
-    parquet: pq.ParquetFile, file: EventFile, file_bytes: int, group: int, schema: pa.Schema
+def read_pieces(
+    folder: RunFolder, file: EventFile, size: int, columns: Sequence[str]
+) -> Iterator[pa.Table]:
+    """Some columns of all the file's rows, a few row groups at a time."""
+    schema = pa.schema(map(EVENTS_SCHEMA.field, columns))
+    with _opened(folder, file, size) as (parquet, file_bytes):
+        groups = range(parquet.num_row_groups)
+        for first in groups[::_PIECE_GROUPS]:
+            table = read_groups(parquet, file, file_bytes, groups[first:][:_PIECE_GROUPS], columns)
+            yield conformed(table, schema)
+
+
+def read_groups(
+    parquet: pq.ParquetFile,
+    file: EventFile,
+    file_bytes: int,
+    groups: Sequence[int],
+    columns: Sequence[str],
 ) -> pa.Table:
-    """Reads the columns of `schema`; those that the file lacks are null. Call it within
-    `damage_named`."""
-    description, columns = parquet.metadata.row_group(group), schema.names
+    """Reads those of the columns that the file has. Call it within `damage_named`."""
     leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
-    check_sizes(
-        description, leaves, file_bytes, file.last_seq - file.first_seq + 1, _LARGEST_COLUMN
-    )
-    table = parquet.read_row_group(group, columns, use_threads=False)
-    if table.num_rows != description.num_rows:
-        raise ValueError(f"a row group holds {table.num_rows} rows of {description.num_rows}")
-    return conformed(table, schema)
+    rows, most_rows = 0, file.last_seq - file.first_seq + 1
+    for description in map(parquet.metadata.row_group, groups):
+        check_sizes(description, leaves, file_bytes, most_rows, _LARGEST_COLUMN)
+        rows += description.num_rows
+    table = parquet.reader.read_row_groups(groups, leaves, use_threads=False)
+    if table.num_rows != rows:
+        raise ValueError(f"a row group holds {table.num_rows} rows of {rows}")
+    return table

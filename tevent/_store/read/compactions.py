@@ -52,7 +52,7 @@ def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
             folder
         ):
             break
-    found = []
+    found: list[CompactionRecord] = []
     for path, content in sorted(contents.items()):
         # A kill may cut the newest short, on a store without a rename. It then removed nothing.
         with contextlib.suppress(*[DamagedRunError] * (path == paths[-1] and bool(found))):

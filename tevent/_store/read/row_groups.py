@@ -18,8 +18,8 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.files.seals import open_sealed
 from tevent._store.format import EVENTS_SCHEMA, EventFile
 from tevent._store.parquet.columns import conformed
-from tevent._store.parquet.event_files import read_group
-from tevent._store.parquet.footers import check_schema, check_sizes, damage_named
+from tevent._store.parquet.event_files import read_groups
+from tevent._store.parquet.footers import check_schema, damage_named
 from tevent._store.records import FileRecord
 
 _T = TypeVar("_T")
@@ -185,7 +185,9 @@ class RowGroups:
             if len(groups := chosen()) > _MOST_GROUPS_AT_ONCE:
                 return None
             table = read_groups(parquet, file, size, groups, schema.names)
-            return conformed(table.filter(pc.is_in(table["name"], wanted)), schema)
+            masks = [pc.is_in(c.dictionary, wanted).take(c.indices) for c in table["name"].chunks]
+            table = table.filter(pa.chunked_array(masks, pa.bool_()))
+            return conformed(table.combine_chunks(), schema)
 
         return (
             schema.empty_table()
@@ -203,7 +205,9 @@ class RowGroups:
 
         def read_missing(group: int, columns: Sequence[str]) -> pa.Table:
             parquet = opened.pop() if opened else self._open(file)
-            table = read_group(parquet, file, size, group, _schema_of(columns))
+            table = conformed(
+                read_groups(parquet, file, size, [group], columns), _schema_of(columns)
+            )
             opened.append(parquet)  # not after a failure, which may have left its handle stale
             return table
 
@@ -219,19 +223,6 @@ class RowGroups:
             return pa.Table.from_arrays(list(found.values()), schema=_schema_of(found))
 
         return read
-
-
-def read_groups(parquet, file, file_bytes, groups, columns):
-    leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
-    for group in groups:
-        check_sizes(
-            parquet.metadata.row_group(group),
-            leaves,
-            file_bytes,
-            file.last_seq - file.first_seq + 1,
-            1 << 30,
-        )
-    return parquet.read_row_groups(groups, columns, use_threads=False)
 
 
 def _schema_of(columns: Iterable[str]) -> pa.Schema:

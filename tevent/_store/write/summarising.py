@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import EVENTS, STATE, EventFile
-from tevent._store.parquet.pieces import read_pieces
+from tevent._store.parquet.event_files import read_pieces
 from tevent._store.read.catalog import cover
 from tevent._store.read.summaries import (
     CELL,
