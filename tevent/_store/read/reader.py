@@ -46,6 +46,7 @@ from tevent.exceptions import DamagedRunError, SMDebugRuntimeError
 
 ALL_STEPS = (0, math.inf)
 _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
+_PIECE_BYTES = 32 << 20  # only rows that hold their values come near it
 _FEW_NAMES, _MANY_FILES = 16, 8
 _STATE = from_buffers(pa.string(), 1, np.array([0, len(STATE)], np.int32), STATE.encode())[0]
 
@@ -158,7 +159,7 @@ class RunReader(Snapshot):
         wanted = None if names is None else sorted(names)
         needed = list(dict.fromkeys([*columns, "kind", *(["name"] if names is not None else [])]))
         piece: list[pa.Table] = []
-        rows, after = 0, after or {}
+        rows, size, after = 0, 0, after or {}
         ranges = {}
         for id, last_seq in self.visible.items():
             if (first_seq := after.get(id, -1) + 1) <= last_seq:
@@ -169,10 +170,10 @@ class RunReader(Snapshot):
         for id in ranges:
             for table in self._tables(id, needed, wanted, *ranges[id]):
                 piece.append(table)
-                rows += table.num_rows
-                if rows >= _PIECE_ROWS:
+                rows, size = rows + table.num_rows, size + table.get_total_buffer_size()
+                if rows >= _PIECE_ROWS or size >= _PIECE_BYTES:
                     yield _only(pa.concat_tables(piece), wanted, columns, states)
-                    piece, rows = [], 0
+                    piece, rows, size = [], 0, 0
         if rows:
             yield _only(pa.concat_tables(piece), wanted, columns, states)
 
