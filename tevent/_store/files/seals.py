@@ -110,5 +110,7 @@ def open_sealed(source: pa.NativeFile, **options: bool) -> pq.ParquetFile:
         else _checksum(tail, covered, seal_from_end)
     ):
         raise ValueError("it does not match its checksum")
+    if isinstance(source, pa.BufferReader) and not is_format_1:  # it costs nothing to read again
+        return pq.ParquetFile(source, **options)
     metadata = pq.read_metadata(pa.BufferReader(MAGIC + tail[-footer_bytes:]))
     return pq.ParquetFile(source, metadata=metadata, **options)

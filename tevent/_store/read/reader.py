@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import math
 import operator
+import os
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ from tevent._store.format import (
 )
 from tevent._store.parquet.columns import from_buffers, from_integers, to_integers, within
 from tevent._store.read.compactions import read_compactions
-from tevent._store.read.row_groups import RowGroups
+from tevent._store.read.row_groups import WHOLE_FILE_BYTES, RowGroups
 from tevent._store.read.snapshot import Snapshot
 from tevent._store.read.summaries import (
     Summary,
@@ -48,6 +49,7 @@ ALL_STEPS = (0, math.inf)
 _PIECE_ROWS = 1 << 16  # rows filtered at once; many small files cost little more than one
 _PIECE_BYTES = 32 << 20  # only rows that hold their values come near it
 _FEW_NAMES, _MANY_FILES = 16, 8
+_LOCAL_THREADS, _REMOTE_THREADS = min(os.cpu_count() or 1, 4), 16
 _STATE = from_buffers(pa.string(), 1, np.array([0, len(STATE)], np.int32), STATE.encode())[0]
 
 
@@ -315,7 +317,12 @@ class RunReader(Snapshot):
                 return None if rows is None else within(rows, cuts)
             return None
 
-        threads = 1 if has_one_connection(self.folder.fs) else 16 if self.folder.is_remote else 2
+        # Small files on a disk are mostly work for Python, which threads would only slow.
+        is_small = self.sizes.get(files[len(files) // 2], 0) <= WHOLE_FILE_BYTES
+        if has_one_connection(self.folder.fs) or (is_small and not self.folder.is_remote):
+            yield from ((file, read(file)) for file in files)
+            return
+        threads = _REMOTE_THREADS if self.folder.is_remote else _LOCAL_THREADS
         with LastingExecutor(threads, "reader") as pool:
             reads = (pool.submit(read, file) for file in files)
             ahead = deque(itertools.islice(reads, 2 * threads))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -97,7 +98,7 @@ class RowGroups:
         contents = self._folder.read_many([file.path for file in chosen])
         for file in chosen:
             if file.path in contents and file not in self._cache:
-                self._remember(file, (contents[file.path], None), self.sizes[file])
+                self._remember(file, contents[file.path], self.sizes[file])
 
     def _size(self, file: EventFile) -> int:
         if file not in self.sizes:
@@ -113,33 +114,36 @@ class RowGroups:
 
         return self._folder.reading(named)
 
-    def _parsed(
-        self, file: EventFile, cached: Any, dictionaries: Sequence[str] = ()
-    ) -> tuple[pq.ParquetFile, Any]:
-        """Opens a file from what the cache has of it. Also returns what the cache should have: a
-        small file's bytes and its footer, or a large one's footer alone."""
-        size, (content, footer) = self._size(file), cached or (None, None)
-        options: dict[str, Any] = {"page_checksum_verification": True}
+    def _parsed(self, file: EventFile, cached: Any) -> pq.ParquetFile:
+        """Opens a file, with its bytes or its footer if the cache has those."""
+        size = self._size(file)
+        options = {"page_checksum_verification": True}
         if size <= WHOLE_FILE_BYTES:
-            content = self._folder.read(file.path) if content is None else content
+            content = cached if isinstance(cached, bytes) else self._folder.read(file.path)
             if len(content) != size:
                 raise FileNotFoundError(f"{file.path} is no longer the file that was listed")
             source = pa.BufferReader(content)
         else:
-            source = self._folder.open(file.path, size)
-            options["pre_buffer"] = self._folder.is_remote
-        if footer is None:
-            check_schema(parquet := open_sealed(source, **options), EVENTS_SCHEMA)
-            if not dictionaries:
-                return parquet, (content, parquet.metadata)
-            footer = parquet.metadata
-        options["read_dictionary"] = dictionaries or None
-        return pq.ParquetFile(source, metadata=footer, **options), (content, footer)
+            source, options["pre_buffer"] = (
+                self._folder.open(file.path, size),
+                self._folder.is_remote,
+            )
+            if cached is not None:
+                return pq.ParquetFile(source, metadata=cached, **options)
+        check_schema(parquet := open_sealed(source, **options), EVENTS_SCHEMA)
+        return parquet
 
     def _open(self, file: EventFile) -> pq.ParquetFile:
-        parquet, held = self._parsed(file, self._recall(file))
+        """Small files stay open in memory. Large ones keep their footer, but no descriptor."""
+        cached, size = self._recall(file), self._size(file)
+        if isinstance(cached, pq.ParquetFile):
+            return cached
+        parquet = self._parsed(file, cached)
         footer_bytes = parquet.metadata.serialized_size * _PARSED_FOOTER_FACTOR
-        self._remember(file, held, len(held[0] or b"") + footer_bytes)
+        is_small = size <= WHOLE_FILE_BYTES
+        self._remember(
+            file, parquet if is_small else parquet.metadata, footer_bytes + size * is_small
+        )
         return parquet
 
     def _record(self, file: EventFile, content: bytes) -> FileRecord:
@@ -169,31 +173,36 @@ class RowGroups:
         names: Sequence[str],
         steps: tuple[float, float],
     ) -> pa.Table | None:
-        """A file's rows of a few names, in one read that leaves the cache alone, so that any
-        thread may call it. None if they are too many for that. Other steps may come too."""
-        size, schema = self._size(file), _schema_of(dict.fromkeys([*columns, "name"]))
-        wanted = pa.array(names, pa.string())
+        """A file's rows of a few names, in one read that leaves the cache alone, so that any thread
+        may call it. Other rows may come too. None if they are too many to read at once."""
+        size, schema = self._size(file), _schema_of(tuple(dict.fromkeys([*columns, "name"])))
 
         def chosen() -> list[int]:
             zones = enumerate(self._zones[file])
             return [at for at, zone in zones if zone.may_hold(names, steps, file.seqs)]
 
         def read() -> pa.Table | None:
-            parquet, _ = self._parsed(file, self._cache.get(file, (None,))[0], _REPEATED_TEXTS)
+            parquet = self._parsed(file, self._cache.get(file, (None,))[0])
             if file not in self._zones:
                 self._learn_zones(file, parquet)
             if len(groups := chosen()) > _MOST_GROUPS_AT_ONCE:
                 return None
-            table = read_groups(parquet, file, size, groups, schema.names)
+            if size <= WHOLE_FILE_BYTES:
+                return conformed(read_groups(parquet, file, size, groups, schema.names), schema)
+            parquet = pq.ParquetFile(
+                self._folder.open(file.path, size),
+                metadata=parquet.metadata,
+                read_dictionary=_REPEATED_TEXTS,
+                pre_buffer=self._folder.is_remote,
+                page_checksum_verification=True,
+            )
+            table, wanted = read_groups(parquet, file, size, groups, schema.names), pa.array(names)
             masks = [pc.is_in(c.dictionary, wanted).take(c.indices) for c in table["name"].chunks]
             table = table.filter(pa.chunked_array(masks, pa.bool_()))
             return conformed(table.combine_chunks(), schema)
 
-        return (
-            schema.empty_table()
-            if file in self._zones and not chosen()
-            else self._parsing(file, read)
-        )
+        is_ruled_out = file in self._zones and not chosen()
+        return schema.empty_table() if is_ruled_out else self._parsing(file, read)
 
     def reading(self, file: EventFile, cache: bool) -> Callable[[int, Sequence[str]], pa.Table]:
         """Returns a function that reads columns of one of the file's row groups.
@@ -206,7 +215,7 @@ class RowGroups:
         def read_missing(group: int, columns: Sequence[str]) -> pa.Table:
             parquet = opened.pop() if opened else self._open(file)
             table = conformed(
-                read_groups(parquet, file, size, [group], columns), _schema_of(columns)
+                read_groups(parquet, file, size, [group], columns), _schema_of(tuple(columns))
             )
             opened.append(parquet)  # not after a failure, which may have left its handle stale
             return table
@@ -220,12 +229,13 @@ class RowGroups:
                     if cache:
                         cost = column.get_total_buffer_size() + 512
                         self._remember((file, size, group, name), column, cost)
-            return pa.Table.from_arrays(list(found.values()), schema=_schema_of(found))
+            return pa.Table.from_arrays(list(found.values()), schema=_schema_of(tuple(found)))
 
         return read
 
 
-def _schema_of(columns: Iterable[str]) -> pa.Schema:
+@functools.lru_cache(256)
+def _schema_of(columns: tuple[str, ...]) -> pa.Schema:
     return pa.schema(map(EVENTS_SCHEMA.field, columns))
 
 
