@@ -1,14 +1,21 @@
 """Real Spark gives Trial's answers. One file, since a session takes long to start."""
 
 import datetime
+import importlib
+import json
 import re
 import runpy
+import secrets
 import shutil
+import sys
+import threading
 
+import fsspec
 import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pytest
+from fsspec.registry import _registry
 
 import tevent
 import tevent.spark
@@ -17,10 +24,15 @@ from tests.conftest import ROOT
 from tests.durability.columns import add_column, drop_columns
 from tests.durability.jobs import advance, as_rank, kill, worker
 from tests.runs import eventually, every_step, record_steps
+from tests.s3.proxy import REFUSED, Proxy
+from tests.s3.server import BUCKET, KEY, SECRET, environment_for, options_for, s3_server
 from tests.test_docs import examples
 from tevent._core.recorder import Request
+from tevent._store.files.folder import RunFolder
+from tevent._store.read.inventory import Span, read_span
 from tevent._store.read.values import WHOLE_BYTES
-from tevent.exceptions import DamagedRunError, RunNotFound, TeventWarning
+from tevent.exceptions import DamagedRunError, RunNotFound, StoreUnavailable, TeventWarning
+from tevent.spark._stores import named_runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:PySpark does not yet fully")]
 
@@ -33,8 +45,17 @@ DTYPES = [
 
 
 @pytest.fixture(scope="module")
-def spark(tmp_path_factory):
+def server():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory, server):
+    """Its executors have credentials that the server refuses."""
     with pytest.MonkeyPatch.context() as patch:
+        for name, value in {**environment_for(server.port), "AWS_ACCESS_KEY_ID": "nobody"}.items():
+            patch.setenv(name, value)
         patch.chdir(tmp_path_factory.mktemp("spark"))
         patch.setenv("PYTHONPATH", str(ROOT))
         patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")  # short queries start sooner
@@ -65,6 +86,35 @@ def runs(tmp_path_factory):
         for later in list(made["b/run"].rglob(f"{file.name[:16]}*")):
             later.unlink()
     return made
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.port) as proxy:
+        yield proxy
+
+
+def uploaded(server, run, scheme="s3"):
+    root = f"{BUCKET}/{secrets.token_hex(4)}/run"
+    files = (file for file in run.rglob("*") if file.is_file())
+    server.fs.pipe({f"{root}/{file.relative_to(run)}": file.read_bytes() for file in files})
+    return f"{scheme}://{root}"
+
+
+@pytest.fixture
+def mounted(monkeypatch, tmp_path):
+    """Registers a protocol for local folders, from a module that the executors cannot import."""
+    (tmp_path / "driver_only.py").write_text(
+        "from fsspec.implementations.local import LocalFileSystem\n"
+        "class Mounted(LocalFileSystem):\n"
+        "    protocol = 'viewfs'\n"
+        "    _strip_protocol = classmethod(lambda _, url: re.sub('^viewfs://[^/]*', '', url))\n"
+        "import re\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(_registry, "viewfs", importlib.import_module("driver_only").Mounted)
+    yield
+    del sys.modules["driver_only"]
 
 
 def record_zoo(out_dir):
@@ -377,6 +427,10 @@ def test_mistakes_are_named_on_the_driver(spark, runs):
         (lambda: module.tensors(spark, zoo, "*.weight"), ValueError, "not globs"),
         (lambda: module.tensors(spark, zoo, steps=[1.5]), TypeError, "whole numbers"),
         (lambda: module.tensors(spark, zoo, partitions=0), ValueError, "partitions"),
+        (lambda: module.events(spark, "nowhere://run"), ValueError, "nowhere"),
+        (lambda: module.diagnose(spark, "nowhere://run"), ValueError, "nowhere"),
+        (lambda: module.diagnose(spark, zoo, ignore="*.x"), ValueError, "not globs"),
+        (lambda: module.diagnose(None, zoo), TypeError, "SparkSession"),
         (lambda: module.map_tensors(spark, zoo, "x", "int"), TypeError, "fn must be"),
         (lambda: module.map_tensors(spark, zoo, len, "n dubble"), ValueError, "schema 'n dubble'"),
         (lambda: module.map_tensors(spark, zoo, len, float), TypeError, "schema is a string"),
@@ -403,6 +457,7 @@ def test_the_manual(spark):
         if abs(value) > 20
     ]
     assert outliers and sorted(map(tuple, found["outliers"].collect())) == sorted(outliers)
+    assert {row.run for row in found["verdicts"].collect()} == set(tensors)
     spectra = found["spectra"].collect()
     assert sorted(row.rank for row in spectra) == [4] * 10 + [48] * 10
     for row in spectra:
@@ -437,3 +492,149 @@ def test_a_column_that_files_lack_is_null_and_an_unknown_one_is_passed_over(spar
     assert spark_rows(tevent.spark.events(spark, out_dir)) == expected
     hook.close()
     assert spark_rows(tevent.spark.events(spark, out_dir)) == expected  # now by Spark's own reader
+
+
+def test_a_list_may_mix_stores(spark, runs, server, proxy, mounted):
+    memory = f"memory://{secrets.token_hex(4)}/run"
+    fsspec.filesystem("memory").put(str(FORMAT_1), memory, recursive=True)
+    local = {**runs, "memory": FORMAT_1, "disk": FORMAT_1}
+    mixed = {
+        "zoo": uploaded(server, runs["zoo"]),
+        "shrunk": uploaded(server, runs["shrunk"], "s3a"),
+        "a/run": f"viewfs://unknown-to-hadoop{FORMAT_1}",
+        "memory": memory,
+        "disk": FORMAT_1,
+    }
+    local, options = {name: local[name] for name in mixed}, options_for(proxy.port)
+    rows = tevent.spark.events(spark, mixed, storage_options=options)
+    assert spark_rows(rows) == trial_rows(local)
+    assert not re.search(f"{KEY}|{SECRET}", rows._jdf.queryExecution().toString())
+    values = tevent.spark.map_tensors(
+        spark, mixed, np.ndarray.tobytes, "binary", partitions=1, storage_options=options
+    )
+    found = {key: row["value"] for key, row in spark_rows(values).items()}
+    assert found == {key: value.tobytes() for key, (_, value) in kept_values(local).items()}
+
+
+def test_hadoop_reads_the_runs_that_it_can_reach(spark, mounted):
+    spark.conf.set(f"fs.viewfs.mounttable.known.link.{ROOT}", f"file://{ROOT}")
+    rows = tevent.spark.events(spark, {"run": f"viewfs://known{FORMAT_1}"})
+    assert "viewfs://known" in plan_of(rows) and not re.search("Arrow|Python", plan_of(rows))
+    assert spark_rows(rows) == trial_rows({"run": FORMAT_1})
+
+
+def test_a_query_fetches_only_its_columns_and_row_groups(
+    spark, out_dir, server, proxy, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    with every_step(out_dir) as hook:
+        for _ in range(400):
+            hook.begin_step()
+            for index, values in enumerate(rng.normal(size=(200, 16))):
+                hook.save_tensor(f"t{index:03}", values)
+    stored = sum(file.stat().st_size for file in out_dir.glob("events/*"))
+    for name, value in environment_for(proxy.port).items():  # the executors lack these
+        monkeypatch.setenv(name, value)
+    url, trial = uploaded(server, out_dir), tevent.create_trial(out_dir)
+
+    def share_fetched(frame, expected):
+        proxy.take_requests()
+        assert sorted(frame.toArrow()[0].to_pylist()) == sorted(expected[0].to_pylist())
+        requests = proxy.take_requests()
+        print("SHARE", len(requests), sum(r.reply_size for r in requests), stored)
+        return sum(request.reply_size for request in requests) / stored
+
+    rows, data = tevent.spark.events(spark, url), ["data"]
+    one_name = rows.where("name = 't007'").select(data)
+    assert share_fetched(one_name, trial.events("t007").select(data)) < 0.2
+    # The same frame, which must not remember that filter.
+    assert share_fetched(rows.select("mean"), trial.events().select(["mean"])) < 0.1
+    last_step = tevent.spark.events(spark, url, steps=399).select(data)
+    assert share_fetched(last_step, trial.events(steps=399).select(data)) < 0.3
+    chunks = tevent.spark.tensors(spark, url, "t007", partitions=1).select("seq")
+    assert share_fetched(chunks, trial.events("t007").select(["seq"])) < 0.3
+    both = one_name.union(rows.where("mean > 0.9 or name = 't100'").select(data))
+    others = [r for r in trial.events().to_pylist() if r["mean"] > 0.9 or r["name"] == "t100"]
+    assert both.count() == 400 + len(others)
+
+
+def test_faults_of_a_bucket_are_named_without_credentials(spark, runs, server, proxy):
+    url, options = uploaded(server, runs["shrunk"]), options_for(proxy.port)
+    rows = tevent.spark.events(spark, url, storage_options=options)
+    server.fs.rm(server.fs.ls(f"{url}/events"))
+    with pytest.raises(Exception, match="has gone or changed since the frame was made") as gone:
+        rows.count()
+    proxy.fail_all(REFUSED)
+    with pytest.raises(Exception, match="StoreUnavailable: cannot read s3://") as refused:
+        rows.count()
+    with pytest.raises(StoreUnavailable, match="InvalidAccessKeyId") as at_once:
+        tevent.spark.events(spark, url, storage_options=options)
+    [row] = tevent.spark.diagnose(spark, url, storage_options=options).collect()
+    assert row.verdict == "unchecked" and "InvalidAccessKeyId" in row.reason
+    for text in (gone.value, refused.value, at_once.value, row.reason):
+        assert not re.search(f"{KEY}|{SECRET}|at org.apache", str(text))
+
+
+def test_runs_are_opened_together_by_one_client(spark, runs, server, proxy):
+    first, *others = urls = [uploaded(server, runs["shrunk"]) for _ in range(4)]
+    prefixes = {url.split("/", 3)[3] for url in others}
+    together = threading.Barrier(len(others), timeout=60)
+
+    def hold_first_request(request):
+        if (prefix := "/".join(request.key.split("/")[:2])) in prefixes:
+            prefixes.remove(prefix)
+            together.wait()
+
+    proxy.fault = hold_first_request
+    tevent.spark.events(spark, urls, storage_options=options_for(proxy.port))
+    assert not prefixes and not together.broken
+    stores = named_runs([first, others[0]], options_for(proxy.port)).values()
+    assert len({id(store.open().fs) for store in stores}) == 1
+
+
+def test_a_span_refuses_the_rows_of_a_later_compaction(out_dir):
+    record_steps(every_step(out_dir), 3).close()
+    [file] = (out_dir / "events").iterdir()
+    file.rename(file.with_stem(f"{file.stem}-r1"))
+    folder, writer = RunFolder(out_dir), file.name[:16]
+    assert sum(map(len, read_span(folder, Span(writer, 1, 2, 1, revision=1)))) == 2
+    with pytest.raises(DamagedRunError, match="compacted since the frame was made"):
+        next(read_span(folder, Span(writer, 1, 2, 1)))
+
+
+def test_every_run_gets_a_verdict(spark, tmp_path, server, proxy):
+    def record(name, spike=0.0):
+        hook = every_step(tmp_path / name)
+        for step in range(60):
+            hook.begin_step()
+            hook.save_scalar("loss", 2 - step / 100 + spike * (30 <= step < 35))
+        return hook
+
+    record("sound").close()
+    record("spike", 7).close()
+    record("crashed").session.end("failure")
+    record_steps(every_step(tmp_path / "bare"), 3).close()
+    for name in ("cut", "emptied"):
+        shutil.copytree(tmp_path / "sound", tmp_path / name)
+    flip_byte(next(tmp_path.glob("cut/events/*")), 100)
+    next(tmp_path.glob("emptied/events/*")).unlink()
+    names = ("sound", "crashed", "bare", "cut", "emptied", "missing")
+    runs = {**{n: tmp_path / n for n in names}, "spike": uploaded(server, tmp_path / "spike")}
+    frame = tevent.spark.diagnose(
+        spark, runs, partitions=1, storage_options=options_for(proxy.port)
+    )
+    assert not proxy.take_requests()
+    rows = frame.collect()
+    assert [row.run for row in rows] == list(runs)
+    for row, verdict, status, reason in zip(
+        rows,
+        ["healthy", "failed", *["unchecked"] * 4, "fired"],
+        ["finished", "failed", *["finished"] * 3, None, "finished"],
+        [None, None, "too little", "is damaged", "no file holds", "no tevent run", None],
+        strict=True,
+    ):
+        assert (row.verdict, row.status, row.kind is None) == (verdict, status, verdict != "fired")
+        assert reason in row.reason if reason else row.reason is None
+    [finding], row = tevent.diagnose(tmp_path / "spike"), rows[-1].asDict()
+    row.update(evidence=json.loads(row["evidence"]), effects=tuple(row["effects"]))
+    assert vars(finding).items() <= row.items() and row["position"] == 0

@@ -4,6 +4,6 @@ from tevent._extras import require
 
 require("pyspark", extra="spark")
 
-from tevent.spark._frames import events, map_tensors, tensors
+from tevent.spark._frames import diagnose, events, map_tensors, tensors
 
-__all__ = ["events", "map_tensors", "tensors"]
+__all__ = ["diagnose", "events", "map_tensors", "tensors"]

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark.errors import ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -16,33 +13,23 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import DataType, StructType
 
-from tevent._store.files.folder import Location, RunFolder
-from tevent._store.format import EVENTS_SCHEMA, STATE
-from tevent._store.read.inventory import Inventory, take_inventory
-from tevent._store.read.reader import RunReader
+from tevent._store.format import STATE
+from tevent._store.read.reader import ALL_STEPS
 from tevent.config._patterns import checked_patterns
 from tevent.exceptions import SMDebugTypeError, SMDebugValueError
-from tevent.spark import _tasks
-from tevent.trials._polling import wait_for_run
+from tevent.spark import _diagnosis, _tasks
+from tevent.spark._events import check_session, event_rows, parallelism
+from tevent.spark._reading import Selection
+from tevent.spark._stores import Runs, StorageOptions, Store, named_runs
 from tevent.trials.trial import step_list
 
-Runs = Location | Iterable[Location] | Mapping[str, Location]
-StorageOptions = Mapping[str, Any] | None
 Patterns = str | Iterable[str] | None
 Steps = int | Iterable[int] | None
 
-_EVENTS = from_arrow_schema(EVENTS_SCHEMA)
-_WRITERS = pa.schema([("writer", pa.string()), ("run", pa.string()), ("hidden_from", pa.int64())])
-_GLOB_CHARACTER = re.compile(r"[][{}*?\\]")
-_READ_OPTIONS = {
-    "parquet.page.verify-checksum.enabled": "true",
-    # Either would make a silent gap, so the session's settings are overridden.
-    "ignoreCorruptFiles": "false",
-    "ignoreMissingFiles": "false",
-}
 
-
-def events(spark: SparkSession, runs: Runs, *, storage_options: StorageOptions = None) -> DataFrame:
+def events(
+    spark: SparkSession, runs: Runs, *, steps: Steps = None, storage_options: StorageOptions = None
+) -> DataFrame:
     """Returns the event rows of some runs as a data frame.
 
     They are the rows that `Trial.events()` gives at this moment, after a column `run`.
@@ -50,13 +37,17 @@ def events(spark: SparkSession, runs: Runs, *, storage_options: StorageOptions =
     Args:
         spark: The session.
         runs: A path or URL, a list of them, or a dict of them by the name that `run` is to hold.
-        storage_options: Options for fsspec. Spark's own reader takes its settings from the session.
+        steps: The global step or steps to read. By default, all. Through fsspec this reads less
+            than a later `where` does.
+        storage_options: Options for fsspec, which travel to the executors.
 
     Example:
         >>> events(spark, ["runs/a", "runs/b"]).groupBy("run", "name").max("abs_max")
         DataFrame[run: string, name: string, max(abs_max): double]
     """
-    return _events(spark, _named_runs(runs, storage_options))
+    named, (bounds, is_chosen) = named_runs(runs, storage_options), _chosen_steps(steps)
+    rows = event_rows(spark, named, Selection(bounds))
+    return rows if is_chosen is None else rows.where(is_chosen)
 
 
 def tensors(
@@ -85,7 +76,7 @@ def tensors(
         >>> tensors(spark, "runs/a", regex="weight", steps=0).select("name", "offset")
         DataFrame[name: string, offset: bigint]
     """
-    named = _named_runs(runs, storage_options)
+    named = named_runs(runs, storage_options)
     kept = _kept(spark, named, regex, steps, partitions)
     return _mapped(kept, named, _tasks.chunks, from_arrow_schema(_tasks.CHUNK_SCHEMA))
 
@@ -121,142 +112,95 @@ def map_tensors(
     """
     if not callable(fn):
         raise SMDebugTypeError(f"fn must be a function of one NumPy array, not {fn!r}")
-    named = _named_runs(runs, storage_options)
+    named = named_runs(runs, storage_options)
     kept, results = _kept(spark, named, regex, steps, partitions), _result_columns(schema)
     apply = functools.partial(_tasks.apply, fn, to_arrow_schema(results))
     return _mapped(kept, named, apply, results)
 
 
-def _named_runs(runs: Any, storage_options: StorageOptions) -> dict[str, RunFolder]:
-    """The folders of `Runs`, by the name that the `run` column gives each."""
-    if isinstance(runs, Mapping):
-        for name in runs:
-            if not isinstance(name, str):
-                raise SMDebugTypeError(f"a run's name must be a string, not {name!r}")
-        named = {name: RunFolder(location, storage_options) for name, location in runs.items()}
-    else:
-        one = isinstance(runs, str | bytes) or not isinstance(runs, Iterable)
-        folders = [RunFolder(location, storage_options) for location in ([runs] if one else runs)]
-        urls = [folder.root if folder.is_local else folder.url.rstrip("/") for folder in folders]
-        named = dict(zip(_names(urls), folders, strict=True))
-    if not named:
-        raise SMDebugValueError("runs is empty; give the path or URL of at least one run")
-    return named
-
-
-def _names(paths: list[str]) -> list[str]:
-    """The last part of each path, or as many parts as tell it from the others."""
-    for path, count in Counter(paths).items():
-        if count > 1:
-            raise SMDebugValueError(f"the run {path} is given {count} times")
-
-    def endings(path: str) -> list[str]:
-        parts = path.split("/")
-        return ["/".join(parts[start:]) for start in reversed(range(len(parts)))]
-
-    uses = Counter(ending for path in paths for ending in endings(path))
-    return [next((e for e in endings(path) if uses[e] == 1), path) for path in paths]
-
-
-def _events(spark: SparkSession, runs: dict[str, RunFolder]) -> DataFrame:
-    if not hasattr(spark, "createDataFrame"):
-        raise SMDebugTypeError(f"the first argument must be a SparkSession, not {spark!r}")
-    # A scan for each run would take long to plan. So runs share one, and are told apart by their
-    # writers. Copies of a run have the same writers, so the nth copy goes into the nth scan.
-    scans: dict[int, dict[str, Inventory]] = defaultdict(dict)
-    next_scan: dict[str, int] = {}  # by writer
-    for name, folder in runs.items():
-        reader = RunReader(folder)
-        wait_for_run(reader, timeout=0)
-        inventory = take_inventory(reader.roster)
-        number = max((next_scan.get(writer, 0) for writer in inventory.hidden_from), default=0)
-        next_scan.update(dict.fromkeys(inventory.hidden_from, number + 1))
-        scans[number][name] = inventory
-    return functools.reduce(DataFrame.union, (_frame(spark, runs, s) for s in scans.values()))
-
-
-def _frame(
-    spark: SparkSession, runs: dict[str, RunFolder], inventories: dict[str, Inventory]
+def diagnose(
+    spark: SparkSession,
+    runs: Runs,
+    *,
+    ignore: Patterns = None,
+    partitions: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> DataFrame:
-    """The rows of runs that have no writer in common."""
-    writers, urls, spans = [], [], []
-    for name, inventory in inventories.items():
-        folder = runs[name]
-        # A local path needs its scheme, since Hadoop's default filesystem need not be local.
-        url = f"file://{folder.root}" if folder.is_local else folder.address[0].rstrip("/")
-        urls += [f"{url}/{file.path}" for file in inventory.files]
-        spans += [(folder.address, span) for span in inventory.spans]
-        for writer, step in inventory.hidden_from.items():
-            writers.append({"writer": writer, "run": name, "hidden_from": step})
-    frames = _scans(spark, urls)
-    if spans:
-        numbers = spark.range(len(spans), numPartitions=len(spans))
-        frames.append(numbers.mapInArrow(functools.partial(_tasks.read_spans, spans), _EVENTS))
-    return (
-        functools.reduce(DataFrame.union, frames)
-        .join(F.broadcast(spark.createDataFrame(pa.Table.from_pylist(writers, _WRITERS))), "writer")
-        .where("hidden_from is null or step < hidden_from")
-        .select("run", *_EVENTS.names)
+    """Returns what `tevent.diagnose` finds in each run. The executors open and read the runs.
+
+    The frame has a row for each finding, and one for each run that has none. Its `verdict` is
+    `fired`, `failed`, `unchecked` or `healthy`. A run that is missing, damaged or too bare is never
+    healthy, and `reason` says why. Each action diagnoses anew, unless the frame is cached.
+
+    Args:
+        spark: The session.
+        runs: As for `events`.
+        ignore: Patterns of names to pass over, as for `tevent.diagnose`.
+        partitions: The number of tasks. By default, twice Spark's default parallelism.
+        storage_options: Options for fsspec, which travel to the executors.
+
+    Example:
+        >>> diagnose(spark, ["runs/a", "runs/b"]).select("run", "verdict", "kind", "step")
+        DataFrame[run: string, verdict: string, kind: string, step: bigint]
+    """
+    stores = [
+        (name, run.for_executors()) for name, run in named_runs(runs, storage_options).items()
+    ]
+    patterns = None if ignore is None else checked_patterns(ignore)
+    numbers = min(len(stores), _task_count(spark, partitions))
+    return spark.range(len(stores), numPartitions=numbers).mapInArrow(
+        functools.partial(_diagnosis.diagnose_each, stores, patterns),
+        from_arrow_schema(_diagnosis.SCHEMA),
     )
 
 
-def _scans(spark: SparkSession, urls: list[str]) -> list[DataFrame]:
-    """Frames that together read these files.
-
-    Hadoop takes a path for a glob, so special characters are escaped. A glob cannot match a folder
-    with a colon in its name, so such files are read without globbing.
-    """
-    patterns, unmatchable = [], []
-    for url in urls:
-        pattern = _GLOB_CHARACTER.sub(r"\\\g<0>", url)
-        if pattern != url and ":" in url.split("/", 3)[-1]:
-            unmatchable.append(url)
-        else:
-            patterns.append(pattern)
-    reader = spark.read.schema(_EVENTS).options(**_READ_OPTIONS)
-    frames = [reader.parquet(*patterns)]
-    # One scan for each file: without globbing, Spark reads n such paths n times each.
-    return frames + [reader.option("__globPaths__", "false").parquet(url) for url in unmatchable]
+def _task_count(spark: SparkSession, partitions: int | None) -> int:
+    check_session(spark)
+    if partitions is not None and not (isinstance(partitions, int) and partitions > 0):
+        raise SMDebugValueError(f"partitions must be a whole number above 0, not {partitions!r}")
+    return partitions or 2 * parallelism(spark)
 
 
 def _kept(
     spark: SparkSession,
-    runs: dict[str, RunFolder],
+    runs: dict[str, Store],
     regex: Patterns,
     steps: Steps,
     partitions: int | None,
 ) -> DataFrame:
     """The chosen event rows, spread evenly over tasks: one small file may point at many bytes."""
-    if partitions is not None and not (isinstance(partitions, int) and partitions > 0):
-        raise SMDebugValueError(f"partitions must be a whole number above 0, not {partitions!r}")
+    count, (bounds, is_chosen) = _task_count(spark, partitions), _chosen_steps(steps)
+    patterns = None if regex is None else checked_patterns(regex)
     has_value = F.col("data").isNotNull() | F.col("blob").isNotNull()
     is_numeric_tensor = (F.col("dtype") != "string") & (F.col("kind") != STATE)
-    rows = _events(spark, runs).where(has_value & is_numeric_tensor)
-    if steps is not None:
-        rows = rows.where(_is_among(steps))
+    rows = event_rows(spark, runs, Selection(bounds, patterns), [*_tasks.INPUT_COLUMNS, "blob"])
+    rows = rows.where(has_value & is_numeric_tensor)
+    if is_chosen is not None:
+        rows = rows.where(is_chosen)
     rows = rows.select(*_tasks.INPUT_COLUMNS)
-    if regex is not None:
-        task = functools.partial(_tasks.keep_matching, checked_patterns(regex))
-        rows = rows.mapInArrow(task, rows.schema)
-    return rows.repartition(partitions or 2 * spark.sparkContext.defaultParallelism)
+    if patterns is not None:
+        rows = rows.mapInArrow(functools.partial(_tasks.keep_matching, patterns), rows.schema)
+    return rows.repartition(count)
 
 
-def _is_among(steps: int | Iterable[int]) -> Column:
+def _chosen_steps(steps: Steps) -> tuple[tuple[float, float], Column | None]:
+    """The least and the greatest of the steps, and a test for them."""
+    if steps is None:
+        return ALL_STEPS, None
     step = F.col("step")
     if isinstance(steps, range) and steps:
         low, high = sorted((steps[0], steps[-1]))
-        return step.between(low, high) & ((step - low) % steps.step == 0)
-    return step.isin(step_list(steps))
+        return (low, high), step.between(low, high) & ((step - low) % steps.step == 0)
+    listed = step_list(steps)
+    return (min(listed, default=0), max(listed, default=-1)), step.isin(listed)
 
 
 def _mapped(
-    kept: DataFrame, runs: dict[str, RunFolder], results_of: Callable[..., Any], results: StructType
+    kept: DataFrame, runs: dict[str, Store], results_of: Callable[..., Any], results: StructType
 ) -> DataFrame:
     """The key columns of each kept row, followed by each result that `results_of` yields for it."""
-    addresses = {name: folder.address for name, folder in runs.items()}
-    task = functools.partial(
-        _tasks.for_each_tensor, addresses, results_of, to_arrow_schema(results)
-    )
+    stores = {name: run.for_executors() for name, run in runs.items()}
+    task = functools.partial(_tasks.for_each_tensor, stores, results_of, to_arrow_schema(results))
     keys = [kept.schema[name] for name in _tasks.KEY_COLUMNS]
     return kept.mapInArrow(task, StructType([*keys, *results]))
 

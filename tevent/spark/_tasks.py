@@ -1,4 +1,4 @@
-"""What runs on the executors. Each task turns Arrow batches into Arrow batches."""
+"""Reads kept tensors on the executors. Each task turns Arrow batches into Arrow batches."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._store.files.folder import RunFolder
-from tevent._store.read.inventory import Span, read_span
 from tevent._store.read.values import VALUE_COLUMNS, read_in_pieces, read_value
 from tevent.config._patterns import Patterns
-from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
+from tevent.exceptions import DamagedRunError, SMDebugRuntimeError, SMDebugTypeError
+from tevent.spark._reading import AGAIN, matching
+from tevent.spark._stores import Store
 
 Batches = Iterable[pa.RecordBatch]
 Row = dict[str, Any]
-Address = tuple[str, dict[str, Any]]
-"""A `RunFolder.address`, which unlike the folder can be sent to the executors."""
 
 KEY_COLUMNS = (
     *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step", "train_step"),
@@ -43,26 +41,15 @@ _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
 
 
-def read_spans(spans: Sequence[tuple[Address, Span]], batches: Batches) -> Batches:
-    """Yields the rows of the spans whose indices are in the input's `id` column."""
-    for batch in batches:
-        for index in batch["id"].to_pylist():
-            address, span = spans[index]
-            for table in read_span(RunFolder(*address), span):
-                yield from table.to_batches()
-
-
 def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
     """Keeps the rows whose name matches. Java would read some of Python's patterns differently."""
     wanted = Patterns(patterns)
     for batch in batches:
-        names = batch["name"].unique()
-        matches = list(map(wanted.match, names.to_pylist()))
-        yield batch.filter(pc.is_in(batch["name"], names.filter(pa.array(matches, pa.bool_()))))
+        yield batch.filter(matching(wanted, batch["name"]))
 
 
 def for_each_tensor(
-    runs: Mapping[str, Address],
+    runs: Mapping[str, Store],
     results_of: Callable[[RunFolder, Row], Iterator[list[pa.Array]]],
     schema: pa.Schema,
     batches: Batches,
@@ -71,13 +58,22 @@ def for_each_tensor(
 
     A result is one row, as arrays of length 1. Batches stay small, to spare the JVM's heap.
     """
-    folder = functools.cache(lambda name: RunFolder(*runs[name]))
+    folder = functools.cache(lambda name: runs[name].open())
+
+    def results_for(row: Row) -> Iterator[list[pa.Array]]:
+        try:
+            yield from results_of(folder(row["run"]), row)
+        except DamagedRunError as error:
+            if str(error).endswith(" is missing"):
+                raise DamagedRunError(f"{error}; {AGAIN}") from None
+            raise
+
     for batch in batches:
         sources: list[int] = []
         results: list[list[pa.Array]] = []
         size = 0
         for index, row in enumerate(batch.select(["run", *VALUE_COLUMNS]).to_pylist()):
-            for result in results_of(folder(row["run"]), row):
+            for result in results_for(row):
                 sources.append(index)
                 results.append(result)
                 size += sum(array.get_total_buffer_size() for array in result)

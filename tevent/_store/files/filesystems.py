@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import contextvars
 import ctypes
 import functools
 import inspect
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import fsspec
 from fsspec.asyn import AsyncFileSystem
+from fsspec.config import apply_config
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import tokenize
 
 from tevent._extras import require
 from tevent.exceptions import SMDebugValueError
 
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _OBJECT_STORES = ("s3fs", "gcsfs", "adlfs", "fsspec.implementations.memory")
+_MOST_SHARED = 8
+
+_is_sharing = contextvars.ContextVar("is_sharing", default=False)
+_shared: dict[tuple[int, type, str], Any] = {}
 
 
 class LastingExecutor(ThreadPoolExecutor):
@@ -134,8 +142,33 @@ def without_caches(url: str, storage_options: Mapping[str, Any]) -> tuple[str, d
     return url, options
 
 
+@contextlib.contextmanager
+def sharing_clients() -> Iterator[None]:
+    """Makes `connect` reuse an S3 client of the same options, for a reader of many runs. A new
+    client costs more than opening a run does."""
+    token = _is_sharing.set(True)
+    try:
+        yield
+    finally:
+        _is_sharing.reset(token)
+
+
 def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     """Returns the filesystem of the URL, and the URL's path on it."""
+    if not (_is_sharing.get() and is_s3(url)):
+        return _connect(url, storage_options)
+    require("s3fs", extra="s3")
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    kind = fsspec.get_filesystem_class(url.partition("://")[0])
+    key = os.getpid(), kind, tokenize(apply_config(kind, dict(storage_options)), variables)
+    if (fs := _shared.get(key)) is None:
+        if len(_shared) >= _MOST_SHARED:
+            _shared.clear()
+        fs = _shared[key] = _connect(url, storage_options)[0]
+    return fs, fs._strip_protocol(url)
+
+
+def _connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     if "://" not in url:
         return LocalFileSystem(), url
     options = {**storage_options, "use_listings_cache": False}

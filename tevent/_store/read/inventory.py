@@ -30,14 +30,17 @@ class Span:
     first_seq: int
     last_seq: int
     size: int
+    revision: int = 0
+    """That of the files which held the rows. A later one may lack some of them."""
 
 
 @dataclass
 class Inventory:
     """A run's rows at one moment. Each row is in one of `files` or in one of `spans`."""
 
-    files: list[EventFile] = field(default_factory=list)
-    """Files to read whole. Only a repair or a later restart removes any of them."""
+    files: dict[EventFile, int] = field(default_factory=dict)
+    """Files to read whole, with their sizes. Only a repair, a compaction or a later restart
+    removes any of them."""
     spans: list[Span] = field(default_factory=list)
     """Rows that a merge may move at any moment, or that fill only a part of a file."""
     hidden_from: dict[str, int | None] = field(default_factory=dict)
@@ -46,7 +49,7 @@ class Inventory:
     def _add_span(self, span: Span) -> None:
         last = self.spans[-1] if self.spans else None
         adjoins = last and (last.writer, last.last_seq + 1) == (span.writer, span.first_seq)
-        if last and adjoins and last.size < _SPAN_BYTES:
+        if last and adjoins and last.revision == span.revision and last.size < _SPAN_BYTES:
             last.last_seq, last.size = span.last_seq, last.size + span.size
         else:
             self.spans.append(span)
@@ -69,9 +72,10 @@ def take_inventory(roster: Roster) -> Inventory:
             if not (size := catalog.sizes[file]):  # Spark would skip an empty file
                 raise DamagedRunError(f"{roster.folder.url}/{file.path} is damaged: it is empty")
             if file.first_seq < next_seq or file in moving:
-                inventory._add_span(Span(id, max(file.first_seq, next_seq), file.last_seq, size))
+                first_seq = max(file.first_seq, next_seq)
+                inventory._add_span(Span(id, first_seq, file.last_seq, size, file.revision))
             else:
-                inventory.files.append(file)
+                inventory.files[file] = size
             next_seq = file.last_seq + 1
     return inventory
 
@@ -82,6 +86,10 @@ def read_span(folder: RunFolder, span: Span) -> Iterator[pa.Table]:
     while next_seq <= span.last_seq:
         files = catalog.files.get(span.writer, [])
         if file := next((f for f in files if f.first_seq <= next_seq <= f.last_seq), None):
+            if file.revision > span.revision:
+                raise DamagedRunError(
+                    f"{folder.url} has been compacted since the frame was made; make it again"
+                )
             wanted = (pc.field("seq") >= next_seq) & (pc.field("seq") <= span.last_seq)
             try:
                 # A file is fetched whole, so it cannot vanish after its first rows.
