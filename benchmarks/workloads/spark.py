@@ -1,9 +1,11 @@
-"""Spark with its default memory aggregates 2 GB of kept tensors, one of them 512 MiB."""
+"""Spark with its default memory aggregates 2 GB of kept tensors, one of them 512 MiB, and
+diagnoses many runs."""
 
 from __future__ import annotations
 
 import functools
 import os
+import shutil
 import sys
 from typing import Any
 
@@ -15,6 +17,8 @@ from benchmarks.results import Report, verify
 
 STEPS, LAYERS = 12, 8
 LARGE_ELEMENTS = (512 << 20) // 4
+MANY_RUNS = 2000
+_SUM = "aggregate(values, {}, (total, value) -> total + value) as total"
 
 Totals = dict[str, tuple[int, float]]
 """By name, the number of elements in all steps, and their sum."""
@@ -57,9 +61,8 @@ def _by_name(frame: Any) -> Totals:
 def with_tensors(spark: Any, run: str) -> Totals:
     import tevent.spark
 
-    total = "aggregate(values, 0D, (total, value) -> total + value) as total"
     chunks = tevent.spark.tensors(spark, run)
-    return _by_name(chunks.selectExpr("name", "size(values) as count", total))
+    return _by_name(chunks.selectExpr("name", "size(values) as count", _SUM.format("0D")))
 
 
 def with_map_tensors(spark: Any, run: str) -> Totals:
@@ -80,6 +83,41 @@ def with_trial(run: str) -> Totals:
     return totals
 
 
+def parts_of_tensors(spark: Any, run: str, elements: int) -> dict[str, list[float]]:
+    """Where the time of `tensors` goes: into bringing the values to the JVM, and into Spark's own
+    sum, here of as many elements that are there already."""
+    import tevent.spark
+
+    sizes = tevent.spark.tensors(spark, run).selectExpr("sum(size(values))")
+    chunks = spark.range(elements >> 17, numPartitions=4)
+    chunks = chunks.selectExpr("id", f"array_repeat(1D, {1 << 17}) as values")
+    sums = chunks.selectExpr(_SUM.format("double(id)")).selectExpr("sum(total)")
+    return {
+        "tensors, without the sum": [seconds(sizes.collect)],
+        "the sum, without tevent": [seconds(sums.collect)],
+    }
+
+
+def many_runs(spark: Any, folder: str, count: int) -> dict[str, list[float]]:
+    """Every tenth run has a spike in its loss."""
+    import tevent.spark
+
+    runs = [f"{folder}/many/{index}" for index in range(count)]
+    for index, run in enumerate(runs):
+        if index % 10 > 1:
+            shutil.copytree(runs[1], run)
+            continue
+        with tevent.Hook(run) as hook:
+            for step in range(200):
+                hook.begin_step()
+                hook.save_scalar("loss", 2 - step / 200 + 7 * (index % 10 == 0 and 90 <= step < 95))
+    rows: list[Any] = []
+    taken = seconds(lambda: rows.extend(tevent.spark.diagnose(spark, runs).collect()))
+    expected = {str(index): "healthy" if index % 10 else "fired" for index in range(count)}
+    verify({row.run: row.verdict for row in rows} == expected, "each run gets its verdict")
+    return {"diagnose": [taken]}
+
+
 def measure(spark: Any, folder: str, large_elements: int) -> dict[str, list[float]]:
     """A small run first warms each contender up."""
     contenders = {
@@ -95,19 +133,23 @@ def measure(spark: Any, folder: str, large_elements: int) -> dict[str, list[floa
             found: Totals = {}
             times[name] = [seconds(lambda: found.update(add_up(run)))]  # noqa: B023
             verify(found == expected, f"{name} adds up every element once")
-    return times
+    return times | parts_of_tensors(spark, run, sum(count for count, _ in expected.values()))
 
 
-def in_new_session(out: str | None, large_elements: int) -> dict[str, list[float]]:
+def in_new_session(out: str | None, large_elements: int, runs: int) -> list[dict[str, list[float]]]:
     with local_session() as spark, scratch(out) as folder:
         heap = spark._jvm.Runtime.getRuntime().maxMemory()
         verify(heap <= 1 << 30, "Spark has its default heap of 1 GiB")
-        return measure(spark, folder, large_elements)
+        return [measure(spark, folder, large_elements), many_runs(spark, folder, runs)]
 
 
 def run(settings: Settings) -> Report:
     elements = settings.size(LARGE_ELEMENTS, 1 << 16)
-    times = settings.run_in(None, in_new_session, out=settings.local_out, large_elements=elements)
+    runs = settings.size(MANY_RUNS, 2)
+    times, many = settings.run_in(
+        None, in_new_session, out=settings.local_out, large_elements=elements, runs=runs
+    )
     report = Report()
     report.figure(f"Add up {16 * elements >> 20} MiB of float32, on two cores", "s", times)
+    report.figure(f"Diagnose {runs:,} runs of 200 steps, on two cores", "s", many)
     return report

@@ -14,6 +14,7 @@ import fsspec
 import ml_dtypes
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fsspec.registry import _registry
 
@@ -352,7 +353,7 @@ def test_a_lost_or_changed_chunk_fails_the_query(spark, out_dir):
     with pytest.raises(Exception, match="DamagedRunError: the bytes of 'x' at step 0"):
         tevent.spark.map_tensors(spark, out_dir, np.sum, "double", partitions=1).count()
     file.unlink()
-    with pytest.raises(Exception, match=f"DamagedRunError: .*{file.name} is missing"):
+    with pytest.raises(Exception, match=f"DamagedRunError: .*{file.name} is missing; after a"):
         tevent.spark.tensors(spark, out_dir, partitions=1).count()
 
 
@@ -477,7 +478,7 @@ def test_the_example_ranks_layers_by_gradient_growth(spark, capsys):
 
 def test_the_benchmark_checks_its_sums(spark, tmp_path):
     times = benchmark.measure(spark, str(tmp_path), 1 << 16)
-    assert list(times) == ["tensors", "map_tensors", "Trial, in one process"]
+    assert list(times)[:3] == ["tensors", "map_tensors", "Trial, in one process"]
 
 
 def test_a_column_that_files_lack_is_null_and_an_unknown_one_is_passed_over(spark, out_dir):
@@ -537,22 +538,26 @@ def test_a_query_fetches_only_its_columns_and_row_groups(
         monkeypatch.setenv(name, value)
     url, trial = uploaded(server, out_dir), tevent.create_trial(out_dir)
 
-    def share_fetched(frame, expected):
+    def fetched(frame, expected):
+        """The share of the stored bytes, and the number of requests."""
         proxy.take_requests()
         assert sorted(frame.toArrow()[0].to_pylist()) == sorted(expected[0].to_pylist())
         requests = proxy.take_requests()
-        print("SHARE", len(requests), sum(r.reply_size for r in requests), stored)
-        return sum(request.reply_size for request in requests) / stored
+        return sum(request.reply_size for request in requests) / stored, len(requests)
 
     rows, data = tevent.spark.events(spark, url), ["data"]
     one_name = rows.where("name = 't007'").select(data)
-    assert share_fetched(one_name, trial.events("t007").select(data)) < 0.2
+    assert fetched(one_name, trial.events("t007").select(data))[0] < 0.2
     # The same frame, which must not remember that filter.
-    assert share_fetched(rows.select("mean"), trial.events().select(["mean"])) < 0.1
-    last_step = tevent.spark.events(spark, url, steps=399).select(data)
-    assert share_fetched(last_step, trial.events(steps=399).select(data)) < 0.3
+    assert fetched(rows.select("mean"), trial.events().select(["mean"]))[0] < 0.1
+    last_step = trial.events(steps=399).select(["name"])
+    _, filtered = fetched(rows.where("step = 399").select("name"), last_step)
+    _, chosen = fetched(tevent.spark.events(spark, url, steps=399).select("name"), last_step)
+    parquet = pq.ParquetFile(next(out_dir.glob("events/*")))
+    steps = [parquet.read_row_group(g, ["step"])[0] for g in range(parquet.num_row_groups)]
+    assert filtered - chosen >= sum(399 not in group.to_pylist() for group in steps) > 0
     chunks = tevent.spark.tensors(spark, url, "t007", partitions=1).select("seq")
-    assert share_fetched(chunks, trial.events("t007").select(["seq"])) < 0.3
+    assert fetched(chunks, trial.events("t007").select(["seq"]))[0] < 0.3
     both = one_name.union(rows.where("mean > 0.9 or name = 't100'").select(data))
     others = [r for r in trial.events().to_pylist() if r["mean"] > 0.9 or r["name"] == "t100"]
     assert both.count() == 400 + len(others)

@@ -1,4 +1,4 @@
-"""Runs as Spark data frames. The driver lists files and reads meta/; executors read all rows."""
+"""Runs as Spark data frames. The driver reads at most listings and meta/; executors read rows."""
 
 from tevent._extras import require
 

@@ -34,7 +34,7 @@ from tevent.spark._stores import Store
 
 FIRST_COLUMNS = ("step", "name", "kind")
 PLACE = ("_piece", "_group", "_row")
-AGAIN = "a repair, a compaction or a restart moves files, so make the frame again"
+AGAIN = "after a repair, a compaction or a restart, make the frame again"
 
 
 @dataclass

@@ -99,6 +99,7 @@ class Store:
 
 def named_runs(runs: Any, storage_options: StorageOptions) -> dict[str, Store]:
     """The stores of `Runs`, by the name that the `run` column gives each."""
+    _pickles.cache_clear()  # a class may have changed since the last call
     if isinstance(runs, Mapping):
         for name in runs:
             if not isinstance(name, str):
@@ -210,7 +211,7 @@ class _Unpickler(pickle.Unpickler):
         return threading.RLock() if what == "lock" else {}
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _loaded(pickles: tuple[bytes, ...]) -> Any:
     for content in pickles[:-1]:
         with contextlib.suppress(ImportError, AttributeError):

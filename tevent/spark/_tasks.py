@@ -28,11 +28,13 @@ KEY_COLUMNS = (
 INPUT_COLUMNS = tuple(dict.fromkeys([*KEY_COLUMNS, *VALUE_COLUMNS]))
 
 _WHOLE_NUMBER = pa.decimal128(20, 0)  # holds every int64 and uint64
+# Spark copies each element by itself, and is faster if it need not ask whether that is null.
+_DOUBLES = pa.list_(pa.field("element", pa.float64(), nullable=False))
 CHUNK_SCHEMA = pa.schema(
     [
         ("offset", pa.int64()),
-        ("values", pa.list_(pa.float64())),
-        ("imaginary", pa.list_(pa.float64())),
+        ("values", _DOUBLES),
+        ("imaginary", _DOUBLES),
         ("integers", pa.list_(_WHOLE_NUMBER)),
     ]
 )
@@ -112,11 +114,11 @@ def chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
 
 def _doubles(values: NDArray[Any]) -> pa.Array:
     with np.errstate(invalid="ignore"):  # a signalling NaN
-        return _list(pa.array(values.astype(np.float64)))
+        return _list(pa.array(values.astype(np.float64)), _DOUBLES)
 
 
-def _list(elements: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays([0, len(elements)], elements)
+def _list(elements: pa.Array, kind: pa.DataType | None = None) -> pa.Array:
+    return pa.ListArray.from_arrays([0, len(elements)], elements, kind)
 
 
 def apply(
