@@ -1,4 +1,4 @@
-"""What runs on the executors. Each task turns Arrow batches into Arrow batches."""
+"""Reads kept tensors on the executors. Each task turns Arrow batches into Arrow batches."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tevent._store.files.folder import RunFolder
-from tevent._store.read.inventory import Span, read_span
 from tevent._store.read.values import VALUE_COLUMNS, read_in_pieces, read_value
 from tevent.config._patterns import Patterns
-from tevent.exceptions import SMDebugRuntimeError, SMDebugTypeError
+from tevent.exceptions import DamagedRunError, SMDebugRuntimeError, SMDebugTypeError
+from tevent.spark._reading import AGAIN, matching
+from tevent.spark._stores import Store
 
 Batches = Iterable[pa.RecordBatch]
 Row = dict[str, Any]
-Address = tuple[str, dict[str, Any]]
-"""A `RunFolder.address`, which unlike the folder can be sent to the executors."""
 
 KEY_COLUMNS = (
     *("run", "worker", "attempt", "writer", "seq", "step", "mode", "mode_step", "train_step"),
@@ -30,11 +28,13 @@ KEY_COLUMNS = (
 INPUT_COLUMNS = tuple(dict.fromkeys([*KEY_COLUMNS, *VALUE_COLUMNS]))
 
 _WHOLE_NUMBER = pa.decimal128(20, 0)  # holds every int64 and uint64
+# Spark copies each element by itself, and is faster if it need not ask whether that is null.
+_DOUBLES = pa.list_(pa.field("element", pa.float64(), nullable=False))
 CHUNK_SCHEMA = pa.schema(
     [
         ("offset", pa.int64()),
-        ("values", pa.list_(pa.float64())),
-        ("imaginary", pa.list_(pa.float64())),
+        ("values", _DOUBLES),
+        ("imaginary", _DOUBLES),
         ("integers", pa.list_(_WHOLE_NUMBER)),
     ]
 )
@@ -43,26 +43,15 @@ _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
 
 
-def read_spans(spans: Sequence[tuple[Address, Span]], batches: Batches) -> Batches:
-    """Yields the rows of the spans whose indices are in the input's `id` column."""
-    for batch in batches:
-        for index in batch["id"].to_pylist():
-            address, span = spans[index]
-            for table in read_span(RunFolder(*address), span):
-                yield from table.to_batches()
-
-
 def keep_matching(patterns: Sequence[str], batches: Batches) -> Batches:
     """Keeps the rows whose name matches. Java would read some of Python's patterns differently."""
     wanted = Patterns(patterns)
     for batch in batches:
-        names = batch["name"].unique()
-        matches = list(map(wanted.match, names.to_pylist()))
-        yield batch.filter(pc.is_in(batch["name"], names.filter(pa.array(matches, pa.bool_()))))
+        yield batch.filter(matching(wanted, batch["name"]))
 
 
 def for_each_tensor(
-    runs: Mapping[str, Address],
+    runs: Mapping[str, Store],
     results_of: Callable[[RunFolder, Row], Iterator[list[pa.Array]]],
     schema: pa.Schema,
     batches: Batches,
@@ -71,13 +60,22 @@ def for_each_tensor(
 
     A result is one row, as arrays of length 1. Batches stay small, to spare the JVM's heap.
     """
-    folder = functools.cache(lambda name: RunFolder(*runs[name]))
+    folder = functools.cache(lambda name: runs[name].open())
+
+    def results_for(row: Row) -> Iterator[list[pa.Array]]:
+        try:
+            yield from results_of(folder(row["run"]), row)
+        except DamagedRunError as error:
+            if str(error).endswith(" is missing"):
+                raise DamagedRunError(f"{error}; {AGAIN}") from None
+            raise
+
     for batch in batches:
         sources: list[int] = []
         results: list[list[pa.Array]] = []
         size = 0
         for index, row in enumerate(batch.select(["run", *VALUE_COLUMNS]).to_pylist()):
-            for result in results_of(folder(row["run"]), row):
+            for result in results_for(row):
                 sources.append(index)
                 results.append(result)
                 size += sum(array.get_total_buffer_size() for array in result)
@@ -116,11 +114,11 @@ def chunks(folder: RunFolder, row: Row) -> Iterator[list[pa.Array]]:
 
 def _doubles(values: NDArray[Any]) -> pa.Array:
     with np.errstate(invalid="ignore"):  # a signalling NaN
-        return _list(pa.array(values.astype(np.float64)))
+        return _list(pa.array(values.astype(np.float64)), _DOUBLES)
 
 
-def _list(elements: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays([0, len(elements)], elements)
+def _list(elements: pa.Array, kind: pa.DataType | None = None) -> pa.Array:
+    return pa.ListArray.from_arrays([0, len(elements)], elements, kind)
 
 
 def apply(
