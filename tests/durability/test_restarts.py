@@ -67,10 +67,10 @@ def test_a_follower_keeps_the_rows_that_no_head_claims_when_a_restart_moves_them
 
 
 def test_a_refresh_that_fails_halfway_does_not_freeze_a_finished_run(out_dir, monkeypatch):
-    def listing(folder, path, original=RunFolder.list):
+    def listing(folder, path, part=None, original=RunFolder.list):
         if path == "live":
             raise StoreUnavailable("the store is away")
-        return original(folder, path)
+        return original(folder, path, part)
 
     with record_steps(every_step(out_dir), 2) as hook:
         trial = tevent.create_trial(out_dir)

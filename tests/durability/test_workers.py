@@ -213,7 +213,7 @@ def test_256_writers_cost_a_few_listings_and_one_read_of_each_file(tmp_path, out
         shutil.copytree(own, out_dir, dirs_exist_ok=True)
         heads.append(head_file(out_dir, hook))
     monkeypatch.setattr("tevent._store.liveness.STALL_SECONDS", float("inf"))
-    monkeypatch.setattr("tevent._store.files.folder._COARSEST_MTIME_SECONDS", -1.0)
+    monkeypatch.setattr("tevent._store.files.listings._COARSEST_MTIME_SECONDS", -1.0)
     calls = collections.Counter()
 
     def counted(name, method):

@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 
 import tevent
+from tests.durability.crowds import Crowd
+from tests.durability.jobs import worker
 from tests.runs import every_step, record_steps
+from tests.s3.proxy import REFUSED
+from tevent._store.files.folder import RunFolder
 from tevent._store.format import EVENTS, EventFile, tensor_file_path
 from tevent._store.write import publisher, writer
 
@@ -17,8 +21,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def no_heartbeat(monkeypatch):
-    for module in (publisher, writer):
-        monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 3600.0)
+    monkeypatch.setattr(publisher, "REMOTE_HEARTBEAT_SECONDS", 3600.0)
+    monkeypatch.setattr(writer, "LOOK_SECONDS", 3600.0)
 
 
 def reads(proxy):
@@ -75,7 +79,7 @@ def test_256_writers_cost_a_few_requests_each(url, proxy, server, out_dir, monke
     monkeypatch.setenv("WORLD_SIZE", "256")
     monkeypatch.setenv("RANK", "0")
     record_steps(every_step(out_dir, include_workers="all"), 2).close()
-    [start], [head] = out_dir.glob("meta/starts/*"), out_dir.glob("meta/heads/*-*")
+    [start], [head] = out_dir.glob("meta/starts/*.json"), out_dir.glob("meta/heads/*-*")
     [rows] = out_dir.glob("events/*")
     files = {}
     for rank in range(256):
@@ -96,6 +100,59 @@ def test_256_writers_cost_a_few_requests_each(url, proxy, server, out_dir, monke
     assert max(at_once) > 2
     assert trial.steps() == [0, 1]
     assert len(proxy.requests) <= 256 + 10
+
+
+def test_a_writer_in_training_lists_nothing(url, proxy, no_heartbeat):
+    with record_steps(every_step(url, flush_seconds=3600), 2) as hook:
+        hook.flush()
+        proxy.take_requests()
+        hook.flush()
+        assert reads(proxy) == {("GET", "meta"): 1}  # the look for a request to stop
+        for _ in range(3):
+            record_steps(hook, 1, size=1).flush()
+        assert {method for method, _ in reads(proxy)} == {"PUT", "HEAD", "GET"}
+    removals = [r.method for r in proxy.requests if r.method in ("DELETE", "POST")]
+    assert removals == ["POST"] and not RunFolder(url).list("live")
+
+
+def test_files_are_removed_one_by_one_if_the_server_refuses_a_batch(url, proxy):
+    proxy.fault = lambda request: REFUSED if request.method == "POST" else None
+    with every_step(url) as hook:
+        for _ in range(3):
+            record_steps(hook, 1).flush()
+    assert not RunFolder(url).list("live") and tevent.verify(url).ok
+
+
+@pytest.mark.parametrize(("each", "requests"), [(3, 1), (50, 3)])
+def test_a_part_of_a_folder_is_listed_whole_or_by_writer(url, proxy, server, each, requests):
+    ids = [digit * 16 for digit in "abcd"]
+    names = [f"{id}-{number:02d}.x" for id in ids for number in range(each)]
+    server.fs.pipe({f"{url}/live/{name}": b"12" for name in names}, batch_size=16)
+    part = {ids[0]: "", ids[1]: f"{ids[1]}-02", ids[3]: f"{ids[3]}-01"}
+    found = RunFolder(url).list("live", part)
+    assert sorted(found) == names[:each] + names[each + 2 : 2 * each] + names[3 * each + 1 :]
+    assert {entry.size for entry in found.values()} == {2}
+    assert reads(proxy) == {("LIST", "live"): requests}
+
+
+def test_a_large_job_is_followed_without_listing_rows_and_restarted_by_one_rank(url, proxy, server):
+    def store(files):
+        server.fs.pipe({f"{url}/{path}": files[path] for path in files}, batch_size=16)
+
+    crowd = Crowd(18, 2)
+    store(crowd.files(range(18), range(1)))
+    trial = tevent.create_trial(url)
+    store(crowd.files(range(18), range(1, 2)))
+    proxy.take_requests()
+    assert trial.status == "running"
+    assert reads(proxy) == {("LIST", "meta"): 1, ("GET", "meta"): 18}
+
+    store(crowd.files(range(18), range(1, 2), is_alive=False))
+    with worker(url, 0, 18) as first:
+        proxy.take_requests()
+        with worker(url, 17, 18) as last:
+            assert first.step == last.step == 2
+    assert not [r.key for r in proxy.requests if crowd.id(9) in r.key]
 
 
 def edited(path, **changes):

@@ -13,10 +13,10 @@ import tevent
 from tests.durability.jobs import ANOTHER_MACHINE, edit_head, head_file, kill, plain_rows
 from tests.runs import eventually, every_step, record_steps
 from tests.store.faulty import FullDisk, faulty
-from tevent._store.files import folder, presence, retries
+from tevent._store.files import folder, listings, presence, retries
 from tevent._store.parquet import event_files
 from tevent._store.read import row_groups
-from tevent._store.write import delivery
+from tevent._store.write import delivery, publisher
 from tevent.exceptions import (
     DamagedRunError,
     DataLossError,
@@ -165,10 +165,10 @@ def failing(monkeypatch, owner, method, times, error):
 
 
 @pytest.mark.parametrize("times", [1, 100])
-@pytest.mark.parametrize("method", ["ls", "cat_file"])
-def test_no_failed_read_ends_the_job_at_its_first_step(out_dir, monkeypatch, method, times):
+@pytest.mark.parametrize("read", [(listings, "on_disk"), (LocalFileSystem, "cat_file")])
+def test_no_failed_read_ends_the_job_at_its_first_step(out_dir, monkeypatch, read, times):
     hook = every_step(out_dir)
-    left = failing(monkeypatch, LocalFileSystem, method, times, OSError(errno.ESTALE, "stale"))
+    left = failing(monkeypatch, *read, times, OSError(errno.ESTALE, "stale"))
     record_steps(hook, 2)
     assert left[0] < times
     left[0] = 0
@@ -185,7 +185,7 @@ def test_a_stale_handle_in_the_middle_of_a_file_is_no_damage(out_dir, monkeypatc
 def test_one_empty_listing_is_not_a_deleted_run(out_dir, monkeypatch):
     record_steps(every_step(out_dir), 3).flush()
     trial = tevent.create_trial(out_dir)
-    failing(monkeypatch, LocalFileSystem, "ls", 3, FileNotFoundError())
+    failing(monkeypatch, listings, "on_disk", 3, FileNotFoundError())
     assert trial.steps() == [0, 1]
 
 
@@ -196,7 +196,7 @@ def test_a_follower_outlasts_an_outage_and_the_silence_that_it_caused(out_dir, m
     news = follow(trial._run, [], None, 1)
     next(news)
     edit_head(file := head_file(out_dir, hook), heartbeat=0.0, process=ANOTHER_MACHINE)
-    failing(monkeypatch, LocalFileSystem, "ls", 2 * folder.READ_TRIES, ConnectionError("down"))
+    failing(monkeypatch, listings, "on_disk", 2 * folder.READ_TRIES, ConnectionError("down"))
     threading.Timer(2.5, edit_head, [file], {"status": "finished"}).start()
     with pytest.warns(TeventWarning, match="waiting for.*down") as warned:
         assert list(news)[-1]["status"] == "finished"
@@ -332,14 +332,16 @@ def test_close_waits_for_room_to_merge(out_dir):
 def test_a_follower_waits_for_a_listing_that_is_out_of_date(out_dir, monkeypatch):
     hook = record_steps(every_step(out_dir), 2)
     trial = tevent.create_trial(out_dir)
-    stale, ls = LocalFileSystem().ls(f"{out_dir}/live", detail=True), LocalFileSystem.ls
-    record_steps(hook, 2).flush()
-    answers = [stale] * 5
+    on_disk = listings.on_disk
+    answers = [on_disk(f"{out_dir}/live", None)] * 5
+    monkeypatch.setattr(publisher, "NAMED_FILES", 1)  # so that the follower has to list
+    for _ in range(2):
+        record_steps(hook, 1).flush()
     monkeypatch.setattr(
-        LocalFileSystem,
-        "ls",
-        lambda fs, path, **how: (
-            answers.pop() if answers and path.endswith("/live") else ls(fs, path, **how)
+        listings,
+        "on_disk",
+        lambda path, part: (
+            answers.pop() if answers and path.endswith("/live") else on_disk(path, part)
         ),
     )
     trial.wait_for_steps(2)

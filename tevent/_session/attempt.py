@@ -16,17 +16,19 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spooled_files
 from tevent._store.format import CAPTURE, STATE
 from tevent._store.liveness import is_gone
+from tevent._store.places import Place, Places
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import status_of
 from tevent._store.records import FAILED, FINISHED, RUNNING, StartRecord
 from tevent._store.write.attempts import (
-    Continuation,
     Newcomer,
     continuation,
     has_leader,
     refuse_duplicate,
     refuse_finished,
+    survey,
 )
+from tevent._store.write.continuations import Continuation
 from tevent._store.write.options import StoreOptions
 from tevent._store.write.spool import has_ended_in_spool, send_spooled
 from tevent._store.write.writer import RunWriter
@@ -60,6 +62,7 @@ class Attempt:
     """Whether it leaves no run unless it has begun."""
     final_folder: Callable[[], RunFolder | None] | None = None
     """Asked as the first step begins, when the process's job is certain. None means to stay."""
+    _places: Places | None = None
     _stands_in = _goes_back = _has_given_up = False
 
     def __init__(
@@ -82,10 +85,10 @@ class Attempt:
             self._take_place()
             return
         with contextlib.suppress(StoreUnavailable):
-            self._roster.refresh()
+            self._look()
             if not (self.rank.is_joined or self._is_led()):  # it may have the folder to itself
                 refuse_finished(self._roster, self._newcomer)
-            self.continuation = continuation(self._reader, self._newcomer)
+            self.continuation = continuation(self._reader, self._newcomer, self._places)
 
     @classmethod
     def absent(cls) -> Attempt:
@@ -103,6 +106,11 @@ class Attempt:
     def _newcomer(self) -> Newcomer:
         is_expected = self.all_workers and not self.rank.is_task
         return Newcomer(self.rank.index, self.rank.world_size, is_expected, self._resumes)
+
+    def _look(self) -> None:
+        own = {self.writer.id} if self.writer else set()
+        needs_leader = not (self._always_writes or self.writer)
+        self._places = survey(self._roster, self._newcomer, own, with_waiting=needs_leader)
 
     def settle(self) -> None:
         """A store that fails now must not end the training: what was seen of it before will do."""
@@ -143,7 +151,7 @@ class Attempt:
         if self._stands_in or self.shard_holders:
             self._take_place()
         else:  # it counts its steps as rank 0 does, in case shards come later
-            self.continuation = continuation(self._reader, self._newcomer)
+            self.continuation = continuation(self._reader, self._newcomer, self._places)
 
     def _finds_leader(self) -> bool:
         if self.rank.is_joined:
@@ -154,7 +162,7 @@ class Attempt:
         """Reads the roster until the condition holds or the deadline has passed, at least once."""
         pause = 0.01
         while True:
-            self._roster.refresh()
+            self._look()
             if (holds := condition()) or (left := deadline - time.monotonic()) <= 0:
                 return holds
             time.sleep(min(pause, left))
@@ -173,7 +181,7 @@ class Attempt:
         if self._stands_in and not self.shards_only and (now := time.monotonic()) >= self._look_at:
             self._look_at = now + (now - self._built_at) / 4
             with contextlib.suppress(StoreUnavailable):
-                self._roster.refresh()
+                self._look()
                 self.shards_only = self._is_led()
 
     def leaves_out(self, request: Request) -> bool:
@@ -186,7 +194,8 @@ class Attempt:
         """The ranks whose shards this attempt lacks, as far as the store tells."""
 
         def absent() -> Set[int]:
-            starts = (writer.start for writer in self._roster.writers.values())
+            starts: list[StartRecord | Place] = [w.start for w in self._roster.writers.values()]
+            starts += self._places.known.values() if self._places else ()
             present = {start.rank for start in starts if start.attempt >= self.continuation.attempt}
             return self.shard_holders - present - {self.rank.index}
 
@@ -196,7 +205,7 @@ class Attempt:
         return []
 
     def _take_place(self) -> None:
-        self._roster.refresh()
+        self._look()
         if self.writer and self.writer.id not in self._roster.heads:
             raise StoreUnavailable(f"{self.folder.url} is missing")
         if self.writer is None:
@@ -204,7 +213,7 @@ class Attempt:
         refuse_duplicate(self._roster, self.rank.index)
         if self.writer is None:
             self._send_earlier_spools()
-        self.continuation = continuation(self._reader, self._newcomer)
+        self.continuation = continuation(self._reader, self._newcomer, self._places)
         if self.writer is None:
             self.folder.create()
             self.writer = RunWriter(self.folder, self._options)
@@ -217,7 +226,7 @@ class Attempt:
         if self.writer or self._has_given_up or not self.shard_holders:
             return False
         try:
-            self._roster.refresh()
+            self._look()
             if not self._roster.heads or self._roster.newest_attempt > self.continuation.attempt:
                 raise StoreUnavailable(
                     f"{self.folder.url} no longer holds the run that it began in"
@@ -238,7 +247,7 @@ class Attempt:
                 )
             if is_own and spooled_files(id):
                 send_spooled(self.folder, id, is_gone(head))
-                self._roster.refresh()
+                self._look()
 
     def restart(self) -> None:
         """Goes back. The old writer stays until the next step, in case the job ends before then."""

@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 from tevent._session.counters import EVAL, GLOBAL, TRAIN, TRAIN_STEP, counters_at
+from tevent._session.ranks import current_rank
 from tevent._store.files.folder import RunFolder
 from tevent._store.parquet.columns import within
+from tevent._store.places import Places, is_large
 from tevent._store.read.reader import RunReader
+
+
+def _opened(folder: RunFolder) -> RunReader:
+    """In a large job it shows only this rank, the leaders, and a few of the newest attempt."""
+    reader, rank = RunReader(folder, warns=False), current_rank()
+    if is_large(rank.world_size):
+        places = Places(folder)
+        reader.roster.choose = lambda: places.history({rank.index}) | places.sample()
+    reader.refresh()
+    return reader
 
 
 def stored_counters(folder: RunFolder, step: int, now: dict[str, int]) -> dict[str, int] | None:
@@ -16,8 +28,7 @@ def stored_counters(folder: RunFolder, step: int, now: dict[str, int]) -> dict[s
         step: The TRAIN step.
         now: The counters at the run's end.
     """
-    reader = RunReader(folder, warns=False)
-    reader.refresh()
+    reader = _opened(folder)
     for writer in list(reader.roster.writers.values())[-1:]:
         if writer.start.mode_steps.get(TRAIN) == step - 1:  # another rank has gone back already
             return counters_at(writer.start.first_step - 1, writer.start.mode_steps)
@@ -37,8 +48,7 @@ def stored_counters(folder: RunFolder, step: int, now: dict[str, int]) -> dict[s
 
 def stored_step(folder: RunFolder, name: str, count: int) -> int | None:
     """The last TRAIN step at which a scalar held this count, or else the step after its last."""
-    reader = RunReader(folder, warns=False)
-    reader.refresh()
+    reader = _opened(folder)
     found = last = -1
     for rows in reader.scan(["name", "mode_step", "max"], names=[name]):
         for step, value in zip(rows["mode_step"].to_pylist(), rows["max"].to_pylist(), strict=True):

@@ -19,6 +19,8 @@ from tevent._store.records import FiringsRecord, StopRecord
 from tevent.exceptions import DamagedRunError
 
 FILE_NAME = re.compile(r"\d+-[0-9a-f]+\.json")
+LOOK_SECONDS = 5.0
+"""A job looks for a request to stop at each flush, and at least this often."""
 
 
 @dataclass(frozen=True)
@@ -71,26 +73,37 @@ def firings_file(attempt: int, firings: Iterable[Firing]) -> tuple[str, bytes]:
     return _new_path(FIRINGS, attempt), records.encode(record)
 
 
-def stop_file(attempt: int, reason: str) -> tuple[str, bytes]:
+def _only_stop_path(attempt: int) -> str:
+    """On an object store a later request replaces an earlier one. A job can then look for it by a
+    read, which costs a twelfth of a listing on S3."""
+    return f"{STOPS}/{attempt}-0.json"
+
+
+def stop_file(folder: RunFolder, attempt: int, reason: str) -> tuple[str, bytes]:
     """The path and content of a new file that asks this attempt to stop."""
-    return _new_path(STOPS, attempt), records.encode(StopRecord(attempt, time.time(), reason))
+    path = _only_stop_path(attempt) if folder.is_object_store else _new_path(STOPS, attempt)
+    return path, records.encode(StopRecord(attempt, time.time(), reason))
 
 
-def _read_stop(folder: RunFolder, path: str) -> StopRecord:
-    return records.decode(StopRecord, folder.read(path), path)
+def _read_stop(folder: RunFolder, path: str) -> StopRecord | None:
+    content = folder.peek(path)
+    return None if content is None else records.decode(StopRecord, content, path)
 
 
 def requested_stop(folder: RunFolder, attempt: int, since: float = -math.inf) -> str | None:
     """The reason of a request, made at `since` or later, that this attempt stop. None if there is
-    no such request. It costs one listing."""
-    for name in sorted(folder.list(STOPS)):
-        if name.startswith(f"{attempt}-") and FILE_NAME.fullmatch(name):
-            path = f"{STOPS}/{name}"
-            try:
-                # On a store without a rename, the file may be half written.
-                request = retried(functools.partial(_read_stop, folder, path), 4, final=(OSError,))
-            except DamagedRunError:  # the file's name shows that it is a request
-                return f"{path} asks for it"
-            if request.time >= since:
-                return request.reason
+    no such request. While there is none, it costs one request."""
+    if folder.is_object_store:
+        paths = [_only_stop_path(attempt)]
+    else:
+        names = filter(FILE_NAME.fullmatch, sorted(folder.list(STOPS)))
+        paths = [f"{STOPS}/{name}" for name in names if name.startswith(f"{attempt}-")]
+    for path in paths:
+        try:
+            # On a store without a rename, the file may be half written.
+            request = retried(functools.partial(_read_stop, folder, path), 4, final=(OSError,))
+        except DamagedRunError:  # the file's name shows that it is a request
+            return f"{path} asks for it"
+        if request and request.time >= since:
+            return request.reason
     return None

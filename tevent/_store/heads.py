@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import WRITER_ID, head_path
+from tevent._store.format import HEADS, WRITER_ID, head_path
 from tevent._store.records import RUNNING, Head
 
 _NAME = re.compile(rf"({WRITER_ID})(?:-([1-9]\d*))?\.json")
@@ -26,6 +26,11 @@ def head_numbers(names: Iterable[str]) -> dict[str, list[int]]:
     for match in filter(None, map(_NAME.fullmatch, names)):
         numbers[match[1]].append(int(match[2] or 0))
     return {writer: sorted(found, reverse=True) for writer, found in numbers.items()}
+
+
+def numbers_of(folder: RunFolder, writer: str) -> list[int]:
+    """The numbers of one writer's stored heads, newest first."""
+    return head_numbers(folder.list(HEADS, {writer: ""})).get(writer, [])
 
 
 class HeadFiles:
@@ -54,6 +59,7 @@ class HeadFiles:
         facts = dataclasses.replace(
             head, heartbeat=0, last_seq=0, last_ended_step=0, mode_steps={}, cost=None
         )
+        facts.live_files, facts.merged = [], None
         syncs = self._fsync or facts != self._synced_facts
         number = max(self._numbers, default=0) + 1
         self._numbers.add(number)  # before the write, which may fail and leave a part of the file

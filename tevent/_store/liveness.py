@@ -6,12 +6,17 @@ import functools
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
 from tevent._store.records import RUNNING, Head
 
 HEARTBEAT_SECONDS = 5.0
+REMOTE_HEARTBEAT_SECONDS = 10.0
+"""Where requests are billed. It must stay below `PROOF_SECONDS`."""
+PROOF_SECONDS = 12.5
+"""The longest that a new hook waits for a heartbeat, to learn that its rank is taken."""
 STALL_SECONDS = 60.0
 _LOADED_AT = time.time()
 
@@ -27,6 +32,11 @@ def _process_table() -> str | None:
 
 
 os.register_at_fork(after_in_child=_process_table.cache_clear)
+
+
+def machine_tag() -> str:
+    """Eight hexadecimal digits, equal for processes that can tell whether each other runs."""
+    return f"{zlib.crc32(str(_process_table()).encode()):08x}"
 
 
 def start_ticks(pid: int) -> int | None:

@@ -13,7 +13,7 @@ from tevent._store.read.reader import RunReader
 from tevent._warnings import warn_safely
 
 _SHORTEST_PAUSE = 0.1
-_SHORTEST_REMOTE_PAUSE = 10.0  # each round reads the head of every worker
+_SHORTEST_REMOTE_PAUSE = 10.0  # each round makes requests, and adds a file
 
 
 class Follower:
@@ -28,6 +28,7 @@ class Follower:
         from tevent._tensorboard.conversion import Conversion
 
         self._reader = RunReader(folder, warns=False)
+        self._reader.roster.choose = lambda: {writer_id}
         self._conversion = Conversion(self._reader, writer_id, destination)
         self._failure: str | None = None
         self._has_warned = False

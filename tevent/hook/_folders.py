@@ -18,6 +18,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.liveness import start_time
 from tevent._store.read.roster import Roster, newest_of
 from tevent._store.records import FINISHED, RUNNING
+from tevent._store.write.attempts import Newcomer, survey
 from tevent.exceptions import StoreUnavailable
 from tevent.hook._jobs import Job
 
@@ -31,8 +32,8 @@ _defaults: dict[str, str] = {}
 
 def _state(folder: RunFolder, since: float) -> tuple[str | None, bool]:
     """The status of the run there, if any, and whether its last attempt began before that time."""
-    roster = Roster(folder)
-    roster.refresh()
+    roster, rank = Roster(folder), current_rank()
+    survey(roster, Newcomer(rank.index, rank.world_size, is_expected=False, resumes=False))
     starts = [writer.start.time for writer in newest_of(list(roster.writers.values()))]
     return (roster.status(), min(starts) < since) if starts else (None, False)
 

@@ -11,9 +11,9 @@ from tevent._session.listener import Listener
 from tevent._session.ranks import current_rank
 from tevent._session.session import Session
 from tevent._store.files.folder import RunFolder
-from tevent._store.firings import requested_stop
+from tevent._store.firings import LOOK_SECONDS, requested_stop
 from tevent._store.format import STOPS
-from tevent._store.liveness import HEARTBEAT_SECONDS
+from tevent._store.places import Places
 from tevent._store.read.roster import Roster
 from tevent._warnings import warn_safely
 from tevent.exceptions import SMDebugError, StopTraining
@@ -157,16 +157,18 @@ class _Poller:
     def __init__(self, folder: RunFolder, seconds: float, since: float) -> None:
         self.reason: str | None = None
         self.closed = threading.Event()
-        arguments = folder, min(seconds, HEARTBEAT_SECONDS), since
+        arguments = folder, min(seconds, LOOK_SECONDS), since
         threading.Thread(
             target=self._listen, args=arguments, name="tevent-stops", daemon=True
         ).start()
 
     def _listen(self, folder: RunFolder, seconds: float, since: float) -> None:
-        roster = Roster(folder)
+        roster = Roster(folder, lambda: Places(folder).sample())
+        seen: object = {}
         while self.reason is None and not self.closed.wait(seconds):
             with contextlib.suppress(SMDebugError, OSError):  # the writers report an outage
-                if folder.list(STOPS):
+                if (requests := folder.list(STOPS)) != seen:
                     roster.refresh()
                     # Until rank 0 begins, the newest attempt is still the one before this.
                     self.reason = requested_stop(folder, roster.newest_attempt, since)
+                    seen = requests

@@ -53,7 +53,7 @@ def _await_other_ranks(trial: Trial) -> None:
 
     run, end = run_of(trial), time.monotonic() + _SECONDS_FOR_RANKS
     while len(run.workers()) > 1 and trial.status == "running" and time.monotonic() < end:
-        time.sleep(0.05)
+        time.sleep(0.5 if run.reader.folder.is_remote else 0.05)
         run.refresh(force=True)
 
 

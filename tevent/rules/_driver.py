@@ -154,13 +154,14 @@ def call_own_invoke(rule: Rule, step: int) -> RuleEvaluationConditionMet | None:
     return met
 
 
-def keep_polling(polls: Sequence[Callable[[], bool | None]]) -> None:
-    """Calls each function in turn until it returns None. The pauses between rounds grow while
-    none returns True."""
-    patience, waiting = Patience(None), list(polls)
+def keep_polling(polls: Sequence[tuple[Trial, Callable[[], bool | None]]]) -> None:
+    """Calls each trial's function in turn until it returns None. The pauses between rounds grow
+    while none returns True."""
+    is_remote = any(run_of(trial).reader.folder.is_remote for trial, _ in polls)
+    patience, waiting = Patience(None, is_remote), [poll for _, poll in polls]
     while waiting:
         answers = [poll() for poll in waiting]
         waiting = [poll for poll, news in zip(waiting, answers, strict=True) if news is not None]
-        patience = Patience(None) if any(answers) else patience
+        patience = Patience(None, is_remote) if any(answers) else patience
         if waiting:
             patience.pause()

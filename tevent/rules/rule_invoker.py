@@ -86,7 +86,7 @@ class _Foreign(Rule):
 
 def _judge_saved_steps(rule: Rule, start: int, end: float, raises: bool) -> None:
     driver = Driver(rule._bound_trial(), [rule], start, end, waits=True, raises=raises)
-    keep_polling([lambda: None if rule._ledger.ended else driver.poll()])
+    keep_polling([(driver.trial, lambda: None if rule._ledger.ended else driver.poll())])
     try:
         driver.finish()
     except InsufficientInformationForRuleInvocation as lack:

@@ -35,6 +35,7 @@ def follow(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) 
     step's earlier micro-batches too.
     """
     is_chosen = chooser(regex) if regex else None
+    is_remote = run.reader.folder.is_remote
     with run.patience():
         seen, attempts, firings = run.reader.visible, _first_steps(run), run.firings()
         names = list(filter(is_chosen, run.names())) if regex else None
@@ -48,7 +49,7 @@ def follow(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) 
         yield from map(_firing, deque(firings, backlog))
 
         # Firings are compared as text, since a firing's value may be NaN, which equals nothing.
-        told, patience = set(map(repr, firings)), Patience(None)
+        told, patience = set(map(repr, firings)), Patience(None, is_remote)
         while run.status == RUNNING:
             patience.pause()
             run.refresh(force=True)
@@ -62,7 +63,7 @@ def follow(run: Run, regex: Sequence[str], statistic: str | None, backlog: int) 
                 if len(steps := run.read(["step"], after=seen)["step"]):
                     rows = run.read(_COLUMNS, steps=(steps.min(), steps.max()))
                     yield from _steps(run, rows, seen, is_chosen, statistic)
-                seen, patience = run.reader.visible, Patience(None)
+                seen, patience = run.reader.visible, Patience(None, is_remote)
             for firing in run.firings():
                 if repr(firing) not in told:
                     told.add(repr(firing))

@@ -12,7 +12,9 @@ from tevent._store.write.writer import flush_writers_of
 from tevent.config._spelling import did_you_mean
 from tevent.exceptions import RunNotFound
 
-LONGEST_PAUSE = 2.0
+PAUSES = 0.02, 2.0
+REMOTE_PAUSES = 2.0, 5.0
+"""The shortest and longest, where requests are billed. By default a writer flushes every 2 s."""
 
 
 class Patience:
@@ -21,7 +23,8 @@ class Patience:
     Its pauses grow, so that an idle run is asked less and less often.
     """
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, is_remote: bool) -> None:
+        self._shortest, self._longest = REMOTE_PAUSES if is_remote else PAUSES
         self._began = time.monotonic()
         self._timeout = math.inf if timeout is None else timeout
 
@@ -30,7 +33,7 @@ class Patience:
         waited = time.monotonic() - self._began
         if waited >= self._timeout:
             return False
-        time.sleep(min(0.02 + waited / 4, LONGEST_PAUSE, self._timeout - waited))
+        time.sleep(min(self._shortest + waited / 4, self._longest, self._timeout - waited))
         return True
 
 
@@ -39,7 +42,7 @@ def wait_for_run(reader: RunReader, timeout: float | None) -> None:
 
     A path that no job can turn into a run is refused without waiting.
     """
-    folder, patience = reader.folder, Patience(timeout)
+    folder, patience = reader.folder, Patience(timeout, reader.folder.is_remote)
     flush_writers_of(folder)
     reader.refresh()
     if reader.roster.heads:

@@ -11,14 +11,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from tevent._store.files import presence
+from tevent._store.files import listings, presence
 from tevent._store.files.content import Content, Copy, Overtaken, as_bytes, confirm, sync
 from tevent._store.files.filesystems import (
     connect,
@@ -28,6 +27,7 @@ from tevent._store.files.filesystems import (
     local_path,
     without_caches,
 )
+from tevent._store.files.listings import Entry, Part
 from tevent._store.files.placement import Placement
 from tevent._store.files.presence import Absence, Presence
 from tevent._store.files.ranges import RangeReader, read_range
@@ -44,26 +44,7 @@ READ_TRIES = 8
 MOMENT_SECONDS = 2.0  # the shortest wait for a run that is missing
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _LARGEST_PUT = 5 << 30
-# A file replaced twice within the clock's resolution would look unchanged.
-_COARSEST_MTIME_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A file in a listing."""
-
-    size: int
-    version: object
-    """A value that changes when the file does. None if the listing cannot tell."""
-
-
-def _version(info: Mapping[str, Any]) -> object:
-    if tag := info.get("ETag") or info.get("etag"):
-        return tag
-    modified = info.get("mtime")
-    if isinstance(modified, float) and time.time() - modified > _COARSEST_MTIME_SECONDS:
-        return modified, info["size"]
-    return None
+_MOST_DELETED = 1000
 
 
 class RunFolder:
@@ -99,6 +80,7 @@ class RunFolder:
         self.is_remote = not isinstance(self._fs, LocalFileSystem | MemoryFileSystem)
         self.is_object_store = is_object_store(self._fs)
         """Whether the store has no folders, and puts or replaces a file atomically."""
+        self._is_s3 = is_s3(url) and hasattr(self._fs, "call_s3")
         self._placement = Placement()
         self._held_a_run = False
         self._patient_until = -math.inf
@@ -215,19 +197,37 @@ class RunFolder:
 
     # Reading
 
-    def list(self, folder: str) -> dict[str, Entry]:
+    def list(self, folder: str, part: Part | None = None) -> dict[str, Entry]:
         """A folder's files by name, with symbolic links followed. A missing one has none."""
         for _ in range(1 if self.is_object_store else 3):  # a listing fails if a file vanishes
             with contextlib.suppress(FileNotFoundError):
-                listing = self._retried(lambda: self.fs.ls(self._full(folder), detail=True))
-                files = {
-                    info["name"].rpartition("/")[2]: Entry(target["size"], _version(target))
-                    for info in listing
-                    if (target := self._followed(info))["type"] == "file"
-                }
+                files = self._listed(folder, part)
                 self._held_a_run |= folder == HEADS and bool(files)
                 return files
         return {}
+
+    def names(self, folder: str) -> Iterable[str]:
+        """The names in a folder, which a disk gives far sooner than their sizes."""
+        if not self.is_local:
+            return self.list(folder)
+        with contextlib.suppress(FileNotFoundError):
+            return self._retried(lambda: os.listdir(self._full(folder)))
+        return ()
+
+    def _listed(self, folder: str, part: Part | None) -> dict[str, Entry]:
+        full = self._full(folder)
+        if part == {}:
+            return {}
+        if self.is_local:
+            return self._retried(lambda: listings.on_disk(full, part))
+        if self._is_s3:
+            return self._retried(lambda: listings.on_s3(self.fs, full, part))
+        return {
+            name: listings.entry_of(target)
+            for info in self._retried(lambda: self.fs.ls(full, detail=True))
+            if listings.is_in(part, name := info["name"].rpartition("/")[2])
+            and (target := self._followed(info))["type"] == "file"
+        }
 
     def _followed(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
         if info["type"] not in ("file", "directory"):
@@ -246,18 +246,26 @@ class RunFolder:
     def read(self, path: str) -> bytes:
         return bytes(self.reading(lambda: self.fs.cat_file(self._full(path))))
 
+    def peek(self, path: str) -> bytes | None:
+        """Reads a file that may well be missing, without asking whether the run is."""
+        with contextlib.suppress(FileNotFoundError):
+            return bytes(self._retried(lambda: self.fs.cat_file(self._full(path))))
+        return None
+
     def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
         """Reads the files, concurrently if the filesystem can. Missing ones are left out."""
-        found: dict[str, Any] = {}
+        results: dict[str, Any] = {}
         if self.fs.async_impl and len(paths) > 1:
             whole, full = [None] * len(paths), list(map(self._full, paths))
             with contextlib.suppress(Exception):  # each is then read alone, with retries
-                results = zip(
-                    paths, self.fs.cat_ranges(full, whole, whole, batch_size=32), strict=True
-                )
-                found = {path: result for path, result in results if isinstance(result, bytes)}
+                contents = self.fs.cat_ranges(full, whole, whole, batch_size=32)
+                results = dict(zip(paths, contents, strict=True))
+        found = {path: result for path, result in results.items() if isinstance(result, bytes)}
+        gone = {path for path, result in results.items() if isinstance(result, FileNotFoundError)}
+        if gone and self.await_return():
+            gone.clear()
         for path in paths:
-            if path not in found:
+            if path not in found and path not in gone:
                 with contextlib.suppress(FileNotFoundError):
                     found[path] = self.read(path)
         return found
@@ -361,5 +369,18 @@ class RunFolder:
 
     def remove(self, paths: Iterable[str]) -> bool:
         """Removes the files, with retries. Returns whether all of them existed."""
-        found = [self.writing(functools.partial(self.remove_once, path)) for path in paths]
+        left = [*paths]
+        if self._is_s3 and len(left) > 1:
+            batches = (left[at : at + _MOST_DELETED] for at in range(0, len(left), _MOST_DELETED))
+            left = [path for batch in batches if not self._remove_together(batch) for path in batch]
+        found = [self.writing(functools.partial(self.remove_once, path)) for path in left]
         return all(found)
+
+    def _remove_together(self, paths: Sequence[str]) -> bool:
+        """One try, by one request to S3, which not every server has."""
+        places = [self.fs.split_path(self._full(path)) for path in paths]
+        wanted = {"Objects": [{"Key": key} for _, key, _ in places], "Quiet": True}
+        with contextlib.suppress(Exception):
+            reply = self.fs.call_s3("delete_objects", Bucket=places[0][0], Delete=wanted)
+            return not reply.get("Errors")
+        return False

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
+import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from tevent._store.files import presence
 from tevent._store.files.folder import RunFolder
+from tevent._store.files.listings import Part
 from tevent._store.files.seals import open_sealed
-from tevent._store.format import ABANDONED, EVENTS, LIVE, ROW_FOLDERS, EventFile
+from tevent._store.format import LIVE, ROW_FOLDERS, EventFile
+from tevent._store.liveness import seems_alive
 from tevent._store.parquet.footers import damage_named
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import RUNNING, Head
@@ -25,14 +28,15 @@ Span = tuple[int, int]
 
 
 def list_event_files(
-    folder: RunFolder, tables: Sequence[str] = ROW_FOLDERS
+    folder: RunFolder, tables: Sequence[str] = ROW_FOLDERS, writers: Iterable[str] | None = None
 ) -> dict[EventFile, int]:
-    """The event files and their sizes. Folders are listed in the order in which rows move, so rows
-    that move meanwhile are seen twice rather than missed."""
+    """The event files, of all writers or of some, and their sizes. Folders are listed in the order
+    in which rows move, so rows that move meanwhile are seen twice rather than missed."""
+    part = None if writers is None else dict.fromkeys(writers, "")
     return {
         file: entry.size
         for table in tables
-        for name, entry in folder.list(table).items()
+        for name, entry in folder.list(table, part).items()
         if (file := EventFile.parse(table, name))
     }
 
@@ -88,51 +92,165 @@ def is_unconfirmed(file: EventFile, head: Head) -> bool:
     return head.status == RUNNING and bool(head.process) and file.last_seq > head.last_seq
 
 
+def _before(files: list[EventFile], seq: int) -> int:
+    """How many of these sorted files begin before `seq`."""
+    return bisect.bisect_left(files, seq, key=operator.attrgetter("first_seq"))
+
+
+def _from_seqs(seqs: Mapping[str, int]) -> Part:
+    """The files of these writers that begin at their `seq` or later."""
+    return {id: f"{id}-{seq:012d}" if seq else "" for id, seq in seqs.items()}
+
+
 class Catalog:
-    """A listing of a run's event files. `files` has each writer's, without repeats."""
+    """A listing of a run's event files. `files` has each writer's, without repeats.
+
+    A new listing changes both dicts in place, but never a list of `files`.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.groups = folder, RowGroups(folder)
-        self._settled: dict[EventFile, int] = {}
-        self._whole: dict[EventFile, int] = {}
-        self._missing: set[tuple[str, Span]] = set()
-        self.sizes: dict[EventFile, int] = {}
+        self.sizes = self.groups.sizes
         self.files: dict[str, list[EventFile]] = {}
+        self._listed: dict[str, list[EventFile]] = {}
+        """Each writer's files in order, with repeats."""
+        self._parsed: dict[str, EventFile] = {}
+        self._holes: dict[str, list[Span]] = {}
+        """The rows that each writer's `files` lack, before the last."""
+        self._whole: dict[EventFile, int] = {}
+        self._missing: dict[str, list[Span]] = {}
+        self._skipped: dict[str, int] = {}
+        """For the writers of which only the end was listed, the `seq` at which that begins."""
 
-    def relist(self, heads: Sequence[Head] = (), thorough: bool = True) -> None:
-        """Lists the files, and lists again while rows that should exist are in no file.
+    def relist(
+        self, heads: Sequence[Head] = (), thorough: bool = True, only: Set[str] | None = None
+    ) -> None:
+        """Lists the files, of all writers or `only` of some. It lists a writer's again while rows
+        that should exist are in no file.
 
-        Unless `thorough`, the first listing is of live/ alone.
+        Unless `thorough`, it looks only for what the writers of `heads` have added or merged. Older
+        files stay in the catalog then, even if a restart or a compaction has replaced them.
         """
         by_id = {head.writer: head for head in heads}
         # A killed writer's last file may be newer than its head. Once seen, it must not be missed.
-        heads = [replace(h, last_seq=max(h.last_seq, self.last_seq(h.writer))) for h in heads]
-        began = time.monotonic()
+        seen = {id: self.last_seq(id) for id in by_id}
+        if thorough:
+            self._list(None if only is None else dict.fromkeys(only, 0), by_id)
+        else:
+            chosen = [id for id in by_id if only is None or id in only]
+            unclear = [id for id in chosen if not self._take_from(by_id[id])]
+            starts = {id: self._last_merged(id)[0] for id in unclear}
+            self._list(starts | dict.fromkeys(self._missing.keys() & by_id.keys(), 0), by_id)
+        if only is not None:
+            by_id = {id: head for id, head in by_id.items() if id in only or id in self._missing}
+        self._find_missing(by_id, seen)
+
+    def list_ends(self, heads: Sequence[Head]) -> None:
+        """Lists only the last few files of these writers, however many they have."""
+        by_id = {head.writer: head for head in heads}
+        live = {id: head.live_files[0][0] if head.live_files else 0 for id, head in by_id.items()}
+        merged = {id: min(live[id], h.merged[0]) if h.merged else 0 for id, h in by_id.items()}
+        self._list(merged, by_id, live)
+        self._skipped = live
+        self._find_missing(by_id, dict.fromkeys(by_id, -1))
+
+    def list_again(self, file: EventFile, heads: Sequence[Head]) -> None:
+        """Lists enough of a writer's files to show what has replaced one that has vanished."""
+        id, (first, last) = file.writer, self._last_merged(file.writer)
+        own, seen = {head.writer: head for head in heads if head.writer == id}, self.last_seq(id)
+        self._list({id: first if file.first_seq > last else 0}, own)
+        self._find_missing(own, {id: seen})
+
+    def gaps(self, head: Head, seen: int = -1) -> list[Span]:
+        """As the function `gaps`, for a writer's `files`. Rows up to `seen` should exist too."""
+        id = head.writer
+        holes = [*self._holes.get(id, ()), (self.last_seq(id) + 1, max(head.last_seq, seen))]
+        excused = [*head.dropped_ranges, (0, self._skipped.get(id, 0) - 1)]
+        return [gap for hole in holes if hole[0] <= hole[1] for gap in uncovered(hole, excused)]
+
+    def _find_missing(self, heads: Mapping[str, Head], seen: Mapping[str, int]) -> None:
+        began, has_changed = time.monotonic(), True
+        known = {(id, gap) for id, spans in self._missing.items() for gap in spans}
         for listing in itertools.count(1):
-            before, live = self.sizes, list_event_files(self._folder, [LIVE])
-            if thorough or listing > 1:
-                self._settled = list_event_files(self._folder, [EVENTS, ABANDONED])
-            self.sizes = live | self._settled
-            self.files = {
-                writer: cover(self._finished(files, by_id.get(writer)))
-                for writer, files in by_writer(self.sizes).items()
-            }
-            missing = {
-                (h.writer, gap) for h in heads for gap in gaps(self.files.get(h.writer, []), h)
-            }
+            missing = {id: lack for id, h in heads.items() if (lack := self.gaps(h, seen[id]))}
             if not missing:
                 break
-            if listing < (_FEWEST_LISTINGS if self.sizes == before else _MOST_LISTINGS):
-                continue
-            # A follower would pass over these rows for good, and a network mount caches listings.
-            may_be_stale = self._folder.is_followed and not missing <= self._missing
-            if may_be_stale and time.monotonic() - began < presence.MISSING_SECONDS:
-                time.sleep(0.5)
-            elif not self._folder.await_return():
-                break
-        self._missing = missing
-        self.groups.relist(self.sizes)
-        self._whole = dict(self._whole.items() & self.sizes.items())
+            if listing >= (_MOST_LISTINGS if has_changed else _FEWEST_LISTINGS):
+                # A follower would pass over these rows for good, and network mounts cache listings.
+                is_new = any((id, gap) not in known for id in missing for gap in missing[id])
+                may_be_stale = self._folder.is_followed and is_new
+                if may_be_stale and time.monotonic() - began < presence.MISSING_SECONDS:
+                    time.sleep(0.5)
+                elif not self._folder.await_return():
+                    break
+            has_changed = self._list(dict.fromkeys(missing, 0), heads)
+        self._missing = {id: s for id, s in self._missing.items() if id not in heads} | missing
+
+    def _last_merged(self, writer: str) -> Span:
+        """The range of the writer's last file outside live/."""
+        files = reversed(self.files.get(writer, ()))
+        return next((file.seqs for file in files if file.folder != LIVE), (0, -1))
+
+    def _take_from(self, head: Head) -> bool:
+        """Adds the files that the head names. Returns False if they may not be all that is new."""
+        id, next_seq = head.writer, self.last_seq(head.writer) + 1
+        has_merged = head.merged and head.merged[1] > self._last_merged(id)[1]
+        named = {EventFile(LIVE, id, a, b): size for a, b, size in head.live_files if a >= next_seq}
+        lacking = uncovered((next_seq, head.last_seq), (file.seqs for file in named))
+        if has_merged or lacking or head.status != RUNNING or not seems_alive(head):
+            return False
+        if named:
+            self._replace(id, next_seq, named, head)
+        return True
+
+    def _list(
+        self,
+        starts: Mapping[str, int] | None,
+        heads: Mapping[str, Head],
+        live_starts: Mapping[str, int] | None = None,
+    ) -> bool:
+        """Lists all files or, for each writer in `starts`, those from that `seq` on. Returns
+        whether any has changed."""
+        if starts is not None and not starts:
+            return False
+        found: dict[str, dict[EventFile, int]] = defaultdict(dict)
+        for table in ROW_FOLDERS:
+            seqs = live_starts if table == LIVE and live_starts else starts
+            part = _from_seqs(seqs) if seqs else None
+            for name, entry in self._folder.list(table, part).items():
+                path = f"{table}/{name}"
+                if file := self._parsed.get(path) or EventFile.parse(table, name):
+                    self._parsed[path] = file
+                    found[file.writer][file] = entry.size
+        starts = starts or dict.fromkeys([*self._listed, *found], 0)
+        changes = [self._replace(id, seq, found[id], heads.get(id)) for id, seq in starts.items()]
+        return any(changes)
+
+    def _replace(self, id: str, seq: int, found: dict[EventFile, int], head: Head | None) -> bool:
+        """Takes `found` as the writer's files from `seq` on. Returns whether that is news."""
+        listed, files = self._listed.setdefault(id, []), self.files.get(id, [])
+        at, new = _before(listed, seq), in_order(found)
+        old = {file: self.sizes[file] for file in listed[at:]}
+        self.groups.forget(file for file, size in old.items() if found.get(file) != size)
+        self.sizes.update(found)
+
+        files = files[: _before(files, seq)]
+        reached = files[-1].last_seq if files else -1
+        holes = [hole for hole in self._holes.get(id, ()) if hole[1] < reached]
+        for file in cover(self._finished(new, head)) if new else ():
+            if file.last_seq > reached:
+                if file.first_seq > reached + 1:
+                    holes.append((reached + 1, file.first_seq - 1))
+                files.append(file)
+                reached = file.last_seq
+        listed[at:], self._holes[id], self.files[id] = new, holes, files
+        if not listed:
+            del self.files[id]
+        for file in old.keys() - found.keys():
+            del self.sizes[file]
+            self._whole.pop(file, None)
+            self._parsed.pop(file.path, None)
+        return old != found
 
     def _finished(self, files: list[EventFile], head: Head | None) -> list[EventFile]:
         """Leaves out half-written files, which show where a rename is not atomic.
@@ -145,15 +263,17 @@ class Catalog:
         copies = {file for file in files if file.folder == LIVE and file.rewritten_as}
         last = files[0]
         for file in files[1:]:
-            if last.overlaps(file):
+            if file.first_seq <= last.last_seq:
                 copies.update(f for f in (last, file) if f.folder != LIVE)
-            last = max(last, file, key=lambda f: f.last_seq)
-        finished = [file for file in files if file not in copies or self._is_whole(file)]
-        for file in sorted(finished, key=lambda file: -file.last_seq):
-            if not (head and is_unconfirmed(file, head)) or self._is_whole(file):
+            if file.last_seq > last.last_seq:
+                last = file
+        newest = [file for file in files if head and is_unconfirmed(file, head)]
+        halves = {file for file in copies if not self._is_whole(file)}
+        for file in sorted(newest, key=lambda file: -file.last_seq):
+            if file not in halves and self._is_whole(file):
                 break
-            finished.remove(file)
-        return finished
+            halves.add(file)
+        return [file for file in files if file not in halves] if halves else files
 
     def _is_whole(self, file: EventFile) -> bool:
         size = self.sizes[file]

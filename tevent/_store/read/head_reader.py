@@ -7,7 +7,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from tevent._store import records
-from tevent._store.files.folder import Entry, RunFolder
+from tevent._store.files.folder import RunFolder
+from tevent._store.files.listings import Entry
 from tevent._store.format import HEADS, STARTS, WRITER_ID, end_marker_path, head_path
 from tevent._store.heads import head_numbers
 from tevent._store.read.catalog import list_event_files
@@ -35,25 +36,31 @@ class HeadReader:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._found: dict[str, Found] = {}
-        self._started: set[str] | None = None
-        """The writers that had a start record at the first read. Each should have a head."""
+        self._started: set[str] = set()
+        """The writers that had a start record when first looked for. Each should have a head."""
+        self._looked_for: Set[str] | None = set()
 
-    def read(self, begun: Set[str]) -> dict[str, Found]:
-        """The head of each writer. `begun` names those known to have one, so that a listing without
-        them is taken again."""
-        if self._started is None:  # before the heads, since a writer's first head is older
-            names = map(_START_NAME.fullmatch, self._folder.list(STARTS))
-            self._started = {match[1] for match in names if match}
-        entries = self._folder.list(HEADS)
+    def read(self, begun: Set[str], scope: Set[str] | None) -> dict[str, Found]:
+        """The head of each writer, or of each in `scope`. `begun` names those known to have one, so
+        that a listing without them is taken again."""
+        part = None if scope is None else dict.fromkeys(scope, "")
+        if self._looked_for is not None:  # before the heads, since a writer's first head is older
+            new = None if scope is None else dict.fromkeys(scope - self._looked_for, "")
+            names = map(_START_NAME.fullmatch, self._folder.list(STARTS, new))
+            self._started |= {match[1] for match in names if match}
+            self._looked_for = None if scope is None else {*self._looked_for, *scope}
+        if scope is not None:
+            self._started, begun = {*(self._started & scope)}, begun & scope
+        entries = self._folder.list(HEADS, part)
         if begun - head_numbers(entries).keys():
             self._folder.await_return()
-            entries = self._folder.list(HEADS)
+            entries = self._folder.list(HEADS, part)
         for _ in range(_MOST_LISTINGS):
             numbers = head_numbers(entries)
             found, doubtful = self._read_listed(entries, numbers) if entries else ({}, set())
             if not doubtful:
                 break
-            entries = self._folder.list(HEADS)
+            entries = self._folder.list(HEADS, part)
             later = head_numbers(entries)
             if all(later.get(id) == numbers.get(id) for id in doubtful):
                 break
@@ -105,7 +112,7 @@ class HeadReader:
         Returns those of them that have rows. That is damage, since a head that says `started` is
         stored before any row.
         """
-        started = self._started or set()
+        started = self._started
         unbegun = (listed | started) - found.keys()
         unbegun |= {
             id
@@ -113,7 +120,8 @@ class HeadReader:
             if not (each.number or each.head.started or each is self._found.get(id))
             and (id in started or id in faults)
         }
-        with_rows = {file.writer for file in list_event_files(self._folder)} if unbegun else set()
+        files = list_event_files(self._folder, writers=unbegun) if unbegun else {}
+        with_rows = {file.writer for file in files}
         for id in (unbegun & listed) - found.keys() - with_rows:
             found[id] = Found(Head(id, {}, 0))
         for id in unbegun & with_rows:

@@ -17,7 +17,7 @@ def start_from_rows(folder: RunFolder, writer: str) -> StartRecord | None:
 
     Its collections and the number of workers cannot be known.
     """
-    files = [file for file in list_event_files(folder) if file.writer == writer]
+    files = list_event_files(folder, writers=[writer])
     for file in sorted(files, key=lambda file: file.first_seq):
         with contextlib.suppress(DamagedRunError, FileNotFoundError):
             groups = (

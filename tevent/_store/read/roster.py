@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from tevent._store import records
@@ -18,6 +19,9 @@ from tevent._store.read.head_reader import HeadReader
 from tevent._store.read.recovery import start_from_rows
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED, Head, StartRecord
 from tevent.exceptions import DamagedRunError, StoreUnavailable
+
+Choice = Callable[[], Set[str] | None]
+"""Gives the ids of the writers to read at a refresh, or None for all."""
 
 
 @dataclass
@@ -73,8 +77,10 @@ def awaited(writers: list[Writer]) -> list[Writer | None]:
 class Roster:
     """The writers of a run, as of the last `refresh`."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, choose: Choice = lambda: None) -> None:
+        self.folder, self.choose = folder, choose
+        self.scope: Set[str] | None = None
+        """What `choose` last returned. Unless that is None, the roster knows of no other writer."""
         self.heads: dict[str, Head] = {}
         self.writers: dict[str, Writer] = {}
         """Those that have begun to record, by id, oldest attempt first."""
@@ -84,12 +90,14 @@ class Roster:
 
     def refresh(self) -> None:
         """Lists the heads and reads those that changed. If it raises, the roster is unchanged."""
-        found = self._head_reader.read(self.writers.keys())
+        scope = self.choose()
+        found = self._head_reader.read(self.writers.keys(), scope)
         known = set(self.writers)
         new = [id for id, each in found.items() if each.head.started and id not in known]
         contents = self.folder.read_many(list(map(start_path, new)))
         starts = {id: self._start(id, contents.get(start_path(id))) for id in new}
 
+        self.scope = scope
         self.heads = {id: each.head for id, each in found.items()}
         self.writers = {id: writer for id, writer in self.writers.items() if id in found}
         for id, each in found.items():
@@ -136,8 +144,13 @@ class Roster:
     def catalog(self) -> Catalog:
         """Lists the files of the writers that have begun."""
         catalog = Catalog(self.folder)
-        catalog.relist([writer.head for writer in self.writers.values()])
+        catalog.relist([writer.head for writer in self.writers.values()], only=self.scope)
         return catalog
+
+    def to_list(self, is_chosen: Callable[[Writer], bool]) -> list[str] | None:
+        """The writers whose files are needed for the chosen ones. None stands for all."""
+        chosen = [id for id, writer in self.writers.items() if is_chosen(writer)]
+        return None if self.scope is None else chosen
 
     @property
     def newest_attempt(self) -> int:

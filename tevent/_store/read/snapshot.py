@@ -6,20 +6,29 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import spool_folder, spooled_files
-from tevent._store.format import HEADS, collections_path
+from tevent._store.format import HEADS, EventFile, collections_path
 from tevent._store.heads import head_numbers
 from tevent._store.liveness import STALL_SECONDS, is_gone
-from tevent._store.read.catalog import Catalog, gaps
+from tevent._store.read.catalog import Catalog
 from tevent._store.read.firings import StoredFirings
 from tevent._store.read.roster import Roster, Writer, status_of
 from tevent._store.records import FINISHED, RUNNING, CollectionsRecord, Documents
 from tevent.exceptions import DamagedRunError, TeventWarning
+
+
+class _State(NamedTuple):
+    """Of a writer. While it stays the same, there is no reason to look for its files."""
+
+    last_seq: int
+    merged: tuple[int, int] | None
+    status: str
+    hidden_from: float
 
 
 class Snapshot:
@@ -34,9 +43,11 @@ class Snapshot:
         """Each writer's last `seq` in the snapshot. A new dict whenever it changes."""
         self.generation = 0
         """Goes up when rows that were visible may have become hidden."""
+        self.shows_only_ends = False
+        """Whether it lists only each writer's last few files. Set it before the first refresh."""
         self._catalog = Catalog(folder)
         self._groups = self._catalog.groups
-        self._listed_for: dict[str, tuple[int, str]] = {}
+        self._listed_for: dict[str, _State] = {}
         self._hidden_from: dict[str, float] = {}
         self._collections: dict[str, tuple[int, Documents, dict[int, CollectionsRecord]]] = {}
         """Each writer's revision as last read, its collections, and the records behind them."""
@@ -55,11 +66,12 @@ class Snapshot:
         writers = self.roster.writers
         # Judged before the listing, so that the last files of a writer found dead are in it.
         status = self.roster.status()
-        state = {id: (w.head.last_seq, status_of(w.head)) for id, w in writers.items()}
+        state = {
+            id: _State(w.head.last_seq, w.head.merged, status_of(w.head), w.hidden_from)
+            for id, w in writers.items()
+        }
         if state != self._listed_for:
-            # A writer that stopped may have left a file that its head does not mention.
-            stopped = any(now[1] != RUNNING for _, now in state.items() - self._listed_for.items())
-            self._relist(thorough=stopped or not self._listed_for)
+            self._list_news(state, has_ended=self.status == RUNNING != status)
             self._listed_for = state
             self.visible = {id: self._catalog.last_seq(id) for id in writers}
             self._warn_of_losses()
@@ -81,8 +93,32 @@ class Snapshot:
             and any(w and not is_gone(w.head) for w in self.roster.current())
         )
 
-    def _relist(self, thorough: bool) -> None:
-        self._catalog.relist([writer.head for writer in self.roster.writers.values()], thorough)
+    def _list_news(self, state: dict[str, _State], has_ended: bool) -> None:
+        if self.shows_only_ends:
+            self._catalog.list_ends([writer.head for writer in self.roster.writers.values()])
+            shown = (id for id, now in state.items() if now.hidden_from == math.inf)
+            cut_short = (
+                self._catalog.files.get(id) for id in shown if state[id].status != FINISHED
+            )
+            self._groups.prefetch([files[-1] for files in cut_short if files])
+        elif has_ended or not self._listed_for:
+            self._relist(thorough=True)
+        else:
+            changed = {id for id, _ in state.items() - self._listed_for.items()}
+            # One that was just killed seems alive, and may have a file that its head does not name.
+            hidden = self._hidden_from
+            replaced = {id for id in changed if state[id].hidden_from < hidden.get(id, math.inf)}
+            if replaced:
+                self._relist(thorough=True, only=replaced)
+            self._relist(thorough=False, only=changed - replaced)
+
+    def _relist(self, thorough: bool, only: Set[str] | None = None) -> None:
+        heads = [writer.head for writer in self.roster.writers.values()]
+        self._catalog.relist(heads, thorough, self.roster.scope if only is None else only)
+
+    def _find_again(self, file: EventFile) -> None:
+        """Lists enough to find the rows of a file that has vanished."""
+        self._catalog.list_again(file, [writer.head for writer in self.roster.writers.values()])
 
     def _catch_head_up(self, writer: Writer) -> None:
         """Takes the writer's progress from its last file, which is newer than its head."""
@@ -142,7 +178,7 @@ class Snapshot:
             if status_of(head) != RUNNING and (spooled := spooled_files(id)):
                 waiting = f"{len(spooled)} files of {worker} wait in {spool_folder(id)}"
                 self._note_loss(("spooled", id), f"{waiting}; `tevent repair` sends them")
-            for first, last in gaps(self._catalog.files.get(id, []), head):
+            for first, last in self._catalog.gaps(head):
                 if not self._is_replaced_from(id, first):
                     message = f"no file holds rows {first} to {last} of {worker} (writer {id})"
                     self._gaps.append(message)

@@ -5,28 +5,21 @@ from __future__ import annotations
 import math
 import os
 import time
-from dataclasses import dataclass, field
+from collections.abc import Set
+from dataclasses import dataclass
 
-from tevent._store.liveness import STALL_SECONDS, process_runs
-from tevent._store.parquet.columns import within
+from tevent._store.files.spooled import spool_folder
+from tevent._store.format import HEADS
+from tevent._store.heads import head_numbers
+from tevent._store.liveness import PROOF_SECONDS, STALL_SECONDS, process_runs, start_time
+from tevent._store.places import Places, is_large
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import Roster, Writer, awaited, newest_of, status_of
 from tevent._store.records import FAILED, FINISHED, RUNNING, STALLED
+from tevent._store.write.continuations import Continuation, shared, worked_out
 from tevent._store.write.spool import has_ended_in_spool
 from tevent._store.write.writer import is_open_here
 from tevent.exceptions import SMDebugRuntimeError
-
-
-@dataclass(frozen=True)
-class Continuation:
-    """Where a new writer takes up the run."""
-
-    attempt: int
-    last_step: int
-    """The last step that all the earlier workers ended, or -1."""
-    mode_steps: dict[str, int]
-    reached: dict[str, int] = field(default_factory=dict)
-    """The last step of each mode that any earlier worker began, even if it did not end it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +43,46 @@ class Newcomer:
         )
         has_finished = all(each and each.head.status == FINISHED for each in awaited(attempt))
         return not (is_over or (self.resumes and has_finished and not self.is_expected))
+
+
+def survey(
+    roster: Roster, newcomer: Newcomer, also: Set[str] = frozenset(), with_waiting: bool = False
+) -> Places | None:
+    """Refreshes the roster, so that it can answer this module's questions for the newcomer.
+
+    In a large job it reads the earlier writers of its rank, a few of the newest attempt, and
+    `also`; the rest of that attempt only if those leave a doubt. `with_waiting` adds the hooks that
+    have yet to begin. It returns None for a small job, in which it reads all.
+    """
+    if not is_large(newcomer.world_size):
+        roster.choose = lambda: None
+        roster.refresh()
+        return None
+    folder, places = roster.folder, Places(roster.folder)
+    ids = {*(roster.scope or ()), *also, *places.of_ranks({newcomer.rank}), *places.sample()}
+    roster.choose = lambda: ids
+
+    def waiting() -> Set[str]:
+        return head_numbers(folder.names(HEADS)).keys() - places.known.keys()
+
+    if with_waiting:
+        ids |= waiting()
+    elif os.path.isdir(spools := spool_folder("")) and (spooled := set(os.listdir(spools))):
+        ids |= waiting() & spooled
+    roster.refresh()
+    if (newest := newest_of(list(roster.writers.values()))) and _leave_doubt(newest, newcomer):
+        ids |= places.latest(before=math.inf) | waiting()
+        roster.refresh()
+    return places
+
+
+def _leave_doubt(sample: list[Writer], newcomer: Newcomer) -> bool:
+    """Whether the rest of an attempt could show that it is over, or that its run has finished."""
+    if newcomer.belongs_to(sample):  # one that began after this process did is of its own job
+        born = start_time(os.getpid())
+        return not any(w.head.status == RUNNING and w.start.time > born for w in sample)
+    is_resumed = newcomer.resumes and any(w.start.rank == newcomer.rank for w in sample)
+    return not is_resumed and all(writer.head.status == FINISHED for writer in sample)
 
 
 def refuse_finished(roster: Roster, newcomer: Newcomer) -> None:
@@ -95,7 +128,8 @@ def _is_provably_writing(roster: Roster, writer: Writer) -> bool:
         return False
     if (runs := process_runs(head)) is not None:
         return runs and (head.process["pid"] != os.getpid() or is_open_here(head.writer))
-    silence = 2.5 * min(head.heartbeat_seconds, STALL_SECONDS)
+    period = min(head.heartbeat_seconds, STALL_SECONDS)
+    silence = min(2.5 * period, max(1.25 * period, PROOF_SECONDS))
     deadline = time.monotonic() + silence
     while time.time() - head.heartbeat < silence and time.monotonic() < deadline:
         time.sleep(silence / 20)
@@ -112,42 +146,15 @@ def _next_attempt(writers: list[Writer], newcomer: Newcomer) -> int:
     return writers[-1].start.attempt + (not newcomer.belongs_to(newest_of(writers)))
 
 
-def _reached(reader: RunReader, writers: list[Writer]) -> dict[str, int]:
-    """The last step of each mode that the writers began. A killed one may have rows of a step that
-    it did not end."""
-    steps = [item for writer in writers for item in writer.mode_steps.items()]
-    steps += [("GLOBAL", writer.last_ended_step) for writer in writers]
-    columns = ["step", "mode", "mode_step", "train_step"]
-    for writer in writers:
-        if writer.head.status != FINISHED:
-            for rows in reader.last_rows(writer.start.writer, columns):
-                rows = within(rows, {"step": (writer.last_ended_step + 1, math.inf)})
-                for step, mode, mode_step, done in zip(*rows.to_pydict().values(), strict=True):
-                    steps += ("GLOBAL", step), (mode, mode_step)
-                    if done is not None:
-                        steps.append(("train_step", done))
-    return dict(sorted(steps))
-
-
-def continuation(reader: RunReader, newcomer: Newcomer) -> Continuation:
+def continuation(reader: RunReader, newcomer: Newcomer, places: Places | None) -> Continuation:
     """Where this rank continues. Every rank of a restarted job gets the same step, in whatever
-    order they ask. Refresh the reader's roster first."""
+    order they ask. Call `survey` first, and pass what it returned."""
     roster = reader.roster
-    if _next_attempt(list(roster.writers.values()), newcomer):
+    if not (attempt := _next_attempt(list(roster.writers.values()), newcomer)):
+        return Continuation(0, -1, {})
+    if places is None:
+        reader.shows_only_ends = True
         reader.refresh()  # a killed writer's last file may say more than its head
-    writers = list(roster.writers.values())
-    attempt = _next_attempt(writers, newcomer)
-    before = [writer for writer in writers if writer.start.attempt < attempt]
-    if not before:
-        return Continuation(attempt, -1, {})
-    latest = awaited(before)
-    earlier = [writer for writer in latest if writer]
-    reached = _reached(reader, earlier)
-    if len(earlier) < len(latest):  # a worker that never began has ended no step
-        start = before[-1].start
-        return Continuation(attempt, start.first_step - 1, start.mode_steps, reached)
-    if unfinished := [writer for writer in earlier if writer.head.status != FINISHED]:
-        last = min(unfinished, key=lambda writer: writer.last_ended_step)
-    else:
-        last = max(earlier, key=lambda writer: writer.last_ended_step)
-    return Continuation(attempt, last.last_ended_step, last.mode_steps, reached)
+        return worked_out(reader, _next_attempt(list(roster.writers.values()), newcomer))
+    earlier = {id for id, writer in roster.writers.items() if writer.start.attempt < attempt}
+    return shared(roster.folder, attempt, newcomer.rank, places, places.unknown - earlier)

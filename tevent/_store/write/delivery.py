@@ -13,7 +13,7 @@ from tevent._store.files.content import Content, Overtaken
 from tevent._store.files.folder import MOMENT_SECONDS, RunFolder
 from tevent._store.files.presence import Absence
 from tevent._store.files.retries import jittered, retried
-from tevent._store.format import TENSORS, head_path
+from tevent._store.format import EVENTS, TENSORS, EventFile, head_path
 from tevent._store.heads import HeadFiles
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.records import Head
@@ -56,7 +56,7 @@ class Delivery:
         """The run counts as present while the first head of the writer `first_id` exists, or this
         writer's newest head does."""
         self._first_head = head_path(first_id)
-        self._folder, self._fsync = folder, options.fsync
+        self._folder, self._fsync, self._own_head = folder, options.fsync, head
         self._head, self._last_head = head_path(head.writer), records.encode(head)
         self._heads = HeadFiles(folder, head.writer, options.fsync)
         self._head_lock = threading.RLock()
@@ -125,6 +125,9 @@ class Delivery:
             raise OSError(self.backlog)
         self._keep_beating(2 * HEARTBEAT_SECONDS)  # closing may have many files to move
         self._send_now(path, content, 1 if self.is_failing else WRITE_TRIES, fsync=True)
+        file, head = EventFile.parse(EVENTS, path.removeprefix(f"{EVENTS}/")), self._own_head
+        if file and file.writer == head.writer:
+            head.merged = max(file.seqs, head.merged or file.seqs)
 
     def check_run_remains(self) -> None:
         """Raises `RunDeleted` or `SpoolLost` if either is known. It makes no request."""

@@ -17,7 +17,6 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.firings import Firing, firings_file, requested_stop, stop_file
 from tevent._store.format import (
     EVENTS,
-    HEADS,
     LIVE,
     NO_EVENTS,
     EventFile,
@@ -25,9 +24,10 @@ from tevent._store.format import (
     head_path,
     start_path,
 )
-from tevent._store.heads import head_numbers
-from tevent._store.liveness import HEARTBEAT_SECONDS, this_process
+from tevent._store.heads import numbers_of
+from tevent._store.liveness import HEARTBEAT_SECONDS, REMOTE_HEARTBEAT_SECONDS, this_process
 from tevent._store.parquet.event_files import events_content, live_content
+from tevent._store.places import is_large, place_path
 from tevent._store.records import FAILED, CollectionsRecord, FileRecord, Head, StartRecord
 from tevent._store.write.delivery import Delivery, RunDeleted
 from tevent._store.write.merger import Merger
@@ -43,6 +43,7 @@ CLOSE_SECONDS = 30.0
 LOCAL_UPLOAD_THREADS = 2
 SYNCING_UPLOAD_THREADS = 4  # they mostly wait for the disk, which would idle between their files
 REMOTE_UPLOAD_THREADS = 8
+NAMED_FILES = 8  # in a head; a follower that has missed more must list
 
 
 def upload_threads(folder: RunFolder, fsync: bool) -> int:
@@ -56,7 +57,7 @@ def _announce(folder: RunFolder, head: Head) -> None:
     folder.add(path, content)
 
     def check() -> None:
-        if head.writer not in head_numbers(folder.list(HEADS)) or folder.read(path) != content:
+        if not numbers_of(folder, head.writer) or folder.read(path) != content:
             raise OSError("it does not give back a file that was written to it")
 
     folder.writing(check)
@@ -73,7 +74,8 @@ class Publisher:
         self, folder: RunFolder, writer: str, options: StoreOptions, first_id: str | None
     ) -> None:
         self._folder, self._options = folder, options
-        self.head = Head(writer, this_process(), HEARTBEAT_SECONDS, time.time())
+        period = REMOTE_HEARTBEAT_SECONDS if folder.is_remote else HEARTBEAT_SECONDS
+        self.head = Head(writer, this_process(), period, time.time())
         self.patience = number_from_environment("TEVENT_CLOSE_SECONDS", CLOSE_SECONDS)
         """How long closing waits for a store that takes nothing."""
         if first_id is None:
@@ -173,6 +175,10 @@ class Publisher:
         if lost:
             self.delivery.send_last_head(records.encode(head))
 
+    @property
+    def seconds_to_beat(self) -> float:
+        return self.head.heartbeat + self.head.heartbeat_seconds - time.time()
+
     def beat(self) -> None:
         self._store_head(FileRecord(self.head.last_ended_step, self.head.mode_steps))
 
@@ -248,7 +254,9 @@ class Publisher:
             if start and not head.started:
                 head.started = self._revisions.store(start.collections, 0, send)
                 # A reader must know the writer before it can meet the writer's rows.
-                self._try_to_send(head_path(head.writer), records.encode(head))
+                failure = self._try_to_send(head_path(head.writer), records.encode(head))
+                if is_large(start.world_size) and not (failure or self.delivery.backlog):
+                    self._try_to_send(place_path(start), b"\n")
                 if start.attempt:
                     self.merger.settle_predecessors()
             if start and (collections := self.collections or start.collections):
@@ -268,7 +276,7 @@ class Publisher:
             files.append(firings_file(self.start.attempt, firings))
         if (reason := self.own_stop) is not None:
             self.own_stop = None
-            files.append(stop_file(self.start.attempt, reason))
+            files.append(stop_file(self._folder, self.start.attempt, reason))
         for path, content in files:
             if error := self._try_to_send(path, content):
                 warn_safely(f"cannot store {path}: {self._folder.describe(error)}")
@@ -283,6 +291,8 @@ class Publisher:
         except Exception as error:
             self._drop(file, error)
         else:
+            named = [*self.head.live_files, (*file.seqs, len(content))]
+            self.head.live_files = named[-NAMED_FILES:]
             self.merger.add(file, content, rows, record, time.monotonic() - began)
 
     def _drop(self, file: EventFile, cause: Exception) -> None:
@@ -305,7 +315,7 @@ class Publisher:
         head = self.head
         head.last_ended_step, head.mode_steps = record.last_ended_step, record.mode_steps
         # A little early, since the flushing thread wakes at just this interval.
-        beat_is_due = time.time() - head.heartbeat >= 0.9 * HEARTBEAT_SECONDS
+        beat_is_due = time.time() - head.heartbeat >= 0.9 * head.heartbeat_seconds
         if not beat_is_due and records.encode(head) == self._stored_head:
             self.delivery.check_run_remains()
             return True

@@ -17,6 +17,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.liveness import HEARTBEAT_SECONDS
 from tevent._store.parquet.columns import within
 from tevent._store.parquet.tensor_files import Part, read_blob
+from tevent._store.places import Places, is_large
 from tevent._store.read.reader import RunReader
 from tevent._store.read.roster import Writer
 from tevent._store.read.values import read_value
@@ -59,6 +60,8 @@ class RecentReader(RunReader):
         self._numbers_differ = False
 
         if start.attempt:
+            if is_large(start.world_size):
+                self._stored.roster.choose = lambda: Places(writer.folder).history({start.rank})
             self._stored.refresh()
         for id, earlier in self._stored.roster.writers.items():
             if earlier.start.rank == start.rank and earlier.start.attempt < start.attempt:
@@ -70,6 +73,7 @@ class RecentReader(RunReader):
         self.roster.heads = {id: shown.head for id, shown in self.roster.writers.items()}
         self._hidden_from = {id: shown.hidden_from for id, shown in self.roster.writers.items()}
         self.visible[writer.id] = -1
+        self._stored.roster.choose = self.roster.writers.keys
 
     def refresh(self) -> None:
         """Does nothing: only `advance` moves this reader on."""

@@ -14,8 +14,8 @@ from tevent._environment import number_from_environment
 from tevent._store.files.content import Content, as_bytes, write_file
 from tevent._store.files.folder import RunFolder
 from tevent._store.files.spooled import path_in_run, spool_folder, spooled_files
-from tevent._store.format import HEADS, LIVE, TENSORS, head_path
-from tevent._store.heads import HeadFiles, head_numbers
+from tevent._store.format import LIVE, TENSORS, head_path
+from tevent._store.heads import HeadFiles, numbers_of
 from tevent._store.records import RUNNING, Head, decode
 
 DEFAULT_BYTES = 4 << 30
@@ -48,7 +48,7 @@ def send_spooled(folder: RunFolder, writer: str, is_gone: bool) -> None:
         if not (content := _unsent(file)):
             continue
         if (path := path_in_run(file)) == head_path(writer):
-            numbers = head_numbers(folder.list(HEADS)).get(writer, [])
+            numbers = numbers_of(folder, writer)
             folder.writing(functools.partial(HeadFiles(folder, writer, True, numbers).put, content))
         else:
             folder.add(path, content)

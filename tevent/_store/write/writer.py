@@ -17,10 +17,9 @@ from typing import Any
 from tevent._core.recorder import Recorder
 from tevent._core.staging import Staging
 from tevent._store.files.folder import RunFolder
-from tevent._store.firings import Firing
-from tevent._store.format import HEADS, head_path
-from tevent._store.heads import head_numbers
-from tevent._store.liveness import HEARTBEAT_SECONDS
+from tevent._store.firings import LOOK_SECONDS, Firing
+from tevent._store.format import head_path
+from tevent._store.heads import numbers_of
 from tevent._store.records import FAILED, FINISHED, StartRecord
 from tevent._store.write.delivery import RunDeleted, SpoolLost
 from tevent._store.write.meter import CLOSING, FLUSHES, ROWS
@@ -232,7 +231,7 @@ class RunWriter:
         """Closes a writer that never began, and removes its heads."""
         self.close(FINISHED)
         with contextlib.suppress(OSError):
-            numbers = head_numbers(self.folder.list(HEADS)).get(self.id, [])
+            numbers = numbers_of(self.folder, self.id)
             self.folder.remove(head_path(self.id, number) for number in reversed(numbers))
 
     def disown(self) -> None:
@@ -335,15 +334,19 @@ class RunWriter:
 
     def _flush_until_closed(self) -> _Request:
         interval = self.flush_seconds
-        due = look_at = time.monotonic() + interval
+        due = time.monotonic() + interval
+        looked_at = time.monotonic()
         while True:
             try:
-                wait = min(max(due - time.monotonic(), 0.0), HEARTBEAT_SECONDS)
-                request = self._requests.get(timeout=wait)
+                wait = min(due, looked_at + LOOK_SECONDS) - time.monotonic()
+                wait = min(wait, self._publisher.seconds_to_beat)
+                request = self._requests.get(timeout=max(wait, 0.0))
             except queue.Empty:
                 if time.monotonic() < due:
                     self._publisher.beat()
-                    self._publisher.look_for_stop()
+                    if time.monotonic() >= looked_at + LOOK_SECONDS:
+                        looked_at = time.monotonic()
+                        self._publisher.look_for_stop()
                     continue
                 request = _Request()
             if request.ending:
@@ -359,7 +362,8 @@ class RunWriter:
                 self._publisher.delivery.await_spool()
             if request is self._early_flush:
                 self._early_flush = None
-            if request is not early or time.monotonic() > look_at:  # early flushes may be many
-                look_at = due
+            # Early flushes may be many.
+            if request is not early or time.monotonic() > looked_at + min(interval, LOOK_SECONDS):
+                looked_at = time.monotonic()
                 self._publisher.look_for_stop()
             request.done.put(None)

@@ -89,7 +89,7 @@ def command(
                 rules = [*named, *defaults] or diagnosing_rules(trial)
                 checks.append(RunCheck(trial, rules, actions, follow, store, found))
     with contextlib.redirect_stdout(sys.stderr), progress("Following" if follow else "Checking"):
-        keep_polling([check.poll for check in checks if isinstance(check, RunCheck)])
+        keep_polling([(each.trial, each.poll) for each in checks if isinstance(each, RunCheck)])
         judgements = [
             check.judgement(len(named)) if isinstance(check, RunCheck) else Judgement(error=check)
             for check in checks
