@@ -82,6 +82,10 @@ class Head:
     gaps: list[str] = field(default_factory=list)
     """What the hook was asked for and could not record, as it told the user."""
     cost: Cost | None = None
+    live_files: list[tuple[int, int, int]] = field(default_factory=list)
+    """The first `seq`, last `seq` and size of the last few files that it wrote to live/."""
+    merged: tuple[int, int] | None = None
+    """The range of the last file that it wrote to events/."""
 
     def describe_losses(self) -> str:
         if not (self.rows_dropped or self.values_dropped):

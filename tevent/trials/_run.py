@@ -419,7 +419,7 @@ class Run:
     def request_stop(self, reason: str) -> None:
         """Asks the attempt of this snapshot to stop, so that the request cannot hit a restart."""
         if self.status not in (FINISHED, FAILED):
-            self._add_file(*stop_file(self.newest_attempt, reason))
+            self._add_file(*stop_file(self.reader.folder, self.newest_attempt, reason))
 
     def _add_file(self, path: str, content: bytes) -> None:
         if not self.reader.folder.list(HEADS):

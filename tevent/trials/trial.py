@@ -743,7 +743,7 @@ class Trial(SmdebugMembers):
             >>> trial.wait_for_steps([0, 4], timeout=60)
         """
         timeout = timeout if self._run.can_wait else 0
-        run, patience = self._run, Patience(timeout)
+        run, patience = self._run, Patience(timeout, self._run.reader.folder.is_remote)
         with run.patience(timeout if run.status == RUNNING else 0):
             for step in step_list(required_steps):
                 state = self.has_passed_step(step, mode)

@@ -144,7 +144,7 @@ class RunReader(Snapshot):
                     repeats = np.concatenate([repeats, *map(to_integers, given)])
                     if file not in vanished:  # its rows have moved since it was listed
                         vanished.add(file)
-                        self._relist(thorough=True)
+                        self._find_again(file)
                         self._warn_of_losses()
                         break
                     self._note_loss(file, f"{file.path} is listed but cannot be opened")

@@ -63,10 +63,13 @@ class RowGroups:
 
     def relist(self, sizes: dict[EventFile, int]) -> None:
         """Takes a new listing, and forgets the files that have gone or changed."""
-        for file, _ in self.sizes.items() - sizes.items():
+        self.forget(file for file, _ in self.sizes.items() - sizes.items())
+        self.sizes = sizes
+
+    def forget(self, files: Iterable[EventFile]) -> None:
+        for file in files:
             self._zones.pop(file, None)
             self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
-        self.sizes = sizes
 
     def _recall(self, key: Hashable) -> Any:
         if key not in self._cache:

@@ -21,6 +21,7 @@ from tevent._store.format import EVENTS, EVENTS_SCHEMA, EventFile, taken_marker_
 from tevent._store.liveness import is_gone
 from tevent._store.parquet import event_files
 from tevent._store.parquet.event_files import fills_window, read_source, write_events
+from tevent._store.places import Places
 from tevent._store.read.roster import Roster, Writer
 from tevent._store.records import RUNNING, FileRecord
 from tevent._store.write.delivery import Delivery, SpoolLost
@@ -96,7 +97,7 @@ class Merger:
         self._open: _Group | None = None
         self._due: queue.SimpleQueue[list[_Group] | None] = queue.SimpleQueue()
         self._unmerged: list[_Group] = []
-        self._closing = self._has_leftovers = False
+        self._closing = self._has_leftovers = self._peers_may_have_died = False
         self._has_settled = False
         """Whether it has settled before. If so it settles again at the end, since a folder that was
         out of sight looks settled."""
@@ -155,6 +156,7 @@ class Merger:
 
     def settle_at_end(self, peers_may_have_died: bool) -> None:
         """Moves to events/ whatever `finish` could not, and the rows of dead writers."""
+        self._peers_may_have_died |= peers_may_have_died
         try:
             self._check_not_taken()
         except Exception as error:
@@ -171,9 +173,12 @@ class Merger:
         if self._folder.exists(taken_marker_path(self._writer)):
             raise Overtaken("another process has moved rows of this writer")
 
+    def _to_read(self) -> set[str] | None:
+        return Places(self._folder).to_settle(self._writer, self._peers_may_have_died)
+
     def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
         """Settles each writer for which `is_chosen(writer, own)`. Returns False if that failed."""
-        roster, self._has_settled = Roster(self._folder), True
+        roster, self._has_settled = Roster(self._folder, self._to_read), True
         settling = Settling(
             roster, self._delivery.send_replacement, self._compression, self._writer
         )

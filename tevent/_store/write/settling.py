@@ -87,7 +87,8 @@ class Settling:
         ends: dict[str, float] = {}
         for round_number in range(_MOST_ROUNDS):
             self._groups = RowGroups(self._folder)
-            self._groups.relist(list_event_files(self._folder))
+            listed = self._roster.to_list(is_chosen)
+            self._groups.relist(list_event_files(self._folder, writers=listed))
             # After the listing, so that whatever made a detour necessary is known by now.
             self._roster.refresh()
             for id, own in by_writer(self._groups.sizes).items():
@@ -131,7 +132,8 @@ class Settling:
         for name in self._folder.list(STAGING):
             if is_rival(EventFile.parse(target.folder, name.rsplit(".", 2)[0])):
                 self._folder.remove([f"{STAGING}/{name}"])
-        for file in list_event_files(self._folder, [EVENTS, ABANDONED]).keys() - self._files:
+        placed = list_event_files(self._folder, [EVENTS, ABANDONED], [target.writer])
+        for file in placed.keys() - self._files:
             if is_rival(file):
                 raise Overtaken(f"{file.path} has appeared")
 
