@@ -24,6 +24,7 @@ WORKLOADS = (
     "scalars",
     "series",
     "scale",
+    "workers",
     "one_tensor",
     "memory",
     "compression",

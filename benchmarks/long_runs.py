@@ -56,18 +56,19 @@ def make_run(out_dir: str, names: int, files: int, steps_per_file: int) -> None:
                 rows = with_column(rows, name, column)
             yield rows
 
-    id, sizes, unsummarised = writer.start.writer, {}, []
+    id, unsummarised = writer.start.writer, []
     for first in range(0, files * steps_per_file, steps_per_file):
         end = first + steps_per_file
         file = EventFile(EVENTS, id, first * names, end * names - 1)
         record = records.FileRecord(end - 1, {"GLOBAL": end - 1, "train_step": end})
         folder.publish(file.path, lambda sink: write_events(sink, flushes(first), record, None))  # noqa: B023
-        sizes[file] = folder.fs.size(f"{folder.root}/{file.path}")
         unsummarised.append(file)
         if is_worth_summarising(unsummarised):
-            summarise(folder, sizes, folder.publish)
+            summarise(folder, id)
             unsummarised.clear()
     # A head that is never overdue, so that a refresh has to look.
     head = dataclasses.replace(writer.head, status="running", process={}, heartbeat_seconds=1e6)
-    head = dataclasses.replace(head, last_seq=file.last_seq, **vars(record))
+    head = dataclasses.replace(
+        head, last_seq=file.last_seq, merged=file.seqs, live_files=[], **vars(record)
+    )
     folder.publish(head_path(id, 10**6), records.encode(head))

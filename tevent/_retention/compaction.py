@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,7 @@ from tevent._store.files.retries import jittered
 from tevent._store.format import EVENTS, LIVE, TENSOR_FILE_PATH, TENSORS, EventFile
 from tevent._store.maintenance.rewriting import Rewriting
 from tevent._store.parquet.event_files import read_pieces
-from tevent._store.read.catalog import by_writer, list_event_files, uncovered
+from tevent._store.read.catalog import uncovered
 from tevent._store.read.compactions import Ranges, read_compactions, union
 from tevent._store.read.roster import status_of
 from tevent._store.records import RUNNING, CompactionRecord
@@ -175,7 +176,9 @@ class Compactor:
         if loses and cut:
             self._rewriting.store_record(dataclasses.replace(record, done_before=cut), paths)
         if not self._run.was_imported():  # its rows may lack the columns that a summary goes by
-            self._summarise(layout.files if joins else {files[0].writer for files in stretches})
+            for id in layout.files if joins else {files[0].writer for files in stretches}:
+                with contextlib.suppress(FileNotFoundError):  # whoever moved it writes another
+                    self._folder.writing(functools.partial(summarise, self._folder, id))
         self._look()
         done.bytes_after = self._reader.stored_bytes()
         return (
@@ -217,14 +220,6 @@ class Compactor:
         at = np.searchsorted(saved, steps)
         firsts, lasts = (saved.take(at + offset, mode="clip") for offset in (-AROUND, AROUND))
         return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
-
-    def _summarise(self, writers: Container[str]) -> None:
-        listed = list_event_files(self._folder, [EVENTS])
-        for id, files in by_writer(listed).items():
-            if id in writers:
-                with contextlib.suppress(FileNotFoundError):  # whoever moved it writes another
-                    sizes = {file: listed[file] for file in files}
-                    summarise(self._folder, sizes, self._folder.add)
 
     def _excess(self, done: Compaction) -> str:
         sizes = map(_descriptions.size, (done.bytes_after, self._retention.size or 0))

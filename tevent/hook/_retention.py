@@ -41,16 +41,12 @@ class Keeper(Listener):
             return
         size, writers = self._retention.size, max(writer.start.writing_workers, 1)
         most_bytes = min(size * _MERGE_SHARE / writers, _MERGE_BYTES) if size else _MERGE_BYTES
-        writer._publisher.merger.hurry(
-            max(most_bytes, _LEAST_MERGE_BYTES),
-            lambda: writer._publisher.uploads.stored_bytes,
-            self._merged.set,
-        )
+        writer.hurry_merges(max(most_bytes, _LEAST_MERGE_BYTES), self._merged.set)
         if writer.leads and not self._attempt.shards_only:
             if not self._thread:
                 self._thread = threading.Thread(target=self._work, name="tevent-keep", daemon=True)
                 self._thread.start()
-            writer._meter.own([self._thread])
+            writer.count_as_background(self._thread)
 
     def attempt_ending(self, failed: bool) -> None:
         self._has_failed = failed

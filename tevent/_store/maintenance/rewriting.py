@@ -19,6 +19,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.format import COMPACTIONS, FORMAT_VERSION, LIVE, EventFile
 from tevent._store.parquet.columns import with_unknown_columns
 from tevent._store.parquet.event_files import read_source, write_events
+from tevent._store.places import Places
 from tevent._store.read.catalog import by_writer, list_event_files
 from tevent._store.read.roster import Roster
 from tevent._store.read.row_groups import RowGroups
@@ -30,7 +31,7 @@ class Rewriting:
     def __init__(
         self, folder: RunFolder, groups: RowGroups, compression: str | None = None
     ) -> None:
-        self._roster, self._folder, self._groups = Roster(folder), folder, groups
+        self._folder, self._groups = folder, groups
         self._compression, self._last_number = compression, 0
 
     def _new_number(self, above: int) -> int:
@@ -54,7 +55,7 @@ class Rewriting:
         Raises `Overtaken` or `FileNotFoundError` if another process has moved one of them.
         """
         first, last = files[0], files[-1]
-        revision = self._new_number(self._groups.revision)
+        revision = self._new_number(max(file.revision for file in files))
         target = EventFile(
             LIVE, first.writer, first.first_seq, last.last_seq, FORMAT_VERSION, 0, revision
         )
@@ -68,7 +69,11 @@ class Rewriting:
             write_events(sink, tables(), record, self._compression, schema=schema)
 
         def check() -> None:
-            listed = {file for file in list_event_files(self._folder) if file.overlaps(target)}
+            listed = {
+                file
+                for file in list_event_files(self._folder, writers=[first.writer])
+                if file.overlaps(target)
+            }
             if listed - {target} != set(files):
                 raise Overtaken(f"the rows of {target.path} have moved")
 
@@ -84,6 +89,11 @@ class Rewriting:
             self._settle(files[-1])
 
     def _settle(self, file: EventFile) -> None:
+        def concerned() -> set[str]:
+            places = Places(self._folder)
+            return places.history([p.rank for id, p in places.known.items() if id == file.writer])
+
+        (roster := Roster(self._folder, concerned)).refresh()
         # The writer is not told, since it is done with these rows.
-        settling = Settling(self._roster, self._folder.add, self._compression, own_id=file.writer)
+        settling = Settling(roster, self._folder.add, self._compression, own_id=file.writer)
         settling.settle(lambda writer: writer.start.writer == file.writer, file.last_seq)

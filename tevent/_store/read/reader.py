@@ -30,7 +30,7 @@ from tevent._store.format import (
     EventFile,
 )
 from tevent._store.parquet.columns import from_buffers, from_integers, to_integers, within
-from tevent._store.read.compactions import read_compactions
+from tevent._store.read.compactions import covers, read_compactions
 from tevent._store.read.row_groups import WHOLE_FILE_BYTES, RowGroups
 from tevent._store.read.snapshot import Snapshot
 from tevent._store.read.summaries import (
@@ -73,7 +73,7 @@ class RunReader(Snapshot):
     @property
     def revision(self) -> int:
         """Goes up once the reader has seen that a compaction has rewritten some files."""
-        return self._groups.revision
+        return len(self._catalog.revisions) - 1
 
     @property
     def groups(self) -> RowGroups:
@@ -110,7 +110,7 @@ class RunReader(Snapshot):
         if (version := (self.generation, self.revision, len(self.visible))) != self._summaries_for:
             files, paths = self._catalog.files, {}
             large = [id for id in self.visible if is_worth_summarising(files.get(id, []))]
-            stored = list_summaries(self.folder) if large else {}
+            stored = list_summaries(self.folder, large)
             for id in large:
                 for name in [name for name in stored.get(id, []) if name[1] <= self.visible[id]][
                     :1
@@ -240,11 +240,13 @@ class RunReader(Snapshot):
         try:
             return read_value(self.folder, row)
         except DamagedRunError:
-            revision = self.revision
-            self.relist()
-            if self.revision != revision and row["step"] < self.compaction().values_before:
-                raise Removed from None
+            self._raise_if_removed(row)
             raise
+
+    def _raise_if_removed(self, row: Mapping[str, Any]) -> None:
+        record, step = read_compactions(self.folder)[0], np.array([row["step"]])
+        if step < record.values_before and not covers(record.whole, step):
+            raise Removed from None
 
     def _tables(
         self,
@@ -287,7 +289,8 @@ class RunReader(Snapshot):
                     repeats = np.concatenate([repeats, *map(to_integers, given)])
                     if file not in vanished:  # its rows have moved since it was listed
                         vanished.add(file)
-                        self.relist()
+                        self._find_again(file)
+                        self._warn_of_losses()
                         break
                     self._note_loss(file, f"{file.path} is listed but cannot be opened")
                 except DamagedRunError as error:

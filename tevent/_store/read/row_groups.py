@@ -65,15 +65,16 @@ class RowGroups:
         self._zones: dict[EventFile, list[Zone]] = {}
         self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._cached_bytes = 0
-        self.revision = 0
-        """The highest in the listing. It rises when a compaction has rewritten a file."""
 
     def relist(self, sizes: dict[EventFile, int]) -> None:
         """Takes a new listing, and forgets the files that have gone or changed."""
-        for file, _ in self.sizes.items() - sizes.items():
+        self.forget(file for file, _ in self.sizes.items() - sizes.items())
+        self.sizes = sizes
+
+    def forget(self, files: Iterable[EventFile]) -> None:
+        for file in files:
             self._zones.pop(file, None)
             self._cached_bytes -= self._cache.pop(file, (None, 0))[1]
-        self.sizes, self.revision = sizes, max((file.revision for file in sizes), default=0)
 
     def _recall(self, key: Hashable) -> Any:
         if key not in self._cache:
@@ -124,10 +125,8 @@ class RowGroups:
                 raise FileNotFoundError(f"{file.path} is no longer the file that was listed")
             source = pa.BufferReader(content)
         else:
-            source, options["pre_buffer"] = (
-                self._folder.open(file.path, size),
-                self._folder.is_remote,
-            )
+            source = self._folder.open(file.path, size)
+            options["pre_buffer"] = self._folder.is_remote
             if cached is not None:
                 return pq.ParquetFile(source, metadata=cached, **options)
         check_schema(parquet := open_sealed(source, **options), EVENTS_SCHEMA)

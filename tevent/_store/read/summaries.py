@@ -118,10 +118,12 @@ def summary_path(writer: str, number: int, last_seq: int) -> str:
     return f"{SUMMARIES}/{writer}-{number}-{last_seq}.json"
 
 
-def list_summaries(folder: RunFolder) -> dict[str, list[tuple[int, int]]]:
+def list_summaries(folder: RunFolder, writers: Iterable[str]) -> dict[str, list[tuple[int, int]]]:
     """Each writer's summaries, newest first, as their numbers and their last `seq`."""
     found = defaultdict(list)
-    for match in filter(None, map(_NAME.fullmatch, folder.list(SUMMARIES))):
+    for match in filter(
+        None, map(_NAME.fullmatch, folder.list(SUMMARIES, dict.fromkeys(writers, "")))
+    ):
         found[match[1]].append((int(match[2]), int(match[3])))
     return {writer: sorted(own, reverse=True) for writer, own in found.items()}
 

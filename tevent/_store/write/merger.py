@@ -21,7 +21,7 @@ from tevent._store.format import EVENTS, EVENTS_SCHEMA, EventFile, taken_marker_
 from tevent._store.liveness import is_gone
 from tevent._store.parquet import event_files
 from tevent._store.parquet.event_files import fills_window, read_source, write_events
-from tevent._store.read.catalog import list_event_files
+from tevent._store.places import Places
 from tevent._store.read.roster import Roster, Writer
 from tevent._store.read.summaries import is_worth_summarising
 from tevent._store.records import RUNNING, FileRecord
@@ -107,7 +107,7 @@ class Merger:
         self._unsummarised: list[EventFile] = []
         self._changed: set[str] = set()
         """The writers whose summaries are out of date."""
-        self._closing = self._has_leftovers = False
+        self._closing = self._has_leftovers = self._peers_may_have_died = False
         self._has_settled = False
         """Whether it has settled before. If so it settles again at the end, since a folder that was
         out of sight looks settled."""
@@ -178,6 +178,7 @@ class Merger:
 
     def settle_at_end(self, peers_may_have_died: bool) -> None:
         """Moves to events/ whatever `finish` could not, and the rows of dead writers."""
+        self._peers_may_have_died |= peers_may_have_died
         try:
             self._check_not_taken()
         except Exception as error:
@@ -188,18 +189,18 @@ class Merger:
         elif self._has_leftovers:
             self._settle(operator.is_)
             self.error = None  # a leftover in live/ does not harm events/
-        began = time.monotonic()
-        allowed = min(self.closing_share * (began - self._began), _CLOSING_SUMMARY_SECONDS)
-        self._summarise(lambda: time.monotonic() - began > allowed)
 
     def _check_not_taken(self) -> None:
         """A repair or a restart that takes this writer for dead says so before it moves a file."""
         if self._folder.exists(taken_marker_path(self._writer)):
             raise Overtaken("another process has moved rows of this writer")
 
+    def _to_read(self) -> set[str] | None:
+        return Places(self._folder).to_settle(self._writer, self._peers_may_have_died)
+
     def _settle(self, is_chosen: Callable[[Writer, Writer], bool], last: float = math.inf) -> bool:
         """Settles each writer for which `is_chosen(writer, own)`. Returns False if that failed."""
-        roster, self._has_settled = Roster(self._folder), True
+        roster, self._has_settled = Roster(self._folder, self._to_read), True
         settling = Settling(
             roster, self._delivery.send_replacement, self._compression, self._writer
         )
@@ -235,22 +236,24 @@ class Merger:
             self._on_merged()
             pa.default_memory_pool().release_unused()  # the next merge is minutes away
 
+    def summarise_at_end(self) -> None:
+        """Gives up where that would keep the job waiting."""
+        began = time.monotonic()
+        allowed = min(self.closing_share * (began - self._began), _CLOSING_SUMMARY_SECONDS)
+        self._summarise(lambda: time.monotonic() - began > allowed)
+
     def _summarise(self, is_called_off: Callable[[], bool]) -> None:
-        """Brings the summaries of the changed writers up to date. Readers can do without them."""
-        files = self._unsummarised
-        if is_worth_summarising(files) and not self._delivery.is_failing:
+        """Brings the changed writers' summaries up to date. Readers can do without them."""
+        if is_worth_summarising(self._unsummarised):
             self._changed.add(self._writer)
-            files.clear()
-        with contextlib.suppress(Exception):
-            while self._changed and not is_called_off():
-                listed = list_event_files(self._folder, [EVENTS])
-                writer = next(iter(self._changed))
-                own = {file: size for file, size in listed.items() if file.writer == writer}
-                summarise(self._folder, own, self._folder.publish, is_called_off)
-                if not is_called_off():
-                    self._changed.remove(writer)
-        if not is_called_off():
-            self._changed.clear()
+            self._unsummarised.clear()
+        for writer in list(self._changed):
+            if is_called_off() or self._delivery.is_failing:
+                return
+            with contextlib.suppress(Exception):
+                summarise(self._folder, writer, is_called_off)
+            if not is_called_off():
+                self._changed.remove(writer)
 
     def _merge_unmerged(self) -> None:
         self.error = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import EVENTS, STATE, EventFile
+from tevent._store.format import EVENTS, STATE
 from tevent._store.parquet.event_files import read_pieces
-from tevent._store.read.catalog import cover
+from tevent._store.read.catalog import cover, list_event_files
 from tevent._store.read.summaries import (
     CELL,
     MODES,
@@ -154,21 +153,15 @@ class _Builder:
         return Summary(*known, list(self._labels), self._shift, packed(self._cells[0]))
 
 
-def summarise(
-    folder: RunFolder,
-    sizes: Mapping[EventFile, int],
-    send: Callable[[str, bytes], object],
-    is_called_off: Callable[[], bool] = bool,
-) -> None:
+def summarise(folder: RunFolder, writer: str, is_called_off: Callable[[], bool] = bool) -> None:
     """Stores a new summary of one writer's files, unless the last is still good enough.
 
-    Raises `FileNotFoundError` if a file moves meanwhile, and `DamagedRunError` for a damaged one.
+    It raises if a file moves meanwhile or is damaged, and makes one try at writing.
     """
-    files = list(itertools.takewhile(lambda file: file.folder == EVENTS, cover(sizes)))
+    files = cover(sizes := list_event_files(folder, [EVENTS], [writer]))
     if not is_worth_summarising(files):
         return
-    writer = files[0].writer
-    stored = list_summaries(folder).get(writer, [])
+    stored = list_summaries(folder, [writer]).get(writer, [])
     newest = {writer: summary_path(writer, *stored[0])} if stored else {}
     earlier = read_summaries(folder, newest).get(writer, Summary())
     unchanged = earlier.count_unchanged(files, sizes)
@@ -189,7 +182,8 @@ def summarise(
             listed[at : at + 1] = [[*identity(file, sizes[file]), *_hull(bounds)]]
 
     number = stored[0][0] + 1 if stored else 0
-    send(summary_path(writer, number, files[-1].last_seq), records.encode(builder.summary(listed)))
+    path = summary_path(writer, number, files[-1].last_seq)
+    folder.publish(path, records.encode(builder.summary(listed)))
     # The last one stays for readers that have yet to see the newest files.
     folder.remove(summary_path(writer, *name) for name in stored[1:])
 
