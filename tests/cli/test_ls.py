@@ -30,7 +30,7 @@ def test_it_states_the_facts_of_the_run(run):
         "workers  worker_0",
         "steps    train steps 0 to 390; "
         "global steps: 400 saved, from 0 to 399 (TRAIN 390, EVAL 10)",
-        f"size     {size / 2**20:.1f} MiB",
+        f"size     {size / 2**10:.1f} KiB",
         "tensors  5, in 559 rows; 2 with NaN or Inf, first at step 280",
     ]
 

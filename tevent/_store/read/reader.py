@@ -110,7 +110,7 @@ class RunReader(Snapshot):
         if (version := (self.generation, self.revision, len(self.visible))) != self._summaries_for:
             files, paths = self._catalog.files, {}
             large = [id for id in self.visible if is_worth_summarising(files.get(id, []))]
-            stored = list_summaries(self.folder, large)
+            stored = list_summaries(self.folder, large) if large else {}
             for id in large:
                 for name in [name for name in stored.get(id, []) if name[1] <= self.visible[id]][
                     :1
@@ -240,6 +240,7 @@ class RunReader(Snapshot):
         try:
             return read_value(self.folder, row)
         except DamagedRunError:
+            self.relist()
             self._raise_if_removed(row)
             raise
 
