@@ -10,6 +10,7 @@ import pytest
 
 import tevent
 from tests.cli.running import error_of, json_of, lines_of
+from tests.durability.jobs import kill
 from tests.runs import eventually, every_step
 from tests.trials.test_micro_batches import save
 from tevent._store.write import merger
@@ -139,6 +140,13 @@ def test_a_dry_run_says_what_would_go_and_changes_nothing(run, thinned):
     assert said["bytes_after"] == pytest.approx(done.bytes_after, rel=0.4)
     lines = lines_of("compact", run, "--size", f"{size_of(run) / 2}B", "--dry-run")
     assert lines[0].startswith(f"would remove {done.rows_removed:,} rows from before step")
+
+
+def test_a_dry_run_counts_the_rows_that_a_killed_job_left_in_live(out_dir, rng):
+    train(hook := every_step(out_dir, **ONLY_STATISTICS), range(400), rng)
+    kill(out_dir, hook)
+    said, done = (tevent.compact(out_dir, {"age": 1e-6}, dry_run) for dry_run in (True, False))
+    assert said.rows_removed == done.rows_removed > 0
 
 
 @pytest.mark.parametrize("retention", [None, "1GB", "1h", {"value_steps": 1}])

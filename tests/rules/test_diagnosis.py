@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import threading
 import time
 
 import numpy as np
@@ -222,3 +223,19 @@ def test_a_finding_in_lines(encoding, values, plot):
             *("detached: It is so.", f"  {plot}", "  Try: Mend it."),
             "    Led to no_progress: It is so.",
         ]
+
+
+def test_a_job_says_if_the_rule_was_too_busy_for_its_last_steps(out_dir, monkeypatch):
+    began, released = threading.Event(), threading.Event()
+    monkeypatch.setattr("tevent.hook._rule_runner.HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(
+        "tevent.hook._rule_runner.RuleRunner._check_stored",
+        lambda _: began.set() or released.wait(30),
+    )
+    hook = tevent.Hook(out_dir, rules="Diagnosis")
+    hook.begin_step()
+    hook.save_scalar("loss", 1.0)
+    assert began.wait(30)
+    with pytest.warns(tevent.exceptions.TeventWarning, match="are unchecked by Diagnosis"):
+        hook.close()
+    released.set()

@@ -124,7 +124,7 @@ class Compactor:
         if not (is_too_large or retention.age or retention.value_steps or joins):
             return size
         earlier, paths = read_compactions(self._folder)
-        layout = self._layout()
+        layout = self._layout(dry_run)
         cut = cut_for(layout, retention, is_too_large)
         if retention.age and not (is_last or is_too_large):
             is_due = layout.first_step_since(retention.age * _OVERDUE) > earlier.done_before
@@ -187,7 +187,7 @@ class Compactor:
             else done.bytes_after
         )
 
-    def _layout(self) -> Layout:
+    def _layout(self, dry_run: bool) -> Layout:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
         point at any file of tensors/."""
         # Listed first, so that a file whose rows are still to come is newer than those listed.
@@ -202,7 +202,7 @@ class Compactor:
                 held.add(source.rows_of(table), table)
             self._held[file] = held
         sizes = {path: size for path, size in listed.items() if TENSOR_FILE_PATH.fullmatch(path)}
-        return Layout(self._run, self._held, sizes)
+        return Layout(self._run, self._held, sizes, dry_run)
 
     def _findings(self) -> list[Finding]:
         if not self._diagnosis or self._diagnosis[0] != self._run.generation:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from tevent._retention import contents, selection
 from tevent._retention.contents import Contents, have_values, last_steps, tensor_files
 from tevent._retention.selection import Selection
-from tevent._store.format import EVENTS, LIVE, EventFile
+from tevent._store.format import ABANDONED, EVENTS, LIVE, EventFile
 from tevent._store.maintenance.repair import is_given_up
 from tevent._store.parquet.event_files import read_pieces
 from tevent._store.read.catalog import gaps
@@ -54,10 +54,11 @@ class Change:
 
 
 class Layout:
-    """A run's files at one moment, with what each holds."""
+    """A run's files at one moment, with what each holds. A `dry_run` takes the writers that have
+    ended as settled, since a real one settles them first."""
 
     def __init__(
-        self, run: Run, held: dict[EventFile, Contents], tensor_sizes: dict[str, int]
+        self, run: Run, held: dict[EventFile, Contents], tensor_sizes: dict[str, int], dry_run: bool
     ) -> None:
         self.run, self.held, self.tensor_sizes = run, held, tensor_sizes
         self.sizes = dict(run.reader.sizes)
@@ -65,7 +66,12 @@ class Layout:
         self.running = {id for id, w in run.writers.items() if status_of(w.head) == RUNNING}
         self.unfinished = {id for id in run.writers if not is_given_up(run.reader.roster, id)}
         """The writers that may yet store rows, if only after a pause."""
-        self.settled = {id: self._settled(id) for id in run.writers}
+        self.settled = {
+            id: self._settled(id)
+            if id in self.running or not dry_run
+            else [file for file in files if file.folder != ABANDONED]
+            for id, files in self.files.items()
+        }
         """Each writer's first files, which nobody else has cause to move."""
 
     def _settled(self, id: str) -> list[EventFile]:

@@ -79,7 +79,13 @@ class RuleRunner:
         self._closing.set()
         if self._outside.rules:
             self._follower.join(HEARTBEAT_SECONDS)
-            if not self._follower.is_alive():
+            if self._follower.is_alive():
+                names = " and ".join(rule.rule_name for rule in self._outside.rules)
+                warn_safely(
+                    f"the last steps of {self._writer.folder.url} are unchecked by {names}, which "
+                    "had yet to judge earlier ones; `tevent check` judges them all"
+                )
+            else:
                 self._writer.flush(HEARTBEAT_SECONDS)
                 self._check_stored()
         if self._boundaries > 1:
