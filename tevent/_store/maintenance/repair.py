@@ -14,6 +14,7 @@ from tevent._store.files.folder import Location
 from tevent._store.files.spooled import path_in_run, spooled_files
 from tevent._store.format import STAGING, EventFile
 from tevent._store.liveness import is_gone
+from tevent._store.maintenance.rewriting import supersede
 from tevent._store.maintenance.verify import roster_of
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.parquet.tensor_files import tensor_paths
@@ -89,6 +90,9 @@ def repair(
     settling.settle(lambda writer: writer.start.writer in known)
     result.published, result.removed = settling.published, settling.removed
     result.left += settling.damage.values()
+    result.removed += sorted(file.path for file in settling.half_written)
+    if not dry_run:
+        supersede(folder, settling.half_written)
 
     for paths in _unused_files(roster, known, result.left):
         result.removed += paths

@@ -6,10 +6,11 @@ settling removes the old files and moves it to events/. So a kill leaves the old
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import pyarrow as pa
 
@@ -20,7 +21,8 @@ from tevent._store.format import COMPACTIONS, FORMAT_VERSION, LIVE, EventFile
 from tevent._store.parquet.columns import with_unknown_columns
 from tevent._store.parquet.event_files import read_source, write_events
 from tevent._store.places import Places
-from tevent._store.read.catalog import by_writer, list_event_files
+from tevent._store.read.catalog import by_writer, cover, list_event_files, uncovered
+from tevent._store.read.compactions import BLANK_RECORD
 from tevent._store.read.roster import Roster
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import CompactionRecord
@@ -41,6 +43,9 @@ class Rewriting:
 
     def store_record(self, record: CompactionRecord, earlier: Sequence[str]) -> str:
         """Stores a record that repeats the earlier ones, and removes those. Returns its path."""
+        if not earlier:
+            self._folder.add(BLANK_RECORD, b"")
+            earlier = [BLANK_RECORD]
         numbers = (int(path.rpartition("/")[2].partition("-")[0]) for path in earlier)
         path = (
             f"{COMPACTIONS}/{self._new_number(max(numbers, default=0))}-{secrets.token_hex(4)}.json"
@@ -49,13 +54,19 @@ class Rewriting:
         self._folder.remove(earlier)
         return path
 
-    def replace(self, files: Sequence[EventFile], change: Callable[[pa.Table], pa.Table]) -> None:
-        """Puts what `change` makes of these neighbouring files' rows in their place.
+    def replace(
+        self,
+        files: Sequence[EventFile],
+        change: Callable[[pa.Table], pa.Table],
+        half_written: Set[EventFile] = frozenset(),
+    ) -> None:
+        """Puts what `change` makes of these neighbouring files' rows in their place, and in that of
+        any `half_written` replacement.
 
         Raises `Overtaken` or `FileNotFoundError` if another process has moved one of them.
         """
         first, last = files[0], files[-1]
-        revision = self._new_number(max(file.revision for file in files))
+        revision = self._new_number(max(file.revision for file in (*files, *half_written)))
         target = EventFile(
             LIVE, first.writer, first.first_seq, last.last_seq, FORMAT_VERSION, 0, revision
         )
@@ -74,7 +85,7 @@ class Rewriting:
                 for file in list_event_files(self._folder, writers=[first.writer])
                 if file.overlaps(target)
             }
-            if listed - {target} != set(files):
+            if listed - {target} - half_written != set(files):
                 raise Overtaken(f"the rows of {target.path} have moved")
 
         self._folder.add(
@@ -86,9 +97,10 @@ class Rewriting:
         """Completes the replacements that a killed process has left in live/."""
         waiting = (file for file in list_event_files(self._folder, [LIVE]) if file.revision)
         for files in by_writer(waiting).values():
-            self._settle(files[-1])
+            half_written = self._settle(files[-1]).half_written
+            supersede(self._folder, half_written, self._compression)
 
-    def _settle(self, file: EventFile) -> None:
+    def _settle(self, file: EventFile) -> Settling:
         def concerned() -> set[str]:
             places = Places(self._folder)
             return places.history([p.rank for id, p in places.known.items() if id == file.writer])
@@ -97,3 +109,18 @@ class Rewriting:
         # The writer is not told, since it is done with these rows.
         settling = Settling(roster, self._folder.add, self._compression, own_id=file.writer)
         settling.settle(lambda writer: writer.start.writer == file.writer, file.last_seq)
+        return settling
+
+
+def supersede(folder: RunFolder, halves: Set[EventFile], compression: str | None = None) -> None:
+    """Gets rid of half-written replacements, by replacing their files with a plain copy.
+
+    To just remove one would not be safe: it may be finished, and its files removed, at any moment.
+    """
+    for half in halves:
+        (groups := RowGroups(folder)).relist(list_event_files(folder, writers=[half.writer]))
+        files = cover(file for file in groups.sizes.keys() - halves if half.replaces(file))
+        if half in groups.sizes and not uncovered(half.seqs, (file.seqs for file in files)):
+            own = set(filter(half.overlaps, halves))
+            with contextlib.suppress(FileNotFoundError, Overtaken):
+                Rewriting(folder, groups, compression).replace(files, lambda rows: rows, own)

@@ -147,7 +147,10 @@ class _Verifier:
         for file in sorted(files, key=lambda file: file.folder != LIVE):
             result.files += 1
             try:
-                result.problems += self._unsaid(self._event_file(file, catalog))
+                problems = list(self._unsaid(self._event_file(file, catalog)))
+                if problems and file not in list_event_files(self._folder, [file.folder]):
+                    raise _Merged  # a compaction may have removed its values since
+                result.problems += problems
             except DamagedRunError as error:
                 result.problems.append(str(error))
             except FileNotFoundError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
@@ -16,6 +15,8 @@ from tevent._store.records import CompactionRecord
 from tevent.exceptions import DamagedRunError
 
 _NAME = re.compile(r"\d{13,}-[0-9a-f]+\.json")
+BLANK_RECORD = f"{COMPACTIONS}/{0:013d}-0.json"
+"""An empty file that goes before a run's first record, and says that nothing has been removed."""
 Ranges = list[tuple[int, int]]
 """Ranges of steps, with both ends included. They are in order, and do not touch."""
 
@@ -44,7 +45,8 @@ def compaction_paths(folder: RunFolder) -> list[str]:
 def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
     """All the run's records as one, and their paths. Raises if they are there and none is sound.
 
-    A record repeats the earlier ones, unless two compactions ran at once.
+    A record repeats the earlier ones, unless two compactions ran at once. On a store without a
+    rename a kill may cut one short. That has removed nothing, not even the record before it.
     """
     while True:
         paths = compaction_paths(folder)
@@ -53,10 +55,14 @@ def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
         ):
             break
     found: list[CompactionRecord] = []
-    for path, content in sorted(contents.items()):
-        # A kill may cut the newest short, on a store without a rename. It then removed nothing.
-        with contextlib.suppress(*[DamagedRunError] * (path == paths[-1] and bool(found))):
-            found.append(records.decode(CompactionRecord, content, f"{folder.url}/{path}"))
+    damage: list[DamagedRunError] = []
+    for path in sorted(contents.keys() - {BLANK_RECORD}):
+        try:
+            found.append(records.decode(CompactionRecord, contents[path], f"{folder.url}/{path}"))
+        except DamagedRunError as error:
+            damage.append(error)
+    if damage and not found and BLANK_RECORD not in contents:
+        raise damage[0]
     if len(found) < 2:
         return found[0] if found else CompactionRecord(), paths
     return CompactionRecord(

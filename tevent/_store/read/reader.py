@@ -30,7 +30,7 @@ from tevent._store.format import (
     EventFile,
 )
 from tevent._store.parquet.columns import from_buffers, from_integers, to_integers, within
-from tevent._store.read.compactions import covers, read_compactions
+from tevent._store.read.compactions import read_compactions
 from tevent._store.read.row_groups import WHOLE_FILE_BYTES, RowGroups
 from tevent._store.read.snapshot import Snapshot
 from tevent._store.read.summaries import (
@@ -240,14 +240,13 @@ class RunReader(Snapshot):
         try:
             return read_value(self.folder, row)
         except DamagedRunError:
+            # A compaction removes a file of tensors/ only once no row points at it.
             self.relist()
-            self._raise_if_removed(row)
+            if row["blob_parts"] and row["step"] < self.compaction().values_before:
+                now = self.table(["blob_parts"], [row["name"]], (row["step"], row["step"]))
+                if row["blob_parts"] not in now["blob_parts"].to_pylist():
+                    raise Removed from None
             raise
-
-    def _raise_if_removed(self, row: Mapping[str, Any]) -> None:
-        record, step = read_compactions(self.folder)[0], np.array([row["step"]])
-        if step < record.values_before and not covers(record.whole, step):
-            raise Removed from None
 
     def _tables(
         self,

@@ -134,8 +134,8 @@ class RecentReader(RunReader):
         try:
             return read_value(self.folder, row, self._read_blob)
         except DamagedRunError:
-            self._raise_if_removed(row)
-            raise
+            self._stored.refresh()  # only the store can tell whether a compaction is the cause
+            return self._stored.value(row)
 
     def _read_blob(
         self, folder: RunFolder, parts: Sequence[Part], out: memoryview

@@ -80,22 +80,27 @@ class Settling:
         """The writers some of whose rows have moved."""
         self.damage: dict[EventFile, str] = {}
         """The files that had to stay as they are, each with what is wrong with it."""
+        self.half_written: set[EventFile] = set()
+        """The replacements that a compaction is still writing, or was when it was killed."""
 
     def settle(self, is_chosen: Callable[[Writer], bool], last_seq: float = math.inf) -> None:
         """Moves the chosen writers' rows, in rounds, until a round changes nothing.
 
         Files that begin after `last_seq` are left alone, and so are those that a writer adds
-        meanwhile.
+        meanwhile, unless a compaction's replacement ties them to earlier rows.
         """
         ends: dict[str, float] = {}
         for round_number in range(_MOST_ROUNDS):
-            self._groups = RowGroups(self._folder)
+            self._groups, self.half_written = RowGroups(self._folder), set()
             listed = self._roster.to_list(is_chosen)
             self._groups.relist(list_event_files(self._folder, writers=listed))
             # After the listing, so that whatever made a detour necessary is known by now.
             self._roster.refresh()
             for id, own in by_writer(self._groups.sizes).items():
                 ends.setdefault(id, min(last_seq, max(file.last_seq for file in own)))
+                for file in own:
+                    if file.revision and file.first_seq <= ends[id]:
+                        ends[id] = max(ends[id], file.last_seq)
             files = by_writer(f for f in self._groups.sizes if f.first_seq <= ends[f.writer])
             changes = len(self.published) + len(self.removed)
             try:
@@ -177,6 +182,7 @@ class Settling:
                     self._remove(old)
                 else:
                     self.damage.pop(new, None)
+                    self.half_written.add(new)
                     old = [new]
                 files = [file for file in files if file not in old]
         return files
