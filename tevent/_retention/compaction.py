@@ -19,6 +19,7 @@ from tevent._store.files.content import Overtaken
 from tevent._store.files.folder import Location
 from tevent._store.files.retries import jittered
 from tevent._store.format import EVENTS, LIVE, TENSOR_FILE_PATH, TENSORS, EventFile
+from tevent._store.maintenance.repair import is_given_up
 from tevent._store.maintenance.rewriting import Rewriting
 from tevent._store.parquet.event_files import read_pieces
 from tevent._store.read.catalog import uncovered
@@ -115,6 +116,10 @@ class Compactor:
 
     def _look(self) -> None:
         self._reader.refresh()
+        writers, roster = self._run.writers, self._reader.roster
+        self._ended = {id for id, writer in writers.items() if status_of(writer.head) != RUNNING}
+        self._given_up = {id for id in writers if is_given_up(roster, id)}
+        self._reader.refresh()
         self._reader.relist()
 
     def _round(self, done: Compaction, size: int, dry_run: bool, is_last: bool, joins: bool) -> int:
@@ -168,6 +173,8 @@ class Compactor:
             done.replaced += [file.path for file in files]
             done.rows_removed += sum(plan.changes[file].rows_removed for file in files)
             done.values_removed += sum(plan.changes[file].values_removed for file in files)
+        if unused and not dry_run:
+            unused = self._still_unused(unused)
         done.removed += unused
         if dry_run:
             done.bytes_after = size - plan.saving(joins)
@@ -190,19 +197,33 @@ class Compactor:
     def _layout(self) -> Layout:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
         point at any file of tensors/."""
-        # Listed first, so that a file whose rows are still to come is newer than those listed.
         listed = {f"{TENSORS}/{name}": e.size for name, e in self._folder.list(TENSORS).items()}
         files = [file for id in self._run.writers for file in self._reader.files_of(id)]
         self._held = {file: self._held[file] for file in files if file in self._held}
         # Those of live/ first, since they vanish.
         for file in sorted(set(files) - self._held.keys(), key=lambda f: f.folder == EVENTS):
-            self._check()
-            held, source = Contents((self._retention.value_steps or 1) + 2), Source(self._reader)
-            for table in read_pieces(self._folder, file, self._reader.sizes[file], COLUMNS):
-                held.add(source.rows_of(table), table)
-            self._held[file] = held
+            self._read(file)
         sizes = {path: size for path, size in listed.items() if TENSOR_FILE_PATH.fullmatch(path)}
-        return Layout(self._run, self._held, sizes)
+        return Layout(self._run, dict(self._held), sizes, self._ended, self._given_up)
+
+    def _read(self, file: EventFile) -> None:
+        self._check()
+        held, source = Contents((self._retention.value_steps or 1) + 2), Source(self._reader)
+        for table in read_pieces(self._folder, file, self._reader.sizes[file], COLUMNS):
+            held.add(source.rows_of(table), table)
+        self._held[file] = held
+
+    def _still_unused(self, paths: list[str]) -> list[str]:
+        """Goes by the files as they are now, since a rival's replacement may have won."""
+        self._look()
+        files = [file for id in self._run.writers for file in self._reader.files_of(id)]
+        for file in files:
+            if file.rewritten_as and file not in self._held:  # a writer's own need no old values
+                self._read(file)
+        used = {
+            path for file in self._held.keys() & files for path in self._held[file].tensor_files
+        }
+        return [path for path in paths if path not in used]
 
     def _findings(self) -> list[Finding]:
         if not self._diagnosis or self._diagnosis[0] != self._run.generation:

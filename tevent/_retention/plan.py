@@ -17,9 +17,8 @@ from tevent._retention import contents, selection
 from tevent._retention.contents import Contents, have_values, last_steps, tensor_files
 from tevent._retention.selection import Selection
 from tevent._store.format import EVENTS, LIVE, EventFile
-from tevent._store.maintenance.repair import is_given_up
 from tevent._store.parquet.event_files import read_pieces
-from tevent._store.read.catalog import gaps
+from tevent._store.read.catalog import gaps, is_unconfirmed
 from tevent._store.read.compactions import Ranges
 from tevent._store.read.roster import status_of
 from tevent._store.records import RUNNING, CompactionRecord
@@ -54,16 +53,27 @@ class Change:
 
 
 class Layout:
-    """A run's files at one moment, with what each holds."""
+    """A run's files at one moment, with what each holds.
+
+    `ended` and `given_up` are the writers that were so before the files were listed. One that has
+    ended since may have stored more.
+    """
 
     def __init__(
-        self, run: Run, held: dict[EventFile, Contents], tensor_sizes: dict[str, int]
+        self,
+        run: Run,
+        held: dict[EventFile, Contents],
+        tensor_sizes: dict[str, int],
+        ended: set[str],
+        given_up: set[str],
     ) -> None:
         self.run, self.held, self.tensor_sizes = run, held, tensor_sizes
         self.sizes = dict(run.reader.sizes)
         self.files = {id: run.reader.files_of(id) for id in run.writers}
-        self.running = {id for id, w in run.writers.items() if status_of(w.head) == RUNNING}
-        self.unfinished = {id for id in run.writers if not is_given_up(run.reader.roster, id)}
+        self.running = {
+            id for id, w in run.writers.items() if id not in ended or status_of(w.head) == RUNNING
+        }
+        self.unfinished = run.writers.keys() - given_up
         """The writers that may yet store rows, if only after a pause."""
         self.settled = {id: self._settled(id) for id in run.writers}
         """Each writer's first files, which nobody else has cause to move."""
@@ -75,13 +85,18 @@ class Layout:
 
         def is_settled(file: EventFile) -> bool:
             is_shown = self.held[file].last_step < writer.hidden_from
-            return file.folder == EVENTS and file.last_seq < end and is_shown
+            # A listing can miss a file that is being replaced. Only the head then shows a gap.
+            is_known = file.first_seq <= writer.head.last_seq or not is_unconfirmed(
+                file, writer.head
+            )
+            return file.folder == EVENTS and file.last_seq < end and is_shown and is_known
 
         return list(itertools.takewhile(is_settled, self.files[id]))
 
     def first_unsettled_step(self) -> float:
         """Thinning stops there, so that all workers' rows of a step are thinned at once."""
         steps = [self.run.first_open_step() if self.running else math.inf]
+        steps += self.run.saved_steps()[-1:].tolist()  # a paused writer's files may go further
         for id in self.running:
             steps += (self.held[f].first_step for f in self.files[id][len(self.settled[id]) :])
         return min(steps)
