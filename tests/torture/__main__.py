@@ -1,6 +1,6 @@
 """Kills jobs in mid-work, amid other faults, and checks what is left of their runs.
 
-python -m tests.torture --kills 200 --seed 1 --store both
+python -m tests.torture --kills 200 --seed 1 --store both [--retention]
 
 The seed fixes the plans, sizes and faults; the scheduler still has its say. It fails if it has
 checked too little, and keeps the files of a run on disk that fails.
@@ -19,7 +19,8 @@ import time
 from pathlib import Path
 
 import tevent
-from tests.torture.lives import DEATHS, EARLY_DEATHS, EARLY_FAULTS, Run
+from tests.torture import thinning
+from tests.torture.lives import DEATHS, EARLY_DEATHS, EARLY_FAULTS, Run, dealt
 from tests.torture.rows import hear_warnings_by_thread
 from tests.torture.stores import Bucket, Disk, opened
 from tevent._store.files import retries
@@ -51,36 +52,45 @@ def shortfalls(tally, kills, faults):
     return [f"{what}: {tally[what]} of {n}" for what, n in least.items() if tally[what] < n]
 
 
-def dealt(cards, rng):
-    """Each in turn and in ever new orders, so that a short torture meets them all."""
-    while True:
-        yield from rng.sample(cards, len(cards))
-
-
-def torture(store, folder, kills, faults, rng, tally):
+def stories(faults, rng):
+    """Returns a function that takes one run through its lives."""
     fault_deck, death_deck = dealt(["none", *faults], rng), dealt(DEATHS, rng)
     early_deck = dealt([fault for fault in ["none", *faults] if fault in EARLY_FAULTS], rng)
-    for number in itertools.count():
-        if not shortfalls(tally, kills, faults) or tally["kills"] >= kills + SPARE_KILLS:
-            return
+
+    def story(run, ends):
+        run.live(next(fault_deck), "timed")
+        for death in itertools.islice(death_deck, rng.randrange(MOST_LIVES_OF_A_RUN)):
+            run.live(next(early_deck if death in EARLY_DEATHS else fault_deck), death)
+        if ends:
+            run.live(next(fault_deck), "none")
+        if not ends or run.has_spool():
+            run.repair()
+
+    return story
+
+
+def torture(store, folder, kills, faults, rng, tally, has_retention):
+    """Returns what was checked too little."""
+    new_run, lacks, story = (
+        (thinning.ThinnedRun, thinning.shortfalls, thinning.stories(faults, rng))
+        if has_retention
+        else (Run, shortfalls, stories(faults, rng))
+    )
+    while (lacking := lacks(tally, kills, faults)) and tally["kills"] < kills + SPARE_KILLS:
+        number = tally["runs"]
         scratch = folder / str(number)
         scratch.mkdir()
         url = f"{store.root}/{number}/run"
-        run = Run(url, store, scratch, random.Random(rng.random()), tally)
+        run = new_run(url, store, scratch, random.Random(rng.random()), tally)
         try:
             with run:
-                run.live(next(fault_deck), "timed")
-                for death in itertools.islice(death_deck, rng.randrange(MOST_LIVES_OF_A_RUN)):
-                    run.live(next(early_deck if death in EARLY_DEATHS else fault_deck), death)
-                if number % 2:
-                    run.live(next(fault_deck), "none")
-                if not number % 2 or run.has_spool():
-                    run.repair()
+                story(run, ends=bool(number % 2))
         except BaseException:
             print(f"failed in {url}, after:", *run.history, sep="\n  ", file=sys.stderr)
             raise
         tally["runs"] += 1
         shutil.rmtree(scratch)
+    return lacking
 
 
 def main():
@@ -90,6 +100,7 @@ def main():
     parser.add_argument("--seed", type=int, help="else TEVENT_SEED, else a random one")
     parser.add_argument("--store", choices=["disk", "s3", "both"], default="both")
     parser.add_argument("--faults", nargs="*", choices=every_fault, default=every_fault)
+    parser.add_argument("--retention", action="store_true", help="thin the runs meanwhile")
     arguments = parser.parse_args()
     hear_warnings_by_thread()
     retries.FIRST_DELAY = 0.005
@@ -103,11 +114,12 @@ def main():
             store = stack.enter_context(opened(kind, folder, seed, tally))
             faults = [fault for fault in store.faults if fault in arguments.faults]
             try:
-                torture(store, folder, arguments.kills, faults, random.Random(seed), tally)
+                rng, kills = random.Random(seed), arguments.kills
+                lacking = torture(store, folder, kills, faults, rng, tally, arguments.retention)
             finally:
                 print(*(f"{n:9,} {what}" for what, n in sorted(tally.items()) if n), sep="\n")
         shutil.rmtree(folder)
-        if lacking := shortfalls(tally, arguments.kills, faults):
+        if lacking:
             sys.exit(f"{kind}: too little was checked; {'; '.join(lacking)}")
         print(f"{kind}: passed in {time.monotonic() - began:.0f} s", flush=True)
 

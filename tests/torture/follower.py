@@ -6,20 +6,26 @@ import random
 import threading
 import time
 
-import numpy as np
-
 import tevent
 from tests.torture.rows import (
     COLUMNS,
+    NAMES,
     checked_rows,
-    content,
     gaps,
+    has_nan,
+    is_value_of,
     of_losses,
     plain_table,
     some,
     warnings_heard,
 )
-from tevent.exceptions import DamagedRunError, RunNotFound, SMDebugError, StoreUnavailable
+from tevent.exceptions import (
+    DamagedRunError,
+    RunNotFound,
+    SMDebugError,
+    StoreUnavailable,
+    TensorUnavailableForStep,
+)
 
 
 class Follower:
@@ -91,23 +97,43 @@ class Follower:
         steps = trial.steps()
         trial.dynamic_refresh = False
         rows = checked_rows([trial.events(columns=COLUMNS)], "the trial")
-        lacking = [row for row in gaps(rows, steps) if is_settled(row.step)]
+        lacking = self._ledger.unexplained(r for r in gaps(rows, steps) if is_settled(r.step))
+        name = self._rng.choice(NAMES)
+        if self._ledger.may_be_thinned and any(row.name == name for row in rows):
+            self._check_series(trial, name, rows, is_settled, heard)
         assert of_losses(heard) or self._was_warned or not lacking, f"silent gaps: {some(lacking)}"
         ordered = sorted(rows)
         for row in [*ordered[-1:], *self._rng.sample(ordered, min(len(rows), 1))]:
             try:
                 value = trial.tensor(row.name).value(row.step)
             except SMDebugError as error:
-                if is_settled(row.step) and not (
-                    self._is_harmed and isinstance(error, DamagedRunError)
-                ):
+                is_lost = self._is_harmed and isinstance(error, DamagedRunError)
+                is_gone = isinstance(error, TensorUnavailableForStep) and "retention" in str(error)
+                if is_gone and self._ledger.may_lack_value(row):
+                    self._tally["live reads of values that had gone"] += 1
+                elif is_settled(row.step) and not is_lost:
                     raise
             else:
-                is_right = np.array_equal(value, content(row))
+                is_right = is_value_of(row, value)
                 assert is_right or not is_settled(row.step), f"a wrong value for {row}"
         self._tally["live reads"] += 1
         if trial.status == "finished":  # such a trial looks no more, but the run may be resumed
             self._trial, self._was_warned = None, False
+
+    def _check_series(self, trial, name, rows, is_settled, heard):
+        """It comes after `rows` were read, so more of them may have gone by now."""
+        own = {row.step: row for row in rows if row.name == name and is_settled(row.step)}
+        if not own:
+            return
+        steps, lives = trial.tensor(name).series("min")
+        assert len(set(steps)) == len(steps), f"the series of {name} has steps twice"
+        for step, life in zip(steps.tolist(), lives.tolist(), strict=True):
+            is_right = step not in own or not is_settled(step) or has_nan(own[step])
+            assert is_right or own[step].life == life, f"a wrong series at {own[step]}"
+        ended = set(trial.steps()) - set(steps.tolist())
+        lacking = self._ledger.unexplained(own[s] for s in ended & own.keys() if is_settled(s))
+        is_warned = of_losses(heard) or self._was_warned
+        assert is_warned or not lacking, f"silent gaps in a series: {some(lacking)}"
 
     def _read_plainly(self):
         fs, ledger = self._store.fs, self._ledger

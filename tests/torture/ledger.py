@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
 
 import tevent
@@ -11,8 +10,8 @@ from tests.torture.rows import (
     NAMES,
     Row,
     checked_rows,
-    content,
     gaps,
+    is_value_of,
     nth_row,
     of_losses,
     plain_table,
@@ -48,6 +47,8 @@ class Life:
 
 
 class Ledger:
+    may_be_thinned = False
+
     def __init__(self, url, store, rng, tally):
         self._url, self._store, self._rng, self._tally = url, store, rng, tally
         self.lives = []
@@ -60,7 +61,16 @@ class Ledger:
         other's PUT. events/ may then show rows twice, until the run has ended or is repaired."""
         self.status, self.steps, self.seams, self.shown = None, [], [], set()
         """As last seen."""
+        self.is_untidy = False
+        """Whether a compaction was killed, and nothing has finished its work yet."""
         self._plain = {}
+
+    def unexplained(self, lacking):
+        """Those of these rows that no retention can have removed."""
+        return set(lacking)
+
+    def may_lack_value(self, row):
+        return False
 
     def is_abandoned(self, life, step):
         later = (other.first_step for other in self.lives[life + 1 :])
@@ -75,18 +85,21 @@ class Ledger:
             self.status, self.steps, self.seams = trial.status, trial.steps(), trial.seams()
             self.shown = checked_rows([table], "the trial")
             self._settle_whether_it_began(before)
-            lacking = gaps(self.shown, self.steps)
+            lacking = self.unexplained(gaps(self.shown, self.steps))
             assert of_losses(heard) or not lacking, f"silent gaps: {some(lacking)}"
-            lost_values = self._check_values(trial, every_new_one=was_cut)
+            lost_values = self._check_values(trial, table, every_new_one=was_cut)
         heard = of_losses(heard) if has_spool else heard
         self._has_been_cut |= was_cut
         folders = self._read_folders(may_be_damaged=self._has_been_cut)
         self._check_rows(folders)
 
-        is_whole = was_repaired or self.status in ENDED
+        is_whole = was_repaired or (self.status in ENDED and not self.is_untidy)
         problems = []
-        if was_cut or lacking or (not has_spool and (is_whole or self._rng.random() < 0.1)):
+        is_due = is_whole or self.may_be_thinned or self._rng.random() < 0.1
+        if was_cut or lacking or (is_due and not has_spool):
             problems = tevent.verify(self._url, storage_options=self._store.direct).problems
+            if self.is_untidy:
+                problems = [each for each in problems if "`tevent repair` mends that" not in each]
             assert problems or not (lacking or lost_values), "verify passes a run with losses"
             self._tally["verifications"] += 1
         if was_cut and (heard or problems):
@@ -106,9 +119,12 @@ class Ledger:
         if any(row.step >= life.first_step for row in shown_before & self.shown):
             life.first_step = None
 
-    def _check_values(self, trial, every_new_one):
+    def _rows_with_values(self, table):
+        return self.shown
+
+    def _check_values(self, trial, table, every_new_one):
         """Returns how many are lost."""
-        rows = sorted(self.shown)
+        rows = sorted(self._rows_with_values(table))
         new = [row for row in rows if row.life == len(self.lives) - 1]
         sample = {*new[-3:], *self._rng.sample(rows, min(len(rows), 5))}
         lost = 0
@@ -122,14 +138,17 @@ class Ledger:
                     lost += 1
                     continue
             value = trial.tensor(row.name).value(row.step)
-            assert np.array_equal(value, content(row)), f"a wrong value for {row}"
+            assert is_value_of(row, value), f"a wrong value for {row}"
             self._tally["values"] += 1
         return lost
+
+    def _files(self):
+        return self._store.fs.find(self._url, detail=True)
 
     def _read_folders(self, may_be_damaged):
         """The tables in each folder of rows. A file does not change, so it is read once."""
         fs, folders = self._store.fs, {"events": [], "live": [], "abandoned": []}
-        for path, details in fs.find(self._url, detail=True).items():
+        for path, details in self._files().items():
             if (folder := path.split("/")[-2]) in folders:
                 key = path, details["size"], details.get("mtime"), details.get("ETag")
                 if may_be_damaged and folder == "live" and not details["size"]:
@@ -147,13 +166,15 @@ class Ledger:
         is_doubled = sum(map(len, apart)) > len(set().union(*apart))
         self._tally["plain reads with doubles after a race"] += is_doubled
 
+    def _check_absent(self, absent, stored):
+        assert not absent, f"rows are in no file: {some(absent)}"
+
     def _check_rows(self, folders):
         self.check_for_doubles(folders["events"], self.was_raced)
         stored = set()
         for folder, tables in folders.items():
             stored.update(*(checked_rows([table], f"{folder}/") for table in tables))
-        due = set().union(*(life.due for life in self.lives))
-        assert due <= stored, f"rows are in no file: {some(due - stored)}"
+        self._check_absent(set().union(*(life.due for life in self.lives)) - stored, stored)
         kept = {row for row in stored if not self.is_abandoned(row.life, row.step)}
         assert kept <= self.shown, f"the trial hides rows: {some(kept - self.shown)}"
         assert self.shown <= kept, f"the trial shows abandoned rows: {some(self.shown - kept)}"

@@ -24,6 +24,12 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([jobs.__name__])
 
 
+def dealt(cards, rng):
+    """Each in turn and in ever new orders, so that a short torture meets them all."""
+    while True:
+        yield from rng.sample(cards, len(cards))
+
+
 class Process:
     def __init__(self, function, place, *arguments, **options):
         self.journal = place.journal
@@ -57,9 +63,11 @@ class Process:
 
 
 class Run:
+    new_ledger = Ledger
+
     def __init__(self, url, store, scratch, rng, tally):
         self.url, self.store, self.scratch, self.rng, self.tally = url, store, scratch, rng, tally
-        self.ledger = Ledger(url, store, rng, tally)
+        self.ledger = self.new_ledger(url, store, rng, tally)
         self.history = []
         self._spool = scratch / "spool"
         self._checkpoints, self._processes, self._follower = {}, [], None
@@ -173,6 +181,7 @@ class Run:
         if racer:
             time.sleep(self.rng.uniform(0, 0.03))
         job = self._start(jobs.record, plan)
+        self._note_start(job, plan)
         job.wait_for_more("flushed", self.rng.randint(2, 8))
         self._follow()
         if job.journal["began"]:
@@ -181,6 +190,7 @@ class Run:
             getattr(self, f"_{fault}")(job, plan)
             job.wait_for_more("stored", self.rng.randint(1, 5))
             self.tally[f"fault {fault}"] += 1
+        self._before_end(job, plan)
         job.journal.path.with_suffix(".end").touch()
         if plan.death == "merging":
             job.wait_for_more("flushed", 30)
@@ -192,6 +202,12 @@ class Run:
             racer.join()
             self.tally["fault racing_repair"] += len(racer.journal["repaired"])
         return job
+
+    def _note_start(self, job, plan):
+        """For runs that are thinned."""
+
+    def _before_end(self, job, plan):
+        """Likewise."""
 
     def _check_first_step(self, life, told, shown, status, is_exact):
         first, ledger = life.first_step, self.ledger
@@ -226,6 +242,7 @@ class Run:
         self.tally["files sent by repair"] += len(done["sent"])
         for life in self.ledger.lives:
             life.note_stored(life.flushed)
+        self.ledger.is_untidy = False
         self.ledger.check(was_repaired=True)
 
     # Faults

@@ -15,7 +15,7 @@ import xxhash
 
 from tevent.exceptions import TeventWarning
 
-NAMES = ("small", "large", "unchanging", "last")
+NAMES = ("small", "large", "unchanging", "single", "last")
 COLUMNS = ["min", "step", "name", "digest"]
 
 _listeners = threading.local()
@@ -30,10 +30,21 @@ class Row(NamedTuple):
 
 def content(row):
     step = 0 if row.name == "unchanging" else row.step
-    size = {"large": 2000 if step % 16 else 300_000, "unchanging": 3000}.get(row.name, 8)
+    sizes = {"large": 2000 if step % 16 else 300_000, "unchanging": 3000, "single": 1}
+    size = sizes.get(row.name, 8)
     values = np.random.default_rng([row.life, step, NAMES.index(row.name)]).random(size, np.float32)
     values[0] = 0
+    if has_nan(row):
+        values[1] = np.nan
     return values + row.life
+
+
+def has_nan(row):
+    return row.name == "small" and row.step % 23 == 11
+
+
+def is_value_of(row, value):
+    return np.array_equal(value, content(row), equal_nan=True)
 
 
 def nth_row(life, first_step, index):
