@@ -45,7 +45,19 @@ def stories(faults, rng):
     change_deck = dealt(list(COMPACTION_CHANGES), rng)
     company_deck = dealt([c for c in COMPANIES if c != "power_cut" or c in faults], rng)
 
+    def opening(run):
+        """The shortest that meets `shortfalls`."""
+        run.retentions = [{"age": 0.02}]
+        run.shares_of_none = 1, 0
+        run.live("none", "timed")
+        run.compact(death=rng.choice(["removing what was replaced", "removing values"]))
+        run.live("none", rng.choice(["placing a replacement", "removing a placed replacement"]))
+        run.compact()
+
     def story(run, ends):
+        if not run.tally["runs"]:
+            opening(run)
+            return
         for death in itertools.islice(death_deck, rng.randint(1, 3)):
             run.live(next(fault_deck), death)
             while rng.random() < 0.55:
@@ -67,16 +79,18 @@ class ThinnedRun(Run):
         super().__init__(*arguments)
         self._racers, self._count, self._has_been_cut = [], 0, False
         # Few, so that the ledger can tell what none of them allows.
-        self._retentions = self.rng.sample(RETENTIONS, self.rng.randint(1, 2))
+        self.retentions = self.rng.sample(RETENTIONS, self.rng.randint(1, 2))
+        self.shares_of_none = 0.5, 0.15
+        """How many jobs, and how many compactions, are given no retention."""
 
     def _retention(self, share_of_none):
         if self.rng.random() < share_of_none:
             return None
-        self.ledger.asked.append(retention := self.rng.choice(self._retentions))
+        self.ledger.asked.append(retention := self.rng.choice(self.retentions))
         return retention
 
     def _start_compaction(self, once=True, **options):
-        retention = self._retention(share_of_none=0.15)
+        retention = self._retention(self.shares_of_none[1])
         self.history.append(f"a compaction to {retention}, with {options}")
         process = self._start(jobs.compact, retention, **options)
         if once:
@@ -126,7 +140,7 @@ class ThinnedRun(Run):
 
     def _plan(self, fault, death):
         plan = super()._plan(fault, death)
-        retention = self._retention(share_of_none=0 if death in COMPACTION_CHANGES else 0.5)
+        retention = self._retention(0 if death in COMPACTION_CHANGES else self.shares_of_none[0])
         self.history.append(f"the next life has the retention {retention}")
         if plan.checkpoint:
             counts = collections.Counter(row.step for row in self.ledger.shown)
