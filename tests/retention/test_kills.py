@@ -22,6 +22,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.maintenance import verify
 from tevent._store.maintenance.rewriting import Rewriting
 from tevent._store.read.catalog import in_order, list_event_files
+from tevent._store.read.compactions import read_compactions
 from tevent._store.write import merger
 from tevent.exceptions import DamagedRunError, TensorUnavailableForStep
 from tevent.trials.trial import run_of
@@ -156,6 +157,14 @@ def test_the_only_record_is_not_taken_for_one_that_a_kill_cut_short(run):
         tevent.compact(run, THIN)
 
 
+def test_a_listing_that_misses_a_record_and_its_successor(run, monkeypatch):
+    tevent.compact(run, {"value_steps": 5})
+    fsspec.register_implementation(stand_ins.PROTOCOL, stand_ins.Folders, clobber=True)
+    folder = RunFolder(f"{stand_ins.PROTOCOL}://{run}")
+    once(monkeypatch, stand_ins.Folders, "info", lambda: tevent.compact(run, THIN))
+    assert read_compactions(folder)[0].thinned
+
+
 def job(run, pipe):
     """It stores ten steps whenever it is told to. No head tells of them after a False."""
     merger.MERGE_SECONDS, publish = 0, RunFolder.publish
@@ -262,6 +271,16 @@ def test_values_stay_if_a_rival_that_keeps_them_wins(run, tmp_path, monkeypatch)
     path = replacement_of(run, slice(3), tmp_path / "rival")
     later = run / "live" / f"{path.name.partition('-r')[0]}-r9999999999999.parquet"
     once(monkeypatch, Rewriting, "_settle", lambda: shutil.copy(path, later))
+    tevent.compact(run, {"value_steps": 1})
+    assert_tidy(run)
+
+
+def test_a_repeat_mends_what_a_rival_has_stored_too_late(run, tmp_path):
+    """Its PUT was on its way, and points at values that have gone since."""
+    path = replacement_of(run, slice(3), tmp_path / "rival")
+    tevent.compact(run, {"value_steps": 1})
+    shutil.copy(path, run / "live" / f"{path.name.partition('-r')[0]}-r9999999999999.parquet")
+    assert tevent.create_trial(run).tensor("w").value(STEPS - 1)[0] == STEPS - 1
     tevent.compact(run, {"value_steps": 1})
     assert_tidy(run)
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import re
+import time
 from unittest import mock
 
 import numpy as np
@@ -54,11 +55,14 @@ class ThinnedLedger(Ledger):
     def _records(self):
         fs, folder = self._store.fs, f"{self._url}/meta/compactions"
         while True:
-            paths = []
-            with contextlib.suppress(FileNotFoundError):
-                paths = [path for path in fs.ls(folder, detail=False) if path.endswith(".json")]
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):  # also while the whole run is away
+                parts = fs.ls(f"{self._url}/meta", detail=False)
+                if not any(part.endswith("/compactions") for part in parts):
+                    return []
+                # A listing may miss both a record and its successor.
+                paths = fs.ls(folder, detail=False) or fs.ls(folder, detail=False)
                 return [json.loads(text) for text in map(fs.cat_file, paths) if text]
+            time.sleep(0.01)
 
     def unexplained(self, lacking):
         lacking = set(lacking)
@@ -84,7 +88,7 @@ class ThinnedLedger(Ledger):
 
     def _are_too_recent(self, rows, for_values):
         begun = [dict(steps()) for steps in self.steps_begun]
-        latest = max([self._last_time, *(time for times in begun for time in times.values())])
+        latest = max([self._last_time, *(at for times in begun for at in times.values())])
 
         def is_old(row, retention):
             later = max(max(times, default=-1) for times in begun[row.life :]) - row.step

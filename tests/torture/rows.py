@@ -40,7 +40,7 @@ def content(row):
 
 
 def has_nan(row):
-    return row.name == "small" and row.step % 23 == 11
+    return row.name == "small" and row.step % 5 == 3
 
 
 def is_value_of(row, value):

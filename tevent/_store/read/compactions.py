@@ -49,7 +49,8 @@ def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
     rename a kill may cut one short. That has removed nothing, not even the record before it.
     """
     while True:
-        paths = compaction_paths(folder)
+        # A listing may miss both a record that goes and its successor.
+        paths = compaction_paths(folder) or compaction_paths(folder)
         if len(contents := folder.read_many(paths)) == len(paths) or paths == compaction_paths(
             folder
         ):
