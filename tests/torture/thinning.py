@@ -28,11 +28,11 @@ def shortfalls(tally, kills, faults):
         "values that went": 4,
         "live reads": 0.5,
         "live plain reads": 0.5,
-        "comparisons with and without summaries": 0.1,
         "kills of jobs that were compacting": 0.1,
         "kills of compactions": 0.1,
     }
     least = {what: max(1, int(share * kills)) for what, share in for_each_kill.items()}
+    least["comparisons with and without summaries"] = kills // 10
     rare = ["restarts into thinned steps", *(f"kills while {c}" for c in COMPACTION_CHANGES)]
     least |= dict.fromkeys([*rare, *(f"fault {f}" for f in (*faults, *OWN_FAULTS))], kills // 50)
     return [f"{what}: {tally[what]} of {n}" for what, n in least.items() if tally[what] < n]
@@ -48,10 +48,10 @@ def stories(faults, rng):
     def opening(run):
         """The shortest that meets `shortfalls`."""
         run.retentions = [{"age": 0.02}]
-        run.shares_of_none = 1, 0
+        run.shares_of_none, run.most_steps, run.share_of_endings = (1, 0), 5, 1
         run.live("none", "timed")
-        run.compact(death=rng.choice(["removing what was replaced", "removing values"]))
-        run.live("none", rng.choice(["placing a replacement", "removing a placed replacement"]))
+        run.compact(death=rng.choice(list(COMPACTION_CHANGES)[:6]), most_changes=0)
+        run.live("none", "removing a record")
         run.compact()
 
     def story(run, ends):
@@ -82,6 +82,10 @@ class ThinnedRun(Run):
         self.retentions = self.rng.sample(RETENTIONS, self.rng.randint(1, 2))
         self.shares_of_none = 0.5, 0.15
         """How many jobs, and how many compactions, are given no retention."""
+        self.most_steps = 30
+        """That a job takes after its fault, before it is asked to end."""
+        self.share_of_endings = 0.3
+        """How many of the jobs that are to die in a compaction do so in their last round."""
 
     def _retention(self, share_of_none):
         if self.rng.random() < share_of_none:
@@ -107,7 +111,7 @@ class ThinnedRun(Run):
 
     # Between jobs
 
-    def compact(self, company="none", death=None):
+    def compact(self, company="none", death=None, most_changes=2):
         ledger, rng = self.ledger, self.rng
         if self.has_spool():
             self.repair()
@@ -115,7 +119,7 @@ class ThinnedRun(Run):
         ledger.was_raced |= is_raced and not self.store.renames
         old_files = power.files_under(self.url) if is_cut else {}
         self._follow()
-        options = {"death": death, "changes_to_live": rng.choice([0, 0, 1, 2])}
+        options = {"death": death, "changes_to_live": max(rng.randint(-1, most_changes), 0)}
         processes = [self._start_compaction(notes_syncs=is_cut, **options)]
         if is_raced:
             time.sleep(rng.uniform(0, 2 * self.store.flush_seconds))
@@ -146,6 +150,8 @@ class ThinnedRun(Run):
             counts = collections.Counter(row.step for row in self.ledger.shown)
             is_thinned = counts[plan.checkpoint["step"] + 1] in range(1, len(jobs.NAMES))
             self.tally["restarts into thinned steps"] += is_thinned
+        if death in COMPACTION_CHANGES and self.rng.random() < self.share_of_endings:
+            plan.ending = "finished"
         return dataclasses.replace(plan, is_in_thinned_run=True, retention=retention)
 
     def _run_job(self, plan, fault):
@@ -183,7 +189,7 @@ class ThinnedRun(Run):
 
     def _before_end(self, job, plan):
         self._start_racers()
-        job.wait_for_more("step", self.rng.randint(5, 30))
+        job.wait_for_more("step", self.rng.randint(5, self.most_steps))
         if plan.death in COMPACTION_CHANGES:
             job.journal.path.with_suffix(".end").touch()
             job.wait_for_more("step", 50)
