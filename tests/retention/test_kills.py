@@ -23,6 +23,7 @@ from tevent._store.maintenance import verify
 from tevent._store.maintenance.rewriting import Rewriting
 from tevent._store.read.catalog import in_order, list_event_files
 from tevent._store.read.compactions import read_compactions
+from tevent._store.read.roster import Roster
 from tevent._store.write import merger
 from tevent.exceptions import DamagedRunError, TensorUnavailableForStep
 from tevent.trials.trial import run_of
@@ -162,7 +163,7 @@ def test_a_listing_that_misses_a_record_and_its_successor(run, monkeypatch):
     fsspec.register_implementation(stand_ins.PROTOCOL, stand_ins.Folders, clobber=True)
     folder = RunFolder(f"{stand_ins.PROTOCOL}://{run}")
     once(monkeypatch, stand_ins.Folders, "info", lambda: tevent.compact(run, THIN))
-    assert read_compactions(folder)[0].thinned
+    assert read_compactions(Roster(folder))[0].thinned
 
 
 def job(run, pipe):

@@ -1,6 +1,7 @@
 """What `compact` and a hook's `retention` remove, and all that they must not."""
 
 import datetime
+import json
 import shutil
 import warnings
 
@@ -10,6 +11,7 @@ import pytest
 
 import tevent
 from tests.cli.running import error_of, json_of, lines_of
+from tests.conftest import ROOT
 from tests.durability.jobs import kill
 from tests.runs import eventually, every_step
 from tests.trials.test_micro_batches import save
@@ -254,6 +256,33 @@ def test_values_are_limited_to_each_tensors_last_steps(out_dir):
     assert tevent.verify(out_dir).ok
 
 
+@pytest.mark.parametrize("compression", [None, "zstd", "lz4"])
+def test_values_that_share_a_file_with_others_free_their_bytes(out_dir, rng, compression):
+    values, frozen = rng.normal(size=(100, 10_000)), rng.normal(size=300_000).astype(np.float32)
+    with every_step(out_dir, compression=compression, flush_seconds=600) as hook:
+        for step_values in values:
+            hook.begin_step()
+            hook.save_tensor("x", step_values)
+            hook.save_tensor("frozen", frozen)
+    assert len(list((out_dir / "tensors").iterdir())) == 1
+    stale = tevent.create_trial(out_dir).tensor("x")
+    stale.value(99)
+    said, done = (tevent.compact(out_dir, "5MB", dry_run) for dry_run in (True, False))
+    assert (said.removed, done.left) == (done.removed, [])
+    assert 2e6 < size_of(out_dir) < 3e6
+    trial = tevent.create_trial(out_dir)
+    for tensor in (stale, trial.tensor("x")):
+        np.testing.assert_array_equal(tensor.value(99), values[99])
+        kept = tensor.values()
+        assert len(kept) >= 15
+        np.testing.assert_array_equal(list(kept.values()), values[-len(kept) :])
+    np.testing.assert_array_equal(trial.tensor("frozen").value(99), frozen)
+    assert tevent.verify(out_dir).ok
+    tevent.compact(out_dir, {"value_steps": 1})
+    assert size_of(out_dir) < 1.5e6
+    assert len(list((out_dir / "tensors").iterdir())) == 1
+
+
 def test_a_running_job_keeps_the_values_that_it_may_point_at_again(out_dir, monkeypatch):
     monkeypatch.setattr(merger, "MERGE_SECONDS", 0)
     with every_step(out_dir) as hook:
@@ -293,6 +322,8 @@ def test_a_restart_into_thinned_steps(run, rng):
     trial = tevent.create_trial(run)
     assert trial.tensor("w1").steps()[-300:] == list(range(500, 800))
     assert tevent.diagnose(run) == []  # the spike was abandoned
+    assert json_of("ls", run)["compaction"]["thinned_before"] == 499
+    assert not trial._run.compacted(np.arange(499, 800)).any()
     assert len(pq.read_table(run / "events")) == len(trial.events())
     assert tevent.verify(run).ok
     assert tevent.compact(run, {"age": 1e-6}).rows_removed > 200 * len(NAMES)
@@ -320,6 +351,60 @@ def test_a_hook_keeps_its_run_within_the_size(original, out_dir, monkeypatch):
     assert_same_extremes(whole, thin, window, ["w1"])
     assert [finding.step for finding in tevent.diagnose(thin)] == [LOSS_SPIKE]
     assert tevent.verify(out_dir).ok
+
+
+def test_a_finding_that_passes_is_not_kept(out_dir, rng, monkeypatch):
+    monkeypatch.setattr(merger, "MERGE_SECONDS", 0)
+    with every_step(out_dir, **ONLY_STATISTICS) as hook:
+        for step in range(2500):
+            hook.begin_step()
+            loss = 0.3 + 2 * np.exp(-step / 100) + 1.5 * (500 < step < 1500)
+            hook.save_scalar("loss", loss + rng.normal(0, 0.01))
+            hook.save_tensor("w", rng.normal(size=8))
+            if step == 1400:
+                hook.flush()
+                eventually(lambda: not list((out_dir / "live").iterdir()))
+                assert tevent.compact(out_dir, {"age": 1e-6}).whole
+                assert [finding.kind for finding in tevent.diagnose(out_dir)] == ["divergence"]
+    assert "divergence" not in [finding.kind for finding in tevent.diagnose(out_dir)]
+
+
+def test_a_stored_finding_is_given_and_ignoring_it_is_no_health(run):
+    tevent.compact(run, {"age": 1e-6})
+    (path,) = (run / "meta/compactions").iterdir()
+    record = json.loads(path.read_text())
+    (spike,) = record["findings"]
+    record["findings"] = [{**spike, "kind": "dead_units", "tensor": "w3", "effects": [spike]}]
+    path.write_text(json.dumps(record))
+    (cause,) = tevent.diagnose(run)
+    assert (cause.kind, [each.kind for each in cause.effects]) == ("dead_units", ["loss_spike"])
+    with pytest.warns(TeventWarning, match="only an ignored finding is known"):
+        assert tevent.diagnose(run, ignore="w3|loss") == []
+
+
+def test_the_rank_that_closes_last_applies_the_size(out_dir, monkeypatch, rng):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    hooks, options = [], {"include_workers": "all", "retention": "250kB", "flush_seconds": 600}
+    for rank in (0, 1):
+        monkeypatch.setenv("RANK", str(rank))
+        hooks.append(hook := every_step(out_dir, **options, **ONLY_STATISTICS))
+        for _ in range(500):
+            hook.begin_step()
+            for name in NAMES:
+                hook.save_tensor(name, rng.normal(size=8))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*what worker_1 may yet add")
+        hooks[0].close()
+    hooks[1].close()
+    assert size_of(out_dir) <= 250_000
+
+
+def test_it_says_that_it_brings_a_run_of_format_1_up_to_date(out_dir):
+    shutil.copytree(ROOT / "tests/fixtures/format-1-restarted", out_dir)
+    before = tevent.create_trial(out_dir).events(columns=["name", "step", "digest"])
+    assert lines_of("compact", out_dir, "--dry-run")[0].startswith("would rewrite")
+    assert lines_of("compact", out_dir)[0].startswith("rewrote")
+    assert tevent.create_trial(out_dir).events(columns=before.column_names) == before
 
 
 def test_a_script_that_just_exits_keeps_only_the_last_values(out_dir, run_python):

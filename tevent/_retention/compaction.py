@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -13,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from tevent._retention import parts
 from tevent._retention.contents import COLUMNS, Contents
-from tevent._retention.plan import Layout, Plan, cut_for, window_for
+from tevent._retention.layout import Layout, cut_for, window_for
+from tevent._retention.plan import Plan
 from tevent._store.files.content import Overtaken
 from tevent._store.files.folder import Location
 from tevent._store.files.retries import jittered
@@ -55,8 +58,8 @@ class Compaction:
         thinned_before: The first global step that is whole, with all after it.
         window: The number of steps in which each name keeps its extremes.
         whole: The earlier ranges of steps that stay whole, each with both ends included.
-        replaced: The event files that were rewritten or joined, relative to the run.
-        removed: The files of tensors/ that went.
+        replaced: The event files that were settled, rewritten or joined, relative to the run.
+        removed: The files of tensors/ that went. What rows still need of them has been copied.
         left: Why the run is still above its size, if it is.
     """
 
@@ -123,49 +126,26 @@ class Compactor:
         self._reader.relist()
 
     def _round(self, done: Compaction, size: int, dry_run: bool, is_last: bool, joins: bool) -> int:
-        """Returns the run's size, without what a running job has added or has yet to merge."""
-        retention, limit = self._retention, self._retention.size or math.inf
-        is_too_large = size > limit * (1 if is_last else _CROWDED)
-        if not (is_too_large or retention.age or retention.value_steps or joins):
+        """Returns the run's size, without what goes or shrinks once its job has moved on."""
+        retention = self._retention
+        is_too_large = size > (retention.size or math.inf) * (1 if is_last else _CROWDED)
+        has_last_word = is_last and self._diagnosis  # earlier rounds' findings may have passed
+        if not (is_too_large or retention.age or retention.value_steps or joins or has_last_word):
             return size
-        earlier, paths = read_compactions(self._folder)
+        earlier, paths = read_compactions(self._reader.roster)
         layout = self._layout(dry_run)
         cut = cut_for(layout, retention, is_too_large)
         if retention.age and not (is_last or is_too_large):
             is_due = layout.first_step_since(retention.age * _OVERDUE) > earlier.done_before
             cut = cut if is_due else 0
-        cut = cut if cut > self._run.saved_steps()[:1].sum() else 0
-        value_cuts = layout.value_cuts(cut, retention.value_steps)
-        findings = self._findings() if cut or any(value_cuts.values()) else []
-        whole = union([*earlier.whole, *self._around(findings)])
-
-        window = window_for(layout, retention, cut, earlier.window) if cut else earlier.window
-        plan = Plan(layout, earlier, cut, window, whole, value_cuts, self._check)
-        # Wider windows, for as long as the run would still be crowded and they make a difference.
-        # Rows in live/ do not count there, since merging will shrink them.
         merged = size - sum(n for file, n in layout.sizes.items() if file.folder == LIVE)
-        while window < cut and merged - plan.saving(joins) > limit * _CROWDED:
-            wider = Plan(layout, earlier, cut, window := window * 4, whole, value_cuts, self._check)
-            if wider.saving(joins) - plan.saving(joins) < limit / 32:
-                break
-            plan = wider
+        plan, record = self._plan(layout, earlier, cut, merged, joins)
 
-        stretches, unused = (
-            list(plan.stretches(joins)),
-            plan.unused_tensor_files() * bool(retention),
-        )
-        loses = any(change.is_needed for change in plan.changes.values())
-        record = earlier
-        if loses:
-            record = _extended(earlier, plan, whole, max([0, *value_cuts.values()]), findings)
-            record = dataclasses.replace(record, attempt=self._run.newest_attempt)
-        done.thinned_before = record.thinned[-1][1] + 1 if record.thinned else 0
-        done.window, done.whole = (
-            record.window,
-            [r for r in record.whole if r[0] < done.thinned_before],
-        )
-        if loses and not dry_run:
+        done.thinned_before, done.window = record.thinned_before, record.window
+        done.whole = [span for span in record.whole if span[0] < record.thinned_before]
+        if record != earlier and not dry_run:
             paths = [self._rewriting.store_record(record, paths)]
+        stretches = list(plan.stretches(joins))
         for files in stretches:
             self._check()
             if not dry_run:
@@ -173,26 +153,82 @@ class Compactor:
             done.replaced += [file.path for file in files]
             done.rows_removed += sum(plan.changes[file].rows_removed for file in files)
             done.values_removed += sum(plan.changes[file].values_removed for file in files)
-        if unused and not dry_run:
-            unused = self._still_unused(unused)
-        done.removed += unused
+        unused, wasteful = (plan.unused, list(plan.waste)) if retention else ([], [])
         if dry_run:
+            done.removed += unused + wasteful
             done.bytes_after = size - plan.saving(joins)
             return done.bytes_after
-        self._folder.remove(unused)
-        if loses and cut:
-            self._rewriting.store_record(dataclasses.replace(record, done_before=cut), paths)
+
+        self._remove(unused, done)
+        if wasteful:
+            self._remove(self._copy_values(wasteful), done)
+        if record != earlier and plan.cut:
+            self._rewriting.store_record(dataclasses.replace(record, done_before=plan.cut), paths)
         if not self._run.was_imported():  # its rows may lack the columns that a summary goes by
-            for id in layout.files if joins else {files[0].writer for files in stretches}:
+            for id in layout.files if joins or wasteful else {own[0].writer for own in stretches}:
                 with contextlib.suppress(FileNotFoundError):  # whoever moved it writes another
                     self._folder.writing(functools.partial(summarise, self._folder, id))
         self._look()
         done.bytes_after = self._reader.stored_bytes()
-        return (
-            min(done.bytes_after, merged - plan.saving(joins))
-            if layout.running
-            else done.bytes_after
-        )
+        lasting = merged - plan.saving(joins) - plan.fixed_waste if layout.running else math.inf
+        return int(min(done.bytes_after, lasting))
+
+    def _plan(
+        self, layout: Layout, earlier: CompactionRecord, cut: int, size: int, joins: bool
+    ) -> tuple[Plan, CompactionRecord]:
+        """Also returns the record of all that will then be missing."""
+        retention, limit = self._retention, self._retention.size or math.inf
+        cut = cut if cut > self._run.saved_steps()[:1].sum() else 0
+        value_cuts = layout.value_cuts(cut, retention.value_steps)
+        values_before = max([0, *value_cuts.values()])
+        findings = self._findings() if cut or values_before or self._diagnosis else None
+        whole = union([*earlier.whole, *self._around(findings or [])])
+
+        window = window_for(layout, retention, cut, earlier.window) if cut else earlier.window
+        plan = Plan(layout, earlier, cut, window, whole, value_cuts, self._check)
+        # Wider windows, for as long as the run would still be crowded and they make a difference.
+        while window < cut and size - plan.saving(joins) - plan.fixed_waste > limit * _CROWDED:
+            wider = Plan(layout, earlier, cut, window := window * 4, whole, value_cuts, self._check)
+            if wider.saving(joins) - plan.saving(joins) < limit / 32:
+                break
+            plan = wider
+
+        record = earlier
+        if any(change.is_needed for change in plan.changes.values()):
+            record = CompactionRecord(
+                thinned=union([*earlier.thinned, *uncovered((0, cut - 1), whole)]),
+                window=plan.window,
+                whole=whole,
+                values_before=max(earlier.values_before, values_before),
+                findings=earlier.findings,
+                done_before=plan.first if cut else earlier.done_before,
+            )
+        if findings is not None:  # only those whose evidence goes
+            end = max(cut, record.thinned_before) if record.thinned else 0
+            stored = [dataclasses.asdict(finding) for finding in findings if finding.step < end]
+            record = dataclasses.replace(record, findings=json.loads(json.dumps(stored)))
+        if record != earlier:
+            record = dataclasses.replace(record, attempt=self._run.newest_attempt)
+        return plan, record
+
+    def _copy_values(self, paths: list[str]) -> list[str]:
+        """Copies what is still used of these files of tensors/, and points the rows at the copies.
+        Returns the files that it has copied."""
+        self._look()
+        layout = self._layout(dry_run=False)
+        copied: list[str] = []
+        for id, files in layout.settled.items():
+            used, moves = layout.parts(id), {}
+            for path in layout.may_move(id, filter(used.__contains__, paths)):
+                self._check()
+                if copy := self._rewriting.copy_values(path, parts.places(used[path])):
+                    moves[path] = copy
+            for file in files:
+                if moves.keys() & layout.held[file].parts.keys():
+                    change = functools.partial(parts.moved, moves=moves)
+                    self._rewriting.replace([file], change, moves_values=True)
+            copied += moves
+        return copied
 
     def _layout(self, dry_run: bool) -> Layout:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
@@ -213,17 +249,18 @@ class Compactor:
             held.add(source.rows_of(table), table)
         self._held[file] = held
 
-    def _still_unused(self, paths: list[str]) -> list[str]:
-        """Goes by the files as they are now, since a rival's replacement may have won."""
+    def _remove(self, paths: list[str], done: Compaction) -> None:
+        """Removes files of tensors/, unless a rival's replacement has won that points at them."""
+        if not paths:
+            return
         self._look()
         files = [file for id in self._run.writers for file in self._reader.files_of(id)]
         for file in files:
             if file.rewritten_as and file not in self._held:  # a writer's own need no old values
                 self._read(file)
-        used = {
-            path for file in self._held.keys() & files for path in self._held[file].tensor_files
-        }
-        return [path for path in paths if path not in used]
+        used = {path for file in self._held.keys() & files for path in self._held[file].parts}
+        self._folder.remove(unused := [path for path in paths if path not in used])
+        done.removed += unused
 
     def _findings(self) -> list[Finding]:
         if not self._diagnosis or self._diagnosis[0] != self._run.generation:
@@ -244,28 +281,13 @@ class Compactor:
 
     def _excess(self, done: Compaction) -> str:
         sizes = map(_descriptions.size, (done.bytes_after, self._retention.size or 0))
+        excess = "the run takes {}, which is above the limit of {}".format(*sizes)
+        going = (w for id, w in self._run.writers.items() if id not in self._ended)
+        workers = _descriptions.some(sorted({writer.start.worker for writer in going}))
         return (
-            "the run takes {}, which is above the limit of {}: the newest steps, scalars, "
-            "extremes, NaN and Inf, the steps around findings and firings, and abandoned "
-            "steps all stay"
-        ).format(*sizes)
-
-
-def _extended(
-    earlier: CompactionRecord,
-    plan: Plan,
-    whole: Ranges,
-    values_before: int,
-    findings: list[Finding],
-) -> CompactionRecord:
-    """The record of all that is about to be missing."""
-    thinned = union([*earlier.thinned, *uncovered((0, plan.cut - 1), whole)])
-    end = max(plan.cut, thinned[-1][1] + 1 if thinned else 0)
-    # Only the findings whose evidence goes. Later ones may yet turn out to be none.
-    old = [dataclasses.asdict(finding) for finding in findings if finding.step < end]
-    done_before = plan.first if plan.cut else earlier.done_before
-    values_before = max(earlier.values_before, values_before)
-    return CompactionRecord(thinned, plan.window, whole, values_before, old, done_before)
+            f"{excess}: the newest steps, scalars, extremes, NaN and Inf, the steps around "
+            "findings and firings, and abandoned steps all stay"
+        ) + (f"; so does what {workers} may yet add or merge" if workers else "")
 
 
 def compact(
@@ -307,8 +329,13 @@ def compact(
     """
     limits = checked_retention(retention)
     trial = create_trial(path, storage_options=storage_options, timeout=0)
-    if not dry_run:
-        roster = run_of(trial).reader.roster
-        ended = {id for id, head in roster.heads.items() if status_of(head) != RUNNING}
-        Settling(roster, roster.folder.add).settle(lambda writer: writer.start.writer in ended)
-    return Compactor(trial, limits).compact(dry_run, joins=True)
+    roster, size = run_of(trial).reader.roster, run_of(trial).reader.stored_bytes()
+    ended = {id for id, head in roster.heads.items() if status_of(head) != RUNNING}
+    settling = Settling(roster, roster.folder.add, dry_run=dry_run)
+    settling.settle(lambda writer: writer.start.writer in ended)
+    done = Compactor(trial, limits).compact(dry_run, joins=True)
+    replaced = [
+        *settling.removed,
+        *(path for path in done.replaced if path not in settling.published),
+    ]
+    return dataclasses.replace(done, bytes_before=size, replaced=list(dict.fromkeys(replaced)))

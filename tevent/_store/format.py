@@ -78,6 +78,12 @@ def tensor_file_path(writer: str, number: int) -> str:
     return f"{TENSORS}/{writer}-{number:08d}.parquet"
 
 
+def copy_time(tensor_path: str) -> float | None:
+    """When a compaction made this file, in seconds since 1970. None for a writer's own."""
+    number = int(tensor_path.rpartition("-")[2].removesuffix(".parquet"))
+    return number / 1000 if number > 10**12 else None
+
+
 @dataclass(frozen=True)
 class EventFile:
     """A file of one of the `ROW_FOLDERS`. Both ends of its `seq` range are included."""

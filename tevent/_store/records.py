@@ -129,6 +129,10 @@ class CompactionRecord:
     """Up to this step, thinning with `window` is complete for the attempts up to `attempt`."""
     attempt: int = 0
 
+    @property
+    def thinned_before(self) -> int:
+        return self.thinned[-1][1] + 1 if self.thinned else 0
+
 
 @dataclass(frozen=True)
 class FiringsRecord:

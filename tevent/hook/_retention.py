@@ -9,6 +9,8 @@ import pyarrow as pa
 from tevent._retention.compaction import Compactor
 from tevent._session.attempt import Attempt
 from tevent._session.listener import Listener
+from tevent._store.places import is_large
+from tevent._store.records import RUNNING
 from tevent._warnings import warn_safely
 from tevent.config._retention import Retention
 from tevent.trials import create_trial
@@ -32,13 +34,14 @@ class Keeper(Listener):
         self._merged = threading.Event()
         self._thread: threading.Thread | None = None
         self._compactor: Compactor | None = None
-        self._is_closing = self._has_failed = False
+        self._has_begun = self._is_closing = self._has_failed = False
         self._warned: set[str] = set()
 
     def attempt_began(self) -> None:
         self._has_failed = False
         if not (writer := self._attempt.writer):
             return
+        self._has_begun = True
         size, writers = self._retention.size, max(writer.start.writing_workers, 1)
         most_bytes = min(size * _MERGE_SHARE / writers, _MERGE_BYTES) if size else _MERGE_BYTES
         writer.hurry_merges(max(most_bytes, _LEAST_MERGE_BYTES), self._merged.set)
@@ -60,11 +63,13 @@ class Keeper(Listener):
             self._merged.clear()
             self._round(is_last=False)
 
-    def _round(self, is_last: bool) -> None:
+    def _round(self, is_last: bool, leads: bool = True) -> None:
         folder = self._attempt.folder
         try:
             if not self._compactor:
                 trial = create_trial(folder.address[0], storage_options=folder.address[1])
+                if not leads and trial.status == RUNNING:
+                    return
                 self._compactor = Compactor(trial, self._retention, self._compression, self._check)
             for excess in self._compactor.compact(is_last=is_last).left:
                 self._warn_once("size", f"{folder.url}: {excess}")
@@ -81,11 +86,15 @@ class Keeper(Listener):
 
     def detach(self) -> None:
         thread, self._thread = self._thread, None
-        if not (thread and (writer := self._attempt.writer)):  # a forked child has no writer
+        if not (self._has_begun and (writer := self._attempt.writer)):  # a forked child has none
             return
-        self._is_closing = True
-        self._merged.set()
-        thread.join(_FAILING_SECONDS if self._has_failed else None)
-        if not (self._has_failed or writer.run_was_deleted):
+        self._has_begun = False
+        if thread:
+            self._is_closing = True
+            self._merged.set()
+            thread.join(_FAILING_SECONDS if self._has_failed else None)
+        # Any rank may be the last to close. In a large job, looking would cost them all too much.
+        is_concerned = thread or not is_large(writer.start.world_size)
+        if is_concerned and not (self._has_failed or writer.run_was_deleted):
             self._is_closing = False
-            self._round(is_last=True)
+            self._round(is_last=True, leads=bool(thread))

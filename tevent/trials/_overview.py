@@ -83,12 +83,7 @@ def run_facts(run: Run, name: str) -> dict[str, Any]:
 def _compaction_facts(run: Run) -> dict[str, int] | None:
     if not (record := run.reader.compaction()).thinned and not record.values_before:
         return None
-    before = record.thinned[-1][1] + 1 if record.thinned else 0
-    return {
-        "thinned_before": before,
-        "window": record.window,
-        "values_before": record.values_before,
-    }
+    return {key: getattr(record, key) for key in ("thinned_before", "window", "values_before")}
 
 
 def setup_facts(run: Run) -> dict[str, Any]:

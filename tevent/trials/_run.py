@@ -336,12 +336,8 @@ class Run:
 
     def compacted_findings(self) -> list[dict[str, Any]]:
         """What the diagnosis found before a compaction thinned the steps that showed it."""
-        record, (first, last) = self.reader.compaction(), self.reader.steps
-        later = (
-            w.start.first_step for w in self.writers.values() if w.start.attempt > record.attempt
-        )
-        end = min([last + 1, *later])
-        return [finding for finding in record.findings if first <= finding["step"] < end]
+        first, last = self.reader.steps
+        return [f for f in self.reader.compaction().findings if first <= f["step"] <= last]
 
     def thinner(self) -> str:
         """What has left rows out, for messages."""

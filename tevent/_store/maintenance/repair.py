@@ -14,7 +14,7 @@ from tevent._store.files.folder import Location
 from tevent._store.files.spooled import path_in_run, spooled_files
 from tevent._store.format import STAGING, EventFile
 from tevent._store.liveness import is_gone
-from tevent._store.maintenance.rewriting import supersede
+from tevent._store.maintenance.rewriting import may_await_its_rows, supersede
 from tevent._store.maintenance.verify import roster_of
 from tevent._store.parquet.event_files import read_whole
 from tevent._store.parquet.tensor_files import tensor_paths
@@ -111,7 +111,8 @@ def _unused_files(roster: Roster, writers: set[str], problems: list[str]) -> Ite
     for id in sorted(writers & roster.heads.keys()):
         referred = _referred_to(roster, id, catalog.files.get(id, []), problems)
         if referred is not None and id in gone:
-            yield [path for path in tensor_files if id in path and path not in referred]
+            unused = (path for path in tensor_files if id in path and path not in referred)
+            yield [path for path in unused if not may_await_its_rows(path)]
     staged = (f"{STAGING}/{name}" for name in roster.folder.list(STAGING))
     yield [path for path in staged if not any(id in path for id in roster.heads.keys() - gone)]
 

@@ -17,9 +17,17 @@ import pyarrow as pa
 from tevent._store import records
 from tevent._store.files.content import Copy, Overtaken
 from tevent._store.files.folder import RunFolder
-from tevent._store.format import COMPACTIONS, FORMAT_VERSION, LIVE, EventFile
+from tevent._store.format import (
+    COMPACTIONS,
+    FORMAT_VERSION,
+    LIVE,
+    EventFile,
+    copy_time,
+    tensor_file_path,
+)
 from tevent._store.parquet.columns import with_unknown_columns
 from tevent._store.parquet.event_files import read_source, write_events
+from tevent._store.parquet.tensor_files import Place, copy_parts
 from tevent._store.places import Places
 from tevent._store.read.catalog import by_writer, cover, list_event_files, uncovered
 from tevent._store.read.compactions import BLANK_RECORD
@@ -27,6 +35,14 @@ from tevent._store.read.roster import Roster
 from tevent._store.read.row_groups import RowGroups
 from tevent._store.records import CompactionRecord
 from tevent._store.write.settling import Settling
+
+_GENERATION = 10**13  # a revision is a multiple of this, plus the time in milliseconds
+_LONGEST_COMPACTION_SECONDS = 86400
+
+
+def may_await_its_rows(tensor_path: str) -> bool:
+    """Whether a compaction that is still going on may have made this file."""
+    return time.time() - (copy_time(tensor_path) or 0) < _LONGEST_COMPACTION_SECONDS
 
 
 class Rewriting:
@@ -59,6 +75,7 @@ class Rewriting:
         files: Sequence[EventFile],
         change: Callable[[pa.Table], pa.Table],
         half_written: Set[EventFile] = frozenset(),
+        moves_values: bool = False,
     ) -> None:
         """Puts what `change` makes of these neighbouring files' rows in their place, and in that of
         any `half_written` replacement.
@@ -66,7 +83,10 @@ class Rewriting:
         Raises `Overtaken` or `FileNotFoundError` if another process has moved one of them.
         """
         first, last = files[0], files[-1]
-        revision = self._new_number(max(file.revision for file in (*files, *half_written)))
+        # A paused rival's replacement of the same files may yet arrive. It must lose to one that
+        # moves values, whose old places are about to go.
+        generation = max(file.revision for file in (*files, *half_written)) // _GENERATION
+        revision = (generation + 1 + moves_values) * _GENERATION + self._new_number(0)
         target = EventFile(
             LIVE, first.writer, first.first_seq, last.last_seq, FORMAT_VERSION, 0, revision
         )
@@ -92,6 +112,17 @@ class Rewriting:
             target.path, Copy(functools.partial(write, self._groups.record(last)), check)
         )
         self._settle(target)
+
+    def copy_values(
+        self, path: str, places: Sequence[Place]
+    ) -> tuple[str, dict[Place, Place]] | None:
+        """Stores a file of tensors/ with only these parts of one. Returns its path and their new
+        places, or None if nothing would be saved."""
+        if not (copy := copy_parts(self._folder, path, places)):
+            return None
+        new = tensor_file_path(path.partition("/")[2].partition("-")[0], self._new_number(0))
+        self._folder.add(new, copy[0])
+        return new, copy[1]
 
     def finish_earlier(self) -> None:
         """Completes the replacements that a killed process has left in live/."""

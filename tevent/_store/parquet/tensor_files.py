@@ -25,12 +25,15 @@ from tevent.exceptions import DamagedRunError
 
 CHUNK_BYTES = 1 << 20
 ROW_GROUP_BYTES = 16 << 20
+_SHARED_GROUP_BYTES = 256 << 10  # a copy is read a row group at a time
 _TRUSTED_BYTES = 1 << 30
 
 _parsed_index = functools.lru_cache(4)(json.loads)  # tensors in a row often share a file
 
 Part = Mapping[str, Any]
 """An element of a row's `blob_parts`."""
+Place = tuple[int, int, int]
+"""Its row group, first row and number of rows."""
 
 
 def _strings(values: list[str]) -> pa.Array:
@@ -54,6 +57,12 @@ def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -
         from_buffers(pa.binary(), chunks, np.array(segment.bounds, np.int32), segment.memory),
     ]
     table = pa.Table.from_arrays(columns, schema=TENSORS_SCHEMA)
+    _write_groups(table, segment.group_starts, compression, sink)
+
+
+def _write_groups(
+    table: pa.Table, starts: list[int], compression: str, sink: pa.NativeFile
+) -> None:
     with parquet_writer(
         sink,
         TENSORS_SCHEMA,
@@ -63,8 +72,36 @@ def _write_compressed(segment: Segment, compression: str, sink: pa.NativeFile) -
         write_batch_size=1,  # a page for each chunk, not one page that is grown again and again
         write_page_checksum=False,  # each row has the digest of its values
     ) as writer:
-        for start, end in itertools.pairwise([*segment.group_starts, chunks]):
+        for start, end in itertools.pairwise([*starts, len(table)]):
             writer.write_table(table.slice(start, end - start))
+
+
+def copy_parts(
+    folder: RunFolder, path: str, places: Sequence[Place]
+) -> tuple[Content, dict[Place, Place]] | None:
+    """A file with only these parts, which are in order, and their places in it. None if they are
+    all that there is."""
+    pieces, starts, new = [], [0], {}
+    rows = group_bytes = 0
+    source = pa.BufferReader(content := folder.read(path))
+    with damage_named(f"{folder.url}/{path}"):
+        parquet = open_sealed(source)
+        if sum(count for _, _, count in places) == parquet.metadata.num_rows:
+            return None
+        codec = (
+            parquet.metadata.row_group(0).column(TENSORS_SCHEMA.get_field_index("data")).compression
+        )
+        for group, own in itertools.groupby(places, key=lambda place: place[0]):
+            table = _read_group(parquet, len(content), group, TENSORS_SCHEMA.names)
+            for _, first, count in own:
+                pieces.append(piece := table.slice(first, count).cast(TENSORS_SCHEMA))
+                if group_bytes and group_bytes + piece.nbytes > _SHARED_GROUP_BYTES:
+                    starts.append(rows)
+                    group_bytes = 0
+                new[group, first, count] = len(starts) - 1, rows - starts[-1], count
+                rows, group_bytes = rows + count, group_bytes + piece.nbytes
+    compression = "none" if codec == "UNCOMPRESSED" else codec.removesuffix("_RAW")
+    return functools.partial(_write_groups, pa.concat_tables(pieces), starts, compression), new
 
 
 def tensor_paths(folder: RunFolder) -> list[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from tevent._store import records
 from tevent._store.files.folder import RunFolder
 from tevent._store.format import COMPACTIONS
+from tevent._store.read.roster import Roster
 from tevent._store.records import CompactionRecord
 from tevent.exceptions import DamagedRunError
 
@@ -42,12 +45,32 @@ def compaction_paths(folder: RunFolder) -> list[str]:
     return sorted(f"{COMPACTIONS}/{name}" for name in folder.list(COMPACTIONS) if _NAME.match(name))
 
 
-def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
+def _until(record: CompactionRecord, end: int) -> CompactionRecord:
+    """Without what it says of the steps from `end` on, which a restart has done anew."""
+
+    def cut(ranges: Ranges) -> Ranges:
+        return [(first, min(last, end - 1)) for first, last in ranges if first < end]
+
+    def before(findings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [{**f, "effects": before(f["effects"])} for f in findings if f["step"] < end]
+
+    return dataclasses.replace(
+        record,
+        thinned=cut(record.thinned),
+        whole=cut(record.whole),
+        values_before=min(record.values_before, end),
+        findings=before(record.findings),
+        done_before=min(record.done_before, end),
+    )
+
+
+def read_compactions(roster: Roster) -> tuple[CompactionRecord, list[str]]:
     """All the run's records as one, and their paths. Raises if they are there and none is sound.
 
     A record repeats the earlier ones, unless two compactions ran at once. On a store without a
     rename a kill may cut one short. That has removed nothing, not even the record before it.
     """
+    folder, starts = roster.folder, [writer.start for writer in roster.writers.values()]
     while True:
         # A listing may miss both a record that goes and its successor.
         paths = compaction_paths(folder) or compaction_paths(folder)
@@ -59,9 +82,12 @@ def read_compactions(folder: RunFolder) -> tuple[CompactionRecord, list[str]]:
     damage: list[DamagedRunError] = []
     for path in sorted(contents.keys() - {BLANK_RECORD}):
         try:
-            found.append(records.decode(CompactionRecord, contents[path], f"{folder.url}/{path}"))
+            record = records.decode(CompactionRecord, contents[path], f"{folder.url}/{path}")
         except DamagedRunError as error:
             damage.append(error)
+        else:
+            restarts = [start.first_step for start in starts if start.attempt > record.attempt]
+            found.append(_until(record, min(restarts)) if restarts else record)
     if damage and not found and BLANK_RECORD not in contents:
         raise damage[0]
     if len(found) < 2:

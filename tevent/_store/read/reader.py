@@ -41,7 +41,7 @@ from tevent._store.read.summaries import (
     seqs_after,
     summary_path,
 )
-from tevent._store.read.values import read_value
+from tevent._store.read.values import VALUE_COLUMNS, has_value, read_value
 from tevent._store.records import CompactionRecord
 from tevent.exceptions import DamagedRunError, SMDebugRuntimeError
 
@@ -68,7 +68,7 @@ class RunReader(Snapshot):
         self.steps = steps
         self._summaries: dict[str, Summary] = {}
         self._summaries_for: object = None
-        self._compaction = 0, CompactionRecord()
+        self._compaction = (0, 0), CompactionRecord()
 
     @property
     def revision(self) -> int:
@@ -94,8 +94,8 @@ class RunReader(Snapshot):
 
     def compaction(self) -> CompactionRecord:
         """What compactions have removed, as far as the listed files show any."""
-        if self._compaction[0] != self.revision:
-            self._compaction = self.revision, read_compactions(self.folder)[0]
+        if self.revision and self._compaction[0] != (version := (self.revision, len(self.visible))):
+            self._compaction = version, read_compactions(self.roster)[0]
         return self._compaction[1]
 
     def stored_bytes(self) -> int:
@@ -242,11 +242,15 @@ class RunReader(Snapshot):
         except DamagedRunError:
             # A compaction removes a file of tensors/ only once no row points at it.
             self.relist()
-            if row["blob_parts"] and row["step"] < self.compaction().values_before:
-                now = self.table(["blob_parts"], [row["name"]], (row["step"], row["step"]))
-                if row["blob_parts"] not in now["blob_parts"].to_pylist():
-                    raise Removed from None
-            raise
+            if not (row["blob_parts"] and self.revision):
+                raise
+            now = self.table(VALUE_COLUMNS, [row["name"]], (row["step"], row["step"])).to_pylist()
+            if any(other["blob_parts"] == row["blob_parts"] for other in now):
+                raise
+        for other in now:
+            if other["digest"] == row["digest"] and has_value(other):
+                return self.value({**row, "blob_parts": other["blob_parts"]})
+        raise Removed
 
     def _tables(
         self,

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from tevent.analysis._diagnosis.finding import Finding, from_json
-from tevent.analysis._diagnosis.ranking import ranked
+from tevent.analysis._diagnosis.ranking import ranked, with_stored
 from tevent.analysis._diagnosis.stretch import UNREAD, Stretch
 from tevent.analysis._nonfinite import Examination, examine
 from tevent.analysis._refreshing import no_refresh
@@ -49,12 +48,17 @@ class Diagnosis:
         self._earlier: list[Finding] = []
         """Those of the stretches before the last seam."""
         self._last_step, self._seam = -1, 0
+        self._stored: list[Finding] = []
+        """What a compaction found in steps that were thinned before they came here."""
+        self._has_ignored_stored = False
         self.unchecked: dict[str, str] = {}
         self.examination = Examination()
 
     def add(self, rows: Rows) -> None:
         """Takes all rows of some steps that follow the last, as `Run.rows_at` gives them."""
         last = int(rows["step"].max(initial=self._last_step))
+        if self._last_step + 1 < self._run.reader.compaction().thinned_before:
+            self._stored = list(map(from_json, self._run.compacted_findings()))
         with np.errstate(all="ignore"):
             for seam in (seam for seam in self._run.seams() if self._last_step < seam <= last):
                 self._stretch.add(rows.take(rows["step"] < seam))
@@ -68,6 +72,10 @@ class Diagnosis:
     @property
     def blindness(self) -> str | None:
         """After `findings`: why their absence would not mean health, if it would not."""
+        if self._has_ignored_stored:
+            return (
+                "retention has thinned the run, and of those steps only an ignored finding is known"
+            )
         lacks = [self.unchecked.get(kind) for kind in _BASIC_KINDS]
         return self._stretch.failure or (f"{lacks[0]}, and {lacks[1]}" if all(lacks) else None)
 
@@ -89,25 +97,10 @@ class Diagnosis:
         """`is_over` says that no more steps will come, so that the last ones are judged as such."""
         with np.errstate(all="ignore"):
             found = self._findings(is_over, math.inf)
-        # What a compaction found before it thinned the steps may no longer show in them.
-        is_chosen, seams = chooser(ignore=self._ignore), self._run.seams()
-        stored = [
-            f
-            for f in map(from_json, self._run.compacted_findings())
-            if not f.tensor or is_chosen(f.tensor)
-        ]
-        told = {
-            (f.kind, bisect.bisect(seams, f.step))
-            for cause in stored
-            for f in (cause, *cause.effects)
-        }
-
-        def untold(findings: Iterable[Finding]) -> Iterator[Finding]:
-            for f in findings:
-                is_told = (f.kind, bisect.bisect(seams, f.step)) in told
-                yield from untold(f.effects) if is_told else [f]
-
-        return [*stored, *untold(found)]
+        is_chosen = chooser(ignore=self._ignore)
+        stored = [f for f in self._stored if not f.tensor or is_chosen(f.tensor)]
+        self._has_ignored_stored = len(stored) < len(self._stored)
+        return with_stored(found, stored, self._run.seams())
 
     def _findings(self, is_over: bool, end: float) -> list[Finding]:
         stretch = self._stretch

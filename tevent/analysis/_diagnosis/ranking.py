@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import bisect
+import dataclasses
+from collections.abc import Iterable, Iterator
 
 from tevent.analysis._diagnosis.finding import Clue, Finding
 from tevent.analysis._diagnosis.kinds import KINDS, OUTCOMES
 
 _RANKS = {kind: rank for rank, kind in enumerate(KINDS)}
 _EXACT = {"nonfinite", "loss_spike"}  # they are dated by the loss, which is never thinned
+_OF_THE_LOSS = {"divergence", "loss_spike", "no_progress", "overfitting"}
 _TOGETHER, _SOON = 2, 50  # steps
 
 
@@ -74,3 +77,31 @@ def ranked(clues: Iterable[Clue]) -> list[Finding]:
         return "nonfinite" not in kinds, finding.kind in OUTCOMES, finding.step
 
     return sorted(found, key=order)
+
+
+def with_stored(found: list[Finding], stored: list[Finding], seams: list[int]) -> list[Finding]:
+    """Adds the findings that a compaction stored, where the thinned steps no longer show them.
+
+    Losses are never thinned. So a finding on those alone that is not found again has passed.
+    """
+
+    def key(finding: Finding) -> tuple[str, int]:
+        return finding.kind, bisect.bisect(seams, finding.step)
+
+    def is_lost(finding: Finding) -> bool:
+        return key(finding) not in fresh and finding.kind not in _OF_THE_LOSS
+
+    def untold(findings: Iterable[Finding]) -> Iterator[Finding]:
+        for finding in findings:
+            yield from untold(finding.effects) if key(finding) in told else [finding]
+
+    fresh = {key(each) for cause in found for each in (cause, *cause.effects)}
+    lost = []
+    for cause in stored:
+        if is_lost(cause):
+            effects = (each for each in cause.effects if is_lost(each) or key(each) in fresh)
+            lost.append(dataclasses.replace(cause, effects=tuple(effects)))
+        else:
+            lost += filter(is_lost, cause.effects) if key(cause) not in fresh else ()
+    told = {key(each) for cause in lost for each in cause.effects}
+    return [*lost, *untold(found)]
