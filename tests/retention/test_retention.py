@@ -392,10 +392,8 @@ def test_the_rank_that_closes_last_applies_the_size(out_dir, monkeypatch, rng):
             hook.begin_step()
             for name in NAMES:
                 hook.save_tensor(name, rng.normal(size=8))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*what worker_1 may yet add")
-        hooks[0].close()
-    hooks[1].close()
+    for hook in hooks:
+        hook.close()
     assert size_of(out_dir) <= 250_000
 
 
@@ -416,6 +414,12 @@ def test_a_script_that_just_exits_keeps_only_the_last_values(out_dir, run_python
     """
     assert run_python(script, out_dir).stderr == ""
     assert list(tevent.create_trial(out_dir).tensor("large").values()) == [10, 11]
+
+
+def test_a_hook_says_if_the_size_cannot_be_met(out_dir):
+    save_values(hook := every_step(out_dir, retention="20kB"), range(3))
+    with pytest.warns(TeventWarning, match="above the limit of 19.5 KiB: the newest steps"):
+        hook.close()
 
 
 def test_a_hook_that_cannot_compact_warns_and_records_on(out_dir, monkeypatch):

@@ -117,6 +117,11 @@ class Compactor:
             return done
         raise StoreUnavailable(f"the files of {self._folder.url} keep changing")
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run had, at the last round."""
+        return self._run.status != RUNNING
+
     def _look(self) -> None:
         self._reader.refresh()
         writers, roster = self._run.writers, self._reader.roster
@@ -266,7 +271,7 @@ class Compactor:
         if not self._diagnosis or self._diagnosis[0] != self._run.generation:
             self._diagnosis = self._run.generation, Diagnosis(self._trial)
         self._diagnosis[1].read(self._check)
-        return self._diagnosis[1].findings(is_over=self._run.status != RUNNING)
+        return self._diagnosis[1].findings(is_over=self.has_ended)
 
     def _around(self, findings: list[Finding]) -> Ranges:
         steps = [each.step for cause in findings for each in (cause, *cause.effects)]

@@ -18,6 +18,7 @@ from tevent.trials import create_trial
 _MERGE_SHARE = 1 / 16  # of the size: what all writers together may hold back from compaction
 _MERGE_BYTES = 256 << 20  # the same for each writer, where only the values are limited
 _LEAST_MERGE_BYTES = 256 << 10
+_ROUNDS_BEFORE_WARNING = 8  # a burst of rows may keep the run over its size for a few
 _FAILING_SECONDS = 10.0  # how long a job that fails waits for a file that is being replaced
 
 
@@ -35,13 +36,14 @@ class Keeper(Listener):
         self._thread: threading.Thread | None = None
         self._compactor: Compactor | None = None
         self._has_begun = self._is_closing = self._has_failed = False
+        self._is_large, self._rounds_over = False, 0
         self._warned: set[str] = set()
 
     def attempt_began(self) -> None:
         self._has_failed = False
         if not (writer := self._attempt.writer):
             return
-        self._has_begun = True
+        self._has_begun, self._is_large = True, is_large(writer.start.world_size)
         size, writers = self._retention.size, max(writer.start.writing_workers, 1)
         most_bytes = min(size * _MERGE_SHARE / writers, _MERGE_BYTES) if size else _MERGE_BYTES
         writer.hurry_merges(max(most_bytes, _LEAST_MERGE_BYTES), self._merged.set)
@@ -71,8 +73,11 @@ class Keeper(Listener):
                 if not leads and trial.status == RUNNING:
                     return
                 self._compactor = Compactor(trial, self._retention, self._compression, self._check)
-            for excess in self._compactor.compact(is_last=is_last).left:
-                self._warn_once("size", f"{folder.url}: {excess}")
+            left = self._compactor.compact(is_last=is_last).left
+            self._rounds_over = self._rounds_over + 1 if left else 0
+            is_final = is_last and (self._is_large or self._compactor.has_ended)
+            if left and (is_final or self._rounds_over >= _ROUNDS_BEFORE_WARNING):
+                self._warn_once("size", f"{folder.url}: {left[0]}")
         except _CalledOff:
             pass
         except Exception as error:
@@ -94,7 +99,7 @@ class Keeper(Listener):
             self._merged.set()
             thread.join(_FAILING_SECONDS if self._has_failed else None)
         # Any rank may be the last to close. In a large job, looking would cost them all too much.
-        is_concerned = thread or not is_large(writer.start.world_size)
+        is_concerned = thread or not self._is_large
         if is_concerned and not (self._has_failed or writer.run_was_deleted):
             self._is_closing = False
             self._round(is_last=True, leads=bool(thread))
