@@ -23,7 +23,7 @@ from tevent._store.maintenance import verify
 from tevent._store.maintenance.rewriting import Rewriting
 from tevent._store.read.catalog import in_order, list_event_files
 from tevent._store.read.compactions import read_compactions
-from tevent._store.write import merger
+from tevent._store.write import merger, summarising
 from tevent.exceptions import DamagedRunError, TensorUnavailableForStep
 from tevent.trials.trial import run_of
 
@@ -282,6 +282,14 @@ def test_a_repeat_mends_what_a_rival_has_stored_too_late(run, tmp_path):
     shutil.copy(path, run / "live" / f"{path.name.partition('-r')[0]}-r9999999999999.parquet")
     assert tevent.create_trial(run).tensor("w").value(STEPS - 1)[0] == STEPS - 1
     tevent.compact(run, {"value_steps": 1})
+    assert_tidy(run)
+
+
+def test_a_rival_replaces_a_file_that_is_being_summarised(run, monkeypatch):
+    monkeypatch.setattr("tevent._store.read.summaries.SUMMARY_FILES", 1)
+    waiting = once(monkeypatch, summarising, "read_pieces", lambda: tevent.compact(run, THIN))
+    tevent.compact(run)
+    assert not waiting
     assert_tidy(run)
 
 

@@ -184,8 +184,7 @@ class Compactor:
             self._rewriting.store_record(dataclasses.replace(record, done_before=cut), paths)
         if not self._run.was_imported():  # its rows may lack the columns that a summary goes by
             for id in layout.files if joins else {files[0].writer for files in stretches}:
-                with contextlib.suppress(FileNotFoundError):  # whoever moved it writes another
-                    self._folder.writing(functools.partial(summarise, self._folder, id))
+                self._folder.writing(functools.partial(self._summarise, id))
         self._look()
         done.bytes_after = self._reader.stored_bytes()
         return (
@@ -193,6 +192,10 @@ class Compactor:
             if layout.running
             else done.bytes_after
         )
+
+    def _summarise(self, writer: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # whoever moved a file writes another summary
+            summarise(self._folder, writer)
 
     def _layout(self) -> Layout:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
