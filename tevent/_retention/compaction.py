@@ -171,8 +171,7 @@ class Compactor:
             self._rewriting.store_record(dataclasses.replace(record, done_before=plan.cut), paths)
         if not self._run.was_imported():  # its rows may lack the columns that a summary goes by
             for id in layout.files if joins or wasteful else {own[0].writer for own in stretches}:
-                with contextlib.suppress(FileNotFoundError):  # whoever moved it writes another
-                    self._folder.writing(functools.partial(summarise, self._folder, id))
+                self._folder.writing(functools.partial(self._summarise, id))
         self._look()
         done.bytes_after = self._reader.stored_bytes()
         lasting = merged - plan.saving(joins) - plan.fixed_waste if layout.running else math.inf
@@ -234,6 +233,10 @@ class Compactor:
                     self._rewriting.replace([file], change, moves_values=True)
             copied += moves
         return copied
+
+    def _summarise(self, writer: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # whoever moved a file writes another summary
+            summarise(self._folder, writer)
 
     def _layout(self, dry_run: bool) -> Layout:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
