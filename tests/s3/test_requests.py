@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import tevent
+from benchmarks.harness import folder_bytes
+from benchmarks.long_runs import make_run, name_of
 from tests.durability.crowds import Crowd
 from tests.durability.jobs import worker
 from tests.runs import every_step, record_steps
@@ -157,3 +159,16 @@ def test_a_large_job_is_followed_without_listing_rows_and_restarted_by_one_rank(
 
 def edited(path, **changes):
     return json.dumps({**json.loads(path.read_text()), **changes}).encode()
+
+
+def test_a_series_costs_one_request_for_each_row_group(proxy, server, url, out_dir):
+    make_run(str(out_dir), names=200, files=8, steps_per_file=260)
+    server.fs.put(str(out_dir), url.removeprefix("s3://"), recursive=True)
+    tensor = tevent.create_trial(url).tensor(name_of(7))
+    proxy.requests.clear()
+    found = tensor.series("max")
+    expected = tevent.create_trial(out_dir).events(regex=f"^{name_of(7)}$")["max"]
+    assert found[1].tolist() == expected.to_pylist()
+    reads = [request for request in proxy.requests if "/events/" in request.key]
+    assert 8 < len(reads) <= 8 * 2  # a footer and one group
+    assert sum(read.reply_size for read in reads) < folder_bytes(out_dir) / 3

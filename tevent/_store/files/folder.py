@@ -270,8 +270,13 @@ class RunFolder:
                     found[path] = self.read(path)
         return found
 
-    def open(self, path: str, size: int | None = None) -> pa.NativeFile:
-        """Opens a file that fetches only the ranges that are read. Remote reads are retried."""
+    def open(
+        self, path: str, size: int | None = None, spans: Sequence[tuple[int, int]] = ()
+    ) -> pa.NativeFile:
+        """Opens a file that fetches only the ranges that are read. Remote reads are retried.
+
+        A remote read within one of `spans` fetches all of that, once.
+        """
         full = self._full(path)
         if self.is_local:
             return self.reading(lambda: pa.OSFile(os.fsencode(full)))
@@ -280,7 +285,15 @@ class RunFolder:
         def fetch(start: int, end: int) -> bytes:
             return self.reading(lambda: read_range(self.fs, full, length, start, end))
 
-        return pa.PythonFile(RangeReader(fetch, length), "r")
+        fetch_span = functools.cache(fetch)
+
+        def read(start: int, end: int) -> bytes:
+            for first, last in spans:
+                if first <= start and end <= last:
+                    return fetch_span(first, last)[start - first : end - first]
+            return fetch(start, end)
+
+        return pa.PythonFile(RangeReader(read, length), "r")
 
     # Writing
 

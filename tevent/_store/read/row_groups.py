@@ -188,11 +188,14 @@ class RowGroups:
                 return None
             if size <= WHOLE_FILE_BYTES:
                 return conformed(read_groups(parquet, file, size, groups, schema.names), schema)
+            # A request for each of a small group's columns would cost more than its other bytes.
+            spans = (_span_of(parquet.metadata.row_group(group)) for group in groups)
+            small = [(start, end) for start, end in spans if end - start <= WHOLE_FILE_BYTES]
             parquet = pq.ParquetFile(
-                self._folder.open(file.path, size),
+                self._folder.open(file.path, size, small),
                 metadata=parquet.metadata,
                 read_dictionary=_REPEATED_TEXTS,
-                pre_buffer=self._folder.is_remote,
+                pre_buffer=self._folder.is_remote and len(small) < len(groups),
                 page_checksum_verification=True,
             )
             table, wanted = read_groups(parquet, file, size, groups, schema.names), pa.array(names)
@@ -236,6 +239,13 @@ class RowGroups:
 @functools.lru_cache(256)
 def _schema_of(columns: tuple[str, ...]) -> pa.Schema:
     return pa.schema(map(EVENTS_SCHEMA.field, columns))
+
+
+def _span_of(group: pq.RowGroupMetaData) -> tuple[int, int]:
+    """Where its bytes begin and end."""
+    first, last = group.column(0), group.column(group.num_columns - 1)
+    start, last_start = (c.dictionary_page_offset or c.data_page_offset for c in (first, last))
+    return start, last_start + last.total_compressed_size
 
 
 def _zones_of(parquet: pq.ParquetFile) -> list[Zone]:
