@@ -162,7 +162,7 @@ def edited(path, **changes):
 
 
 def test_a_series_costs_one_request_for_each_row_group(proxy, server, url, out_dir):
-    make_run(str(out_dir), names=200, files=8, steps_per_file=260)
+    make_run(str(out_dir), names=1000, files=8, steps_per_file=40)
     server.fs.put(str(out_dir), url.removeprefix("s3://"), recursive=True)
     tensor = tevent.create_trial(url).tensor(name_of(7))
     proxy.requests.clear()
