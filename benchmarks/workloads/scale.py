@@ -63,6 +63,14 @@ def ask(name: str, run: str, steps: int, rounds: int) -> dict[str, list[float]]:
     return {"ms": [1000 * seconds(work) for _ in range(rounds)], "MB": [memory]}
 
 
+def maintain(job: str, run: str) -> dict[str, float]:
+    jobs = {
+        "verify": lambda: verify(tevent.verify(run).ok, "the run is sound"),
+        "compact": lambda: verify(not tevent.compact(run, "100MB").left, "the size is met"),
+    }
+    return {"s": seconds(jobs[job]), "MB": peak_megabytes()}
+
+
 def _whole_process(name: str, run: str, steps: int) -> float:
     code = f"from {__name__} import question; question({name!r}, {run!r}, {steps})()"
     return seconds(lambda: subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True))
@@ -123,4 +131,8 @@ def run(settings: Settings) -> Report:
                 report.target(f"{name}: {label} against {least}", growth, at_most=2)
         if not settings.smoke:
             _on_s3(report, runs)
+            for job in ("verify", "compact"):
+                cost = settings.run_in(None, maintain, job=job, run=runs["10M rows"][0])
+                figure = report.figure(f"{job}, 10M rows", "s", {job: [cost["s"]]})
+                figure.beside["MB of the process"] = {job: [cost["MB"]]}
     return report
