@@ -74,9 +74,8 @@ def read_compactions(roster: Roster) -> tuple[CompactionRecord, list[str]]:
     while True:
         # A listing may miss both a record that goes and its successor.
         paths = compaction_paths(folder) or compaction_paths(folder)
-        if len(contents := folder.read_many(paths)) == len(paths) or paths == compaction_paths(
-            folder
-        ):
+        contents = folder.read_many(paths)
+        if len(contents) == len(paths) or paths == compaction_paths(folder):
             break
     found: list[CompactionRecord] = []
     damage: list[DamagedRunError] = []

@@ -112,17 +112,13 @@ class RunReader(Snapshot):
             large = [id for id in self.visible if is_worth_summarising(files.get(id, []))]
             stored = list_summaries(self.folder, large) if large else {}
             for id in large:
-                for name in [name for name in stored.get(id, []) if name[1] <= self.visible[id]][
-                    :1
-                ]:
+                names = (name for name in stored.get(id, []) if name[1] <= self.visible[id])
+                if name := next(names, None):
                     paths[id] = summary_path(id, *name)
             self._summaries = {
                 id: summary
                 for id, summary in read_summaries(self.folder, paths).items()
-                if summary.count_unchanged(files[id], self._catalog.sizes)
-                == len(summary.listed)
-                > 0
-                and summary.listed[:, 5].max() < self._hidden_from[id]
+                if summary.holds_for(files[id], self.sizes, self._hidden_from[id])
             }
             self._summaries_for = version
         return self._summaries

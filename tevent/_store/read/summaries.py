@@ -85,6 +85,13 @@ class Summary:
         is_same = (f.folder == EVENTS and identity(f, sizes[f]) == held for f, held in pairs)
         return sum(itertools.takewhile(bool, is_same))
 
+    def holds_for(
+        self, files: Iterable[EventFile], sizes: Mapping[EventFile, int], hidden_from: float
+    ) -> bool:
+        """Whether a reader may take it in place of the rows of the writer's first files."""
+        is_unchanged = self.count_unchanged(files, sizes) == len(self.listed) > 0
+        return is_unchanged and bool(self.listed[:, 5].max() < hidden_from)
+
     @functools.cached_property
     def _reaches(self) -> tuple[list[int], list[int]]:
         """For each file: the first step from it on, and the last step up to it."""
