@@ -168,7 +168,8 @@ static inline void shorten(double *value) {
 
 /* The low bits of sums that were added up in float32 are noise, which no codec can shrink. Rounding
    them away adds 6e-8 to the error. Some are needed all the same: merging parts subtracts their means,
-   and for the extra `abs_std` their `abs_mean`; a parameter's mean and norm show its slightest move. */
+   and for the extra `abs_std` their `abs_mean`; the mean and norm of a parameter or a buffer show its
+   slightest move. */
 static void shorten_sums(const te_rows *rows, const te_row *row, double *statistics) {
     int has_one_magnitude = statistics[ABS_MIN - MIN] == statistics[ABS_MAX - MIN];
     if (has_one_magnitude || row->is_loss || !is_narrow_float(row->dtype)) return;
@@ -179,7 +180,8 @@ static void shorten_sums(const te_rows *rows, const te_row *row, double *statist
     }
     shorten(statistics + (STD - MIN));
     shorten(statistics + (ABS_MEAN - MIN));
-    if (!begins(row->kind, "parameter")) shorten(statistics + (L2 - MIN));
+    int is_state = begins(row->kind, "parameter") || begins(row->kind, "buffer");
+    if (!is_state) shorten(statistics + (L2 - MIN));
 }
 
 void te_rows_append(te_rows *rows, const te_position *position, const te_row *row) {

@@ -49,7 +49,9 @@ def command(
         "environment": _changes(*(_flat(trial.environment) for trial in trials)),
     }
     exact = not (found.by_statistics or found.lost)
-    lines = [*_lines(found, rtol is not None or atol is not None)]
+    is_compacted = any(run_of(trial).reader.compaction().thinned for trial in trials)
+    thinner = "budget or retention" if is_compacted else "budget"
+    lines = [*_lines(found, rtol is not None or atol is not None, thinner)]
     for side, trial in zip("AB", trials, strict=True):
         if longest := run_of(trial).budget_strides():
             lines.append(f"The strides of {side} were {strides(longest)}.")
@@ -73,7 +75,7 @@ def _flat(environment: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
+def _lines(found: Comparison, tolerant: bool, thinner: str) -> Iterator[str]:
     from tevent.analysis._divergence import without_digests
     from tevent.trials._descriptions import counted
 
@@ -101,4 +103,4 @@ def _lines(found: Comparison, tolerant: bool) -> Iterator[str]:
             never = f", with all those of {counted(len(names), 'tensor')} such as " if names else ""
             yield f"Not compared: {counted(number, 'row')} of {side}{never}{''.join(names[:1])}."
     if found.thinned:
-        yield f"Of those, the other run's budget or retention left out {found.thinned:,}."
+        yield f"Of those, the other run's {thinner} left out {found.thinned:,}."
