@@ -177,6 +177,16 @@ def test_thinning_again_loses_no_extreme_of_the_wider_windows(original, run):
     assert tevent.diagnose(run) == tevent.diagnose(original)
 
 
+def test_a_file_whose_older_steps_are_thinned_is_cut_by_where_its_bytes_lie(out_dir, rng):
+    with every_step(out_dir) as hook:
+        for values in rng.normal(size=(2000, 64)):
+            hook.begin_step()
+            hook.save_tensor("x", values)
+    for size in (600_000, 250_000, 100_000):
+        assert not tevent.compact(out_dir, {"size": size}).left
+        assert size / 3 < size_of(out_dir) <= size
+
+
 def test_a_size_that_cannot_be_met_is_said_and_costs_no_scalar(run):
     lines = lines_of("compact", run, "--size", "20kB", code=1)
     assert "above the limit of 19.5 KiB" in lines[-1]

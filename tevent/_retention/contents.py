@@ -14,11 +14,21 @@ from tevent._retention.selection import is_exempt
 from tevent.trials._fold import NEVER
 from tevent.trials._rows import Integers, Rows
 
+_SPANS, _ROW_BYTES = 64, 35
 COLUMNS = ("name", "kind", "step", "numel", "dtype", "shard", "data", "blob_parts")
 
 
 def have_values(table: pa.Table) -> np.ndarray:
     return np.asarray(pc.or_(table["data"].is_valid(), table["blob_parts"].is_valid()))
+
+
+def _spans(steps: Integers, weights: Integers) -> Integers:
+    """Cuts the rows, in the order of their steps, into a few parts of about equal weight."""
+    order = np.argsort(steps)
+    steps, totals = steps[order], np.cumsum(weights[order])
+    ends = np.flatnonzero(np.diff(totals * _SPANS // totals[-1], append=-1))
+    firsts = steps[np.append(0, ends[:-1] + 1)]
+    return np.stack([firsts, steps[ends], np.diff(totals[ends], prepend=0)], axis=1)
 
 
 def last_steps(parts: Iterable[Integers], count: int) -> Integers:
@@ -34,6 +44,9 @@ class Contents:
     first_step: int = NEVER
     last_step: int = -1
     inline_bytes: int = 0
+    spans: list[Integers] = field(default_factory=list)
+    """Rows of a first step, a last step and a weight. They tell where the file's bytes lie, which
+    is far from even once its older steps are thinned."""
     parts: Parts = field(default_factory=dict)
     value_steps: dict[str, Integers] = field(default_factory=dict)
     """For each name whose values may be removed, the last `most_steps` steps that have them."""
@@ -46,7 +59,9 @@ class Contents:
         self.rows += len(rows)
         self.first_step = min(self.first_step, int(rows["step"].min()))
         self.last_step = max(self.last_step, int(rows["step"].max()))
-        self.inline_bytes += pc.sum(pc.binary_length(table["data"])).as_py() or 0
+        inline = np.asarray(pc.binary_length(table["data"]).fill_null(0), np.int64)
+        self.inline_bytes += int(inline.sum())
+        self.spans.append(_spans(rows["step"], inline + _ROW_BYTES))
         self.parts = joined([self.parts, parts_of(table)])
         valued = rows.take(have_values(table) & ~is_exempt(rows))
         valued = valued.sorted(valued["name"], valued["step"])

@@ -89,11 +89,10 @@ class Layout:
     def first_step_within(self, size: float) -> int:
         """The earliest step from which on the run takes no more than so many bytes."""
         files = [file for files in self.files.values() for file in files if self.held[file].rows]
-        spans = [
-            np.array(
-                [(self.held[f].first_step, self.held[f].last_step, self.sizes[f]) for f in files]
-            ).reshape(-1, 3)
-        ]
+        spans = [np.empty((0, 3))]
+        for file in files:
+            weighed = np.concatenate(self.held[file].spans)
+            spans.append(weighed * [1, 1, self.sizes[file] / weighed[:, 2].sum()])
         for path, own in joined(self.held[file].parts for file in files).items():
             shrinkage = min(1, self.tensor_sizes.get(path, 0) / max(own["bytes"].sum(), 1))
             spans.append(np.stack([own["step"], own["step"], own["bytes"] * shrinkage], axis=1))

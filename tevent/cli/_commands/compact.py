@@ -64,9 +64,9 @@ def _lines(done: Compaction, dry_run: bool) -> Iterator[str]:
             f"{done.thinned_before:,}; each name keeps its extremes in every {done.window:,} steps"
         )
     if done.values_removed or done.removed:
-        files = counted(len(done.removed), "file")
+        files = f", and {counted(len(done.removed), 'file')} of tensors/" if done.removed else ""
         rows = counted(done.values_removed, "row")
-        yield f"{remove} the values of {rows}, and {files} of tensors/"
+        yield f"{remove} the values of {rows}{files}"
     if done.whole:
         yield f"steps that stay whole: {some([f'{first} to {last}' for first, last in done.whole])}"
     yield f"{rewrite} {counted(len(done.replaced), 'event file')}"
