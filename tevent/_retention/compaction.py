@@ -39,7 +39,7 @@ from tevent.trials import Trial, _descriptions, create_trial
 from tevent.trials._rows import Source
 from tevent.trials.trial import run_of
 
-AROUND = 16
+_AROUND = 16
 """So many saved steps stay whole on each side of a finding or a firing."""
 _MOST_TRIES = 10
 _CROWDED = 7 / 8  # of the size; a hook begins there, so that the run stays within it
@@ -242,13 +242,16 @@ class Compactor:
         """Reads the files that are new. It raises if any is damaged: its rows may hold extremes, or
         point at any file of tensors/."""
         listed = {f"{TENSORS}/{name}": e.size for name, e in self._folder.list(TENSORS).items()}
-        files = [file for id in self._run.writers for file in self._reader.files_of(id)]
+        files = self._files()
         self._held = {file: self._held[file] for file in files if file in self._held}
         # Those of live/ first, since they vanish.
         for file in sorted(set(files) - self._held.keys(), key=lambda f: f.folder == EVENTS):
             self._read(file)
         sizes = {path: size for path, size in listed.items() if TENSOR_FILE_PATH.fullmatch(path)}
         return Layout(self._run, dict(self._held), sizes, self._ended, self._given_up, dry_run)
+
+    def _files(self) -> list[EventFile]:
+        return [file for id in self._run.writers for file in self._reader.files_of(id)]
 
     def _read(self, file: EventFile) -> None:
         self._check()
@@ -262,7 +265,7 @@ class Compactor:
         if not paths:
             return
         self._look()
-        files = [file for id in self._run.writers for file in self._reader.files_of(id)]
+        files = self._files()
         for file in files:
             if file.rewritten_as and file not in self._held:  # a writer's own need no old values
                 self._read(file)
@@ -284,7 +287,7 @@ class Compactor:
         if not (steps and len(saved := self._run.saved_steps())):
             return []
         at = np.searchsorted(saved, steps)
-        firsts, lasts = (saved.take(at + offset, mode="clip") for offset in (-AROUND, AROUND))
+        firsts, lasts = (saved.take(at + offset, mode="clip") for offset in (-_AROUND, _AROUND))
         return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
     def _excess(self, done: Compaction) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tevent._retention.contents import Contents, last_steps
 from tevent._retention.parts import Parts, joined
-from tevent._store.format import ABANDONED, EVENTS, LIVE, EventFile, copy_time
+from tevent._store.format import ABANDONED, EVENTS, LIVE, EventFile, copy_time, tensor_file_writer
 from tevent._store.maintenance.rewriting import may_await_its_rows
 from tevent._store.read.catalog import gaps, is_unconfirmed
 from tevent._store.read.roster import status_of
@@ -48,7 +48,7 @@ class Layout:
         self.sizes = dict(run.reader.sizes)
         self._tensor_paths: dict[str, list[str]] = defaultdict(list)
         for path in tensor_sizes:
-            self._tensor_paths[path.partition("/")[2].partition("-")[0]].append(path)
+            self._tensor_paths[tensor_file_writer(path)].append(path)
         self.files = {id: run.reader.files_of(id) for id in run.writers}
         self.running = {
             id for id, w in run.writers.items() if id not in ended or status_of(w.head) == RUNNING

@@ -78,6 +78,10 @@ def tensor_file_path(writer: str, number: int) -> str:
     return f"{TENSORS}/{writer}-{number:08d}.parquet"
 
 
+def tensor_file_writer(tensor_path: str) -> str:
+    return tensor_path.partition("/")[2].partition("-")[0]
+
+
 def copy_time(tensor_path: str) -> float | None:
     """When a compaction made this file, in seconds since 1970. None for a writer's own."""
     number = int(tensor_path.rpartition("-")[2].removesuffix(".parquet"))

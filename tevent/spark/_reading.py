@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +26,7 @@ from tevent._store.files.folder import RunFolder
 from tevent._store.format import EventFile
 from tevent._store.parquet.columns import within
 from tevent._store.read.inventory import Span, read_span
+from tevent._store.read.reader import ALL_STEPS
 from tevent._store.read.row_groups import RowGroups
 from tevent.config._patterns import Patterns
 from tevent.exceptions import DamagedRunError
@@ -51,7 +51,7 @@ class Piece:
 class Selection:
     """The rows that are worth reading. Others may come too."""
 
-    steps: tuple[float, float] = (0, math.inf)
+    steps: tuple[float, float] = ALL_STEPS
     patterns: Sequence[str] | None = None
 
 

@@ -24,6 +24,7 @@ from tevent._store.format import (
     EventFile,
     copy_time,
     tensor_file_path,
+    tensor_file_writer,
 )
 from tevent._store.parquet.columns import with_unknown_columns
 from tevent._store.parquet.event_files import read_source, write_events
@@ -120,7 +121,7 @@ class Rewriting:
         places, or None if nothing would be saved."""
         if not (copy := copy_parts(self._folder, path, places)):
             return None
-        new = tensor_file_path(path.partition("/")[2].partition("-")[0], self._new_number(0))
+        new = tensor_file_path(tensor_file_writer(path), self._new_number(0))
         self._folder.add(new, copy[0])
         return new, copy[1]
 
